@@ -1,0 +1,1 @@
+"""Runs systems of LLM agents as actors."""

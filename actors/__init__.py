@@ -1,0 +1,1 @@
+"""The actors, their messages and the protocols that they need. No network and no SQL."""

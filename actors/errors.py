@@ -1,0 +1,59 @@
+"""The errors of running systems."""
+
+from ..topology.errors import TellaskError
+
+
+class SystemClosed(TellaskError):
+    """The system was closed before it could do what was asked."""
+
+
+class StoreError(TellaskError):
+    """The store could not be opened, read or written."""
+
+
+class SessionBusy(TellaskError):
+    """Another writer owns the session."""
+
+
+class UnknownSession(TellaskError, LookupError):
+    """The store has no such session."""
+
+
+class Refused(TellaskError):
+    """The call does not fit the session, the run or the topology as they are. Nothing was changed."""
+
+
+class StateConflict(TellaskError):
+    """Two branches wrote different values to a key that has no reducer."""
+
+
+class StateError(TellaskError):
+    """A value does not fit its key's reducer."""
+
+
+class ContextError(TellaskError):
+    """A context was used in a way that could not be recorded or replayed."""
+
+
+class ReplayError(TellaskError):
+    """Resumed code asked for another effect than the one that the log holds."""
+
+
+class AgentError(TellaskError):
+    """An agent could not do its work, for a reason that lies in its spec or its input."""
+
+
+class ModelError(TellaskError):
+    """A request to a model failed.
+
+    The limiter tries it again if it is `retryable`. `throttled` means that the provider asked for less traffic,
+    and holds back every request to that model, for `retry_after` seconds if the provider said how long.
+    """
+
+    def __init__(
+        self, message: str, *, retryable: bool = False, throttled: bool = False, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.retryable = retryable or throttled
+        self.throttled = throttled
+        self.retry_after = retry_after

@@ -1,0 +1,150 @@
+"""The Model protocol, and the conversations that pass through it."""
+
+from collections.abc import Callable
+from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
+
+from msgspec import field
+
+from ..topology.values import EMPTY_OBJECT, NULL, Json, decode
+from .message import Frozen
+
+
+class Text(Frozen, frozen=True, tag="text"):
+    """Plain text."""
+
+    text: str
+
+
+class Opaque(Frozen, frozen=True, tag="opaque"):
+    """A part that only its own wire protocol understands, such as signed reasoning. It goes back unchanged."""
+
+    protocol: str
+    data_json: Json = field(name="data")
+
+    @property
+    def data(self) -> Any:
+        return decode(self.data_json)
+
+
+class ToolCall(Frozen, frozen=True, tag="tool_call", omit_defaults=True):
+    """A model's wish to run a tool.
+
+    In a reply, `arguments` is the text as the model wrote it, and `id` is ignored. In a request, `arguments` is
+    always a JSON object, and `id` is the runtime's own.
+    """
+
+    name: str
+    arguments: str
+    id: str = ""
+    opaque: Opaque | None = None
+
+
+class ToolResult(Frozen, frozen=True, tag="tool_result"):
+    """The one answer to the tool call that has this `id`."""
+
+    id: str
+    name: str
+    content: tuple[Text, ...]
+    is_error: bool = False
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.content)
+
+
+Part: TypeAlias = Text | Opaque | ToolCall | ToolResult
+
+
+class Message(Frozen, frozen=True):
+    """One message. A `tool` message holds all the results for the `assistant` message before it, in call order."""
+
+    role: Literal["user", "assistant", "tool"]
+    content: tuple[Part, ...]
+
+    @property
+    def text(self) -> str:
+        """The message's text, or that of its tool results, one to a line."""
+        gap = "\n" if self.role == "tool" else ""
+        return gap.join(part.text for part in self.content if isinstance(part, Text | ToolResult))
+
+    @property
+    def calls(self) -> tuple[ToolCall, ...]:
+        return tuple(part for part in self.content if isinstance(part, ToolCall))
+
+
+class ToolDefinition(Frozen, frozen=True):
+    """A tool as a model sees it. `parameters` is a JSON Schema."""
+
+    name: str
+    description: str
+    parameters_json: Json = field(name="parameters")
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return dict(decode(self.parameters_json))
+
+
+class Usage(Frozen, frozen=True):
+    """Tokens spent. `input_tokens` includes cached ones. The runtime fills in `cost` from the model's price."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens, self.cost + other.cost
+        )
+
+
+class Request(Frozen, frozen=True, kw_only=True):
+    """All that a model needs for one turn. The instruction already describes `output_schema` in words."""
+
+    agent: str
+    branch: str
+    instruction: str
+    messages: tuple[Message, ...]
+    tools: tuple[ToolDefinition, ...] = ()
+    params_json: Json = field(name="params", default=EMPTY_OBJECT)
+    output_schema_json: Json = field(name="output_schema", default=NULL)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The model's `params`, overlaid with the agent's."""
+        return dict(decode(self.params_json))
+
+    @property
+    def output_schema(self) -> dict[str, Any] | None:
+        schema: dict[str, Any] | None = decode(self.output_schema_json)
+        return schema
+
+
+Finish: TypeAlias = Literal["stop", "length", "refusal"]
+
+
+class Reply(Frozen, frozen=True):
+    """A model's whole turn. `finish` is `length` if a token limit cut it off; tool calls end with `stop`."""
+
+    content: tuple[Text | Opaque | ToolCall, ...]
+    finish: Finish = "stop"
+    usage: Usage = Usage()
+
+
+Report: TypeAlias = Callable[[str | Usage], None]
+
+
+@runtime_checkable
+class Model(Protocol):
+    """Anything that can answer a request. Concurrency, rates and retries are the runtime's job, not the model's."""
+
+    async def respond(self, request: Request, report: Report) -> Reply:
+        """Make one attempt, and return the whole reply or raise `ModelError`.
+
+        Meanwhile, `report` takes each piece of streamed text, and the usage so far whenever it is known, so that
+        it is counted even if the attempt then fails or is cancelled.
+        """
+        ...

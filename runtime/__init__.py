@@ -1,0 +1,1 @@
+"""The System, and what plugs into it."""

@@ -1,0 +1,1 @@
+"""Topologies as pure data: specs, loading, validation and templates."""

@@ -1,0 +1,91 @@
+"""Users' values as JSON. They travel encoded, so nothing is shared and each reader gets a copy of its own."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+import msgspec
+
+from .errors import NotJSON
+
+Json: TypeAlias = msgspec.Raw
+"""One immutable JSON value, compact and on a single line."""
+
+NULL = Json(b"null")
+EMPTY_OBJECT = Json(b"{}")
+
+_SCALARS = frozenset({str, int, bool, type(None)})
+_dump = msgspec.json.Encoder().encode
+_load = msgspec.json.Decoder().decode
+
+
+def encode(value: object, what: str = "the value") -> Json:
+    """Encode plain data, Structs, dataclasses and Pydantic models. `what` names the value in a `NotJSON` error."""
+    try:
+        data = _dump(value)
+        # A value that comes back equal is plain JSON. That check runs in C, and spares most values the walk.
+        if type(value) in _SCALARS or _load(data) == value:
+            return Json(data)
+    except (TypeError, ValueError, RecursionError, msgspec.MsgspecError):
+        pass
+    try:
+        return Json(_dump(_plain(value, "")))
+    except RecursionError:
+        raise NotJSON(f"{what} is not JSON: it contains itself, or is nested too deeply") from None
+    except (TypeError, ValueError, msgspec.MsgspecError) as error:
+        raise NotJSON(f"{what} is not JSON: {error}") from None
+
+
+def decode(value: Json) -> Any:
+    """A plain copy of the value."""
+    return _load(value)
+
+
+def array(items: Iterable[Json]) -> Json:
+    """Join encoded items without decoding them."""
+    return Json(_dump(list(items)))
+
+
+def record(members: Mapping[str, Json]) -> Json:
+    """Join encoded members without decoding them."""
+    return Json(_dump(dict(members)))
+
+
+def same(a: Json, b: Json) -> bool:
+    """Whether two values are equal as JSON: the order of keys does not count, and `true` is not `1`."""
+    return a == b or msgspec.json.encode(_load(a), order="sorted") == msgspec.json.encode(_load(b), order="sorted")
+
+
+def as_text(value: Json) -> str:
+    """A string as it is, and any other value as its JSON."""
+    data = bytes(value)
+    return str(_load(data)) if data.startswith(b'"') else data.decode()
+
+
+def _plain(value: object, path: str) -> object:
+    """Reduce a value to plain data, refusing what msgspec would change silently (NaN to null, bytes to base64)."""
+    at = f" at {path}" if path else ""
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise TypeError(f"JSON has no {value}{at}")
+        return float(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(item, f"{path}[{key!r}]") for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, f"{path}[{index}]") for index, item in enumerate(value)]
+    if isinstance(value, set | frozenset):
+        raise TypeError(f"a set{at} has no order; use sorted(...)")
+    if isinstance(value, bytes | bytearray | memoryview):
+        raise TypeError(f"bytes{at} are not text; decode them, or use base64")
+
+    def convert(other: Any) -> object:
+        if hasattr(other, "model_dump") and not isinstance(other, type):
+            return other.model_dump(mode="json", by_alias=True)
+        for base in (str, int, float):
+            if isinstance(other, base):
+                return base(other)
+        raise TypeError(f"it holds an object of type {type(other).__name__}{at}")
+
+    return _plain(msgspec.to_builtins(value, enc_hook=convert), path)
