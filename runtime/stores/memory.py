@@ -1,0 +1,105 @@
+"""A store that lasts as long as the object."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ...actors.errors import SessionBusy
+from ...actors.store import Batch, Lease, SessionInfo, Status
+from .refusals import check_form, locked, refusal, replaced
+
+
+@dataclass(slots=True)
+class _Log:
+    epoch: int = 0
+    events: list[bytes] = field(default_factory=list)
+    marks: dict[str, bytes] = field(default_factory=dict)
+    status: Status = "idle"
+    topology: str | None = None
+    created: float = 0.0
+    updated: float = 0.0
+
+    def lease(self) -> Lease:
+        return Lease(self.epoch, len(self.events))
+
+    def append(self, batch: Batch) -> None:
+        if not self.events:
+            self.created = batch.time
+        self.updated = batch.time
+        self.events.extend(batch.events)
+        self.marks.update(batch.marks)
+        if batch.status is not None:
+            self.status = batch.status
+        if batch.topology is not None:
+            self.topology = batch.topology
+
+
+class MemoryStore:
+    """A `Store` in this process's memory. Its logs outlive `close`, so one system can follow another on it."""
+
+    def __init__(self) -> None:
+        self._logs: dict[str, _Log] = {}
+        self._locked: set[str] = set()
+        # One counter for all sessions, so that a deleted session leaves nothing behind and still repeats no epoch.
+        self._epoch = 0
+
+    def acquire(self, sessions: Sequence[str]) -> list[Lease | SessionBusy]:
+        self._epoch += 1
+        answers: list[Lease | SessionBusy] = []
+        for session in sessions:
+            if session in self._locked:
+                answers.append(locked(session))
+                continue
+            self._locked.add(session)
+            log = self._logs.setdefault(session, _Log())
+            log.epoch = self._epoch
+            answers.append(log.lease())
+        return answers
+
+    def release(self, session: str) -> None:
+        self._locked.discard(session)
+
+    def commit(self, batches: Sequence[Batch]) -> list[SessionBusy | None]:
+        check_form(batches)
+        answers = []
+        for batch in batches:
+            log = self._logs.get(batch.session)
+            answer = refusal(batch, log.lease() if log else None)
+            if log and answer is None:
+                log.append(batch)
+            answers.append(answer)
+        return answers
+
+    def read(self, session: str, after: int, limit: int) -> list[bytes]:
+        log = self._logs.get(session)
+        start = max(after, 0)
+        return log.events[start : start + max(limit, 0)] if log else []
+
+    def mark(self, session: str, key: str) -> bytes | None:
+        log = self._logs.get(session)
+        return log.marks.get(key) if log else None
+
+    def sessions(self, prefix: str) -> list[SessionInfo]:
+        found = [info for session in self._logs if session.startswith(prefix) and (info := self.info(session))]
+        return sorted(found, key=lambda info: (-info.updated, info.session))
+
+    def info(self, session: str) -> SessionInfo | None:
+        log = self._logs.get(session)
+        if log is None or not log.events:
+            return None
+        return SessionInfo(
+            session=session,
+            status="interrupted" if log.status == "running" and session not in self._locked else log.status,
+            topology=log.topology,
+            events=len(log.events),
+            created=log.created,
+            updated=log.updated,
+        )
+
+    def delete(self, session: str, epoch: int) -> None:
+        log = self._logs.get(session)
+        if log is None or log.epoch != epoch:
+            raise replaced(session)
+        del self._logs[session]
+
+    def close(self) -> None:
+        self._locked.clear()

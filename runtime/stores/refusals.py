@@ -1,0 +1,34 @@
+"""What every store refuses, in the same words."""
+
+from collections.abc import Sequence
+
+from ...actors.errors import SessionBusy, StoreError
+from ...actors.store import Batch, Lease
+
+
+def locked(session: str) -> SessionBusy:
+    return SessionBusy(f"session {session!r} is in use by another writer")
+
+
+def replaced(session: str) -> SessionBusy:
+    return SessionBusy(f"session {session!r} was taken over by another writer, or deleted")
+
+
+def refusal(batch: Batch, latest: Lease | None) -> SessionBusy | None:
+    """Why the batch may not follow a log whose epoch and end are `latest`, or None if it may."""
+    if latest is None or latest.epoch != batch.epoch:
+        return replaced(batch.session)
+    if batch.first_seq != latest.last_seq + 1:
+        return SessionBusy(
+            f"session {batch.session!r} ends at event {latest.last_seq}, so an append cannot start at {batch.first_seq}"
+        )
+    return None
+
+
+def check_form(batches: Sequence[Batch]) -> None:
+    """Raise if the caller broke the protocol in a way that would shift the seq of every later event."""
+    for batch in batches:
+        if not batch.events or b"\n" in b"".join(batch.events):
+            raise StoreError(f"a batch for session {batch.session!r} must hold one or more events, each on one line")
+    if len({batch.session for batch in batches}) < len(batches):
+        raise StoreError("a commit must hold at most one batch for each session")
