@@ -1,0 +1,169 @@
+"""Where a model is and how to be let in, resolved from its spec and the environment."""
+
+import base64
+import ipaddress
+import os
+import re
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+from urllib.parse import SplitResult, unquote, urlsplit
+
+from ...actors.errors import Refused
+from ...topology.specs import ModelSpec
+
+Provider: TypeAlias = Literal["openai", "anthropic", "ollama"]
+
+
+@dataclass(frozen=True)
+class _Defaults:
+    url: str
+    url_variable: str
+    route: str
+    key_variables: tuple[str, ...] = ()
+
+
+PROVIDERS: dict[Provider, _Defaults] = {
+    "openai": _Defaults("https://api.openai.com", "OPENAI_BASE_URL", "/chat/completions", ("OPENAI_API_KEY",)),
+    "anthropic": _Defaults(
+        "https://api.anthropic.com", "ANTHROPIC_BASE_URL", "/messages", ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
+    ),
+    "ollama": _Defaults("127.0.0.1", "OLLAMA_HOST", "/chat/completions"),
+}
+
+# Later versions drop `temperature`, and compatible servers implement this one.
+_ANTHROPIC_VERSION = "2023-06-01"
+_OLLAMA_PORT = 11434
+_HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
+_HEADER_VALUE = re.compile(r"[\t -~]*")
+
+
+@dataclass(frozen=True, repr=False)
+class Endpoint:
+    """All that identifies a model at a provider. `headers` holds the key, so it must never be shown or stored."""
+
+    provider: Provider
+    name: str
+    url: str
+    headers: tuple[tuple[str, str], ...]
+    timeout: float
+
+    def __repr__(self) -> str:
+        return f"<Endpoint {self}>"
+
+    def __str__(self) -> str:
+        return f"{self.provider}/{self.name} at {address(self.url)}"
+
+    @property
+    def official(self) -> bool:
+        """Whether this is the vendor's own service, rather than another that speaks its protocol."""
+        return _is_official(self.provider, urlsplit(self.url))
+
+    @property
+    def local(self) -> bool:
+        host = urlsplit(self.url).hostname or ""
+        try:
+            return ipaddress.ip_address(host).is_loopback
+        except ValueError:
+            return host == "localhost"
+
+
+def address(url: str) -> str:
+    """A URL without the parts that may hold credentials."""
+    return re.sub(r"(?<=//).*@", "", re.split(r"[?#]", url)[0])
+
+
+def endpoint(spec: ModelSpec) -> Endpoint:
+    """Resolve a spec against the environment as it is now, or raise `Refused`."""
+    try:
+        url = _url(spec)
+        headers = _headers(spec, url)
+    except Refused as error:
+        raise Refused(f"{spec.provider}/{spec.name}: {error}") from None
+    url = url._replace(netloc=url.netloc.rpartition("@")[2], fragment="")
+    return Endpoint(spec.provider, spec.name, url.geturl(), tuple(sorted(headers.items())), spec.timeout)
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _is_official(provider: Provider, url: SplitResult) -> bool:
+    # The leading dot admits regional hosts, such as eu.api.openai.com.
+    return provider != "ollama" and f".{url.hostname}".endswith(f".api.{provider}.com")
+
+
+def _url(spec: ModelSpec) -> SplitResult:
+    defaults = PROVIDERS[spec.provider]
+    text = (spec.base_url or "").strip() or _variable(defaults.url_variable) or defaults.url
+    try:
+        url = _ollama_url(text) if spec.provider == "ollama" else urlsplit(text)
+        valid = url.scheme in ("http", "https") and url.hostname and url.port != 0 and not re.search(r"\s", text)
+        (url.hostname or "").encode("idna")
+    except ValueError:
+        valid = False
+    if not valid:
+        source = "the base URL" if spec.base_url else defaults.url_variable
+        shown = "" if re.search(r"[@?]", text) else f", not {text!r}"
+        raise Refused(f"{source} must be an address such as http://127.0.0.1:8080/v1{shown}")
+
+    path = url.path.rstrip("/")
+    if not path.endswith(defaults.route):
+        # Services that speak OpenAI's protocol put it under paths of their own, such as /v1beta/openai.
+        versioned = bool(path) if spec.provider == "openai" else path.endswith("/v1")
+        path += defaults.route if versioned else f"/v1{defaults.route}"
+    return url._replace(path=path)
+
+
+def _ollama_url(text: str) -> SplitResult:
+    """OLLAMA_HOST also tells the server where to listen, so any part may be missing and the host may be a wildcard."""
+    text = text.strip("\"'")
+    bare = "://" not in text
+    if bare and text.count(":") > 1 and re.fullmatch(r"[0-9A-Fa-f:]+", text):
+        text = f"[{text}]"
+    url = urlsplit(f"http://{text}" if bare else text)
+    host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(url.hostname or "", url.hostname or "")
+    port = _OLLAMA_PORT if bare and url.port is None else url.port
+    user, at, _ = url.netloc.rpartition("@")
+    return url._replace(
+        netloc=user + at + (f"[{host}]" if ":" in host else host) + ("" if port is None else f":{port}")
+    )
+
+
+def _headers(spec: ModelSpec, url: SplitResult) -> dict[str, str]:
+    headers = _key_header(spec)
+    if spec.provider == "anthropic":
+        headers["anthropic-version"] = _ANTHROPIC_VERSION
+    if spec.provider == "openai":
+        for name, variable in (("openai-organization", "OPENAI_ORG_ID"), ("openai-project", "OPENAI_PROJECT_ID")):
+            if value := _variable(variable):
+                headers[name] = _header_value(value, variable)
+    if url.username or url.password:
+        login = f"{unquote(url.username or '')}:{unquote(url.password or '')}"
+        headers["authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
+    for name, value in (spec.headers or {}).items():
+        if not _HEADER_NAME.fullmatch(name):
+            # Only the first word is shown: the usual slip is a whole header line, key and all.
+            raise Refused(f"the header name that starts with {re.split('[: ]', name)[0]!r} is not valid in HTTP")
+        headers[name.lower()] = _header_value(value.strip(), f"the header {name}")
+    if _is_official(spec.provider, url) and headers.keys().isdisjoint(("authorization", "x-api-key")):
+        raise Refused(f"there is no API key: set {' or '.join(PROVIDERS[spec.provider].key_variables)}")
+    return headers
+
+
+def _key_header(spec: ModelSpec) -> dict[str, str]:
+    for variable in (spec.api_key_env,) if spec.api_key_env else PROVIDERS[spec.provider].key_variables:
+        if key := _header_value(_variable(variable), variable):
+            if spec.provider == "anthropic" and variable != "ANTHROPIC_AUTH_TOKEN":
+                return {"x-api-key": key}
+            return {"authorization": f"Bearer {key}"}
+    if not spec.api_key_env:
+        return {}
+    if re.fullmatch(r"[A-Z0-9_]+|\w{1,24}", spec.api_key_env):
+        raise Refused(f"there is no API key: set {spec.api_key_env}, which api_key_env names")
+    raise Refused("api_key_env must be the name of an environment variable that holds the key, not the key itself")
+
+
+def _header_value(value: str, source: str) -> str:
+    if not _HEADER_VALUE.fullmatch(value):
+        raise Refused(f"{source} holds a line break or another character that an HTTP header cannot carry")
+    return value
