@@ -1,0 +1,237 @@
+"""The connection to a SQLite store: opening it, keeping it from forks, and naming its failures.
+
+The database file is opened only through SQLite. Closing any other descriptor of it would drop the POSIX locks of
+every connection in the process.
+"""
+
+import os
+import sqlite3
+import stat
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from ...actors.errors import StoreError
+from ...actors.kernel.forks import ForkGuard
+from .schema import APPLICATION_ID, FORMAT, INCOMING, TABLES
+
+T = TypeVar("T")
+
+BUSY_SECONDS = 30.0
+_KEPT_WAL_BYTES = 16 << 20
+
+_MISSING = "it does not exist"
+_FOREIGN = "it is another program's SQLite database, not a tellask store"
+_CAUSES = {
+    sqlite3.SQLITE_BUSY: "another connection has kept it locked for too long",
+    sqlite3.SQLITE_CANTOPEN: "it, or its -wal or -shm file, cannot be opened",
+    sqlite3.SQLITE_CORRUPT: "it is corrupt",
+    sqlite3.SQLITE_FULL: "the disk is full",
+    sqlite3.SQLITE_IOERR: "the disk failed or is full, or a quota or file size limit was reached",
+    sqlite3.SQLITE_NOTADB: "it is not a SQLite database",
+    sqlite3.SQLITE_READONLY: "it is read-only",
+    sqlite3.SQLITE_TOOBIG: "a value is too large for SQLite",
+}
+# A connection outlives these. On a full disk it can still read, and a new one might not even open.
+_PASSING = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+
+
+class Unusable(Exception):
+    """The cause of a failure that SQLite itself does not report."""
+
+
+class Database:
+    """Runs work on a connection that it opens when needed. Every failure becomes a `StoreError`."""
+
+    def __init__(self, path: str | os.PathLike[str], *, create: bool) -> None:
+        self._name = os.fspath(path)
+        self._connection: sqlite3.Connection | None = None
+        self._ready_to_write = False
+        # A connection that crosses a fork makes the child's own connections believe in locks that they do not hold.
+        self._guard = ForkGuard(before=self.close)
+        if "\0" in self._name:
+            raise StoreError(f"cannot open the store {self._name!r}: a path cannot hold a null character")
+        with self._calling("open"):
+            self.path = Path(os.path.realpath(os.path.expanduser(path)))
+            self._wal = Path(f"{self.path}-wal")
+            if create:
+                self._create_if_missing()
+            self._read(lambda _: None)
+
+    def read(self, query: Callable[[sqlite3.Connection], T]) -> T:
+        """The result of `query`, which may be run more than once."""
+        with self._calling("read"):
+            return self._read(query)
+
+    @contextmanager
+    def writing(self) -> Iterator[sqlite3.Connection]:
+        """A connection in autocommit that has the `incoming` view."""
+        with self._calling("write to"):
+            if self._connection is None and (cause := self._why_read_only()):
+                raise Unusable(cause)
+            connection = self._connect()
+            if not self._ready_to_write:
+                # A restored backup may be in another journal mode.
+                _switch_to_wal(connection)
+                connection.executescript(INCOMING)
+                self._ready_to_write = True
+            yield connection
+
+    def close(self) -> None:
+        with self._guard:
+            connection, self._connection, self._ready_to_write = self._connection, None, False
+            if connection is not None:
+                connection.close()
+
+    @contextmanager
+    def _calling(self, verb: str) -> Iterator[None]:
+        with self._guard:
+            try:
+                yield
+            except (sqlite3.Error, OSError, UnicodeError, Unusable) as error:
+                if verb == "open" or error_code(error) not in _PASSING:
+                    self.close()
+                raise StoreError(f"cannot {verb} the store {self._name}: {_cause(error)}") from error
+
+    def _create_if_missing(self) -> None:
+        if self._size():
+            # A journal may be that of a creation cut short, and rolling it back then leaves an empty file.
+            if not Path(f"{self.path}-journal").exists() or self._why_read_only():
+                return
+            self._identify()
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        if cause := self._why_read_only():
+            raise Unusable(cause)
+        with closing(self._open("mode=rwc")) as connection:
+            # The tables come before WAL, so that the main file always has the application id for `_identify`.
+            with transaction(connection):
+                if not connection.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
+                    for statement in TABLES:
+                        connection.execute(statement)
+            _check_format(connection)
+            _switch_to_wal(connection)
+
+    def _read(self, query: Callable[[sqlite3.Connection], T]) -> T:
+        if self._connection is not None or not self._why_read_only():
+            return query(self._connect())
+        # One who cannot write must not make the -wal and -shm files, which the owner could then not write. With
+        # no -wal the main file is the whole store, and is read without locks: again, if a writer came meanwhile.
+        while True:
+            before = self._fingerprint()
+            shared = before[0]
+            try:
+                self._identify()
+                with closing(self._open("mode=ro" if shared else "immutable=1")) as connection:
+                    _check_format(connection)
+                    result = query(connection)
+                if shared or self._fingerprint() == before:
+                    return result
+            except (sqlite3.Error, Unusable):
+                if self._fingerprint() == before:
+                    raise
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._connection is None:
+            self._identify()
+            connection = self._open("mode=rw")
+            try:
+                _check_format(connection)
+                connection.executescript(
+                    "PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY;"
+                    f"PRAGMA journal_size_limit = {_KEPT_WAL_BYTES}"
+                )
+            except BaseException:
+                connection.close()
+                raise
+            self._connection = connection
+        return self._connection
+
+    def _open(self, options: str) -> sqlite3.Connection:
+        return sqlite3.connect(
+            f"{self.path.as_uri()}?{options}",
+            uri=True,
+            timeout=BUSY_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
+        )
+
+    def _identify(self) -> None:
+        """Refuse another program's database by its header: an ordinary connection would recover its journal."""
+        if not self._size():
+            raise Unusable("it is an empty file" if self.path.exists() else _MISSING)
+        # This look takes no lock and may catch a write halfway, so an error is left for a connection to confirm.
+        with suppress(sqlite3.Error), closing(self._open("immutable=1")) as connection:
+            if connection.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
+                raise Unusable(_FOREIGN)
+
+    def _size(self) -> int:
+        try:
+            found = self.path.stat()
+        except FileNotFoundError:
+            return 0
+        if stat.S_ISDIR(found.st_mode):
+            raise Unusable("it is a folder, not a SQLite file")
+        # SQLite takes a file of one byte for an empty one, and would overwrite it.
+        if not stat.S_ISREG(found.st_mode) or found.st_size == 1:
+            raise Unusable(_CAUSES[sqlite3.SQLITE_NOTADB])
+        return found.st_size
+
+    def _why_read_only(self) -> str | None:
+        for path, cause in (self.path, "it is read-only"), (self.path.parent, "its folder is read-only"):
+            if path.exists() and not os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids):
+                return cause
+        return None
+
+    def _fingerprint(self) -> tuple[bool, int, int]:
+        """Whether there is a -wal file, and what changes when the main file is written."""
+        found = self.path.stat()
+        return self._wal.exists(), found.st_mtime_ns, found.st_size
+
+
+@contextmanager
+def transaction(connection: sqlite3.Connection) -> Iterator[None]:
+    """It takes the write lock first: SQLite does not wait for that lock on behalf of one who has already read."""
+    connection.execute("BEGIN IMMEDIATE")
+    with connection:
+        yield
+
+
+def error_code(error: Exception) -> int:
+    """SQLite's primary result code, or 0 for an error from elsewhere."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return _MISSING if isinstance(error, FileNotFoundError) else f"{error.strerror}: {error.filename}"
+    if isinstance(error, UnicodeEncodeError):
+        return f"{error.object!r} is not valid Unicode"
+    return _CAUSES.get(error_code(error)) or " ".join(str(error).split())
+
+
+def _check_format(connection: sqlite3.Connection) -> None:
+    application, version = connection.execute("SELECT * FROM pragma_application_id, pragma_user_version").fetchone()
+    if application != APPLICATION_ID:
+        raise Unusable(_FOREIGN)
+    if version > FORMAT:
+        raise Unusable(f"it has format {version}, newer than the format {FORMAT} that is known here; upgrade tellask")
+    if version != FORMAT:
+        raise Unusable(f"it is corrupt: there is no format {version}")
+
+
+def _switch_to_wal(connection: sqlite3.Connection) -> None:
+    """The switch upgrades a read lock, so it can fail as busy at once, whatever the connection's timeout."""
+    deadline = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            (mode,) = connection.execute("PRAGMA journal_mode = WAL").fetchone()
+        except sqlite3.OperationalError as error:
+            if error_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.005)
+        else:
+            if mode != "wal":
+                raise Unusable("its file system does not support SQLite's write-ahead log")
+            return

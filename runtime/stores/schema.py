@@ -1,0 +1,64 @@
+"""The SQLite store's format. Any change to `TABLES` or to the lock file's offsets needs a new `FORMAT`."""
+
+APPLICATION_ID = int.from_bytes(b"tlsk", "big")
+FORMAT = 1
+
+# Events and marks keep their rowids: in a WITHOUT ROWID table, a search would load the large values that it passes.
+TABLES = (
+    """CREATE TABLE sessions (
+        id INTEGER PRIMARY KEY,
+        name TEXT NOT NULL UNIQUE,
+        epoch INTEGER NOT NULL,
+        last_seq INTEGER NOT NULL DEFAULT 0,
+        status TEXT NOT NULL DEFAULT 'idle',
+        topology TEXT,
+        created REAL,
+        updated REAL
+    )""",
+    """CREATE TABLE events (
+        session INTEGER NOT NULL,
+        first_seq INTEGER NOT NULL,
+        last_seq INTEGER NOT NULL,
+        lines BLOB NOT NULL,
+        PRIMARY KEY (session, last_seq)
+    )""",
+    """CREATE TABLE marks (
+        session INTEGER NOT NULL,
+        key TEXT NOT NULL,
+        value BLOB NOT NULL,
+        PRIMARY KEY (session, key)
+    )""",
+    # One counter for all sessions, so that a deleted session leaves nothing behind and still repeats no epoch.
+    "CREATE TABLE epochs (latest INTEGER NOT NULL)",
+    "INSERT INTO epochs VALUES (0)",
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT}",
+)
+
+REFUSED = "batch refused"
+"""The message with which an insert into `incoming` aborts."""
+
+# One INSERT into this view is a whole commit: the checks, the events, the marks and the sessions' rows. A row
+# whose key is text is a mark, any other with data is a chunk of events, and a row of zeros is padding. The view is
+# TEMP, so it belongs to a connection and is no part of the format.
+INCOMING = f"""
+CREATE TEMP VIEW incoming (name, epoch, first_seq, last_seq, time, status, topology, key, data)
+AS SELECT 0, 0, 0, 0, 0, 0, 0, 0, 0;
+
+CREATE TEMP TRIGGER incoming_chunk INSTEAD OF INSERT ON incoming
+WHEN typeof(new.key) != 'text' AND typeof(new.data) = 'blob' BEGIN
+    UPDATE sessions
+    SET last_seq = new.last_seq,
+        status = coalesce(new.status, status),
+        topology = coalesce(new.topology, topology),
+        created = coalesce(created, new.time),
+        updated = new.time
+    WHERE name = new.name AND epoch = new.epoch AND last_seq = new.first_seq - 1;
+    SELECT RAISE(ABORT, '{REFUSED}') WHERE changes() = 0;
+    INSERT INTO events VALUES ((SELECT id FROM sessions WHERE name = new.name), new.first_seq, new.last_seq, new.data);
+END;
+
+CREATE TEMP TRIGGER incoming_mark INSTEAD OF INSERT ON incoming WHEN typeof(new.key) = 'text' BEGIN
+    INSERT OR REPLACE INTO marks VALUES ((SELECT id FROM sessions WHERE name = new.name), new.key, new.data);
+END;
+"""
