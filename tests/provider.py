@@ -1,0 +1,408 @@
+"""A mock provider: a real HTTP server on loopback that speaks Chat Completions and Messages.
+
+    def respond(request):
+        return "It is 3." if request.results else Answer(calls=[Call("add", {"a": 1, "b": 2})])
+
+    with Provider(respond) as provider:
+        spec = provider.spec("anthropic")
+
+Like a real provider, it answers 400 to a conversation that is not well formed, before the test's function sees it.
+"""
+
+import asyncio
+import json
+import re
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from aiohttp import web
+
+from tellask.topology.specs import ModelSpec
+
+PROTOCOLS = ("openai", "anthropic")
+SIGNATURE = "c2lnbmVk+/=="
+
+
+@dataclass
+class Received:
+    """One request. `body` is as it came; the properties read it alike for both protocols."""
+
+    number: int
+    path: str
+    headers: dict[str, str]
+    body: dict[str, Any]
+    time: float = field(default_factory=time.monotonic)
+
+    @property
+    def protocol(self) -> str:
+        return "anthropic" if self.path.partition("?")[0].endswith("/messages") else "openai"
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        return self.body["messages"]
+
+    @property
+    def instruction(self) -> str:
+        return self.body.get("system") or "".join(m["content"] for m in self.messages if m["role"] == "system")
+
+    @property
+    def prompt(self) -> str:
+        """The last text from the user."""
+        return [b["text"] for m in self.messages if m["role"] == "user" for b in _blocks(m) if b["type"] == "text"][-1]
+
+    @property
+    def tools(self) -> list[str]:
+        return [tool.get("function", tool)["name"] for tool in self.body.get("tools", ())]
+
+    @property
+    def calls(self) -> list[tuple[str, Any]]:
+        """The name and arguments of each tool call in the conversation."""
+        return [(b["name"], b["input"]) for m in self.messages for b in _blocks(m) if b["type"] == "tool_use"]
+
+    @property
+    def results(self) -> list[str]:
+        """The text of each tool result in the conversation."""
+        return [b["content"] for m in self.messages for b in _blocks(m) if b["type"] == "tool_result"]
+
+
+@dataclass
+class Call:
+    """A tool call. Arguments that are a string are sent as they are, valid or not."""
+
+    name: str
+    arguments: Mapping[str, Any] | str = field(default_factory=dict)
+
+    @property
+    def text(self) -> str:
+        return self.arguments if isinstance(self.arguments, str) else json.dumps(self.arguments, ensure_ascii=False)
+
+
+@dataclass
+class Answer:
+    """A well-formed stream in the request's protocol. `finish` is stop, length, refusal or a provider's own word."""
+
+    text: str = ""
+    _: KW_ONLY
+    calls: Sequence[Call] = ()
+    thinking: str = ""
+    finish: str | None = None
+    input_tokens: int = 10
+    output_tokens: int = 5
+    cached_tokens: int = 0
+    """How many of `input_tokens` came from the cache."""
+    piece: int = 8
+    """How many characters each delta holds."""
+
+    def chunks(self, protocol: str) -> list[bytes]:
+        """One for each event."""
+        return [event(data) for data in (_messages_events if protocol == "anthropic" else _chat_events)(self)]
+
+    def pieces(self, text: str) -> list[str]:
+        return [text[start : start + self.piece] for start in range(0, len(text), self.piece)]
+
+
+@dataclass
+class Raw:
+    """A 200 whose body is these chunks. Bytes go as they are, and anything else as the data of one event."""
+
+    items: Sequence[Any]
+    content_type: str = "text/event-stream"
+
+    def chunks(self, protocol: str) -> list[bytes]:
+        return [item if isinstance(item, bytes) else event(item) for item in self.items]
+
+
+@dataclass
+class Status:
+    """An error, in the shape that both protocols share, unless `body` gives another."""
+
+    code: int
+    message: str = "it went wrong"
+    _: KW_ONLY
+    type: str = "error"
+    headers: Mapping[str, str] = field(default_factory=dict)
+    body: bytes | None = None
+
+
+@dataclass
+class Broken:
+    """Drops the connection after so many chunks, or with no `answer` before any byte."""
+
+    answer: Answer | Raw | None = None
+    after: int = 2
+
+
+class Gate:
+    """Any thread may open it, once or more."""
+
+    def __init__(self) -> None:
+        self._opened: Future[None] = Future()
+
+    def open(self) -> None:
+        if not self._opened.done():
+            self._opened.set_result(None)
+
+    async def passed(self) -> None:
+        loop, opened = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake(_: object) -> None:
+            with suppress(RuntimeError):  # the server has stopped
+                loop.call_soon_threadsafe(opened.set)
+
+        self._opened.add_done_callback(wake)
+        await opened.wait()
+
+
+@dataclass
+class Held:
+    """Sends so many chunks, and the rest once the gate opens. With `after=None` the status line waits too."""
+
+    answer: Answer | Raw
+    gate: Gate = field(default_factory=Gate)
+    after: int | None = 1
+
+
+Response = str | Answer | Raw | Status | Broken | Held
+
+
+class Provider:
+    """Serves a function of the request, or else the given responses in turn, the last of them for ever.
+
+    The function runs on the server's loop, one request at a time, and must not block. If it raises, the request
+    gets a 400 and leaving the `with` block raises the error.
+    """
+
+    def __init__(self, *script: Response | Callable[[Received], Response]) -> None:
+        self.url = ""
+        self.requests: list[Received] = []
+        self.rejections: list[str] = []
+        """Why each malformed conversation was refused."""
+        self.active = 0
+        """Requests now open, counting the one that the function is looking at."""
+        self.peak = 0
+        self.disconnects = 0
+        """Requests that the client gave up on."""
+        self.connections: set[int] = set()
+        """The client port of each connection."""
+        self._script = script
+        self._errors: list[Exception] = []
+        self._changed = threading.Condition()
+        self._stop = Gate()
+        self._started: Future[str] = Future()
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), name="provider", daemon=True)
+
+    def __enter__(self) -> "Provider":
+        self._thread.start()
+        self.url = self._started.result(timeout=30)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.open()
+        self._thread.join(timeout=30)
+        if self._errors:
+            raise self._errors[0]
+
+    def spec(self, provider: str = "openai", **options: Any) -> ModelSpec:
+        """A model at this server."""
+        return ModelSpec(**{"provider": provider, "name": "mock", "base_url": self.url, **options})
+
+    def wait_until(self, condition: Callable[[], object], timeout: float = 30) -> None:
+        """Block until a condition on this server's records is true. From a loop, use `asyncio.to_thread`."""
+        with self._changed:
+            assert self._changed.wait_for(condition, timeout), "the provider never reached the awaited state"
+
+    async def _serve(self) -> None:
+        runner = web.ServerRunner(web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.01)
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0, backlog=2048).start()
+        self._started.set_result(f"http://127.0.0.1:{runner.addresses[0][1]}")
+        await self._stop.passed()
+        await runner.cleanup()
+
+    async def _handle(self, http: web.BaseRequest) -> web.StreamResponse:
+        body = json.loads(await http.content.read() or "{}")
+        headers = {name.lower(): value for name, value in http.headers.items()}
+        request = Received(len(self.requests), http.raw_path, headers, body)
+        self.connections.add(http.transport.get_extra_info("peername")[1])
+        self.active += 1
+        self.peak = max(self.peak, self.active)
+        self.requests.append(request)
+        self._notify()
+        try:
+            return await _send(self._choose(request), request.protocol, http)
+        except (asyncio.CancelledError, ConnectionError):
+            self.disconnects += 1
+            raise asyncio.CancelledError from None
+        finally:
+            self.active -= 1
+            self._notify()
+
+    def _notify(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def _choose(self, request: Received) -> Response:
+        if not request.path.partition("?")[0].endswith(("/v1/messages", "/chat/completions")):
+            return Status(404, f"no route for {request.path}", type="not_found_error")
+        try:
+            if fault := fault_in(request):
+                self.rejections.append(fault)
+                return Status(400, fault, type="invalid_request_error")
+            step = self._script[min(request.number, len(self._script) - 1)]
+            return step(request) if callable(step) else step
+        except Exception as error:
+            self._errors.append(error)
+            return Status(400, f"the mock failed: {error!r}")
+
+
+async def _send(response: Response, protocol: str, http: web.BaseRequest) -> web.StreamResponse:
+    if isinstance(response, Status):
+        error = {"type": "error", "error": {"type": response.type, "message": response.message}}
+        body = json.dumps(error).encode() if response.body is None else response.body
+        return web.Response(status=response.code, headers=response.headers, body=body, content_type="application/json")
+    if isinstance(response, str):
+        response = Answer(response)
+    answer, after = (response.answer, response.after) if isinstance(response, Broken | Held) else (response, None)
+    if isinstance(response, Held) and after is None:
+        await response.gate.passed()
+
+    stream = web.StreamResponse(headers={"content-type": getattr(answer, "content_type", "text/event-stream")})
+    chunks = answer.chunks(protocol) if answer else []
+    if answer:
+        await stream.prepare(http)
+    for chunk in chunks[:after]:
+        await stream.write(chunk)
+    if isinstance(response, Broken):
+        http.transport.close()
+    elif isinstance(response, Held) and after is not None:
+        await response.gate.passed()
+        for chunk in chunks[after:]:
+            await stream.write(chunk)
+    return stream
+
+
+def event(data: Any) -> bytes:
+    """One server-sent event, named by its `type` if it has one."""
+    name = f"event: {data['type']}\n" if isinstance(data, dict) and "type" in data else ""
+    return f"{name}data: {data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)}\n\n".encode()
+
+
+def chat_chunk(finish: str | None = None, **delta: Any) -> dict[str, Any]:
+    """One Chat Completions chunk."""
+    choice = {"index": 0, "delta": delta, "finish_reason": finish}
+    return {"id": "chatcmpl-1", "object": "chat.completion.chunk", "created": 1, "model": "mock", "choices": [choice]}
+
+
+def _chat_events(answer: Answer) -> list[Any]:
+    deltas: list[dict[str, Any]] = [{"role": "assistant", "content": ""}]
+    if answer.thinking:  # as OpenRouter sends it
+        parts = [*({"text": piece} for piece in answer.pieces(answer.thinking)), {"signature": SIGNATURE}]
+        deltas += ({"reasoning_details": [{"type": "reasoning.text", "index": 0, **part}]} for part in parts)
+    deltas += ({"content": piece} for piece in answer.pieces(answer.text))
+    for index, call in enumerate(answer.calls):
+        opening = {"id": f"call_{index}", "type": "function", "function": {"name": call.name, "arguments": ""}}
+        parts = [opening, *({"function": {"arguments": piece}} for piece in answer.pieces(call.text))]
+        deltas += ({"tool_calls": [{"index": index, **part}]} for part in parts)
+    finish = answer.finish or ("tool_calls" if answer.calls else "stop")
+    usage = {
+        "prompt_tokens": answer.input_tokens,
+        "completion_tokens": answer.output_tokens,
+        "total_tokens": answer.input_tokens + answer.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": answer.cached_tokens},
+    }
+    return [
+        *(chat_chunk(**delta) for delta in deltas),
+        chat_chunk("content_filter" if finish == "refusal" else finish),
+        {**chat_chunk(), "choices": [], "usage": usage},
+        "[DONE]",
+    ]
+
+
+def _messages_events(answer: Answer) -> list[Any]:
+    def deltas(kind: str, key: str, text: str) -> list[dict[str, str]]:
+        return [{"type": kind, key: piece} for piece in answer.pieces(text)]
+
+    blocks = []
+    if answer.thinking:
+        signature = {"type": "signature_delta", "signature": SIGNATURE}
+        opening = {"type": "thinking", "thinking": "", "signature": ""}
+        blocks.append((opening, [*deltas("thinking_delta", "thinking", answer.thinking), signature]))
+    if answer.text:
+        blocks.append(({"type": "text", "text": ""}, deltas("text_delta", "text", answer.text)))
+    for index, call in enumerate(answer.calls):
+        opening = {"type": "tool_use", "id": f"call_{index}", "name": call.name, "input": {}}
+        blocks.append((opening, deltas("input_json_delta", "partial_json", call.text)))
+
+    usage = {
+        "input_tokens": answer.input_tokens - answer.cached_tokens,
+        "cache_read_input_tokens": answer.cached_tokens,
+        "output_tokens": min(1, answer.output_tokens),
+    }
+    message = {"id": "msg_1", "type": "message", "role": "assistant", "model": "mock", "content": [], "usage": usage}
+    events: list[Any] = [{"type": "message_start", "message": message}, {"type": "ping"}]
+    for index, (opening, changes) in enumerate(blocks):
+        events.append({"type": "content_block_start", "index": index, "content_block": opening})
+        events += ({"type": "content_block_delta", "index": index, "delta": delta} for delta in changes)
+        events.append({"type": "content_block_stop", "index": index})
+    finish = answer.finish or ("tool_use" if answer.calls else "stop")
+    stop = {"stop_reason": {"stop": "end_turn", "length": "max_tokens"}.get(finish, finish)}
+    totals = {"output_tokens": answer.output_tokens}
+    return [*events, {"type": "message_delta", "delta": stop, "usage": totals}, {"type": "message_stop"}]
+
+
+def _blocks(message: dict[str, Any]) -> list[dict[str, Any]]:
+    """A message of either protocol as Messages blocks. Arguments that are not JSON become None."""
+    content = message.get("content")
+    if message["role"] == "tool":
+        return [{"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": content}]
+    blocks = [{"type": "text", "text": content}] if content and isinstance(content, str) else list(content or ())
+    for call in message.get("tool_calls", ()):
+        blocks.append({"type": "tool_use", "id": call["id"], "name": call["function"]["name"], "input": None})
+        with suppress(ValueError):
+            blocks[-1]["input"] = json.loads(call["function"]["arguments"])
+    return blocks
+
+
+def fault_in(request: Received) -> str | None:
+    """Why a real provider would refuse this request, if it would."""
+    strict = request.protocol == "anthropic"
+    if not request.messages or request.messages[-1]["role"] in ("assistant", "system"):
+        return "the conversation must end with the user or a tool"
+    if request.body.get("tools") == []:
+        return "tools must not be empty"
+    if strict and "max_tokens" not in request.body:
+        return "max_tokens is required"
+    if strict and request.calls and not request.tools:
+        return "a conversation with tool calls must define tools"
+    seen: set[str] = set()
+    unanswered: set[str] = set()
+    for message in request.messages:
+        blocks = _blocks(message)
+        if not blocks or blocks[-1]["type"] == "thinking":
+            return f"a {message['role']} message has no content"
+        if unanswered and blocks[0]["type"] != "tool_result":
+            break
+        for block in blocks:
+            if block["type"] == "tool_use":
+                if not block["id"] or block["id"] in seen:
+                    return f"the call id {block['id']!r} is empty or used twice"
+                if not re.fullmatch(r"[A-Za-z0-9_-]+", block["name"]):
+                    return f"the tool name {block['name']!r} is not valid"
+                if not isinstance(block["input"], dict):
+                    return f"the arguments of call {block['id']} are not a JSON object"
+                seen.add(block["id"])
+                unanswered.add(block["id"])
+            elif block["type"] == "tool_result":
+                if block["tool_use_id"] not in unanswered:
+                    return f"the result for {block['tool_use_id']} answers no open call"
+                unanswered.remove(block["tool_use_id"])
+            elif strict and block["type"] == "text" and not block["text"].strip():
+                return "a text block is blank"
+        if strict and unanswered and message["role"] == "user":
+            break
+    return f"the calls {sorted(unanswered)} have no result" if unanswered else None
