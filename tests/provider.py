@@ -225,7 +225,11 @@ class Provider:
         await runner.cleanup()
 
     async def _handle(self, http: web.BaseRequest) -> web.StreamResponse:
-        body = json.loads(await http.content.read() or "{}")
+        try:
+            body = json.loads(await http.content.read())
+        except ValueError:
+            self.rejections.append("the body is not JSON")
+            return await _send(Status(400, self.rejections[-1], type="invalid_request_error"), "", http)
         headers = {name.lower(): value for name, value in http.headers.items()}
         request = Received(len(self.requests), http.raw_path, headers, body)
         self.connections.add(http.transport.get_extra_info("peername")[1])
