@@ -1,5 +1,8 @@
 """The base of every error that tellask raises on purpose, and the errors of pure data."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 
 class TellaskError(Exception):
     """An error whose message names the cause in full, so that it needs no traceback."""
@@ -15,3 +18,47 @@ class ShapeError(TellaskError, ValueError):
 
 class TemplateError(TellaskError):
     """A template or an expression could not be compiled or evaluated."""
+
+    def __init__(self, message: str, line: int | None = None) -> None:
+        super().__init__(message)
+        self.line = line
+        """The line of the template at fault, counted from 1."""
+
+
+class SignatureError(TellaskError, TypeError):
+    """A function cannot be called in the way that its role needs."""
+
+
+class UnreadableFile(TellaskError):
+    """A file cannot be opened, or is not text."""
+
+
+class BadReference(TellaskError):
+    """A `module:name` leads nowhere."""
+
+
+class BadModule(BadReference):
+    """The module of a `module:name` is missing, or raised an exception while it was imported."""
+
+
+class Problem(NamedTuple):
+    """One mistake in a topology. Specs that were built in Python have no file and no line."""
+
+    file: str | None
+    line: int | None
+    message: str
+
+    def __str__(self) -> str:
+        place = ":".join(str(part) for part in (self.file, self.line) if part is not None)
+        return f"{place}: {self.message}" if place else self.message
+
+
+class TopologyError(TellaskError):
+    """Every mistake that was found in a topology, in line order."""
+
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self.problems = tuple(sorted(problems, key=lambda problem: problem.line or 0))
+        super().__init__(self.problems)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))

@@ -1,0 +1,35 @@
+"""The phrases that error messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+def closest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` is most likely a misspelling of."""
+    folded = {choice.lower(): choice for choice in choices}
+    word = word.lower()[:100]
+    if matches := difflib.get_close_matches(word, folded, n=1, cutoff=0.7):
+        return folded[matches[0]]
+    # Two swapped letters make a short word look far from its own spelling.
+    return next((choice for key, choice in folded.items() if sorted(key) == sorted(word)), None)
+
+
+def suggest(word: str, choices: Iterable[str], plural: str | None = None) -> str:
+    """The end of a message: the likely intent, or else, if `plural` names them, what there is to choose from."""
+    choices = list(choices)
+    if match := closest(word, choices):
+        return f"; did you mean {match!r}?"
+    return f"; the {plural} are {listing(choices)}" if plural and choices else ""
+
+
+def listing(words: Iterable[str], last: str = "and", most: int = 16) -> str:
+    """`a, b and c`."""
+    items = list(words)
+    if len(items) > most:
+        items[most:] = [f"{len(items) - most} more"]
+    return f"{', '.join(items[:-1])} {last} {items[-1]}" if len(items) > 1 else "".join(items)
+
+
+def excerpt(text: str, most: int = 60) -> str:
+    """Quote text on one line, cut short if it is long."""
+    return repr(text if len(text) <= most else text[: most - 3] + "...")
