@@ -1,0 +1,55 @@
+"""What the annotations of a spec can say about a field, beyond its type. The reader enforces them."""
+
+import enum
+from dataclasses import dataclass
+from typing import Annotated, TypeAlias
+
+
+class Role(enum.Enum):
+    """What a value refers to, or how it is used."""
+
+    CHILD = enum.auto()
+    LISTENER = enum.auto()
+    ROOT = enum.auto()
+    MODEL = enum.auto()
+    TEMPLATE = enum.auto()
+    EXPRESSION = enum.auto()
+    FUNCTION = enum.auto()
+    TOOL = enum.auto()
+    REDUCER = enum.auto()
+    TYPE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Range:
+    """The numbers from `low` to `high`. An `open` range leaves out `low` itself."""
+
+    low: float
+    high: float | None = None
+    open: bool = False
+
+    def __contains__(self, number: float) -> bool:
+        return (number > self.low if self.open else number >= self.low) and (self.high is None or number <= self.high)
+
+    def __str__(self) -> str:
+        if self.high is not None:
+            return f"from {self.low} to {self.high}"
+        return f"above {self.low}" if self.open else f"at least {self.low}"
+
+
+@dataclass(frozen=True)
+class Form:
+    """Text that matches a pattern. A refusal gives `wanted` and never the text, which may be a secret."""
+
+    pattern: str
+    wanted: str
+
+
+Count: TypeAlias = Annotated[int, Range(1)]
+Tally: TypeAlias = Annotated[int, Range(0)]
+Amount: TypeAlias = Annotated[float, Range(0)]
+Positive: TypeAlias = Annotated[float, Range(0, open=True)]
+Filled: TypeAlias = Annotated[str, Form(r"(?s)\s*\S.*", "text that is not empty")]
+AgentName: TypeAlias = Annotated[str, Role.CHILD]
+Template: TypeAlias = Annotated[str, Role.TEMPLATE]
+Expression: TypeAlias = Annotated[str, Role.EXPRESSION]

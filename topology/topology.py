@@ -1,0 +1,99 @@
+"""A checked, immutable set of agents, with the models, state and limits that they run under."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+from .checks import Checks
+from .frozen import FrozenDict
+from .layout import straighten
+from .nodes import Node, Report
+from .reader import Reader
+from .rules import Role
+from .shapes import Shape
+from .signatures import ToolSignature, input_shape
+from .specs import LLM, Agent, Limits, ModelSpec, Outline, StateKey
+
+_NONE: Mapping[str, Any] = FrozenDict()
+_NO_LIMITS = Limits()
+
+
+class Topology:
+    """Raises `TopologyError`, with every mistake, unless all that can be checked before a run is right.
+
+    If `root` is left out, it is the only agent that no other runs, or else the one named `main`.
+    """
+
+    name: str
+    root: str
+    agents: Mapping[str, Agent]
+    models: Mapping[str, ModelSpec]
+    state: Mapping[str, StateKey]
+    limits: Limits
+    tools: Mapping[str, tuple[ToolSignature, ...]]
+    """The tools of every llm agent."""
+    outputs: Mapping[str, Shape]
+    """The shape of the answer, for each llm agent that has an `output`."""
+    inputs: Mapping[str, Shape]
+    """The shape of the input, for each function agent that gives it a usable annotation."""
+
+    def __init__(
+        self,
+        *,
+        name: str = "topology",
+        root: str | None = None,
+        agents: Mapping[str, Agent],
+        models: Mapping[str, ModelSpec] = _NONE,
+        state: Mapping[str, StateKey] = _NONE,
+        limits: Limits = _NO_LIMITS,
+    ) -> None:
+        given = {"name": name, "root": root, "agents": agents, "models": models, "state": state, "limits": limits}
+        _fill(self, Node(given), Report(), None)
+
+    def replace(self, **changes: Any) -> Self:
+        """A topology like this one but for the given arguments of the constructor, checked afresh."""
+        return type(self)(**{key: getattr(self, key) for key in Outline.__struct_fields__} | changes)
+
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
+        raise AttributeError("a topology cannot be changed; use topology.replace(...)")
+
+    __delattr__ = __setattr__
+
+    def __repr__(self) -> str:
+        return f"<Topology {self.name!r}: root {self.root!r}, {len(self.agents)} agents>"
+
+
+def from_document(document: Node, report: Report, folder: Path | None) -> Topology:
+    """The topology of a parsed file, whose modules are looked for in `folder` first."""
+    topology = Topology.__new__(Topology)
+    _fill(topology, document, report, folder)
+    return topology
+
+
+def _fill(topology: Topology, document: Node, report: Report, folder: Path | None) -> None:
+    document = straighten(document, report)
+    reader = Reader(report, folder)
+    outline = reader.read(document, Outline, ())
+    root = Checks(reader.reading, report).run(document.members() or {}, document)
+    report.raise_if_any()
+
+    tools: dict[str, list[ToolSignature]] = {name: [] for name, cls in reader.reading.kinds.items() if cls is LLM}
+    outputs, inputs = {}, {}
+    for use in reader.reading.uses:
+        if use.role is Role.TOOL:
+            tools[use.agent].append(use.value)
+        elif use.role is Role.TYPE:
+            outputs[use.agent] = use.value
+        elif use.role is Role.FUNCTION and (shape := input_shape(use.value)):
+            inputs[use.agent] = shape
+    vars(topology).update(
+        name=outline.name,
+        root=root,
+        agents=outline.agents,
+        models=FrozenDict(outline.models),
+        state=FrozenDict(outline.state),
+        limits=outline.limits,
+        tools=FrozenDict({name: tuple(signatures) for name, signatures in tools.items()}),
+        outputs=FrozenDict(outputs),
+        inputs=FrozenDict(inputs),
+    )
