@@ -67,4 +67,6 @@ def explain_unknown(key: str, cls: type[Spec]) -> tuple[str, str | None]:
         return f"unknown key {key!r}; what the provider should get goes under 'params'", None
     if meant := intended(key, known):
         return f"unknown key {excerpt(key)}; did you mean {meant!r}?", meant
+    if cls is Outline and key in AGENT_KEYS:
+        return f"{key!r} is a key of an agent; the keys here are {listing(known)}", None
     return f"unknown key {excerpt(key)}; the keys here are {listing(known)}", None

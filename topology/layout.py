@@ -20,7 +20,7 @@ Members = dict[Any, Node]
 def misplaced(key: str, agent: str | None) -> str:
     """The message for an agent's key that is not among its other keys."""
     owner = "an agent" if agent is None else f"the agent {agent!r}"
-    return f"{key!r} is at the wrong level: it probably belongs to {owner}, indented like its 'kind'"
+    return f"{key!r} is at the wrong level: it probably belongs to {owner}, level with its 'kind'"
 
 
 def straighten(document: Node, report: Report) -> Node:
@@ -55,7 +55,7 @@ class _Layout:
                 continue
             if _is_agent(node):
                 self._adopt_agent(key, self._top.pop(key))
-            elif key in AGENT_KEYS:
+            elif key in AGENT_KEYS and _follows(node, self._top["agents"]) and not _is_section(f"{key}s", node):
                 self._adopt_key(key, self._top.pop(key), self._owner(key, node))
         for name, node in list(self._nodes.items()):
             if _is_agent(node) or name not in (*AGENT_KEYS, *TOP_KEYS) or _has_agent_keys(name, node):
@@ -105,7 +105,7 @@ class _Layout:
     def _owner(self, key: str, stray: Node) -> str | None:
         """The nearest agent above a stray key that could have it and does not."""
         fitting = [name for name, members in self._members.items() if key in _keys(members) and key not in members]
-        above = [name for name in fitting if (self._nodes[name].line or 0) <= (stray.line or 0)]
+        above = [name for name in fitting if _follows(stray, self._nodes[name])]
         return above[-1] if above else next(iter(fitting), None)
 
     def _adopt_key(self, key: str, node: Node, owner: str | None) -> None:
@@ -123,6 +123,10 @@ class _Layout:
     def _adopt_top(self, key: str, node: Node) -> None:
         self._report.add(node, (), f"{key!r} is at the wrong level: it belongs at the top, beside 'agents'")
         self._top.setdefault(key, node)
+
+
+def _follows(node: Node, other: Node) -> bool:
+    return (node.line or 0) >= (other.line or 0)
 
 
 def _is_agent(node: Node) -> bool:
@@ -145,5 +149,5 @@ def _holds_objects(node: Node) -> bool:
 
 
 def _is_section(key: str, node: Node) -> bool:
-    """Whether a key inside an agent is one of the top level's, as opposed to a misspelling such as `models: fast`."""
+    """Whether a key and its value are the top level's, unlike an agent's misspelt `models: fast`."""
     return key == "root" or (key in ("models", "state", "limits") and node.members() is not None)

@@ -111,7 +111,8 @@ class Report:
 
     def stop(self, line: int | None, message: str) -> NoReturn:
         """Give up at a mistake that nothing can be read past."""
-        raise TopologyError([*self.problems, Problem(self.file, line, message)]) from None
+        last = Problem(self.file, line, message)
+        raise TopologyError([*(problem for problem in self.problems if problem != last), last]) from None
 
     def raise_if_any(self) -> None:
         if self.problems:

@@ -22,6 +22,11 @@ from .specs import KINDS, Agent, Outline, Spec, StateKey
 from .wording import closest, excerpt, listing, suggest
 
 _REDUCERS = ("append", "sum", "merge", "last")
+_FOLDS_INTO: dict[str, tuple[str, tuple[type, ...]]] = {
+    "append": ("a list", (tuple,)),
+    "sum": ("a number", (int, float)),
+    "merge": ("a mapping", (FrozenDict,)),
+}
 _IMPORTED = (Role.FUNCTION, Role.TOOL, Role.REDUCER, Role.TYPE)
 
 
@@ -107,8 +112,8 @@ class Reader:
     def _list(self, node: Node, hint: Any, path: Path) -> Any:
         items = [] if node.value is None else node.items()
         if items is None:
-            hint = f"; write [{excerpt(node.value)}]" if isinstance(node.value, str) and "," not in node.value else ""
-            return self._report.add(node, path, f"expected a list, not {node.describe()}{hint}")
+            fix = f"; write [{excerpt(node.value)}]" if isinstance(node.value, str) and "," not in node.value else ""
+            return self._report.add(node, path, f"expected a list, not {node.describe()}{fix}")
         values = tuple(self.read(item, hint, (*path, index)) for index, item in enumerate(items))
         return BAD if any(value is BAD for value in values) else values
 
@@ -189,9 +194,8 @@ class Reader:
 
     def _check_default(self, values: dict[str, Any], members: dict[str, Node], path: Path) -> None:
         reducer, default = values.get("reduce"), values.get("default", BAD)
-        needs = {"append": ("a list", [tuple]), "sum": ("a number", [int, float]), "merge": ("a mapping", [FrozenDict])}
-        if isinstance(reducer, str) and reducer in needs and default is not BAD:
-            wanted, classes = needs[reducer]
+        if isinstance(reducer, str) and reducer in _FOLDS_INTO and default is not BAD:
+            wanted, classes = _FOLDS_INTO[reducer]
             if type(default) not in classes:
                 node = members["default"]
                 self._report.add(node, (*path, "default"), f"{reducer!r} needs {wanted} here, not {node.describe()}")
@@ -207,8 +211,9 @@ class Reader:
             expected = listing([*_REDUCERS, "module:name"], "or")
             return self._report.add(node, path, f"expected {expected}, not {excerpt(value)}{suggest(value, _REDUCERS)}")
         if not isinstance(value, str) and (node.line is not None or isinstance(value, list | abc.Mapping)):
-            hint = "; leave no space after the colon" if len(node.members() or ()) == 1 else ""
-            return self._report.add(node, path, f"expected module:name, not {node.describe()}{hint}")
+            hint = "; leave no space after the colon" if node.line and len(node.members() or ()) == 1 else ""
+            itself = "" if node.line else "a type or " if role is Role.TYPE else "a function or "
+            return self._report.add(node, path, f"expected {itself}module:name, not {node.describe()}{hint}")
         if isinstance(value, str) and (value := self._resolve(node, path)) is BAD:
             return BAD
         try:

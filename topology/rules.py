@@ -4,6 +4,9 @@ import enum
 from dataclasses import dataclass
 from typing import Annotated, TypeAlias
 
+VARIABLES = ("input", "task", "state", "output", "round")
+"""Every name that a template or an expression can be given."""
+
 
 class Role(enum.Enum):
     """What a value refers to, or how it is used."""

@@ -15,6 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import missing
 
 from .errors import TellaskError, TemplateError
+from .rules import VARIABLES
 from .wording import excerpt, suggest
 
 _CALLED = "()"
@@ -35,7 +36,7 @@ class Program:
             tree = _parse_expression(source) if expression else _environment.parse(source)
             _check(tree)
             _rewrite(tree)
-            used = meta.find_undeclared_variables(tree)
+            used = meta.find_undeclared_variables(tree) - _set_in_branches(tree).difference(VARIABLES)
             self._template = _environment.from_string(tree)
         except TemplateSyntaxError as error:
             hint = "" if expression else "; to keep braces as text, put them between {% raw %} and {% endraw %}"
@@ -96,12 +97,21 @@ def _check(tree: nodes.Template) -> None:
     for node in tree.find_all(nodes.Node):
         if isinstance(node, nodes.Include | nodes.Import | nodes.FromImport | nodes.Extends):
             raise TemplateError("a template cannot include, import or extend another", node.lineno)
+        if isinstance(node, nodes.AssignBlock) and isinstance(node.target, nodes.NSRef):
+            # In this form, Jinja does not check that the target is a namespace and not one of the values.
+            raise TemplateError("a {% set %} block can set only a plain name", node.lineno)
         if isinstance(node, nodes.Filter | nodes.Test):
             what, known = (
                 ("filter", _environment.filters) if isinstance(node, nodes.Filter) else ("test", _environment.tests)
             )
             if node.name not in known:
                 raise TemplateError(f"unknown {what} {node.name!r}{suggest(node.name, known)}", node.lineno)
+
+
+def _set_in_branches(tree: nodes.Template) -> set[str]:
+    """Jinja counts a name that is set under an `if` as one that the caller may have to give."""
+    names = (name for branch in tree.find_all(nodes.If) for name in branch.find_all(nodes.Name))
+    return {name.name for name in names if name.ctx == "store"}
 
 
 def _rewrite(tree: nodes.Template) -> None:

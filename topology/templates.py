@@ -4,10 +4,10 @@ import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from .rules import VARIABLES
+
 if TYPE_CHECKING:
     from .sandbox import Program
-
-VARIABLES = ("input", "task", "state", "output", "round")
 
 _PLAIN = frozenset({list, str, int, float, bool, type(None)})
 

@@ -142,7 +142,7 @@ class _Scanner:
                 self._implied.add(inner)
                 self._report.put(table.value, key, inner)
             table = inner
-        self._report.stop(self.line, TOO_DEEP)
+        raise ValueError(TOO_DEEP)
 
     def _skip(self) -> int:
         if space := _SPACE.match(self._text, self._position):

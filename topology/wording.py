@@ -10,8 +10,14 @@ def closest(word: str, choices: Iterable[str]) -> str | None:
     word = word.lower()[:100]
     if matches := difflib.get_close_matches(word, folded, n=1, cutoff=0.7):
         return folded[matches[0]]
-    # Two swapped letters make a short word look far from its own spelling.
-    return next((choice for key, choice in folded.items() if sorted(key) == sorted(word)), None)
+    return next((choice for key, choice in folded.items() if _one_slip_apart(word, key)), None)
+
+
+def _one_slip_apart(word: str, other: str) -> bool:
+    """One wrong letter, or two swapped ones, make a short word look far from its own spelling."""
+    if len(word) != len(other) or len(word) < 3:
+        return False
+    return sorted(word) == sorted(other) or sum(a != b for a, b in zip(word, other, strict=True)) == 1
 
 
 def suggest(word: str, choices: Iterable[str], plural: str | None = None) -> str:

@@ -70,7 +70,7 @@ class _Builder:
 
     def _next(self) -> Any:
         try:
-            event = next(self._events)
+            event: Any = next(self._events)
         except yaml.MarkedYAMLError as error:
             self._explain(error)
         except yaml.reader.ReaderError as error:
@@ -136,7 +136,7 @@ class _Builder:
             elif key.spelling == "<<":
                 for base in value.items() or [value]:
                     if isinstance(base.value, dict):
-                        merged = merged | {key: item for key, item in base.value.items() if key not in merged}
+                        merged = base.value | merged
                     else:
                         self._report.add(base, (), f"'<<' merges mappings, not {base.describe()}")
             else:
@@ -158,16 +158,13 @@ class _Builder:
             self._report.stop(opened, "not valid YAML: expected 'key: value' here; is the colon missing?")
         if context.startswith("while parsing a flow") and opened != line:
             self._report.stop(opened, f"not valid YAML: the bracket that opens here is still open on line {line}")
-        if "block" in context or "mapping values" in problem:
+        hint = ""
+        if "mapping values" in problem and text.rstrip().count(": ") + text.rstrip().endswith(":") > 1:
+            hint = "; text that holds ': ' must be in quotes"
+        elif "block" in context or "mapping values" in problem:
             self._blame_indentation(line)
-        hint = (
-            "; text that holds ': ' must be in quotes" if "mapping values" in problem and text.count(": ") > 1 else ""
-        )
-        self._report.stop(line, f"not valid YAML: {problem}{hint or self._indentation_hint(problem)}")
-
-    @staticmethod
-    def _indentation_hint(problem: str) -> str:
-        return "; check the indentation" if "<block" in problem or "mapping values" in problem else ""
+            hint = "; check the quotes and the indentation"
+        self._report.stop(line, f"not valid YAML: {problem}{hint}")
 
     def _blame_indentation(self, error_line: int) -> None:
         """Stop at an agent's key that is out of line with the others, if the error is at one or just after one."""
