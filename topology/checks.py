@@ -12,6 +12,8 @@ from .specs import LLM, Function, Loop, Parallel
 from .wording import excerpt, listing, suggest
 
 _EVERYWHERE = ("input", "task", "state")
+_MOST_HINTS = 50
+"""Each hint is a search of all the names, which a generated topology may have thousands of."""
 
 
 class Checks:
@@ -41,7 +43,7 @@ class Checks:
                 self._report.whole &= use.role is Role.LISTENER
                 if self._kinds:
                     others = (name for name in self._kinds if use.path[1:2] != (name,))
-                    hint = suggest(use.value, others, "agents")
+                    hint = suggest(use.value, others, "agents") if len(self._report.problems) < _MOST_HINTS else ""
                     self._report.add(use.node, use.path, f"there is no agent {excerpt(use.value)}{hint}")
             elif use.role is Role.CHILD:
                 self._children[use.agent].append(use)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .errors import UnreadableFile
+from .errors import Problem, TopologyError, UnreadableFile
 from .nodes import Node, Report
 from .text import read_text
 from .topology import Topology, from_document
@@ -45,4 +45,20 @@ def _parse(text: str, suffix: str, report: Report) -> Node:
         from .toml_json_syntax import parse_json as parse
     else:
         report.stop(None, "the name of a topology file must end in .yaml, .yml, .toml or .json")
-    return parse(text, report) if text.strip() else Node(None)
+    try:
+        return parse(text, report) if text.strip() else Node(None)
+    except TopologyError as error:
+        lines = text.split("\n")
+        raise TopologyError(_blame_pasting(problem, lines) for problem in error.problems) from None
+
+
+def _blame_pasting(problem: Problem, lines: list[str]) -> Problem:
+    """Add to a syntax error what copying from a web page or a chat may have left on its line."""
+    if problem.line is None or not problem.message.startswith("not valid"):
+        return problem
+    line = lines[problem.line - 1]
+    if line.startswith("```"):
+        return problem._replace(message=f"{problem.message}; remove the Markdown fence")
+    if "\N{NO-BREAK SPACE}" in line:
+        return problem._replace(message=f"{problem.message}; this line has a no-break space (U+00A0)")
+    return problem
