@@ -6,6 +6,9 @@ from ..topology.errors import TellaskError
 class SystemClosed(TellaskError):
     """The system was closed before it could do what was asked."""
 
+    def __init__(self, message: str = "the system is closed") -> None:
+        super().__init__(message)
+
 
 class StoreError(TellaskError):
     """The store could not be opened, read or written."""
@@ -41,6 +44,14 @@ class ReplayError(TellaskError):
 
 class AgentError(TellaskError):
     """An agent could not do its work, for a reason that lies in its spec or its input."""
+
+
+class Cancelled(TellaskError):
+    """The agent was stopped, so its context takes no more calls."""
+
+
+class StepError(TellaskError):
+    """Stands in for a step's exception whose own class cannot be rebuilt from the log."""
 
 
 class ModelError(TellaskError):

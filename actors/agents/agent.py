@@ -1,0 +1,147 @@
+"""What every kind of agent shares: attempts, timeouts, `result`, `save_as`, and its entries in the log."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, TypeVar
+
+from ...topology import templates
+from ...topology.errors import TemplateError
+from ...topology.specs import Agent
+from ...topology.values import NULL, Json, decode, encode
+from ..errors import ReplayError
+from ..events import AgentFinished, AgentStarted
+from ..failure import Failed, Failure
+from ..kernel.actor import Ref
+from ..kernel.core import Kernel
+from ..scene import Activation, Outcome, Scene
+from ..session.messages import Begin, Conclude, Past
+from ..state import Workspace, Write
+from .branch import BranchActor, is_teardown, outcome_of
+
+S = TypeVar("S", bound=Agent)
+
+_NEVER_RETRIED = ReplayError.__name__
+"""A new attempt may depart from the record, so only a person should start one after a departure."""
+
+
+class AgentActor(BranchActor, Generic[S]):
+    """A kind of agent implements `attempt`, and ends it by calling `conclude`."""
+
+    records_output: ClassVar[bool] = True
+    """If not, a finished agent is replayed through its children, so that no output is stored once for each level."""
+
+    spec: S
+    state: Workspace
+    past: Past
+    last_round: int | None = None
+    """A loop's own round, which its `until` and `result` see."""
+    _clock: asyncio.Timeout | None = None
+
+    def __init__(self, kernel: Kernel, parent: Ref, scene: Scene, me: Activation) -> None:
+        super().__init__(kernel, parent, scene, me.branch)
+        self.me = me
+        self.spec = scene.launch.topology.agents[me.agent]  # type: ignore[assignment]
+        self.timed = self.spec.timeout is not None
+
+    async def attempt(self) -> Outcome:
+        raise NotImplementedError
+
+    async def live(self) -> Outcome:
+        me, retry, again = self.me, self.spec.retry, False
+        started = AgentStarted(
+            run=self.scene.run, branch=me.branch, agent=me.agent, type=self.spec.kind, index=me.index, attempt=1
+        )
+        while True:
+            try:
+                past: Past = await self.log(Begin(started, again))
+            except ReplayError as error:
+                return Outcome(error=Failure.of(error, me.branch))
+            if past.status == "open" or (past.status == "completed" and not self.records_output):
+                self.past = past
+                self.state = Workspace(me.state, self.scene.launch.topology.state)
+                try:
+                    return await (self.attempt() if self.spec.timeout is None else self._attempt_in_time())
+                except BaseException as error:
+                    past = await self._fail(error)
+            outcome = outcome_of(past)
+            failure = outcome.error
+            if failure is None or retry is None or past.failures >= retry.attempts or failure.type == _NEVER_RETRIED:
+                return outcome
+            seconds = min(retry.backoff * 2 ** min(past.failures - 1, 64), retry.max_backoff)
+            await asyncio.sleep(seconds * (1 - retry.jitter * self.kernel.random.random()))
+            again = True
+
+    async def conclude(self, output: Json, effects: int, *, unless_mail: bool = False) -> tuple[Json, Past | None]:
+        """Apply `result` and `save_as`, and log the end. The `Past` is None if mail came first."""
+        spec = self.spec
+        if spec.result is not None:
+            output = encode(self.evaluate("result", spec.result, output), "the value of `result`")
+        if spec.save_as is not None:
+            # Only a trial, so that a value which the reducer refuses fails this agent.
+            trial = Workspace(self.state.fork(), self.scene.launch.topology.state)
+            trial.apply([Write(spec.save_as, output, self.path)])
+        event = AgentFinished(
+            run=self.scene.run,
+            branch=self.path,
+            agent=self.me.agent,
+            status="completed",
+            output_json=output if self.records_output else NULL,
+            saved_as=spec.save_as,
+            effects=effects,
+        )
+        if (clock := self._clock) is None:
+            return output, await self.log(Conclude(event, unless_mail))
+        if clock.expired():  # The user's code swallowed the cancellation.
+            raise asyncio.CancelledError
+        # An attempt has one end, so its time must not run out while that end is being committed.
+        deadline = clock.when()
+        clock.reschedule(None)
+        past = await self.log(Conclude(event, unless_mail))
+        if past is None:
+            clock.reschedule(deadline)
+        return output, past
+
+    def evaluate(self, key: str, source: str, output: Json = NULL) -> Any:
+        return self._fill(templates.evaluate, key, source, True, output)
+
+    def render(self, key: str, source: str) -> str:
+        return str(self._fill(templates.render, key, source, False, NULL))
+
+    def _fill(self, use: Callable[..., Any], key: str, source: str, expression: bool, output: Json) -> Any:
+        encoded = {"input": self.me.input, "task": self.scene.task, "output": output}
+        used = templates.names(source, expression=expression)
+        variables: dict[str, Any] = {name: decode(value) for name, value in encoded.items() if name in used}
+        variables["state"] = self.state
+        if round := self.last_round or self.me.round:
+            variables["round"] = round
+        try:
+            return use(source, variables)
+        except TemplateError as error:
+            raise TemplateError(f"in `{key}`: {error}") from None
+
+    async def _attempt_in_time(self) -> Outcome:
+        self._clock = clock = asyncio.timeout(self.spec.timeout)
+        try:
+            async with clock:
+                return await self.attempt()
+        except (Exception, asyncio.CancelledError):
+            if not clock.expired() or self.stopping:
+                raise
+            failure = Failure("TimeoutError", f"it took longer than its timeout of {self.spec.timeout:g} s", self.path)
+            raise Failed(failure) from None
+
+    async def _fail(self, error: BaseException) -> Past:
+        if self.stopping or is_teardown(error):
+            raise error
+        failed = error if isinstance(error, Failed) else Failed(Failure.of(error, self.path))
+        await self.dismiss_children()
+        event = AgentFinished(
+            run=self.scene.run,
+            branch=self.path,
+            agent=self.me.agent,
+            status="failed",
+            error=failed.failure,
+            uncaught=failed.uncaught,
+        )
+        past: Past = await self.log(Conclude(event))
+        return past

@@ -1,0 +1,192 @@
+"""The base of every actor that is a branch of a run: an agent's activation, or a tool call.
+
+Its work is one private coroutine, so its mailbox stays free to hear `Stop` and its children's news. It ends once
+that coroutine, its side tasks and its children have.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..errors import Cancelled
+from ..kernel.actor import Ended, LoopActor, Ref, ask, tell
+from ..kernel.core import Kernel
+from ..kernel.future import Future
+from ..message import Frozen
+from ..scene import Idle, Outcome, Rouse, Scene, Stop
+from ..session.messages import Past
+
+UNWIND_SECONDS = 5.0
+"""How long a stopped coroutine may take to clean up, before it is abandoned."""
+
+TIMED = ""
+"""Among a branch's waits, this says that a timeout is pending, so that the run does not count as waiting."""
+
+
+class Invoke(Frozen, frozen=True):
+    """From the thread that runs a branch's plain function, to that branch's own actor: do this on the loop."""
+
+    action: Callable[[Future[Any]], None]
+
+
+class _GiveUp(Frozen, frozen=True):
+    pass
+
+
+class BranchActor(LoopActor):
+    parent: Ref
+    stopping = False
+    timed = False
+    on_abort: Callable[[], None] | None = None
+    idle = False
+    _listener: "asyncio.Future[None] | None" = None
+    _deadline: asyncio.TimerHandle | None = None
+
+    def __init__(self, kernel: Kernel, parent: Ref, scene: Scene, path: str) -> None:
+        super().__init__(kernel, parent)
+        self.scene = scene
+        self.path = path
+        self._children: dict[Ref, int] = {}
+        self._news: list[tuple[Ended | Idle | Rouse, int, Future[None] | None]] = []
+
+    async def live(self) -> Outcome:
+        """Do the branch's work, and log its end."""
+        raise NotImplementedError
+
+    def on_start(self) -> None:
+        self._task: asyncio.Task[Outcome] | None = self.start_task(self.live())
+        self._task.add_done_callback(self._task_ended)
+
+    def on_receive(self, message: Frozen) -> Any:
+        match message:
+            case Ended(child):
+                self._hear(message, self._children.pop(child), None)
+                self.end_if_done()
+            case Invoke(action):
+                action(self.defer())
+            case Idle(child):
+                self._hear(message, self._children[child], None)
+            case Rouse(child):
+                self._hear(message, self._children[child], self.defer())
+            case Stop() if not self.stopping:
+                self.stopping = True
+                self.abort()
+                if self._task:
+                    self._task.cancel()
+                    self._deadline = self.tell_later(UNWIND_SECONDS, _GiveUp())
+            case _GiveUp() if self._children:
+                self._deadline = self.tell_later(UNWIND_SECONDS, _GiveUp())
+            case _GiveUp():
+                self.end()
+        return None
+
+    def on_stop(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+
+    def abort(self) -> None:
+        """Tell all that this branch has started to stop."""
+        if self.on_abort:
+            self.on_abort()
+        for child in self._children:
+            tell(child, Stop())
+
+    def end_if_done(self) -> None:
+        if self._task is None and not self._children:
+            self.end()
+
+    def log(self, message: Frozen) -> Future[Any]:
+        """Ask the session. A branch that has been stopped records nothing more, even if its code goes on."""
+        if self.stopping:
+            raise asyncio.CancelledError
+        return ask(self.scene.log, message)
+
+    async def supervise(self, children: Iterator[Ref], limit: int, on_end: Callable[[int, Outcome], None]) -> None:
+        """Run children, which start as they are drawn, with at most `limit` at work. One that waits is not at work.
+
+        `on_end` gets each one's position and outcome, and may raise to fail the lot.
+        """
+        started = 0
+        idle: dict[int, tuple[str, ...]] = {}
+        roused: dict[int, Future[None]] = {}
+        live = 0
+        while True:
+            while roused and live - len(idle) < limit:
+                position = next(iter(roused))
+                del idle[position]
+                roused.pop(position).set()
+            while live - len(idle) < limit and (child := next(children, None)):
+                self._children[child] = started
+                started += 1
+                live += 1
+            if not live:
+                return
+            if live == len(idle):
+                self.report_idle(tuple(wait for waits in idle.values() for wait in waits))
+            await self._news_arrives()
+            await self.rouse()
+            news, self._news = self._news, []
+            for message, position, reply in news:
+                if position in roused:  # It went on without its slot, so what it says now replaces its request.
+                    roused.pop(position).set()
+                if isinstance(message, Idle):
+                    idle[position] = message.waits
+                elif reply is not None:
+                    roused[position] = reply
+                elif isinstance(message, Ended) and isinstance(message.outcome, Outcome):
+                    live -= 1
+                    idle.pop(position, None)
+                    on_end(position, message.outcome)
+                else:
+                    raise Cancelled("the run has stopped")
+
+    async def dismiss_children(self) -> None:
+        """Stop what is left of an attempt, and wait until it has ended."""
+        self.abort()
+        while self._children:
+            self._news.clear()
+            await self._news_arrives()
+        self._news.clear()
+
+    def report_idle(self, waits: tuple[str, ...]) -> None:
+        self.idle = True
+        tell(self.parent, Idle(self.actor_ref, (*waits, TIMED) if self.timed else waits))
+
+    async def rouse(self) -> None:
+        """If this branch has said that it is idle, wait until its parent has room for it again."""
+        if self.idle:
+            self.idle = False
+            await ask(self.parent, Rouse(self.actor_ref))
+
+    def _hear(self, message: Ended | Idle | Rouse, position: int, reply: Future[None] | None) -> None:
+        self._news.append((message, position, reply))
+        if self._listener and not self._listener.done():
+            self._listener.set_result(None)
+
+    async def _news_arrives(self) -> None:
+        if not self._news:
+            self._listener = self.kernel.loop.create_future()
+            await self._listener
+
+    def _task_ended(self, task: "asyncio.Task[Outcome]") -> None:
+        self._task = None
+        # `live` raises only if the session refuses to log the end, which it does when the run is being stopped.
+        if not task.cancelled() and task.exception() is None:
+            self.outcome = task.result()
+        self.abort()
+        self.end_if_done()
+
+
+def outcome_of(past: Past | None) -> Outcome:
+    """A branch that has ended takes its outcome from the log, so that live and replayed cannot differ."""
+    assert past is not None
+    assert past.outcome is not None
+    return past.outcome
+
+
+def is_teardown(error: BaseException) -> bool:
+    """Whether an exception means that the task or the run is being ended from outside, which is no agent's fault."""
+    if isinstance(error, asyncio.CancelledError):
+        task = asyncio.current_task()
+        return task is None or task.cancelling() > 0
+    return isinstance(error, Cancelled | KeyboardInterrupt | GeneratorExit)

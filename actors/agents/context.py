@@ -1,0 +1,234 @@
+"""The context that a function agent or a tool is given. It numbers their effects, and replays the recorded ones.
+
+It belongs to the one task or thread that runs the user's function, which is why it needs no lock.
+"""
+
+import contextvars
+import hashlib
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from ...topology.values import decode, encode
+from ..errors import Cancelled, ContextError, ReplayError
+from ..events import (
+    Emitted,
+    Event,
+    MessageAwaited,
+    MessageReceived,
+    MessageSent,
+    StateSet,
+    StepFinished,
+    StepStarted,
+    effect_name,
+)
+from ..kernel.future import Future, answered
+from ..result import Ack
+from ..session.messages import Past
+from ..state import Workspace, Write
+
+if TYPE_CHECKING:
+    from .script import Script
+
+T = TypeVar("T")
+
+MAX_OUTSTANDING = 1000
+
+_running_step: contextvars.ContextVar[tuple[str, int] | None] = contextvars.ContextVar("tellask_step", default=None)
+
+
+class Context:
+    """Each effect returns a future: `await` it in an async function, or `.get()` it in a plain one."""
+
+    def __init__(
+        self, script: "Script", state: Workspace, past: Past, agent: str, tells: tuple[str, ...] | None
+    ) -> None:
+        self._script = script
+        self._scene = script.actor.scene
+        self._path = script.actor.path
+        self._state = state
+        self._agent = agent
+        self._tells = tells
+        self._recorded = past.effects
+        self._inherited = past.inherited
+        self._ordinal = 0
+        self._outstanding: deque[Future[Ack]] = deque()
+        self._owner: object = None
+        self._whoami: Callable[[], object] = threading.get_ident
+        self._departure: ReplayError | None = None
+
+    def __repr__(self) -> str:
+        return f"<tellask.Context {self._path}>"
+
+    @property
+    def state(self) -> Mapping[str, Any]:
+        """The state at this branch's fork, plus its own writes. Each read gives a copy; write with `set`."""
+        return MappingProxyType(self._state)
+
+    @property
+    def task(self) -> Any:
+        """The run's input."""
+        return decode(self._scene.task)
+
+    @property
+    def session(self) -> str:
+        return self._scene.session
+
+    @property
+    def run(self) -> str:
+        return self._scene.run
+
+    @property
+    def branch(self) -> str:
+        return self._path
+
+    @property
+    def deps(self) -> Any:
+        """The object that the caller gave to `start` or `resume`. It is never stored."""
+        return self._scene.launch.deps
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same on every attempt. Inside a step it is that step's, and elsewhere that of the next effect."""
+        step = _running_step.get()
+        ordinal = step[1] if step and step[0] == self._identity() else self._ordinal
+        return hashlib.blake2b(f"{self._identity()}\0{ordinal}".encode(), digest_size=16).hexdigest()
+
+    def emit(self, data: object) -> Future[Ack]:
+        """Append an `emitted` event. The future answers once it is committed."""
+        value = encode(data, "the data of ctx.emit")
+        self._check()
+        event = Emitted(run=self._scene.run, branch=self._path, data_json=value, ordinal=self._ordinal)
+        return self._append(event, self._claim(event))
+
+    def set(self, key: str, value: object) -> Future[Ack]:
+        """Write to the state, or contribute to a key that has a reducer. This branch sees it at once."""
+        if not isinstance(key, str):
+            raise ContextError(f"a state key is text, not {key!r}")
+        encode(key, "the key of ctx.set")
+        data = encode(value, f"the value of ctx.set({key!r})")
+        self._check()
+        self._state.apply((Write(key, data, self._path),))
+        event = StateSet(run=self._scene.run, branch=self._path, ordinal=self._ordinal, key=key, value_json=data)
+        recorded = self._claim(event)
+        # What the code writes now is what its siblings and successors will see, so the log has to agree.
+        return self._append(event, recorded if isinstance(recorded, StateSet) and recorded.value_json == data else None)
+
+    def tell(self, agent: str, data: object) -> Future[Ack]:
+        """Put a message in another agent's queue. The future answers once it is committed."""
+        value = encode(data, "the data of ctx.tell")
+        self._check()
+        if agent not in self._mail_edges("tell"):
+            allowed = ", ".join(self._mail_edges("tell")) or "nobody"
+            raise ContextError(f"{self._agent} may not tell {agent!r}: its `tells` names {allowed}")
+        event = MessageSent(
+            run=self._scene.run, branch=self._path, ordinal=self._ordinal, to=agent, sender=self._agent, data_json=value
+        )
+        return self._append(event, self._claim(event))
+
+    def receive(self, timeout: float | None = None) -> Future[MessageReceived]:
+        """Take the next message for this agent, which has `.sender` and `.data`, or fail with `TimeoutError`."""
+        if timeout is not None and not timeout >= 0:
+            raise ContextError(f"the timeout of ctx.receive is a number of seconds, not {timeout!r}")
+        self._check()
+        self._mail_edges("receive")
+        event = MessageAwaited(run=self._scene.run, branch=self._path, ordinal=self._ordinal)
+        return self._script.receive(event, timeout, self._claim(event))
+
+    @overload
+    def step(self, fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> Future[T]: ...
+    @overload
+    def step(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]: ...
+    def step(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Run a plain or async function and record how it ended, so that resuming does not run it again."""
+        if not callable(fn):
+            raise ContextError(f"ctx.step takes a function and its arguments, as in ctx.step(fetch, url), not {fn!r}")
+        self._check()
+        event = StepStarted(run=self._scene.run, branch=self._path, ordinal=self._ordinal, name=_name_of(fn))
+        recorded = self._claim(event)
+        if isinstance(recorded, StepFinished):
+            return self._script.replay_step(recorded, fn)
+        context = contextvars.copy_context()
+        context.run(_running_step.set, (self._identity(), event.ordinal))
+        return self._script.start_step(event, fn, partial(fn, *args, **kwargs), context)
+
+    def _identity(self) -> str:
+        return f"{self._scene.session}\0{self._scene.run}\0{self._path}"
+
+    def _mail_edges(self, operation: str) -> tuple[str, ...]:
+        if self._tells is None:
+            raise ContextError(f"a tool cannot use ctx.{operation}; only a function agent can")
+        return self._tells
+
+    def _adopt(self, whoami: Callable[[], object]) -> None:
+        self._whoami, self._owner = whoami, whoami()
+
+    def _is_own(self) -> bool:
+        try:
+            return self._whoami() == self._owner
+        except RuntimeError:  # A thread with no loop asked which task it is.
+            return False
+
+    def _check(self) -> None:
+        if self._script.closed:
+            raise Cancelled(f"{self._path} has ended or was cancelled, so its context takes no more calls")
+        if not self._is_own():
+            raise ContextError(
+                "only the task or thread that runs the agent or tool may start an effect, so that the order is the "
+                "same on replay. Call ctx there and gather the futures, as in gather(ctx.step(a), ctx.step(b)); put "
+                "a chain of work inside one step, or make it an agent of its own"
+            )
+        if self._departure:
+            raise self._departure
+        outstanding = self._outstanding
+        while outstanding and outstanding[0].done:
+            outstanding.popleft()
+        if len(outstanding) >= MAX_OUTSTANDING:
+            raise ContextError(f"more than {MAX_OUTSTANDING:,} appends would be outstanding; wait for one now and then")
+
+    def _claim(self, event: Event) -> Event | None:
+        """Take the next ordinal, and give what the log holds there."""
+        ordinal = self._ordinal
+        self._ordinal += 1
+        recorded = self._recorded[ordinal] if ordinal < len(self._recorded) else None
+        if recorded is None or effect_name(recorded) == effect_name(event):
+            return recorded
+        self._depart(ordinal, effect_name(event))
+        return None
+
+    def _depart(self, ordinal: int, instead: str) -> None:
+        """Leave the record. Only a new attempt may, because its code may have been mended."""
+        recorded = self._recorded[ordinal]
+        if recorded is not None and ordinal >= self._inherited:
+            self._departure = ReplayError(
+                f"{self._path} departs from the log at ordinal {ordinal}: the log has {effect_name(recorded)}, but "
+                f"the code now does {instead}. Keep what can vary inside ctx.step; resuming again goes on from here"
+            )
+            raise self._departure
+        self._recorded = ()
+
+    def _append(self, event: Event, recorded: Event | None) -> Future[Ack]:
+        if recorded is not None:
+            return answered(Ack(recorded.seq))
+        future = self._script.append(event)
+        self._outstanding.append(future)
+        return future
+
+    async def _settle(self) -> int:
+        """The function has returned: wait for its appends, and give the number of its effects."""
+        if self._departure:
+            raise self._departure
+        if len(self._recorded) > max(self._ordinal, self._inherited):
+            self._depart(max(self._ordinal, self._inherited), "nothing more")
+        if self._outstanding:
+            await self._outstanding[-1]
+        return self._ordinal
+
+
+def _name_of(fn: object) -> str:
+    while isinstance(fn, partial):
+        fn = fn.func
+    return str(getattr(fn, "__name__", type(fn).__name__))

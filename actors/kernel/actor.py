@@ -1,0 +1,160 @@
+"""The base of every actor that lives on the loop. This is the only module that uses Pykka's underscore names."""
+
+import asyncio
+import contextvars
+import itertools
+import logging
+import sys
+from collections.abc import Coroutine
+from typing import Any, Self, TypeAlias, cast
+
+import pykka
+from pykka._envelope import Envelope
+
+from ..message import Frozen
+from .core import Kernel
+from .future import Future
+
+Ref: TypeAlias = pykka.ActorRef[Any]
+
+logger = logging.getLogger("tellask")
+_serials = itertools.count(1)
+
+
+class Ended(Frozen, frozen=True):
+    """An actor's last word, to its parent."""
+
+    child: Ref
+    outcome: Frozen | None = None
+
+
+def tell(ref: Ref, message: Frozen, reply: Future[Any] | None = None) -> None:
+    """Send a message, and have any answer go to `reply`. Unlike `ref.tell`, it does not mind if the actor has ended."""
+    ref.actor_inbox.put(Envelope(message, reply))
+
+
+def ask(ref: Ref, message: Frozen) -> Future[Any]:
+    """Send a message without blocking. The future is always answered, with an error if the actor ends first."""
+    reply: Future[Any] = Future()
+    ref.actor_inbox.put(Envelope(message, reply))
+    return reply
+
+
+class _Inbox:
+    """An actor's address in the kernel's mail. It doubles as Pykka's `actor_stopped` flag, to spare an `Event`.
+
+    It keeps its actor alive, which a ref does not, and lets go when the actor stops, so that no cycle remains.
+    """
+
+    __slots__ = ("actor", "kernel")
+    actor: "LoopActor | None"
+    kernel: Kernel
+
+    def put(self, envelope: Envelope[Any]) -> None:
+        self.kernel.post(self, envelope)
+
+    def deliver(self, envelope: Envelope[Any]) -> None:
+        if self.actor is None:
+            self.refuse(envelope)
+        else:
+            self.actor._handle(envelope)
+
+    def refuse(self, envelope: Envelope[Any]) -> None:
+        if envelope.reply_to is not None:
+            error = self.kernel.closed_error() if self.kernel.closed else pykka.ActorDeadError("the actor has ended")
+            envelope.reply_to.set_exception((type(error), error, None))
+
+    def is_set(self) -> bool:
+        return self.actor is None
+
+    def set(self) -> None:
+        self.actor = None
+
+
+class LoopActor(pykka.Actor):
+    """A Pykka actor whose handlers run on the kernel's loop, each to its end. They never await or block.
+
+    `on_receive` answers an `ask` with what it returns, unless it calls `defer` to answer later. These actors stay
+    out of Pykka's registry, which is a list. Their parents keep track of them instead, and get `Ended`.
+    """
+
+    outcome: Frozen | None = None
+    """What the parent will be told."""
+
+    _reply: Any = None
+
+    def __init__(self, kernel: Kernel, parent: Ref | None) -> None:
+        # Pykka's own __init__ makes a UUID and an Event, which cost more than all the rest of an agent.
+        inbox = self._create_actor_inbox()
+        inbox.actor, inbox.kernel = self, kernel
+        self.actor_urn = f"urn:tellask:{next(_serials)}"
+        self.actor_inbox = self.actor_stopped = inbox
+        self._actor_ref = pykka.ActorRef(self)
+        self.kernel = kernel
+        self.parent = parent
+
+    @classmethod
+    def start(cls, *args: Any, **kwargs: Any) -> "pykka.ActorRef[Self]":
+        """Make the actor and run its `on_start`, both on the calling thread."""
+        actor = cls(*args, **kwargs)
+        actor._start_actor_loop()
+        return actor._actor_ref
+
+    @staticmethod
+    def _create_actor_inbox() -> Any:
+        return _Inbox()
+
+    @staticmethod
+    def _create_future() -> Future[Any]:
+        return Future()
+
+    def _start_actor_loop(self) -> None:
+        self.on_start()
+
+    def defer(self) -> Future[Any]:
+        """Take over answering the message that is being handled."""
+        reply, self._reply = self._reply, None
+        return cast("Future[Any]", Future() if reply is None else reply)
+
+    def tell_self(self, message: Frozen) -> None:
+        tell(self._actor_ref, message)
+
+    def tell_later(self, seconds: float, message: Frozen) -> asyncio.TimerHandle:
+        return self.kernel.loop.call_later(seconds, tell, self._actor_ref, message, context=self.kernel.context)
+
+    def start_task(
+        self, work: Coroutine[Any, Any, Any], context: contextvars.Context | None = None
+    ) -> asyncio.Task[Any]:
+        """Run a coroutine that this actor owns. It must keep the task, and see it end before it ends itself."""
+        # Not loop.create_task: a host's eager task factory would run the coroutine inside the handler.
+        return asyncio.Task(work, loop=self.kernel.loop, context=context)
+
+    def end(self) -> None:
+        """Stop now, and tell the parent. Messages that are still on their way are refused."""
+        if not self.actor_stopped.is_set():
+            self.actor_stopped.set()
+            self.on_stop()
+            if self.parent is not None:
+                tell(self.parent, Ended(self._actor_ref, self.outcome))
+
+    _stop = end
+
+    def on_failure(self, exception_type: Any, exception_value: Any, traceback: Any) -> None:
+        """A handler raised, and there is no caller to hand the error to."""
+        self.end()
+
+    def _handle(self, envelope: Envelope[Any]) -> None:
+        message = envelope.message
+        self._reply = envelope.reply_to
+        try:
+            answer = self.on_receive(message) if isinstance(message, Frozen) else self._handle_receive(message)
+        except (Exception, asyncio.CancelledError):
+            if envelope.reply_to is not None:
+                envelope.reply_to.set_exception()
+            else:
+                logger.exception("%s failed on %s", self, type(message).__name__)
+                self.on_failure(*sys.exc_info())
+        else:
+            if self._reply is not None:
+                self._reply.set(answer)
+        self._reply = None

@@ -1,0 +1,157 @@
+"""What the actors of one system have in common: a loop, the mail, a clock, chance and a thread pool."""
+
+import asyncio
+import contextvars
+import os
+import random
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+from .future import Future, this_thread
+from .pool import Pool
+
+DELIVERIES_PER_TURN = 4096
+"""How far past the mail that was waiting one turn may go, so that a flood of messages cannot starve the loop."""
+
+
+class Mailbox(Protocol):
+    def deliver(self, envelope: Any) -> None:
+        """Have the actor handle one message."""
+
+    def refuse(self, envelope: Any) -> None:
+        """Tell the sender that the message will never be handled. Any thread may call this."""
+
+
+Delivery: TypeAlias = tuple[Mailbox, Any]
+
+
+class Mail(Protocol):
+    """The undelivered messages of all actors. It may reorder mailboxes, but not the messages of one mailbox."""
+
+    def append(self, delivery: Delivery, /) -> None: ...
+
+    def popleft(self) -> Delivery: ...
+
+    def __len__(self) -> int: ...
+
+
+class Scheduler:
+    """The source of all that varies between runs of one program. Delays follow the loop's own clock."""
+
+    def __init__(self) -> None:
+        self.mail: Mail = deque[Delivery]()
+        self.random = random.Random()
+
+    def now(self) -> float:
+        """Seconds since the epoch."""
+        return time.time()
+
+
+class Kernel:
+    """Delivers messages on one loop. Mail that is posted before there is a loop waits for it."""
+
+    loop: asyncio.AbstractEventLoop
+
+    def __init__(self, scheduler: Scheduler, threads: int, closed_error: Callable[[], Exception]) -> None:
+        self.now = scheduler.now
+        self.random = scheduler.random
+        self.pool = Pool(threads)
+        self.closed = False
+        self.closed_error = closed_error
+        self._mail = scheduler.mail
+        self._thread: int | None = None
+        self._claim = threading.Lock()
+        self._due = True
+        self._ended: Future[None] = Future()
+        # Handlers run in a context of their own, not in that of whichever sender happened to wake the loop.
+        self.context = contextvars.Context()
+        _kernels.add(self)
+
+    def run_here(self) -> bool:
+        """Use the running loop. False if the kernel has one already."""
+        if not self._claim.acquire(blocking=False):
+            return False
+        self._attach()
+        return True
+
+    def run_on_thread(self) -> None:
+        """Start a loop on a daemon thread, unless the kernel has one already."""
+        if self._claim.acquire(blocking=False):
+            threading.Thread(target=lambda: asyncio.run(self._serve()), name="tellask-loop", daemon=True).start()
+
+    def post(self, mailbox: Mailbox, envelope: Any) -> None:
+        """Queue a message. This is safe from any thread, and never blocks."""
+        # The message goes in before the flags are read, and `_turn` and `close` set them before they read the mail.
+        self._mail.append((mailbox, envelope))
+        if self.closed:
+            self._refuse_all()
+        elif not self._due:
+            self._due = True
+            try:
+                if threading.get_ident() == self._thread:
+                    self.loop.call_soon(self._turn, context=self.context)
+                else:
+                    self.loop.call_soon_threadsafe(self._turn, context=self.context)
+            except RuntimeError:  # The host closed its loop without closing the system.
+                self.closed = True
+                self._refuse_all()
+
+    def close(self) -> None:
+        """Refuse all mail from now on, and let the kernel's threads end. Called on the loop."""
+        self.closed = True
+        this_thread.kernels -= 1
+        self._refuse_all()
+        self.pool.close()
+        self._ended.set()
+
+    def _attach(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
+        this_thread.kernels += 1
+        self.loop.call_soon(self._turn, context=self.context)
+
+    async def _serve(self) -> None:
+        self._attach()
+        await self._ended
+
+    def _turn(self) -> None:
+        mail = self._mail
+        try:
+            for _ in range(len(mail) + DELIVERIES_PER_TURN):
+                try:
+                    mailbox, envelope = mail.popleft()
+                except IndexError:
+                    break
+                mailbox.deliver(envelope)
+        finally:
+            self._due = False
+            if mail:
+                self._due = True
+                self.loop.call_soon(self._turn, context=self.context)
+
+    def _refuse_all(self) -> None:
+        while True:
+            try:
+                mailbox, envelope = self._mail.popleft()
+            except IndexError:
+                return
+            mailbox.refuse(envelope)
+
+
+_kernels: "weakref.WeakSet[Kernel]" = weakref.WeakSet()
+
+
+def _disown_after_fork() -> None:
+    """A child has none of its parent's threads, so a call to an inherited system must fail rather than hang."""
+    this_thread.kernels = 0
+    for kernel in list(_kernels):
+        kernel.closed = True
+        kernel._mail = deque[Delivery]()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_after_fork)

@@ -1,0 +1,48 @@
+"""Coroutines that an actor runs to answer a caller."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any, TypeVar
+
+from .actor import LoopActor
+from .future import Future
+
+T = TypeVar("T")
+
+
+class Errands:
+    """An actor's side tasks. Each one's future is answered, whatever becomes of the task."""
+
+    def __init__(self, cancelled: Callable[[], Exception], after_each: Callable[[], None]) -> None:
+        self._tasks: dict[asyncio.Task[Any], None] = {}
+        self._cancelled = cancelled
+        self._after_each = after_each
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def start(
+        self,
+        owner: LoopActor,
+        work: Coroutine[Any, Any, T],
+        reply: Future[T],
+        context: contextvars.Context | None = None,
+    ) -> None:
+        task = owner.start_task(work, context)
+        self._tasks[task] = None
+        task.add_done_callback(partial(self._finish, reply))
+
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def _finish(self, reply: Future[T], task: asyncio.Task[T]) -> None:
+        del self._tasks[task]
+        error = self._cancelled() if task.cancelled() else task.exception()
+        if error is None:
+            reply.set(task.result())
+        else:
+            reply.fail(error)
+        self._after_each()

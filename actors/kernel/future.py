@@ -1,0 +1,159 @@
+"""A Pykka future that can be awaited from any loop, or read from any thread."""
+
+import asyncio
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, TypeVar
+
+import pykka
+
+T = TypeVar("T")
+
+
+class _ThisThread(threading.local):
+    kernels = 0
+    """How many kernels run on this thread's loop."""
+
+    blocked: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+    """Entered while this thread waits for a future. A pool's thread gives up its place with it."""
+
+
+this_thread = _ThisThread()
+
+
+class Future(pykka.Future[T]):
+    """The answer to a call: `await` it in a coroutine, or `.get()` it in a thread.
+
+    Giving up on it, by a timeout or by cancelling the await, cancels nothing else.
+    """
+
+    # There is no lock. The setter stores the outcome and then empties `_callbacks`; a listener adds itself and then
+    # looks for an outcome. At least one of them sees the other, and `pop` gives each callback to only one.
+    done = False
+    error: BaseException | None = None
+    _value: Any = None
+    _derive: Callable[[float | None], T] | None = None
+
+    def __init__(self) -> None:
+        self._callbacks: list[Callable[[], object]] = []
+
+    def __repr__(self) -> str:
+        return f"<tellask.Future {'done' if self.done else 'pending'}>"
+
+    def set(self, value: T | None = None) -> None:
+        """Answer with a value. Only the first answer counts."""
+        if not self.done:
+            self._value = value
+            self.done = True
+            self._notify()
+
+    def fail(self, error: BaseException) -> None:
+        """Answer with an error. Only the first answer counts."""
+        if not self.done:
+            self.error = error
+            self.done = True
+            self._notify()
+
+    def set_exception(self, exc_info: Any = None) -> None:
+        kind, error, _ = exc_info or sys.exc_info()
+        self.fail(error if error is not None else (kind or RuntimeError)())
+
+    def set_get_hook(self, func: Callable[[float | None], T]) -> None:
+        """Pykka's `map`, `filter`, `join` and `reduce` make their futures this way."""
+        self._derive = func
+
+    def on_done(self, callback: Callable[[], object]) -> None:
+        """Call back once, on the thread that answers, or at once. The callback must be quick and must not raise."""
+        self._callbacks.append(callback)
+        if self.done:
+            self._notify()
+
+    def pipe(self, other: "Future[T]") -> None:
+        """Give `other` this future's answer."""
+        self.on_done(lambda: other.set(self._value) if self.error is None else other.fail(self.error))
+
+    def get(self, timeout: float | None = None) -> T:
+        """Wait for the answer. Raises `pykka.Timeout` after `timeout` seconds."""
+        if not self.done:
+            if self._derive is not None:
+                self.set(self._derive(timeout))
+            else:
+                self._block(timeout)
+        return self._outcome()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        if not self.done:
+            if self._derive is not None:
+                threading.Thread(target=self._get_quietly, name="tellask-derived", daemon=True).start()
+            waiter = asyncio.get_running_loop().create_future()
+            wake = partial(_wake, waiter, threading.get_ident())
+            self.on_done(wake)
+            try:
+                yield from waiter
+            except BaseException:
+                self._forget(wake)
+                raise
+        return self._outcome()
+
+    __iter__ = __await__
+
+    def _outcome(self) -> T:
+        if self.error is not None:
+            raise self.error
+        value: T = self._value
+        return value
+
+    def _block(self, timeout: float | None) -> None:
+        if this_thread.kernels:
+            raise RuntimeError(".get() would block the loop that has to produce the answer; use `await` here")
+        gate = threading.Lock()
+        gate.acquire()
+        self.on_done(gate.release)
+        try:
+            with this_thread.blocked():
+                gate.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX))
+        finally:
+            self._forget(gate.release)
+        if not self.done:
+            raise pykka.Timeout(f"{timeout} seconds")
+
+    def _get_quietly(self) -> None:
+        try:
+            self.get()
+        except Exception as error:
+            self.fail(error)
+
+    def _notify(self) -> None:
+        callbacks = self._callbacks
+        while callbacks:
+            try:
+                callback = callbacks.pop(0)
+            except IndexError:
+                return
+            callback()
+
+    def _forget(self, callback: Callable[[], object]) -> None:
+        # `remove` compares in C, so no other thread changes the list while it looks.
+        with contextlib.suppress(ValueError):
+            self._callbacks.remove(callback)
+
+
+def answered(value: T) -> Future[T]:
+    """A future that has its value already."""
+    future: Future[T] = Future()
+    future.set(value)
+    return future
+
+
+def _wake(waiter: "asyncio.Future[None]", thread: int) -> None:
+    try:
+        if threading.get_ident() != thread:
+            waiter.get_loop().call_soon_threadsafe(_wake, waiter, thread)
+        elif not waiter.done():
+            waiter.set_result(None)
+    except RuntimeError:
+        pass  # The waiter's loop has closed, so nobody is left to wake.

@@ -1,0 +1,109 @@
+"""The session actor: the one writer of a session's log.
+
+The lock is given up with the last commit before the session falls idle, so whoever hears that a run has stopped
+finds the session free.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+from msgspec.structs import replace
+
+from ..errors import SessionBusy, StoreError
+from ..events import Event, Token
+from ..failure import Failure
+from ..kernel.actor import Ended, LoopActor, Ref, tell
+from ..kernel.core import Kernel
+from ..message import Frozen
+from ..scene import Activation, Idle, Outcome, Rouse, Scene
+from ..store_actor import Commit, Committed
+from .desk import Desk
+from .journal import Journal
+from .live import Alarm
+from .messages import Append, Await, Begin, Collect, Command, Conclude, Dismiss, Drained, Published, Recall, Watchers
+from .runs import Runs
+
+Spawn: TypeAlias = Callable[[Kernel, Ref, Scene, Activation], Ref]
+
+
+class _Flush(Frozen, frozen=True):
+    """Queued behind the messages that are already waiting, so that their appends share a commit."""
+
+
+class SessionActor(LoopActor):
+    def __init__(self, kernel: Kernel, parent: Ref, session: str, store: Ref, limiter: Ref, spawn: Spawn) -> None:
+        super().__init__(kernel, parent)
+        flush_soon = partial(tell, self.actor_ref, _Flush())
+        self._id = session
+        self._system = parent
+        self._store = store
+        self._journal = Journal(session, kernel.now, flush_soon)
+        self._runs = Runs(self, self._journal, limiter, partial(spawn, kernel, self.actor_ref))
+        self._desk = Desk(self, store, self._journal, self._runs, flush_soon)
+        self._watchers: tuple[Ref, ...] = ()
+        self._commands = 0
+
+    def on_receive(self, message: Frozen) -> Any:
+        live = self._runs.live
+        match message:
+            case Append() | Begin() | Conclude() | Recall() | Collect() | Await() if live:
+                live.receive(message, self.defer())
+            case Token() if self._watchers:
+                self._publish((replace(message, seq=self._journal.committed_seq, time=self.kernel.now()),))
+            case _Flush():
+                self._flush()
+            case Committed(error):
+                self._committed(error)
+            case Command():
+                self._commands += 1
+                self._desk.submit(message, self.defer())
+                self._desk.serve()
+            case Idle() if live:
+                live.idle(message)
+            case Rouse():
+                pass  # The root competes with nobody for a slot.
+            case Alarm() if live:
+                live.ring(message)
+            case Ended(outcome=outcome):
+                self._runs.end(outcome if isinstance(outcome, Outcome) else None)
+                self._flush()
+            case Watchers(refs):
+                self._watchers = refs
+            case Dismiss():
+                self.end()
+        return None
+
+    def on_stop(self) -> None:
+        del self._runs, self._desk  # They point back here, and a cycle would wait for the collector.
+
+    def _flush(self) -> None:
+        journal, desk = self._journal, self._desk
+        desk.serve()
+        if journal.committing:
+            return
+        if journal.lease and not desk.needs_lock:
+            journal.surrender()
+        if journal.filling:
+            batch, release = journal.take()
+            if batch or release:
+                tell(self._store, Commit(self.actor_ref, self._id, batch, release))
+            else:
+                self._committed(None)
+        elif not desk.busy:
+            tell(self._system, Drained(self._id, self._commands))
+
+    def _committed(self, error: Failure | None) -> None:
+        if error is None:
+            round = self._journal.confirm()
+            if round.events and self._watchers:
+                self._publish(tuple(round.events))
+            round.settle()
+        else:
+            self._runs.lose(error, partial(SessionBusy if error.type == "SessionBusy" else StoreError, error.message))
+        self._flush()
+
+    def _publish(self, events: tuple[Event, ...]) -> None:
+        message = Published(events)
+        for watcher in self._watchers:
+            tell(watcher, message)

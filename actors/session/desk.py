@@ -1,0 +1,253 @@
+"""Callers' commands to a session, served in order by one coroutine that the session actor owns.
+
+Only this coroutine waits, for the lock or the history. Agents' messages never stand in its line.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from ...topology.errors import TellaskError
+from ..errors import Refused, SystemClosed, UnknownSession
+from ..events import Emitted
+from ..kernel.actor import LoopActor, Ref, ask, logger, tell
+from ..kernel.errands import Errands
+from ..kernel.future import Future
+from ..result import Ack, Result
+from ..store import Lease
+from ..store_actor import Acquire, Describe, Erase, ReadMark
+from .history import History, run_mark
+from .journal import Journal
+from .messages import (
+    AwaitStop,
+    Cancel,
+    Close,
+    Command,
+    Control,
+    CopyFrom,
+    Delete,
+    GetStatus,
+    Opened,
+    Pause,
+    Publish,
+    Resume,
+    Start,
+)
+from .reading import read_events, read_history, read_status, read_stop
+from .runs import UNFINISHED, Runs
+
+Call: TypeAlias = tuple[Command, Future[Any]]
+
+
+class _Turn:
+    """A run that is not open yet, and the commands that have come for it meanwhile."""
+
+    def __init__(self, command: Start | Resume, reply: Future[Result]) -> None:
+        self.command = command
+        self.reply = reply
+        self.followers: list[Call] = []
+
+
+class Desk:
+    def __init__(self, owner: LoopActor, store: Ref, journal: Journal, runs: Runs, changed: Callable[[], None]) -> None:
+        self._owner = owner
+        self._store = store
+        self._journal = journal
+        self._runs = runs
+        self._id = journal.session
+        self._line: deque[Call] = deque()
+        self._turns: dict[Future[Opened | None], _Turn] = {}
+        self._clerk = Errands(SystemClosed, changed)
+        self._readers = Errands(SystemClosed, changed)
+        self._closed: Future[None] = Future()
+
+    @property
+    def needs_lock(self) -> bool:
+        return bool(self._runs.live or self._clerk or self._line or self._turns)
+
+    @property
+    def busy(self) -> bool:
+        return self.needs_lock or bool(self._readers)
+
+    def submit(self, command: Command, reply: Future[Any]) -> None:
+        self._line.append((command, reply))
+
+    def serve(self) -> None:
+        if not self._clerk and (self._line or (self._turns and not self._runs.live)):
+            self._clerk.start(self._owner, self._serve(), Future())
+
+    async def _serve(self) -> None:
+        while True:
+            await self._steady()
+            command: Command
+            if self._turns and not self._runs.live:
+                turn = self._turns.pop(next(iter(self._turns)))
+                self._line.extendleft(reversed(turn.followers))
+                command, reply, work = turn.command, turn.reply, self._open(turn.command, turn.reply)
+            elif self._line:
+                command, reply = self._line.popleft()
+                work = self._execute(command, reply)
+            else:
+                return
+            try:
+                await work
+            except Exception as error:
+                if not isinstance(error, TellaskError):
+                    logger.exception("the session %r failed on %s", self._id, type(command).__name__)
+                if isinstance(command, Start | Resume):
+                    self._journal.answer(command.ticket.opened, error)
+                self._journal.answer(reply, error)
+
+    async def _execute(self, command: Command, reply: Future[Any]) -> None:
+        journal, live = self._journal, self._runs.live
+        match command:
+            case Publish():
+                await self._acquire()
+                journal.answer(reply, Ack(journal.append(Emitted(run=None, branch="", data_json=command.data)).seq))
+            case Start() if live and command.run == live.run.id:
+                self._runs.attach(command.ticket, reply)
+            case Resume() if live and not live.halt:
+                self._runs.attach(command.ticket, reply)
+            case Start() | Resume():
+                if not (live and await self._is_repeat(command, reply)):
+                    self._turns[command.ticket.opened] = _Turn(command, reply)
+            case Control():
+                await self._control(command, reply)
+            case GetStatus() if live and journal.history:
+                journal.answer(reply, journal.history.result(self._id))
+            case GetStatus():
+                self._readers.start(self._owner, self._read(None), reply)
+            case Delete():
+                journal.answer(reply, await self._delete(command.before))
+            case CopyFrom():
+                await self._copy(command)
+                journal.answer(reply, self._id)
+            case Close():
+                self._closed.set()
+                if live:
+                    live.drain("interrupted", grace=command.grace)
+
+    async def _open(self, command: Start | Resume, reply: Future[Result]) -> None:
+        if self._closed.done:
+            raise SystemClosed
+        if isinstance(command, Resume):
+            await self._load(whole_run=True)
+            self._runs.resume(command, reply)
+        elif not await self._is_repeat(command, reply):
+            await self._load(whole_run=False)
+            # Another process may have made the run between the first look and the lock.
+            if not await self._is_repeat(command, reply):
+                self._runs.start(command, reply)
+
+    async def _is_repeat(self, command: Start | Resume, reply: Future[Result]) -> bool:
+        """If the log holds a run with this request id, give the caller that run."""
+        if isinstance(command, Resume) or command.request_id is None:
+            return False
+        await self._journal.settled()
+        first_seq = await ask(self._store, ReadMark(self._id, run_mark(command.run)))
+        if first_seq is not None:
+            command.ticket.opened.set(Opened(command.run, int(first_seq) - 1))
+            self._readers.start(self._owner, self._read(command.run), reply)
+        return first_seq is not None
+
+    async def _control(self, command: Control, reply: Future[Any]) -> None:
+        run = None
+        if command.ticket:
+            if turn := self._turns.get(command.ticket.opened):
+                turn.followers.append((command, reply))
+                if isinstance(command, Cancel):
+                    self._withdraw(turn)
+                return
+            opened = await command.ticket.opened
+            await self._steady()
+            if opened is None:
+                self._answer_withdrawn(command, reply)
+                return
+            run = opened.run
+        live = self._runs.live
+        if isinstance(command, AwaitStop):
+            if live and live.run.id == run:
+                live.callers.append(reply)
+            else:
+                self._readers.start(self._owner, self._read(run), reply)
+        elif isinstance(command, Pause) and not live:
+            self._journal.answer(reply, None)
+        else:
+            await self._load(whole_run=True)
+            self._journal.answer(reply, self._runs.control(command, run))
+
+    def _withdraw(self, turn: _Turn) -> None:
+        """A run that is cancelled before its turn never reaches the log."""
+        del self._turns[turn.command.ticket.opened]
+        turn.command.ticket.opened.set(None)
+        for command, reply in [(turn.command, turn.reply), *turn.followers]:
+            self._answer_withdrawn(command, reply)
+
+    def _answer_withdrawn(self, command: Command, reply: Future[Any]) -> None:
+        if isinstance(command, Start | Resume | AwaitStop):
+            reply.set(Result(session=self._id, run=None, status="cancelled"))
+        elif isinstance(command, Pause | Cancel):
+            reply.set(None)
+        else:
+            reply.fail(Refused("the run was cancelled before it began"))
+
+    async def _delete(self, before: float | None) -> bool:
+        if self._runs.live:
+            if before is None:
+                raise Refused(f"the session {self._id!r} has a live run; cancel it first")
+            return False
+        lease = await self._acquire()
+        await self._journal.settled()
+        info = await ask(self._store, Describe(self._id))
+        if info is None or (before is not None and (info.updated >= before or info.status in UNFINISHED)):
+            return False
+        try:
+            await ask(self._store, Erase(self._id, lease.epoch))
+        finally:
+            self._journal.surrender()
+            await self._journal.settled()
+        return True
+
+    async def _copy(self, command: CopyFrom) -> None:
+        events = await read_events(self._store, command.source, 0, command.at)
+        if not events:
+            raise UnknownSession(f"there is no session {command.source!r}")
+        if command.at is not None and len(events) < command.at:
+            raise Refused(f"the session {command.source!r} has {len(events)} events, so no event {command.at}")
+        await self._acquire()
+        if self._journal.seq:
+            raise Refused(f"the session {self._id!r} exists already")
+        self._journal.history = History()
+        for event in events:
+            self._journal.append(event, event.time)
+
+    async def _read(self, run: str | None) -> Result:
+        """The last run as it stands, or a given run once it has stopped."""
+        await self._journal.settled()
+        if run is None:
+            return await read_status(self._store, self._id)
+        return await read_stop(self._store, self._id, run, self._closed)
+
+    async def _steady(self) -> None:
+        """A command is judged against the status that a run stops in, not against one that it is leaving."""
+        while (live := self._runs.live) and live.stopping:
+            await live.over
+
+    async def _acquire(self) -> Lease:
+        if self._journal.lease is not None:
+            return self._journal.lease
+        await self._journal.settled()
+        reply: Future[Lease] = Future()
+        tell(self._store, Acquire(self._id, reply))
+        lease = await reply
+        self._journal.own(lease)
+        return lease
+
+    async def _load(self, *, whole_run: bool) -> None:
+        journal = self._journal
+        while (history := journal.history) is None or (whole_run and history.summary and not history.record):
+            await journal.settled()
+            await self._acquire()
+            journal.history = (
+                await read_history(self._store, self._id, whole_run=whole_run) if journal.seq else History()
+            )

@@ -1,0 +1,207 @@
+"""The session actor's protocol. Every answer waits until what it reports is committed."""
+
+from types import MappingProxyType
+from typing import Literal, TypeAlias
+
+from ...topology.values import Json
+from ..events import (
+    AgentFinished,
+    AgentStarted,
+    ApprovalRequested,
+    Event,
+    MessageAwaited,
+    ToolReturned,
+)
+from ..kernel.actor import Ref
+from ..kernel.future import Future
+from ..message import Frozen
+from ..scene import Launch, Outcome
+
+# From agents.
+
+BranchStatus: TypeAlias = Literal["open", "completed", "failed", "cancelled", "void"]
+
+
+class Past(Frozen, frozen=True):
+    """What the log holds of one branch.
+
+    `effects` are by ordinal, with None where one must be done again. The first `inherited` of them come from
+    earlier attempts, and code may depart from those. `failures` counts against `retry`.
+    """
+
+    status: BranchStatus = "open"
+    effects: tuple[Event | None, ...] = ()
+    inherited: int = 0
+    failures: int = 0
+    outcome: Outcome | None = None
+    called: bool = False
+    """For a tool call: whether the tool may have run."""
+    asked: bool = False
+    """For a tool call: whether it has asked for approval."""
+
+
+class Append(Frozen, frozen=True):
+    """Answered with `Ack`. While the run is pausing, an event that would begin something is held back."""
+
+    event: Event
+
+
+class Held(Frozen, frozen=True):
+    """The answer to a `model_called` that was held back, so that its agent can hand in its permit."""
+
+
+class Begin(Frozen, frozen=True):
+    """Log the event if the branch needs a new attempt, which a failed one does only with `retry`. Gives `Past`."""
+
+    event: AgentStarted
+    retry: bool
+
+
+class Recall(Frozen, frozen=True):
+    """Gives the `Past` of a tool call."""
+
+    branch: str
+
+
+class Conclude(Frozen, frozen=True):
+    """End a branch, and cancel what is still open inside it. Gives its `Past`.
+
+    With `unless_mail`, it gives None and logs nothing if a message is waiting for the agent.
+    """
+
+    event: AgentFinished | ToolReturned
+    unless_mail: bool = False
+
+
+class Collect(Frozen, frozen=True):
+    """Take all the messages that are waiting for a branch's agent. Gives their `message_received` events."""
+
+    branch: str
+    ordinal: int
+
+
+class Await(Frozen, frozen=True):
+    """Log the event unless the log has it, and give the event that ends the wait."""
+
+    event: MessageAwaited | ApprovalRequested
+    timeout: float | None = None
+
+
+# From callers, by way of the system actor.
+
+
+class Opened(Frozen, frozen=True):
+    """A run is in the log, after the event `after`."""
+
+    run: str
+    after: int
+
+
+class Ticket(Frozen, frozen=True):
+    """A caller's claim on a run, which exists before the session has accepted the run."""
+
+    launch: Launch
+    opened: Future[Opened | None]
+    """None if the run was cancelled before its turn."""
+
+
+class Command(Frozen, frozen=True):
+    session: str
+
+
+class Start(Command, frozen=True):
+    """Answered with the `Result` of the run's first stop."""
+
+    ticket: Ticket
+    run: str
+    input: Json
+    state: MappingProxyType[str, Json]
+    request_id: str | None
+
+
+class Resume(Command, frozen=True):
+    """Answered with the `Result` of the run's next stop."""
+
+    ticket: Ticket
+    retry_failed: bool
+
+
+class Control(Command, frozen=True):
+    """A command for one run. With no ticket, it is for the session's last run."""
+
+    ticket: Ticket | None
+
+
+class AwaitStop(Control, frozen=True):
+    pass
+
+
+class Send(Control, frozen=True):
+    data: Json
+    to: str | None
+
+
+class Decide(Control, frozen=True):
+    id: str
+    approved: bool
+    by: str | None
+    reason: str | None
+
+
+class Pause(Control, frozen=True):
+    pass
+
+
+class Cancel(Control, frozen=True):
+    pass
+
+
+class Publish(Command, frozen=True):
+    data: Json
+
+
+class GetStatus(Command, frozen=True):
+    pass
+
+
+class CopyFrom(Command, frozen=True):
+    """Fill this new session with another's events, up to and including `at`."""
+
+    source: str
+    at: int | None
+
+
+class Delete(Command, frozen=True):
+    """With `before`, only a session that has no unfinished run and no event since that time. Gives whether it went."""
+
+    before: float | None = None
+
+
+class Close(Command, frozen=True):
+    grace: float
+
+
+# Between the session, the system actor and subscribers.
+
+
+class Watchers(Frozen, frozen=True):
+    """The session's subscribers are now these."""
+
+    refs: tuple[Ref, ...]
+
+
+class Published(Frozen, frozen=True):
+    """Events that were just committed, or a token."""
+
+    events: tuple[Event, ...]
+
+
+class Drained(Frozen, frozen=True):
+    """The session has nothing left to do after this many commands. If no more are on their way, it may be stopped."""
+
+    session: str
+    commands: int
+
+
+class Dismiss(Frozen, frozen=True):
+    """Parent to a child that has nothing left to do: end."""

@@ -1,0 +1,218 @@
+"""The fold of one run's events: its branches, its queues of messages, who waits, and what it has spent."""
+
+from collections import deque
+from collections.abc import Iterator
+from operator import attrgetter
+
+from ...topology.topology import Topology
+from ..conversation import NEVER_RAN, Exchange
+from ..errors import Refused
+from ..events import (
+    AgentFinished,
+    AgentStarted,
+    AnswerRejected,
+    ApprovalDecided,
+    ApprovalRequested,
+    Emitted,
+    Event,
+    FannedOut,
+    MessageAwaited,
+    MessageReceived,
+    MessageSent,
+    ModelCalled,
+    ModelFailed,
+    ModelReplied,
+    Prompted,
+    RunFinished,
+    RunResumed,
+    RunStarted,
+    RunSuspended,
+    StateSet,
+    StepFinished,
+    StepStarted,
+    ToolCalled,
+    ToolReturned,
+)
+from ..failure import Failure
+from ..model import Text, Usage
+from ..result import Wait
+from ..store import Status
+from .branches import AN_EMIT, Branch, Branches
+
+_CUT_SHORT = (
+    Text("The call was cancelled while it ran. Its outcome is unknown: it may or may not have taken effect."),
+)
+
+
+def wait_id(event: MessageAwaited | MessageReceived | ApprovalRequested | ApprovalDecided) -> str:
+    return f"{event.branch}:{event.ordinal}" if isinstance(event, MessageAwaited | MessageReceived) else event.id
+
+
+class RunRecord:
+    def __init__(self, started: RunStarted) -> None:
+        self.started = started
+        self.id = str(started.run)
+        self.status: Status = "running"
+        self.error: Failure | None = None
+        self.finished: RunFinished | None = None
+        self.usage = Usage()
+        self.branches = Branches()
+        self.waits: dict[str, Wait] = {}
+        """Oldest first."""
+        self.receivers: dict[str, dict[str, MessageAwaited]] = {}
+        """For each agent, those of `waits` that are for a message."""
+        self.queues: dict[str, deque[MessageSent]] = {}
+        self.decisions: dict[str, ApprovalDecided] = {}
+        self._waits_of: dict[str, set[str]] = {}
+        self._seconds = 0.0
+        self._since = self._latest = started.time
+
+    def apply(self, event: Event) -> None:
+        branches = self.branches
+        match event:
+            case Emitted(ordinal=int(ordinal)):
+                branches.put(event.branch, ordinal, AN_EMIT)
+            case AgentStarted():
+                branches.start(event)
+            case AgentFinished():
+                branches.finish(event)
+                self._end_waits(event.branch)
+            case (
+                StateSet()
+                | StepStarted()
+                | StepFinished()
+                | Prompted()
+                | ModelCalled()
+                | AnswerRejected()
+                | FannedOut()
+            ):
+                branches.put(event.branch, event.ordinal, event)
+            case ModelReplied():
+                branches.put(event.branch, event.ordinal, event)
+                self.usage += event.usage
+            case ModelFailed():
+                self.usage += event.usage
+            case ToolCalled():
+                branches.use_tool(event)
+            case ToolReturned():
+                branches.use_tool(event)
+                self._end_waits(event.branch)
+            case ApprovalRequested():
+                branches.use_tool(event)
+                agent = branches[event.branch.rpartition("/")[0]].name
+                self._add_wait(Wait(event.id, "approval", event.branch, agent, event.tool, event.args_json))
+            case ApprovalDecided():
+                self.decisions[event.id] = event
+                self._end_wait(event.id)
+            case MessageSent():
+                self.queues.setdefault(event.to, deque()).append(event)
+                if event.ordinal is not None:
+                    branches.put(event.branch, event.ordinal, event)
+            case MessageAwaited():
+                branches.put(event.branch, event.ordinal, event)
+                wait = Wait(wait_id(event), "message", event.branch, branches[event.branch].name)
+                self._add_wait(wait)
+                self.receivers.setdefault(wait.agent, {})[wait.id] = event
+            case MessageReceived():
+                branches.put(event.branch, event.ordinal, event)
+                self._end_wait(wait_id(event))
+                if event.sent is not None:
+                    self.queues[branches[event.branch].name].popleft()
+            case RunSuspended() | RunFinished():
+                self.status, self.error, self._seconds = event.status, event.error, event.seconds
+                self.finished = event if isinstance(event, RunFinished) else None
+            case RunResumed():
+                self._resume(event)
+        self._latest = event.time
+
+    def seconds(self, now: float | None = None) -> float:
+        """The running time up to `now`, or up to the last event."""
+        if self.status != "running":
+            return self._seconds
+        return self._seconds + max(0, (self._latest if now is None else now) - self._since)
+
+    def unread(self) -> tuple[MessageSent, ...]:
+        return tuple(sorted((sent for queue in self.queues.values() for sent in queue), key=attrgetter("seq")))
+
+    def remembered(self) -> tuple[Exchange, ...]:
+        """What this finished run adds to its agents' conversations.
+
+        They follow the rule for writes, except that cancelling a run keeps what was said and done until then.
+        """
+        root = self.branches.root
+        if root is None or self.status == "failed":
+            return ()
+        return tuple(root.remembered(("completed", "cancelled") if self.status == "cancelled" else ("completed",)))
+
+    def cancellations(self, inside: Branch | None) -> Iterator[Event]:
+        """The events that end what is still open inside a branch, or in the whole run."""
+        root = self.branches.root
+        if inside is not None:
+            branches = list(inside.still_open())
+        else:
+            branches = [*root.still_open(), root] if root and root.status == "open" else []
+        for branch in branches:
+            if branch.kind == "tool":
+                yield ToolReturned(
+                    run=self.id,
+                    branch=branch.path,
+                    id=branch.call_id,
+                    tool=branch.name,
+                    index=branch.index,
+                    status="cancelled",
+                    content=_CUT_SHORT if branch.called else NEVER_RAN,
+                )
+            else:
+                yield AgentFinished(run=self.id, branch=branch.path, agent=branch.name, status="cancelled")
+
+    def has_failures(self) -> bool:
+        return any(branch.status == "failed" for branch in self.branches.values())
+
+    def require_fit(self, topology: Topology) -> None:
+        """Refuse a topology whose structure could not have made the branches that the log holds."""
+        root = self.branches.root
+        if root and root.name != topology.root:
+            raise Refused(f"the run began at the agent {root.name!r}, but this topology's root is {topology.root!r}")
+        for branch in self.branches.values():
+            if branch.kind == "tool":
+                continue
+            spec = topology.agents.get(branch.name)
+            if spec is None or spec.kind != branch.kind:
+                now = f"makes it a {spec.kind}" if spec else "has no such agent"
+                raise Refused(f"the log has the agent {branch.name!r} as a {branch.kind}, but the topology {now}")
+            declared = spec.children
+            ordered = branch.kind in ("sequence", "parallel")
+            if ordered and branch.status == "completed" and len(declared) != len(branch.children):
+                raise Refused(f"the agent {branch.name!r} has finished, so it cannot gain or lose a child")
+            for child in branch.children.values():
+                places = declared[child.index : child.index + 1] if ordered else declared
+                if child.kind != "tool" and child.name not in places:
+                    raise Refused(
+                        f"the agent {branch.name!r} no longer fits the log, in which it ran {child.path}; "
+                        "put that agent back in its place, or cancel the run"
+                    )
+
+    def _resume(self, event: RunResumed) -> None:
+        self.status, self.error, self.finished, self._since = "running", None, None, event.time
+        if root := self.branches.root:
+            if event.retry_failed:
+                self.branches.void_failures(root)
+                for path in [path for path in self._waits_of if path not in self.branches]:
+                    self._end_waits(path)
+            if root.status == "failed":
+                root.status = "void"
+
+    def _add_wait(self, wait: Wait) -> None:
+        self.waits[wait.id] = wait
+        self._waits_of.setdefault(wait.branch, set()).add(wait.id)
+
+    def _end_wait(self, id: str) -> None:
+        if wait := self.waits.pop(id, None):
+            self.receivers.get(wait.agent, {}).pop(id, None)
+            self._waits_of[wait.branch].discard(id)
+            if not self._waits_of[wait.branch]:
+                del self._waits_of[wait.branch]
+
+    def _end_waits(self, path: str) -> None:
+        for id in list(self._waits_of.get(path, ())):
+            self._end_wait(id)

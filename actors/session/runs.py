@@ -1,0 +1,198 @@
+"""The life of a session's runs: starting, resuming, steering from outside, and ending.
+
+Each method is called by the session actor, when it has the lock and as much history as the command needs.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from ...topology.errors import TellaskError
+from ..errors import Refused, UnknownSession
+from ..events import Event, MessageSent, RunFinished, RunResumed, RunStarted, RunSuspended
+from ..failure import Failure
+from ..kernel.actor import LoopActor, Ref
+from ..kernel.future import Future
+from ..result import Ack, Result
+from ..scene import Activation, Launch, Outcome, Scene
+from ..state import Snapshot, Workspace, changes_between, first_state
+from . import mail
+from .history import History
+from .journal import Journal
+from .live import LiveRun
+from .messages import Cancel, Control, Decide, Opened, Pause, Resume, Send, Start, Ticket
+from .record import RunRecord
+
+UNFINISHED = ("running", "waiting", "paused", "interrupted")
+
+
+class Runs:
+    def __init__(
+        self, owner: LoopActor, journal: Journal, limiter: Ref, spawn: Callable[[Scene, Activation], Ref]
+    ) -> None:
+        self.live: LiveRun | None = None
+        self._owner = owner
+        self._journal = journal
+        self._limiter = limiter
+        self._spawn = spawn
+
+    @property
+    def _history(self) -> History:
+        assert self._journal.history is not None
+        return self._journal.history
+
+    def start(self, command: Start, reply: Future[Result]) -> None:
+        history, topology = self._history, command.ticket.launch.topology
+        if history.status in UNFINISHED:
+            status = "interrupted" if history.status == "running" else history.status
+            raise Refused(f"the last run of the session {command.session!r} is {status}; resume it or cancel it first")
+        kept = history.kept()
+        self._journal.append(
+            RunStarted(
+                run=command.run,
+                branch="",
+                topology=topology.name,
+                input_json=command.input,
+                changes=changes_between(kept, first_state(kept, topology.state, command.state)),
+                local=tuple(key for key, spec in topology.state.items() if spec.scope == "run"),
+                request_id=command.request_id,
+            )
+        )
+        self._go_live(command.ticket.launch)
+        self.attach(command.ticket, reply)
+
+    def resume(self, command: Resume, reply: Future[Result]) -> None:
+        run = self._last_run()
+        retry_failed = command.retry_failed and run.has_failures()
+        if run.status != "cancelled" and (run.status != "completed" or retry_failed):
+            self._wake(run, command.ticket.launch, retry_failed)
+        self.attach(command.ticket, reply)
+
+    def attach(self, ticket: Ticket, reply: Future[Result]) -> None:
+        """Give a caller the last run, and its result when it stops."""
+        run = self._last_run()
+        self._journal.answer(ticket.opened, Opened(run.id, run.started.seq - 1))
+        if self.live:
+            self.live.callers.append(reply)
+        else:
+            self._journal.answer(reply, self._history.result(self._journal.session))
+
+    def control(self, command: Control, run_id: str | None) -> Ack | None:
+        run, live = self._last_run(), self.live
+        current = run_id in (None, run.id)
+        unfinished = current and run.status in UNFINISHED
+        match command:
+            case Pause() if current and live:
+                live.drain("paused")
+            case Cancel() if current and live:
+                live.stop("cancelled")
+            case Cancel() if unfinished:
+                self._finish(run, "cancelled")
+            case Send(ticket=Ticket(launch)) if unfinished:
+                to = mail.addressee(run, launch.topology, command.to)
+                self._note_interruption(run)
+                sent = self._journal.append(MessageSent(run=run.id, branch="", to=to, data_json=command.data))
+                self._pass_on(run, launch, mail.deliver(self._journal, run, to))
+                return Ack(sent.seq)
+            case Decide(ticket=Ticket(launch)) if current:
+                if event := mail.decision(run, command):
+                    self._note_interruption(run)
+                    self._pass_on(run, launch, [self._journal.append(event)])
+                return Ack(run.decisions[command.id].seq)
+            case Send() | Decide():
+                raise Refused(f"the run {f'has {run.status}' if current else 'is over'}, so it takes no more input")
+        return None
+
+    def end(self, outcome: Outcome | None) -> None:
+        """The root has ended, by itself if there is an outcome."""
+        live, self.live = self.live, None
+        assert live is not None
+        live.dissolve()
+        answer = live.lost
+        if answer is None:
+            if outcome is not None:
+                self._conclude(live, outcome)
+            elif live.halt == "cancelled":
+                self._finish(live.run, "cancelled")
+            else:
+                status, seconds = live.halt or "interrupted", live.run.seconds(self._journal.now())
+                self._journal.append(
+                    RunSuspended(run=live.run.id, branch="", status=status, seconds=seconds, error=live.reason)
+                )
+            answer = self._history.result(self._journal.session)
+        for caller in live.callers:
+            self._journal.answer(caller, answer)
+
+    def lose(self, cause: Failure, error: Callable[[], TellaskError]) -> None:
+        """A commit failed. Whatever it held is taken as not logged, and a run that is in the log is interrupted."""
+        journal, live = self._journal, self.live
+        rounds = [round for round in (journal.committing, journal.filling) if round]
+        never_began = {event.run for round in rounds for event in round.events if isinstance(event, RunStarted)}
+
+        def instead(answer: object) -> Any:
+            if not isinstance(answer, Result) or answer.run in never_began:
+                return error()
+            nothing = Result(session=answer.session, run=answer.run, status="interrupted")
+            return replace(nothing, seq=journal.committed_seq, error=cause, usage=answer.usage)
+
+        if live and live.lost is None:
+            live.lost = instead(self._history.result(journal.session))
+            live.stop("interrupted")
+        for future, answer in journal.abandon():
+            journal.answer(future, instead(answer))
+
+    def _last_run(self) -> RunRecord:
+        history = self._history
+        if history.record is None:
+            if not history.seq:
+                raise UnknownSession(f"there is no session {self._journal.session!r}")
+            raise Refused(f"the session {self._journal.session!r} has had no run")
+        return history.record
+
+    def _pass_on(self, run: RunRecord, launch: Launch, endings: list[Event]) -> None:
+        if self.live:
+            self.live.notify(endings)
+        elif endings and run.status == "waiting":
+            self._wake(run, launch, retry_failed=False)
+
+    def _wake(self, run: RunRecord, launch: Launch, retry_failed: bool) -> None:
+        run.require_fit(launch.topology)
+        self._note_interruption(run)
+        self._journal.append(RunResumed(run=run.id, branch="", retry_failed=retry_failed))
+        self._go_live(launch)
+
+    def _note_interruption(self, run: RunRecord) -> None:
+        """The log says that the run is going, but the lock is ours: its process ended. Its clock stopped then."""
+        if run.status == "running" and not self.live:
+            self._journal.append(RunSuspended(run=run.id, branch="", status="interrupted", seconds=run.seconds()))
+
+    def _go_live(self, launch: Launch) -> None:
+        history, run, name = self._history, self._last_run(), launch.topology.root
+        task = run.started.input_json
+        scene = Scene(launch, self._journal.session, run.id, history.runs, task, self._owner.actor_ref, self._limiter)
+        root = Activation(name, name, 0, task, Snapshot.of(history.last_state()), history.exchanges)
+        self.live = LiveRun(
+            self._owner, self._journal, run, launch, launch.context.copy().run(self._spawn, scene, root)
+        )
+
+    def _conclude(self, live: LiveRun, outcome: Outcome) -> None:
+        error = outcome.error
+        if error is None:
+            first = self._history.last_state()
+            state = Workspace(Snapshot.of(first), live.launch.topology.state)
+            try:
+                state.apply(outcome.writes)
+            except Exception as fault:  # A user's reducer that is not pure.
+                error = Failure.of(fault, live.launch.topology.root)
+            else:
+                changes = changes_between(first, state.encoded())
+                self._finish(live.run, "completed", output_json=outcome.output, changes=changes)
+                return
+        self._finish(live.run, "failed", error=error)
+
+    def _finish(self, run: RunRecord, status: Any, **fields: Any) -> None:
+        seconds = run.seconds()
+        for event in run.cancellations(None):
+            self._journal.append(event)
+        self._journal.append(RunFinished(run=run.id, branch="", status=status, seconds=seconds, **fields))

@@ -1,0 +1,209 @@
+"""A subscriber: a cursor on one session's log.
+
+The session tells it of each commit, and it keeps a bounded number of those events. Whatever it lacks, because its
+reader is slow or another process is the writer, it reads from the store. So no agent ever waits for a reader.
+"""
+
+import asyncio
+from collections import deque
+from functools import partial
+from typing import Any
+
+from .errors import SystemClosed
+from .events import Event, Token
+from .kernel.actor import LoopActor, Ref, tell
+from .kernel.core import Kernel
+from .kernel.errands import Errands
+from .kernel.future import Future
+from .message import Frozen
+from .result import Result
+from .session.messages import Dismiss, Opened, Published
+from .session.reading import PAGE, POLL_SECONDS, read_events
+
+MAX_HEARD = 8192
+"""How many events and tokens are kept for a slow reader. Beyond that, tokens are lost, and events are read again."""
+MAX_FAREWELL = 20_000
+"""How many unread events a subscription is handed when its system closes."""
+CALLBACK_GRACE_SECONDS = 2.0
+
+
+class Span(Frozen, frozen=True):
+    """Limits a subscription to one run, up to the point where `stopped` says that it stopped."""
+
+    opened: Future[Opened | None]
+    stopped: Future[Result]
+
+
+class Farewell(Frozen, frozen=True):
+    """The last events of a subscription, and whether the log had still more."""
+
+    events: tuple[Event, ...] = ()
+    truncated: bool = False
+
+
+class Next(Frozen, frozen=True):
+    """Answered with the next events, as soon as there are any, or with none once `farewell` is answered."""
+
+
+class Finish(Frozen, frozen=True):
+    """The system is closing, and nothing more will be appended through it."""
+
+
+class _Stir(Frozen, frozen=True):
+    look: bool = False
+
+
+class Subscriber(LoopActor):
+    def __init__(
+        self,
+        kernel: Kernel,
+        parent: Ref,
+        store: Ref,
+        session: str,
+        after: int,
+        farewell: Future[Farewell],
+        *,
+        span: Span | None = None,
+        tokens: bool = False,
+        lingers: bool = False,
+    ) -> None:
+        """One that `lingers` has a callback, and gives it a moment to catch up when the system closes."""
+        super().__init__(kernel, parent)
+        self._store = store
+        self._session = session
+        self._cursor = after
+        self._farewell = farewell
+        self._span = span
+        self._tokens = tokens
+        self._lingers = lingers
+        self._heard: deque[Event] = deque(maxlen=MAX_HEARD)
+        self._readers: deque[Future[tuple[Event, ...]]] = deque()
+        self._reading = Errands(SystemClosed, partial(tell, self.actor_ref, _Stir()))
+        self._timer: asyncio.TimerHandle | None = None
+        self._look = True
+        self._finishing = False
+
+    def on_start(self) -> None:
+        if self._span:
+            self._span.opened.on_done(partial(tell, self.actor_ref, _Stir()))
+            self._span.stopped.on_done(partial(tell, self.actor_ref, _Stir(look=True)))
+
+    def on_receive(self, message: Frozen) -> Any:
+        match message:
+            case Published(events) if self._tokens or not isinstance(events[0], Token):
+                self._heard.extend(events)
+            case Next() if self._farewell.done:
+                return ()
+            case Next():
+                self._readers.append(self.defer())
+            case _Stir(look):
+                self._look |= look
+            case Finish():
+                self._finishing = True
+            case Dismiss():
+                self._reading.cancel()
+                self._lingers = False
+                self._farewell.set(Farewell())
+        self._advance()
+        return None
+
+    def on_stop(self) -> None:
+        self._set_timer(None)
+
+    def _advance(self) -> None:
+        if self._reading:
+            return
+        if self._farewell.done:
+            while self._readers:
+                self._readers.popleft().set(())
+            if not self._lingers or self._farewell.error:
+                self.end()
+            elif self._finishing:
+                self._finishing = False
+                self._set_timer(self.tell_later(CALLBACK_GRACE_SECONDS, Dismiss()))
+        elif self._finishing or self._is_over():
+            self._set_timer(None)
+            self._reading.start(self, self._take_leave(), self._farewell)
+        elif self._readers and (self._span is None or (self._span.opened.done and not self._span.opened.error)):
+            self._serve()
+
+    def _serve(self) -> None:
+        if events := self._select(self._take_heard()):
+            self._readers.popleft().set(events)
+            self.tell_self(_Stir())
+        elif self._look or self._heard:
+            self._look = False
+            self._set_timer(None)
+            self._reading.start(self, self._catch_up(), Future())
+        elif self._is_over():
+            self._advance()
+        else:
+            self._set_timer(self.tell_later(POLL_SECONDS, _Stir(look=True)))
+
+    async def _catch_up(self) -> None:
+        try:
+            page = await self._read_page()
+        except Exception as error:
+            self._farewell.fail(error)
+            return
+        if events := self._select(page):
+            self._readers.popleft().set(events)
+
+    async def _take_leave(self) -> Farewell:
+        span, rest = self._span, list[Event]()
+        if span and span.stopped.error:
+            raise span.stopped.error
+        while not self._is_over() and len(rest) < MAX_FAREWELL:
+            page = self._take_heard() or await self._read_page()
+            if not page and not self._heard:
+                return Farewell(tuple(rest))
+            rest += self._select(page)
+        return Farewell(tuple(rest), truncated=not self._is_over())
+
+    async def _read_page(self) -> list[Event]:
+        if self._span and (opened := await self._span.opened):
+            self._cursor = max(self._cursor, opened.after)
+        page = await read_events(self._store, self._session, self._cursor, PAGE)
+        self._look |= len(page) == PAGE
+        self._drop_stale()
+        if not page and self._heard and self._gap() > 0:
+            self._heard.popleft()  # The log no longer has what came before: the session was deleted.
+        elif self._heard and self._gap() < len(page):
+            # What was heard has the tokens in their places, so it takes over from here.
+            page, self._look = page[: self._gap()], True
+        self._cursor += len(page)
+        return page
+
+    def _take_heard(self) -> list[Event]:
+        events: list[Event] = []
+        while len(events) < PAGE and self._drop_stale() and not self._gap():
+            events.append(self._heard.popleft())
+            self._cursor = events[-1].seq
+        return events
+
+    def _gap(self) -> int:
+        """How many events lie between the cursor and the first thing heard."""
+        first = self._heard[0]
+        return first.seq - self._cursor - (not isinstance(first, Token))
+
+    def _drop_stale(self) -> bool:
+        while self._heard and self._gap() < 0:
+            self._heard.popleft()
+        return bool(self._heard)
+
+    def _select(self, events: list[Event]) -> tuple[Event, ...]:
+        if self._span is None:
+            return tuple(events)
+        opened, stopped = self._span.opened, self._span.stopped
+        run = opened.get() if opened.done and not opened.error else None
+        end = stopped.get().seq if stopped.done and not stopped.error else None
+        return tuple(e for e in events if run and e.run == run.run and (end is None or e.seq <= end))
+
+    def _is_over(self) -> bool:
+        stopped = self._span and self._span.stopped
+        return bool(stopped and stopped.done and (stopped.error or self._cursor >= stopped.get().seq))
+
+    def _set_timer(self, timer: asyncio.TimerHandle | None) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = timer

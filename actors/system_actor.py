@@ -1,0 +1,193 @@
+"""The root actor. It gives each session one actor, for as long as that has work, and closes everything in order."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from .agents.kinds import start_agent
+from .errors import SystemClosed
+from .kernel.actor import Ended, LoopActor, Ref, ask, tell
+from .kernel.core import Kernel
+from .kernel.errands import Errands
+from .kernel.future import Future
+from .limiter import Limiter
+from .message import Frozen
+from .session.actor import SessionActor
+from .session.messages import Close, Command, Dismiss, Drained, Watchers
+from .session.reading import read_events
+from .store import SessionInfo, Status, Store
+from .store_actor import ListSessions, StoreActor
+from .subscriber import Farewell, Finish, Span, Subscriber
+
+
+class Subscribe(Frozen, frozen=True):
+    """Answered with the ref of a new subscriber."""
+
+    session: str
+    after: int
+    farewell: Future[Farewell]
+    span: Span | None = None
+    tokens: bool = False
+    lingers: bool = False
+
+
+class GetEvents(Frozen, frozen=True):
+    session: str
+    after: int
+    limit: int | None
+
+
+class GetSessions(Frozen, frozen=True):
+    status: Status | None
+    prefix: str
+
+
+class Shutdown(Frozen, frozen=True):
+    grace: float
+
+
+class _Review(Frozen, frozen=True):
+    pass
+
+
+class _Tenant:
+    def __init__(self, ref: Ref) -> None:
+        self.ref = ref
+        self.commands = 0
+
+
+class SystemActor(LoopActor):
+    def __init__(
+        self,
+        kernel: Kernel,
+        store: Store,
+        owns_store: bool,
+        clean_up: Callable[[], Awaitable[None]],
+        closed: Future[None],
+    ) -> None:
+        super().__init__(kernel, None)
+        self._start_store = partial(StoreActor.start, store, self.actor_ref, owned=owns_store)
+        self._clean_up = clean_up
+        self._closed = closed
+        self._store_ref: Ref | None = None
+        self._limiter: Ref = Limiter.start(kernel, self.actor_ref)
+        self._sessions: dict[str, _Tenant] = {}
+        self._watchers: dict[str, dict[Ref, None]] = {}
+        self._children: dict[Ref, str] = {}
+        """Each session actor and subscriber that has not ended, with its session."""
+        self._errands = Errands(SystemClosed, partial(tell, self.actor_ref, _Review()))
+        self._closing: list[Callable[[], None]] | None = None
+        self._services: set[Ref] = set()
+
+    @property
+    def _store(self) -> Ref:
+        """Started on first use, so that a system which is never used has no thread."""
+        if self._store_ref is None:
+            self._store_ref = self._start_store()
+        return self._store_ref
+
+    def on_receive(self, message: Frozen) -> Any:
+        match message:
+            case Command() | Subscribe() | GetEvents() | GetSessions() if self._closing is not None:
+                raise SystemClosed
+            case Command():
+                self._forward(message, self.defer())
+            case Drained(session, commands):
+                tenant = self._sessions.get(session)
+                if tenant and tenant.commands == commands:
+                    tell(self._sessions.pop(session).ref, Dismiss())
+            case Subscribe():
+                return self._subscribe(message)
+            case GetEvents(session, after, limit):
+                self._errands.start(self, read_events(self._store, session, after, limit), self.defer())
+            case GetSessions():
+                self._errands.start(self, self._list(message), self.defer())
+            case Ended(child):
+                self._forget(child)
+            case Shutdown(grace):
+                if self._closing is None:
+                    self._closing = [self._finish_subscribers, self._close_models, self._stop_services, self._exit]
+                for session in self._sessions:
+                    self._forward(Close(session, grace), None)
+        # Each stage of closing begins when what the one before left running has ended.
+        while self._closing and self._stage_is_over():
+            self._closing.pop(0)()
+        return None
+
+    def _forward(self, command: Command, reply: Future[Any] | None) -> None:
+        session = command.session
+        tenant = self._sessions.get(session)
+        if tenant is None:
+            ref = SessionActor.start(self.kernel, self.actor_ref, session, self._store, self._limiter, start_agent)
+            tenant = self._sessions[session] = _Tenant(ref)
+            self._children[ref] = session
+            if session in self._watchers:
+                self._update_watchers(session)
+        tenant.commands += 1
+        tell(tenant.ref, command, reply)
+
+    def _subscribe(self, message: Subscribe) -> Ref:
+        ref = Subscriber.start(
+            self.kernel,
+            self.actor_ref,
+            self._store,
+            message.session,
+            message.after,
+            message.farewell,
+            span=message.span,
+            tokens=message.tokens,
+            lingers=message.lingers,
+        )
+        self._children[ref] = message.session
+        self._watchers.setdefault(message.session, {})[ref] = None
+        self._update_watchers(message.session)
+        return ref
+
+    def _update_watchers(self, session: str) -> None:
+        if tenant := self._sessions.get(session):
+            tell(tenant.ref, Watchers(tuple(self._watchers.get(session, ()))))
+
+    def _forget(self, child: Ref) -> None:
+        self._services.discard(child)
+        session = self._children.pop(child, None)
+        if session is None:
+            return
+        if (tenant := self._sessions.get(session)) and tenant.ref is child:
+            del self._sessions[session]
+        elif child in (watchers := self._watchers.get(session, {})):
+            del watchers[child]
+            if not watchers:
+                del self._watchers[session]
+            self._update_watchers(session)
+
+    async def _list(self, query: GetSessions) -> list[SessionInfo]:
+        infos = await ask(self._store, ListSessions(query.prefix))
+        return [info for info in infos if query.status in (None, info.status)]
+
+    def _stage_is_over(self) -> bool:
+        if self._closing and self._closing[0] == self._finish_subscribers:
+            return not self._sessions
+        return not (self._children or self._errands or self._services)
+
+    def _finish_subscribers(self) -> None:
+        for watchers in self._watchers.values():
+            for ref in watchers:
+                tell(ref, Finish())
+
+    def _close_models(self) -> None:
+        async def clean_up() -> None:
+            with suppress(Exception):
+                await self._clean_up()
+
+        self._errands.start(self, clean_up(), Future())
+
+    def _stop_services(self) -> None:
+        self._services = {self._limiter, self._store}
+        for ref in self._services:
+            ref.stop(block=False)
+
+    def _exit(self) -> None:
+        self.end()
+        self.kernel.close()
+        self._closed.set()

@@ -1,0 +1,35 @@
+"""The Tool protocol: what an llm agent needs from anything that a model may call."""
+
+from typing import Any, Protocol
+
+from .model import ToolDefinition
+
+
+class BoundCall(Protocol):
+    """A call whose arguments have been checked."""
+
+    @property
+    def is_async(self) -> bool:
+        """Whether `run` belongs on the loop. If not, it gets a thread."""
+        ...
+
+    def needs_approval(self) -> bool: ...
+
+    def run(self, ctx: Any) -> Any: ...
+
+
+class Tool(Protocol):
+    @property
+    def definition(self) -> ToolDefinition: ...
+
+    @property
+    def idempotent(self) -> bool:
+        """Whether a call whose outcome is unknown may run again."""
+        ...
+
+    @property
+    def timeout(self) -> float | None: ...
+
+    def bind(self, arguments: str) -> BoundCall:
+        """Check a model's arguments, or raise `ShapeError` with a message that the model can act on."""
+        ...

@@ -1,0 +1,188 @@
+"""The `tellask` command. It parses arguments, and leaves the work to the runtime."""
+
+import asyncio
+import gc
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, get_args
+
+import click
+import msgspec
+
+from .actors.store import Status
+from .runtime.bench import measure
+from .runtime.console import archive, text
+from .runtime.console.foreground import WRONG_CALL, Job, see_through, user_name
+from .runtime.run import Run
+from .runtime.system import System
+from .topology.errors import TellaskError
+from .topology.loading import load
+from .topology.topology import Topology
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_store = click.option("--store", help="A SQLite file, or 'memory'. [default: $TELLASK_STORE, or .tellask/sessions.db]")
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _job_options(command: F) -> F:
+    for option in (
+        _json,
+        click.option("--deps", metavar="MODULE:FACTORY", help="A function whose result agents get as ctx.deps."),
+        click.option("--base-url", metavar="URL", help="Where the models are served."),
+        click.option("--model", metavar="PROVIDER/NAME", help="Replaces every model: openai/, anthropic/ or ollama/."),
+        _store,
+    ):
+        command = option(command)
+    return command
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TellaskError as error:
+            click.echo(text.inert(f"error: {error}"), err=True)
+            ctx.exit(WRONG_CALL)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="tellask", message="tellask %(version)s")
+def main() -> None:
+    """Run systems of LLM agents as actors.
+
+    Exit status: 0 completed, 1 failed or cancelled, 2 a wrong call or file, 3 waiting or paused.
+    """
+    # A wide run makes many objects and few cycles, so at its default pace the collector searches in vain.
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 100)
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")
+
+
+@main.command()
+@click.argument("file")
+@click.argument("input", required=False)
+@click.option("--input-json", metavar="JSON", help="The input as a JSON value, in place of the text INPUT.")
+@click.option("--session", metavar="ID", help="Continue this session, or name a new one.")
+@click.option("--request-id", metavar="ID", help="Repeating an id gives the run that it first made.")
+@_job_options
+def run(input: str | None, input_json: str | None, session: str | None, request_id: str | None, **job: Any) -> None:
+    """Run the topology in FILE on INPUT."""
+    value: object = input
+    if input_json is not None:
+        if input is not None:
+            raise click.UsageError("give INPUT or --input-json, not both")
+        try:
+            value = msgspec.json.decode(input_json)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise click.BadParameter(str(error), param_hint="--input-json") from None
+
+    async def begin(system: System, topology: Topology, deps: object) -> tuple[Run, int]:
+        return system.start(topology, value, session=session, deps=deps, request_id=request_id), 0
+
+    sys.exit(see_through(Job(**job), begin, create=True))
+
+
+@main.command()
+@click.argument("file")
+@click.option("--session", metavar="ID", required=True, help="The session whose last run goes on.")
+@click.option("--approve", metavar="ID", multiple=True, help="Let a tool call run. May be repeated.")
+@click.option("--deny", metavar="ID", multiple=True, help="Refuse a tool call. May be repeated.")
+@click.option("--reason", metavar="TEXT", help="What the model is told about --deny.")
+@click.option("--send", metavar="TEXT", multiple=True, help="Send a message. May be repeated.")
+@click.option("--to", metavar="AGENT", help="Who gets --send, if several agents could.")
+@click.option("--retry-failed", is_flag=True, help="Also rerun failures that a join tolerated, and the steps after.")
+@_job_options
+def resume(
+    session: str,
+    approve: tuple[str, ...],
+    deny: tuple[str, ...],
+    reason: str | None,
+    send: tuple[str, ...],
+    to: str | None,
+    retry_failed: bool,
+    **job: Any,
+) -> None:
+    """Go on with a run that is waiting, paused, interrupted or failed."""
+    if (reason and not deny) or (to and not send):
+        raise click.UsageError("--reason goes with --deny, and --to with --send")
+
+    async def begin(system: System, topology: Topology, deps: object) -> tuple[Run, int]:
+        before = await system.status(session)
+        handle, by = system.resume(topology, session, deps=deps, retry_failed=retry_failed), user_name()
+        calls = [handle.approve(id, by) for id in approve] + [handle.deny(id, reason, by) for id in deny]
+        for call in calls + [handle.send(message, to) for message in send]:
+            await call
+        return handle, before.seq
+
+    sys.exit(see_through(Job(**job), begin, create=False))
+
+
+@main.command()
+@click.argument("session", required=False)
+@_store
+@click.option("--follow", "-f", is_flag=True, help="Then wait for new events, until Ctrl-C.")
+@_json
+def log(session: str | None, store: str | None, follow: bool, as_json: bool) -> None:
+    """Print a session's events, one a line. SESSION defaults to the latest."""
+    with archive.existing(store) as system, suppress(KeyboardInterrupt):
+        for event in archive.log_of(system, session, follow=follow):
+            click.echo(text.json_line(event) if as_json else text.event_line(event))
+
+
+@main.command()
+@_store
+@click.option("--status", type=click.Choice(get_args(Status)), help="Only those whose last run has this status.")
+@click.option("--prefix", default="", help="Only those whose id starts with this.")
+@click.option("--prune", metavar="AGE", help="Delete those that are finished and older than an age such as 30d.")
+@_json
+def sessions(store: str | None, status: Status | None, prefix: str, prune: str | None, as_json: bool) -> None:
+    """List the store's sessions, latest first."""
+    with archive.existing(store) as system:
+        if prune is not None:
+            deleted = archive.prune(system, prune, status, prefix)
+            click.echo(text.json_line({"deleted": deleted}) if as_json else f"sessions deleted: {len(deleted):,}")
+        else:
+            found = system.sessions(status, prefix).get()
+            click.echo(text.json_line(found) if as_json else text.session_table(found))
+
+
+@main.command()
+@click.argument("session")
+@_store
+def cancel(session: str, store: str | None) -> None:
+    """Cancel a run that is waiting, paused or interrupted."""
+    with archive.existing(store) as system:
+        system.cancel(session).get()
+        click.echo(f"the last run of {session} is {system.status(session).get().status}")
+
+
+@main.command()
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+def check(files: tuple[str, ...]) -> None:
+    """Report every mistake in topology files that can be known before a run."""
+    faults = []
+    for file in files:
+        try:
+            count = len(load(file).agents)
+            click.echo(text.inert(f"{file}: ok, {count} agent{'s' * (count != 1)}"))
+        except TellaskError as error:
+            faults.append(str(error))
+    if faults:
+        click.echo(text.inert("\n".join(faults)), err=True)
+        sys.exit(WRONG_CALL)
+
+
+@main.command()
+@click.option("--width", type=click.IntRange(1), default=1000, show_default=True, help="Agents that run at once.")
+@click.option("--steps", type=click.IntRange(1), default=10, show_default=True, help="Appends for each agent.")
+@click.option("--latency", type=click.FloatRange(0, 3600), default=0.0, help="Seconds that each step first sleeps.")
+@click.option("--store", type=click.Choice(["memory", "sqlite"]), default="sqlite", show_default=True)
+@_json
+def bench(as_json: bool, **work: Any) -> None:
+    """Measure a fan-out in which every append is acknowledged."""
+    measurement = asyncio.run(measure(**work))
+    click.echo(text.json_line(measurement) if as_json else str(measurement))

@@ -1,0 +1,1 @@
+"""What the command line shows and does, apart from parsing its arguments."""

@@ -1,0 +1,132 @@
+"""Events, results and sessions as text for people. Whatever a user or a model wrote stays text."""
+
+import re
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from ...actors import events
+from ...actors.conversation import message_of
+from ...actors.model import Usage
+from ...actors.result import Result, Wait
+from ...actors.store import SessionInfo
+from ...topology.values import NULL, Json, as_text
+
+DETAIL_CHARACTERS = 160
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+
+
+def inert(text: str) -> str:
+    """Show control characters rather than let a terminal obey them."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str, width: int | None = DETAIL_CHARACTERS) -> str:
+    cut = text if width is None or len(text) <= width else text[: width - 3] + "..."
+    return inert(cut).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def event_line(event: events.Event) -> str:
+    clock = time.strftime("%H:%M:%S", time.localtime(event.time)) + f".{int(event.time % 1 * 1000):03d}"
+    return f"{event.seq:>5} {clock} {event.kind:<18} {event.branch or '-'}  {one_line(_detail(event))}".rstrip()
+
+
+def usage_line(usage: Usage) -> str:
+    cost = f", cost {usage.cost:.4g}" if usage.cost else ""
+    return f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out{cost}"
+
+
+def wait_line(wait: Wait) -> str:
+    if wait.kind == "message":
+        return f"{wait.branch} waits for a message"
+    # Never shortened: a person approves what they can see.
+    return f"{wait.branch} waits for approval {wait.id}: {one_line(f'{wait.tool}({_json(wait.args_json)})', None)}"
+
+
+def output_text(result: Result) -> str:
+    """Text as it is, and any other value as indented JSON."""
+    data = bytes(result.output_json)
+    return as_text(result.output_json) if data.startswith(b'"') else msgspec.json.format(data, indent=2).decode()
+
+
+def result_json(result: Result) -> str:
+    error = result.error and msgspec.structs.asdict(result.error)
+    summary = {
+        "session": result.session,
+        "status": result.status,
+        "output": result.output_json,
+        "state": result.state_json,
+        "error": error,
+        "usage": {**msgspec.structs.asdict(result.usage), "total_tokens": result.usage.total_tokens},
+        "waiting": [_wait_json(wait) for wait in result.waits],
+    }
+    return json_line(summary)
+
+
+def json_line(value: object) -> str:
+    """JSON whose escapes also cover the controls that JSON itself lets through."""
+    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", msgspec.json.encode(value).decode())
+
+
+def session_table(sessions: Sequence[SessionInfo]) -> str:
+    rows = [("SESSION", "STATUS", "TOPOLOGY", "EVENTS", "UPDATED")]
+    for info in sessions:
+        updated = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(info.updated))
+        rows.append((info.session, info.status, one_line(info.topology or "-"), str(info.events), updated))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _wait_json(wait: Wait) -> dict[str, Any]:
+    shown: dict[str, Any] = {"id": wait.id, "kind": wait.kind, "branch": wait.branch, "agent": wait.agent}
+    return shown | ({"tool": wait.tool, "args": wait.args_json} if wait.kind == "approval" else {})
+
+
+def _json(value: Json) -> str:
+    return bytes(value).decode()
+
+
+def _detail(event: events.Event) -> str:
+    match event:
+        case events.RunStarted():
+            return f"{event.topology} {_json(event.input_json)}"
+        case events.RunSuspended():
+            return f"{event.status} {event.error or ''}"
+        case events.RunFinished() | events.AgentFinished() | events.StepFinished():
+            label = event.name if isinstance(event, events.StepFinished) else event.status
+            return f"{label} {event.error or ('' if event.output_json == NULL else _json(event.output_json))}"
+        case events.AgentStarted():
+            return event.type + (f", attempt {event.attempt}" if event.attempt > 1 else "")
+        case events.FannedOut():
+            return f"{event.count} branches"
+        case events.Emitted():
+            return _json(event.data_json)
+        case events.StateSet():
+            return f"{event.key} <- {_json(event.value_json)}"
+        case events.StepStarted():
+            return event.name
+        case events.ModelCalled():
+            return event.model
+        case events.Prompted() | events.ModelReplied() if message := message_of(event):
+            return " ".join([message.text, *(f"{call.name}({call.arguments})" for call in message.calls)]).strip()
+        case events.ModelFailed():
+            return ("retrying: " if event.retrying else "") + event.error.message
+        case events.AnswerRejected():
+            return event.reason
+        case events.ToolCalled():
+            return _json(event.args_json)
+        case events.ToolReturned():
+            return f"{event.status} {''.join(part.text for part in event.content)}"
+        case events.ApprovalRequested():
+            return f"{event.id} {_json(event.args_json)}"
+        case events.ApprovalDecided():
+            verdict = "approved" if event.approved else "denied"
+            return f"{event.id} {verdict}{f' by {event.by}' if event.by else ''} {event.reason or ''}"
+        case events.MessageSent():
+            return f"to {event.to}: {_json(event.data_json)}"
+        case events.MessageReceived():
+            return "timed out" if event.sent is None else _json(event.data_json)
+    return ""

@@ -1,0 +1,91 @@
+"""Gives each llm agent of a topology its model, limits and tools, before the run begins."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, TypeAlias
+
+from msgspec.structs import replace
+
+from ...actors.errors import Refused
+from ...actors.limiter import Quota
+from ...actors.model import Model
+from ...actors.scene import Binding
+from ...actors.tool import Tool
+from ...topology.specs import LLM, ModelSpec, Price
+from ...topology.topology import Topology
+from ...topology.values import encode
+from ..tools.function import FunctionTool
+from .providers import Endpoint, connect, endpoint, parse_model
+
+if TYPE_CHECKING:
+    from .client import HttpModel
+
+ModelChoice: TypeAlias = Model | ModelSpec | str
+"""A model object, a spec, or `provider/name`. An object or a name keeps the limits that the topology gave."""
+
+_PLAIN = ModelSpec(provider="openai", name="")
+
+
+def redirect(spec: ModelSpec | None, model: str, base_url: str | None = None) -> ModelSpec:
+    """Another model under the same limits. What belongs to the old provider or model does not carry over."""
+    new = parse_model(model, base_url)
+    if spec is None:
+        return new
+    if spec.provider != new.provider:
+        spec = replace(spec, base_url=None, api_key_env=None, headers=None)
+    price = spec.price if spec.name == new.name else None
+    return replace(spec, provider=new.provider, name=new.name, base_url=base_url or spec.base_url, price=price)
+
+
+class ModelBinder:
+    """Keeps one client for each endpoint, so that all of a system's runs share its connections and its limiter."""
+
+    def __init__(self, choices: Mapping[str, ModelChoice]) -> None:
+        self._choices = dict(choices)
+        self._clients: dict[Endpoint, HttpModel] = {}
+
+    def bind(self, topology: Topology, choices: Mapping[str, ModelChoice]) -> MappingProxyType[str, Binding]:
+        agents = {name: spec for name, spec in topology.agents.items() if isinstance(spec, LLM)}
+        known = {"default", *topology.models, *(agent.model for agent in agents.values())}
+        if unknown := [name for name in choices if name not in known]:
+            raise Refused(f"the topology has no model {unknown[0]!r} to replace; it has {', '.join(sorted(known))}")
+        choices = {**self._choices, **choices}
+        bindings = {}
+        for name, agent in agents.items():
+            model, label, spec = self._resolve(name, agent.model, topology.models.get(agent.model), choices)
+            if topology.limits.max_cost is not None and spec.price is None and model in self._clients.values():
+                raise Refused(f"`max_cost` cannot be enforced: the model {agent.model!r} ({label}) has no `price`")
+            tools: dict[str, Tool] = {each.name: FunctionTool(each) for each in topology.tools.get(name, ())}
+            bindings[name] = Binding(
+                label=label,
+                model=model,
+                quota=Quota(id(model), spec.max_concurrency, spec.max_retries, spec.rpm, spec.tpm),
+                price=spec.price or Price(),
+                params_json=encode({**(spec.params or {}), **(agent.params or {})}, f"the params of {name}"),
+                tools=MappingProxyType(tools),
+            )
+        return MappingProxyType(bindings)
+
+    async def close(self) -> None:
+        for client in list(self._clients.values()):
+            await client.close()
+
+    def _resolve(
+        self, agent: str, name: str, declared: ModelSpec | None, choices: Mapping[str, ModelChoice]
+    ) -> tuple[Model, str, ModelSpec]:
+        choice = choices.get(name, declared)
+        if choice is None:
+            raise Refused(
+                f"the agent {agent!r} needs the model {name!r}: declare it under `models`, "
+                "or give one with --model or models="
+            )
+        if isinstance(choice, str):
+            choice = redirect(declared, choice)
+        if isinstance(choice, ModelSpec):
+            address = endpoint(choice)
+            # Threads may race here. `setdefault` lets one client win, and the others have opened nothing yet.
+            client = self._clients.get(address) or self._clients.setdefault(address, connect(address))
+            return client, f"{choice.provider}/{choice.name}", choice
+        if not isinstance(choice, Model):
+            raise Refused(f"the model {name!r} is a {type(choice).__name__}, which has no `respond` method")
+        return choice, type(choice).__name__, declared or _PLAIN

@@ -1,0 +1,94 @@
+"""A caller's handle on one run."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..actors.errors import SystemClosed
+from ..actors.kernel.future import Future
+from ..actors.message import Frozen
+from ..actors.result import Ack, Result
+from ..actors.session.messages import AwaitStop, Cancel, Decide, Pause, Send, Ticket
+from ..actors.subscriber import Farewell, Span
+from ..actors.system_actor import Subscribe
+from ..topology.values import encode
+from . import arguments
+from .subscription import Subscription
+
+_FINAL = ("completed", "failed", "cancelled")
+
+
+class Run:
+    """Safe from any thread or coroutine. Calls take effect in the order in which they are made.
+
+    If the session refused the run, as with `SessionBusy`, every future of this handle fails with that error.
+    """
+
+    def __init__(
+        self, ask: Callable[[Frozen], Future[Any]], session: str, ticket: Ticket, first_stop: Future[Result]
+    ) -> None:
+        self.session = session
+        self._ask = ask
+        self._ticket = ticket
+        self._first_stop = first_stop
+        self._steered = False
+        self._latest_stop: Future[Result] | None = first_stop
+        """What `result` still gives after the system has closed, unless a later call may have changed that."""
+
+    def __repr__(self) -> str:
+        return f"<tellask.Run in {self.session!r}>"
+
+    def result(self) -> Future[Result]:
+        """Answers when the run stops, in any status, and at once if it has."""
+        first = self._first_stop
+        if first.done and (first.error or first.get().status in _FINAL):
+            return first
+        if not (first.done or self._steered):
+            return first
+        try:
+            stop = self._latest_stop = self._ask(AwaitStop(self.session, self._ticket))
+        except SystemClosed:
+            if (known := self._latest_stop) is None:
+                raise
+            return known
+        return stop
+
+    def events(self, *, tokens: bool = False, after: int = 0) -> Subscription:
+        """The run's events from its start, or after a seq, until it stops. With `tokens`, streamed text too."""
+        farewell: Future[Farewell] = Future()
+        span = Span(self._ticket.opened, self.result())
+        subscriber = self._ask(Subscribe(self.session, arguments.count(after, "after"), farewell, span, tokens))
+        return Subscription(subscriber, farewell)
+
+    def send(self, data: object, to: str | None = None) -> Future[Ack]:
+        """Put a message in an agent's queue. `to` may be left out when only one agent can take it."""
+        return self._steer(Send(self.session, self._ticket, encode(data, "the message"), arguments.text(to, "to")))
+
+    def approve(self, id: str, by: str | None = None) -> Future[Ack]:
+        """Let a tool call run. Saying it twice does nothing."""
+        return self._decide(id, True, by, None)
+
+    def deny(self, id: str, reason: str | None = None, by: str | None = None) -> Future[Ack]:
+        """Refuse a tool call. The model is told the reason."""
+        return self._decide(id, False, by, reason)
+
+    def pause(self) -> Future[None]:
+        """Begin no new effect, and stop once those in flight have finished. `result` says when that is."""
+        return self._steer(Pause(self.session, self._ticket))
+
+    def cancel(self) -> Future[None]:
+        """Stop now, for good. `result` says when the run has ended."""
+        return self._steer(Cancel(self.session, self._ticket))
+
+    def _decide(self, id: str, approved: bool, by: str | None, reason: str | None) -> Future[Ack]:
+        id, by, reason = (
+            arguments.identifier(id, "an approval's id"),
+            arguments.text(by, "by"),
+            arguments.text(reason, "the reason"),
+        )
+        return self._steer(Decide(self.session, self._ticket, id, approved, by, reason))
+
+    def _steer(self, command: Frozen) -> Future[Any]:
+        self._steered = True
+        answer = self._ask(command)
+        self._latest_stop = None
+        return answer

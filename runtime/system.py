@@ -1,0 +1,226 @@
+"""The System: what a program holds in order to run topologies."""
+
+import contextvars
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, Self, get_args
+
+from ..actors.errors import Refused, SystemClosed
+from ..actors.events import Event
+from ..actors.kernel.actor import ask, tell
+from ..actors.kernel.core import Kernel, Scheduler
+from ..actors.kernel.future import Future, answered
+from ..actors.message import Frozen
+from ..actors.result import Ack, Result
+from ..actors.scene import Launch
+from ..actors.session.messages import Cancel, CopyFrom, Delete, GetStatus, Publish, Resume, Start, Ticket
+from ..actors.store import SessionInfo, Status, Store
+from ..actors.subscriber import Farewell
+from ..actors.system_actor import GetEvents, GetSessions, Shutdown, Subscribe, SystemActor
+from ..topology.topology import Topology
+from ..topology.values import encode
+from .arguments import count, identifier, text
+from .models.binding import ModelBinder, ModelChoice
+from .run import Run
+from .stores import open_store
+from .subscription import Subscription
+
+DEFAULT_STORE = ".tellask/sessions.db"
+
+
+def default_store() -> str:
+    return os.environ.get("TELLASK_STORE") or DEFAULT_STORE
+
+
+class System:
+    """Runs topologies, and keeps their sessions in one store.
+
+    Under `async with` its actors live on the caller's loop, and otherwise on a thread of its own. Every method is
+    safe from any thread and returns at once. A wrong argument raises there and then; all else comes through a future.
+
+    Args:
+        store: `"memory"`, the path of a SQLite file, or a `Store`, which stays the caller's to close. The default
+            is `$TELLASK_STORE`, or else `.tellask/sessions.db`.
+        models: Models that replace those of the same names in every topology.
+        threads: How many plain functions may run at a time.
+        scheduler: The source of time, chance and the order of mailboxes.
+    """
+
+    def __init__(
+        self,
+        store: str | os.PathLike[str] | Store | None = None,
+        models: Mapping[str, ModelChoice] | None = None,
+        *,
+        threads: int = 64,
+        scheduler: Scheduler | None = None,
+    ) -> None:
+        self._kernel = Kernel(scheduler or Scheduler(), count(threads, "threads", 1), SystemClosed)
+        self._binder = ModelBinder(_choices(models))
+        where = default_store() if store is None else store
+        if not isinstance(where, str | os.PathLike | Store):
+            raise Refused(f"the store must be 'memory', a path or a Store, not {where!r:.80}")
+        opened = open_store(where) if isinstance(where, str | os.PathLike) else where
+        self._closing = False
+        self._closed: Future[None] = Future()
+        self._root = SystemActor.start(self._kernel, opened, opened is not where, self._binder.close, self._closed)
+
+    def __enter__(self) -> Self:
+        self._kernel.run_on_thread()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close().get()
+
+    async def __aenter__(self) -> Self:
+        self._kernel.run_here()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    def start(
+        self,
+        topology: Topology,
+        input: object = None,
+        *,
+        session: str | None = None,
+        state: Mapping[str, object] | None = None,
+        deps: object = None,
+        models: Mapping[str, ModelChoice] | None = None,
+        request_id: str | None = None,
+    ) -> Run:
+        """Begin a run, in a new session unless one is named. A session's runs take turns.
+
+        `state` replaces those keys of the session's state. A repeated `request_id` gives the run that it first made.
+        """
+        if request_id is None:
+            run = self._new_id()
+        else:
+            run = hashlib.blake2b(identifier(request_id, "a request id").encode(), digest_size=12).hexdigest()
+        session = run if session is None else _session_id(session)
+        if not isinstance(state, Mapping | None) or not all(
+            text(key, "a state key") is not None for key in state or ()
+        ):
+            raise Refused(f"the state must be a mapping from text keys to values, not {state!r:.80}")
+        given = {key: encode(value, f"the state key {key!r}") for key, value in (state or {}).items()}
+        data, ticket = encode(input, "the input"), self._ticket(topology, deps, models)
+        stop = self._ask(Start(session, ticket, run, data, MappingProxyType(given), request_id))
+        return self._handle(session, ticket, stop)
+
+    def resume(
+        self,
+        topology: Topology,
+        session: str,
+        *,
+        deps: object = None,
+        models: Mapping[str, ModelChoice] | None = None,
+        retry_failed: bool = False,
+    ) -> Run:
+        """Go on with the session's last run, or attach to it if it is live. What it has finished is not done again.
+
+        `retry_failed` also reruns the failures that a join had tolerated, and all the steps after them.
+        """
+        ticket = self._ticket(topology, deps, models)
+        return self._handle(session, ticket, self._ask(Resume(_session_id(session), ticket, retry_failed)))
+
+    def status(self, session: str) -> Future[Result]:
+        """The session's last run as it stands now."""
+        return self._ask(GetStatus(_session_id(session)))
+
+    def sessions(self, status: Status | None = None, prefix: str = "") -> Future[list[SessionInfo]]:
+        """The store's sessions, most recently updated first."""
+        if status is not None and status not in get_args(Status):
+            raise Refused(f"there is no status {status!r}; there are {', '.join(get_args(Status))}")
+        return self._ask(GetSessions(status, text(prefix, "the prefix") or ""))
+
+    def cancel(self, session: str) -> Future[None]:
+        """Cancel the session's last run, unless it has finished. This needs no topology."""
+        return self._ask(Cancel(_session_id(session), None))
+
+    def fork(self, session: str, at: int | None = None, *, into: str | None = None) -> Future[str]:
+        """Copy a session's events, up to and including the seq `at`, into a new session. Gives the new one's id."""
+        at = None if at is None else count(at, "at", 1)
+        return self._ask(CopyFrom(self._new_id() if into is None else _session_id(into), _session_id(session), at))
+
+    def delete(self, session: str, *, idle_since: float | None = None) -> Future[bool]:
+        """Remove a session that has no live run, and say whether there was one to remove.
+
+        With `idle_since`, a time in seconds since the epoch, it stays if it has a later event or an unfinished run.
+        """
+        return self._ask(Delete(_session_id(session), None if idle_since is None else float(idle_since)))
+
+    def events(self, session: str, after: int = 0, limit: int | None = None) -> Future[list[Event]]:
+        """The committed events whose seq is above `after`."""
+        limit = None if limit is None else count(limit, "limit")
+        return self._ask(GetEvents(_session_id(session), count(after, "after"), limit))
+
+    def publish(self, session: str, data: object) -> Future[Ack]:
+        """Append an `emitted` event from outside. The future answers once it is committed."""
+        return self._ask(Publish(_session_id(session), encode(data, "the published data")))
+
+    def subscribe(
+        self, session: str, after: int = 0, callback: Callable[[Event], object] | None = None
+    ) -> Subscription:
+        """Follow a session from a seq on, also when another process writes it.
+
+        A plain callback runs on a thread of its own and an async one on the system's loop, one event at a time.
+        """
+        if callback is not None and not callable(callback):
+            raise Refused(f"the callback must be a function of an event, not {callback!r:.80}")
+        farewell: Future[Farewell] = Future()
+        message = Subscribe(_session_id(session), count(after, "after"), farewell, lingers=callback is not None)
+        subscription = Subscription(self._ask(message), farewell)
+        if callback is not None:
+            subscription._pump(callback, self._kernel)
+        return subscription
+
+    def close(self, grace: float = 0) -> Future[None]:
+        """Stop, leaving live runs `interrupted` and resumable. Effects in flight get `grace` seconds to finish.
+
+        It may be called again, from anywhere, also with a shorter grace. Other calls now fail with `SystemClosed`.
+        """
+        if not isinstance(grace, int | float) or not grace >= 0:
+            raise Refused(f"grace must be a number of seconds, not {grace!r:.80}")
+        self._closing = True
+        if self._kernel.closed:
+            return answered(None)
+        self._kernel.run_on_thread()
+        tell(self._root, Shutdown(grace))
+        return self._closed
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` has been called. A system that a forked process has inherited is closed there."""
+        return self._closing or self._kernel.closed
+
+    def _ask(self, message: Frozen) -> Future[Any]:
+        if self.closed:
+            raise SystemClosed
+        self._kernel.run_on_thread()
+        return ask(self._root, message)
+
+    def _ticket(self, topology: Topology, deps: object, models: Mapping[str, ModelChoice] | None) -> Ticket:
+        if not isinstance(topology, Topology):
+            raise Refused(f"a Topology is needed, such as tellask.load gives, not {topology!r:.80}")
+        bindings = self._binder.bind(topology, _choices(models))
+        return Ticket(Launch(topology, bindings, deps, contextvars.copy_context()), Future())
+
+    def _handle(self, session: str, ticket: Ticket, stop: Future[Result]) -> Run:
+        # A command that never reaches the session, because the system is closing, leaves the ticket to us.
+        stop.on_done(lambda: ticket.opened.fail(stop.error) if stop.error else None)
+        return Run(self._ask, session, ticket, stop)
+
+    def _new_id(self) -> str:
+        return f"{self._kernel.random.getrandbits(64):016x}"
+
+
+def _session_id(value: object) -> str:
+    return identifier(value, "a session id")
+
+
+def _choices(models: Mapping[str, ModelChoice] | None) -> Mapping[str, ModelChoice]:
+    if not isinstance(models, Mapping | None):
+        raise Refused(f"models must be a mapping by name, such as {{'default': model}}, not {models!r:.80}")
+    return models or {}

@@ -1,0 +1,1 @@
+"""Adapters from what users call tools to the Tool protocol."""
