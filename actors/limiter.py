@@ -11,6 +11,7 @@ from .kernel.actor import LoopActor, Ref
 from .kernel.core import Kernel
 from .kernel.future import Future
 from .message import Frozen
+from .model import Model
 
 FIRST_BACKOFF_SECONDS = 0.25
 MAX_BACKOFF_SECONDS = 8.0
@@ -23,13 +24,17 @@ LANE_MEMORY_SECONDS = 60.0
 
 
 class Quota(Frozen, frozen=True):
-    """The limits that one topology puts on a model. Requests with the same `lane` go to the same model."""
+    """The limits that one topology puts on a model. Requests whose `model` is the same object share a lane."""
 
-    lane: int
+    model: Model
     max_concurrency: int
     max_retries: int
     rpm: float | None = None
     tpm: float | None = None
+
+    @property
+    def lane(self) -> int:
+        return id(self.model)
 
 
 class Permit(Frozen, frozen=True):
@@ -70,7 +75,9 @@ class _Ticket:
 
 
 class _Lane:
-    def __init__(self, now: float) -> None:
+    def __init__(self, model: Model, now: float) -> None:
+        # Kept alive, or a new model could get its id and inherit its waits.
+        self.model = model
         self.queue: OrderedDict[_Ticket, Future[None]] = OrderedDict()
         self.tickets = 0
         self.running = 0
@@ -78,9 +85,11 @@ class _Lane:
         self.timer: asyncio.TimerHandle | None = None
         self.used_at = self.quiet_until = self.next_request = self.next_tokens = now
         # Once the provider has throttled, `window` is how many requests it seems to take at once. It widens by one
-        # after `patience` windows of successes, and patience grows each time that widening was a mistake.
+        # after `patience` windows of successes. Patience doubles when a widening is throttled, and halves only when
+        # one has held until the next, since each wrong guess costs the whole lane a wait.
         self.window: int | None = None
         self.patience = 1
+        self.widened = False
         self.streak = 0
 
     @property
@@ -92,6 +101,7 @@ class _Lane:
             self.patience = min(self.patience * 2, MAX_PATIENCE)
         self.quiet_until = max(self.quiet_until, now + seconds)
         self.window = max(1, min(self.running, self.window or self.running))
+        self.widened = False
         self.streak = 0
 
     def succeed(self) -> None:
@@ -99,7 +109,9 @@ class _Lane:
         self.streak += 1
         if self.window is not None and self.streak >= self.window * self.patience:
             self.window += 1
-            self.patience = max(1, self.patience // 2)
+            if self.widened:
+                self.patience = max(1, self.patience // 2)
+            self.widened = True
             self.streak = 0
 
 
@@ -128,7 +140,7 @@ class Limiter(LoopActor):
 
     def _enqueue(self, request: Permit) -> None:
         key = request.quota.lane
-        lane = self._lanes.get(key) or self._lanes.setdefault(key, _Lane(self.kernel.loop.time()))
+        lane = self._lanes.get(key) or self._lanes.setdefault(key, _Lane(request.quota.model, self.kernel.loop.time()))
         ticket = self._tickets.get(request.holder)
         again = ticket is not None
         if ticket is None:

@@ -1,20 +1,23 @@
 """One model turn: a permit, a logged intent and a request, again and again until it succeeds or may not be retried."""
 
 import asyncio
+from typing import TypeVar
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from ..errors import ModelError
 from ..events import ModelCalled, ModelFailed, Token
 from ..failure import Failed, Failure
 from ..kernel.actor import ask, tell
 from ..kernel.future import Future
-from ..limiter import Permit, Release, Setback
+from ..limiter import MAX_RETRY_AFTER_SECONDS, Permit, Release, Setback
 from ..model import Reply, Request, Usage
 from ..scene import Binding
 from ..session.messages import Append, Held
-from .branch import BranchActor
+from .branch import BranchActor, is_teardown
+
+T = TypeVar("T", Reply, Usage)
 
 BYTES_PER_TOKEN = 4
 """Only for pacing under `tpm`, until the reply says what the request really took."""
@@ -29,6 +32,7 @@ class ModelCall:
         self._request = request
         self._ordinal = ordinal
         self._known = Usage()
+        self._tries = 0
 
     async def run(self) -> Reply:
         actor, scene, quota = self._actor, self._actor.scene, self._binding.quota
@@ -49,27 +53,37 @@ class ModelCall:
     async def _try(self) -> Reply | None:
         actor = self._actor
         self._known = Usage()
+        self._tries += 1
         try:
-            reply = _checked(await self._binding.model.respond(self._request, self._report))
-        except asyncio.CancelledError:
-            if actor.actor_ref.is_alive():
-                ask(actor.scene.log, self._failed(_CANCELLED, retrying=False))
-            raise
-        except Exception as error:
+            reply = _checked(await self._binding.model.respond(self._request, self._report), Reply)
+        except (Exception, asyncio.CancelledError, SystemExit) as error:
+            if isinstance(error, asyncio.CancelledError) and is_teardown(error):
+                if actor.actor_ref.is_alive():
+                    ask(actor.scene.log, self._failed(_CANCELLED, retrying=False))
+                raise
             failure, seconds = Failure.of(error, actor.path), None
             if isinstance(error, ModelError) and error.retryable:
                 seconds = await ask(actor.scene.limiter, Setback(actor.actor_ref, error.throttled, error.retry_after))
+                if seconds is None:
+                    failure = replace(failure, message=failure.message + self._why_not_again(error))
             await actor.log(self._failed(failure, retrying=seconds is not None))
             if seconds is None:
                 raise Failed(failure) from None
             await asyncio.sleep(seconds)
             return None
-        return replace(reply, usage=self._priced(reply.usage if reply.usage.total_tokens else self._known))
+        return replace(reply, usage=self._priced(self._known if reply.usage == Usage() else reply.usage))
 
-    def _report(self, progress: str | Usage) -> None:
+    def _why_not_again(self, error: ModelError) -> str:
+        if (wait := error.retry_after or 0) > MAX_RETRY_AFTER_SECONDS:
+            return f" (it asks for a wait of {wait:,.0f} s, and tellask waits {MAX_RETRY_AFTER_SECONDS:g} s at most)"
+        return f" (gave up after {self._tries} tries)" if self._tries > 1 else ""
+
+    def _report(self, progress: str | Usage | None) -> None:
         actor = self._actor
         if isinstance(progress, Usage):
-            self._known = progress
+            self._known = _checked(progress, Usage)
+        elif not isinstance(progress, str | None):
+            raise ModelError(f"the model reported a {type(progress).__name__}, which is neither text nor a Usage")
         elif progress and not actor.stopping:
             tell(
                 actor.scene.log, Token(run=actor.scene.run, branch=actor.path, agent=self._request.agent, text=progress)
@@ -87,15 +101,14 @@ class ModelCall:
         return replace(usage, cost=cost or usage.cost)
 
 
-def _checked(reply: object) -> Reply:
-    """A model may be anyone's code, and what it returns goes into the log: pass it through JSON, as a reader will."""
+def _checked(value: object, kind: type[T]) -> T:
+    """A model may be anyone's code, and what it gives goes into the log: pass it through JSON, as a reader will."""
     try:
-        if isinstance(reply, Reply):
-            return _decode_reply(msgspec.json.format(msgspec.json.encode(reply), indent=-1))
-        problem = f"it is a {type(reply).__name__}"
+        if not isinstance(value, kind):
+            raise TypeError(f"it is a {type(value).__name__}")
+        copy = msgspec.json.decode(msgspec.json.format(msgspec.json.encode(value), indent=-1), type=kind)
+        if min(astuple(copy.usage if isinstance(copy, Reply) else copy)) < 0:
+            raise ValueError("a count is negative")
     except (TypeError, ValueError, msgspec.MsgspecError) as error:
-        problem = str(error)
-    raise ModelError(f"the model did not return a valid Reply: {problem}")
-
-
-_decode_reply = msgspec.json.Decoder(Reply).decode
+        raise ModelError(f"the model did not give a valid {kind.__name__}: {error}") from None
+    return copy

@@ -1,5 +1,6 @@
 """Gives each llm agent of a topology its model, limits and tools, before the run begins."""
 
+import dataclasses
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, TypeAlias
@@ -11,6 +12,8 @@ from ...actors.limiter import Quota
 from ...actors.model import Model
 from ...actors.scene import Binding
 from ...actors.tool import Tool
+from ...topology.nodes import Node, Report
+from ...topology.reader import Reader
 from ...topology.specs import LLM, ModelSpec, Price
 from ...topology.topology import Topology
 from ...topology.values import encode
@@ -41,25 +44,27 @@ class ModelBinder:
     """Keeps one client for each endpoint, so that all of a system's runs share its connections and its limiter."""
 
     def __init__(self, choices: Mapping[str, ModelChoice]) -> None:
-        self._choices = dict(choices)
+        self._choices = _checked(choices)
         self._clients: dict[Endpoint, HttpModel] = {}
+        self._lanes: dict[Endpoint, HttpModel] = {}
+        """For the limiter, one client stands for all that differ only in their timeout."""
 
     def bind(self, topology: Topology, choices: Mapping[str, ModelChoice]) -> MappingProxyType[str, Binding]:
         agents = {name: spec for name, spec in topology.agents.items() if isinstance(spec, LLM)}
         known = {"default", *topology.models, *(agent.model for agent in agents.values())}
         if unknown := [name for name in choices if name not in known]:
             raise Refused(f"the topology has no model {unknown[0]!r} to replace; it has {', '.join(sorted(known))}")
-        choices = {**self._choices, **choices}
+        choices = {**self._choices, **_checked(choices)}
         bindings = {}
         for name, agent in agents.items():
-            model, label, spec = self._resolve(name, agent.model, topology.models.get(agent.model), choices)
+            model, lane, label, spec = self._resolve(name, agent.model, topology.models.get(agent.model), choices)
             if topology.limits.max_cost is not None and spec.price is None and model in self._clients.values():
                 raise Refused(f"`max_cost` cannot be enforced: the model {agent.model!r} ({label}) has no `price`")
             tools: dict[str, Tool] = {each.name: FunctionTool(each) for each in topology.tools.get(name, ())}
             bindings[name] = Binding(
                 label=label,
                 model=model,
-                quota=Quota(id(model), spec.max_concurrency, spec.max_retries, spec.rpm, spec.tpm),
+                quota=Quota(lane, spec.max_concurrency, spec.max_retries, spec.rpm, spec.tpm),
                 price=spec.price or Price(),
                 params_json=encode({**(spec.params or {}), **(agent.params or {})}, f"the params of {name}"),
                 tools=MappingProxyType(tools),
@@ -72,7 +77,8 @@ class ModelBinder:
 
     def _resolve(
         self, agent: str, name: str, declared: ModelSpec | None, choices: Mapping[str, ModelChoice]
-    ) -> tuple[Model, str, ModelSpec]:
+    ) -> tuple[Model, Model, str, ModelSpec]:
+        """The model, the one whose lane it uses, its label for the log, and its terms."""
         choice = choices.get(name, declared)
         if choice is None:
             raise Refused(
@@ -85,7 +91,21 @@ class ModelBinder:
             address = endpoint(choice)
             # Threads may race here. `setdefault` lets one client win, and the others have opened nothing yet.
             client = self._clients.get(address) or self._clients.setdefault(address, connect(address))
-            return client, f"{choice.provider}/{choice.name}", choice
+            lane = self._lanes.setdefault(dataclasses.replace(address, timeout=0), client)
+            return client, lane, f"{choice.provider}/{choice.name}", choice
+        if isinstance(choice, type):
+            raise Refused(f"the model {name!r} is the class {choice.__name__}; give an instance of it")
         if not isinstance(choice, Model):
             raise Refused(f"the model {name!r} is a {type(choice).__name__}, which has no `respond` method")
-        return choice, type(choice).__name__, declared or _PLAIN
+        return choice, choice, type(choice).__name__, declared or _PLAIN
+
+
+def _checked(choices: Mapping[str, ModelChoice]) -> dict[str, ModelChoice]:
+    """A spec that no topology has checked could hang a run, as with `max_concurrency=0`."""
+    for name, choice in choices.items():
+        if isinstance(choice, ModelSpec):
+            report = Report()
+            # The address is checked when it is resolved, which takes more forms than a file does.
+            Reader(report, None).read(Node(replace(choice, base_url=None)), ModelSpec, ("models", name))
+            report.raise_if_any()
+    return dict(choices)
