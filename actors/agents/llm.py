@@ -9,9 +9,9 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from ...topology import specs
-from ...topology.errors import ShapeError
+from ...topology.errors import NotJSON, ShapeError
 from ...topology.shapes import Shape
-from ...topology.values import NULL, Json, as_text, encode
+from ...topology.values import NULL, Json, as_text, decode, encode
 from ..conversation import call_id, message_of, results_of
 from ..events import AnswerRejected, Event, MessageReceived, ModelReplied, Prompted
 from ..failure import Failed, Failure
@@ -30,6 +30,7 @@ NO_INPUT = "(no input)"
 """Providers refuse a conversation that does not open with some text from the user."""
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
+_JSON_BLOCK = re.compile(r"^```json$(.*?)^```", re.DOTALL | re.IGNORECASE | re.MULTILINE)
 
 
 class LlmActor(AgentActor[specs.LLM]):
@@ -45,15 +46,19 @@ class LlmActor(AgentActor[specs.LLM]):
             reply = await self._ask(replace(request, messages=tuple(self._messages)))
             turns += 1
             calls = [part for part in reply.content if isinstance(part, ToolCall)]
+            text = self._messages[-1].text
             if reply.finish == "refusal":
-                raise self._rejection("ModelRefusal", f"the model refused to answer: {self._messages[-1].text}", reply)
+                raise self._rejection("ModelRefusal", f"the model refused to answer: {text}".rstrip(": "), reply)
             if calls:
                 if turns >= self.spec.max_turns:
                     raise self._rejection("MaxTurns", f"it had no answer after max_turns: {self.spec.max_turns}", reply)
                 await self._run_tools(calls, cut_off=reply.finish == "length")
                 continue
+            if reply.finish == "length" and not text.strip():  # Reasoning can take all of a reply's tokens.
+                reason = "the model reached its token limit before it answered; raise max_tokens"
+                raise self._rejection("TokenLimit", reason, reply)
             try:
-                output = _output_of(self._messages[-1].text, shape)
+                output = _output_of(text, shape)
             except ShapeError as error:
                 reason = f"it was cut off by the token limit ({error})" if reply.finish == "length" else str(error)
                 rejections += 1
@@ -172,11 +177,17 @@ class LlmActor(AgentActor[specs.LLM]):
 def _output_of(text: str, shape: Shape | None) -> Json:
     if shape is None:
         return encode(text)
-    fenced = _FENCED.search(text)
     # Models put JSON in a code fence, and leave the quotes off an answer that is a single string.
-    for reading in (text, fenced[1]) if fenced else (text,):
+    fenced = _JSON_BLOCK.findall(text)[-1:] or _FENCED.findall(text)
+    for reading in (text, *fenced, encode(text.strip())):
         with suppress(ShapeError):
-            return encode(shape.decode(reading))
-    with suppress(ShapeError):
-        return encode(shape.decode(encode(text.strip())))
-    return encode(shape.decode(fenced[1] if fenced else text))
+            return _fitted(reading, shape)
+    return _fitted(fenced[0] if fenced else text, shape)
+
+
+def _fitted(reading: str | Json, shape: Shape) -> Json:
+    value = shape.decode(reading)
+    try:
+        return encode(value)
+    except NotJSON:  # A set or bytes has no one form as JSON, so the model's own stands.
+        return encode(decode(Json(reading) if isinstance(reading, str) else reading))
