@@ -143,8 +143,12 @@ class Gate:
     def __init__(self) -> None:
         self._opened: Future[None] = Future()
 
+    @property
+    def is_open(self) -> bool:
+        return self._opened.done()
+
     def open(self) -> None:
-        if not self._opened.done():
+        if not self.is_open:
             self._opened.set_result(None)
 
     async def passed(self) -> None:
@@ -160,9 +164,12 @@ class Gate:
 
 @dataclass
 class Held:
-    """Sends so many chunks, and the rest once the gate opens. With `after=None` the status line waits too."""
+    """Sends so many chunks, and the rest once the gate opens. With `after=None` the status line waits too.
 
-    answer: Answer | Raw
+    Only then may `answer` be any response, such as another `Held`.
+    """
+
+    answer: "Response"
     gate: Gate = field(default_factory=Gate)
     after: int | None = 1
 
@@ -265,6 +272,9 @@ class Provider:
 
 
 async def _send(response: Response, protocol: str, http: web.BaseRequest) -> web.StreamResponse:
+    while isinstance(response, Held) and response.after is None:
+        await response.gate.passed()
+        response = response.answer
     if isinstance(response, Status):
         error = {"type": "error", "error": {"type": response.type, "message": response.message}}
         body = json.dumps(error).encode() if response.body is None else response.body
@@ -272,8 +282,6 @@ async def _send(response: Response, protocol: str, http: web.BaseRequest) -> web
     if isinstance(response, str):
         response = Answer(response)
     answer, after = (response.answer, response.after) if isinstance(response, Broken | Held) else (response, None)
-    if isinstance(response, Held) and after is None:
-        await response.gate.passed()
 
     stream = web.StreamResponse(headers={"content-type": getattr(answer, "content_type", "text/event-stream")})
     chunks = answer.chunks(protocol) if answer else []
@@ -283,7 +291,7 @@ async def _send(response: Response, protocol: str, http: web.BaseRequest) -> web
         await stream.write(chunk)
     if isinstance(response, Broken):
         http.transport.close()
-    elif isinstance(response, Held) and after is not None:
+    elif isinstance(response, Held):
         await response.gate.passed()
         for chunk in chunks[after:]:
             await stream.write(chunk)
