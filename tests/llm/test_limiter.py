@@ -2,46 +2,18 @@
 
 import asyncio
 import gc
-import selectors
 from itertools import pairwise
 
-import pykka
 import pytest
 from support import completed, topology
+from virtual import in_virtual_time
 
 import tellask
 from tellask import LLM, Map, ModelError, Reply, Text, Usage
-from tellask.actors.message import Frozen
 from tellask.testing import ScriptedModel, call
 
 SLACK = 0.011
 """Seconds by which pacing may make up for a late timer."""
-
-
-class IdleSkipper(selectors.DefaultSelector):
-    """Moves its clock to the next timer, once the store's thread has nothing left that could wake the loop."""
-
-    now = 0.0
-
-    def select(self, timeout=None):
-        if timeout:
-            for store in pykka.ActorRegistry.get_by_class_name("StoreActor"):
-                # The first answer may overtake the flush of the commits before it, but the second cannot.
-                store.ask(Frozen())
-                store.ask(Frozen())
-            if not (ready := super().select(0)):
-                self.now += timeout
-            return ready
-        return super().select(timeout)
-
-
-class VirtualLoop(asyncio.SelectorEventLoop):
-    def __init__(self):
-        self._skipper = IdleSkipper()
-        super().__init__(self._skipper)
-
-    def time(self):
-        return self._skipper.now
 
 
 class Timed:
