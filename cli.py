@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,13 +13,12 @@ import msgspec
 
 from .actors.store import Status
 from .runtime.bench import measure
-from .runtime.console import archive, text
-from .runtime.console.foreground import WRONG_CALL, Job, see_through, user_name
-from .runtime.run import Run
-from .runtime.system import System
+from .runtime.console import archive, foreground, text
+from .runtime.console.answers import Answers
+from .runtime.console.job import Job
+from .runtime.console.report import FAILED, WRONG_CALL
 from .topology.errors import TellaskError
 from .topology.loading import load
-from .topology.topology import Topology
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -45,6 +45,11 @@ class _Commands(click.Group):
         except TellaskError as error:
             click.echo(text.inert(f"error: {error}"), err=True)
             ctx.exit(WRONG_CALL)
+        except BrokenPipeError:
+            raise  # The reader has had enough, and click leaves quietly.
+        except OSError as error:  # Such as a full disk behind standard output.
+            click.echo(text.inert(f"error: {error}"), err=True)
+            ctx.exit(FAILED)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -59,7 +64,8 @@ def main() -> None:
     gc.set_threshold(100_000, 20, 100)
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
-            reconfigure(errors="backslashreplace")
+            # Files and pipes get UTF-8 under any locale, since JSON with Python's escapes in it would not parse.
+            reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors="backslashreplace")
 
 
 @main.command()
@@ -79,11 +85,7 @@ def run(input: str | None, input_json: str | None, session: str | None, request_
             value = msgspec.json.decode(input_json)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise click.BadParameter(str(error), param_hint="--input-json") from None
-
-    async def begin(system: System, topology: Topology, deps: object) -> tuple[Run, int]:
-        return system.start(topology, value, session=session, deps=deps, request_id=request_id), 0
-
-    sys.exit(see_through(Job(**job), begin, create=True))
+    sys.exit(foreground.start(Job(**job), value, session, request_id))
 
 
 @main.command()
@@ -109,16 +111,8 @@ def resume(
     """Go on with a run that is waiting, paused, interrupted or failed."""
     if (reason and not deny) or (to and not send):
         raise click.UsageError("--reason goes with --deny, and --to with --send")
-
-    async def begin(system: System, topology: Topology, deps: object) -> tuple[Run, int]:
-        before = await system.status(session)
-        handle, by = system.resume(topology, session, deps=deps, retry_failed=retry_failed), user_name()
-        calls = [handle.approve(id, by) for id in approve] + [handle.deny(id, reason, by) for id in deny]
-        for call in calls + [handle.send(message, to) for message in send]:
-            await call
-        return handle, before.seq
-
-    sys.exit(see_through(Job(**job), begin, create=False))
+    answers = Answers(approve=approve, deny=tuple((id, reason) for id in deny), send=send, to=to)
+    sys.exit(foreground.resume(Job(**job), session, answers, retry_failed))
 
 
 @main.command()
@@ -184,5 +178,7 @@ def check(files: tuple[str, ...]) -> None:
 @_json
 def bench(as_json: bool, **work: Any) -> None:
     """Measure a fan-out in which every append is acknowledged."""
+    if math.isnan(work["latency"]):  # It passes every range.
+        raise click.BadParameter("it must be a number of seconds", param_hint="--latency")
     measurement = asyncio.run(measure(**work))
     click.echo(text.json_line(measurement) if as_json else str(measurement))

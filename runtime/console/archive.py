@@ -1,6 +1,7 @@
 """The commands that work on a store without a topology."""
 
 import re
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +19,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 @contextmanager
 def existing(where: str | None) -> Iterator[System]:
     """A system on a store that is there already: looking at a store never makes one."""
-    store = open_store(where or default_store(), create=False)
+    store = open_store(default_store() if where is None else where, create=False)
     try:
         with System(store) as system:
             yield system
@@ -38,6 +39,8 @@ def log_of(system: System, session: str | None, *, follow: bool) -> Iterator[Eve
         yield from page
         seq = page[-1].seq
     if follow:
+        if not seq:
+            print(f"there is no session {session!r} yet; waiting for it", file=sys.stderr)
         yield from system.subscribe(session, seq)
     elif not seq:
         raise UnknownSession(f"there is no session {session!r}; `tellask sessions` lists them")

@@ -1,220 +1,167 @@
-"""Sees one run through on behalf of `tellask run` and `tellask resume`: signals, progress, approvals and the report."""
+"""Sees one run through on behalf of `tellask run` and `tellask resume`: signals, progress and approvals."""
 
 import asyncio
-import getpass
-import inspect
 import os
-import shlex
 import signal
 import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from types import FrameType
+from typing import TextIO
 
-import click
-from msgspec import Struct
-from msgspec.structs import replace
-
-from ...actors.errors import Refused, SystemClosed
-from ...actors.failure import Failure
+from ...actors.errors import SystemClosed
 from ...actors.result import Result
-from ...topology.imports import resolve
 from ...topology.loading import load
-from ...topology.specs import LLM
 from ...topology.topology import Topology
-from ..models.binding import ModelChoice, redirect
 from ..run import Run
 from ..stores import open_store
-from ..system import System, default_store
+from ..system import System
+from .answers import Answers, ask_for_approvals
+from .job import Job
 from .progress import Progress
-from .text import inert, output_text, result_json, usage_line, wait_line
-
-COMPLETED, FAILED, WRONG_CALL, RESUMABLE = 0, 1, 2, 3
+from .report import RESUMABLE, exit_status, report, stdout_for_the_result
 
 DRAW_SECONDS = 0.1
-STOP_SECONDS = 2.0
+STOP_SECONDS = 1.0
 """After a second Ctrl-C, how long the run gets to stop tidily. The log needs no tidy stop."""
-MAX_WAITS_SHOWN = 20
+
+Begin = Callable[[System, Topology, object], Awaitable[tuple[Run, Answers, int]]]
+"""Starts or resumes the run with these deps. Also gives its first answers, and the seq after which events are news."""
 
 
-class Job(Struct, frozen=True, kw_only=True):
-    """The options that `run` and `resume` share."""
-
-    file: str
-    store: str | None
-    model: str | None
-    base_url: str | None
-    deps: str | None
-    as_json: bool
-
-    def resume_command(self, session: str) -> str:
-        options = {"--store": self.store, "--model": self.model, "--base-url": self.base_url, "--deps": self.deps}
-        given = [word for option, value in options.items() if value for word in (option, value)]
-        return shlex.join(["tellask", "resume", self.file, "--session", session, *given])
-
-
-Begin = Callable[[System, Topology, object], Awaitable[tuple[Run, int]]]
-"""Starts or resumes the run with these deps. Also gives the seq after which its events are news."""
-
-
-def see_through(job: Job, begin: Begin, *, create: bool) -> int:
+def start(job: Job, input: object, session: str | None, request_id: str | None) -> int:
     """Run until it stops, report, and give the exit status."""
-    topology = load(job.file)
-    models = _models(job, topology)
-    began = time.monotonic()
 
-    async def main() -> Result:
-        deps = await _make_deps(job)
-        store = open_store(job.store or default_store(), create=create)
-        try:
-            async with System(store, models) as system:
-                run, after = await begin(system, topology, deps)
+    async def begin(system: System, topology: Topology, deps: object) -> tuple[Run, Answers, int]:
+        return system.start(topology, input, session=session, deps=deps, request_id=request_id), Answers(), 0
+
+    return _see_through(job, begin, create=True)
+
+
+def resume(job: Job, session: str, answers: Answers, retry_failed: bool) -> int:
+    """As `start`. If an answer is wrong, the run stays as it was."""
+
+    async def begin(system: System, topology: Topology, deps: object) -> tuple[Run, Answers, int]:
+        last = await system.status(session)
+        checked = await answers.checked(system, topology, last)
+        return system.resume(topology, session, deps=deps, retry_failed=retry_failed), checked, last.seq
+
+    return _see_through(job, begin, create=False)
+
+
+def _see_through(job: Job, begin: Begin, *, create: bool) -> int:
+    # The handlers outlast the loop, whose shutdown waits for threads that the user's code may have left blocked.
+    with stdout_for_the_result() as out, ExitStack() as handlers:
+        topology = load(job.file)
+        models = job.models(topology)
+
+        async def main() -> int:
+            deps = await job.make_deps()
+            store = open_store(job.where, create=create)
+            try:
+                async with System(store, models) as system:
+                    run, answers, after = await begin(system, topology, deps)
+                    foreground = _Foreground(job, system, run, out)
+                    handlers.enter_context(_on_signals(foreground.hear_signal))
+                    result = await foreground.attend(answers, after)
+            finally:
+                store.close()
+            return foreground.conclude(result)
+
+        return asyncio.run(main())
+
+
+class _Foreground:
+    def __init__(self, job: Job, system: System, run: Run, out: TextIO) -> None:
+        self._job = job
+        self._system = system
+        self._run = run
+        self._out, self._err = out, sys.stderr
+        self._began = time.monotonic()
+        self._progress = Progress()
+        self._signals = 0
+        self._concluding = threading.Lock()
+        self._status: int | None = None
+
+    async def attend(self, answers: Answers, news_after: int) -> Result:
+        """Follow the run until it stops, and wake it again for as long as a person at the terminal answers it."""
+        may_ask = not self._job.as_json and bool(sys.stdin) and sys.stdin.isatty() and self._err.isatty()
+        seen = 0
+        while True:
+            await answers.give(self._run)
+            result = await self._follow(seen, news_after)
+            if result.status != "waiting" or self._signals or not may_ask:
+                return result
+            # The run holds no actors, so nothing minds that the loop is blocked.
+            with _on_signals(signal.default_int_handler):
+                answers, broke_off = ask_for_approvals(result)
+            if not answers:
+                return result
+            seen, may_ask = result.seq, not broke_off
+
+    def conclude(self, result: Result) -> int:
+        """Report once, whether the loop gets here first or the timer of a second signal."""
+        with self._concluding:
+            if self._status is None:
+                self._status = exit_status(result)
+                report(self._job, result, time.monotonic() - self._began, self._out, self._err)
+            return self._status
+
+    def hear_signal(self, number: int, frame: FrameType | None) -> None:
+        # This may interrupt any code at all, so it leaves the system and the streams to other threads.
+        self._signals += 1
+        if self._signals == 1 and self._status is None:
+            _in_a_thread(self._pause)
+        else:
+            _in_a_thread(self._system.close)
+            _in_a_thread(self._leave, after=STOP_SECONDS)
+
+    async def _follow(self, seen: int, news_after: int) -> Result:
+        stop = self._run.result()
+        with self._progress as progress:
+
+            async def draw() -> None:
                 while True:
-                    with _pausing_on_signals(job, system, run):
-                        result, after = await _follow(run, after)
-                    if job.as_json or system.closed or not await _ask_for_approvals(run, result):
-                        return result
-        finally:
-            store.close()
+                    progress.draw()
+                    await asyncio.sleep(DRAW_SECONDS)
 
-    return _report(job, asyncio.run(main()), time.monotonic() - began)
+            painter = asyncio.create_task(draw())
+            try:
+                with suppress(SystemClosed):
+                    async for event in self._run.events(after=seen):
+                        progress.see(event, news=event.seq > news_after)
+                return await stop
+            finally:
+                painter.cancel()
 
+    def _pause(self) -> None:
+        with suppress(SystemClosed):
+            self._run.pause()
+        self._progress.say("Pausing: calls in flight will finish first. Press Ctrl-C again to stop at once.")
 
-def user_name() -> str | None:
-    with suppress(OSError, KeyError):
-        return getpass.getuser()
-    return None
-
-
-def _models(job: Job, topology: Topology) -> dict[str, ModelChoice]:
-    """`--model` and `--base-url` apply to every model that an agent uses."""
-    used = {agent.model for agent in topology.agents.values() if isinstance(agent, LLM)}
-    if job.model:
-        return {name: redirect(topology.models.get(name), job.model, job.base_url) for name in used or {"default"}}
-    if job.base_url:
-        return {name: replace(spec, base_url=job.base_url) for name, spec in topology.models.items()}
-    return {}
-
-
-async def _make_deps(job: Job) -> object:
-    if job.deps is None:
-        return None
-    factory = resolve(job.deps, Path(job.file).resolve().parent)
-    if not callable(factory):
-        raise Refused(f"--deps needs a function that takes no arguments, and {job.deps} is not one")
-    try:
-        deps = factory()
-        return await deps if inspect.isawaitable(deps) else deps
-    except Exception as error:
-        failure = Failure.of(error)
-        raise Refused(f"--deps {job.deps} failed:\n{failure.traceback or failure.cause}".rstrip()) from None
-
-
-async def _follow(run: Run, news_after: int) -> tuple[Result, int]:
-    stop = run.result()
-    with Progress() as progress:
-
-        async def draw() -> None:
-            while True:
-                progress.draw()
-                await asyncio.sleep(DRAW_SECONDS)
-
-        painter = asyncio.create_task(draw())
+    def _leave(self) -> None:
+        """The loop is blocked, so all that is known of the run is what the progress line has counted."""
         try:
-            with suppress(SystemClosed):
-                async for event in run.events():
-                    progress.see(event, news=event.seq > news_after)
-            result = await stop
+            self._progress.stop()
+            self.conclude(Result(session=self._run.session, run=None, status="interrupted", usage=self._progress.usage))
         finally:
-            painter.cancel()
-    return result, result.seq
+            os._exit(RESUMABLE if self._status is None else self._status)
+
+
+def _in_a_thread(work: Callable[[], object], after: float = 0) -> None:
+    timer = threading.Timer(after, work)
+    timer.daemon = True
+    timer.start()
 
 
 @contextmanager
-def _pausing_on_signals(job: Job, system: System, run: Run) -> Iterator[None]:
+def _on_signals(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
     """Handlers of Python's own, not the loop's, so that they run even while the user's code blocks the loop."""
-    heard = 0
-
-    def say(text: str) -> None:
-        os.write(2, f"\n{text}\n".encode(errors="replace"))  # A handler may interrupt a write to sys.stderr.
-
-    def leave() -> None:
-        say(f"Stopped. To go on: {job.resume_command(run.session)}")
-        os._exit(RESUMABLE)
-
-    def on_signal(number: int, frame: object) -> None:
-        nonlocal heard
-        heard += 1
-        if heard == 1:
-            say("Pausing: calls in flight will finish first. Press Ctrl-C again to stop at once.")
-            # From another thread, since only that wakes a loop which is waiting for I/O.
-            threading.Thread(target=run.pause, daemon=True).start()
-        else:
-            threading.Thread(target=system.close, daemon=True).start()
-            deadline = threading.Timer(STOP_SECONDS, leave)
-            deadline.daemon = True
-            deadline.start()
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, on_signal) for number in numbers}
-    try:
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(partial(signal.signal, number, signal.signal(number, handler)))
         yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-async def _ask_for_approvals(run: Run, result: Result) -> bool:
-    """On a terminal, ask about each call that waits. Whether any was answered."""
-    if result.status != "waiting" or not (sys.stdin.isatty() and sys.stderr.isatty()):
-        return False
-    answers: list[tuple[str, str | None]] = []
-    # The run holds no actors, so nothing minds that the loop is blocked. Ctrl-C leaves the rest waiting.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with suppress(click.Abort):
-        for wait in result.waits:
-            if wait.kind == "approval":
-                click.echo(wait_line(wait), err=True)
-                approved = click.confirm("Approve?", default=None, err=True)
-                answers.append((wait.id, None if approved else click.prompt("Why not", default="", err=True)))
-    signal.signal(signal.SIGINT, before)
-    by = user_name()
-    for future in [run.approve(id, by) if why is None else run.deny(id, why or None, by) for id, why in answers]:
-        await future
-    return bool(answers)
-
-
-def _report(job: Job, result: Result, seconds: float) -> int:
-    if job.as_json:
-        click.echo(result_json(result))
-    elif result.status == "completed" and result.output is not None:
-        output = output_text(result)
-        click.echo(inert(output) if sys.stdout.isatty() else output, color=True)
-    lines = []
-    if error := result.error:
-        lines += [error.traceback.rstrip()] if error.traceback else []
-        lines.append(f"error: {error}")
-    if result.status == "waiting":
-        lines += [wait_line(wait) for wait in result.waits[:MAX_WAITS_SHOWN]]
-        lines += [f"and {more:,} more"] if (more := len(result.waits[MAX_WAITS_SHOWN:])) else []
-    spent = f", {usage_line(result.usage)}" if result.usage.total_tokens else ""
-    lines.append(f"{result.status} after {seconds:.1f} s{spent}; session {result.session}")
-    if result.status not in ("completed", "cancelled"):
-        lines.append(f"To go on: {job.resume_command(result.session)}{_answer_hint(result)}")
-    click.echo(inert("\n".join(lines)), err=True)
-    if result.status == "completed":
-        return COMPLETED
-    return (
-        RESUMABLE
-        if result.status in ("waiting", "paused") or (result.status == "interrupted" and not error)
-        else FAILED
-    )
-
-
-def _answer_hint(result: Result) -> str:
-    if result.status != "waiting":
-        return ""
-    approval = next((wait for wait in result.waits if wait.kind == "approval"), None)
-    return f" --approve {approval.id}" if approval else " --send TEXT"

@@ -1,0 +1,89 @@
+"""A person's answers to a run: from the options of `tellask resume`, or asked for on a terminal."""
+
+import getpass
+from contextlib import suppress
+from typing import Self
+
+import click
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...actors.errors import Refused
+from ...actors.events import RunStarted
+from ...actors.result import Result
+from ...actors.session import mail
+from ...actors.session.messages import Decide
+from ...actors.session.reading import PAGE
+from ...actors.session.record import RunRecord
+from ...topology.topology import Topology
+from ..arguments import text
+from ..run import Run
+from ..system import System
+from .text import wait_line
+
+
+class Answers(Struct, frozen=True, kw_only=True):
+    approve: tuple[str, ...] = ()
+    deny: tuple[tuple[str, str | None], ...] = ()
+    """Each id with its reason."""
+    send: tuple[str, ...] = ()
+    to: str | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.approve or self.deny or self.send)
+
+    async def checked(self, system: System, topology: Topology, last: Result) -> Self:
+        """Raise what the session would refuse. It can only judge a resumed run, and by then that has begun work."""
+        if not self or last.run is None:
+            return self
+        if both := [id for id, _ in self.deny if id in self.approve]:
+            raise Refused(f"the call {both[0]} cannot be both approved and denied")
+        for words in (*self.send, *(reason for _, reason in self.deny)):
+            text(words, "the text of --send or --reason")
+        record = await _record_of(system, last)
+        for id in (*self.approve, *dict(self.deny)):
+            mail.decision(record, Decide(last.session, None, id, id in self.approve, None, None))
+        return replace(self, to=mail.addressee(record, topology, self.to)) if self.send else self
+
+    async def give(self, run: Run) -> None:
+        by = _user_name()
+        calls = [run.approve(id, by) for id in self.approve] + [run.deny(id, reason, by) for id, reason in self.deny]
+        for call in calls + [run.send(message, self.to) for message in self.send]:
+            await call
+
+
+def ask_for_approvals(result: Result) -> tuple[Answers, bool]:
+    """Ask about each call that waits. Also says whether the person broke off, which leaves the rest waiting."""
+    approve, deny, broke_off = [], [], False
+    try:
+        for wait in result.waits:
+            if wait.kind == "approval":
+                click.echo(wait_line(wait), err=True)
+                if click.confirm("Approve?", default=None, err=True):
+                    approve.append(wait.id)
+                else:
+                    deny.append((wait.id, click.prompt("Why not", default="", show_default=False, err=True) or None))
+    except (click.Abort, KeyboardInterrupt):
+        click.echo(err=True)
+        broke_off = True
+    return Answers(approve=tuple(approve), deny=tuple(deny)), broke_off
+
+
+async def _record_of(system: System, last: Result) -> RunRecord:
+    """The fold of a session's last run. Its start is sought from the end, so earlier runs cost nothing."""
+    for end in range(last.seq, 0, -PAGE):
+        for event in await system.events(last.session, max(0, end - PAGE), PAGE):
+            if isinstance(event, RunStarted) and event.run == last.run:
+                record = RunRecord(event)
+                for after in range(event.seq, last.seq, PAGE):
+                    for later in await system.events(last.session, after, PAGE):
+                        if later.run == last.run:
+                            record.apply(later)
+                return record
+    raise Refused(f"the session {last.session!r} no longer holds this run")
+
+
+def _user_name() -> str | None:
+    with suppress(OSError, KeyError):
+        return getpass.getuser()
+    return None

@@ -1,0 +1,70 @@
+"""The options that `tellask run` and `tellask resume` share, and what they mean."""
+
+import inspect
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...actors.errors import Refused
+from ...actors.failure import Failure
+from ...topology.imports import resolve
+from ...topology.specs import LLM
+from ...topology.topology import Topology
+from ..models.binding import ModelChoice, redirect
+from ..system import DEFAULT_STORE, default_store
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    file: str
+    store: str | None
+    model: str | None
+    base_url: str | None
+    deps: str | None
+    as_json: bool
+
+    @property
+    def where(self) -> str:
+        return default_store() if self.store is None else self.store
+
+    def models(self, topology: Topology) -> dict[str, ModelChoice]:
+        """`--model` and `--base-url` apply to every model that an agent uses."""
+        used = {agent.model for agent in topology.agents.values() if isinstance(agent, LLM)}
+        if self.model:
+            names = used or {"default"}
+            return {name: redirect(topology.models.get(name), self.model, self.base_url) for name in names}
+        if self.base_url:
+            return {name: replace(spec, base_url=self.base_url) for name, spec in topology.models.items()}
+        return {}
+
+    async def make_deps(self) -> object:
+        if self.deps is None:
+            return None
+        factory = resolve(self.deps, Path(self.file).resolve().parent)
+        if not callable(factory):
+            raise Refused(f"--deps needs a function that takes no arguments, and {self.deps} is not one")
+        try:
+            deps = factory()
+            return await deps if inspect.isawaitable(deps) else deps
+        except Exception as error:
+            failure = Failure.of(error)
+            raise Refused(f"--deps {self.deps} failed:\n{failure.traceback or failure.cause}".rstrip()) from None
+
+    def resume_command(self, session: str) -> str:
+        """It names a store that came from the environment too, since that may have been set for one command."""
+        store = None if self.where == DEFAULT_STORE else self.where
+        options = {"--store": store, "--model": self.model, "--base-url": self.base_url, "--deps": self.deps}
+        given = [word for option, value in options.items() if value for word in (option, value)]
+        return shlex.join([_program(), "resume", self.file, "--session", session, *given])
+
+
+def _program() -> str:
+    """The command as it was typed, if its bare name would not find it."""
+    typed, found = sys.argv[0], shutil.which("tellask")
+    if Path(typed).stem != "tellask" or (found and os.path.realpath(found) == os.path.realpath(typed)):
+        return "tellask"
+    return typed

@@ -1,0 +1,82 @@
+"""What `tellask run` and `tellask resume` say at the end, and the exit status."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import TextIO
+
+import click
+
+from ...actors.result import Result
+from ...topology.values import NULL
+from .job import Job
+from .text import inert, output_text, result_json, usage_line, wait_line
+
+COMPLETED, FAILED, WRONG_CALL, RESUMABLE = 0, 1, 2, 3
+
+MAX_WAITS_SHOWN = 20
+
+
+@contextmanager
+def stdout_for_the_result() -> Iterator[TextIO]:
+    """Gives standard output, and sends what anything else writes there to standard error."""
+    out = sys.__stdout__
+    if out is None or sys.stdout is not out:  # It is closed, or a host has captured it.
+        captured = sys.stdout or sys.stderr
+        with redirect_stdout(sys.stderr):
+            yield captured
+        return
+    # The descriptor is for child processes and C code. It is never put back: an abandoned thread may still print.
+    out.flush()
+    with open(os.dup(1), "w", encoding=out.encoding, errors=out.errors) as private:
+        os.dup2(2, 1)
+        sys.stdout = sys.stderr
+        yield private
+
+
+def report(job: Job, result: Result, seconds: float, out: TextIO, err: TextIO) -> None:
+    # Standard error hears of the run even if nobody reads the result.
+    try:
+        if job.as_json:
+            click.echo(result_json(result), out)
+        elif result.status == "completed" and result.output_json != NULL:
+            output = output_text(result)
+            click.echo(inert(output) if out.isatty() else output, out, color=True)
+    finally:
+        click.echo(inert("\n".join(_summary(job, result, seconds))), err)
+
+
+def exit_status(result: Result) -> int:
+    if result.status == "completed":
+        return COMPLETED
+    stopped_on_request = result.status == "interrupted" and not result.error
+    return RESUMABLE if result.status in ("waiting", "paused") or stopped_on_request else FAILED
+
+
+def _summary(job: Job, result: Result, seconds: float) -> Iterator[str]:
+    if error := result.error:
+        yield from [error.traceback.rstrip()] if error.traceback else []
+        yield f"error: {error}"
+    waits = result.waits if result.status == "waiting" else ()
+    yield from map(wait_line, waits[:MAX_WAITS_SHOWN])
+    if len(waits) > MAX_WAITS_SHOWN:
+        yield f"and {len(waits) - MAX_WAITS_SHOWN:,} more, which --json lists"
+    spent = f", {usage_line(result.usage)}" if result.usage.total_tokens else ""
+    yield f"{result.status} after {seconds:.1f} s{spent}; session {result.session}"
+    if result.status in ("completed", "cancelled"):
+        return
+    if job.where in ("memory", ":memory:"):
+        yield "The store was in memory, so this run cannot be resumed."
+    else:
+        yield f"To go on: {job.resume_command(result.session)}{_answer_hint(result)}"
+
+
+def _answer_hint(result: Result) -> str:
+    if result.status != "waiting":
+        return ""
+    if approval := next((wait for wait in result.waits if wait.kind == "approval"), None):
+        return f" --approve {shlex.quote(approval.id)}"
+    agents = {wait.agent for wait in result.waits}
+    return " --send TEXT" + (f" --to {result.waits[0].agent}" if len(agents) > 1 else "")
