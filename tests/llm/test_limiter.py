@@ -45,11 +45,6 @@ def limited(agent=None, **limits):
     return topology(main=Map(agent="ask"), ask=agent or LLM(), models={"default": spec})
 
 
-def in_virtual_time(work):
-    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
-        return runner.run(work)
-
-
 def simulate(model, *jobs, in_turn=False):
     """The results of runs, each a topology and its number of items, in sessions of their own."""
 
