@@ -69,12 +69,12 @@ class Gate:
         self._arrivals.release()
         assert opened.wait(WAIT), "the gate was never opened"
 
-    async def wait(self):
+    async def wait(self, ctx=None, input=None):
         self._arrivals.release()
         await self._open
 
 
-async def forever():
+async def forever(ctx=None, input=None):
     await asyncio.Event().wait()
 
 

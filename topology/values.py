@@ -1,6 +1,7 @@
 """Users' values as JSON. They travel encoded, so nothing is shared and each reader gets a copy of its own."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
@@ -14,6 +15,11 @@ Json: TypeAlias = msgspec.Raw
 NULL = Json(b"null")
 EMPTY_OBJECT = Json(b"{}")
 
+MAX_DEPTH = 200
+"""Far enough below Python's recursion limit that whatever is stored can be read again, from any depth of stack."""
+
+_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"')
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _SCALARS = frozenset({str, int, bool, type(None)})
 _dump = msgspec.json.Encoder().encode
 _load = msgspec.json.Decoder().decode
@@ -24,12 +30,15 @@ def encode(value: object, what: str = "the value") -> Json:
     try:
         data = _dump(value)
         # A value that comes back equal is plain JSON. That check runs in C, and spares most values the walk.
-        if type(value) in _SCALARS or _load(data) == value:
-            return Json(data)
+        plain = type(value) in _SCALARS or _load(data) == value
     except (TypeError, ValueError, RecursionError, msgspec.MsgspecError):
-        pass
+        plain = False
     try:
-        return Json(_dump(_plain(value, "")))
+        if not plain:
+            data = _dump(_plain(value, ""))
+        if len(data) > 2 * MAX_DEPTH and _too_deep(data):
+            raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+        return Json(data)
     except RecursionError:
         raise NotJSON(f"{what} is not JSON: it contains itself, or is nested too deeply") from None
     except (TypeError, ValueError, msgspec.MsgspecError) as error:
@@ -60,6 +69,15 @@ def as_text(value: Json) -> str:
     """A string as it is, and any other value as its JSON."""
     data = bytes(value)
     return str(_load(data)) if data.startswith(b'"') else data.decode()
+
+
+def _too_deep(data: bytes) -> bool:
+    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+        return False
+    brackets = _STRING.sub(b"", data).translate(bytes.maketrans(b"{}", b"[]"), _NOT_BRACKETS)
+    for _ in range(MAX_DEPTH):
+        brackets = brackets.replace(b"[]", b"")
+    return bool(brackets)
 
 
 def _plain(value: object, path: str) -> object:

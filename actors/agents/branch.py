@@ -54,8 +54,8 @@ class BranchActor(LoopActor):
         raise NotImplementedError
 
     def on_start(self) -> None:
-        self._task: asyncio.Task[Outcome] | None = self.start_task(self.live())
-        self._task.add_done_callback(self._task_ended)
+        self.task: asyncio.Task[Outcome] | None = self.start_task(self.live())
+        self.task.add_done_callback(self._task_ended)
 
     def on_receive(self, message: Frozen) -> Any:
         match message:
@@ -71,8 +71,8 @@ class BranchActor(LoopActor):
             case Stop() if not self.stopping:
                 self.stopping = True
                 self.abort()
-                if self._task:
-                    self._task.cancel()
+                if self.task:
+                    self.task.cancel()
                     self._deadline = self.tell_later(UNWIND_SECONDS, _GiveUp())
             case _GiveUp() if self._children:
                 self._deadline = self.tell_later(UNWIND_SECONDS, _GiveUp())
@@ -92,7 +92,7 @@ class BranchActor(LoopActor):
             tell(child, Stop())
 
     def end_if_done(self) -> None:
-        if self._task is None and not self._children:
+        if self.task is None and not self._children:
             self.end()
 
     def log(self, message: Frozen) -> Future[Any]:
@@ -169,7 +169,7 @@ class BranchActor(LoopActor):
             await self._listener
 
     def _task_ended(self, task: "asyncio.Task[Outcome]") -> None:
-        self._task = None
+        self.task = None
         # `live` raises only if the session refuses to log the end, which it does when the run is being stopped.
         if not task.cancelled() and task.exception() is None:
             self.outcome = task.result()

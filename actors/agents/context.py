@@ -3,6 +3,7 @@
 It belongs to the one task or thread that runs the user's function, which is why it needs no lock.
 """
 
+import asyncio
 import contextvars
 import hashlib
 import threading
@@ -56,8 +57,8 @@ class Context:
         self._inherited = past.inherited
         self._ordinal = 0
         self._outstanding: deque[Future[Ack]] = deque()
-        self._owner: object = None
-        self._whoami: Callable[[], object] = threading.get_ident
+        self._thread = 0
+        self._task: asyncio.Task[Any] | None = None
         self._departure: ReplayError | None = None
 
     def __repr__(self) -> str:
@@ -163,19 +164,15 @@ class Context:
             raise ContextError(f"a tool cannot use ctx.{operation}; only a function agent can")
         return self._tells
 
-    def _adopt(self, whoami: Callable[[], object]) -> None:
-        self._whoami, self._owner = whoami, whoami()
-
-    def _is_own(self) -> bool:
-        try:
-            return self._whoami() == self._owner
-        except RuntimeError:  # A thread with no loop asked which task it is.
-            return False
+    def _adopt(self, task: "asyncio.Task[Any] | None") -> None:
+        """From now on the context belongs to this thread, and on it to this task, if there is one."""
+        self._thread, self._task = threading.get_ident(), task
 
     def _check(self) -> None:
         if self._script.closed:
             raise Cancelled(f"{self._path} has ended or was cancelled, so its context takes no more calls")
-        if not self._is_own():
+        task = self._task
+        if threading.get_ident() != self._thread or (task and asyncio.current_task(task.get_loop()) is not task):
             raise ContextError(
                 "only the task or thread that runs the agent or tool may start an effect, so that the order is the "
                 "same on replay. Call ctx there and gather the futures, as in gather(ctx.step(a), ctx.step(b)); put "

@@ -14,7 +14,7 @@ from ...topology.values import decode, encode
 from ..errors import Cancelled, StepError
 from ..events import Event, MessageAwaited, MessageReceived, StepFinished, StepStarted
 from ..failure import Failed, Failure, Raised
-from ..kernel.actor import tell
+from ..kernel.actor import ask, tell
 from ..kernel.errands import Errands
 from ..kernel.future import Future
 from ..result import Ack
@@ -54,14 +54,14 @@ class Script:
         self.actor.on_abort = self._close
         try:
             if on_loop:
-                ctx._adopt(asyncio.current_task)
+                ctx._adopt(self.actor.task)
                 result = await function(ctx)
             else:
                 self._on_loop = False
                 result = await self.actor.kernel.pool.run(partial(_on_thread, function, ctx))
                 self._on_loop = True
                 if inspect.isawaitable(result):
-                    ctx._adopt(asyncio.current_task)
+                    ctx._adopt(self.actor.task)
                     result = await result
             effects = await ctx._settle()
             # Whether a step that nobody awaited gets to finish must not depend on the schedule.
@@ -78,6 +78,8 @@ class Script:
             self._close()
 
     def append(self, event: Event) -> Future[Ack]:
+        if self._on_loop:
+            return ask(self.actor.scene.log, Append(event))
         return self._post(partial(tell, self.actor.scene.log, Append(event)), Future())
 
     def start_step(
@@ -111,7 +113,7 @@ class Script:
             else:
                 future.set(recorded)
             return future
-        return self._post(start, _Letter(partial(self._watch, id), asyncio.current_task() if self._on_loop else None))
+        return self._post(start, _Letter(partial(self._watch, id), self.actor.task if self._on_loop else None))
 
     def _post(self, action: Callable[[Future[Any]], None], reply: Future[Any]) -> Future[Any]:
         if self._on_loop:
@@ -235,7 +237,7 @@ class _Letter(Future[MessageReceived]):
 
 
 def _on_thread(function: Callable[[Context], Any], ctx: Context) -> Any:
-    ctx._adopt(threading.get_ident)
+    ctx._adopt(None)
     return function(ctx)
 
 

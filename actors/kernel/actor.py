@@ -6,7 +6,7 @@ import itertools
 import logging
 import sys
 from collections.abc import Coroutine
-from typing import Any, Self, TypeAlias, cast
+from typing import Any, Self, TypeAlias
 
 import pykka
 from pykka._envelope import Envelope
@@ -113,8 +113,9 @@ class LoopActor(pykka.Actor):
 
     def defer(self) -> Future[Any]:
         """Take over answering the message that is being handled."""
-        reply, self._reply = self._reply, None
-        return cast("Future[Any]", Future() if reply is None else reply)
+        reply: Future[Any] = self._reply or Future()
+        self._reply = None
+        return reply
 
     def tell_self(self, message: Frozen) -> None:
         tell(self._actor_ref, message)

@@ -45,10 +45,7 @@ class Scheduler:
     def __init__(self) -> None:
         self.mail: Mail = deque[Delivery]()
         self.random = random.Random()
-
-    def now(self) -> float:
-        """Seconds since the epoch."""
-        return time.time()
+        self.now: Callable[[], float] = time.time
 
 
 class Kernel:
@@ -103,7 +100,7 @@ class Kernel:
     def close(self) -> None:
         """Refuse all mail from now on, and let the kernel's threads end. Called on the loop."""
         self.closed = True
-        this_thread.kernels -= 1
+        this_thread.loops.remove(self.loop)
         self._refuse_all()
         self.pool.close()
         self._ended.set()
@@ -111,7 +108,7 @@ class Kernel:
     def _attach(self) -> None:
         self.loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
-        this_thread.kernels += 1
+        this_thread.loops.append(self.loop)
         self.loop.call_soon(self._turn, context=self.context)
 
     async def _serve(self) -> None:
@@ -147,7 +144,7 @@ _kernels: "weakref.WeakSet[Kernel]" = weakref.WeakSet()
 
 def _disown_after_fork() -> None:
     """A child has none of its parent's threads, so a call to an inherited system must fail rather than hang."""
-    this_thread.kernels = 0
+    this_thread.loops.clear()
     for kernel in list(_kernels):
         kernel.closed = True
         kernel._mail = deque[Delivery]()

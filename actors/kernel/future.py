@@ -15,11 +15,11 @@ T = TypeVar("T")
 
 
 class _ThisThread(threading.local):
-    kernels = 0
-    """How many kernels run on this thread's loop."""
-
-    blocked: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
-    """Entered while this thread waits for a future. A pool's thread gives up its place with it."""
+    def __init__(self) -> None:
+        # The loop of each open kernel on this thread.
+        self.loops: list[asyncio.AbstractEventLoop] = []
+        # Entered while this thread waits for a future. A pool's thread gives up its place with it.
+        self.blocked: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
 
 
 this_thread = _ThisThread()
@@ -89,15 +89,20 @@ class Future(pykka.Future[T]):
         if not self.done:
             if self._derive is not None:
                 threading.Thread(target=self._get_quietly, name="tellask-derived", daemon=True).start()
-            waiter = asyncio.get_running_loop().create_future()
+            # Before Python 3.12, get_running_loop makes a system call, which would be a seventh of an append's cost.
+            loops = this_thread.loops
+            loop = loops[-1] if loops and loops[-1].is_running() else asyncio.get_running_loop()
+            waiter: asyncio.Future[None] = asyncio.Future(loop=loop)
             wake = partial(_wake, waiter, threading.get_ident())
-            self.on_done(wake)
+            self._callbacks.append(wake)
+            if self.done:
+                self._notify()
             try:
                 yield from waiter
             except BaseException:
                 self._forget(wake)
                 raise
-        return self._outcome()
+        return self._value if self.error is None else self._outcome()
 
     __iter__ = __await__
 
@@ -108,7 +113,7 @@ class Future(pykka.Future[T]):
         return value
 
     def _block(self, timeout: float | None) -> None:
-        if this_thread.kernels:
+        if any(loop.is_running() for loop in this_thread.loops):
             raise RuntimeError(".get() would block the loop that has to produce the answer; use `await` here")
         gate = threading.Lock()
         gate.acquire()

@@ -67,7 +67,7 @@ class Branch:
     def past(self) -> Past:
         if self.status == "open" and not self.effects and not self.failures and self.kind != "tool":
             return _FRESH
-        effects = tuple(map(self.effects.get, range(max(self.effects, default=-1) + 1)))
+        effects = tuple(map(self.effects.get, range(max(self.effects) + 1))) if self.effects else ()
         return Past(self.status, effects, self.inherited, self.failures, self.outcome, self.called, self.asked)
 
     def in_order(self) -> list["Branch"]:
@@ -115,10 +115,13 @@ class Branches(dict[str, Branch]):
         branch = self[event.branch]
         branch.status = event.status
         if event.status == "completed":
-            effects = self._effects(branch, event.effects)
-            branch.outcome = self._completed(branch, effects, event)
             if branch.kind in ("function", "llm"):
-                self._truncate(branch, 0)
+                branch.outcome = self._outcome(branch, self._effects(branch, event.effects), event)
+                branch.effects = {}
+                for child in list(branch.children.values()):
+                    self._forget(branch, child)
+            else:
+                branch.outcome = _NOTHING
             return
         if event.status == "failed":
             branch.failures += 1
@@ -191,9 +194,7 @@ class Branches(dict[str, Branch]):
         effects = branch.effects
         return [effects[ordinal] for ordinal in sorted(effects) if count is None or ordinal < count]
 
-    def _completed(self, branch: Branch, effects: list[Event], event: AgentFinished) -> Outcome:
-        if branch.kind not in ("function", "llm"):
-            return _NOTHING
+    def _outcome(self, branch: Branch, effects: list[Event], event: AgentFinished) -> Outcome:
         writes = self._writes(branch, effects)
         if event.saved_as is not None:
             writes += (Write(event.saved_as, event.output_json, branch.path),)

@@ -3,6 +3,7 @@
 Only this coroutine waits, for the lock or the history. Agents' messages never stand in its line.
 """
 
+import asyncio
 from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -57,7 +58,8 @@ class Desk:
         self._id = journal.session
         self._line: deque[Call] = deque()
         self._turns: dict[Future[Opened | None], _Turn] = {}
-        self._clerk = Errands(SystemClosed, changed)
+        self._changed = changed
+        self._clerk: asyncio.Task[None] | None = None
         self._readers = Errands(SystemClosed, changed)
         self._closed: Future[None] = Future()
 
@@ -74,7 +76,7 @@ class Desk:
 
     def serve(self) -> None:
         if not self._clerk and (self._line or (self._turns and not self._runs.live)):
-            self._clerk.start(self._owner, self._serve(), Future())
+            self._clerk = self._owner.start_task(self._serve())
 
     async def _serve(self) -> None:
         while True:
@@ -88,6 +90,9 @@ class Desk:
                 command, reply = self._line.popleft()
                 work = self._execute(command, reply)
             else:
+                # At once, not when the task is done: the flush that is on its way must see that the lock may go.
+                self._clerk = None
+                self._changed()
                 return
             try:
                 await work

@@ -15,6 +15,7 @@ from ..events import (
     AgentFinished,
     ApprovalDecided,
     ApprovalRequested,
+    Emitted,
     Event,
     MessageReceived,
     MessageSent,
@@ -155,6 +156,8 @@ class LiveRun:
             return
         logged = self._journal.append(event)
         self._journal.answer(reply, Ack(logged.seq))
+        if type(event) is Emitted:
+            return
         if isinstance(event, _BEGINNINGS):
             self._in_flight.setdefault(event.branch, set()).add(getattr(event, "ordinal", -1))
         elif isinstance(event, _ENDINGS):
@@ -207,7 +210,8 @@ class LiveRun:
         id = wait_id(event)
         ended: Event | None
         if isinstance(event, ApprovalRequested):
-            ended = run.decisions.get(id)
+            # A call that is made afresh, after its branch was voided, needs a decision of its own.
+            ended = run.decisions.get(id) if event.branch in run.branches else None
         else:
             ended = run.branches[event.branch].effects.get(event.ordinal)
         if isinstance(ended, ApprovalDecided | MessageReceived):

@@ -70,8 +70,8 @@ class RunRecord:
     def apply(self, event: Event) -> None:
         branches = self.branches
         match event:
-            case Emitted(ordinal=int(ordinal)):
-                branches.put(event.branch, ordinal, AN_EMIT)
+            case Emitted():
+                branches.put(event.branch, event.ordinal or 0, AN_EMIT)
             case AgentStarted():
                 branches.start(event)
             case AgentFinished():
@@ -99,6 +99,7 @@ class RunRecord:
                 self._end_waits(event.branch)
             case ApprovalRequested():
                 branches.use_tool(event)
+                self.decisions.pop(event.id, None)
                 agent = branches[event.branch.rpartition("/")[0]].name
                 self._add_wait(Wait(event.id, "approval", event.branch, agent, event.tool, event.args_json))
             case ApprovalDecided():
@@ -193,14 +194,15 @@ class RunRecord:
                     )
 
     def _resume(self, event: RunResumed) -> None:
-        self.status, self.error, self.finished, self._since = "running", None, None, event.time
         if root := self.branches.root:
             if event.retry_failed:
                 self.branches.void_failures(root)
                 for path in [path for path in self._waits_of if path not in self.branches]:
                     self._end_waits(path)
-            if root.status == "failed":
+            # In a run that was only interrupted, a failed root may have attempts left, and they count on.
+            if self.status == "failed" and root.status == "failed":
                 root.status = "void"
+        self.status, self.error, self.finished, self._since = "running", None, None, event.time
 
     def _add_wait(self, wait: Wait) -> None:
         self.waits[wait.id] = wait

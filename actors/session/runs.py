@@ -4,19 +4,20 @@ Each method is called by the session actor, when it has the lock and as much his
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
 from ...topology.errors import TellaskError
+from ...topology.values import NULL, Json
 from ..errors import Refused, UnknownSession
 from ..events import Event, MessageSent, RunFinished, RunResumed, RunStarted, RunSuspended
 from ..failure import Failure
-from ..kernel.actor import LoopActor, Ref
+from ..kernel.actor import LoopActor, Ref, logger
 from ..kernel.future import Future
 from ..result import Ack, Result
 from ..scene import Activation, Launch, Outcome, Scene
-from ..state import Snapshot, Workspace, changes_between, first_state
+from ..state import Change, Snapshot, Workspace, changes_between, first_state
 from . import mail
 from .history import History
 from .journal import Journal
@@ -111,16 +112,11 @@ class Runs:
         live.dissolve()
         answer = live.lost
         if answer is None:
-            if outcome is not None:
-                self._conclude(live, outcome)
-            elif live.halt == "cancelled":
-                self._finish(live.run, "cancelled")
-            else:
-                status, seconds = live.halt or "interrupted", live.run.seconds(self._journal.now())
-                self._journal.append(
-                    RunSuspended(run=live.run.id, branch="", status=status, seconds=seconds, error=live.reason)
-                )
-            answer = self._history.result(self._journal.session)
+            try:
+                answer = self._log_stop(live, outcome)
+            except Exception as error:  # The log then shows an interrupted run, and nobody is left waiting.
+                logger.exception("the end of a run could not be logged")
+                answer = error
         for caller in live.callers:
             self._journal.answer(caller, answer)
 
@@ -176,6 +172,18 @@ class Runs:
             self._owner, self._journal, run, launch, launch.context.copy().run(self._spawn, scene, root)
         )
 
+    def _log_stop(self, live: LiveRun, outcome: Outcome | None) -> Result:
+        if outcome is not None:
+            self._conclude(live, outcome)
+        elif live.halt == "cancelled":
+            self._finish(live.run, "cancelled")
+        else:
+            status, seconds = live.halt or "interrupted", live.run.seconds(self._journal.now())
+            self._journal.append(
+                RunSuspended(run=live.run.id, branch="", status=status, seconds=seconds, error=live.reason)
+            )
+        return self._history.result(self._journal.session)
+
     def _conclude(self, live: LiveRun, outcome: Outcome) -> None:
         error = outcome.error
         if error is None:
@@ -187,12 +195,24 @@ class Runs:
                 error = Failure.of(fault, live.launch.topology.root)
             else:
                 changes = changes_between(first, state.encoded())
-                self._finish(live.run, "completed", output_json=outcome.output, changes=changes)
+                self._finish(live.run, "completed", output=outcome.output, changes=changes)
                 return
         self._finish(live.run, "failed", error=error)
 
-    def _finish(self, run: RunRecord, status: Any, **fields: Any) -> None:
+    def _finish(
+        self,
+        run: RunRecord,
+        status: Literal["completed", "failed", "cancelled"],
+        *,
+        output: Json = NULL,
+        changes: tuple[Change, ...] = (),
+        error: Failure | None = None,
+    ) -> None:
         seconds = run.seconds()
         for event in run.cancellations(None):
             self._journal.append(event)
-        self._journal.append(RunFinished(run=run.id, branch="", status=status, seconds=seconds, **fields))
+        self._journal.append(
+            RunFinished(
+                run=run.id, branch="", status=status, seconds=seconds, output_json=output, changes=changes, error=error
+            )
+        )

@@ -1,0 +1,52 @@
+"""An event loop whose clock jumps over idle time. Plain functions run on threads that it cannot see: use async ones."""
+
+import asyncio
+import selectors
+
+import pykka
+
+import tellask
+from tellask.actors.message import Frozen
+
+
+class IdleSkipper(selectors.DefaultSelector):
+    """Moves its clock to the next timer, once the store's thread has nothing left that could wake the loop."""
+
+    now = 0.0
+
+    def select(self, timeout=None):
+        if timeout:
+            for store in pykka.ActorRegistry.get_by_class_name("StoreActor"):
+                # The first answer may overtake the flush of the commits before it, but the second cannot.
+                store.ask(Frozen())
+                store.ask(Frozen())
+            if not (ready := super().select(0)):
+                self.now += timeout
+            return ready
+        return super().select(timeout)
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    def __init__(self):
+        self._skipper = IdleSkipper()
+        super().__init__(self._skipper)
+
+    def time(self):
+        return self._skipper.now
+
+
+def in_virtual_time(work):
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        return runner.run(work)
+
+
+def virtual_time(main, store="memory"):
+    """What `await main(system)` gives, on a system whose every clock is virtual."""
+
+    async def with_system():
+        scheduler = tellask.Scheduler()
+        scheduler.now = asyncio.get_running_loop().time
+        async with tellask.System(store, scheduler=scheduler) as system:
+            return await main(system)
+
+    return in_virtual_time(with_system())
