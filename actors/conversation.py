@@ -25,9 +25,13 @@ class Exchange(Frozen, frozen=True):
     messages: tuple[Message, ...]
 
 
-def call_id(run_number: int, branch: str, index: int) -> str:
-    """An id that is the same under every schedule. Nine letters and digits is a form that every provider takes."""
-    digest = hashlib.blake2b(f"{run_number}/{branch}#{index}".encode(), digest_size=9).digest()
+def call_id(run_number: int, branch: str, index: int, call: ToolCall) -> str:
+    """An id that is the same under every schedule. Nine letters and digits is a form that every provider takes.
+
+    It covers the tool and the arguments, so that an approval can never reach a call other than the one it was for.
+    """
+    identity = f"{run_number}/{branch}#{index}/{call.name}/{call.arguments}"
+    digest = hashlib.blake2b(identity.encode(), digest_size=9).digest()
     return "".join(_ID_ALPHABET[byte % len(_ID_ALPHABET)] for byte in digest)
 
 

@@ -8,7 +8,6 @@ import asyncio
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..errors import Cancelled
 from ..kernel.actor import Ended, LoopActor, Ref, ask, tell
 from ..kernel.core import Kernel
 from ..kernel.future import Future
@@ -27,6 +26,10 @@ class Invoke(Frozen, frozen=True):
     """From the thread that runs a branch's plain function, to that branch's own actor: do this on the loop."""
 
     action: Callable[[Future[Any]], None]
+
+
+class _ChildVanished(Exception):
+    """A child ended with no outcome, though nobody stopped it: the run, or the host's loop, is coming down."""
 
 
 class _GiveUp(Frozen, frozen=True):
@@ -138,7 +141,7 @@ class BranchActor(LoopActor):
                     idle.pop(position, None)
                     on_end(position, message.outcome)
                 else:
-                    raise Cancelled("the run has stopped")
+                    raise _ChildVanished
 
     async def dismiss_children(self) -> None:
         """Stop what is left of an attempt, and wait until it has ended."""
@@ -189,4 +192,4 @@ def is_teardown(error: BaseException) -> bool:
     if isinstance(error, asyncio.CancelledError):
         task = asyncio.current_task()
         return task is None or task.cancelling() > 0
-    return isinstance(error, Cancelled | KeyboardInterrupt | GeneratorExit)
+    return isinstance(error, _ChildVanished | KeyboardInterrupt | GeneratorExit)

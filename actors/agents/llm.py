@@ -128,7 +128,7 @@ class LlmActor(AgentActor[specs.LLM]):
         for position, part in enumerate(content):
             if isinstance(part, ToolCall):
                 index += 1
-                content[position] = replace(part, id=call_id(self.scene.number, self.path, index))
+                content[position] = replace(part, id=call_id(self.scene.number, self.path, index, part))
         event = ModelReplied(
             run=self.scene.run,
             branch=self.path,

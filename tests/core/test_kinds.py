@@ -326,3 +326,11 @@ def test_nesting_has_a_limit_that_brackets_in_text_do_not_count_toward(system):
     assert completed(finish(system, topology(main=echo), value)) == value
     with pytest.raises(tellask.NotJSON, match="nested more than 200 deep"):
         system.start(topology(main=echo), [value])
+
+
+def test_using_the_context_of_an_agent_that_has_ended_fails_the_user(system):
+    kept = []
+    agents = topology(
+        main=Sequence(steps=["a", "b"]), a=lambda ctx, _: kept.append(ctx), b=lambda ctx, _: kept[0].emit(1)
+    )
+    assert str(finish(system, agents).error).startswith("main/b: Cancelled: main/a has ended")
