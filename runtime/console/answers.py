@@ -1,6 +1,7 @@
 """A person's answers to a run: from the options of `tellask resume`, or asked for on a terminal."""
 
 import getpass
+import sys
 from contextlib import suppress
 from typing import Self
 
@@ -58,15 +59,35 @@ def ask_for_approvals(result: Result) -> tuple[Answers, bool]:
     try:
         for wait in result.waits:
             if wait.kind == "approval":
+                _discard_type_ahead()
                 click.echo(wait_line(wait), err=True)
-                if click.confirm("Approve?", default=None, err=True):
+                while (word := _ask("Approve? [y/n]").lower()) not in ("y", "yes", "n", "no"):
+                    pass
+                if word.startswith("y"):
                     approve.append(wait.id)
                 else:
-                    deny.append((wait.id, click.prompt("Why not", default="", show_default=False, err=True) or None))
-    except (click.Abort, KeyboardInterrupt):
+                    deny.append((wait.id, _ask("Why not") or None))
+    except (EOFError, KeyboardInterrupt):
         click.echo(err=True)
         broke_off = True
     return Answers(approve=tuple(approve), deny=tuple(deny)), broke_off
+
+
+def _ask(question: str) -> str:
+    """Not `input`, which swallows an interrupt that comes while it flushes its prompt."""
+    click.echo(f"{question}: ", nl=False, err=True)
+    if not (line := sys.stdin.readline()):
+        raise EOFError
+    return line.strip().encode(errors="replace").decode()
+
+
+def _discard_type_ahead() -> None:
+    """What was typed before a call was shown must not approve it."""
+    if sys.platform != "win32":
+        import termios
+
+        with suppress(termios.error):
+            termios.tcflush(sys.stdin, termios.TCIFLUSH)
 
 
 async def _record_of(system: System, last: Result) -> RunRecord:

@@ -37,7 +37,7 @@ def test_approvals_are_asked_for_in_place(project, payer):
     payer.until("Approve? [y/n]")
     payer.type("\n")
     payer.until("Approve? [y/n]")
-    payer.type("y\n")
+    payer.type("y\ny\n")  # The second comes before its call is shown, so it counts for nothing.
     payer.until('pay({"amount":7})')
     payer.until("Approve? [y/n]")
     payer.type("n\n")
