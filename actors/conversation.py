@@ -2,7 +2,7 @@
 
 import hashlib
 import string
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 from msgspec.structs import replace
@@ -23,6 +23,17 @@ class Exchange(Frozen, frozen=True):
 
     agent: str
     messages: tuple[Message, ...]
+    last_turns: int | None = None
+
+
+def carried(earlier: tuple[Exchange, ...], new: tuple[Exchange, ...]) -> tuple[Exchange, ...]:
+    """The exchanges that later runs can still need. Those that have left a window stay only in the log."""
+    kept = earlier + new
+    for agent, count in {exchange.agent: exchange.last_turns for exchange in new}.items():
+        if count is not None:
+            dropped = set([place for place, exchange in enumerate(kept) if exchange.agent == agent][:-count])
+            kept = tuple(exchange for place, exchange in enumerate(kept) if place not in dropped)
+    return kept
 
 
 def call_id(run_number: int, branch: str, index: int, call: ToolCall) -> str:
@@ -61,14 +72,14 @@ def results_of(calls: Iterable[ToolCall], returned: Mapping[str, ToolReturned]) 
     return Message("tool", tuple(results))
 
 
-def exchange_of(agent: str, events: Iterable[Event], returned: Mapping[str, ToolReturned]) -> Exchange:
+def exchange_of(agent: str, events: Sequence[Event], returned: Mapping[str, ToolReturned]) -> Exchange:
     messages = []
     for event in events:
         if message := message_of(event):
             messages.append(message)
             if calls := message.calls:
                 messages.append(results_of(calls, returned))
-    return Exchange(agent, tuple(messages))
+    return Exchange(agent, tuple(messages), getattr(events[0], "last_turns", None))
 
 
 def _sendable(call: ToolCall) -> ToolCall:

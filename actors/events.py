@@ -161,6 +161,7 @@ class Prompted(Event, frozen=True, kw_only=True, tag="prompted"):
     instruction: str
     content: tuple[Text, ...]
     memory: bool = False
+    last_turns: int | None = None
 
 
 class ModelCalled(Event, frozen=True, kw_only=True, tag="model_called"):

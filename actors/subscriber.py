@@ -124,7 +124,7 @@ class Subscriber(LoopActor):
         elif self._finishing or self._is_over():
             self._set_timer(None)
             self._reading.start(self, self._take_leave(), self._farewell)
-        elif self._readers and (self._span is None or (self._span.opened.done and not self._span.opened.error)):
+        elif self._readers and (self._span is None or self._span.opened.done):
             self._serve()
 
     def _serve(self) -> None:
@@ -151,8 +151,8 @@ class Subscriber(LoopActor):
 
     async def _take_leave(self) -> Farewell:
         span, rest = self._span, list[Event]()
-        if span and span.stopped.error:
-            raise span.stopped.error
+        if span and (error := span.stopped.error or span.opened.error):
+            raise error
         while not self._is_over() and len(rest) < MAX_FAREWELL:
             page = self._take_heard() or await self._read_page()
             if not page and not self._heard:
@@ -200,8 +200,10 @@ class Subscriber(LoopActor):
         return tuple(e for e in events if run and e.run == run.run and (end is None or e.seq <= end))
 
     def _is_over(self) -> bool:
-        stopped = self._span and self._span.stopped
-        return bool(stopped and stopped.done and (stopped.error or self._cursor >= stopped.get().seq))
+        if (span := self._span) is None:
+            return False
+        failed = span.opened.error or span.stopped.error
+        return bool(failed or (span.stopped.done and self._cursor >= span.stopped.get().seq))
 
     def _set_timer(self, timer: asyncio.TimerHandle | None) -> None:
         if self._timer:

@@ -44,12 +44,22 @@ class Run:
             return first
         if not (first.done or self._steered):
             return first
+        known = self._latest_stop
         try:
-            stop = self._latest_stop = self._ask(AwaitStop(self.session, self._ticket))
+            stop: Future[Result] = self._ask(AwaitStop(self.session, self._ticket))
         except SystemClosed:
-            if (known := self._latest_stop) is None:
+            if known is None:
                 raise
             return known
+        if (
+            known is not None
+            and known.done
+            and not known.error
+            and known.get().status == "interrupted"
+            and known.get().error
+        ):
+            stop = _keeping_the_cause(stop, known.get())
+        self._latest_stop = stop
         return stop
 
     def events(self, *, tokens: bool = False, after: int = 0) -> Subscription:
@@ -92,3 +102,14 @@ class Run:
         answer = self._ask(command)
         self._latest_stop = None
         return answer
+
+
+def _keeping_the_cause(stop: Future[Result], known: Result) -> Future[Result]:
+    """A store's failure is not in the log, so it stands until the log shows that the run has moved on."""
+    kept: Future[Result] = Future()
+
+    def choose() -> None:
+        kept.set(known if stop.error or stop.get().status == "interrupted" else stop.get())
+
+    stop.on_done(choose)
+    return kept

@@ -52,6 +52,7 @@ class AgentActor(BranchActor, Generic[S]):
             run=self.scene.run, branch=me.branch, agent=me.agent, type=self.spec.kind, index=me.index, attempt=1
         )
         while True:
+            await self.rouse()
             try:
                 past: Past = await self.log(Begin(started, again))
             except ReplayError as error:
@@ -65,7 +66,13 @@ class AgentActor(BranchActor, Generic[S]):
                     past = await self._fail(error)
             outcome = outcome_of(past)
             failure = outcome.error
-            if failure is None or retry is None or past.failures >= retry.attempts or failure.type == _NEVER_RETRIED:
+            if (
+                failure is None
+                or retry is None
+                or past.final
+                or past.failures >= retry.attempts
+                or failure.type == _NEVER_RETRIED
+            ):
                 return outcome
             seconds = min(retry.backoff * 2 ** min(past.failures - 1, 64), retry.max_backoff)
             await asyncio.sleep(seconds * (1 - retry.jitter * self.kernel.random.random()))

@@ -5,15 +5,21 @@ that coroutine, its side tasks and its children have.
 """
 
 import asyncio
-from collections.abc import Callable, Iterator
-from typing import Any
+import contextvars
+from collections.abc import Callable, Coroutine, Iterator
+from functools import partial
+from typing import Any, TypeVar
 
+from ..errors import Cancelled
 from ..kernel.actor import Ended, LoopActor, Ref, ask, tell
 from ..kernel.core import Kernel
+from ..kernel.errands import Errands
 from ..kernel.future import Future
 from ..message import Frozen
 from ..scene import Idle, Outcome, Rouse, Scene, Stop
 from ..session.messages import Past
+
+T = TypeVar("T")
 
 UNWIND_SECONDS = 5.0
 """How long a stopped coroutine may take to clean up, before it is abandoned."""
@@ -23,9 +29,9 @@ TIMED = ""
 
 
 class Invoke(Frozen, frozen=True):
-    """From the thread that runs a branch's plain function, to that branch's own actor: do this on the loop."""
+    """From a branch's user code, which may be on any thread, to that branch's own actor: do this on the loop."""
 
-    action: Callable[[Future[Any]], None]
+    action: Callable[[], None]
 
 
 class _ChildVanished(Exception):
@@ -42,6 +48,8 @@ class BranchActor(LoopActor):
     timed = False
     on_abort: Callable[[], None] | None = None
     idle = False
+    _slot: Future[None] | None = None
+    _errands: Errands | None = None
     _listener: "asyncio.Future[None] | None" = None
     _deadline: asyncio.TimerHandle | None = None
 
@@ -66,7 +74,7 @@ class BranchActor(LoopActor):
                 self._hear(message, self._children.pop(child), None)
                 self.end_if_done()
             case Invoke(action):
-                action(self.defer())
+                action()
             case Idle(child):
                 self._hear(message, self._children[child], None)
             case Rouse(child):
@@ -76,7 +84,7 @@ class BranchActor(LoopActor):
                 self.abort()
                 if self.task:
                     self.task.cancel()
-                    self._deadline = self.tell_later(UNWIND_SECONDS, _GiveUp())
+                self._deadline = self._deadline or self.tell_later(UNWIND_SECONDS, _GiveUp())
             case _GiveUp() if self._children:
                 self._deadline = self.tell_later(UNWIND_SECONDS, _GiveUp())
             case _GiveUp():
@@ -84,6 +92,7 @@ class BranchActor(LoopActor):
         return None
 
     def on_stop(self) -> None:
+        self._errands = None
         if self._deadline:
             self._deadline.cancel()
 
@@ -95,8 +104,17 @@ class BranchActor(LoopActor):
             tell(child, Stop())
 
     def end_if_done(self) -> None:
-        if self.task is None and not self._children:
+        if self.task is None and not self._children and not self._errands:
             self.end()
+
+    def start_errand(self, work: Coroutine[Any, Any, T], reply: Future[T], context: contextvars.Context | None) -> None:
+        if self._errands is None:
+            self._errands = Errands(partial(Cancelled, "the agent has ended or was cancelled"), self.end_if_done)
+        self._errands.start(self, work, reply, context)
+
+    def cancel_errands(self) -> None:
+        if self._errands:
+            self._errands.cancel()
 
     def log(self, message: Frozen) -> Future[Any]:
         """Ask the session. A branch that has been stopped records nothing more, even if its code goes on."""
@@ -150,6 +168,8 @@ class BranchActor(LoopActor):
             self._news.clear()
             await self._news_arrives()
         self._news.clear()
+        if self._errands:
+            await self._errands.unwound(UNWIND_SECONDS)
 
     def report_idle(self, waits: tuple[str, ...]) -> None:
         self.idle = True
@@ -159,7 +179,9 @@ class BranchActor(LoopActor):
         """If this branch has said that it is idle, wait until its parent has room for it again."""
         if self.idle:
             self.idle = False
-            await ask(self.parent, Rouse(self.actor_ref))
+            self._slot = ask(self.parent, Rouse(self.actor_ref))
+        if self._slot:
+            await self._slot
 
     def _hear(self, message: Ended | Idle | Rouse, position: int, reply: Future[None] | None) -> None:
         self._news.append((message, position, reply))
@@ -177,6 +199,8 @@ class BranchActor(LoopActor):
         if not task.cancelled() and task.exception() is None:
             self.outcome = task.result()
         self.abort()
+        if self._errands and not self._deadline:
+            self._deadline = self.tell_later(UNWIND_SECONDS, _GiveUp())
         self.end_if_done()
 
 

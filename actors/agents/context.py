@@ -22,7 +22,6 @@ from ..events import (
     MessageReceived,
     MessageSent,
     StateSet,
-    StepFinished,
     StepStarted,
     effect_name,
 )
@@ -30,6 +29,7 @@ from ..kernel.future import Future, answered
 from ..result import Ack
 from ..session.messages import Past
 from ..state import Workspace, Write
+from .steps import name_of
 
 if TYPE_CHECKING:
     from .script import Script
@@ -59,7 +59,8 @@ class Context:
         self._outstanding: deque[Future[Ack]] = deque()
         self._thread = 0
         self._task: asyncio.Task[Any] | None = None
-        self._departure: ReplayError | None = None
+        self._fault: Exception | None = None
+        """An error that fails the agent even if its code catches it."""
 
     def __repr__(self) -> str:
         return f"<tellask.Context {self._path}>"
@@ -137,7 +138,7 @@ class Context:
         self._check()
         self._mail_edges("receive")
         event = MessageAwaited(run=self._scene.run, branch=self._path, ordinal=self._ordinal)
-        return self._script.receive(event, timeout, self._claim(event))
+        return self._script.receive(event, self._claim(event), timeout)
 
     @overload
     def step(self, fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> Future[T]: ...
@@ -148,13 +149,11 @@ class Context:
         if not callable(fn):
             raise ContextError(f"ctx.step takes a function and its arguments, as in ctx.step(fetch, url), not {fn!r}")
         self._check()
-        event = StepStarted(run=self._scene.run, branch=self._path, ordinal=self._ordinal, name=_name_of(fn))
+        event = StepStarted(run=self._scene.run, branch=self._path, ordinal=self._ordinal, name=name_of(fn))
         recorded = self._claim(event)
-        if isinstance(recorded, StepFinished):
-            return self._script.replay_step(recorded, fn)
         context = contextvars.copy_context()
         context.run(_running_step.set, (self._identity(), event.ordinal))
-        return self._script.start_step(event, fn, partial(fn, *args, **kwargs), context)
+        return self._script.step(event, recorded, fn, partial(fn, *args, **kwargs), context)
 
     def _identity(self) -> str:
         return f"{self._scene.session}\0{self._scene.run}\0{self._path}"
@@ -178,8 +177,8 @@ class Context:
                 "same on replay. Call ctx there and gather the futures, as in gather(ctx.step(a), ctx.step(b)); put "
                 "a chain of work inside one step, or make it an agent of its own"
             )
-        if self._departure:
-            raise self._departure
+        if self._fault:
+            raise self._fault
         outstanding = self._outstanding
         while outstanding and outstanding[0].done:
             outstanding.popleft()
@@ -200,11 +199,11 @@ class Context:
         """Leave the record. Only a new attempt may, because its code may have been mended."""
         recorded = self._recorded[ordinal]
         if recorded is not None and ordinal >= self._inherited:
-            self._departure = ReplayError(
+            self._fault = ReplayError(
                 f"{self._path} departs from the log at ordinal {ordinal}: the log has {effect_name(recorded)}, but "
                 f"the code now does {instead}. Keep what can vary inside ctx.step; resuming again goes on from here"
             )
-            raise self._departure
+            raise self._fault
         self._recorded = ()
 
     def _append(self, event: Event, recorded: Event | None) -> Future[Ack]:
@@ -216,16 +215,10 @@ class Context:
 
     async def _settle(self) -> int:
         """The function has returned: wait for its appends, and give the number of its effects."""
-        if self._departure:
-            raise self._departure
+        if self._fault:
+            raise self._fault
         if len(self._recorded) > max(self._ordinal, self._inherited):
             self._depart(max(self._ordinal, self._inherited), "nothing more")
         if self._outstanding:
             await self._outstanding[-1]
         return self._ordinal
-
-
-def _name_of(fn: object) -> str:
-    while isinstance(fn, partial):
-        fn = fn.func
-    return str(getattr(fn, "__name__", type(fn).__name__))

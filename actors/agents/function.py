@@ -1,5 +1,7 @@
 """An agent that is a user's function."""
 
+from contextlib import nullcontext
+
 from ...topology import specs
 from ...topology.errors import ShapeError
 from ...topology.signatures import is_async
@@ -17,13 +19,14 @@ class FunctionActor(AgentActor[specs.Function]):
             input = decode(self.me.input) if shape is None else shape.decode(self.me.input)
         except ShapeError as error:
             raise ShapeError(f"its input does not fit the function's annotation: {error}") from None
-        value, effects = await Script(self).run(
-            lambda ctx: run(ctx, input),
-            on_loop=is_async(run),
-            state=self.state,
-            past=self.past,
-            agent=self.me.agent,
-            tells=tuple(self.spec.tells),
-        )
+        async with nullcontext() if is_async(run) else self.kernel.pool.place() as place:
+            value, effects = await Script(self).run(
+                lambda ctx: run(ctx, input),
+                place=place,
+                state=self.state,
+                past=self.past,
+                agent=self.me.agent,
+                tells=tuple(self.spec.tells),
+            )
         _, past = await self.conclude(encode(value, "what the function returned"), effects)
         return outcome_of(past)

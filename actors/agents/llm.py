@@ -96,6 +96,7 @@ class LlmActor(AgentActor[specs.LLM]):
                 instruction=instruction,
                 content=content,
                 memory=remembers,
+                last_turns=spec.memory.last_turns if isinstance(spec.memory, specs.Memory) else None,
             )
         )
         binding = self.scene.launch.bindings[me.agent]

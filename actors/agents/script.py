@@ -1,28 +1,28 @@
-"""One execution of a user's function, from its actor's side: where it runs, its steps, its waits and its errors."""
+"""One execution of a user's function, from its actor's side: where it runs, what it has under way, and its errors."""
 
 import asyncio
 import contextvars
 import inspect
-import threading
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from ...topology.shapes import returns
-from ...topology.signatures import is_async
-from ...topology.values import decode, encode
-from ..errors import Cancelled, StepError
+from ..errors import Cancelled
 from ..events import Event, MessageAwaited, MessageReceived, StepFinished, StepStarted
-from ..failure import Failed, Failure, Raised
+from ..failure import Failed, Failure
 from ..kernel.actor import ask, tell
-from ..kernel.errands import Errands
 from ..kernel.future import Future
+from ..kernel.pool import Place
 from ..result import Ack
 from ..session.messages import Append, Await, Past
 from ..session.record import wait_id
 from ..state import Workspace
+from . import steps
 from .branch import BranchActor, Invoke, is_teardown
 from .context import Context
+from .pending import Pending, Waiter, obstacle
+
+T = TypeVar("T")
 
 
 class Script:
@@ -30,35 +30,42 @@ class Script:
 
     closed = False
     _on_loop = True
-    _blocked_on: str | None = None
+    _ctx: Context | None = None
+    _receipt: Future[None] | None = None
 
     def __init__(self, actor: BranchActor) -> None:
         self.actor = actor
-        self._errands: Errands | None = None
         self._steps: dict[int, Future[Any]] = {}
-        self._waits: set[str] = set()
-        self._step_errors: list[tuple[Exception, StepFinished]] = []
+        self._stuck: dict[int, tuple[str, ...]] = {}
+        """By ordinal, the effects that cannot move until one of these waits is over."""
+        self._waiting: dict[Waiter, Pending[Any]] = {}
+        self._failed: list[Pending[Any]] = []
 
     async def run(
         self,
         function: Callable[[Context], Any],
         *,
-        on_loop: bool,
+        place: Place | None,
         state: Workspace,
         past: Past,
         agent: str,
         tells: tuple[str, ...] | None,
     ) -> tuple[Any, int]:
-        """What the function returned and how many effects it made, once all of those are committed."""
-        ctx = Context(self, state, past, agent, tells)
+        """What the function returned and how many effects it made, once all of those are committed.
+
+        It runs in the pool if it is given a place there, and otherwise on the loop.
+        """
+        ctx = self._ctx = Context(self, state, past, agent, tells)
         self.actor.on_abort = self._close
         try:
-            if on_loop:
+            if place is None:
                 ctx._adopt(self.actor.task)
                 result = await function(ctx)
             else:
                 self._on_loop = False
-                result = await self.actor.kernel.pool.run(partial(_on_thread, function, ctx))
+                result = await place.run(partial(_on_thread, function, ctx))
+                if self._receipt:  # The thread's result may have overtaken its last calls.
+                    await self._receipt
                 self._on_loop = True
                 if inspect.isawaitable(result):
                     ctx._adopt(self.actor.task)
@@ -73,172 +80,156 @@ class Script:
         except Exception as error:
             if is_teardown(error):
                 raise
-            raise self._explain(ctx._departure or error) from None
+            raise self._explain(ctx._fault or error, ctx._ordinal) from None
         finally:
             self._close()
 
     def append(self, event: Event) -> Future[Ack]:
         if self._on_loop:
             return ask(self.actor.scene.log, Append(event))
-        return self._post(partial(tell, self.actor.scene.log, Append(event)), Future())
-
-    def start_step(
-        self, event: StepStarted, fn: Callable[..., Any], call: Callable[[], Any], context: contextvars.Context
-    ) -> Future[Any]:
-        def start(reply: Future[Any]) -> None:
-            self._steps[event.ordinal] = reply
-            self._start(self._step(self.actor.log(Append(event)), event, fn, call), reply, context)
-
-        return self._post(start, Future())
-
-    def replay_step(self, event: StepFinished, fn: Callable[..., Any]) -> Future[Any]:
-        future: Future[Any] = Future()
-        try:
-            future.set(self._result_of(event, fn))
-        except Exception as error:
-            future.fail(error)
-        return future
-
-    def receive(self, event: MessageAwaited, timeout: float | None, recorded: Event | None) -> Future[MessageReceived]:
-        id = wait_id(event)
-
-        def start(reply: Future[MessageReceived]) -> None:
-            self._waits.add(id)
-            self._start(self._wait(id, self.actor.log(Await(event, timeout))), reply, None)
-
-        if isinstance(recorded, MessageReceived):
-            future: Future[MessageReceived] = Future()
-            if recorded.sent is None:
-                future.fail(_no_message())
-            else:
-                future.set(recorded)
-            return future
-        return self._post(start, _Letter(partial(self._watch, id), self.actor.task if self._on_loop else None))
-
-    def _post(self, action: Callable[[Future[Any]], None], reply: Future[Any]) -> Future[Any]:
-        if self._on_loop:
-            action(reply)
-        else:
-            # The actor decides whether the call still counts, so an abandoned thread can never write to the log.
-            tell(self.actor.actor_ref, Invoke(partial(self._unless_closed, action)), reply)
+        reply: Future[Ack] = Future()
+        self._post(lambda: tell(self.actor.scene.log, Append(event), reply), reply)
         return reply
 
-    def _unless_closed(self, action: Callable[[Future[Any]], None], reply: Future[Any]) -> None:
-        if self.closed:
-            reply.fail(_cancelled())
-        else:
-            action(reply)
+    def step(
+        self,
+        event: StepStarted,
+        recorded: Event | None,
+        fn: Callable[..., Any],
+        call: Callable[[], Any],
+        context: contextvars.Context,
+    ) -> Future[Any]:
+        pending: Pending[Any] = Pending(self, event.ordinal, may_idle=False)
 
-    def _start(self, work: Coroutine[Any, Any, Any], reply: Future[Any], context: contextvars.Context | None) -> None:
-        if self._errands is None:
-            self._errands = Errands(_cancelled, self._review)
-        self._errands.start(self.actor, work, reply, context)
-
-    async def _step(
-        self, intent: Future[Ack], event: StepStarted, fn: Callable[..., Any], call: Callable[[], Any]
-    ) -> Any:
-        finished = partial(StepFinished, run=event.run, branch=event.branch, ordinal=event.ordinal, name=event.name)
-        try:
-            await intent
+        async def work(intent: Future[Ack]) -> Any:
             try:
-                value = call() if is_async(fn) else await self.actor.kernel.pool.run(call)
-                if inspect.isawaitable(value):
-                    value = await value
-                end = finished(output_json=encode(value, f"what the step {event.name} returned"))
-                result = self._result_of(end, fn)
-            except BaseException as error:
-                if self.closed or is_teardown(error):
-                    raise _cancelled() from None
-                end = finished(error=Failure.of(error, event.branch), raised=Raised.of(error))
-            if self.closed:
-                raise _cancelled()
-            await self.actor.log(Append(end))
-            return self._result_of(end, fn) if end.error else result
-        finally:
-            del self._steps[event.ordinal]
+                await intent
+                end = await steps.perform(self.actor.kernel.pool, event, fn, call)
+                if self.closed:
+                    raise _cancelled()
+                await self.actor.log(Append(end))
+            finally:
+                del self._steps[event.ordinal]
+            return conclude(end)
 
-    def _result_of(self, event: StepFinished, fn: Callable[..., Any]) -> Any:
-        """A step's value or error, always made from its event, so that live and replayed look the same."""
-        if event.error:
-            error = event.raised.rebuild(event.error) if event.raised else StepError(event.error.cause)
-            self._step_errors.append((error, event))
-            raise error
-        shape = returns(fn)
-        return decode(event.output_json) if shape is None else shape.decode(event.output_json)
+        def conclude(end: StepFinished) -> Any:
+            pending.failure = end.error
+            return steps.result_of(end, fn)
 
-    async def _wait(self, id: str, answer: Future[MessageReceived]) -> MessageReceived:
-        received = await answer
-        self._waits.discard(id)
-        if self._blocked_on == id:
+        def start() -> None:
+            self._steps[event.ordinal] = pending
+            self._start(work(self.actor.log(Append(event))), pending, context)
+
+        if isinstance(recorded, StepFinished):
+            return _replay(pending, partial(conclude, recorded))
+        self._post(start, pending)
+        return pending
+
+    def receive(self, event: MessageAwaited, recorded: Event | None, timeout: float | None) -> Future[MessageReceived]:
+        pending: Pending[MessageReceived] = Pending(self, event.ordinal, may_idle=True)
+
+        async def work(answer: Future[MessageReceived]) -> MessageReceived:
+            received = await answer
+            del self._stuck[event.ordinal]
             await self.actor.rouse()
-        if received.sent is None:
-            raise _no_message()
-        return received
+            return _in_time(received)
 
-    def _watch(self, id: str, blocked: bool) -> None:
-        """The function has begun to wait for this message, or has stopped."""
+        def start() -> None:
+            self._stuck[event.ordinal] = (wait_id(event),)
+            self._start(work(self.actor.log(Await(event, timeout))), pending)
 
-        def note(reply: Future[None]) -> None:
-            self._blocked_on = id if blocked else None
-            if self.actor.idle and not blocked:
-                self._start(self.actor.rouse(), reply, None)
+        if isinstance(recorded, MessageReceived):
+            return _replay(pending, partial(_in_time, recorded))
+        self._post(start, pending)
+        return pending
+
+    def waiting(self, waiter: Waiter, pending: Pending[Any] | None) -> None:
+        def note() -> None:
+            if pending is not None:
+                self._waiting[waiter] = pending
+            elif self._waiting.pop(waiter, None) and self.actor.idle:
+                self._start(self.actor.rouse(), Future())  # It gave up on the wait, and is at work again.
             self._review()
 
+        # A waiter may be any thread's, so this always goes by mail.
+        tell(self.actor.actor_ref, Invoke(partial(self._unless_closed, note, None)))
+
+    def answered(self, pending: Pending[Any]) -> None:
+        if ctx := self._ctx:
+            pending.seen_at = ctx._ordinal
+            if pending.error is not None:
+                self._failed.append(pending)
+
+    def _post(self, action: Callable[[], None], reply: Future[Any]) -> None:
+        if self._on_loop:
+            action()
+        else:
+            # The actor decides whether the call still counts, so an abandoned thread can never write to the log.
+            self._receipt = receipt = ask(self.actor.actor_ref, Invoke(partial(self._unless_closed, action, reply)))
+            receipt.on_done(lambda: reply.fail(_cancelled()) if receipt.error else None)
+
+    def _unless_closed(self, action: Callable[[], None], reply: Future[Any] | None) -> None:
         if not self.closed:
-            self._post(note, Future())
+            action()
+        elif reply is not None:
+            reply.fail(_cancelled())
 
-    def _review(self) -> None:
-        if self._blocked_on in self._waits and not (self._steps or self.actor.idle or self.closed):
-            self.actor.report_idle((str(self._blocked_on),))
+    def _start(
+        self, work: Coroutine[Any, Any, Any], reply: Future[Any], context: contextvars.Context | None = None
+    ) -> None:
+        self.actor.start_errand(work, reply, context)
+        reply.on_done(self._review)
 
-    def _explain(self, error: Exception) -> Failed:
-        """Find the steps whose failure the function did not survive: the first that escaped, and any after it."""
+    def _review(self, _: object = None) -> None:
+        """Tell the parent if the function can do nothing until some wait is over."""
+        ctx = self._ctx
+        if ctx is None or self._steps or not self._stuck or self.actor.idle:
+            return
+        if any(pending.ordinal not in self._stuck for pending in self._waiting.values()):
+            return
+        found = obstacle(ctx._task or ctx._thread, self._waiting)
+        if found is None:
+            self.actor.report_idle(tuple(wait for waits in self._stuck.values() for wait in waits))
+        elif isinstance(found, asyncio.Future) and found is not ctx._task:
+            found.remove_done_callback(self._review)
+            found.add_done_callback(self._review)
+
+    def _explain(self, error: Exception, effects: int) -> Failed:
+        """Find what a new attempt must do again: the failures that escaped, and all that was started to handle them."""
         causes = _causes(error)
-        escaped = [event for raised, event in self._step_errors if id(raised) in causes]
-        first = min((event.ordinal for event in escaped), default=None)
-        uncaught = {event.ordinal for _, event in self._step_errors if first is not None and event.ordinal >= first}
-        own = next((event.error for raised, event in self._step_errors if raised is error), None)
+        escaped = [pending for pending in self._failed if id(pending.error) in causes]
+        uncaught: set[int] = set()
+        if escaped:
+            first = min(pending.ordinal for pending in escaped)
+            uncaught.update(pending.ordinal for pending in self._failed if pending.ordinal >= first)
+            uncaught.update(range(min(pending.seen_at or 0 for pending in escaped), effects))
+        own = next((pending.failure for pending in escaped if pending.error is error), None)
         return Failed(own or Failure.of(error, self.actor.path), tuple(sorted(uncaught)))
 
     def _close(self) -> None:
         self.closed = True
-        self.actor.on_abort = None
-        errands, self._errands = self._errands, None
-        if errands:
-            errands.cancel()
-
-
-class _Letter(Future[MessageReceived]):
-    """A future that says when the function itself is blocked on it. Until then, the function may be at work."""
-
-    def __init__(self, watch: Callable[[bool], None], task: "asyncio.Task[Any] | None") -> None:
-        super().__init__()
-        self._watch = watch
-        self._task = task
-        self._thread = threading.get_ident()
-
-    def get(self, timeout: float | None = None) -> MessageReceived:
-        if self.done or self._task or threading.get_ident() != self._thread:
-            return super().get(timeout)
-        self._watch(True)
-        try:
-            return super().get(timeout)
-        finally:
-            self._watch(False)
-
-    def __await__(self) -> Generator[Any, None, MessageReceived]:
-        if self.done or asyncio.current_task() is not self._task:
-            return (yield from super().__await__())
-        self._watch(True)
-        try:
-            return (yield from super().__await__())
-        finally:
-            self._watch(False)
+        self._ctx = self.actor.on_abort = None
+        self._failed = []
+        self.actor.cancel_errands()
 
 
 def _on_thread(function: Callable[[Context], Any], ctx: Context) -> Any:
     ctx._adopt(None)
     return function(ctx)
+
+
+def _replay(pending: Pending[T], result: Callable[[], T]) -> Pending[T]:
+    try:
+        pending.set(result())
+    except Exception as error:
+        pending.fail(error)
+    return pending
+
+
+def _in_time(received: MessageReceived) -> MessageReceived:
+    if received.sent is None:
+        raise TimeoutError("no message came in time")
+    return received
 
 
 def _causes(error: BaseException) -> set[int]:
@@ -248,17 +239,10 @@ def _causes(error: BaseException) -> set[int]:
     while stack:
         if (each := stack.pop()) is not None and id(each) not in seen:
             seen.add(id(each))
-            stack += [
-                each.__cause__,
-                each.__context__,
-                *(each.exceptions if isinstance(each, BaseExceptionGroup) else ()),
-            ]
+            stack += [each.__cause__, each.__context__]
+            stack += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
     return seen
 
 
 def _cancelled() -> Cancelled:
     return Cancelled("the agent has ended or was cancelled")
-
-
-def _no_message() -> TimeoutError:
-    return TimeoutError("no message came in time")

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import sys
+from contextlib import nullcontext
 from typing import TypeVar
 
 from msgspec import DecodeError
@@ -14,10 +15,12 @@ from ..events import ApprovalDecided, ApprovalRequested, ToolCalled, ToolReturne
 from ..failure import Failed, Failure
 from ..kernel.actor import Ref
 from ..kernel.core import Kernel
+from ..kernel.future import Future
+from ..kernel.pool import Place
 from ..message import Frozen
 from ..model import Text, ToolCall
 from ..scene import Outcome, Scene
-from ..session.messages import Append, Await, Conclude, Past, Recall
+from ..session.messages import Append, Await, Conclude, Held, Past, Recall
 from ..state import Snapshot, Workspace
 from ..tool import BoundCall, Tool
 from .branch import BranchActor, is_teardown, outcome_of
@@ -70,8 +73,12 @@ class ToolCallActor(BranchActor):
             return await self._conclude("error", f"The tool did not run: {failure.cause}", error=failure)
         if asks and not (decision := await self._approval(args)).approved:
             return await self._conclude("denied", f"The call was denied: {decision.reason or 'no reason was given'}")
-        await self.log(Append(self._intent(ToolCalled, args)))
-        return await self._run(tool, bound, past)
+        # The thread comes first, so that a call which only queues for one has not begun: its timeout does not run,
+        # a pause does not wait for it, and after a crash its outcome is not in doubt.
+        async with nullcontext() if bound.is_async else self.kernel.pool.place() as place:
+            if not isinstance(await self.log(Append(self._intent(ToolCalled, args))), Held):
+                return await self._run(tool, bound, past, place)
+        return await Future[Outcome]()  # Held: the run is halting, and will stop this call.
 
     def _bind(self, tool: Tool) -> tuple[BoundCall, Json]:
         text = self._job.call.arguments
@@ -89,13 +96,13 @@ class ToolCallActor(BranchActor):
         await self.rouse()
         return decision
 
-    async def _run(self, tool: Tool, bound: BoundCall, past: Past) -> Outcome:
+    async def _run(self, tool: Tool, bound: BoundCall, past: Past, place: Place | None) -> Outcome:
         clock = asyncio.timeout(tool.timeout)
         try:
             async with clock:
                 value, effects = await Script(self).run(
                     bound.run,
-                    on_loop=bound.is_async,
+                    place=place,
                     state=Workspace(self._job.state, self.scene.launch.topology.state),
                     # A tool that runs again is idempotent, so it is free to take another path this time.
                     past=replace(past, inherited=sys.maxsize),

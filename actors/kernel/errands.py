@@ -36,7 +36,12 @@ class Errands:
 
     def cancel(self) -> None:
         for task in self._tasks:
-            task.cancel()
+            if not task.cancelling():  # A second cancellation would cut its clean-up short.
+                task.cancel()
+
+    async def unwound(self, seconds: float) -> None:
+        """Wait until the tasks have ended, or for that long."""
+        await asyncio.wait(self._tasks, timeout=seconds)
 
     def _finish(self, reply: Future[T], task: asyncio.Task[T]) -> None:
         del self._tasks[task]

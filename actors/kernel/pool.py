@@ -1,12 +1,13 @@
 """Threads for plain functions. The pool bounds those that run, not those that exist."""
 
+import asyncio
 import contextlib
 import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from .future import Future, this_thread
 
@@ -15,22 +16,46 @@ T = TypeVar("T")
 IDLE_SECONDS = 1.0
 
 
-class _Job:
-    __slots__ = ("abandoned", "call", "future", "placed", "turn")
+class Place:
+    """The right to run one function: `async with` waits for it, and `run` uses it.
 
-    def __init__(self, call: Callable[[], Any]) -> None:
-        self.call = call
-        self.future: Future[Any] = Future()
-        self.placed = False
-        self.abandoned = False
-        self.turn: threading.Event | None = None
+    A thread cannot be stopped, so one that is still running when the block is left is abandoned, with its result.
+    """
+
+    __slots__ = ("_pool", "abandoned", "call", "grant", "held", "result")
+
+    def __init__(self, pool: "Pool") -> None:
+        self._pool = pool
+        self.held = self.abandoned = False
+        self.grant: Future[None] = Future()
+        self.result: Future[Any] = Future()
+
+    async def __aenter__(self) -> Self:
+        self._pool._queue_up(self)
+        try:
+            await self.grant
+        except asyncio.CancelledError:
+            self._pool._abandon(self)
+            raise
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        if not self.result.done:
+            self._pool._abandon(self)
+
+    async def run(self, function: Callable[[], T]) -> T:
+        """Call the function on a thread, with the caller's context variables."""
+        self.call: Callable[[], Any] = partial(contextvars.copy_context().run, function)
+        self._pool._launch(self)
+        result: T = await self.result
+        return result
 
 
 class _Worker:
-    __slots__ = ("job", "wake")
+    __slots__ = ("place", "wake")
 
     def __init__(self) -> None:
-        self.job: _Job | None = None
+        self.place: Place | None = None
         self.wake = threading.Event()
 
 
@@ -38,32 +63,22 @@ class Pool:
     """Runs at most `size` functions at a time, on daemon threads that end soon after they fall idle.
 
     A function that waits on a future gives up its place meanwhile, or waiting parents would starve their children.
-    So does one whose caller was cancelled: a thread cannot be stopped, so it is abandoned and its result dropped.
+    Only a place's own task starts its function, so one that was cancelled in the queue never runs.
     """
 
     def __init__(self, size: int) -> None:
         self._lock = threading.Lock()
-        self._places = size
-        self._queue: deque[_Job] = deque()
+        self._free = size
+        self._queue: deque[Place] = deque()
         self._idle: dict[_Worker, None] = {}
         self._closed = False
 
+    def place(self) -> Place:
+        return Place(self)
+
     async def run(self, function: Callable[[], T]) -> T:
-        """Call the function on a thread, with the caller's context variables."""
-        job = _Job(partial(contextvars.copy_context().run, function))
-        with self._lock:
-            self._queue.append(job)
-            self._admit()
-        try:
-            result: T = await job.future
-            return result
-        finally:
-            if not job.future.done:
-                with self._lock:
-                    job.abandoned = True
-                    self._vacate(job)
-                    if job.turn is not None:
-                        job.turn.set()
+        async with Place(self) as place:
+            return await place.run(function)
 
     def close(self) -> None:
         """End the idle threads now, and the others when their functions return."""
@@ -72,33 +87,41 @@ class Pool:
             for worker in self._idle:
                 worker.wake.set()
 
-    def _vacate(self, job: _Job) -> None:
-        if job.placed:
-            job.placed = False
-            self._places += 1
+    def _queue_up(self, place: Place) -> None:
+        with self._lock:
+            self._queue.append(place)
+            self._admit()
+
+    def _abandon(self, place: Place) -> None:
+        with self._lock:
+            place.abandoned = True
+            place.grant.set()
+            self._vacate(place)
+
+    def _vacate(self, place: Place) -> None:
+        if place.held:
+            place.held = False
+            self._free += 1
             self._admit()
 
     def _admit(self) -> None:
-        while self._places and self._queue:
-            job = self._queue.popleft()
-            if job.abandoned:
-                continue
-            if job.turn is not None:
-                job.turn.set()
-            elif self._idle:
+        while self._free and self._queue:
+            place = self._queue.popleft()
+            if not place.abandoned:
+                place.held = True
+                self._free -= 1
+                place.grant.set()
+
+    def _launch(self, place: Place) -> None:
+        with self._lock:
+            if self._idle:
                 worker, _ = self._idle.popitem()
-                worker.job = job
+                worker.place = place
                 worker.wake.set()
-            else:
-                worker = _Worker()
-                worker.job = job
-                try:
-                    threading.Thread(target=self._work, args=(worker,), name="tellask-worker", daemon=True).start()
-                except RuntimeError as error:
-                    job.future.fail(error)
-                    continue
-            job.placed = True
-            self._places -= 1
+                return
+        worker = _Worker()
+        worker.place = place
+        threading.Thread(target=self._work, args=(worker,), name="tellask-worker", daemon=True).start()
 
     def _work(self, worker: _Worker) -> None:
         while self._run_next(worker):
@@ -106,41 +129,40 @@ class Pool:
 
     def _run_next(self, worker: _Worker) -> bool:
         with self._lock:
-            job, worker.job = worker.job, None
+            place, worker.place = worker.place, None
             worker.wake.clear()
-            if job is None:
+            if place is None:
                 self._idle.pop(worker, None)
                 return False
-        this_thread.blocked = partial(self._step_aside, job)
+        this_thread.blocked = partial(self._step_aside, place)
         try:
-            answer = partial(job.future.set, job.call())
+            answer = partial(place.result.set, place.call())
         except BaseException as error:
-            answer = partial(job.future.fail, _catchable(error))
+            answer = partial(place.result.fail, _catchable(error))
         this_thread.blocked = contextlib.nullcontext
         with self._lock:
             self._idle[worker] = None
-            self._vacate(job)
+            self._vacate(place)
             if self._closed:
                 worker.wake.set()
         answer()
         return True
 
     @contextlib.contextmanager
-    def _step_aside(self, job: _Job) -> Iterator[None]:
+    def _step_aside(self, place: Place) -> Iterator[None]:
         with self._lock:
-            self._vacate(job)
+            self._vacate(place)
         try:
             yield
         finally:
             turn = threading.Event()
             with self._lock:
-                if job.abandoned:
-                    turn.set()
-                else:
-                    # Ahead of new jobs, so that threads which exist finish before more are made.
-                    job.turn = turn
-                    self._queue.appendleft(job)
+                if not place.abandoned:
+                    # Ahead of new functions, so that threads which exist finish before more are made.
+                    place.grant = Future()
+                    self._queue.appendleft(place)
                     self._admit()
+                place.grant.on_done(turn.set)
             turn.wait()
 
 

@@ -7,13 +7,11 @@ flight, not the length of the log.
 from collections.abc import Iterator
 from operator import attrgetter
 
-from ...topology.values import NULL
 from ..conversation import Exchange, exchange_of
 from ..events import (
     AgentFinished,
     AgentStarted,
     ApprovalRequested,
-    Emitted,
     Event,
     FannedOut,
     MessageAwaited,
@@ -29,9 +27,6 @@ from ..model import ToolCall
 from ..scene import Outcome, returned_by_id
 from ..state import Write
 from .messages import BranchStatus, Past
-
-AN_EMIT = Emitted(run=None, branch="", data_json=NULL)
-"""Stands for every emit, since replay needs only to know that one was made."""
 
 _FRESH = Past()
 _NOTHING = Outcome()
@@ -68,7 +63,7 @@ class Branch:
         if self.status == "open" and not self.effects and not self.failures and self.kind != "tool":
             return _FRESH
         effects = tuple(map(self.effects.get, range(max(self.effects) + 1))) if self.effects else ()
-        return Past(self.status, effects, self.inherited, self.failures, self.outcome, self.called, self.asked)
+        return Past(self.status, effects, self.inherited, self.failures, self.outcome, False, self.called, self.asked)
 
     def in_order(self) -> list["Branch"]:
         return sorted(self.children.values(), key=_by_index)

@@ -159,9 +159,7 @@ class Desk:
         run = None
         if command.ticket:
             if turn := self._turns.get(command.ticket.opened):
-                turn.followers.append((command, reply))
-                if isinstance(command, Cancel):
-                    self._withdraw(turn)
+                await self._before_turn(turn, command, reply)
                 return
             opened = await command.ticket.opened
             await self._steady()
@@ -181,12 +179,20 @@ class Desk:
             await self._load(whole_run=True)
             self._journal.answer(reply, self._runs.control(command, run))
 
-    def _withdraw(self, turn: _Turn) -> None:
-        """A run that is cancelled before its turn never reaches the log."""
-        del self._turns[turn.command.ticket.opened]
-        turn.command.ticket.opened.set(None)
-        for command, reply in [(turn.command, turn.reply), *turn.followers]:
-            self._answer_withdrawn(command, reply)
+    async def _before_turn(self, turn: _Turn, command: Control, reply: Future[Any]) -> None:
+        """Commands wait with their run, except for a cancel. A new run that is cancelled never reaches the log."""
+        if not isinstance(command, Cancel):
+            turn.followers.append((command, reply))
+        elif isinstance(turn.command, Resume):
+            await self._control(Cancel(self._id, None), reply)
+        else:
+            run = turn.command.run
+            for twin in [each for each in self._turns.values() if getattr(each.command, "run", None) == run]:
+                del self._turns[twin.command.ticket.opened]
+                twin.command.ticket.opened.set(None)
+                for call in [(twin.command, twin.reply), *twin.followers]:
+                    self._answer_withdrawn(*call)
+            reply.set(None)
 
     def _answer_withdrawn(self, command: Command, reply: Future[Any]) -> None:
         if isinstance(command, Start | Resume | AwaitStop):

@@ -6,7 +6,7 @@ The last run's changes stay apart until another run starts, because it can still
 import msgspec
 
 from ...topology.values import Json, record
-from ..conversation import Exchange
+from ..conversation import Exchange, carried
 from ..errors import StoreError
 from ..events import Event, MessageSent, RunFinished, RunStarted
 from ..message import Frozen
@@ -77,7 +77,8 @@ class History:
         self.seq = event.seq
         self.unsaved_bytes += size
         if type(event) is RunStarted:
-            self._state, self.exchanges = self.kept(), self.exchanges + (self.summary.exchanges if self.summary else ())
+            self._state = self.kept()
+            self.exchanges = carried(self.exchanges, self.summary.exchanges if self.summary else ())
             self.record, self.summary = RunRecord(event), None
             self.runs += 1
         elif event.run is not None:

@@ -111,7 +111,7 @@ class LiveRun:
             self.stop("waiting")
 
     def ring(self, alarm: Alarm) -> None:
-        if alarm.serial != self._serial or self.stopping:
+        if alarm.serial != self._serial or self.stopping or (self.halt and alarm.reason == "wait"):
             return
         match alarm.reason:
             case "max_seconds":
@@ -149,9 +149,6 @@ class LiveRun:
         event = message.event
         if isinstance(event, ModelCalled):
             self._check_budget()
-            if self.halt:
-                reply.set(Held())
-                return
         if self.halt and not self._passes(event, reply):
             return
         logged = self._journal.append(event)
@@ -168,8 +165,11 @@ class LiveRun:
     def _begin(self, message: Begin, reply: Future[Any]) -> None:
         event, branches = message.event, self.run.branches
         branch = branches.get(event.branch)
+        parent = branches.get(event.branch.rpartition("/")[0])
+        if branch is not None and branch.status == "failed" and parent is not None and parent.status == "completed":
+            self._journal.answer(reply, replace(branch.past(), final=True))
+            return
         if branch is None or branch.status in ("cancelled", "void") or (branch.status == "failed" and message.retry):
-            parent = branches.get(event.branch.rpartition("/")[0])
             if parent is not None and parent.status == "completed":
                 reply.fail(ReplayError(f"the log has {parent.path} as finished, without {event.agent!r} there"))
                 return
@@ -188,6 +188,10 @@ class LiveRun:
                 return
             if branch.status == "completed" and isinstance(event, AgentFinished) and event.status == "completed":
                 journal.answer(reply, branch.past())
+                return
+            if self.halt and isinstance(event, AgentFinished) and event.error and not self._busy(event.branch):
+                # It may have failed only because it was held back, as by a timeout. If not, it fails again later.
+                self._held.append(reply)
                 return
             for ending in self.run.cancellations(branch):
                 self._in_flight.pop(journal.append(ending).branch, None)
@@ -233,8 +237,14 @@ class LiveRun:
         running_tool = -1 in self._in_flight.get(event.branch, ())
         if isinstance(event, _ENDINGS) or (running_tool and not self.stopping):
             return True
-        self._held.append(reply)
+        if isinstance(event, ModelCalled | ToolCalled):
+            reply.set(Held())
+        else:
+            self._held.append(reply)
         return False
+
+    def _busy(self, branch: str) -> bool:
+        return any(f"{path}/".startswith(f"{branch}/") for path in self._in_flight)
 
     def _land(self, branch: str, ordinal: int | None) -> None:
         """One of a branch's effects is no longer in flight, or with no ordinal, none of them is."""

@@ -34,6 +34,8 @@ class Past(Frozen, frozen=True):
     inherited: int = 0
     failures: int = 0
     outcome: Outcome | None = None
+    final: bool = False
+    """Whether its parent has completed, so that there can be no new attempt."""
     called: bool = False
     """For a tool call: whether the tool may have run."""
     asked: bool = False
@@ -47,7 +49,7 @@ class Append(Frozen, frozen=True):
 
 
 class Held(Frozen, frozen=True):
-    """The answer to a `model_called` that was held back, so that its agent can hand in its permit."""
+    """The answer to a `model_called` or `tool_called` that was held back, so that its permit or thread can go."""
 
 
 class Begin(Frozen, frozen=True):

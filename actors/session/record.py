@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from ...topology.topology import Topology
+from ...topology.values import NULL
 from ..conversation import NEVER_RAN, Exchange
 from ..errors import Refused
 from ..events import (
@@ -37,7 +38,7 @@ from ..failure import Failure
 from ..model import Text, Usage
 from ..result import Wait
 from ..store import Status
-from .branches import AN_EMIT, Branch, Branches
+from .branches import Branch, Branches
 
 _CUT_SHORT = (
     Text("The call was cancelled while it ran. Its outcome is unknown: it may or may not have taken effect."),
@@ -71,7 +72,10 @@ class RunRecord:
         branches = self.branches
         match event:
             case Emitted():
-                branches.put(event.branch, event.ordinal or 0, AN_EMIT)
+                # Replay needs only to know that it was made, so the data is not kept.
+                branches.put(
+                    event.branch, event.ordinal or 0, Emitted(seq=event.seq, run=None, branch="", data_json=NULL)
+                )
             case AgentStarted():
                 branches.start(event)
             case AgentFinished():
@@ -197,8 +201,6 @@ class RunRecord:
         if root := self.branches.root:
             if event.retry_failed:
                 self.branches.void_failures(root)
-                for path in [path for path in self._waits_of if path not in self.branches]:
-                    self._end_waits(path)
             # In a run that was only interrupted, a failed root may have attempts left, and they count on.
             if self.status == "failed" and root.status == "failed":
                 root.status = "void"

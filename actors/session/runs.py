@@ -127,6 +127,8 @@ class Runs:
         never_began = {event.run for round in rounds for event in round.events if isinstance(event, RunStarted)}
 
         def instead(answer: object) -> Any:
+            if isinstance(answer, Opened) and answer.run not in never_began:
+                return answer
             if not isinstance(answer, Result) or answer.run in never_began:
                 return error()
             nothing = Result(session=answer.session, run=answer.run, status="interrupted")
@@ -155,6 +157,9 @@ class Runs:
     def _wake(self, run: RunRecord, launch: Launch, retry_failed: bool) -> None:
         run.require_fit(launch.topology)
         self._note_interruption(run)
+        # What comes after a failure is about to be forgotten, so nothing may be left open.
+        for event in run.cancellations(None) if retry_failed else ():
+            self._journal.append(event)
         self._journal.append(RunResumed(run=run.id, branch="", retry_failed=retry_failed))
         self._go_live(launch)
 

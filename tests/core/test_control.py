@@ -418,3 +418,104 @@ def test_a_call_that_retry_failed_makes_again_needs_a_new_approval(system):
         run.approve(wait.id)
         assert (completed(run.result().get(WAIT)), paid) == ("refunded 20", payments)
         run = system.resume(agents, "s", models=models, retry_failed=True)
+
+
+@pytest.mark.parametrize("stop", ["cancel", "pause"])
+def test_plain_tools_that_only_queue_for_a_thread_have_not_begun(stop):
+    gate, paid = Gate(), []
+
+    def pay() -> None:
+        """Pay."""
+        paid.append(1)
+        gate.block()
+
+    model = ScriptedModel({"main": [[call("pay")] * 40, "done"]})
+    with tellask.System("memory", {"default": model}, threads=3) as system:
+        run = system.start(topology(main=LLM(tools=[pay], max_concurrency=40)))
+        gate.reached(3)
+        getattr(run, stop)().get(WAIT)
+        if stop == "pause":
+            gate.open()
+        run.result().get(WAIT)
+        assert len(paid) == len(events(system, run.session, "tool_called")) == 3
+    gate.open()
+
+
+def test_a_pause_does_not_time_out_the_agents_that_it_holds_back():
+    async def brief(ctx, input):
+        await asyncio.sleep(2)
+        await ctx.emit("held back")
+
+    async def patient(ctx, input):
+        with pytest.raises(TimeoutError):
+            await ctx.receive(timeout=5)
+
+    async def long(ctx, input):
+        return await ctx.step(asyncio.sleep, 60, "finished")
+
+    agents = topology(main=Parallel(branches=["a", "b", "c"]), a=Function(run=brief, timeout=10), b=long, c=patient)
+
+    async def main(system):
+        run = system.start(agents, session="s")
+        await asyncio.sleep(1)
+        run.pause()
+        paused = await run.result()
+        kinds = [event.kind for event in await system.events("s")]
+        return paused.status, kinds[-2:], (await system.resume(agents, "s").result()).output
+
+    assert virtual_time(main) == ("paused", ["step_finished", "run_suspended"], {"a": None, "b": "finished", "c": None})
+
+
+def test_cancelling_a_handle_that_waits_its_turn_cancels_the_run_that_it_stands_for(system):
+    agents = topology(main=lambda ctx, _: ctx.step(forever).get())
+    live = system.start(agents, session="s")
+    wait_for_event(system, "s", "step_started")
+    first, twin = (system.start(agents, session="s", request_id="r") for _ in range(2))
+    twin.cancel()
+    live.pause()
+    resumed = system.resume(agents, "s")
+    resumed.cancel()
+    assert [run.result().get(WAIT).status for run in (first, twin, live, resumed)] == ["cancelled"] * 4
+    assert len(events(system, "s", "run_started")) == 1
+
+
+def test_a_cancelled_step_unwinds_before_its_run_ends():
+    order = []
+
+    async def step():
+        try:
+            await forever()
+        finally:
+            await asyncio.sleep(1)
+            order.append("cleaned up")
+
+    async def agent(ctx, input):
+        await ctx.step(step)
+
+    async def main(system):
+        run = system.start(topology(main=agent))
+        await asyncio.sleep(1)
+        run.cancel()
+        order.append((await run.result()).status)
+
+    virtual_time(main)
+    assert order == ["cleaned up", "cancelled"]
+
+
+def test_gathered_waits_count_as_waiting_once_all_else_has_finished():
+    async def agent(ctx, input):
+        timed = ctx.receive(timeout=300)
+        letters = await asyncio.gather(ctx.receive(), ctx.receive(), asyncio.sleep(100), ctx.step(asyncio.sleep, 50))
+        with pytest.raises(TimeoutError):
+            await timed
+        return [letter.data for letter in letters[:2]]
+
+    async def main(system):
+        run = system.start(topology(main=agent))
+        waited = len((await run.result()).waiting), asyncio.get_running_loop().time()
+        for word in ("one", "two"):
+            run.send(word)
+            result = await run.result()
+        return waited, result.output
+
+    assert virtual_time(main) == ((2, pytest.approx(300)), ["one", "two"])

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import json
 from collections import Counter
+from functools import partial
 
 import pytest
 from support import (
@@ -368,3 +369,19 @@ def test_a_run_or_an_append_that_never_reached_a_failing_store_raises():
                 future.get(WAIT)
         store.before = None
         assert finish(system, topology(main=echo), session="s").seq == 4
+
+
+def test_the_cause_of_an_interruption_reaches_each_reader_also_when_resuming_fails():
+    def fail(batches):
+        raise tellask.StoreError("the disk is full")
+
+    async def agent(ctx, input):
+        store.before = fail
+        await ctx.emit(1)
+
+    store = HookedStore()
+    with tellask.System(store) as system:
+        for begin in (partial(system.start, session="s"), partial(system.resume, session="s")):
+            run = begin(topology(main=agent))
+            assert [event.kind for event in run.events()] == ["run_started", "agent_started"]
+            assert [run.result().get(WAIT).error.message for _ in range(2)] == ["the disk is full"] * 2

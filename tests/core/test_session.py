@@ -6,6 +6,7 @@ from support import WAIT, Gate, HookedStore, check_log, completed, events, finis
 
 import tellask
 from tellask import Function, Map, StateKey
+from tellask.testing import ScriptedModel
 
 
 async def echo(ctx, input):
@@ -369,3 +370,15 @@ def test_the_events_of_a_refused_run_raise_the_refusal(system):
         with pytest.raises(tellask.Refused, match="is waiting; resume it or cancel it"):
             attempt()
     assert system.status("s").get(WAIT).status == "waiting"
+
+
+def test_a_conversation_with_a_window_costs_the_same_in_a_long_session():
+    store, model = HookedStore(), ScriptedModel({"main": "ok"})
+    agents = topology(main=tellask.LLM(memory=tellask.Memory(last_turns=2)))
+    with tellask.System(store, {"default": model}) as system:
+        completed([system.start(agents, n, session="s") for n in range(500)][-1].result().get(WAIT))
+        store.events_read = 0
+        finish(system, agents, 500, session="s")
+    assert [message.text for message in model.requests[-1].messages] == ["498", "ok", "499", "ok", "500"]
+    assert store.events_read <= 14
+    assert len(store.mark("s", "checkpoint")) < 2000

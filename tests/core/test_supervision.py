@@ -378,3 +378,80 @@ def test_max_depth_bounds_the_nesting(system, depth, status):
     result = finish(system, agents)
     assert result.status == status
     assert not result.error or "max_depth: 1" in result.error.message
+
+
+def test_a_retry_does_not_mistake_the_handling_of_a_failure_for_the_work_that_follows_success(system):
+    flaky = Flaky(fetch=1)
+
+    async def agent(ctx, input):
+        try:
+            value = await ctx.step(flaky, "fetch")
+        except ConnectionError:
+            await ctx.step(flaky, "alarm")
+            await ctx.emit("failed")
+            raise
+        value = await ctx.step(flaky, f"got {value}")
+        await ctx.emit(value)
+        return value
+
+    result = finish(system, topology(main=Function(run=agent, retry=AT_ONCE)))
+    assert completed(result) == "got fetch"
+    assert [event.data for event in events(system, result.session, "emitted")] == ["failed", "got fetch"]
+
+
+def test_a_retry_waits_again_after_a_receive_that_timed_out_and_queues_for_its_slot():
+    working, peak = set(), []
+
+    async def item(ctx, n):
+        working.add(n)
+        peak.append(len(working))
+        await asyncio.sleep(1)
+        working.discard(n)
+        await ctx.receive(timeout=100)
+
+    async def main(system, **options):
+        agents = topology(
+            main=Map(agent="a", max_concurrency=2, join="settled"), a=Function(run=item, retry=AT_ONCE, **options)
+        )
+        result = await system.start(agents, list(range(10))).result()
+        return sum(event.kind == "message_awaited" for event in await system.events(result.session))
+
+    assert virtual_time(main) == virtual_time(lambda system: main(system, timeout=50)) == 30
+    assert max(peak) == 2
+
+
+def test_more_attempts_do_not_reopen_a_failure_that_a_finished_join_has_reported(system):
+    flaky = Flaky(a=9, after=1)
+
+    def agents(attempts):
+        item = Function(run=lambda ctx, key: flaky(key), retry=Retry(attempts=attempts, backoff=0))
+        after = lambda ctx, items: flaky("after") and items[0]["error"]  # noqa: E731
+        return topology(
+            main=Sequence(steps=["each", "after"]), each=Map(agent="item", join="settled"), item=item, after=after
+        )
+
+    finish(system, agents(1), ["a"], session="s")
+    assert completed(system.resume(agents(5), "s").result().get(WAIT)) == "ConnectionError: a failed"
+
+
+def test_retry_failed_ends_what_was_still_open_after_the_failure(system):
+    flaky = Flaky(a=1)
+    agents = topology(
+        main=Sequence(steps=["each", "after"]),
+        each=Map(agent="item", join="settled"),
+        item=lambda ctx, key: flaky(key),
+        after=lambda ctx, items: [items[0]["output"], ctx.receive().get().data],
+    )
+    assert finish(system, agents, ["a"], session="s").status == "waiting"
+    run = system.resume(agents, "s", retry_failed=True)
+    run.send("go", to="after")
+    assert completed(run.result().get(WAIT)) == ["a", "go"]
+    check_log(events(system, "s"))
+
+
+def test_a_replayed_append_gives_its_first_acknowledgment(system):
+    seqs = []
+    finish(
+        system, topology(main=Function(run=lambda ctx, _: seqs.append(ctx.emit(1).get().seq) or 1 / 0, retry=AT_ONCE))
+    )
+    assert seqs == [3, 3, 3]
