@@ -57,6 +57,7 @@ class Context:
         self._inherited = past.inherited
         self._ordinal = 0
         self._outstanding: deque[Future[Ack]] = deque()
+        self._loop = script.actor.kernel.loop
         self._thread = 0
         self._task: asyncio.Task[Any] | None = None
         self._fault: Exception | None = None
@@ -171,7 +172,7 @@ class Context:
         if self._script.closed:
             raise Cancelled(f"{self._path} has ended or was cancelled, so its context takes no more calls")
         task = self._task
-        if threading.get_ident() != self._thread or (task and asyncio.current_task(task.get_loop()) is not task):
+        if threading.get_ident() != self._thread or (task and asyncio.current_task(self._loop) is not task):
             raise ContextError(
                 "only the task or thread that runs the agent or tool may start an effect, so that the order is the "
                 "same on replay. Call ctx there and gather the futures, as in gather(ctx.step(a), ctx.step(b)); put "

@@ -9,7 +9,7 @@ from collections.abc import Coroutine
 from typing import Any, Self, TypeAlias
 
 import pykka
-from pykka._envelope import Envelope
+from msgspec import Struct
 
 from ..message import Frozen
 from .core import Kernel
@@ -28,15 +28,22 @@ class Ended(Frozen, frozen=True):
     outcome: Frozen | None = None
 
 
+class _Envelope(Struct, frozen=True):
+    """Has the shape of Pykka's own, and is quicker to make."""
+
+    message: Any
+    reply_to: Any
+
+
 def tell(ref: Ref, message: Frozen, reply: Future[Any] | None = None) -> None:
     """Send a message, and have any answer go to `reply`. Unlike `ref.tell`, it does not mind if the actor has ended."""
-    ref.actor_inbox.put(Envelope(message, reply))
+    ref.actor_inbox.put(_Envelope(message, reply))  # type: ignore[arg-type]
 
 
 def ask(ref: Ref, message: Frozen) -> Future[Any]:
     """Send a message without blocking. The future is always answered, with an error if the actor ends first."""
     reply: Future[Any] = Future()
-    ref.actor_inbox.put(Envelope(message, reply))
+    ref.actor_inbox.put(_Envelope(message, reply))  # type: ignore[arg-type]
     return reply
 
 
@@ -50,16 +57,32 @@ class _Inbox:
     actor: "LoopActor | None"
     kernel: Kernel
 
-    def put(self, envelope: Envelope[Any]) -> None:
-        self.kernel.post(self, envelope)
+    def put(self, envelope: _Envelope) -> None:
+        kernel = self.kernel
+        kernel.mail.append((self, envelope))
+        if not kernel.due or kernel.closed:
+            kernel.wake()
 
-    def deliver(self, envelope: Envelope[Any]) -> None:
-        if self.actor is None:
+    def deliver(self, envelope: _Envelope) -> None:
+        actor, message = self.actor, envelope.message
+        if actor is None:
             self.refuse(envelope)
+            return
+        actor._reply = envelope.reply_to
+        try:
+            answer = actor.on_receive(message) if isinstance(message, Frozen) else actor._handle_receive(message)
+        except (Exception, asyncio.CancelledError):
+            if envelope.reply_to is not None:
+                envelope.reply_to.set_exception()
+            else:
+                logger.exception("%s failed on %s", actor, type(message).__name__)
+                actor.on_failure(*sys.exc_info())
         else:
-            self.actor._handle(envelope)
+            if actor._reply is not None:
+                actor._reply.set(answer)
+        actor._reply = None
 
-    def refuse(self, envelope: Envelope[Any]) -> None:
+    def refuse(self, envelope: _Envelope) -> None:
         if envelope.reply_to is not None:
             error = self.kernel.closed_error() if self.kernel.closed else pykka.ActorDeadError("the actor has ended")
             envelope.reply_to.set_exception((type(error), error, None))
@@ -143,19 +166,3 @@ class LoopActor(pykka.Actor):
     def on_failure(self, exception_type: Any, exception_value: Any, traceback: Any) -> None:
         """A handler raised, and there is no caller to hand the error to."""
         self.end()
-
-    def _handle(self, envelope: Envelope[Any]) -> None:
-        message = envelope.message
-        self._reply = envelope.reply_to
-        try:
-            answer = self.on_receive(message) if isinstance(message, Frozen) else self._handle_receive(message)
-        except (Exception, asyncio.CancelledError):
-            if envelope.reply_to is not None:
-                envelope.reply_to.set_exception()
-            else:
-                logger.exception("%s failed on %s", self, type(message).__name__)
-                self.on_failure(*sys.exc_info())
-        else:
-            if self._reply is not None:
-                self._reply.set(answer)
-        self._reply = None

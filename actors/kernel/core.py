@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeAlias
 
 from .future import Future, this_thread
 from .pool import Pool
+from .waking import Waker
 
 DELIVERIES_PER_TURN = 4096
 """How far past the mail that was waiting one turn may go, so that a flood of messages cannot starve the loop."""
@@ -59,10 +60,10 @@ class Kernel:
         self.pool = Pool(threads)
         self.closed = False
         self.closed_error = closed_error
-        self._mail = scheduler.mail
+        self.mail = scheduler.mail
         self._thread: int | None = None
         self._claim = threading.Lock()
-        self._due = True
+        self.due = True
         self._ended: Future[None] = Future()
         # Handlers run in a context of their own, not in that of whichever sender happened to wake the loop.
         self.context = contextvars.Context()
@@ -80,14 +81,13 @@ class Kernel:
         if self._claim.acquire(blocking=False):
             threading.Thread(target=lambda: asyncio.run(self._serve()), name="tellask-loop", daemon=True).start()
 
-    def post(self, mailbox: Mailbox, envelope: Any) -> None:
-        """Queue a message. This is safe from any thread, and never blocks."""
-        # The message goes in before the flags are read, and `_turn` and `close` set them before they read the mail.
-        self._mail.append((mailbox, envelope))
+    def wake(self) -> None:
+        """See to a message that has been added to the mail. This is safe from any thread, and never blocks."""
+        # A message goes in before the flags are read, and `_turn` and `close` set them before they read the mail.
         if self.closed:
             self._refuse_all()
-        elif not self._due:
-            self._due = True
+        elif not self.due:
+            self.due = True
             try:
                 if threading.get_ident() == self._thread:
                     self.loop.call_soon(self._turn, context=self.context)
@@ -100,7 +100,7 @@ class Kernel:
     def close(self) -> None:
         """Refuse all mail from now on, and let the kernel's threads end. Called on the loop."""
         self.closed = True
-        this_thread.loops.remove(self.loop)
+        this_thread.wakers.remove(self._waker)
         self._refuse_all()
         self.pool.close()
         self._ended.set()
@@ -108,7 +108,8 @@ class Kernel:
     def _attach(self) -> None:
         self.loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
-        this_thread.loops.append(self.loop)
+        self._waker = Waker(self.loop)
+        this_thread.wakers.append(self._waker)
         self.loop.call_soon(self._turn, context=self.context)
 
     async def _serve(self) -> None:
@@ -116,7 +117,7 @@ class Kernel:
         await self._ended
 
     def _turn(self) -> None:
-        mail = self._mail
+        mail = self.mail
         try:
             for _ in range(len(mail) + DELIVERIES_PER_TURN):
                 try:
@@ -125,15 +126,15 @@ class Kernel:
                     break
                 mailbox.deliver(envelope)
         finally:
-            self._due = False
+            self.due = False
             if mail:
-                self._due = True
+                self.due = True
                 self.loop.call_soon(self._turn, context=self.context)
 
     def _refuse_all(self) -> None:
         while True:
             try:
-                mailbox, envelope = self._mail.popleft()
+                mailbox, envelope = self.mail.popleft()
             except IndexError:
                 return
             mailbox.refuse(envelope)
@@ -144,10 +145,10 @@ _kernels: "weakref.WeakSet[Kernel]" = weakref.WeakSet()
 
 def _disown_after_fork() -> None:
     """A child has none of its parent's threads, so a call to an inherited system must fail rather than hang."""
-    this_thread.loops.clear()
+    this_thread.wakers.clear()
     for kernel in list(_kernels):
         kernel.closed = True
-        kernel._mail = deque[Delivery]()
+        kernel.mail = deque[Delivery]()
 
 
 if hasattr(os, "register_at_fork"):

@@ -6,18 +6,19 @@ import sys
 import threading
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any, TypeVar
 
 import pykka
+
+from .waking import Sleeper, Waker
 
 T = TypeVar("T")
 
 
 class _ThisThread(threading.local):
     def __init__(self) -> None:
-        # The loop of each open kernel on this thread.
-        self.loops: list[asyncio.AbstractEventLoop] = []
+        # One for each open kernel whose loop is on this thread.
+        self.wakers: list[Waker] = []
         # Entered while this thread waits for a future. A pool's thread gives up its place with it.
         self.blocked: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
 
@@ -49,7 +50,8 @@ class Future(pykka.Future[T]):
         if not self.done:
             self._value = value
             self.done = True
-            self._notify()
+            if self._callbacks:
+                self._notify()
 
     def fail(self, error: BaseException) -> None:
         """Answer with an error. Only the first answer counts."""
@@ -90,17 +92,17 @@ class Future(pykka.Future[T]):
             if self._derive is not None:
                 threading.Thread(target=self._get_quietly, name="tellask-derived", daemon=True).start()
             # Before Python 3.12, get_running_loop makes a system call, which would be a seventh of an append's cost.
-            loops = this_thread.loops
-            loop = loops[-1] if loops and loops[-1].is_running() else asyncio.get_running_loop()
-            waiter: asyncio.Future[None] = asyncio.Future(loop=loop)
-            wake = partial(_wake, waiter, threading.get_ident())
-            self._callbacks.append(wake)
+            wakers = this_thread.wakers
+            sleeper = Sleeper(
+                wakers[-1] if wakers and wakers[-1].loop.is_running() else Waker(asyncio.get_running_loop())
+            )
+            self._callbacks.append(sleeper)
             if self.done:
                 self._notify()
             try:
-                yield from waiter
+                yield sleeper
             except BaseException:
-                self._forget(wake)
+                self._forget(sleeper)
                 raise
         return self._value if self.error is None else self._outcome()
 
@@ -113,7 +115,7 @@ class Future(pykka.Future[T]):
         return value
 
     def _block(self, timeout: float | None) -> None:
-        if any(loop.is_running() for loop in this_thread.loops):
+        if any(waker.loop.is_running() for waker in this_thread.wakers):
             raise RuntimeError(".get() would block the loop that has to produce the answer; use `await` here")
         gate = threading.Lock()
         gate.acquire()
@@ -152,13 +154,3 @@ def answered(value: T) -> Future[T]:
     future: Future[T] = Future()
     future.set(value)
     return future
-
-
-def _wake(waiter: "asyncio.Future[None]", thread: int) -> None:
-    try:
-        if threading.get_ident() != thread:
-            waiter.get_loop().call_soon_threadsafe(_wake, waiter, thread)
-        elif not waiter.done():
-            waiter.set_result(None)
-    except RuntimeError:
-        pass  # The waiter's loop has closed, so nobody is left to wake.

@@ -47,7 +47,9 @@ class SessionActor(LoopActor):
     def on_receive(self, message: Frozen) -> Any:
         live = self._runs.live
         match message:
-            case Append() | Begin() | Conclude() | Recall() | Collect() | Await() if live:
+            case Append() if live:
+                live.append(message.event, self.defer())
+            case Begin() | Conclude() | Recall() | Collect() | Await() if live:
                 live.receive(message, self.defer())
             case Token() if self._watchers:
                 self._publish((replace(message, seq=self._journal.committed_seq, time=self.kernel.now()),))

@@ -14,7 +14,7 @@ from ..events import Emitted
 from ..kernel.actor import LoopActor, Ref, ask, logger, tell
 from ..kernel.errands import Errands
 from ..kernel.future import Future
-from ..result import Ack, Result
+from ..result import Result
 from ..store import Lease
 from ..store_actor import Acquire, Describe, Erase, ReadMark
 from .history import History, run_mark
@@ -108,7 +108,7 @@ class Desk:
         match command:
             case Publish():
                 await self._acquire()
-                journal.answer(reply, Ack(journal.append(Emitted(run=None, branch="", data_json=command.data)).seq))
+                journal.append(Emitted(run=None, branch="", data_json=command.data), ack=reply)
             case Start() if live and command.run == live.run.id:
                 self._runs.attach(command.ticket, reply)
             case Resume() if live and not live.halt:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ..errors import SessionBusy, StoreError
 from ..events import Event, RunFinished, RunResumed, RunStarted, RunSuspended, encode_event
 from ..kernel.future import Future
+from ..result import Ack
 from ..store import Batch, Lease, Status
 from .history import CHECKPOINT, History, run_mark
 
@@ -65,16 +66,19 @@ class Journal:
             with suppress(StoreError, SessionBusy):
                 await done
 
-    def append(self, event: Event, time: float | None = None) -> Event:
+    def append(self, event: Event, time: float | None = None, ack: Future[Ack] | None = None) -> Event:
         """Give the event its place in the log, and return it as it will be stored."""
-        event = replace(event, seq=self.seq + 1, time=self.now() if time is None else time)
+        seq = self.seq + 1
+        event = replace(event, seq=seq, time=self.now() if time is None else time)
         line = encode_event(event)
         if self.history is not None:
             self.history.apply(event, len(line))
-        self.seq += 1
+        self.seq = seq
         round = self.filling or self._open()
         round.events.append(event)
         round.lines.append(line)
+        if ack is not None:
+            round.answers.append((ack, Ack(seq)))
         if not event.branch:
             self._note(event, round)
         return event

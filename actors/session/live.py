@@ -30,11 +30,11 @@ from ..failure import Failure
 from ..kernel.actor import LoopActor, Ref, tell
 from ..kernel.future import Future
 from ..message import Frozen
-from ..result import Ack, Result
+from ..result import Result
 from ..scene import Idle, Launch, Stop
 from . import mail
 from .journal import Journal
-from .messages import Append, Await, Begin, Collect, Conclude, Held, Past, Recall
+from .messages import Await, Begin, Collect, Conclude, Held, Past, Recall
 from .record import RunRecord, wait_id
 
 Halt: TypeAlias = Literal["waiting", "paused", "interrupted", "cancelled"]
@@ -76,13 +76,27 @@ class LiveRun:
             else:
                 self.ring(Alarm(self._serial, "max_seconds"))
 
+    def append(self, event: Event, reply: Future[Any]) -> None:
+        kind = type(event)
+        if kind is ModelCalled and not self.halt:
+            self._check_budget()
+        if self.halt and not self._passes(event, reply):
+            return
+        self._journal.append(event, ack=reply)
+        if kind is Emitted:
+            return
+        if isinstance(event, _BEGINNINGS):
+            self._in_flight.setdefault(event.branch, set()).add(getattr(event, "ordinal", -1))
+        elif isinstance(event, _ENDINGS):
+            self._land(event.branch, event.ordinal)
+        elif isinstance(event, MessageSent):
+            self.notify(mail.deliver(self._journal, self.run, event.to))
+
     def receive(self, message: Frozen, reply: Future[Any]) -> None:
         if self.lost is not None:
             reply.fail(_stopped())
             return
         match message:
-            case Append():
-                self._append(message, reply)
             case Begin():
                 self._begin(message, reply)
             case Conclude():
@@ -144,23 +158,6 @@ class LiveRun:
         for future in (*self._held, *self._listeners.values()):
             future.fail(_stopped())
         self.over.set()
-
-    def _append(self, message: Append, reply: Future[Any]) -> None:
-        event = message.event
-        if isinstance(event, ModelCalled):
-            self._check_budget()
-        if self.halt and not self._passes(event, reply):
-            return
-        logged = self._journal.append(event)
-        self._journal.answer(reply, Ack(logged.seq))
-        if type(event) is Emitted:
-            return
-        if isinstance(event, _BEGINNINGS):
-            self._in_flight.setdefault(event.branch, set()).add(getattr(event, "ordinal", -1))
-        elif isinstance(event, _ENDINGS):
-            self._land(event.branch, event.ordinal)
-        elif isinstance(event, MessageSent):
-            self.notify(mail.deliver(self._journal, self.run, event.to))
 
     def _begin(self, message: Begin, reply: Future[Any]) -> None:
         event, branches = message.event, self.run.branches
@@ -234,6 +231,9 @@ class LiveRun:
 
     def _passes(self, event: Event, reply: Future[Any]) -> bool:
         """While halting, log only what ends an effect, and what a running tool needs in order to end."""
+        if self.lost is not None:
+            reply.fail(_stopped())
+            return False
         running_tool = -1 in self._in_flight.get(event.branch, ())
         if isinstance(event, _ENDINGS) or (running_tool and not self.stopping):
             return True

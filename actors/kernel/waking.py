@@ -1,0 +1,82 @@
+"""Suspends and wakes the tasks that await a tellask future.
+
+An `asyncio.Future` for each wait would do, but waking through one costs a sixth of an append. A `Sleeper` is the
+least that asyncio accepts in its place, and one callback of the loop wakes all the sleepers that are ready.
+"""
+
+import asyncio
+import contextvars
+import threading
+from collections import deque
+from collections.abc import Callable
+
+
+class Waker:
+    """Made on its loop's thread."""
+
+    __slots__ = ("context", "due", "loop", "ready", "thread")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self.thread = threading.get_ident()
+        self.context = contextvars.Context()
+        self.ready: deque[Sleeper] = deque()
+        self.due = False
+
+    def schedule(self) -> None:
+        self.due = True
+        call = self.loop.call_soon if threading.get_ident() == self.thread else self.loop.call_soon_threadsafe
+        try:
+            call(self._wake_all, context=self.context)
+        except RuntimeError:
+            self.ready.clear()  # The loop has closed, so nobody is left to wake.
+
+    def _wake_all(self) -> None:
+        ready = self.ready
+        try:
+            for _ in range(len(ready)):
+                sleeper = ready.popleft()
+                if (resume := sleeper.resume) is not None:
+                    sleeper.resume = None
+                    sleeper.context.run(resume, sleeper)
+        finally:
+            # A sleeper joins before it reads `due`, and `due` is cleared before the last look, so none is missed.
+            self.due = False
+            if ready:
+                self.schedule()
+
+
+class Sleeper:
+    """What one task yields to its loop for one wait. Calling it, from any thread, wakes the task."""
+
+    __slots__ = ("_asyncio_future_blocking", "_cancellation", "_loop", "_waker", "context", "resume")
+    context: contextvars.Context
+
+    def __init__(self, waker: Waker) -> None:
+        self._asyncio_future_blocking = True
+        self._loop = waker.loop
+        self._waker = waker
+        self.resume: Callable[[Sleeper], object] | None = None
+        self._cancellation: tuple[object, ...] | None = None
+
+    def __call__(self) -> None:
+        waker = self._waker
+        waker.ready.append(self)
+        if not waker.due:
+            waker.schedule()
+
+    def get_loop(self) -> asyncio.AbstractEventLoop:
+        return self._loop
+
+    def add_done_callback(self, resume: Callable[["Sleeper"], object], *, context: contextvars.Context) -> None:
+        self.resume = resume
+        self.context = context
+
+    def cancel(self, msg: object = None) -> bool:
+        self._cancellation = () if msg is None else (msg,)
+        self()
+        return True
+
+    def result(self) -> None:
+        if self._cancellation is not None:
+            raise asyncio.CancelledError(*self._cancellation)
