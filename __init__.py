@@ -18,7 +18,7 @@ from .actors.events import Event
 from .actors.failure import Failure
 from .actors.kernel.core import Scheduler
 from .actors.kernel.future import Future
-from .actors.model import Message, Model, Opaque, Reply, Request, Text, ToolCall, ToolResult, Usage
+from .actors.model import Image, Message, Model, Opaque, Reply, Request, Text, ToolCall, ToolResult, Usage
 from .actors.result import Ack, Result, Wait
 from .actors.store import Batch, Lease, SessionInfo, Store
 from .runtime.default import default_system
@@ -58,6 +58,7 @@ __all__ = [
     "Failure",
     "Function",
     "Future",
+    "Image",
     "Lease",
     "Limits",
     "Loop",

@@ -54,6 +54,14 @@ class StepError(TellaskError):
     """Stands in for a step's exception whose own class cannot be rebuilt from the log."""
 
 
+class ToolError(TellaskError):
+    """A tool reports a failure in its own words, which go to the model as they are."""
+
+
+class OutcomeUnknown(TellaskError):
+    """A tool's call was sent and no answer came, so it may or may not have taken effect."""
+
+
 class ModelError(TellaskError):
     """A request to a model failed.
 

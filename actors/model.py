@@ -1,5 +1,7 @@
 """The Model protocol, and the conversations that pass through it."""
 
+import base64
+import re
 from collections.abc import Callable
 from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
@@ -8,11 +10,41 @@ from msgspec import field
 from ..topology.values import EMPTY_OBJECT, NULL, Json, decode
 from .message import Frozen
 
+_IMAGE_SIGNATURES = {
+    "image/png": rb"\x89PNG",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8",
+    "image/webp": rb"RIFF....WEBP",
+}
+
 
 class Text(Frozen, frozen=True, tag="text"):
     """Plain text."""
 
     text: str
+
+
+class Image(Frozen, frozen=True, tag="image", omit_defaults=True):
+    """A picture: base64 `data` of a `media_type`, or a `url` that the provider fetches.
+
+    It is JSON like any other value, so it can be anywhere in an agent's input or in a tool's result.
+    """
+
+    media_type: str | None = None
+    data: str | None = None
+    url: str | None = None
+
+    def __post_init__(self) -> None:
+        if bool(self.url) == bool(self.data) or bool(self.data) != (self.media_type or "").startswith("image/"):
+            raise ValueError("an image has a `url`, or else base64 `data` and a `media_type` such as image/png")
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "Image":
+        """From the content of a PNG, JPEG, GIF or WebP file."""
+        for media_type, signature in _IMAGE_SIGNATURES.items():
+            if re.match(signature, content, re.DOTALL):
+                return cls(media_type, base64.b64encode(content).decode())
+        raise ValueError("these bytes are not a PNG, JPEG, GIF or WebP image")
 
 
 class Opaque(Frozen, frozen=True, tag="opaque"):
@@ -44,15 +76,15 @@ class ToolResult(Frozen, frozen=True, tag="tool_result"):
 
     id: str
     name: str
-    content: tuple[Text, ...]
+    content: tuple[Text | Image, ...]
     is_error: bool = False
 
     @property
     def text(self) -> str:
-        return "".join(part.text for part in self.content)
+        return "".join(part.text for part in self.content if isinstance(part, Text))
 
 
-Part: TypeAlias = Text | Opaque | ToolCall | ToolResult
+Part: TypeAlias = Text | Image | Opaque | ToolCall | ToolResult
 
 
 class Message(Frozen, frozen=True):

@@ -15,7 +15,7 @@ from .limiter import Quota
 from .message import Foreign, Frozen
 from .model import Model
 from .state import Snapshot, Write
-from .tool import Tool
+from .tool import Tool, ToolSource
 
 
 class Binding(Frozen, frozen=True):
@@ -27,6 +27,7 @@ class Binding(Frozen, frozen=True):
     price: Price
     params_json: Json
     tools: MappingProxyType[str, Tool]
+    sources: tuple[ToolSource, ...] = ()
 
 
 class Launch(Frozen, frozen=True):

@@ -1,5 +1,6 @@
 """The Tool protocol: what an llm agent needs from anything that a model may call."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from .model import ToolDefinition
@@ -15,7 +16,9 @@ class BoundCall(Protocol):
 
     def needs_approval(self) -> bool: ...
 
-    def run(self, ctx: Any) -> Any: ...
+    def run(self, ctx: Any) -> Any:
+        """Give any JSON value, or a list of `Text` and `Image` parts. It may raise `ToolError` or `OutcomeUnknown`."""
+        ...
 
 
 class Tool(Protocol):
@@ -32,4 +35,12 @@ class Tool(Protocol):
 
     def bind(self, arguments: str) -> BoundCall:
         """Check a model's arguments, or raise `ShapeError` with a message that the model can act on."""
+        ...
+
+
+class ToolSource(Protocol):
+    """Tools that are known only once someone is asked, such as an MCP server's."""
+
+    async def tools(self) -> Sequence[Tool]:
+        """Called on the system's loop, for each activation of an agent. A `TellaskError` fails that agent."""
         ...

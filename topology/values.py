@@ -30,7 +30,8 @@ def encode(value: object, what: str = "the value") -> Json:
     try:
         data = _dump(value)
         # A value that comes back equal is plain JSON. That check runs in C, and spares most values the walk.
-        plain = type(value) in _SCALARS or _load(data) == value
+        kinds = map(type, value.values()) if type(value) is dict else (type(value),)
+        plain = _SCALARS.issuperset(kinds) or _load(data) == value
     except (TypeError, ValueError, RecursionError, msgspec.MsgspecError):
         plain = False
     try:
