@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from .specs import KINDS, LLM, Agent, ModelSpec, Outline, Spec
+from .specs import KINDS, LLM, Agent, Graph, McpServer, ModelSpec, Outline, Spec
 from .wording import closest, excerpt, listing
 
 _SYNONYMS = {
@@ -22,25 +22,36 @@ _SYNONYMS = {
     "api_key": "api_key_env",
     "model": "name",
     "if": "when",
+    "source": "from",
+    "target": "to",
+    "handoffs": "hands_off_to",
+    "mcp_servers": "mcp",
+    "mcpservers": "mcp",
 }
 _PROVIDER_PARAMS = ("temperature", "top_p", "max_tokens", "seed", "stop", "reasoning_effort")
 
 
 @functools.cache
+def fields_of(cls: type[Spec]) -> Mapping[str, str]:
+    """The name in Python of each key."""
+    return {field.encode_name: field.name for field in msgspec.structs.fields(cls)}
+
+
+@functools.cache
 def hints_of(cls: type[Spec]) -> Mapping[str, Any]:
-    """The annotation of each field."""
+    """The annotation of each key."""
     hints = typing.get_type_hints(cls, include_extras=True)
-    return {name: hints[name] for name in cls.__struct_fields__}
+    return {key: hints[name] for key, name in fields_of(cls).items()}
 
 
 @functools.cache
 def required_of(cls: type[Spec]) -> tuple[str, ...]:
-    return tuple(field.name for field in msgspec.structs.fields(cls) if field.required)
+    return tuple(field.encode_name for field in msgspec.structs.fields(cls) if field.required)
 
 
 def keys_of(cls: type[Spec]) -> tuple[str, ...]:
     """The keys as a file has them."""
-    return ("kind", *cls.__struct_fields__) if issubclass(cls, Agent) else cls.__struct_fields__
+    return ("kind", *fields_of(cls)) if issubclass(cls, Agent) else tuple(fields_of(cls))
 
 
 AGENT_KEYS = frozenset(key for cls in KINDS.values() for key in keys_of(cls))
@@ -65,6 +76,12 @@ def explain_unknown(key: str, cls: type[Spec]) -> tuple[str, str | None]:
         return f"{key!r} is a key of {owners} agents, not of {cls.kind} agents{hint}", meant
     if cls in (LLM, ModelSpec) and key in _PROVIDER_PARAMS:
         return f"unknown key {key!r}; what the provider should get goes under 'params'", None
+    if cls is McpServer and key == "args":
+        return "unknown key 'args'; they follow the program in 'command', as in [uvx, mcp-server-time]", None
+    if cls is McpServer and key in ("type", "transport"):
+        return f"unknown key {key!r}; a 'command' means stdio, and a 'url' streamable HTTP", None
+    if cls is Graph and key == "nodes":
+        return "unknown key 'nodes'; a graph's nodes are the agents that its 'edges' name", None
     if meant := intended(key, known):
         return f"unknown key {excerpt(key)}; did you mean {meant!r}?", meant
     if cls is Outline and key in AGENT_KEYS:

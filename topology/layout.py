@@ -9,9 +9,9 @@ from typing import Any
 
 from .keys import AGENT_KEYS, TOP_KEYS, keys_of
 from .nodes import Node, Report
-from .specs import KINDS, Agent, Memory, Retry, Route, Spec
+from .specs import KINDS, Agent, Edge, Memory, Retry, Route, Spec
 
-_NESTED: dict[str, type[Spec]] = {"retry": Retry, "memory": Memory, "routes": Route, "params": Spec}
+_NESTED: dict[str, type[Spec]] = {"retry": Retry, "memory": Memory, "routes": Route, "edges": Edge, "params": Spec}
 _SWALLOWED = re.compile(r"""^[ ]+(tools|output):\s*(?:[\[-]\s*)?["']?[A-Za-z_][\w.]*:[A-Za-z_]""", re.MULTILINE)
 
 Members = dict[Any, Node]
@@ -88,8 +88,8 @@ class _Layout:
 
     def _lift(self, name: str, node: Node, cls: type[Spec]) -> Node:
         """Take an agent's own keys out of one of its values."""
-        if cls is Route and (routes := node.items()):
-            return replace(node, value=[self._lift_members(name, route, cls) for route in routes])
+        if cls in (Route, Edge) and (items := node.items()):
+            return replace(node, value=[self._lift_members(name, item, cls) for item in items])
         return self._lift_members(name, node, cls)
 
     def _lift_members(self, name: str, node: Node, cls: type[Spec]) -> Node:
@@ -135,7 +135,7 @@ def _is_agent(node: Node) -> bool:
 
 def _has_agent_keys(name: str, node: Node) -> bool:
     """Whether this is an agent that lacks only its kind, and happens to be named like a key."""
-    return name not in ("models", "state", "params") and not AGENT_KEYS.isdisjoint(node.members() or ())
+    return name not in ("models", "mcp", "state", "params") and not AGENT_KEYS.isdisjoint(node.members() or ())
 
 
 def _keys(agent: Members) -> frozenset[str]:
@@ -150,4 +150,4 @@ def _holds_objects(node: Node) -> bool:
 
 def _is_section(key: str, node: Node) -> bool:
     """Whether a key and its value are the top level's, unlike an agent's misspelt `models: fast`."""
-    return key == "root" or (key in ("models", "state", "limits") and node.members() is not None)
+    return key == "root" or (key in ("models", "mcp", "state", "limits") and node.members() is not None)

@@ -1,5 +1,6 @@
 """Turns nodes into specs, guided by the specs' annotations. Files and Python's own specs take this one path."""
 
+import itertools
 import pathlib
 import re
 import types
@@ -9,24 +10,22 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 
 import msgspec
 
+from . import digraphs
+from .combinations import Combination
 from .errors import BadModule, BadReference, ShapeError, SignatureError
 from .frozen import FrozenDict
 from .imports import resolve
-from .keys import explain_unknown, hints_of, intended, keys_of, required_of
+from .keys import explain_unknown, fields_of, hints_of, intended, keys_of, required_of
 from .nodes import BAD, Node, Path, Report
 from .rules import Form, Range, Role
 from .scalars import read_bool, read_choice, read_json, read_number, read_string
 from .shapes import Shape
 from .signatures import NAME, ToolSignature, check_call, is_async
-from .specs import KINDS, Agent, Outline, Spec, StateKey
-from .wording import closest, excerpt, listing, suggest
+from .specs import KINDS, SECRET_KEYS, Agent, Edge, McpServer, Outline, Spec, split_chain
+from .tool_names import McpReference
+from .wording import closest, excerpt, explain_cycle, listing, suggest
 
 _REDUCERS = ("append", "sum", "merge", "last")
-_FOLDS_INTO: dict[str, tuple[str, tuple[type, ...]]] = {
-    "append": ("a list", (tuple,)),
-    "sum": ("a number", (int, float)),
-    "merge": ("a mapping", (FrozenDict,)),
-}
 _IMPORTED = (Role.FUNCTION, Role.TOOL, Role.REDUCER, Role.TYPE)
 
 
@@ -90,11 +89,22 @@ class Reader:
         if node.value is None and types.NoneType in options:
             return None
         first, *others = (option for option in options if option is not types.NoneType)
-        # Where there is a choice, it is between a scalar and a spec.
+        if others and get_origin(first) is Literal:
+            return self._word_or_number(node, get_args(first), others[0], path)
+        # Any other choice is between a scalar and a spec.
         is_spec = isinstance(node.value, Spec | abc.Mapping)
         return self.read(node, others[0] if others and is_spec else first, path)
 
+    def _word_or_number(self, node: Node, words: tuple[str, ...], number: Any, path: Path) -> Any:
+        if type(node.value) in (int, float) or (isinstance(node.value, str) and node.value.isdecimal()):
+            return self.read(node, number, path)
+        return read_choice(node, path, self._report, words, "a whole number")
+
     def _annotated(self, node: Node, hint: Any, rules: tuple[Any, ...], path: Path) -> Any:
+        if rules[0] is Role.EDGES:
+            return self._edges(node, path)
+        if rules[0] is Role.TOOL and (reference := McpReference.parse(node.value)):
+            return self._mcp_tool(node, reference, path)
         if rules[0] in _IMPORTED:
             return self._imported(node, rules[0], path)
         value = self.read(node, hint, path)
@@ -109,11 +119,19 @@ class Reader:
                 value = self._report.add(node, path, f"expected {rule.wanted}")
         return value
 
-    def _list(self, node: Node, hint: Any, path: Path) -> Any:
+    def _items(self, node: Node, path: Path) -> list[Node] | None:
         items = [] if node.value is None else node.items()
         if items is None:
-            fix = f"; write [{excerpt(node.value)}]" if isinstance(node.value, str) and "," not in node.value else ""
-            return self._report.add(node, path, f"expected a list, not {node.describe()}{fix}")
+            fix = ""
+            if isinstance(node.value, str) and "," not in node.value:
+                words = node.value.split() if path[-1] == "command" else [node.value]
+                fix = f"; write [{', '.join(map(excerpt, words))}]"
+            self._report.add(node, path, f"expected a list, not {node.describe()}{fix}")
+        return items
+
+    def _list(self, node: Node, hint: Any, path: Path) -> Any:
+        if (items := self._items(node, path)) is None:
+            return BAD
         values = tuple(self.read(item, hint, (*path, index)) for index, item in enumerate(items))
         return BAD if any(value is BAD for value in values) else values
 
@@ -127,10 +145,45 @@ class Reader:
     def _members(self, node: Node, path: Path, wanted: str) -> dict[str, Node] | None:
         members = {} if node.value is None else node.members()
         if members is None:
-            self._report.add(node, path, f"expected {wanted}, not {node.describe()}")
+            given = "text" if isinstance(node.value, str) and path and path[-1] in SECRET_KEYS else node.describe()
+            self._report.add(node, path, f"expected {wanted}, not {given}")
             return None
         keys = {key: read_string(Node(key, member.line), path, self._report) for key, member in members.items()}
         return {keys[key]: member for key, member in members.items() if keys[key] is not BAD}
+
+    def _edges(self, node: Node, path: Path) -> Any:
+        if (items := self._items(node, path)) is None:
+            return BAD
+        places: dict[tuple[str, str], tuple[Node, Path]] = {}
+        chains = [self._chain(item, (*path, index)) for index, item in enumerate(items)]
+        for index, (item, chain) in enumerate(zip(items, chains, strict=True)):
+            for edge in () if chain is BAD else chain:
+                if (edge.source, edge.to) in places:
+                    advice = "keep one, and join any conditions with 'or'"
+                    self._report.add(item, (*path, index), f"{edge.source} -> {edge.to} is an edge twice; {advice}")
+                places.setdefault((edge.source, edge.to), (item, (*path, index)))
+        for cycle in digraphs.cycles(digraphs.successors(places)):
+            self._report.add(*places[cycle[-2], cycle[-1]], explain_cycle(cycle))
+        return BAD if any(chain is BAD for chain in chains) else tuple(itertools.chain(*chains))
+
+    def _chain(self, node: Node, path: Path) -> Any:
+        """The edges that one entry of `edges` stands for."""
+        if isinstance(node.value, Edge | abc.Mapping):
+            edge = self._spec(node, Edge, path)
+            return BAD if edge is BAD else [edge]
+        names = split_chain(node.value) if isinstance(node.value, str) else []
+        if len(names) < 2 or not all(names):
+            return self._report.add(node, path, f"expected 'a -> b' or {{from, to, when}}, not {node.describe()}")
+        if any("," in name for name in names):
+            return self._report.add(node, path, "an arrow joins two agents, not lists of them; write an edge for each")
+        self.reading.uses += (Use(Role.CHILD, name, node, path) for name in names)
+        return [Edge(source=source, to=to) for source, to in itertools.pairwise(names)]
+
+    def _mcp_tool(self, node: Node, reference: McpReference, path: Path) -> Any:
+        if "" in reference:
+            return self._report.add(node, path, f"expected mcp:server or mcp:server/tool, not {excerpt(node.value)}")
+        self.reading.uses.append(Use(Role.MCP_TOOL, reference, node, path))
+        return node.value
 
     def _agent(self, node: Node, path: Path) -> Any:
         name = str(path[-1])
@@ -184,21 +237,14 @@ class Reader:
                 values[key] = self._report.add(node, path, f"{key!r} is missing")
             elif values[key] in ((), {}):
                 values[key] = self._report.add(members[key], (*path, key), "it is empty, but needs at least one entry")
-        if cls is StateKey:
-            self._check_default(values, members, path)
+        Combination(values, node, members, path, self._report).check(cls)
         if bad := [key for key, value in values.items() if value is BAD]:
             if any(_links(hints.get(key)) for key in bad):
                 self._report.whole = False
             return BAD
-        return cls(**values)
-
-    def _check_default(self, values: dict[str, Any], members: dict[str, Node], path: Path) -> None:
-        reducer, default = values.get("reduce"), values.get("default", BAD)
-        if isinstance(reducer, str) and reducer in _FOLDS_INTO and default is not BAD:
-            wanted, classes = _FOLDS_INTO[reducer]
-            if type(default) not in classes:
-                node = members["default"]
-                self._report.add(node, (*path, "default"), f"{reducer!r} needs {wanted} here, not {node.describe()}")
+        if cls is McpServer and self._folder is not None and values.get("command"):
+            values["cwd"] = str(self._folder / (values.get("cwd") or ""))
+        return cls(**{fields_of(cls)[key]: value for key, value in values.items()})
 
     def _imported(self, node: Node, role: Role, path: Path) -> Any:
         """A function or a type, given as itself or as `module:name`."""
@@ -250,7 +296,7 @@ def _prepare(value: Any, role: Role) -> Any:
 
 
 def _given(spec: Spec, cls: type[Spec]) -> dict[str, Node]:
-    values = {key: getattr(spec, key) for key in hints_of(cls)}
+    values = {key: getattr(spec, name) for key, name in fields_of(cls).items()}
     return {key: Node(value) for key, value in values.items() if value is not msgspec.UNSET}
 
 
@@ -258,4 +304,4 @@ def _links(hint: Any) -> bool:
     """Whether a field of this type says which agents are run."""
     if isinstance(hint, type) and issubclass(hint, Spec):
         return any(map(_links, hints_of(hint).values())) and hint is not Agent
-    return hint in (Role.CHILD, Role.ROOT) or any(map(_links, get_args(hint)))
+    return hint in (Role.CHILD, Role.CALLEE, Role.HANDOFF, Role.ROOT) or any(map(_links, get_args(hint)))

@@ -12,6 +12,8 @@ class Role(enum.Enum):
     """What a value refers to, or how it is used."""
 
     CHILD = enum.auto()
+    CALLEE = enum.auto()
+    HANDOFF = enum.auto()
     LISTENER = enum.auto()
     ROOT = enum.auto()
     MODEL = enum.auto()
@@ -19,8 +21,10 @@ class Role(enum.Enum):
     EXPRESSION = enum.auto()
     FUNCTION = enum.auto()
     TOOL = enum.auto()
+    MCP_TOOL = enum.auto()
     REDUCER = enum.auto()
     TYPE = enum.auto()
+    EDGES = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -54,5 +58,7 @@ Amount: TypeAlias = Annotated[float, Range(0)]
 Positive: TypeAlias = Annotated[float, Range(0, open=True)]
 Filled: TypeAlias = Annotated[str, Form(r"(?s)\s*\S.*", "text that is not empty")]
 AgentName: TypeAlias = Annotated[str, Role.CHILD]
+Callee: TypeAlias = Annotated[str, Role.CALLEE]
+Url: TypeAlias = Annotated[str, Form(r"(?i)https?://\S+", "a URL that starts with http:// or https://")]
 Template: TypeAlias = Annotated[str, Role.TEMPLATE]
 Expression: TypeAlias = Annotated[str, Role.EXPRESSION]

@@ -47,13 +47,14 @@ def read_number(node: Node, path: Path, report: Report, *, whole: bool) -> Any:
     return report.add(node, path, f"expected {'a whole number' if whole else 'a number'}, not {node.describe()}{hint}")
 
 
-def read_choice(node: Node, path: Path, report: Report, choices: Collection[str]) -> Any:
+def read_choice(node: Node, path: Path, report: Report, choices: Collection[str], *others: str) -> Any:
+    """One of `choices`. `others` names what else the caller would have taken."""
     word = node.value if isinstance(node.value, str) else ""
     if word.lower() in choices:
         return word.lower()
     hint = f"; did you mean {match!r}?" if (match := closest(word, choices)) else ""
     given = node.describe().removeprefix("the text ")
-    return report.add(node, path, f"expected {listing(choices, 'or')}, not {given}{hint}")
+    return report.add(node, path, f"expected {listing([*choices, *others], 'or')}, not {given}{hint}")
 
 
 def read_json(node: Node, path: Path, report: Report) -> Any:

@@ -1,14 +1,33 @@
 """What a topology is made of. A file and a Python program build the same specs, under the same names."""
 
+import itertools
 from collections import abc
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
-from msgspec import UNSET, Struct
+from msgspec import UNSET, Struct, field
 
-from .rules import AgentName, Amount, Count, Expression, Filled, Form, Positive, Range, Role, Tally, Template
+from . import digraphs
+from .rules import (
+    AgentName,
+    Amount,
+    Callee,
+    Count,
+    Expression,
+    Filled,
+    Form,
+    Positive,
+    Range,
+    Role,
+    Tally,
+    Template,
+    Url,
+)
 
-Join: TypeAlias = Literal["all", "settled"]
+Join: TypeAlias = Literal["all", "settled", "first"] | Count
 Reducer: TypeAlias = Literal["append", "sum", "merge", "last"] | abc.Callable[[Any, Any], Any]
+
+SECRET_KEYS = ("env", "headers")
+"""The keys whose values no message shows."""
 
 
 class Spec(Struct, frozen=True, kw_only=True):
@@ -27,7 +46,7 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
 
     provider: Literal["openai", "anthropic", "ollama"]
     name: Filled
-    base_url: Annotated[str, Form(r"(?i)https?://\S+", "a URL that starts with http:// or https://")] | None = None
+    base_url: Url | None = None
     api_key_env: Annotated[str, Form(r"\w+", "the name of an environment variable, not the key itself")] | None = None
     headers: abc.Mapping[str, str] | None = None
     params: abc.Mapping[str, Any] | None = None
@@ -38,6 +57,42 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
     tpm: Positive | None = None
     timeout: Positive = 600
     """How many seconds the provider may stay silent before a request counts as failed."""
+
+
+class McpTool(Spec, frozen=True, kw_only=True):
+    """The options of one tool of an MCP server. What is left out is as the server's spec says."""
+
+    idempotent: bool | None = None
+    needs_approval: bool | None = None
+    timeout: Positive | None = None
+
+
+class McpServer(Spec, frozen=True, kw_only=True):
+    """An MCP server: a `command` that speaks on its standard streams, or a `url` that speaks streamable HTTP.
+
+    `${NAME}` in `url`, or in a value of `env` or `headers`, stands for that environment variable.
+    """
+
+    command: abc.Sequence[str] | None = None
+    env: abc.Mapping[str, str] | None = None
+    cwd: Filled | None = None
+    """Where the command runs. In a file, it is relative to the file's folder, which is also the default."""
+    url: Url | None = None
+    headers: abc.Mapping[str, str] | None = None
+    connect_timeout: Positive = 30
+    """How many seconds the server may take to start, and to list its tools."""
+    idempotent: bool = False
+    needs_approval: bool = False
+    timeout: Positive | None = None
+    tools: abc.Mapping[str, McpTool] | None = None
+
+    def __rich_repr__(self) -> list[tuple[str, Any]]:
+        """The fields that are set, without the values that may be secrets."""
+        given = {key: value for key in self.__struct_fields__ if (value := getattr(self, key)) is not None}
+        return [(key, dict.fromkeys(value, "...") if key in SECRET_KEYS else value) for key, value in given.items()]
+
+    def __repr__(self) -> str:
+        return f"McpServer({', '.join(f'{key}={value!r}' for key, value in self.__rich_repr__())})"
 
 
 class StateKey(Spec, frozen=True, kw_only=True):
@@ -54,7 +109,7 @@ class Limits(Spec, frozen=True, kw_only=True):
     max_tokens: Count | None = None
     max_cost: Positive | None = None
     max_seconds: Positive | None = None
-    max_depth: Count = 50
+    max_depth: Annotated[int, Range(1, 200)] = 50
 
 
 class Retry(Spec, frozen=True, kw_only=True):
@@ -68,9 +123,10 @@ class Retry(Spec, frozen=True, kw_only=True):
 
 
 class Memory(Spec, frozen=True, kw_only=True):
-    """Continue the conversation, but send only the last turns. A turn is a prompt and all that answered it."""
+    """Continue the conversation, but bound it in one of two ways. A turn is a prompt and all that answered it."""
 
-    last_turns: Count
+    last_turns: Count | None = None
+    summarize_after_tokens: Count | None = None
 
 
 class Route(Spec, frozen=True, kw_only=True):
@@ -78,6 +134,19 @@ class Route(Spec, frozen=True, kw_only=True):
 
     when: Expression
     to: AgentName
+
+
+class Edge(Spec, frozen=True, kw_only=True):
+    """A way from one node of a graph to another, taken unless `when` is false. A file calls `source` `from`."""
+
+    source: AgentName = field(name="from")
+    to: AgentName
+    when: Expression | None = None
+
+
+def split_chain(chain: str) -> list[str]:
+    """The names in `a -> b -> c`."""
+    return [name.strip() for name in chain.split("->")]
 
 
 class Agent(Spec, frozen=True, kw_only=True):
@@ -103,6 +172,7 @@ class Function(Agent, frozen=True, kw_only=True):
     kind: ClassVar[str] = "function"
 
     run: Annotated[abc.Callable[..., Any], Role.FUNCTION]
+    calls: abc.Sequence[Callee] = ()
     tells: abc.Sequence[Annotated[str, Role.LISTENER]] = ()
 
 
@@ -115,7 +185,10 @@ class LLM(Agent, frozen=True, kw_only=True):
     prompt: Template | None = None
     model: Annotated[Filled, Role.MODEL] = "default"
     params: abc.Mapping[str, Any] | None = None
-    tools: abc.Sequence[Annotated[abc.Callable[..., Any], Role.TOOL]] = ()
+    tools: abc.Sequence[Annotated[abc.Callable[..., Any] | str, Role.TOOL]] = ()
+    """Functions, `mcp:server` and `mcp:server/tool`."""
+    calls: abc.Sequence[Callee] = ()
+    hands_off_to: abc.Sequence[Annotated[str, Role.HANDOFF]] = ()
     output: Annotated[Any, Role.TYPE] = None
     max_turns: Count = 20
     max_concurrency: Count = 16
@@ -195,7 +268,34 @@ class Router(Agent, frozen=True, kw_only=True):
         return (*targets, self.default) if self.default else tuple(targets)
 
 
-KINDS: abc.Mapping[str, type[Agent]] = {cls.kind: cls for cls in (Function, LLM, Sequence, Parallel, Map, Loop, Router)}
+class Graph(Agent, frozen=True, kw_only=True):
+    """Runs each node once every edge into it is decided, if one of them was taken."""
+
+    kind: ClassVar[str] = "graph"
+
+    edges: Annotated[abc.Sequence[Edge | str], Role.EDGES]
+    """Text is a chain, such as `a -> b -> c`. A topology's copy holds only `Edge`s."""
+
+    @property
+    def links(self) -> tuple[Edge, ...]:
+        """The edges in declared order, with each chain taken apart."""
+        links: list[Edge] = []
+        for edge in self.edges:
+            if isinstance(edge, str):
+                links += (Edge(source=source, to=to) for source, to in itertools.pairwise(split_chain(edge)))
+            else:
+                links.append(edge)
+        return tuple(links)
+
+    @property
+    def children(self) -> abc.Sequence[str]:
+        """The nodes, each after all that lead to it, and otherwise in order of first mention."""
+        return digraphs.ordered(digraphs.successors((edge.source, edge.to) for edge in self.links))
+
+
+KINDS: abc.Mapping[str, type[Agent]] = {
+    cls.kind: cls for cls in (Function, LLM, Sequence, Parallel, Map, Loop, Router, Graph)
+}
 
 
 class Outline(Spec, frozen=True, kw_only=True):
@@ -205,5 +305,6 @@ class Outline(Spec, frozen=True, kw_only=True):
     root: Annotated[str, Role.ROOT] | None = None
     agents: abc.Mapping[str, Agent]
     models: abc.Mapping[str, ModelSpec] = {}
+    mcp: abc.Mapping[str, McpServer] = {}
     state: abc.Mapping[str, StateKey] = {}
     limits: Limits = Limits()

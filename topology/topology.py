@@ -1,4 +1,4 @@
-"""A checked, immutable set of agents, with the models, state and limits that they run under."""
+"""A checked, immutable set of agents, with the models, servers, state and limits that they run under."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +12,7 @@ from .reader import Reader
 from .rules import Role
 from .shapes import Shape
 from .signatures import ToolSignature, input_shape
-from .specs import LLM, Agent, Limits, ModelSpec, Outline, StateKey
+from .specs import LLM, Agent, Limits, McpServer, ModelSpec, Outline, StateKey
 
 _NONE: Mapping[str, Any] = FrozenDict()
 _NO_LIMITS = Limits()
@@ -21,17 +21,18 @@ _NO_LIMITS = Limits()
 class Topology:
     """Raises `TopologyError`, with every mistake, unless all that can be checked before a run is right.
 
-    If `root` is left out, it is the only agent that no other runs, or else the one named `main`.
+    If `root` is left out, it is the only agent that no other runs, calls or hands off to, or else the one named `main`.
     """
 
     name: str
     root: str
     agents: Mapping[str, Agent]
     models: Mapping[str, ModelSpec]
+    mcp: Mapping[str, McpServer]
     state: Mapping[str, StateKey]
     limits: Limits
     tools: Mapping[str, tuple[ToolSignature, ...]]
-    """The tools of every llm agent."""
+    """The function tools of every llm agent."""
     outputs: Mapping[str, Shape]
     """The shape of the answer, for each llm agent that has an `output`."""
     inputs: Mapping[str, Shape]
@@ -44,10 +45,19 @@ class Topology:
         root: str | None = None,
         agents: Mapping[str, Agent],
         models: Mapping[str, ModelSpec] = _NONE,
+        mcp: Mapping[str, McpServer] = _NONE,
         state: Mapping[str, StateKey] = _NONE,
         limits: Limits = _NO_LIMITS,
     ) -> None:
-        given = {"name": name, "root": root, "agents": agents, "models": models, "state": state, "limits": limits}
+        given = {
+            "name": name,
+            "root": root,
+            "agents": agents,
+            "models": models,
+            "mcp": mcp,
+            "state": state,
+            "limits": limits,
+        }
         _fill(self, Node(given), Report(), None)
 
     def replace(self, **changes: Any) -> Self:
@@ -91,6 +101,7 @@ def _fill(topology: Topology, document: Node, report: Report, folder: Path | Non
         root=root,
         agents=outline.agents,
         models=FrozenDict(outline.models),
+        mcp=FrozenDict(outline.mcp),
         state=FrozenDict(outline.state),
         limits=outline.limits,
         tools=FrozenDict({name: tuple(signatures) for name, signatures in tools.items()}),

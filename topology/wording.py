@@ -36,6 +36,10 @@ def listing(words: Iterable[str], last: str = "and", most: int = 16) -> str:
     return f"{', '.join(items[:-1])} {last} {items[-1]}" if len(items) > 1 else "".join(items)
 
 
+def explain_cycle(cycle: Iterable[str]) -> str:
+    return f"this makes a cycle, {' -> '.join(cycle)}; to repeat an agent, use a loop"
+
+
 def excerpt(text: str, most: int = 60) -> str:
     """Quote text on one line, cut short if it is long."""
     return repr(text if len(text) <= most else text[: most - 3] + "...")

@@ -134,7 +134,22 @@ def test_all_mistakes_come_at_once_in_line_order(folder):
     ("agent", "phrase"),
     [
         ("{kind: lmm}", "not 'lmm'; did you mean 'llm'?"),
-        ("{kind: graph, edges: []}", "expected function, llm, sequence, parallel, map, loop or router, not 'graph'"),
+        ("{kind: swarm}", "expected function, llm, sequence, parallel, map, loop, router or graph, not 'swarm'"),
+        ("{kind: graph, edges: []}", "it is empty"),
+        ("{kind: graph, edges: leaf -> b}", "write ['leaf -> b']"),
+        ("{kind: graph, edges: [leaf]}", "expected 'a -> b' or {from, to, when}, not the text 'leaf'"),
+        ("{kind: graph, edges: [leaf ->]}", "expected 'a -> b' or {from, to, when}"),
+        ("{kind: graph, edges: ['leaf -> b, c']}", "write an edge for each"),
+        ("{kind: graph, edges: [b -> laef]}", "edges[0]: there is no agent 'laef'; did you mean 'leaf'?"),
+        ("{kind: graph, edges: [{source: b, to: leaf}]}", "unknown key 'source'; did you mean 'from'?"),
+        ("{kind: graph, edges: [{to: leaf}]}", "edges[0]: 'from' is missing"),
+        ("{kind: graph, edges: [b -> leaf], nodes: [b]}", "nodes are the agents that its 'edges' name"),
+        ("{kind: graph, edges: [b -> leaf, {from: b, to: leaf}]}", "edges[1]: b -> leaf is an edge twice"),
+        ("{kind: graph, edges: [b -> leaf, leaf -> b]}", "edges[1]: this makes a cycle, b -> leaf -> b"),
+        ("{kind: graph, edges: [b -> b]}", "this makes a cycle, b -> b"),
+        ("{kind: graph, edges: [b -> main, leaf -> main]}", "this makes a cycle, main -> a -> main"),
+        ("{kind: graph, edges: [{from: b, to: leaf, when: round}]}", "'round' is available only in an agent that"),
+        ("{kind: router, routes: [{when: output, to: b}]}", "'output' is available only in"),
         ("{type: llm}", "unknown key 'type'; did you mean 'kind'?"),
         ("{run: steps:work}", "'kind' is missing; its keys are those of 'kind: function'"),
         ("steps:work", "expected an agent, with a 'kind', not the text 'steps:work'"),
@@ -142,7 +157,24 @@ def test_all_mistakes_come_at_once_in_line_order(folder):
         ("{kind: function, run: steps:work, tools: []}", "'tools' is a key of llm agents, not of function agents"),
         ("{kind: parallel, steps: [leaf]}", "not of parallel agents; did you mean 'branches'?"),
         ("{kind: llm, temperature: 0}", "goes under 'params'"),
-        ("{kind: llm, hands_off_to: [leaf]}", "unknown key 'hands_off_to'"),
+        ("{kind: llm, handoffs: [leaf]}", "did you mean 'hands_off_to'?"),
+        ("{kind: llm, hands_off_to: [a]}", "'a' cannot hand off to itself"),
+        ("{kind: llm, hands_off_to: [laef]}", "did you mean 'leaf'?"),
+        ("{kind: llm, hands_off_to: [leaf, leaf]}", "hands_off_to[1]: 'leaf' is listed twice"),
+        ("{kind: llm, calls: [leaf, leaf]}", "calls[1]: 'leaf' is listed twice"),
+        ("{kind: function, run: steps:work, calls: [b, b]}", "calls[1]: 'b' is listed twice"),
+        ("{kind: function, run: steps:work, calls: [laef]}", "did you mean 'leaf'?"),
+        ("{kind: function, run: steps:work, hands_off_to: [b]}", "is a key of llm agents, not of function agents"),
+        ("{kind: llm, tools: [mcp:tiem]}", "there is no server 'tiem' under 'mcp'; did you mean 'time'?"),
+        ("{kind: llm, tools: [mcp:time.now]}", "did you mean 'mcp:time/now'?"),
+        ("{kind: llm, tools: [mcp:time/]}", "expected mcp:server or mcp:server/tool, not 'mcp:time/'"),
+        ("{kind: llm, tools: [mcp:time/now, mcp:time/now]}", "'mcp:time/now' is listed twice"),
+        ("{kind: llm, tools: [mcp:time/now, mcp:time]}", "tools[0]: 'mcp:time' gives this tool already"),
+        ("{kind: llm, tools: [mcp:time/look, steps:look]}", "there are two tools named 'look'"),
+        ("{kind: llm, tools: [mcp:time/b], calls: [b]}", "two tools named 'b', from 'tools' and from 'calls'"),
+        ("{kind: llm, memory: {}}", "it needs 'last_turns' or 'summarize_after_tokens'"),
+        ("{kind: llm, memory: {last_turns: 1, summarize_after_tokens: 9}}", "not both"),
+        ("{kind: llm, memory: {summarise_after_tokens: 9}}", "did you mean 'summarize_after_tokens'?"),
         ("{kind: llm, max_turns: true}", "expected a whole number, not true"),
         ("{kind: llm, max_turns: 2.5}", "expected a whole number, not 2.5"),
         ("{kind: llm, max_turns: '2'}", "leave out the quotes"),
@@ -158,7 +190,7 @@ def test_all_mistakes_come_at_once_in_line_order(folder):
         ("{kind: llm, prompt: '{{ input'}", "unexpected end of template"),
         ("{kind: llm, prompt: '{{ input | uper }}'}", "unknown filter 'uper'; did you mean 'upper'?"),
         ("{kind: llm, prompt: '{{ topic }}'}", "perhaps state.topic or input.topic"),
-        ("{kind: llm, prompt: '{{ output }}'}", "'output' is available only in 'until' and 'result'"),
+        ("{kind: llm, prompt: '{{ output }}'}", "'output' is available only in 'until', 'result' and an edge's"),
         ("{kind: loop, body: leaf, result: round}", "'round' is available only in an agent that is inside a loop"),
         ("{kind: llm, tools: steps:look}", "expected a list, not the text 'steps:look'; write ['steps:look']"),
         ("{kind: llm, tools: [steps: look]}", "leave no space after the colon"),
@@ -176,14 +208,18 @@ def test_all_mistakes_come_at_once_in_line_order(folder):
         ("{kind: sequence, steps: []}", "it is empty"),
         ("{kind: sequence, steps: [main]}", "this makes a cycle, main -> a -> main"),
         ("{kind: parallel, branches: [leaf, leaf]}", "'leaf' is a branch twice"),
-        ("{kind: parallel, branches: [leaf], join: first}", "expected all or settled, not 'first'"),
-        ("{kind: map, agent: leaf, join: 2}", "expected all or settled, not 2"),
+        ("{kind: parallel, branches: [leaf], join: frist}", "first or a whole number, not 'frist'; did you mean"),
+        ("{kind: parallel, branches: [leaf, b], join: 3}", "3 cannot be reached: there are only 2 branches"),
+        ("{kind: map, agent: leaf, join: 0}", "join: must be at least 1, not 0"),
+        ("{kind: map, agent: leaf, join: '2'}", "leave out the quotes"),
+        ("{kind: map, agent: leaf, join: true}", "expected all, settled, first or a whole number, not true"),
         ("{kind: router, routes: [{when: input}]}", "routes[0]: 'to' is missing"),
         ("{kind: router, routes: [{when: input, to: leaf}], default: laef}", "did you mean 'leaf'?"),
     ],
 )
 def test_a_mistake_in_an_agent_gets_one_message(folder, agent, phrase):
     text = f"agents:\n  main: {{kind: sequence, steps: [a, leaf]}}\n  a: {agent}\n  leaf: {{kind: llm}}\n"
+    text += "  b: {kind: llm}\nmcp: {time: {command: [clock]}}\n"
     assert_only(problems_of(folder, text), 3, phrase)
 
 
@@ -191,7 +227,19 @@ def test_a_mistake_in_an_agent_gets_one_message(folder, agent, phrase):
     ("section", "phrase"),
     [
         ("root: b", "root: there is no agent 'b'; the agents are a"),
-        ("mcp: {}", "unknown key 'mcp'"),
+        ("mcpServers: {}", "did you mean 'mcp'?"),
+        ("mcp: {t: {}}", "mcp.t: it needs 'command' or 'url'"),
+        ("mcp: {t: {comand: [x]}}", "did you mean 'command'?"),
+        ("mcp: {t: {command: [x], url: 'http://localhost'}}", "give 'command' or 'url', not both"),
+        ("mcp: {t: {command: []}}", "needs at least the program"),
+        ("mcp: {t: {command: uvx clock}}", "write ['uvx', 'clock']"),
+        ("mcp: {t: {command: [uvx], args: [clock]}}", "they follow the program in 'command'"),
+        ("mcp: {t: {command: [x], headers: {a: b}}}", "a command takes 'env'"),
+        ("mcp: {t: {url: 'http://localhost', env: {a: b}}}", "a url takes 'headers'"),
+        ("mcp: {t: {url: 'http://localhost', headers: Bearer sk-1}}", "expected a mapping, not text"),
+        ("mcp: {t: {command: [x], tools: {now: {timeout: 0}}}}", "mcp.t.tools.now.timeout: must be above 0"),
+        ("mcp: {a/b: {command: [x]}}", "'a/b' cannot name a server"),
+        ("limits: {max_depth: 201}", "must be from 1 to 200, not 201"),
         ("description: mine", "'description' is a key of an agent"),
         ("state: {n: {reduce: apend}}", "did you mean 'append'?"),
         ("state: {n: {reduce: append, default: {}}}", "'append' needs a list here, not a mapping"),
@@ -272,8 +320,12 @@ def test_very_deep_nesting_is_refused(folder, form, start):
     assert_only(problems_of(folder, start + "[" * 100_000, form), 1, "nested more than 64 levels")
 
 
-KEYS = st.sampled_from(sorted({*AGENT_KEYS, *TOP_KEYS, "a", "reduce", "to", "when", "provider"}))
-WORDS = st.sampled_from([*KINDS, "a", "", "{{", "{{ round }}", "input.", "steps:look", "steps:work", "sum", "\ud800"])
+KEYS = st.sampled_from(
+    sorted({*AGENT_KEYS, *TOP_KEYS, "a", "reduce", "from", "command", "url", "to", "when", "provider"})
+)
+WORDS = st.sampled_from(
+    [*KINDS, "a", "", "{{", "{{ round }}", "input.", "steps:look", "steps:work", "sum", "\ud800", "a -> a", "mcp:a"]
+)
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | WORDS,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),

@@ -1,0 +1,41 @@
+"""The names by which a model knows the tools that are not functions."""
+
+import hashlib
+import re
+from typing import NamedTuple, Self
+
+from .signatures import NAME
+
+HANDOFF_PREFIX = "transfer_to_"
+MCP_PREFIX = "mcp:"
+LONGEST = 64
+
+
+class McpReference(NamedTuple):
+    """`mcp:server/tool`, or `mcp:server` for all of its tools."""
+
+    server: str
+    tool: str | None
+
+    @classmethod
+    def parse(cls, entry: object) -> Self | None:
+        """What an entry of an agent's `tools` refers to, unless it is a function."""
+        if not isinstance(entry, str) or not entry.startswith(MCP_PREFIX):
+            return None
+        server, slash, tool = entry.removeprefix(MCP_PREFIX).partition("/")
+        return cls(server, tool if slash else None)
+
+    def __str__(self) -> str:
+        return MCP_PREFIX + self.server + ("" if self.tool is None else f"/{self.tool}")
+
+
+def safe_name(name: str) -> str:
+    """A name that providers accept. It depends on nothing but `name`, so a log's calls stay valid."""
+    if NAME.fullmatch(name):
+        return name
+    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    if name.isascii() and NAME.fullmatch(plain):
+        return plain
+    # What is cut off or blotted out may be all that tells two names apart.
+    digest = hashlib.blake2b(name.encode(errors="replace"), digest_size=4).hexdigest()
+    return f"{plain[: LONGEST - len(digest) - 1]}_{digest}"
