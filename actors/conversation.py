@@ -8,9 +8,12 @@ import msgspec
 from msgspec.structs import replace
 
 from ..topology.values import as_text
-from .events import AnswerRejected, Event, MessageReceived, ModelReplied, Prompted, ToolReturned
+from .events import AnswerRejected, Event, MessageReceived, ModelReplied, Nudged, Prompted, Summarized, ToolReturned
 from .message import Frozen
-from .model import Message, Text, ToolCall, ToolResult
+from .model import Image, Message, Text, ToolCall, ToolResult
+
+BYTES_PER_TOKEN = 4
+TOKENS_PER_IMAGE = 1000
 
 NEVER_RAN = (Text("The call was cancelled before it ran."),)
 
@@ -18,22 +21,63 @@ _ID_ALPHABET = string.ascii_letters + string.digits
 _parse_object = msgspec.json.Decoder(dict).decode
 
 
-class Exchange(Frozen, frozen=True):
-    """One activation's part of an agent's conversation: its prompt, and all that followed."""
+class Exchange(Frozen, frozen=True, omit_defaults=True):
+    """One activation's part of an agent's conversation: its prompt, and all that followed.
+
+    A `summary` stands for all that came before, but for the last `kept` messages.
+    """
 
     agent: str
-    messages: tuple[Message, ...]
+    messages: tuple[Message, ...] = ()
     last_turns: int | None = None
+    holder: str | None = None
+    """The agent that the conversation was last handed to."""
+    handed: bool = False
+    """Whether this is only the rest of its parent's exchange."""
+    summary: Message | None = None
+    kept: int = 0
+
+    def then(self, later: "Exchange") -> "Exchange":
+        """One exchange that has the effect of these two."""
+        if later.summary is None:
+            return replace(self, messages=self.messages + later.messages)
+        own = self.messages[max(0, len(self.messages) - later.kept) :]
+        return replace(self, messages=own + later.messages, summary=later.summary, kept=later.kept - len(own))
+
+
+def messages_of(exchanges: Iterable[Exchange]) -> list[Message]:
+    messages: list[Message] = []
+    for exchange in exchanges:
+        if exchange.summary:
+            messages = [exchange.summary, *messages[max(0, len(messages) - exchange.kept) :]]
+        messages += exchange.messages
+    return messages
 
 
 def carried(earlier: tuple[Exchange, ...], new: tuple[Exchange, ...]) -> tuple[Exchange, ...]:
-    """The exchanges that later runs can still need. Those that have left a window stay only in the log."""
+    """The exchanges that later runs can still need. What a window or a summary has left behind is only in the log."""
     kept = earlier + new
-    for agent, count in {exchange.agent: exchange.last_turns for exchange in new}.items():
-        if count is not None:
-            dropped = set([place for place, exchange in enumerate(kept) if exchange.agent == agent][:-count])
-            kept = tuple(exchange for place, exchange in enumerate(kept) if place not in dropped)
+    for agent, last in {each.agent: each for each in new if each.last_turns or each.summary}.items():
+        own = [exchange for exchange in kept if exchange.agent == agent]
+        if last.last_turns:
+            own = own[-last.last_turns :]
+        else:
+            own = [Exchange(agent, tuple(messages_of(own)), holder=own[-1].holder)]
+        kept = (*(exchange for exchange in kept if exchange.agent != agent), *own)
     return kept
+
+
+def summary_of(event: Summarized) -> Exchange:
+    text = f"A summary of the conversation so far:\n{event.text}"
+    return Exchange("", summary=Message("user", (Text(text),)), kept=event.kept)
+
+
+def estimate_tokens(messages: Iterable[Message]) -> int:
+    """A rough count that needs no tokenizer, and is the same for every provider."""
+    parts = [part for message in messages for part in message.content]
+    parts += [inner for part in parts if isinstance(part, ToolResult) for inner in part.content]
+    size = sum(len(msgspec.json.encode(part)) for part in parts if not isinstance(part, ToolResult | Image))
+    return size // BYTES_PER_TOKEN + TOKENS_PER_IMAGE * sum(isinstance(part, Image) for part in parts)
 
 
 def call_id(run_number: int, branch: str, index: int, call: ToolCall) -> str:
@@ -49,12 +93,14 @@ def call_id(run_number: int, branch: str, index: int, call: ToolCall) -> str:
 def message_of(event: Event) -> Message | None:
     """What an llm agent's event adds to its conversation."""
     match event:
-        case Prompted():
+        case Prompted() if event.content:
             return Message("user", event.content)
         case ModelReplied():
             return Message("assistant", tuple(_sendable(p) if isinstance(p, ToolCall) else p for p in event.content))
         case AnswerRejected():
             text = f"That answer cannot be used: {event.reason}\nAnswer again, with only the corrected JSON."
+        case Nudged():
+            text = event.text
         case MessageReceived():
             text = (f"Message from {event.sender}: " if event.sender else "") + as_text(event.data_json)
         case _:
@@ -72,14 +118,20 @@ def results_of(calls: Iterable[ToolCall], returned: Mapping[str, ToolReturned]) 
     return Message("tool", tuple(results))
 
 
-def exchange_of(agent: str, events: Sequence[Event], returned: Mapping[str, ToolReturned]) -> Exchange:
-    messages = []
+def exchange_of(agent: str, events: Sequence[Event], returned: Mapping[str, ToolReturned]) -> Exchange | None:
+    """What an llm agent's effects add to its conversation, if it has memory."""
+    if not events or not isinstance(prompt := events[0], Prompted) or not prompt.memory:
+        return None
+    exchange = Exchange(agent, last_turns=prompt.last_turns, handed=not prompt.content)
+    messages: list[Message] = []
     for event in events:
-        if message := message_of(event):
+        if isinstance(event, Summarized) and event.lasting:
+            exchange, messages = exchange.then(Exchange(agent, tuple(messages))).then(summary_of(event)), []
+        elif message := message_of(event):
             messages.append(message)
             if calls := message.calls:
                 messages.append(results_of(calls, returned))
-    return Exchange(agent, tuple(messages), getattr(events[0], "last_turns", None))
+    return exchange.then(Exchange(agent, tuple(messages)))
 
 
 def _sendable(call: ToolCall) -> ToolCall:

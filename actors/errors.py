@@ -1,6 +1,11 @@
 """The errors of running systems."""
 
+from typing import TYPE_CHECKING
+
 from ..topology.errors import TellaskError
+
+if TYPE_CHECKING:
+    from .failure import Failure
 
 
 class SystemClosed(TellaskError):
@@ -52,6 +57,18 @@ class Cancelled(TellaskError):
 
 class StepError(TellaskError):
     """Stands in for a step's exception whose own class cannot be rebuilt from the log."""
+
+
+class CallError(TellaskError):
+    """An agent that `ctx.call` started has failed. `failure` has its branch, cause and traceback."""
+
+    def __init__(self, failure: "Failure") -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+
+class Blocked(TellaskError):
+    """Raised by a hook, to refuse a model call or a tool call, or what came of one."""
 
 
 class ToolError(TellaskError):

@@ -13,7 +13,7 @@ from ..topology.values import NULL, Json, decode
 from .errors import StoreError
 from .failure import Failure, Raised
 from .message import Frozen
-from .model import Finish, Opaque, Text, ToolCall, Usage
+from .model import Finish, Image, Opaque, Text, ToolCall, Usage
 from .state import Change
 
 
@@ -102,10 +102,14 @@ class AgentStarted(Event, frozen=True, kw_only=True, tag="agent_started"):
     type: str
     index: int
     attempt: int
+    call: str | None = None
+    """The id of the model's call that this agent answers."""
+    after: tuple[int, ...] = ()
+    """In a graph, the indexes of its ancestors."""
 
 
 class AgentFinished(_Outcome, frozen=True, kw_only=True, tag="agent_finished"):
-    """One attempt ends. Only function and llm agents record an output; the others' follows from their children's.
+    """One attempt ends. Only function and llm agents, and those with `save_as`, record an output.
 
     The attempt made `effects` effects. The `uncaught` ones caused its failure, and a new attempt does them again.
     """
@@ -115,6 +119,8 @@ class AgentFinished(_Outcome, frozen=True, kw_only=True, tag="agent_finished"):
     saved_as: str | None = None
     effects: int = 0
     uncaught: tuple[int, ...] = ()
+    merged: tuple[tuple[int, int], ...] = ()
+    """For each `ctx.call` whose writes count: its ordinal, and how many effects had begun when they were merged."""
 
 
 class FannedOut(Event, frozen=True, kw_only=True, tag="fanned_out"):
@@ -125,6 +131,47 @@ class FannedOut(Event, frozen=True, kw_only=True, tag="fanned_out"):
     digest: int = 0
     tolerant: bool = False
     """Whether the join may succeed although a child fails."""
+
+
+class Joined(Event, frozen=True, kw_only=True, tag="joined"):
+    """The indexes of the children that won a `first` or a quorum."""
+
+    ordinal: int
+    winners: tuple[int, ...]
+
+
+class Skipped(Event, frozen=True, kw_only=True, tag="skipped"):
+    """The nodes of a graph to which no edge was taken."""
+
+    ordinal: int
+    agents: tuple[str, ...]
+
+
+class AgentCalled(Event, frozen=True, kw_only=True, tag="agent_called"):
+    """From `ctx.call`."""
+
+    ordinal: int
+    agent: str
+    input_json: Json = field(name="input")
+
+    @property
+    def input(self) -> Any:
+        return decode(self.input_json)
+
+    @property
+    def child(self) -> str:
+        return f"{self.branch}/{self.agent}#{self.ordinal + 1}"
+
+
+class HandedOff(Event, frozen=True, kw_only=True, tag="handed_off"):
+    """An llm agent's conversation goes on in another agent, whose output becomes its own."""
+
+    ordinal: int
+    to: str
+
+    @property
+    def child(self) -> str:
+        return f"{self.branch}/{self.to}"
 
 
 class Emitted(_Carrier, frozen=True, kw_only=True, tag="emitted"):
@@ -159,7 +206,8 @@ class Prompted(Event, frozen=True, kw_only=True, tag="prompted"):
 
     ordinal: int
     instruction: str
-    content: tuple[Text, ...]
+    content: tuple[Text | Image, ...]
+    """Empty if the conversation was handed to this agent."""
     memory: bool = False
     last_turns: int | None = None
 
@@ -192,6 +240,26 @@ class AnswerRejected(Event, frozen=True, kw_only=True, tag="answer_rejected"):
     reason: str
 
 
+class Nudged(Event, frozen=True, kw_only=True, tag="nudged"):
+    """The model seemed stuck, and was told this."""
+
+    ordinal: int
+    text: str
+
+
+class Summarized(Event, frozen=True, kw_only=True, tag="summarized"):
+    """From here on, this text stands for all of the conversation but its last `kept` messages.
+
+    It is not `lasting` in a branch that has siblings, whose turns it does not cover.
+    """
+
+    ordinal: int
+    text: str
+    kept: int
+    usage: Usage
+    lasting: bool
+
+
 class ToolCalled(_ToolIntent, frozen=True, kw_only=True, tag="tool_called"):
     """The tool is about to run. `index` counts the agent's calls, from 1."""
 
@@ -203,7 +271,7 @@ class ToolReturned(_ToolUse, frozen=True, kw_only=True, tag="tool_returned"):
     """What the model is told. An `invalid` or `denied` call never ran, so it has no `tool_called`."""
 
     status: ToolStatus
-    content: tuple[Text, ...]
+    content: tuple[Text | Image, ...]
     error: Failure | None = None
     effects: int = 0
 
@@ -257,6 +325,12 @@ Logged: TypeAlias = (
     | AgentStarted
     | AgentFinished
     | FannedOut
+    | Joined
+    | Skipped
+    | AgentCalled
+    | HandedOff
+    | Nudged
+    | Summarized
     | Emitted
     | StateSet
     | StepStarted
@@ -300,7 +374,11 @@ def effect_name(event: Event) -> str:
             return f"tell({event.to!r})"
         case MessageAwaited() | MessageReceived():
             return "receive()"
-        case ModelCalled() | ModelReplied():
+        case AgentCalled():
+            return f"call({event.agent!r})"
+        case HandedOff():
+            return f"a handoff to {event.to}"
+        case ModelCalled() | ModelReplied() | Summarized():
             return "a model turn"
         case FannedOut():
             return f"a fan-out over {event.count} items (checksum {event.digest:08x})"

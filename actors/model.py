@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
 from msgspec import field
+from msgspec.structs import replace
 
 from ..topology.values import EMPTY_OBJECT, NULL, Json, decode
 from .message import Frozen
@@ -143,6 +144,12 @@ class Request(Frozen, frozen=True, kw_only=True):
     tools: tuple[ToolDefinition, ...] = ()
     params_json: Json = field(name="params", default=EMPTY_OBJECT)
     output_schema_json: Json = field(name="output_schema", default=NULL)
+    purpose: Literal["turn", "summary"] = "turn"
+
+    def map_text(self, change: Callable[[str], str]) -> "Request":
+        """This request, with a change made to its instruction and to each text in its messages and tool results."""
+        messages = tuple(Message(message.role, _map_text(message.content, change)) for message in self.messages)
+        return replace(self, instruction=change(self.instruction), messages=messages)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -164,6 +171,25 @@ class Reply(Frozen, frozen=True):
     content: tuple[Text | Opaque | ToolCall, ...]
     finish: Finish = "stop"
     usage: Usage = Usage()
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.content if isinstance(part, Text))
+
+    def map_text(self, change: Callable[[str], str]) -> "Reply":
+        """This reply, with a change made to each of its texts."""
+        return replace(self, content=_map_text(self.content, change))
+
+
+def _map_text(parts: tuple[Any, ...], change: Callable[[str], str]) -> tuple[Any, ...]:
+    return tuple(
+        Text(change(part.text))
+        if isinstance(part, Text)
+        else replace(part, content=_map_text(part.content, change))
+        if isinstance(part, ToolResult)
+        else part
+        for part in parts
+    )
 
 
 Report: TypeAlias = Callable[[str | Usage], None]

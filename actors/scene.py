@@ -1,8 +1,9 @@
 """What agents are given when they start, and what they give back."""
 
 import contextvars
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import MappingProxyType
+from typing import TypeAlias
 
 from ..topology.specs import Price
 from ..topology.topology import Topology
@@ -11,9 +12,10 @@ from .conversation import Exchange
 from .events import ToolReturned
 from .failure import Failure
 from .kernel.actor import Ref
+from .kernel.core import Kernel
 from .limiter import Quota
 from .message import Foreign, Frozen
-from .model import Model
+from .model import Message, Model
 from .state import Snapshot, Write
 from .tool import Tool, ToolSource
 
@@ -37,6 +39,7 @@ class Launch(Frozen, frozen=True):
     bindings: MappingProxyType[str, Binding]
     deps: Foreign
     context: contextvars.Context
+    hooks: tuple[Foreign, ...] = ()
 
 
 class Scene(Frozen, frozen=True):
@@ -49,6 +52,16 @@ class Scene(Frozen, frozen=True):
     task: Json
     log: Ref
     limiter: Ref
+    spawn: "Spawn"
+
+
+class Handover(Frozen, frozen=True):
+    """A conversation that moves to another agent. `holders` are the agents that have had it in this run, in order."""
+
+    messages: tuple[Message, ...]
+    holders: tuple[str, ...]
+    remembers: bool
+    summarize_after_tokens: int | None
 
 
 class Activation(Frozen, frozen=True):
@@ -63,8 +76,15 @@ class Activation(Frozen, frozen=True):
     round: int | None = None
     """The round of the nearest loop around it."""
     concurrent: bool = False
-    """Whether a parallel or a map is around it."""
+    """Whether a parallel, a map or a call is around it."""
     depth: int = 0
+    call: str | None = None
+    after: tuple[int, ...] = ()
+    handover: Handover | None = None
+
+
+Spawn: TypeAlias = Callable[[Kernel, Ref, Scene, Activation], Ref]
+"""Starts the actor for an activation, under a parent."""
 
 
 class Outcome(Frozen, frozen=True):

@@ -99,19 +99,17 @@ class Workspace(Mapping[str, Any]):
     def join(self, branches: Sequence[Sequence[Write]]) -> list[Write]:
         """Fold the writes of branches that did not see each other, in the order given, and return them."""
         if len(branches) > 1:
-            claims: dict[str, Write] = {}
+            first: dict[str, Write] = {}
             for writes in branches:
-                # A write that its own branch has since replaced is no longer a claim.
-                for key, write in {write.key: write for write in writes if not self._reducer(write.key)}.items():
-                    first = claims.setdefault(key, write)
-                    if first is not write and not same(first.value, write.value):
-                        raise StateConflict(
-                            f"{first.branch} and {write.branch} wrote different values to the state key {key!r}; "
-                            "give the key a reducer under `state`, or use two keys"
-                        )
+                for key, write in self.claims(writes).items():
+                    require_agreement(first.setdefault(key, write), write)
         merged = [write for writes in branches for write in writes]
         self.apply(merged)
         return merged
+
+    def claims(self, writes: Iterable[Write]) -> dict[str, Write]:
+        """The writes of one branch that could conflict. One that the branch has since replaced cannot."""
+        return {write.key: write for write in writes if not self._reducer(write.key)}
 
     def _reducer(self, key: str) -> Reducer | None:
         spec = self._keys.get(key)
@@ -131,6 +129,15 @@ class Workspace(Mapping[str, Any]):
             layers.append(layer.cells)
             layer = layer.under
         return {key: cell for cells in reversed(layers) for key, cell in cells.items()}
+
+
+def require_agreement(first: Write, second: Write) -> None:
+    """Check two writes to one key, neither of which saw the other."""
+    if first is not second and not same(first.value, second.value):
+        raise StateConflict(
+            f"{first.branch} and {second.branch} wrote different values to the state key {first.key!r}; "
+            "give the key a reducer under `state`, or use two keys"
+        )
 
 
 def first_state(kept: Mapping[str, Json], keys: Mapping[str, StateKey], given: Mapping[str, Json]) -> dict[str, Json]:

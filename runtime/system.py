@@ -3,10 +3,11 @@
 import contextvars
 import hashlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self, get_args
 
+from ..actors.agents.hooks import checked_hooks
 from ..actors.errors import Refused, SystemClosed
 from ..actors.events import Event
 from ..actors.kernel.actor import ask, tell
@@ -45,6 +46,8 @@ class System:
             is `$TELLASK_STORE`, or else `.tellask/sessions.db`.
         models: Models that replace those of the same names in every topology.
         threads: How many plain functions may run at a time.
+        hooks: Objects with any of `before_model`, `after_model`, `before_tool` and `after_tool`, which watch, change
+            or refuse each call.
         scheduler: The source of time, chance and the order of mailboxes.
     """
 
@@ -53,11 +56,13 @@ class System:
         store: str | os.PathLike[str] | Store | None = None,
         models: Mapping[str, ModelChoice] | None = None,
         *,
+        hooks: Sequence[object] = (),
         threads: int = 64,
         scheduler: Scheduler | None = None,
     ) -> None:
+        self._hooks = checked_hooks(hooks)
         self._kernel = Kernel(scheduler or Scheduler(), count(threads, "threads", 1), SystemClosed)
-        self._binder = ModelBinder(_choices(models))
+        self._binder = ModelBinder(_choices(models), self._kernel)
         where = default_store() if store is None else store
         if not isinstance(where, str | os.PathLike | Store):
             raise Refused(f"the store must be 'memory', a path or a Store, not {where!r:.80}")
@@ -205,7 +210,7 @@ class System:
         if not isinstance(topology, Topology):
             raise Refused(f"a Topology is needed, such as tellask.load gives, not {topology!r:.80}")
         bindings = self._binder.bind(topology, _choices(models))
-        return Ticket(Launch(topology, bindings, deps, contextvars.copy_context()), Future())
+        return Ticket(Launch(topology, bindings, deps, contextvars.copy_context(), self._hooks), Future())
 
     def _handle(self, session: str, ticket: Ticket, stop: Future[Result]) -> Run:
         # A command that never reaches the session, because the system is closing, leaves the ticket to us.

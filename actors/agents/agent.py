@@ -1,8 +1,11 @@
 """What every kind of agent shares: attempts, timeouts, `result`, `save_as`, and its entries in the log."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, Generic, TypeVar
+
+from msgspec.structs import replace
 
 from ...topology import templates
 from ...topology.errors import TemplateError
@@ -49,7 +52,14 @@ class AgentActor(BranchActor, Generic[S]):
     async def live(self) -> Outcome:
         me, retry, again = self.me, self.spec.retry, False
         started = AgentStarted(
-            run=self.scene.run, branch=me.branch, agent=me.agent, type=self.spec.kind, index=me.index, attempt=1
+            run=self.scene.run,
+            branch=me.branch,
+            agent=me.agent,
+            type=self.spec.kind,
+            index=me.index,
+            attempt=1,
+            call=me.call,
+            after=me.after,
         )
         while True:
             await self.rouse()
@@ -61,6 +71,8 @@ class AgentActor(BranchActor, Generic[S]):
                 self.past = past
                 self.state = Workspace(me.state, self.scene.launch.topology.state)
                 try:
+                    if me.depth > (limit := self.scene.launch.topology.limits.max_depth):
+                        raise Failed(Failure("TooDeep", f"it is nested deeper than max_depth: {limit}", me.branch))
                     return await (self.attempt() if self.spec.timeout is None else self._attempt_in_time())
                 except BaseException as error:
                     past = await self._fail(error)
@@ -78,7 +90,9 @@ class AgentActor(BranchActor, Generic[S]):
             await asyncio.sleep(seconds * (1 - retry.jitter * self.kernel.random.random()))
             again = True
 
-    async def conclude(self, output: Json, effects: int, *, unless_mail: bool = False) -> tuple[Json, Past | None]:
+    async def conclude(
+        self, output: Json, effects: int, *, unless_mail: bool = False, merged: tuple[tuple[int, int], ...] = ()
+    ) -> tuple[Json, Past | None]:
         """Apply `result` and `save_as`, and log the end. The `Past` is None if mail came first."""
         spec = self.spec
         if spec.result is not None:
@@ -92,9 +106,10 @@ class AgentActor(BranchActor, Generic[S]):
             branch=self.path,
             agent=self.me.agent,
             status="completed",
-            output_json=output if self.records_output else NULL,
+            output_json=output if self.records_output or spec.save_as else NULL,
             saved_as=spec.save_as,
             effects=effects,
+            merged=merged,
         )
         if (clock := self._clock) is None:
             return output, await self.log(Conclude(event, unless_mail))
@@ -108,21 +123,33 @@ class AgentActor(BranchActor, Generic[S]):
             clock.reschedule(deadline)
         return output, past
 
-    def evaluate(self, key: str, source: str, output: Json = NULL) -> Any:
-        return self._fill(templates.evaluate, key, source, True, output)
+    def child(self, agent: str, path: str, index: int, input: Json, **differences: Any) -> Activation:
+        """An activation one level down, which sees this agent's state as it is now unless it is told otherwise."""
+        me = self.me
+        state = differences.pop("state", None) or self.state.fork()
+        child = Activation(agent, path, index, input, state, me.exchanges, me.round, me.concurrent, me.depth + 1)
+        return replace(child, **differences)
 
-    def render(self, key: str, source: str) -> str:
-        return str(self._fill(templates.render, key, source, False, NULL))
+    def evaluate(self, key: str, source: str, output: Json = NULL, state: Workspace | None = None) -> Any:
+        with self._variables(key, source, self.me.input, output, state, expression=True) as variables:
+            return templates.evaluate(source, variables)
 
-    def _fill(self, use: Callable[..., Any], key: str, source: str, expression: bool, output: Json) -> Any:
-        encoded = {"input": self.me.input, "task": self.scene.task, "output": output}
+    def render(self, key: str, source: str, input: Json) -> str:
+        with self._variables(key, source, input, NULL, None, expression=False) as variables:
+            return templates.render(source, variables)
+
+    @contextmanager
+    def _variables(
+        self, key: str, source: str, input: Json, output: Json, state: Workspace | None, *, expression: bool
+    ) -> Iterator[dict[str, Any]]:
+        encoded = {"input": input, "task": self.scene.task, "output": output}
         used = templates.names(source, expression=expression)
         variables: dict[str, Any] = {name: decode(value) for name, value in encoded.items() if name in used}
-        variables["state"] = self.state
+        variables["state"] = self.state if state is None else state
         if round := self.last_round or self.me.round:
             variables["round"] = round
         try:
-            return use(source, variables)
+            yield variables
         except TemplateError as error:
             raise TemplateError(f"in `{key}`: {error}") from None
 

@@ -8,7 +8,7 @@ import asyncio
 import contextvars
 from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from ..errors import Cancelled
 from ..kernel.actor import Ended, LoopActor, Ref, ask, tell
@@ -16,8 +16,8 @@ from ..kernel.core import Kernel
 from ..kernel.errands import Errands
 from ..kernel.future import Future
 from ..message import Frozen
-from ..scene import Idle, Outcome, Rouse, Scene, Stop
-from ..session.messages import Past
+from ..scene import Activation, Idle, Outcome, Rouse, Scene, Stop
+from ..session.messages import Past, PastCall
 
 T = TypeVar("T")
 
@@ -42,6 +42,33 @@ class _GiveUp(Frozen, frozen=True):
     pass
 
 
+_Item: TypeAlias = tuple[Ended | Idle | Rouse, int, Future[None] | None]
+
+
+class _News:
+    """What a group of children has said since their supervisor last looked: each message, position and reply."""
+
+    def __init__(self) -> None:
+        self.arrived: Future[None] = Future()
+        self._items: list[_Item] = []
+
+    def add(self, message: Ended | Idle | Rouse, position: int, reply: Future[None] | None) -> None:
+        self._items.append((message, position, reply))
+        self.arrived.set()
+
+    def take(self) -> list[_Item]:
+        items, self._items, self.arrived = self._items, [], Future()
+        return items
+
+
+class Idler(Protocol):
+    """Hears that a group of children has nothing to do, and says when they may go on."""
+
+    def report_idle(self, waits: tuple[str, ...]) -> None: ...
+
+    async def rouse(self) -> None: ...
+
+
 class BranchActor(LoopActor):
     parent: Ref
     stopping = False
@@ -50,15 +77,14 @@ class BranchActor(LoopActor):
     idle = False
     _slot: Future[None] | None = None
     _errands: Errands | None = None
-    _listener: "asyncio.Future[None] | None" = None
+    _childless: Future[None] | None = None
     _deadline: asyncio.TimerHandle | None = None
 
     def __init__(self, kernel: Kernel, parent: Ref, scene: Scene, path: str) -> None:
         super().__init__(kernel, parent)
         self.scene = scene
         self.path = path
-        self._children: dict[Ref, int] = {}
-        self._news: list[tuple[Ended | Idle | Rouse, int, Future[None] | None]] = []
+        self._children: dict[Ref, tuple[_News, int]] = {}
 
     async def live(self) -> Outcome:
         """Do the branch's work, and log its end."""
@@ -71,14 +97,16 @@ class BranchActor(LoopActor):
     def on_receive(self, message: Frozen) -> Any:
         match message:
             case Ended(child):
-                self._hear(message, self._children.pop(child), None)
+                news, position = self._children.pop(child)
+                news.add(message, position, None)
+                if self._childless and not self._children:
+                    self._childless.set()
                 self.end_if_done()
+            case Idle(child) | Rouse(child):
+                news, position = self._children[child]
+                news.add(message, position, self.defer() if isinstance(message, Rouse) else None)
             case Invoke(action):
                 action()
-            case Idle(child):
-                self._hear(message, self._children[child], None)
-            case Rouse(child):
-                self._hear(message, self._children[child], self.defer())
             case Stop() if not self.stopping:
                 self.stopping = True
                 self.abort()
@@ -122,32 +150,38 @@ class BranchActor(LoopActor):
             raise asyncio.CancelledError
         return ask(self.scene.log, message)
 
-    async def supervise(self, children: Iterator[Ref], limit: int, on_end: Callable[[int, Outcome], None]) -> None:
+    async def supervise(
+        self,
+        children: Iterator[Ref | None],
+        limit: int,
+        on_end: Callable[[int, Outcome], object],
+        idler: Idler | None = None,
+    ) -> None:
         """Run children, which start as they are drawn, with at most `limit` at work. One that waits is not at work.
 
-        `on_end` gets each one's position and outcome, and may raise to fail the lot.
+        None in place of a child means that no more can start for now. `on_end` gets each one's position and outcome.
+        It may raise to fail the lot, or give True to leave the rest, which the caller must then dismiss.
         """
-        started = 0
+        idler, news = idler or self, _News()
         idle: dict[int, tuple[str, ...]] = {}
         roused: dict[int, Future[None]] = {}
-        live = 0
+        started = live = 0
         while True:
             while roused and live - len(idle) < limit:
                 position = next(iter(roused))
                 del idle[position]
                 roused.pop(position).set()
             while live - len(idle) < limit and (child := next(children, None)):
-                self._children[child] = started
+                self._children[child] = (news, started)
                 started += 1
                 live += 1
             if not live:
                 return
             if live == len(idle):
-                self.report_idle(tuple(wait for waits in idle.values() for wait in waits))
-            await self._news_arrives()
-            await self.rouse()
-            news, self._news = self._news, []
-            for message, position, reply in news:
+                idler.report_idle(tuple(wait for waits in idle.values() for wait in waits))
+            await news.arrived
+            await idler.rouse()
+            for message, position, reply in news.take():
                 if position in roused:  # It went on without its slot, so what it says now replaces its request.
                     roused.pop(position).set()
                 if isinstance(message, Idle):
@@ -157,17 +191,25 @@ class BranchActor(LoopActor):
                 elif isinstance(message, Ended) and isinstance(message.outcome, Outcome):
                     live -= 1
                     idle.pop(position, None)
-                    on_end(position, message.outcome)
+                    if on_end(position, message.outcome):
+                        return
                 else:
                     raise _ChildVanished
+
+    async def run_child(self, me: Activation, idler: Idler | None = None) -> Outcome:
+        outcomes: dict[int, Outcome] = {}
+        await self.supervise(iter([self.spawn(me)]), 1, outcomes.__setitem__, idler)
+        return outcomes[0]
+
+    def spawn(self, child: Activation) -> Ref:
+        return self.scene.spawn(self.kernel, self.actor_ref, self.scene, child)
 
     async def dismiss_children(self) -> None:
         """Stop what is left of an attempt, and wait until it has ended."""
         self.abort()
-        while self._children:
-            self._news.clear()
-            await self._news_arrives()
-        self._news.clear()
+        if self._children:
+            self._childless = Future()
+            await self._childless
         if self._errands:
             await self._errands.unwound(UNWIND_SECONDS)
 
@@ -183,16 +225,6 @@ class BranchActor(LoopActor):
         if self._slot:
             await self._slot
 
-    def _hear(self, message: Ended | Idle | Rouse, position: int, reply: Future[None] | None) -> None:
-        self._news.append((message, position, reply))
-        if self._listener and not self._listener.done():
-            self._listener.set_result(None)
-
-    async def _news_arrives(self) -> None:
-        if not self._news:
-            self._listener = self.kernel.loop.create_future()
-            await self._listener
-
     def _task_ended(self, task: "asyncio.Task[Outcome]") -> None:
         self.task = None
         # `live` raises only if the session refuses to log the end, which it does when the run is being stopped.
@@ -204,7 +236,7 @@ class BranchActor(LoopActor):
         self.end_if_done()
 
 
-def outcome_of(past: Past | None) -> Outcome:
+def outcome_of(past: Past | PastCall | None) -> Outcome:
     """A branch that has ended takes its outcome from the log, so that live and replayed cannot differ."""
     assert past is not None
     assert past.outcome is not None

@@ -8,14 +8,16 @@ import contextvars
 import hashlib
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
+from ...topology import specs
 from ...topology.values import decode, encode
 from ..errors import Cancelled, ContextError, ReplayError
 from ..events import (
+    AgentCalled,
     Emitted,
     Event,
     MessageAwaited,
@@ -29,6 +31,8 @@ from ..kernel.future import Future, answered
 from ..result import Ack
 from ..session.messages import Past
 from ..state import Workspace, Write
+from .agent import AgentActor
+from .calls import Calls
 from .steps import name_of
 
 if TYPE_CHECKING:
@@ -45,14 +49,16 @@ class Context:
     """Each effect returns a future: `await` it in an async function, or `.get()` it in a plain one."""
 
     def __init__(
-        self, script: "Script", state: Workspace, past: Past, agent: str, tells: tuple[str, ...] | None
+        self, script: "Script", state: Workspace, past: Past, agent: str, caller: AgentActor[specs.Function] | None
     ) -> None:
         self._script = script
         self._scene = script.actor.scene
         self._path = script.actor.path
         self._state = state
         self._agent = agent
-        self._tells = tells
+        self._caller = caller
+        self._calls: Calls | None = None
+        self._failed_calls = past.failed_calls
         self._recorded = past.effects
         self._inherited = past.inherited
         self._ordinal = 0
@@ -114,7 +120,10 @@ class Context:
         encode(key, "the key of ctx.set")
         data = encode(value, f"the value of ctx.set({key!r})")
         self._check()
-        self._state.apply((Write(key, data, self._path),))
+        write = Write(key, data, self._path)
+        self._state.apply((write,))
+        if self._calls:
+            self._calls.wrote(write, self._ordinal)
         event = StateSet(run=self._scene.run, branch=self._path, ordinal=self._ordinal, key=key, value_json=data)
         recorded = self._claim(event)
         # What the code writes now is what its siblings and successors will see, so the log has to agree.
@@ -124,9 +133,7 @@ class Context:
         """Put a message in another agent's queue. The future answers once it is committed."""
         value = encode(data, "the data of ctx.tell")
         self._check()
-        if agent not in self._mail_edges("tell"):
-            allowed = ", ".join(self._mail_edges("tell")) or "nobody"
-            raise ContextError(f"{self._agent} may not tell {agent!r}: its `tells` names {allowed}")
+        self._require_edge("tell", agent, self._as_agent("tell").spec.tells)
         event = MessageSent(
             run=self._scene.run, branch=self._path, ordinal=self._ordinal, to=agent, sender=self._agent, data_json=value
         )
@@ -137,9 +144,33 @@ class Context:
         if timeout is not None and not timeout >= 0:
             raise ContextError(f"the timeout of ctx.receive is a number of seconds, not {timeout!r}")
         self._check()
-        self._mail_edges("receive")
+        self._as_agent("receive")
         event = MessageAwaited(run=self._scene.run, branch=self._path, ordinal=self._ordinal)
         return self._script.receive(event, self._claim(event), timeout)
+
+    def call(self, agent: str, input: object = None) -> Future[Any]:
+        """Run an agent that `calls` names, on the state as it is now. Its failure raises `CallError`.
+
+        Calls' writes merge, in call order, once the function has the results of all that are outstanding.
+        """
+        value = encode(input, "the input of ctx.call")
+        self._check()
+        caller = self._as_agent("call")
+        self._require_edge("call", agent, caller.spec.calls)
+        event = AgentCalled(
+            run=self._scene.run, branch=self._path, ordinal=self._ordinal, agent=agent, input_json=value
+        )
+        recorded = self._claim(event)
+        # A child that has begun keeps its input, unless it failed and mended code gives it another.
+        if isinstance(recorded, AgentCalled) and (
+            recorded.input_json == value or event.ordinal not in self._failed_calls
+        ):
+            event = recorded
+        calls = self._calls = self._calls or Calls(caller.me.exchanges)
+        child = caller.child(
+            agent, event.child, event.ordinal, event.input_json, exchanges=calls.exchanges, round=None, concurrent=True
+        )
+        return calls.add(self._script.call(None if event is recorded else event, child))
 
     @overload
     def step(self, fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> Future[T]: ...
@@ -159,10 +190,24 @@ class Context:
     def _identity(self) -> str:
         return f"{self._scene.session}\0{self._scene.run}\0{self._path}"
 
-    def _mail_edges(self, operation: str) -> tuple[str, ...]:
-        if self._tells is None:
+    def _as_agent(self, operation: str) -> AgentActor[specs.Function]:
+        if self._caller is None:
             raise ContextError(f"a tool cannot use ctx.{operation}; only a function agent can")
-        return self._tells
+        return self._caller
+
+    def _require_edge(self, verb: str, agent: str, edges: Sequence[str]) -> None:
+        if agent not in edges:
+            raise ContextError(
+                f"{self._agent} may not {verb} {agent!r}: its `{verb}s` names {', '.join(edges) or 'nobody'}"
+            )
+
+    def _merge_calls(self, *, returning: bool = False) -> None:
+        """Only the function's own thread may change its state. What another has read merges at the next effect."""
+        if self._calls and (returning or threading.get_ident() == self._thread):
+            try:
+                self._calls.merge(self._state, self._ordinal, returning=returning)
+            except Exception as error:
+                self._fault = self._fault or error
 
     def _adopt(self, task: "asyncio.Task[Any] | None") -> None:
         """From now on the context belongs to this thread, and on it to this task, if there is one."""
@@ -178,6 +223,8 @@ class Context:
                 "same on replay. Call ctx there and gather the futures, as in gather(ctx.step(a), ctx.step(b)); put "
                 "a chain of work inside one step, or make it an agent of its own"
             )
+        if self._calls:
+            self._merge_calls()
         if self._fault:
             raise self._fault
         outstanding = self._outstanding
@@ -214,12 +261,14 @@ class Context:
         self._outstanding.append(future)
         return future
 
-    async def _settle(self) -> int:
-        """The function has returned: wait for its appends, and give the number of its effects."""
+    async def _settle(self) -> tuple[int, tuple[tuple[int, int], ...]]:
+        """The function has returned: wait for its appends, and give the number of its effects and its merges."""
+        if self._calls:
+            self._merge_calls(returning=True)
         if self._fault:
             raise self._fault
         if len(self._recorded) > max(self._ordinal, self._inherited):
             self._depart(max(self._ordinal, self._inherited), "nothing more")
         if self._outstanding:
             await self._outstanding[-1]
-        return self._ordinal
+        return self._ordinal, tuple(self._calls.merged) if self._calls else ()

@@ -20,13 +20,15 @@ class FunctionActor(AgentActor[specs.Function]):
         except ShapeError as error:
             raise ShapeError(f"its input does not fit the function's annotation: {error}") from None
         async with nullcontext() if is_async(run) else self.kernel.pool.place() as place:
-            value, effects = await Script(self).run(
+            value, effects, merged = await Script(self).run(
                 lambda ctx: run(ctx, input),
                 place=place,
                 state=self.state,
                 past=self.past,
                 agent=self.me.agent,
-                tells=tuple(self.spec.tells),
+                caller=self,
             )
-        _, past = await self.conclude(encode(value, "what the function returned"), effects)
+        if self.spec.calls:
+            await self.dismiss_children()
+        _, past = await self.conclude(encode(value, "what the function returned"), effects, merged=merged)
         return outcome_of(past)

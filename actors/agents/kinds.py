@@ -6,24 +6,24 @@ from typing import Any
 from ..kernel.actor import Ref
 from ..kernel.core import Kernel
 from ..scene import Activation, Scene
-from .composite import Composite, LoopAgentActor, MapActor, ParallelActor, RouterActor, SequenceActor
+from .agent import AgentActor
+from .composite import LoopAgentActor, RouterActor, SequenceActor
+from .fan_out import MapActor, ParallelActor
 from .function import FunctionActor
+from .graph import GraphActor
 from .llm import LlmActor
 
-_COMPOSITES: Mapping[str, type[Composite[Any]]] = {
+_ACTORS: Mapping[str, type[AgentActor[Any]]] = {
+    "function": FunctionActor,
+    "llm": LlmActor,
     "sequence": SequenceActor,
     "parallel": ParallelActor,
     "map": MapActor,
     "loop": LoopAgentActor,
     "router": RouterActor,
+    "graph": GraphActor,
 }
 
 
 def start_agent(kernel: Kernel, parent: Ref, scene: Scene, me: Activation) -> Ref:
-    match kind := scene.launch.topology.agents[me.agent].kind:
-        case "function":
-            return FunctionActor.start(kernel, parent, scene, me)
-        case "llm":
-            return LlmActor.start(kernel, parent, scene, me)
-        case _:
-            return _COMPOSITES[kind].start(kernel, parent, scene, me, start_agent)
+    return _ACTORS[scene.launch.topology.agents[me.agent].kind].start(kernel, parent, scene, me)

@@ -6,6 +6,7 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import astuple, replace
 
+from ..conversation import BYTES_PER_TOKEN, estimate_tokens
 from ..errors import ModelError
 from ..events import ModelCalled, ModelFailed, Token
 from ..failure import Failed, Failure
@@ -16,11 +17,9 @@ from ..model import Reply, Request, Usage
 from ..scene import Binding
 from ..session.messages import Append, Held
 from .branch import BranchActor, is_teardown
+from .hooks import Hooks
 
 T = TypeVar("T", Reply, Usage)
-
-BYTES_PER_TOKEN = 4
-"""Only for pacing under `tpm`, until the reply says what the request really took."""
 
 _CANCELLED = Failure("Cancelled", "the request was cancelled")
 
@@ -33,10 +32,40 @@ class ModelCall:
         self._ordinal = ordinal
         self._known = Usage()
         self._tries = 0
+        self._streams = True
 
     async def run(self) -> Reply:
+        """The reply, as the system's hooks leave it."""
+        hooks = Hooks(self._actor, self._request.agent)
+        before = await hooks.before_model(self._request)
+        if isinstance(before, Reply):
+            return _checked(before, Reply)
+        self._request = before
+        # Streamed text would get past a hook that is there to change it.
+        self._streams = not hooks.has("after_model")
+        reply = await self._send()
+        if self._streams:
+            return reply
+        self._known, self._streams = reply.usage, True
+        try:
+            reply = replace(_checked(await hooks.after_model(self._request, reply), Reply), usage=reply.usage)
+        except asyncio.CancelledError:
+            self._note_cancelled()
+            raise
+        except Exception as error:
+            failure = Failure.of(error, self._actor.path)
+            await self._actor.log(self._failed(failure, retrying=False))
+            raise Failed(failure) from None
+        self._report(reply.text)
+        return reply
+
+    def _note_cancelled(self) -> None:
+        if self._actor.actor_ref.is_alive():
+            ask(self._actor.scene.log, self._failed(_CANCELLED, retrying=False))
+
+    async def _send(self) -> Reply:
         actor, scene, quota = self._actor, self._actor.scene, self._binding.quota
-        estimate = len(msgspec.json.encode(self._request)) // BYTES_PER_TOKEN if quota.tpm else 0
+        estimate = _estimate(self._request) if quota.tpm else 0
         called = ModelCalled(run=scene.run, branch=actor.path, ordinal=self._ordinal, model=self._binding.label)
         reply = None
         try:
@@ -58,8 +87,7 @@ class ModelCall:
             reply = _checked(await self._binding.model.respond(self._request, self._report), Reply)
         except (Exception, asyncio.CancelledError, SystemExit) as error:
             if isinstance(error, asyncio.CancelledError) and is_teardown(error):
-                if actor.actor_ref.is_alive():
-                    ask(actor.scene.log, self._failed(_CANCELLED, retrying=False))
+                self._note_cancelled()
                 raise
             failure, seconds = Failure.of(error, actor.path), None
             if isinstance(error, ModelError) and error.retryable:
@@ -84,7 +112,7 @@ class ModelCall:
             self._known = _checked(progress, Usage)
         elif not isinstance(progress, str | None):
             raise ModelError(f"the model reported a {type(progress).__name__}, which is neither text nor a Usage")
-        elif progress and not actor.stopping:
+        elif progress and self._streams and self._request.purpose == "turn" and not actor.stopping:
             tell(
                 actor.scene.log, Token(run=actor.scene.run, branch=actor.path, agent=self._request.agent, text=progress)
             )
@@ -99,6 +127,13 @@ class ModelCall:
         price = self._binding.price
         cost = (usage.input_tokens * price.input + usage.output_tokens * price.output) / 1_000_000
         return replace(usage, cost=cost or usage.cost)
+
+
+def _estimate(request: Request) -> int:
+    """For pacing under `tpm`, until the reply says what the request really took."""
+    return len(msgspec.json.encode(replace(request, messages=()))) // BYTES_PER_TOKEN + estimate_tokens(
+        request.messages
+    )
 
 
 def _checked(value: object, kind: type[T]) -> T:

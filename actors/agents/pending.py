@@ -1,4 +1,4 @@
-"""The future of a step or a wait, which tells when the user's code waits for it and when that code gets its answer."""
+"""The future of a step, a call or a wait. It tells when the user's code waits for it, and when that gets the answer."""
 
 import asyncio
 import threading
@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 from ..failure import Failure
 from ..kernel.future import Future
+from ..scene import Outcome
 
 T = TypeVar("T")
 
@@ -25,6 +26,8 @@ class Watcher(Protocol):
 class Pending(Future[T]):
     failure: Failure | None = None
     """How the log describes `error`."""
+    outcome: Outcome | None = None
+    """For a call, all that came of it."""
     seen_at: int | None = None
     """How many effects the code had started when it got the answer."""
 

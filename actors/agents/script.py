@@ -7,17 +7,21 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, TypeVar
 
-from ..errors import Cancelled
-from ..events import Event, MessageAwaited, MessageReceived, StepFinished, StepStarted
+from ...topology import specs
+from ...topology.values import decode
+from ..errors import CallError, Cancelled
+from ..events import AgentCalled, Event, MessageAwaited, MessageReceived, StepFinished, StepStarted
 from ..failure import Failed, Failure
 from ..kernel.actor import ask, tell
 from ..kernel.future import Future
 from ..kernel.pool import Place
 from ..result import Ack
+from ..scene import Activation
 from ..session.messages import Append, Await, Past
 from ..session.record import wait_id
 from ..state import Workspace
 from . import steps
+from .agent import AgentActor
 from .branch import BranchActor, Invoke, is_teardown
 from .context import Context
 from .pending import Pending, Waiter, obstacle
@@ -36,6 +40,8 @@ class Script:
     def __init__(self, actor: BranchActor) -> None:
         self.actor = actor
         self._steps: dict[int, Future[Any]] = {}
+        self._active: set[int] = set()
+        """The ordinals of the calls that are at work."""
         self._stuck: dict[int, tuple[str, ...]] = {}
         """By ordinal, the effects that cannot move until one of these waits is over."""
         self._waiting: dict[Waiter, Pending[Any]] = {}
@@ -49,13 +55,13 @@ class Script:
         state: Workspace,
         past: Past,
         agent: str,
-        tells: tuple[str, ...] | None,
-    ) -> tuple[Any, int]:
-        """What the function returned and how many effects it made, once all of those are committed.
+        caller: AgentActor[specs.Function] | None,
+    ) -> tuple[Any, int, tuple[tuple[int, int], ...]]:
+        """What the function returned, how many effects it made, and where its calls merged, once all is committed.
 
         It runs in the pool if it is given a place there, and otherwise on the loop.
         """
-        ctx = self._ctx = Context(self, state, past, agent, tells)
+        ctx = self._ctx = Context(self, state, past, agent, caller)
         self.actor.on_abort = self._close
         try:
             if place is None:
@@ -70,13 +76,13 @@ class Script:
                 if inspect.isawaitable(result):
                     ctx._adopt(self.actor.task)
                     result = await result
-            effects = await ctx._settle()
+            effects, merged = await ctx._settle()
             # Whether a step that nobody awaited gets to finish must not depend on the schedule.
             for step in list(self._steps.values()):
                 done: Future[None] = Future()
                 step.on_done(done.set)
                 await done
-            return result, effects
+            return result, effects, merged
         except Exception as error:
             if is_teardown(error):
                 raise
@@ -143,6 +149,29 @@ class Script:
         self._post(start, pending)
         return pending
 
+    def call(self, event: AgentCalled | None, child: Activation) -> Pending[Any]:
+        """Run a child. `event` is None if the log has it already."""
+        pending: Pending[Any] = Pending(self, child.index, may_idle=True)
+
+        async def work() -> Any:
+            try:
+                outcome = pending.outcome = await self.actor.run_child(child, _CallIdler(self, child.index))
+            finally:
+                self._active.discard(child.index)
+            if outcome.error:
+                pending.failure = outcome.error
+                raise CallError(outcome.error)
+            return decode(outcome.output)
+
+        def start() -> None:
+            if event:  # The child's own start is logged after this, and waits for both.
+                self.actor.log(Append(event))
+            self._active.add(child.index)
+            self._start(work(), pending)
+
+        self._post(start, pending)
+        return pending
+
     def waiting(self, waiter: Waiter, pending: Pending[Any] | None) -> None:
         def note() -> None:
             if pending is not None:
@@ -159,6 +188,8 @@ class Script:
             pending.seen_at = ctx._ordinal
             if pending.error is not None:
                 self._failed.append(pending)
+            if pending.outcome is not None:
+                ctx._merge_calls()
 
     def _post(self, action: Callable[[], None], reply: Future[Any]) -> None:
         if self._on_loop:
@@ -183,7 +214,7 @@ class Script:
     def _review(self, _: object = None) -> None:
         """Tell the parent if the function can do nothing until some wait is over."""
         ctx = self._ctx
-        if ctx is None or self._steps or not self._stuck or self.actor.idle:
+        if ctx is None or self._steps or self._active or not self._stuck or self.actor.idle:
             return
         if any(pending.ordinal not in self._stuck for pending in self._waiting.values()):
             return
@@ -211,6 +242,24 @@ class Script:
         self._ctx = self.actor.on_abort = None
         self._failed = []
         self.actor.cancel_errands()
+
+
+class _CallIdler:
+    """Counts a call whose agent waits as one of the function's own waits."""
+
+    def __init__(self, script: Script, ordinal: int) -> None:
+        self._script = script
+        self._ordinal = ordinal
+
+    def report_idle(self, waits: tuple[str, ...]) -> None:
+        self._script._active.discard(self._ordinal)
+        self._script._stuck[self._ordinal] = waits
+        self._script._review()
+
+    async def rouse(self) -> None:
+        self._script._active.add(self._ordinal)
+        self._script._stuck.pop(self._ordinal, None)
+        await self._script.actor.rouse()
 
 
 def _on_thread(function: Callable[[Context], Any], ctx: Context) -> Any:

@@ -1,16 +1,18 @@
-"""One tool call, as a branch of its own. It ends with exactly one result, whatever happens."""
+"""One of a model's calls, as a branch of its own. It ends with exactly one result, whatever happens."""
 
 import asyncio
 import re
 import sys
 from contextlib import nullcontext
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from msgspec import DecodeError
 from msgspec.structs import replace
 
 from ...topology.errors import ShapeError
-from ...topology.values import EMPTY_OBJECT, Json, as_text, decode, encode
+from ...topology.values import EMPTY_OBJECT, Json, decode, encode
+from ..content import parts_of, parts_of_result
+from ..errors import Blocked, OutcomeUnknown, ToolError
 from ..events import ApprovalDecided, ApprovalRequested, ToolCalled, ToolReturned, ToolStatus
 from ..failure import Failed, Failure
 from ..kernel.actor import Ref
@@ -18,18 +20,36 @@ from ..kernel.core import Kernel
 from ..kernel.future import Future
 from ..kernel.pool import Place
 from ..message import Frozen
-from ..model import Text, ToolCall
-from ..scene import Outcome, Scene
-from ..session.messages import Append, Await, Conclude, Held, Past, Recall
+from ..model import Image, Text, ToolCall, ToolResult
+from ..scene import Activation, Outcome, Scene
+from ..session.messages import Append, Await, Conclude, Held, Past, PastCall, Recall
 from ..state import Snapshot, Workspace
 from ..tool import BoundCall, Tool
 from .branch import BranchActor, is_teardown, outcome_of
+from .hooks import Hooks
 from .script import Script
 
 Intent = TypeVar("Intent", ToolCalled, ApprovalRequested)
 
 _UNKNOWN = "Its outcome is unknown: it may or may not have taken effect."
 _QUOTED_CHARACTERS = 500
+
+
+class Verdict(Frozen, frozen=True):
+    """What a model is told."""
+
+    status: ToolStatus
+    content: tuple[Text | Image, ...]
+    error: Failure | None = None
+    effects: int = 0
+
+    @classmethod
+    def of(cls, status: ToolStatus, text: str, error: Failure | None = None) -> "Verdict":
+        return cls(status, (Text(text),), error)
+
+
+Target: TypeAlias = Tool | Activation | Verdict
+"""A tool to run, an agent to run once it is given its input, or an answer that needs neither."""
 
 
 class Assignment(Frozen, frozen=True):
@@ -41,53 +61,107 @@ class Assignment(Frozen, frozen=True):
     call: ToolCall
     cut_off: bool
     state: Snapshot
+    target: Target
+
+
+def branch_of(parent: str, call: ToolCall, index: int) -> str:
+    # The name is the model's, so it can be anything.
+    return f"{parent}/{re.sub(r'[^A-Za-z0-9_-]', '_', call.name[:64])}#{index}"
 
 
 class ToolCallActor(BranchActor):
     def __init__(self, kernel: Kernel, parent: Ref, scene: Scene, job: Assignment) -> None:
-        # The name is the model's, so it can be anything.
-        label = re.sub(r"[^A-Za-z0-9_-]", "_", job.call.name[:64])
-        super().__init__(kernel, parent, scene, f"{job.branch}/{label}#{job.index}")
+        super().__init__(kernel, parent, scene, job.branch)
         self._job = job
-        self._tools = scene.launch.bindings[job.agent].tools
 
     async def live(self) -> Outcome:
-        call = self._job.call
-        tool = self._tools.get(call.name)
-        past: Past = await self.log(Recall(self.path))
-        may_run = not past.called or (tool is not None and tool.idempotent)
-        if past.outcome and not (past.status == "cancelled" and may_run):
-            return past.outcome
+        job, target = self._job, self._job.target
+        past: PastCall = await self.log(Recall(self.path))
+        may_run = not isinstance(past.intent, ToolCalled) or getattr(target, "idempotent", False)
+        told = past.outcome and past.outcome.returned
+        if told and not (told.status == "cancelled" and may_run):
+            return outcome_of(past)
         if not may_run:
-            return await self._conclude("unknown", f"The run was interrupted during this call. {_UNKNOWN}")
-        if tool is None:
-            known = ", ".join(self._tools) or "none"
-            return await self._conclude("invalid", f"There is no tool named {call.name!r}. The tools are: {known}.")
+            verdict = Verdict.of("unknown", f"The run was interrupted during this call. {_UNKNOWN}")
+        elif isinstance(target, Verdict):
+            verdict = target
+        elif isinstance(target, Activation):
+            verdict = await self._call_agent(target)
+        else:
+            verdict = await self._call_tool(target, past)
+        event = ToolReturned(
+            run=self.scene.run,
+            branch=self.path,
+            id=job.call.id,
+            tool=job.call.name,
+            index=job.index,
+            status=verdict.status,
+            content=verdict.content,
+            error=verdict.error,
+            effects=verdict.effects,
+        )
+        return outcome_of(await self.log(Conclude(event)))
+
+    async def _call_agent(self, child: Activation) -> Verdict:
         try:
-            bound, args = self._bind(tool)
-            asks = past.asked or (not past.called and bound.needs_approval())
+            arguments = decode(self._arguments())
+            if not isinstance(arguments, dict) or list(arguments) != ["input"]:
+                raise ShapeError("it takes one argument, `input`")
         except ShapeError as error:
-            return await self._conclude("invalid", f"The tool did not run: {error}")
+            return Verdict.of("invalid", f"The agent did not run: {error}")
+        outcome = await self.run_child(replace(child, input=encode(arguments["input"])))
+        return Verdict.of("error", outcome.error.cause) if outcome.error else Verdict("ok", parts_of(outcome.output))
+
+    async def _call_tool(self, tool: Tool, past: PastCall) -> Verdict:
+        hooks = Hooks(self, self._job.agent)
+        try:
+            args = (
+                past.intent.args_json
+                if past.intent
+                else await hooks.before_tool(self._job.call.name, self._arguments())
+            )
+            bound = tool.bind(bytes(args).decode())
+            asks = isinstance(past.intent, ApprovalRequested) if past.intent else bound.needs_approval()
+        except ShapeError as error:
+            return Verdict.of("invalid", f"The tool did not run: {error}")
         except Exception as error:
-            failure = Failure.of(error, self.path)
-            return await self._conclude("error", f"The tool did not run: {failure.cause}", error=failure)
+            return self._refusal("The tool did not run", error)
         if asks and not (decision := await self._approval(args)).approved:
-            return await self._conclude("denied", f"The call was denied: {decision.reason or 'no reason was given'}")
+            return Verdict.of("denied", f"The call was denied: {decision.reason or 'no reason was given'}")
         # The thread comes first, so that a call which only queues for one has not begun: its timeout does not run,
         # a pause does not wait for it, and after a crash its outcome is not in doubt.
         async with nullcontext() if bound.is_async else self.kernel.pool.place() as place:
-            if not isinstance(await self.log(Append(self._intent(ToolCalled, args))), Held):
-                return await self._run(tool, bound, past, place)
-        return await Future[Outcome]()  # Held: the run is halting, and will stop this call.
-
-    def _bind(self, tool: Tool) -> tuple[BoundCall, Json]:
-        text = self._job.call.arguments
+            held = isinstance(await self.log(Append(self._intent(ToolCalled, args))), Held)
+            verdict = None if held else await self._run(tool, bound, past, place)
+        if verdict is None:
+            return await Future[Verdict]()  # The run is halting, and will stop this call.
+        shown = ToolResult(self._job.call.id, self._job.call.name, verdict.content, verdict.status != "ok")
         try:
-            args = encode(decode(Json(text.encode()))) if text.strip() or self._job.cut_off else EMPTY_OBJECT
+            content = (await hooks.after_tool(args, shown)).content
+            # An error's own text is not kept either, since that is what the hook may have redacted.
+            return (
+                verdict
+                if content == verdict.content
+                else replace(verdict, content=parts_of_result(content), error=None)
+            )
+        except Exception as error:
+            return self._refusal("The tool ran, but its result was withheld", error)
+
+    def _refusal(self, what: str, error: Exception) -> Verdict:
+        if isinstance(error, Blocked):
+            return Verdict.of("denied", f"{what}: {Failure.of(error).message}")
+        failure = Failure.of(error, self.path)
+        return Verdict.of("error", f"{what}: {failure.cause}", failure)
+
+    def _arguments(self) -> Json:
+        text = self._job.call.arguments
+        if text.strip() in ("", "null") and not self._job.cut_off:
+            return EMPTY_OBJECT
+        try:
+            return encode(decode(Json(text.encode())))
         except (ValueError, TypeError, RecursionError, DecodeError) as error:
             cause = "were cut off by the token limit" if self._job.cut_off else f"are not valid JSON ({error})"
             raise ShapeError(f"its arguments {cause}: {text[:_QUOTED_CHARACTERS]}") from None
-        return tool.bind(text), args
 
     async def _approval(self, args: Json) -> ApprovalDecided:
         answer = self.log(Await(self._intent(ApprovalRequested, args)))
@@ -96,49 +170,33 @@ class ToolCallActor(BranchActor):
         await self.rouse()
         return decision
 
-    async def _run(self, tool: Tool, bound: BoundCall, past: Past, place: Place | None) -> Outcome:
+    async def _run(self, tool: Tool, bound: BoundCall, past: PastCall, place: Place | None) -> Verdict:
         clock = asyncio.timeout(tool.timeout)
         try:
             async with clock:
-                value, effects = await Script(self).run(
+                value, effects, _ = await Script(self).run(
                     bound.run,
                     place=place,
                     state=Workspace(self._job.state, self.scene.launch.topology.state),
                     # A tool that runs again is idempotent, so it is free to take another path this time.
-                    past=replace(past, inherited=sys.maxsize),
+                    past=Past(effects=past.effects, inherited=sys.maxsize),
                     agent=self._job.agent,
-                    tells=None,
+                    caller=None,
                 )
-            text = as_text(encode(value, "what the tool returned"))
+            return Verdict("ok", parts_of_result(value), effects=effects)
         except BaseException as error:
             if self.stopping or is_teardown(error):
                 raise
             if clock.expired():
                 failure = Failure("TimeoutError", f"it took longer than its timeout of {tool.timeout:g} s", self.path)
-                return await self._conclude("unknown", f"The call timed out. {_UNKNOWN}", error=failure)
+                return Verdict.of("unknown", f"The call timed out. {_UNKNOWN}", failure)
             failure = error.failure if isinstance(error, Failed) else Failure.of(error, self.path)
-            return await self._conclude("error", failure.cause, error=failure)
-        return await self._conclude("ok", text, effects=effects)
+        if failure.type == OutcomeUnknown.__name__:
+            return Verdict.of("unknown", f"{failure.message.rstrip('.')}. {_UNKNOWN}", failure)
+        return Verdict.of("error", failure.message if failure.type == ToolError.__name__ else failure.cause, failure)
 
     def _intent(self, kind: type[Intent], args: Json) -> Intent:
         job = self._job
         return kind(
             run=self.scene.run, branch=self.path, id=job.call.id, tool=job.call.name, index=job.index, args_json=args
         )
-
-    async def _conclude(
-        self, status: ToolStatus, text: str, *, error: Failure | None = None, effects: int = 0
-    ) -> Outcome:
-        job = self._job
-        event = ToolReturned(
-            run=self.scene.run,
-            branch=self.path,
-            id=job.call.id,
-            tool=job.call.name,
-            index=job.index,
-            status=status,
-            content=(Text(text),),
-            error=error,
-            effects=effects,
-        )
-        return outcome_of(await self.log(Conclude(event)))

@@ -4,9 +4,8 @@ The lock is given up with the last commit before the session falls idle, so whoe
 finds the session free.
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -16,15 +15,13 @@ from ..failure import Failure
 from ..kernel.actor import Ended, LoopActor, Ref, tell
 from ..kernel.core import Kernel
 from ..message import Frozen
-from ..scene import Activation, Idle, Outcome, Rouse, Scene
+from ..scene import Idle, Outcome, Rouse, Spawn
 from ..store_actor import Commit, Committed
 from .desk import Desk
 from .journal import Journal
 from .live import Alarm
 from .messages import Append, Await, Begin, Collect, Command, Conclude, Dismiss, Drained, Published, Recall, Watchers
 from .runs import Runs
-
-Spawn: TypeAlias = Callable[[Kernel, Ref, Scene, Activation], Ref]
 
 
 class _Flush(Frozen, frozen=True):
@@ -39,7 +36,7 @@ class SessionActor(LoopActor):
         self._system = parent
         self._store = store
         self._journal = Journal(session, kernel.now, flush_soon)
-        self._runs = Runs(self, self._journal, limiter, partial(spawn, kernel, self.actor_ref))
+        self._runs = Runs(self, self._journal, limiter, spawn)
         self._desk = Desk(self, store, self._journal, self._runs, flush_soon)
         self._watchers: tuple[Ref, ...] = ()
         self._commands = 0

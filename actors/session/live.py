@@ -5,6 +5,7 @@ running --> draining --> stopping        Draining begins nothing new, and waits 
 """
 
 import asyncio
+from itertools import count, takewhile
 from typing import Any, Literal, TypeAlias
 
 from msgspec.structs import replace
@@ -24,6 +25,7 @@ from ..events import (
     ModelReplied,
     StepFinished,
     StepStarted,
+    Summarized,
     ToolCalled,
 )
 from ..failure import Failure
@@ -34,12 +36,12 @@ from ..result import Result
 from ..scene import Idle, Launch, Stop
 from . import mail
 from .journal import Journal
-from .messages import Await, Begin, Collect, Conclude, Held, Past, Recall
+from .messages import Await, Begin, Collect, Conclude, Held, PastCall, Recall
 from .record import RunRecord, wait_id
 
 Halt: TypeAlias = Literal["waiting", "paused", "interrupted", "cancelled"]
 
-_ENDINGS = (StepFinished, ModelReplied, ModelFailed)
+_ENDINGS = (StepFinished, ModelReplied, Summarized, ModelFailed)
 _BEGINNINGS = (StepStarted, ModelCalled, ToolCalled)
 
 
@@ -102,9 +104,9 @@ class LiveRun:
             case Conclude():
                 self._conclude(message, reply)
             case Recall(path) if path in self.run.branches:
-                self._journal.answer(reply, self.run.branches[path].past())
+                self._journal.answer(reply, self.run.branches[path].past_call())
             case Recall():
-                reply.set(Past())
+                reply.set(PastCall())
             case Collect():
                 self._collect(message, reply)
             case Await():
@@ -180,7 +182,7 @@ class LiveRun:
         event, journal = message.event, self._journal
         branch = self.run.branches.get(event.branch)
         if branch is not None:
-            if message.unless_mail and self.run.queues.get(branch.name):
+            if message.unless_mail and self.run.queues and self.run.next_message(branch.path):
                 reply.set(None)
                 return
             if branch.status == "completed" and isinstance(event, AgentFinished) and event.status == "completed":
@@ -193,18 +195,18 @@ class LiveRun:
             for ending in self.run.cancellations(branch):
                 self._in_flight.pop(journal.append(ending).branch, None)
         journal.append(event)
-        journal.answer(reply, self.run.branches[event.branch].past())
+        branch = self.run.branches[event.branch]
+        journal.answer(reply, branch.past() if isinstance(event, AgentFinished) else branch.past_call())
         self._land(event.branch, None)
 
     def _collect(self, message: Collect, reply: Future[Any]) -> None:
-        queue = self.run.queues.get(self.run.branches[message.branch].name)
-        if not queue:
+        if not self.run.queues or not self.run.next_message(message.branch):
             reply.set(())
         elif self.halt:
             self._held.append(reply)
         else:
-            ordinals = range(message.ordinal, message.ordinal + len(queue))
-            self._journal.answer(reply, tuple(mail.take(self._journal, self.run, message.branch, n) for n in ordinals))
+            taken = (mail.take(self._journal, self.run, message.branch, n) for n in count(message.ordinal))
+            self._journal.answer(reply, tuple(takewhile(bool, taken)))
 
     def _await(self, message: Await, reply: Future[Any]) -> None:
         event, run = message.event, self.run

@@ -6,14 +6,13 @@ from ..events import ApprovalDecided, Event, MessageReceived
 from .journal import Journal
 from .messages import Decide
 from .record import RunRecord
+from .tree import LEAVES
 
-_READERS = ("function", "llm")
 
-
-def take(journal: Journal, run: RunRecord, branch: str, ordinal: int) -> Event:
-    """Give a branch the oldest message for its agent."""
-    sent = run.queues[run.branches[branch].name][0]
-    return journal.append(
+def take(journal: Journal, run: RunRecord, branch: str, ordinal: int) -> Event | None:
+    """Give a branch its oldest message, if there is one."""
+    sent = run.next_message(branch)
+    return sent and journal.append(
         MessageReceived(
             run=run.id, branch=branch, ordinal=ordinal, sent=sent.seq, sender=sent.sender, data_json=sent.data_json
         )
@@ -23,22 +22,22 @@ def take(journal: Journal, run: RunRecord, branch: str, ordinal: int) -> Event:
 def deliver(journal: Journal, run: RunRecord, agent: str) -> list[Event]:
     """Give an agent's queued messages to those of its activations that have waited longest."""
     received = []
-    while run.queues.get(agent) and (receivers := run.receivers.get(agent)):
+    while (receivers := run.receivers.get(agent)) and run.queues.get(agent):
         awaited = next(iter(receivers.values()))
         received.append(take(journal, run, awaited.branch, awaited.ordinal))
-    return received
+    return [event for event in received if event]
 
 
 def addressee(run: RunRecord, topology: Topology, to: str | None) -> str:
     """Check whom a message from outside is for, or find the only agent that it can be for."""
-    readers = [name for name, spec in topology.agents.items() if spec.kind in _READERS]
+    readers = [name for name, spec in topology.agents.items() if spec.kind in LEAVES]
     if to is not None:
         if to not in readers:
             raise Refused(f"{to!r} cannot take a message; the agents that can are {', '.join(readers)}")
         return to
     candidates = (
         [agent for agent, receivers in run.receivers.items() if receivers]
-        or list({b.name: None for b in run.branches.values() if b.status == "open" and b.kind in _READERS})
+        or list({b.name: None for b in run.branches.values() if b.status == "open" and b.kind in LEAVES and not b.heir})
         or readers
     )
     if len(candidates) > 1:

@@ -10,6 +10,7 @@ from ..events import (
     ApprovalRequested,
     Event,
     MessageAwaited,
+    ToolCalled,
     ToolReturned,
 )
 from ..kernel.actor import Ref
@@ -36,10 +37,18 @@ class Past(Frozen, frozen=True):
     outcome: Outcome | None = None
     final: bool = False
     """Whether its parent has completed, so that there can be no new attempt."""
-    called: bool = False
-    """For a tool call: whether the tool may have run."""
-    asked: bool = False
-    """For a tool call: whether it has asked for approval."""
+    failed_calls: tuple[int, ...] = ()
+    """The ordinals of the calls whose failure ended the last attempt. They may be given another input."""
+
+
+class PastCall(Frozen, frozen=True):
+    """What the log holds of one of a model's calls."""
+
+    outcome: Outcome | None = None
+    """What the model was told, and what the call adds to its agent's state."""
+    intent: ToolCalled | ApprovalRequested | None = None
+    """How far it had come, and with which arguments."""
+    effects: tuple[Event | None, ...] = ()
 
 
 class Append(Frozen, frozen=True):
@@ -60,13 +69,13 @@ class Begin(Frozen, frozen=True):
 
 
 class Recall(Frozen, frozen=True):
-    """Gives the `Past` of a tool call."""
+    """Gives the `PastCall` of a branch."""
 
     branch: str
 
 
 class Conclude(Frozen, frozen=True):
-    """End a branch, and cancel what is still open inside it. Gives its `Past`.
+    """End a branch, and cancel what is still open inside it. Gives its `Past`, or for a call its `PastCall`.
 
     With `unless_mail`, it gives None and logs nothing if a message is waiting for the agent.
     """

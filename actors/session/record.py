@@ -9,6 +9,7 @@ from ...topology.values import NULL
 from ..conversation import NEVER_RAN, Exchange
 from ..errors import Refused
 from ..events import (
+    AgentCalled,
     AgentFinished,
     AgentStarted,
     AnswerRejected,
@@ -17,20 +18,25 @@ from ..events import (
     Emitted,
     Event,
     FannedOut,
+    HandedOff,
+    Joined,
     MessageAwaited,
     MessageReceived,
     MessageSent,
     ModelCalled,
     ModelFailed,
     ModelReplied,
+    Nudged,
     Prompted,
     RunFinished,
     RunResumed,
     RunStarted,
     RunSuspended,
+    Skipped,
     StateSet,
     StepFinished,
     StepStarted,
+    Summarized,
     ToolCalled,
     ToolReturned,
 )
@@ -38,7 +44,9 @@ from ..failure import Failure
 from ..model import Text, Usage
 from ..result import Wait
 from ..store import Status
-from .branches import Branch, Branches
+from .branches import Branches
+from .outcomes import remembered
+from .tree import LEAVES, Branch
 
 _CUT_SHORT = (
     Text("The call was cancelled while it ran. Its outcome is unknown: it may or may not have taken effect."),
@@ -89,9 +97,14 @@ class RunRecord:
                 | ModelCalled()
                 | AnswerRejected()
                 | FannedOut()
+                | Joined()
+                | Skipped()
+                | AgentCalled()
+                | HandedOff()
+                | Nudged()
             ):
                 branches.put(event.branch, event.ordinal, event)
-            case ModelReplied():
+            case ModelReplied() | Summarized():
                 branches.put(event.branch, event.ordinal, event)
                 self.usage += event.usage
             case ModelFailed():
@@ -121,13 +134,15 @@ class RunRecord:
             case MessageReceived():
                 branches.put(event.branch, event.ordinal, event)
                 self._end_wait(wait_id(event))
-                if event.sent is not None:
-                    self.queues[branches[event.branch].name].popleft()
+                if event.sent is not None and (sent := self.next_message(event.branch)):
+                    self.queues[sent.to].popleft()
             case RunSuspended() | RunFinished():
                 self.status, self.error, self._seconds = event.status, event.error, event.seconds
                 self.finished = event if isinstance(event, RunFinished) else None
             case RunResumed():
                 self._resume(event)
+        while branches.orphans:
+            self._end_waits(branches.orphans.pop())
         self._latest = event.time
 
     def seconds(self, now: float | None = None) -> float:
@@ -135,6 +150,11 @@ class RunRecord:
         if self.status != "running":
             return self._seconds
         return self._seconds + max(0, (self._latest if now is None else now) - self._since)
+
+    def next_message(self, path: str) -> MessageSent | None:
+        """The oldest message for a branch's agent, or for one that has handed its conversation to this branch."""
+        heads = [queue[0] for name in self.branches.holders(path) if (queue := self.queues.get(name))]
+        return min(heads, key=attrgetter("seq"), default=None)
 
     def unread(self) -> tuple[MessageSent, ...]:
         return tuple(sorted((sent for queue in self.queues.values() for sent in queue), key=attrgetter("seq")))
@@ -147,17 +167,20 @@ class RunRecord:
         root = self.branches.root
         if root is None or self.status == "failed":
             return ()
-        return tuple(root.remembered(("completed", "cancelled") if self.status == "cancelled" else ("completed",)))
+        return tuple(remembered(root, ("completed", "cancelled") if self.status == "cancelled" else ("completed",)))
 
     def cancellations(self, inside: Branch | None) -> Iterator[Event]:
         """The events that end what is still open inside a branch, or in the whole run."""
         root = self.branches.root
         if inside is not None:
-            branches = list(inside.still_open())
+            branches = list(inside.unfinished())
         else:
-            branches = [*root.still_open(), root] if root and root.status == "open" else []
+            branches = [*root.unfinished(), root] if root and root.status == "open" else []
         for branch in branches:
-            if branch.kind == "tool":
+            if branch.status == "open" and branch.kind != "tool":
+                yield AgentFinished(run=self.id, branch=branch.path, agent=branch.name, status="cancelled")
+            if branch.call_id and not branch.told:
+                began = branch.kind != "tool" or isinstance(branch.intent, ToolCalled)
                 yield ToolReturned(
                     run=self.id,
                     branch=branch.path,
@@ -165,13 +188,11 @@ class RunRecord:
                     tool=branch.name,
                     index=branch.index,
                     status="cancelled",
-                    content=_CUT_SHORT if branch.called else NEVER_RAN,
+                    content=_CUT_SHORT if began else NEVER_RAN,
                 )
-            else:
-                yield AgentFinished(run=self.id, branch=branch.path, agent=branch.name, status="cancelled")
 
     def has_failures(self) -> bool:
-        return any(branch.status == "failed" for branch in self.branches.values())
+        return self.branches.root is not None and self.branches.root.has_failures()
 
     def require_fit(self, topology: Topology) -> None:
         """Refuse a topology whose structure could not have made the branches that the log holds."""
@@ -186,12 +207,12 @@ class RunRecord:
                 now = f"makes it a {spec.kind}" if spec else "has no such agent"
                 raise Refused(f"the log has the agent {branch.name!r} as a {branch.kind}, but the topology {now}")
             declared = spec.children
-            ordered = branch.kind in ("sequence", "parallel")
-            if ordered and branch.status == "completed" and len(declared) != len(branch.children):
+            ordered = branch.kind in ("sequence", "parallel", "graph")
+            if ordered and branch.kind != "graph" and branch.status == "completed" and len(declared) != branch.width:
                 raise Refused(f"the agent {branch.name!r} has finished, so it cannot gain or lose a child")
             for child in branch.children.values():
                 places = declared[child.index : child.index + 1] if ordered else declared
-                if child.kind != "tool" and child.name not in places:
+                if branch.kind not in LEAVES and child.name not in places:
                     raise Refused(
                         f"the agent {branch.name!r} no longer fits the log, in which it ran {child.path}; "
                         "put that agent back in its place, or cancel the run"

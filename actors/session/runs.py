@@ -16,7 +16,7 @@ from ..failure import Failure
 from ..kernel.actor import LoopActor, Ref, logger
 from ..kernel.future import Future
 from ..result import Ack, Result
-from ..scene import Activation, Launch, Outcome, Scene
+from ..scene import Activation, Launch, Outcome, Scene, Spawn
 from ..state import Change, Snapshot, Workspace, changes_between, first_state
 from . import mail
 from .history import History
@@ -29,9 +29,7 @@ UNFINISHED = ("running", "waiting", "paused", "interrupted")
 
 
 class Runs:
-    def __init__(
-        self, owner: LoopActor, journal: Journal, limiter: Ref, spawn: Callable[[Scene, Activation], Ref]
-    ) -> None:
+    def __init__(self, owner: LoopActor, journal: Journal, limiter: Ref, spawn: Spawn) -> None:
         self.live: LiveRun | None = None
         self._owner = owner
         self._journal = journal
@@ -171,11 +169,13 @@ class Runs:
     def _go_live(self, launch: Launch) -> None:
         history, run, name = self._history, self._last_run(), launch.topology.root
         task = run.started.input_json
-        scene = Scene(launch, self._journal.session, run.id, history.runs, task, self._owner.actor_ref, self._limiter)
-        root = Activation(name, name, 0, task, Snapshot.of(history.last_state()), history.exchanges)
-        self.live = LiveRun(
-            self._owner, self._journal, run, launch, launch.context.copy().run(self._spawn, scene, root)
+        owner = self._owner
+        scene = Scene(
+            launch, self._journal.session, run.id, history.runs, task, owner.actor_ref, self._limiter, self._spawn
         )
+        me = Activation(name, name, 0, task, Snapshot.of(history.last_state()), history.exchanges)
+        root = launch.context.copy().run(self._spawn, owner.kernel, owner.actor_ref, scene, me)
+        self.live = LiveRun(owner, self._journal, run, launch, root)
 
     def _log_stop(self, live: LiveRun, outcome: Outcome | None) -> Result:
         if outcome is not None:

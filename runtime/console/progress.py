@@ -75,6 +75,8 @@ class Progress:
             case events.ModelReplied():
                 self.usage += event.usage
                 notice = "the reply was cut off by the token limit" if event.finish == "length" else None
+            case events.Summarized():
+                self.usage += event.usage
             case events.ModelFailed():
                 self.usage += event.usage
                 notice = f"retrying: {event.error.message}" if event.retrying else None

@@ -102,6 +102,16 @@ def _detail(event: events.Event) -> str:
             return event.type + (f", attempt {event.attempt}" if event.attempt > 1 else "")
         case events.FannedOut():
             return f"{event.count} branches"
+        case events.Joined():
+            return f"won by {', '.join(map(str, event.winners))}"
+        case events.Skipped():
+            return ", ".join(event.agents)
+        case events.AgentCalled():
+            return f"{event.agent} {_json(event.input_json)}"
+        case events.HandedOff():
+            return f"to {event.to}"
+        case events.Nudged() | events.Summarized():
+            return event.text
         case events.Emitted():
             return _json(event.data_json)
         case events.StateSet():
@@ -119,7 +129,7 @@ def _detail(event: events.Event) -> str:
         case events.ToolCalled():
             return _json(event.args_json)
         case events.ToolReturned():
-            return f"{event.status} {''.join(part.text for part in event.content)}"
+            return f"{event.status} {''.join(getattr(part, 'text', '[image]') for part in event.content)}"
         case events.ApprovalRequested():
             return f"{event.id} {_json(event.args_json)}"
         case events.ApprovalDecided():

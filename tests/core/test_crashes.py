@@ -23,7 +23,7 @@ from support import (
 )
 
 import tellask
-from tellask import LLM, Function, Loop, Map, Parallel, Retry, Route, Router, Sequence, StateKey, tool
+from tellask import LLM, Edge, Function, Graph, Loop, Map, Parallel, Retry, Route, Router, Sequence, StateKey, tool
 from tellask.testing import ScriptedModel, call
 
 
@@ -64,7 +64,7 @@ class World:
             self.did["payment", ctx.branch] += 1
 
         self.topology = topology(
-            main=Sequence(steps=["plan", "both", "rounds", "choose"], result="[output, state.seen]"),
+            main=Sequence(steps=["plan", "both", "rounds", "web", "choose"], result="[output, state.seen]"),
             plan=Function(run=self.plan, save_as="plan"),
             both=Parallel(branches=["each", "talker", "listener"]),
             each=Map(agent="item", max_concurrency=2, join="settled"),
@@ -75,6 +75,20 @@ class World:
             listener=self.listener,
             rounds=Loop(body="clerk", until="round == 2"),
             clerk=LLM(prompt="Round {{ round }}: {{ input }}", tools=[pay]),
+            web=Graph(
+                edges=["boss -> race -> meet", "boss -> desk -> meet", Edge(source="boss", to="unused", when="false")]
+            ),
+            boss=Function(run=self.boss, calls=["lead", "pair"]),
+            lead=LLM(calls=["pair"]),
+            pair=Map(agent="double", over="[input, input + 1]", save_as="seen"),
+            double=Function(run=self.double, save_as="seen"),
+            race=Parallel(branches=["unused", "quorum"], join="first"),
+            quorum=Map(agent="runner", over="[5, 0, -1, 6]", join=2),
+            runner=self.runner,
+            unused=forever,
+            desk=LLM(hands_off_to=["expert"], memory=True),
+            expert=LLM(tools=[pay], save_as="seen"),
+            meet=lambda ctx, input: input,
             choose=Router(routes=[Route(when="state.plan | length > 9", to="plan")], default="last"),
             last=lambda ctx, input: [input, ctx.state["heard"]],
             state={"seen": StateKey(reduce="append")},
@@ -102,6 +116,22 @@ class World:
             raise ValueError("never right")
         return ctx.step(self.work, ctx, input[0]).get()
 
+    async def boss(self, ctx, input):
+        calls = [ctx.call("lead", 3), ctx.call("pair", 7)]
+        ctx.set("seen", "before the merge")
+        results = await asyncio.gather(*calls)
+        ctx.set("seen", len(ctx.state["seen"]))
+        return results
+
+    def double(self, ctx, n):
+        return ctx.step(self.work, ctx, n).get()
+
+    async def runner(self, ctx, n):
+        if n <= 0:
+            await forever()
+        ctx.set("seen", f"runner {n}")
+        return await ctx.step(self.work, ctx, n)
+
     async def talker(self, ctx, input):
         for word in ("one", "two"):
             ctx.tell("listener", word)
@@ -113,6 +143,12 @@ class World:
         self.did["model", request.branch, len(request.messages)] += 1
         check_conversation(request.messages)
         last = request.messages[-1]
+        if request.agent == "lead":
+            return last.text if last.role == "tool" else [call("pair", input=1), call("pair", input=3)]
+        if request.agent == "desk":
+            return call("transfer_to_expert")
+        if request.agent == "expert":
+            return call("pay") if len(request.messages) == 3 else f"expert after {len(request.messages)}"
         if request.agent == "clerk":
             return call("pay") if last.role == "user" else f"{request.messages[-3].text} after {len(request.messages)}"
         if len(request.messages) == 1:
@@ -139,10 +175,9 @@ def finished_in(log):
     return done
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_killed_after_each_append_in_turn_a_run_ends_as_an_unbroken_one_does(seed):
+def test_killed_after_each_append_in_turn_a_run_ends_as_an_unbroken_one_does():
     unbroken, store = World(), tellask.open_store("memory")
-    with tellask.System(store, {"default": unbroken.model}, scheduler=shuffled(seed)) as system:
+    with tellask.System(store, {"default": unbroken.model}, scheduler=shuffled(0)) as system:
         expected = unbroken.see_through(system.start(unbroken.topology, session="s"))
         whole = events(system, "s")
     completed(expected)

@@ -1,0 +1,130 @@
+"""Agents that run their children side by side, and the policies by which they join: parallel and map."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import msgspec
+
+from ...topology import specs
+from ...topology.values import NULL, Json, array, encode, record
+from ..errors import AgentError, ReplayError
+from ..events import FannedOut, Joined, effect_name
+from ..failure import Failed, Failure
+from ..scene import Activation, Outcome
+from ..session.messages import Append
+from ..state import split_array
+from .composite import Composite
+
+S = TypeVar("S", specs.Parallel, specs.Map)
+
+_COMPLETED, _FAILED = encode("completed"), encode("failed")
+
+
+class FanOut(Composite[S]):
+    async def run_all(
+        self,
+        inputs: Sequence[Json],
+        name: Callable[[int], tuple[str, str]],
+        *,
+        limit: int,
+        max_failures: int | None = None,
+        digest: int = 0,
+    ) -> dict[int, Json]:
+        """The results that the join gives, by index, in declared order. `name` gives an index's agent and label."""
+        join, count = self.spec.join, len(inputs)
+        needed = 1 if join == "first" else join if isinstance(join, int) else None
+        if needed is not None and needed > count:
+            raise AgentError(f"`join: {join}` needs {needed} to succeed, but it has only {count} to run")
+        if join == "all":
+            max_failures = max_failures or 0
+        decided = await self._begin(count, digest, tolerant=max_failures != 0)
+        indexes = range(count) if decided is None else decided.winners
+        outcomes: dict[int, Outcome] = {}
+        failures = 0
+
+        def on_end(position: int, outcome: Outcome) -> bool:
+            nonlocal failures
+            outcomes[indexes[position]] = outcome
+            if error := outcome.error:
+                failures += 1
+                if max_failures == 0 or decided:
+                    raise Failed(error)
+                if max_failures is not None and failures > max_failures:
+                    raise self._too_many(f"{failures} items failed, and max_failures is {max_failures}", error)
+                if needed is not None and count - failures < needed:
+                    raise self._too_many(f"{failures} of {count} failed, and {needed} must succeed", error)
+            return not decided and len(outcomes) - failures == needed
+
+        me, state = self.me, self.state.fork()
+        children = (
+            Activation(
+                agent, f"{me.branch}/{label}", index, inputs[index], state, me.exchanges, me.round, True, me.depth + 1
+            )
+            for index in indexes
+            for agent, label in (name(index),)
+        )
+        await self.supervise(map(self.spawn, children), limit, on_end)
+        ended = sorted(outcomes)
+        winners = [index for index in ended if not outcomes[index].error]
+        if needed is not None and not decided:
+            # Who won is a matter of timing, so it is logged before it has any effect.
+            await self.log(Append(Joined(run=self.scene.run, branch=self.path, ordinal=1, winners=tuple(winners))))
+            await self.dismiss_children()
+        self.join([outcomes[index] for index in winners])
+        if join == "settled":
+            return {index: _settled(inputs[index], outcomes[index]) for index in ended}
+        return {index: outcomes[index].output for index in (ended if needed is None else winners)}
+
+    async def _begin(self, count: int, digest: int, *, tolerant: bool) -> Joined | None:
+        """Log the fan-out, or check it against the log, whose children match by position. Gives a logged decision."""
+        fan = FannedOut(run=self.scene.run, branch=self.path, ordinal=0, count=count, digest=digest, tolerant=tolerant)
+        recorded, decided, *_ = (*self.past.effects, None, None)
+        if recorded is None or effect_name(recorded) != effect_name(fan):
+            # A parallel's children are checked by name when the run resumes.
+            if recorded and digest and not self.past.inherited:
+                raise ReplayError(f"at ordinal 0 the log has {effect_name(recorded)}, but `over` now gives other items")
+            await self.log(Append(fan))
+            if digest:
+                return None
+        return decided if isinstance(decided, Joined) else None
+
+    def _too_many(self, why: str, last: Failure) -> Failed:
+        return Failed(Failure("TooManyFailures", f"{why}; the last was {last}", self.path, last.traceback))
+
+
+class ParallelActor(FanOut[specs.Parallel]):
+    async def compose(self) -> Json:
+        names = self.spec.branches
+        results = await self.run_all([self.me.input] * len(names), lambda n: (names[n], names[n]), limit=len(names))
+        if self.spec.join == "first":
+            return next(iter(results.values()))
+        return record({names[index]: result for index, result in results.items()})
+
+
+class MapActor(FanOut[specs.Map]):
+    async def compose(self) -> Json:
+        spec = self.spec
+        whole = (
+            self.me.input if spec.over == "input" else encode(self.evaluate("over", spec.over), "the value of `over`")
+        )
+        try:
+            items = split_array(whole)
+        except msgspec.ValidationError:
+            shown = bytes(whole)[:60].decode(errors="ignore")
+            raise AgentError(f"a map needs a list, but `over: {spec.over}` gave {shown}") from None
+        results = await self.run_all(
+            items,
+            lambda index: (spec.agent, f"{spec.agent}[{index}]"),
+            limit=spec.max_concurrency,
+            max_failures=spec.max_failures,
+            digest=zlib.crc32(bytes(whole)) or 1,
+        )
+        if not spec.collect:
+            return NULL
+        return next(iter(results.values())) if spec.join == "first" else array(results.values())
+
+
+def _settled(input: Json, outcome: Outcome) -> Json:
+    status, error = (_FAILED, encode(outcome.error.cause)) if outcome.error else (_COMPLETED, NULL)
+    return record({"status": status, "input": input, "output": outcome.output, "error": error})

@@ -1,0 +1,96 @@
+"""A system's hooks, around one branch's live calls. Replay never gets this far, so it fires none."""
+
+import inspect
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from ...topology.signatures import is_async
+from ...topology.values import Json, decode, encode
+from ...topology.wording import suggest
+from ..errors import AgentError, Refused
+from ..message import Foreign, Frozen
+from ..model import Reply, Request, Text, ToolResult
+from .branch import BranchActor
+
+POINTS = ("before_model", "after_model", "before_tool", "after_tool")
+
+
+class Site(Frozen, frozen=True):
+    """Where the call that a hook is shown is being made."""
+
+    session: str
+    run: str
+    branch: str
+    agent: str
+    deps: Foreign
+
+
+def checked_hooks(hooks: Sequence[object]) -> tuple[object, ...]:
+    """A guardrail that is never called must not go unnoticed."""
+    if not isinstance(hooks, list | tuple):
+        raise Refused(f"hooks must be a list, not {hooks!r:.80}")
+    for hook in hooks:
+        if isinstance(hook, type):
+            raise Refused(f"the hook {hook.__name__} is a class; give an instance of it")
+        for name in dir(hook):
+            if name.startswith(("before_", "after_")) and name not in POINTS:
+                raise Refused(f"a hook has no point called {name!r}{suggest(name, POINTS)}")
+        if not any(hasattr(hook, point) for point in POINTS):
+            raise Refused(f"the hook {hook!r:.80} has none of the methods {', '.join(POINTS)}")
+    return tuple(hooks)
+
+
+class Hooks:
+    """Each hook sees what the one before it left. One that gives None has changed nothing."""
+
+    def __init__(self, actor: BranchActor, agent: str) -> None:
+        self._actor = actor
+        self._agent = agent
+
+    def has(self, point: str) -> bool:
+        return bool(self._at(point))
+
+    async def before_model(self, request: Request) -> Request | Reply:
+        for hook in self._at("before_model"):
+            answer: Request | Reply = await self._call(hook, (Request, Reply), request) or request
+            if isinstance(answer, Reply):
+                return answer
+            request = answer
+        return request
+
+    async def after_model(self, request: Request, reply: Reply) -> Reply:
+        for hook in self._at("after_model"):
+            reply = await self._call(hook, (Reply,), request, reply) or reply
+        return reply
+
+    async def before_tool(self, tool: str, args: Json) -> Json:
+        for hook in self._at("before_tool"):
+            given = decode(args)
+            changed = await self._call(hook, (dict,), tool, given)
+            args = encode(given if changed is None else changed, "the arguments that a hook gave")
+        return args
+
+    async def after_tool(self, args: Json, result: ToolResult) -> ToolResult:
+        for hook in self._at("after_tool"):
+            changed = await self._call(hook, (str, ToolResult), result.name, decode(args), result)
+            result = replace(result, content=(Text(changed),)) if isinstance(changed, str) else changed or result
+        return result
+
+    def _at(self, point: str) -> list[Any]:
+        return [getattr(hook, point) for hook in self._actor.scene.launch.hooks if hasattr(hook, point)]
+
+    async def _call(self, hook: Any, allowed: tuple[type, ...], *arguments: object) -> Any:
+        scene = self._actor.scene
+        call = partial(
+            hook, Site(scene.session, scene.run, self._actor.path, self._agent, scene.launch.deps), *arguments
+        )
+        answer = call() if is_async(hook) else await self._actor.kernel.pool.run(call)
+        if inspect.isawaitable(answer):
+            answer = await answer
+        if answer is not None and not isinstance(answer, allowed):
+            wanted = " or ".join(kind.__name__ for kind in allowed)
+            raise AgentError(f"a hook gave a {type(answer).__name__}, where it may give None or a {wanted}")
+        return answer

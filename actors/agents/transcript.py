@@ -1,0 +1,49 @@
+"""An llm agent's conversation and its place in the log. Effects match by position, so prompts may be edited."""
+
+from msgspec.structs import replace
+
+from ..conversation import Exchange, message_of, messages_of, summary_of
+from ..events import Event, MessageReceived, ModelCalled, Summarized
+from ..model import Message
+from ..session.messages import Append, Collect, Past
+from .branch import BranchActor
+
+
+class Transcript:
+    def __init__(self, actor: BranchActor, past: Past, earlier: list[Message]) -> None:
+        self.messages = earlier
+        self.ordinal = 0
+        self._actor = actor
+        self._recorded = past.effects
+
+    @property
+    def upcoming(self) -> Event | None:
+        """What the log holds next. A request that got no reply counts as nothing."""
+        event = self._recorded[self.ordinal] if self.ordinal < len(self._recorded) else None
+        return None if isinstance(event, ModelCalled) else event
+
+    async def record(self, event: Event) -> None:
+        """Log the next effect, unless the log has it."""
+        recorded = self.upcoming
+        if recorded is not event and (recorded is None or replace(recorded, seq=0, time=0) != event):
+            if type(recorded) is not type(event):
+                self._recorded = ()
+            await self._actor.log(Append(event))
+        self._advance(event)
+
+    async def read_mail(self) -> bool:
+        before = self.ordinal
+        while isinstance(recorded := self.upcoming, MessageReceived):
+            self._advance(recorded)
+        if recorded is None:
+            for received in await self._actor.log(Collect(self._actor.path, self.ordinal)):
+                self._recorded = ()
+                self._advance(received)
+        return self.ordinal > before
+
+    def _advance(self, event: Event) -> None:
+        self.ordinal += 1
+        if isinstance(event, Summarized):
+            self.messages = messages_of([Exchange("", tuple(self.messages)), summary_of(event)])
+        elif message := message_of(event):
+            self.messages.append(message)

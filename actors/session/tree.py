@@ -1,0 +1,89 @@
+"""One branch, as the fold of the log knows it."""
+
+from collections.abc import Iterator
+from operator import attrgetter
+
+from ..events import ApprovalRequested, Event, HandedOff, Joined, ToolCalled
+from ..failure import Failure
+from ..scene import Outcome
+from .messages import BranchStatus, Past, PastCall
+
+LEAVES = ("function", "llm")
+"""The kinds that record their own outcome, and that messages can be sent to."""
+
+_FRESH = Past()
+_by_index = attrgetter("index")
+
+
+class Branch:
+    """An agent's activation, or a tool call. A `void` one has ended, but is to be done again."""
+
+    status: BranchStatus = "open"
+    attempt = 1
+    failures = 0
+    inherited = 0
+    outcome: Outcome | None = None
+    uncaught: tuple[int, ...] = ()
+    failed_calls: tuple[int, ...] = ()
+    # Of a parent.
+    tolerant = False
+    width = 0
+    # Of a graph's node.
+    after: tuple[int, ...] = ()
+    # Of a tool or an agent that a model has called.
+    call_id: str | None = None
+    intent: ToolCalled | ApprovalRequested | None = None
+    told: Outcome | None = None
+
+    def __init__(self, path: str, name: str, kind: str, index: int) -> None:
+        self.path = path
+        self.name = name
+        self.kind = kind
+        self.index = index
+        self.effects: dict[int, Event] = {}
+        self.children: dict[str, Branch] = {}
+
+    @property
+    def error(self) -> Failure | None:
+        return self.outcome.error if self.outcome else None
+
+    @property
+    def heir(self) -> "Branch | None":
+        """The branch that this one has handed its conversation to."""
+        last = self.effects[max(self.effects)] if self.kind == "llm" and self.effects else None
+        return self.children.get(last.child) if isinstance(last, HandedOff) else None
+
+    def past(self) -> Past:
+        if self.status == "open" and not self.effects and not self.failures:
+            return _FRESH
+        return Past(
+            self.status, self._by_ordinal(), self.inherited, self.failures, self.outcome, False, self.failed_calls
+        )
+
+    def past_call(self) -> PastCall:
+        return PastCall(self.told, self.intent, self._by_ordinal() if self.kind == "tool" else ())
+
+    def in_ordinal_order(self, count: int | None = None) -> list[Event]:
+        effects = self.effects
+        return [effects[ordinal] for ordinal in sorted(effects) if count is None or ordinal < count]
+
+    def counted(self) -> list["Branch"]:
+        """The children in declared order, without those that lost a `first` or a quorum."""
+        joined = self.effects.get(1)
+        winners = set(joined.winners) if isinstance(joined, Joined) else None
+        return sorted((c for c in self.children.values() if winners is None or c.index in winners), key=_by_index)
+
+    def unfinished(self) -> Iterator["Branch"]:
+        """The branches inside this one that are open, or whose model has not been answered. Children come first."""
+        for child in self.children.values():
+            if child.status == "open":
+                yield from child.unfinished()
+            if child.status == "open" or (child.call_id and not child.told):
+                yield child
+
+    def has_failures(self) -> bool:
+        """Whether `retry_failed` would find anything. What a function or a model made of a failed call stands."""
+        return self.status == "failed" or (self.kind not in LEAVES and any(c.has_failures() for c in self.counted()))
+
+    def _by_ordinal(self) -> tuple[Event | None, ...]:
+        return tuple(map(self.effects.get, range(max(self.effects) + 1))) if self.effects else ()
