@@ -10,6 +10,8 @@ HANDOFF_PREFIX = "transfer_to_"
 MCP_PREFIX = "mcp:"
 LONGEST = 64
 
+_UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
+
 
 class McpReference(NamedTuple):
     """`mcp:server/tool`, or `mcp:server` for all of its tools."""
@@ -30,12 +32,12 @@ class McpReference(NamedTuple):
 
 
 def safe_name(name: str) -> str:
-    """A name that providers accept. It depends on nothing but `name`, so a log's calls stay valid."""
-    if NAME.fullmatch(name):
-        return name
-    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
-    if name.isascii() and NAME.fullmatch(plain):
-        return plain
-    # What is cut off or blotted out may be all that tells two names apart.
+    """A name that providers accept, which is `name` itself if they accept that."""
+    plain = _UNSAFE.sub("_", name)
+    return plain if name.isascii() and NAME.fullmatch(plain) else marked_name(name)
+
+
+def marked_name(name: str) -> str:
+    """A safe name for where what is cut off or blotted out may be all that tells two names apart."""
     digest = hashlib.blake2b(name.encode(errors="replace"), digest_size=4).hexdigest()
-    return f"{plain[: LONGEST - len(digest) - 1]}_{digest}"
+    return f"{_UNSAFE.sub('_', name)[: LONGEST - len(digest) - 1]}_{digest}"
