@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, TypeAlias
 from msgspec.structs import replace
 
 from ...actors.errors import Refused
+from ...actors.kernel.actor import ask
+from ...actors.kernel.core import Kernel
 from ...actors.limiter import Quota
 from ...actors.model import Model
 from ...actors.scene import Binding
@@ -18,6 +20,9 @@ from ...topology.specs import LLM, ModelSpec, Price
 from ...topology.topology import Topology
 from ...topology.values import encode
 from ..tools.function import FunctionTool
+from ..tools.mcp.hub import Hub
+from ..tools.mcp.messages import Close
+from ..tools.mcp.source import sources_of
 from .providers import Endpoint, connect, endpoint, parse_model
 
 if TYPE_CHECKING:
@@ -41,10 +46,14 @@ def redirect(spec: ModelSpec | None, model: str, base_url: str | None = None) ->
 
 
 class ModelBinder:
-    """Keeps one client for each endpoint, so that all of a system's runs share its connections and its limiter."""
+    """Keeps one client for each endpoint, so that all of a system's runs share its connections and its limiter.
 
-    def __init__(self, choices: Mapping[str, ModelChoice]) -> None:
+    They share the connections to MCP servers too.
+    """
+
+    def __init__(self, choices: Mapping[str, ModelChoice], kernel: Kernel) -> None:
         self._choices = _checked(choices)
+        self._hub = Hub.start(kernel)
         self._clients: dict[Endpoint, HttpModel] = {}
         self._lanes: dict[Endpoint, HttpModel] = {}
         """For the limiter, one client stands for all that differ only in their timeout."""
@@ -68,10 +77,12 @@ class ModelBinder:
                 price=spec.price or Price(),
                 params_json=encode({**(spec.params or {}), **(agent.params or {})}, f"the params of {name}"),
                 tools=MappingProxyType(tools),
+                sources=sources_of(agent, topology, self._hub),
             )
         return MappingProxyType(bindings)
 
     async def close(self) -> None:
+        await ask(self._hub, Close())
         for client in list(self._clients.values()):
             await client.close()
 
