@@ -1,5 +1,6 @@
 """Users' values as the parts of a message."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -8,6 +9,8 @@ from ..topology.values import Json, as_text, decode, encode
 from .model import Image, Text
 
 _IMAGE_KEYS = {"type", *Image.__struct_fields__}
+_ADDRESS = re.compile(r"https?://|data:image/", re.IGNORECASE)
+_BASE64 = re.compile(r"[A-Za-z0-9+/\r\n]++={0,2}\s*")
 
 
 def without_images(value: Json) -> tuple[Json, tuple[Image, ...]]:
@@ -21,15 +24,23 @@ def without_images(value: Json) -> tuple[Json, tuple[Image, ...]]:
             return [strip(each) for each in item]
         if not isinstance(item, dict):
             return item
-        if item.get("type") == "image" and item.keys() <= _IMAGE_KEYS:
-            try:
-                images.append(msgspec.convert(item, Image))
-            except msgspec.ValidationError:
-                return item
+        if image := _as_image(item):
+            images.append(image)
             return f"[image {len(images)}]"
         return {key: strip(each) for key, each in item.items()}
 
     return encode(strip(decode(value))), tuple(images)
+
+
+def _as_image(item: dict[str, Any]) -> Image | None:
+    """Users' own data can have this shape too, such as a page's block with a relative `url`. That stays data."""
+    if item.get("type") != "image" or not item.keys() <= _IMAGE_KEYS:
+        return None
+    try:
+        image = msgspec.convert(item, Image)
+    except msgspec.ValidationError:
+        return None
+    return image if _ADDRESS.match(image.url or "") or _BASE64.fullmatch(image.data or "") else None
 
 
 def parts_of(value: Json) -> tuple[Text | Image, ...]:

@@ -10,6 +10,7 @@ Like a real provider, it answers 400 to a conversation that is not well formed, 
 """
 
 import asyncio
+import base64
 import json
 import re
 import threading
@@ -26,6 +27,7 @@ from tellask.topology.specs import ModelSpec
 
 PROTOCOLS = ("openai", "anthropic")
 SIGNATURE = "c2lnbmVk+/=="
+IMAGE_MAGIC = {"image/png": b"\x89PNG", "image/jpeg": b"\xff\xd8\xff", "image/gif": b"GIF8", "image/webp": b"RIFF"}
 
 
 @dataclass
@@ -67,7 +69,16 @@ class Received:
     @property
     def results(self) -> list[str]:
         """The text of each tool result in the conversation."""
-        return [b["content"] for m in self.messages for b in _blocks(m) if b["type"] == "tool_result"]
+        results = [b for m in self.messages for b in _blocks(m) if b["type"] == "tool_result"]
+        return ["".join(part.get("text", "") for part in _parts(result)) for result in results]
+
+    @property
+    def images(self) -> list[bytes | str]:
+        """The content or the address of each image in the conversation, those in tool results included."""
+        blocks = [b for m in self.messages for b in _blocks(m)]
+        parts = [part for b in blocks for part in (_parts(b) if b["type"] == "tool_result" else [b])]
+        sources = [_source(part) for part in parts if part["type"] in ("image", "image_url")]
+        return [source["url"] if source["type"] == "url" else base64.b64decode(source["data"]) for source in sources]
 
 
 @dataclass
@@ -380,6 +391,46 @@ def _blocks(message: dict[str, Any]) -> list[dict[str, Any]]:
     return blocks
 
 
+def _parts(result: dict[str, Any]) -> list[dict[str, Any]]:
+    content = result["content"]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _source(image: dict[str, Any]) -> dict[str, Any]:
+    """An image of either protocol as a Messages source."""
+    match image:
+        case {"type": "image_url", "image_url": {"url": str(url)}}:
+            if inline := re.fullmatch(r"data:([^;]*);base64,(.*)", url, re.DOTALL):
+                return {"type": "base64", "media_type": inline[1], "data": inline[2]}
+            return {"type": "url", "url": url}
+        case {"type": "image", "source": dict(source)}:
+            return source
+    return {}
+
+
+def _fault_in_part(part: dict[str, Any], protocol: str, *, may_be_image: bool) -> str | None:
+    if part["type"] == "text":
+        return "a text block is blank" if protocol == "anthropic" and not part["text"].strip() else None
+    if part["type"] not in ("image", "image_url"):
+        return None
+    if part["type"] != ("image" if protocol == "anthropic" else "image_url"):
+        return f"there is no part of type {part['type']}"
+    if not may_be_image:
+        return "an image is not allowed here"
+    match _source(part):
+        case {"type": "url", "url": str(url)}:
+            return None if url.lower().startswith(("http://", "https://")) else "an image's URL cannot be fetched"
+        case {"type": "base64", "media_type": str(media_type), "data": str(data)}:
+            if media_type not in IMAGE_MAGIC:
+                return f"{media_type} is not a supported type of image"
+            try:
+                content = base64.b64decode(data, validate=True)
+            except ValueError:
+                return "an image's data is not base64"
+            return None if content.startswith(IMAGE_MAGIC[media_type]) else f"an image's data is not {media_type}"
+    return "an image has no source"
+
+
 def fault_in(request: Received) -> str | None:
     """Why a real provider would refuse this request, if it would."""
     strict = request.protocol == "anthropic"
@@ -400,6 +451,8 @@ def fault_in(request: Received) -> str | None:
         if unanswered and blocks[0]["type"] != "tool_result":
             break
         for block in blocks:
+            if unanswered and message["role"] == "user" and block["type"] != "tool_result":
+                break
             if block["type"] == "tool_use":
                 if not block["id"] or block["id"] in seen:
                     return f"the call id {block['id']!r} is empty or used twice"
@@ -413,8 +466,13 @@ def fault_in(request: Received) -> str | None:
                 if block["tool_use_id"] not in unanswered:
                     return f"the result for {block['tool_use_id']} answers no open call"
                 unanswered.remove(block["tool_use_id"])
-            elif strict and block["type"] == "text" and not block["text"].strip():
-                return "a text block is blank"
+                for part in () if isinstance(block["content"], str) else block["content"]:
+                    if fault := _fault_in_part(
+                        part, request.protocol, may_be_image=strict and not block.get("is_error")
+                    ):
+                        return fault
+            elif fault := _fault_in_part(block, request.protocol, may_be_image=message["role"] == "user"):
+                return fault
         if strict and unanswered and message["role"] == "user":
             break
     return f"the calls {sorted(unanswered)} have no result" if unanswered else None

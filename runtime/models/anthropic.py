@@ -1,5 +1,6 @@
 """The Anthropic Messages protocol."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,10 +8,10 @@ import msgspec
 from msgspec import Struct
 
 from ...actors.errors import ModelError
-from ...actors.model import Finish, Message, Opaque, Reply, Report, Request, Text, ToolCall, ToolResult, Usage
+from ...actors.model import Finish, Image, Opaque, Part, Reply, Report, Request, Text, ToolCall, ToolResult, Usage
 from ...topology.values import Json, encode
 from .decoder import Decoder
-from .encoding import BLANK, call_name, overlay, tidy
+from .encoding import BLANK, call_name, has_images, images_after_results, overlay, sendable, tidy
 from .endpoints import Endpoint
 from .failures import stream_error
 
@@ -58,21 +59,26 @@ def request_body(request: Request, endpoint: Endpoint, schema: Json | None) -> d
 
 def _messages(request: Request) -> list[dict[str, Any]]:
     sent: list[dict[str, Any]] = []
-    for message in tidy(request.messages):
+    # A result that is an error can hold only text.
+    for message in tidy(images_after_results(request.messages, errors_only=True)):
         role = "assistant" if message.role == "assistant" else "user"
         if sent and sent[-1]["role"] == role:
-            sent[-1]["content"] += _blocks(message)
+            sent[-1]["content"] += _blocks(message.content)
         else:
-            sent.append({"role": role, "content": _blocks(message)})
+            sent.append({"role": role, "content": _blocks(message.content)})
     return sent
 
 
-def _blocks(message: Message) -> list[Any]:
+def _blocks(content: Iterable[Part]) -> list[Any]:
     blocks: list[Any] = []
-    for part in message.content:
+    for part in content:
         match part:
             case Text(text) if text.strip():
                 blocks.append({"type": "text", "text": text})
+            case Image(url=url) if url:
+                blocks.append({"type": "image", "source": {"type": "url", "url": url}})
+            case Image(media_type, data):
+                blocks.append({"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}})
             case Opaque() if part.protocol == PROTOCOL:
                 blocks.append(part.data_json)
             case ToolCall():
@@ -80,7 +86,8 @@ def _blocks(message: Message) -> list[Any]:
                 blocks.append({"type": "tool_use", "id": part.id, "name": call_name(part.name), "input": arguments})
             case ToolResult():
                 text = part.text if part.text.strip() else BLANK
-                blocks.append({"type": "tool_result", "tool_use_id": part.id, "content": text})
+                result = _blocks(sendable(part.content)) if has_images(part.content) else text
+                blocks.append({"type": "tool_result", "tool_use_id": part.id, "content": result})
                 if part.is_error:
                     blocks[-1]["is_error"] = True
     return blocks

@@ -1,15 +1,19 @@
 """What the encoders of both protocols share: a conversation that every provider accepts, and the use of `params`."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ...actors.model import Message, Text
+from msgspec.structs import replace
+
+from ...actors.model import Image, Message, Part, Text, ToolResult
 
 BLANK = "(empty)"
 """Stands in where a provider demands text and there is none."""
 
 _BLANK_PROMPT = Message("user", (Text(BLANK),))
+_IMAGE_TYPES = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp"})
+_DATA_URL = re.compile(r"data:(image/[^;,]+);base64,(.+)", re.DOTALL)
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
@@ -24,13 +28,66 @@ def tidy(messages: Iterable[Message]) -> list[Message]:
                 kept += (_BLANK_PROMPT, message) if last in (None, "assistant") else (message,)
         elif message.role == "tool":
             kept.append(message)
-        elif message.text.strip():
+        elif parts := sendable(message.content):
             if last == "user":
-                message = Message("user", (Text(f"{kept.pop().text}\n\n{message.text}"),))
-            kept.append(message)
+                earlier = kept.pop().content
+                gap = (Text("\n\n"),) if isinstance(earlier[-1], Text) and isinstance(parts[0], Text) else ()
+                parts = sendable((*earlier, *gap, *parts))
+            kept.append(Message("user", parts))
     if not kept or kept[-1].role == "assistant":
         kept.append(_BLANK_PROMPT)
     return kept
+
+
+def sendable(content: Iterable[Part]) -> tuple[Text | Image, ...]:
+    """Texts and images in their order, with neighbouring texts joined and blank ones left out."""
+    parts: list[Text | Image] = []
+    for given in content:
+        part = _image(given) if isinstance(given, Image) else given
+        if isinstance(part, Text) and parts and isinstance(parts[-1], Text):
+            parts[-1] = Text(parts[-1].text + part.text)
+        elif isinstance(part, Text | Image):
+            parts.append(part)
+    return tuple(part for part in parts if isinstance(part, Image) or part.text.strip())
+
+
+def _image(image: Image) -> Text | Image:
+    """One image that a provider cannot take would have every later request of its conversation refused."""
+    if image.url and (inline := _DATA_URL.fullmatch(image.url)):
+        image = Image(*inline.groups())
+    if image.url:
+        fetchable = image.url.lower().startswith(("http://", "https://"))
+        return image if fetchable else Text(f"[image at {image.url[:100]}, not shown]")
+    media_type = str(image.media_type).lower().replace("image/jpg", "image/jpeg")
+    data = "".join(str(image.data).split())  # `base64.encodebytes` and the `base64` command break their lines.
+    if data and media_type in _IMAGE_TYPES:
+        return Image(media_type, data)
+    return Text(f"[image of type {media_type}, not shown]")
+
+
+def images_after_results(messages: Iterable[Message], *, errors_only: bool = False) -> Iterator[Message]:
+    """Move tool results' images to a user message that follows all of the turn's results, and names the calls."""
+    for message in messages:
+        if message.role != "tool":
+            yield message
+            continue
+        results: list[Part] = []
+        moved: list[Part] = []
+        for result in message.content:
+            if isinstance(result, ToolResult) and has_images(result.content) and (result.is_error or not errors_only):
+                parts = sendable(result.content)
+                for number, image in enumerate((part for part in parts if isinstance(part, Image)), 1):
+                    moved += (Text(f"Image {number} of the call {result.id} to {call_name(result.name)}:"), image)
+                text = "\n".join(part.text for part in parts if isinstance(part, Text))
+                result = replace(result, content=(Text(text or "(see the images that follow)"),))
+            results.append(result)
+        yield Message("tool", tuple(results))
+        if moved:
+            yield Message("user", tuple(moved))
+
+
+def has_images(content: Iterable[Part]) -> bool:
+    return any(isinstance(part, Image) for part in content)
 
 
 def call_name(name: str) -> str:

@@ -7,11 +7,11 @@ import msgspec
 from msgspec import Struct
 
 from ...actors.errors import ModelError
-from ...actors.model import Finish, Message, Opaque, Reply, Report, Request, Text, ToolCall, ToolResult, Usage
+from ...actors.model import Finish, Image, Message, Opaque, Reply, Report, Request, Text, ToolCall, ToolResult, Usage
 from ...topology.values import Json, encode
 from .calls import PROTOCOL, CallAssembler, Fragment
 from .decoder import Decoder
-from .encoding import BLANK, call_name, overlay, tidy
+from .encoding import BLANK, call_name, has_images, images_after_results, overlay, tidy
 from .endpoints import Endpoint
 from .failures import stream_error
 
@@ -51,7 +51,8 @@ def _messages(request: Request, endpoint: Endpoint) -> list[dict[str, Any]]:
     sent: list[dict[str, Any]] = []
     if request.instruction.strip():
         sent.append({"role": "system", "content": request.instruction})
-    for message in tidy(request.messages):
+    # A tool message can hold only text.
+    for message in tidy(images_after_results(request.messages)):
         if message.role == "assistant":
             sent.append(_assistant(message))
         elif message.role == "tool":
@@ -60,13 +61,27 @@ def _messages(request: Request, endpoint: Endpoint) -> list[dict[str, Any]]:
             # Mistral's models, wherever they are served, refuse a user message straight after a tool's.
             if sent and sent[-1]["role"] == "tool" and _MISTRAL_MODEL.search(endpoint.name):
                 sent.append({"role": "assistant", "content": BLANK})
-            sent.append({"role": "user", "content": message.text})
+            sent.append(_user(message))
     # DeepSeek and Kimi, once they reason, demand the field on every message of theirs.
     if any("reasoning_content" in message for message in sent):
         for item in sent:
             if item["role"] == "assistant":
                 item.setdefault("reasoning_content", "")
     return sent
+
+
+def _user(message: Message) -> dict[str, Any]:
+    # Some servers for text alone take no list of parts.
+    if not has_images(message.content):
+        return {"role": "user", "content": message.text}
+    parts: list[dict[str, Any]] = []
+    for part in message.content:
+        if isinstance(part, Text):
+            parts.append({"type": "text", "text": part.text})
+        elif isinstance(part, Image):
+            url = part.url or f"data:{part.media_type};base64,{part.data}"
+            parts.append({"type": "image_url", "image_url": {"url": url}})
+    return {"role": "user", "content": parts}
 
 
 def _assistant(message: Message) -> dict[str, Any]:

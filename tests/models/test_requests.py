@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from provider import PROTOCOLS, Received, chat_chunk, event, fault_in
 from wire import ADD, read, request, user
 
-from tellask.actors.model import Message, Opaque, Text, ToolCall, ToolResult
+from tellask.actors.model import Image, Message, Opaque, Text, ToolCall, ToolResult
 from tellask.runtime.models import anthropic, openai
 from tellask.runtime.models.providers import Endpoint
 from tellask.runtime.models.schemas import portable
@@ -90,17 +90,19 @@ def test_a_conversation_becomes_anthropic_messages():
 @st.composite
 def conversations(draw):
     texts = st.sampled_from(["", " \n", "words"]).map(Text)
+    images = [Image("image/gif", "R0lGODlh"), Image(url="https://example.com/a.png"), Image("image/bmp", "Qk0=")]
+    contents = st.lists(texts | st.sampled_from(images), max_size=3).map(tuple)
     messages = []
     for turn in range(draw(st.integers(0, 6))):
         if draw(st.booleans()):
-            messages.append(Message("user", tuple(draw(st.lists(texts, max_size=2)))))
+            messages.append(Message("user", draw(contents)))
             continue
         names = draw(st.lists(st.sampled_from(["add", "made.up name"]), max_size=2))
         calls = [ToolCall(name, "{}", f"c{turn}{index}") for index, name in enumerate(names)]
         reasoning = draw(st.lists(st.sampled_from([THINKING, REASONING]), max_size=1))
         messages.append(assistant(*reasoning, *draw(st.lists(texts, max_size=2)), *calls))
         if calls:
-            answers = (ToolResult(call.id, call.name, tuple(draw(st.lists(texts, max_size=1)))) for call in calls)
+            answers = (ToolResult(call.id, call.name, draw(contents), draw(st.booleans())) for call in calls)
             messages.append(results(*answers))
     return messages
 
@@ -116,6 +118,8 @@ def test_every_conversation_is_one_that_a_provider_accepts(protocol, messages, t
     assert roles[0] == "user"
     assert all(role == "tool" or role != roles[index + 1] for index, role in enumerate(roles[:-1]))
     assert len(received.results) == sum(len(message.calls) for message in messages)
+    parts = [inner for m in messages for part in m.content for inner in getattr(part, "content", [part])]
+    assert len(received.images) == sum(isinstance(part, Image) and part.media_type != "image/bmp" for part in parts)
 
 
 def test_anthropic_is_told_not_to_call_the_tools_that_only_the_history_has():
