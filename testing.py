@@ -1,5 +1,7 @@
-"""For testing topologies without a provider."""
+"""For testing topologies: a model that needs no provider, a search for races, and a check of any log."""
 
 from .runtime.models.scripted import ScriptedModel, call
+from .runtime.simulation.checker import Violation, check_log
+from .runtime.simulation.search import Divergence, Report, simulate
 
-__all__ = ["ScriptedModel", "call"]
+__all__ = ["Divergence", "Report", "ScriptedModel", "Violation", "call", "check_log", "simulate"]

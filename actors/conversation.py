@@ -21,11 +21,17 @@ _ID_ALPHABET = string.ascii_letters + string.digits
 _parse_object = msgspec.json.Decoder(dict).decode
 
 
-class Exchange(Frozen, frozen=True, omit_defaults=True):
-    """One activation's part of an agent's conversation: its prompt, and all that followed.
+class Cut(Frozen, frozen=True):
+    """After `at` of an exchange's messages, a summary replaced all of the conversation but its last `kept`."""
 
-    A `summary` stands for all that came before, but for the last `kept` messages.
-    """
+    at: int
+    text: str
+    kept: int
+    digest: str
+
+
+class Exchange(Frozen, frozen=True, omit_defaults=True):
+    """One activation's part of an agent's conversation: its prompt, and all that followed."""
 
     agent: str
     messages: tuple[Message, ...] = ()
@@ -34,42 +40,53 @@ class Exchange(Frozen, frozen=True, omit_defaults=True):
     """The agent that the conversation was last handed to."""
     handed: bool = False
     """Whether this is only the rest of its parent's exchange."""
-    summary: Message | None = None
-    kept: int = 0
+    cuts: tuple[Cut, ...] = ()
 
     def then(self, later: "Exchange") -> "Exchange":
-        """One exchange that has the effect of these two."""
-        if later.summary is None:
-            return replace(self, messages=self.messages + later.messages)
-        own = self.messages[max(0, len(self.messages) - later.kept) :]
-        return replace(self, messages=own + later.messages, summary=later.summary, kept=later.kept - len(own))
+        cuts = tuple(replace(cut, at=cut.at + len(self.messages)) for cut in later.cuts)
+        return replace(self, messages=self.messages + later.messages, cuts=self.cuts + cuts)
 
 
 def messages_of(exchanges: Iterable[Exchange]) -> list[Message]:
+    """A summary applies only to the very conversation that it was made of."""
     messages: list[Message] = []
     for exchange in exchanges:
-        if exchange.summary:
-            messages = [exchange.summary, *messages[max(0, len(messages) - exchange.kept) :]]
-        messages += exchange.messages
+        done = 0
+        for cut in exchange.cuts:
+            messages += exchange.messages[done : cut.at]
+            done = cut.at
+            if digest_of(messages) == cut.digest:
+                messages = summarised(messages, cut.text, cut.kept)
+        messages += exchange.messages[done:]
     return messages
+
+
+def holder_of(exchanges: Sequence[Exchange]) -> str | None:
+    """Who had the conversation last. An exchange that was cancelled before anyone answered changes nothing."""
+    return next((each.holder for each in reversed(exchanges) if each.holder or len(each.messages) > 1), None)
+
+
+def summarised(messages: Sequence[Message], summary: str, kept: int) -> list[Message]:
+    opening = Message("user", (Text(f"A summary of the conversation so far:\n{summary}"),))
+    return [opening, *messages[max(0, len(messages) - kept) :]]
+
+
+def digest_of(messages: Sequence[Message]) -> str:
+    return hashlib.blake2b(msgspec.json.encode(messages), digest_size=8).hexdigest()
 
 
 def carried(earlier: tuple[Exchange, ...], new: tuple[Exchange, ...]) -> tuple[Exchange, ...]:
     """The exchanges that later runs can still need. What a window or a summary has left behind is only in the log."""
     kept = earlier + new
-    for agent, last in {each.agent: each for each in new if each.last_turns or each.summary}.items():
+    for agent, last in {each.agent: each for each in new if each.last_turns or each.cuts}.items():
         own = [exchange for exchange in kept if exchange.agent == agent]
-        if last.last_turns:
-            own = own[-last.last_turns :]
-        else:
-            own = [Exchange(agent, tuple(messages_of(own)), holder=own[-1].holder)]
+        own = (
+            own[-last.last_turns :]
+            if last.last_turns
+            else [Exchange(agent, tuple(messages_of(own)), holder=holder_of(own))]
+        )
         kept = (*(exchange for exchange in kept if exchange.agent != agent), *own)
     return kept
-
-
-def summary_of(event: Summarized) -> Exchange:
-    text = f"A summary of the conversation so far:\n{event.text}"
-    return Exchange("", summary=Message("user", (Text(text),)), kept=event.kept)
 
 
 def estimate_tokens(messages: Iterable[Message]) -> int:
@@ -122,16 +139,16 @@ def exchange_of(agent: str, events: Sequence[Event], returned: Mapping[str, Tool
     """What an llm agent's effects add to its conversation, if it has memory."""
     if not events or not isinstance(prompt := events[0], Prompted) or not prompt.memory:
         return None
-    exchange = Exchange(agent, last_turns=prompt.last_turns, handed=not prompt.content)
     messages: list[Message] = []
+    cuts = []
     for event in events:
-        if isinstance(event, Summarized) and event.lasting:
-            exchange, messages = exchange.then(Exchange(agent, tuple(messages))).then(summary_of(event)), []
+        if isinstance(event, Summarized):
+            cuts.append(Cut(len(messages), event.text, event.kept, event.digest))
         elif message := message_of(event):
             messages.append(message)
             if calls := message.calls:
                 messages.append(results_of(calls, returned))
-    return exchange.then(Exchange(agent, tuple(messages)))
+    return Exchange(agent, tuple(messages), prompt.last_turns, handed=not prompt.content, cuts=tuple(cuts))
 
 
 def _sendable(call: ToolCall) -> ToolCall:

@@ -119,6 +119,10 @@ class AgentFinished(_Outcome, frozen=True, kw_only=True, tag="agent_finished"):
     saved_as: str | None = None
     effects: int = 0
     uncaught: tuple[int, ...] = ()
+    unseen: tuple[int, ...] = ()
+    """The calls whose result it never got to handle. A new attempt reopens those of them that failed."""
+    stale: tuple[str, ...] = ()
+    """Children that an earlier attempt ran and this one did not, which no longer count."""
     merged: tuple[tuple[int, int], ...] = ()
     """For each `ctx.call` whose writes count: its ordinal, and how many effects had begun when they were merged."""
 
@@ -250,14 +254,15 @@ class Nudged(Event, frozen=True, kw_only=True, tag="nudged"):
 class Summarized(Event, frozen=True, kw_only=True, tag="summarized"):
     """From here on, this text stands for all of the conversation but its last `kept` messages.
 
-    It is not `lasting` in a branch that has siblings, whose turns it does not cover.
+    `digest` identifies the conversation as it was. Where siblings' turns have since been joined in, which the summary
+    does not cover, it no longer applies.
     """
 
     ordinal: int
     text: str
     kept: int
     usage: Usage
-    lasting: bool
+    digest: str
 
 
 class ToolCalled(_ToolIntent, frozen=True, kw_only=True, tag="tool_called"):

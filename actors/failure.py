@@ -31,6 +31,8 @@ class Failure(Frozen, frozen=True, omit_defaults=True):
 
     @classmethod
     def of(cls, error: BaseException, branch: str = "") -> "Failure":
+        if isinstance(error, Failed):
+            return error.failure
         trace = None
         if not isinstance(error, TellaskError) and (frames := _users_frames(error.__traceback__)):
             trace = _storable("".join(traceback.format_exception(type(error), error, frames)))
@@ -78,13 +80,15 @@ class Raised(Frozen, frozen=True):
 class Failed(Exception):
     """Carries a failure that is already described, such as a child's, out of an agent's coroutine.
 
-    `uncaught` names the ordinals of the effects that caused it, which a new attempt does again.
+    `uncaught` names the ordinals of the effects that caused it, which a new attempt does again, and `unseen`
+    those of the calls whose result the agent never got to handle.
     """
 
-    def __init__(self, failure: Failure, uncaught: tuple[int, ...] = ()) -> None:
+    def __init__(self, failure: Failure, uncaught: tuple[int, ...] = (), unseen: tuple[int, ...] = ()) -> None:
         super().__init__(failure)
         self.failure = failure
         self.uncaught = uncaught
+        self.unseen = unseen
 
 
 def _users_frames(frames: TracebackType | None) -> TracebackType | None:

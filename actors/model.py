@@ -5,12 +5,14 @@ import re
 from collections.abc import Callable
 from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
-from msgspec import field
+from msgspec import DecodeError, field
 from msgspec.structs import replace
 
-from ..topology.values import EMPTY_OBJECT, NULL, Json, decode
+from ..topology.values import EMPTY_OBJECT, NULL, Json, decode, encode
 from .message import Frozen
 
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"(\s*:)?')
+"""With the colon, it is a key."""
 _IMAGE_SIGNATURES = {
     "image/png": rb"\x89PNG",
     "image/jpeg": rb"\xff\xd8\xff",
@@ -42,6 +44,8 @@ class Image(Frozen, frozen=True, tag="image", omit_defaults=True):
     @classmethod
     def from_bytes(cls, content: bytes) -> "Image":
         """From the content of a PNG, JPEG, GIF or WebP file."""
+        if not isinstance(content, bytes):
+            raise TypeError(f"an image is made from a file's content as bytes, not from a {type(content).__name__}")
         for media_type, signature in _IMAGE_SIGNATURES.items():
             if re.match(signature, content, re.DOTALL):
                 return cls(media_type, base64.b64encode(content).decode())
@@ -147,7 +151,7 @@ class Request(Frozen, frozen=True, kw_only=True):
     purpose: Literal["turn", "summary"] = "turn"
 
     def map_text(self, change: Callable[[str], str]) -> "Request":
-        """This request, with a change made to its instruction and to each text in its messages and tool results."""
+        """This request, with a change made to its instruction and to each text in its messages, calls and results."""
         messages = tuple(Message(message.role, _map_text(message.content, change)) for message in self.messages)
         return replace(self, instruction=change(self.instruction), messages=messages)
 
@@ -177,19 +181,28 @@ class Reply(Frozen, frozen=True):
         return "".join(part.text for part in self.content if isinstance(part, Text))
 
     def map_text(self, change: Callable[[str], str]) -> "Reply":
-        """This reply, with a change made to each of its texts."""
+        """This reply, with a change made to each of its texts, and each text in its calls' arguments."""
         return replace(self, content=_map_text(self.content, change))
 
 
 def _map_text(parts: tuple[Any, ...], change: Callable[[str], str]) -> tuple[Any, ...]:
-    return tuple(
-        Text(change(part.text))
-        if isinstance(part, Text)
-        else replace(part, content=_map_text(part.content, change))
-        if isinstance(part, ToolResult)
-        else part
-        for part in parts
-    )
+    def in_literal(match: re.Match[str]) -> str:
+        try:
+            return match[0] if match[1] else bytes(encode(change(decode(Json(match[0].encode()))))).decode()
+        except DecodeError:
+            return change(match[0])
+
+    def changed(part: Part) -> Part:
+        match part:
+            case Text():
+                return Text(change(part.text))
+            case ToolResult():
+                return replace(part, content=_map_text(part.content, change))
+            case ToolCall():
+                return replace(part, arguments=_JSON_STRING.sub(in_literal, part.arguments))
+        return part
+
+    return tuple(map(changed, parts))
 
 
 Report: TypeAlias = Callable[[str | Usage], None]

@@ -1,15 +1,15 @@
 """What agents are given when they start, and what they give back."""
 
 import contextvars
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from types import MappingProxyType
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ..topology.specs import Price
 from ..topology.topology import Topology
 from ..topology.values import NULL, Json
 from .conversation import Exchange
-from .events import ToolReturned
+from .events import StepFinished, StepStarted, ToolReturned
 from .failure import Failure
 from .kernel.actor import Ref
 from .kernel.core import Kernel
@@ -40,6 +40,8 @@ class Launch(Frozen, frozen=True):
     deps: Foreign
     context: contextvars.Context
     hooks: tuple[Foreign, ...] = ()
+    stand_in: Callable[[StepStarted, Any], Awaitable[StepFinished]] | None = None
+    """Takes the place of every step's function. It is given the call that it replaces."""
 
 
 class Scene(Frozen, frozen=True):

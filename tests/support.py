@@ -3,9 +3,10 @@
 import asyncio
 import random
 import threading
-from collections import Counter, deque
+from collections import deque
 
 import tellask
+import tellask.testing
 
 WAIT = 30
 """Seconds. No test depends on this; it only turns a hang into a failure."""
@@ -145,23 +146,7 @@ def shuffled(seed):
 
 
 def check_log(log):
-    """No gaps; each branch starts and ends in turn, inside its parent; and a finished run leaves none open."""
-    assert [event.seq for event in log] == list(range(1, len(log) + 1))
-    running = Counter()
-    for event in log:
-        parent = event.branch.rpartition("/")[0]
-        if event.kind in ("agent_started", "tool_called", "approval_requested"):
-            assert not parent or running[parent], f"{event.branch} starts outside its parent at {event.seq}"
-            assert event.kind != "agent_started" or not running[event.branch], f"{event.branch} starts twice"
-            running[event.branch] = 1
-        elif event.kind in ("agent_finished", "tool_returned"):
-            assert event.kind == "tool_returned" or running[event.branch], f"{event.branch} ends twice"
-            del running[event.branch]
-            assert not any(branch.startswith(event.branch + "/") for branch in running), f"{event.branch} ends early"
-        elif event.kind == "run_finished":
-            assert not running
-        elif event.branch:
-            assert running[event.branch], f"{event.kind} at {event.seq} lies outside its branch"
+    assert tellask.testing.check_log(log) == []
 
 
 def check_conversation(messages):

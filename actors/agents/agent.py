@@ -38,6 +38,8 @@ class AgentActor(BranchActor, Generic[S]):
     past: Past
     last_round: int | None = None
     """A loop's own round, which its `until` and `result` see."""
+    ran: list[str] | None = None
+    """The branches that a loop, router or graph has run in this attempt, which depend on its expressions."""
     _clock: asyncio.Timeout | None = None
 
     def __init__(self, kernel: Kernel, parent: Ref, scene: Scene, me: Activation) -> None:
@@ -86,6 +88,8 @@ class AgentActor(BranchActor, Generic[S]):
                 or failure.type == _NEVER_RETRIED
             ):
                 return outcome
+            if me.handover and failure.branch.startswith(f"{me.branch}/"):
+                return outcome  # Or the attempts of each agent in a chain of handoffs would multiply.
             seconds = min(retry.backoff * 2 ** min(past.failures - 1, 64), retry.max_backoff)
             await asyncio.sleep(seconds * (1 - retry.jitter * self.kernel.random.random()))
             again = True
@@ -112,13 +116,13 @@ class AgentActor(BranchActor, Generic[S]):
             merged=merged,
         )
         if (clock := self._clock) is None:
-            return output, await self.log(Conclude(event, unless_mail))
+            return output, await self.log(Conclude(event, unless_mail, tuple(self.ran) if self.ran else None))
         if clock.expired():  # The user's code swallowed the cancellation.
             raise asyncio.CancelledError
         # An attempt has one end, so its time must not run out while that end is being committed.
         deadline = clock.when()
         clock.reschedule(None)
-        past = await self.log(Conclude(event, unless_mail))
+        past = await self.log(Conclude(event, unless_mail, tuple(self.ran) if self.ran else None))
         if past is None:
             clock.reschedule(deadline)
         return output, past
@@ -176,6 +180,7 @@ class AgentActor(BranchActor, Generic[S]):
             status="failed",
             error=failed.failure,
             uncaught=failed.uncaught,
+            unseen=failed.unseen,
         )
         past: Past = await self.log(Conclude(event))
         return past

@@ -27,6 +27,7 @@ class Composite(AgentActor[S]):
     async def attempt(self) -> Outcome:
         self._writes: list[Write] = []
         self._exchanges: list[Exchange] = []
+        self.ran: list[str] = []
         output, _ = await self.conclude(await self.compose(), 0)
         if self.spec.save_as is not None:
             self._writes.append(Write(self.spec.save_as, output, self.path))
@@ -34,6 +35,7 @@ class Composite(AgentActor[S]):
 
     async def run_one(self, agent: str, label: str, index: int, input: Json) -> Json:
         """Run one child on all that has been written so far. Its failure is this agent's."""
+        self.ran.append(f"{self.path}/{label}")
         exchanges, round = self.me.exchanges + tuple(self._exchanges), self.last_round or self.me.round
         outcome = await self.run_child(
             self.child(agent, f"{self.path}/{label}", index, input, exchanges=exchanges, round=round)

@@ -33,6 +33,7 @@ from ..session.messages import Past
 from ..state import Workspace, Write
 from .agent import AgentActor
 from .calls import Calls
+from .pending import Pending, Waiter
 from .steps import name_of
 
 if TYPE_CHECKING:
@@ -75,6 +76,8 @@ class Context:
     @property
     def state(self) -> Mapping[str, Any]:
         """The state at this branch's fork, plus its own writes. Each read gives a copy; write with `set`."""
+        if self._calls and not self._script.closed:
+            self._merge_calls()
         return MappingProxyType(self._state)
 
     @property
@@ -200,6 +203,16 @@ class Context:
             raise ContextError(
                 f"{self._agent} may not {verb} {agent!r}: its `{verb}s` names {', '.join(edges) or 'nobody'}"
             )
+
+    def _awaits_call(self, pending: Pending[Any], waiter: Waiter) -> None:
+        if self._calls and threading.get_ident() == self._thread:
+            self._calls.awaited(pending, waiter, self._task)
+
+    def _took_call(self, pending: Pending[Any], waiter: Waiter) -> None:
+        if self._calls:
+            self._awaits_call(pending, waiter)
+            self._calls.took(pending, by_owner=waiter in (self._task, self._thread))
+            self._merge_calls()
 
     def _merge_calls(self, *, returning: bool = False) -> None:
         """Only the function's own thread may change its state. What another has read merges at the next effect."""

@@ -38,23 +38,35 @@ class FanOut(Composite[S]):
             raise AgentError(f"`join: {join}` needs {needed} to succeed, but it has only {count} to run")
         if join == "all":
             max_failures = max_failures or 0
-        decided = await self._begin(count, digest, tolerant=max_failures != 0)
-        indexes = range(count) if decided is None else decided.winners
+        same_items = await self._begin(count, digest, tolerant=max_failures != 0)
+        decided = next((e for e in self.past.effects if isinstance(e, Joined) and same_items), None)
+        # Those that had succeeded before a wait or a crash keep their places, however long they take to replay.
+        winners: set[int] = set(self.past.succeeded[:needed] if needed and same_items else ())
+        if decided:
+            winners = set(decided.winners)
+        replaying = len(winners)
+        indexes = sorted(winners)
+        if replaying != needed and not decided:
+            indexes += [index for index in range(count) if index not in winners]
         outcomes: dict[int, Outcome] = {}
         failures = 0
 
         def on_end(position: int, outcome: Outcome) -> bool:
-            nonlocal failures
-            outcomes[indexes[position]] = outcome
+            nonlocal failures, replaying
+            outcomes[index := indexes[position]] = outcome
             if error := outcome.error:
                 failures += 1
-                if max_failures == 0 or decided:
+                if max_failures == 0 or index in winners:
                     raise Failed(error)
                 if max_failures is not None and failures > max_failures:
                     raise self._too_many(f"{failures} items failed, and max_failures is {max_failures}", error)
                 if needed is not None and count - failures < needed:
                     raise self._too_many(f"{failures} of {count} failed, and {needed} must succeed", error)
-            return not decided and len(outcomes) - failures == needed
+            elif index in winners:
+                replaying -= 1
+            elif needed is None or len(winners) < needed:
+                winners.add(index)
+            return not decided and len(winners) == needed and not replaying
 
         me, state = self.me, self.state.fork()
         children = (
@@ -66,28 +78,28 @@ class FanOut(Composite[S]):
         )
         await self.supervise(map(self.spawn, children), limit, on_end)
         ended = sorted(outcomes)
-        winners = [index for index in ended if not outcomes[index].error]
         if needed is not None and not decided:
             # Who won is a matter of timing, so it is logged before it has any effect.
-            await self.log(Append(Joined(run=self.scene.run, branch=self.path, ordinal=1, winners=tuple(winners))))
+            await self.log(
+                Append(Joined(run=self.scene.run, branch=self.path, ordinal=1, winners=tuple(sorted(winners))))
+            )
             await self.dismiss_children()
-        self.join([outcomes[index] for index in winners])
+        self.join([outcomes[index] for index in sorted(winners)])
         if join == "settled":
             return {index: _settled(inputs[index], outcomes[index]) for index in ended}
-        return {index: outcomes[index].output for index in (ended if needed is None else winners)}
+        return {index: outcomes[index].output for index in (ended if needed is None else sorted(winners))}
 
-    async def _begin(self, count: int, digest: int, *, tolerant: bool) -> Joined | None:
-        """Log the fan-out, or check it against the log, whose children match by position. Gives a logged decision."""
+    async def _begin(self, count: int, digest: int, *, tolerant: bool) -> bool:
+        """Log the fan-out, or check it against the log, whose children match by position. False if those are void."""
         fan = FannedOut(run=self.scene.run, branch=self.path, ordinal=0, count=count, digest=digest, tolerant=tolerant)
-        recorded, decided, *_ = (*self.past.effects, None, None)
+        recorded = self.past.effects[0] if self.past.effects else None
         if recorded is None or effect_name(recorded) != effect_name(fan):
             # A parallel's children are checked by name when the run resumes.
             if recorded and digest and not self.past.inherited:
                 raise ReplayError(f"at ordinal 0 the log has {effect_name(recorded)}, but `over` now gives other items")
             await self.log(Append(fan))
-            if digest:
-                return None
-        return decided if isinstance(decided, Joined) else None
+            return not digest
+        return True
 
     def _too_many(self, why: str, last: Failure) -> Failed:
         return Failed(Failure("TooManyFailures", f"{why}; the last was {last}", self.path, last.traceback))

@@ -86,6 +86,7 @@ class GraphActor(Composite[specs.Graph]):
             exchanges=self.me.exchanges + before.exchanges,
             after=tuple(sorted(node.ancestors)),
         )
+        self.ran.append(child.branch)
         return self.spawn(child)
 
     def _decide(self, node: _Node) -> Iterator[tuple[specs.Edge, bool]]:

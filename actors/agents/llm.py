@@ -9,7 +9,7 @@ from ...topology import specs
 from ...topology.errors import ShapeError
 from ...topology.values import NULL, Json, as_text
 from ..content import without_images
-from ..conversation import call_id, messages_of, results_of
+from ..conversation import call_id, digest_of, holder_of, messages_of, results_of
 from ..events import AnswerRejected, HandedOff, MessageReceived, ModelFailed, ModelReplied, Nudged, Prompted, Summarized
 from ..failure import Failed, Failure
 from ..kernel.actor import Ref
@@ -48,11 +48,12 @@ class LlmActor(AgentActor[specs.LLM]):
             params_json=binding.params_json,
             output_schema_json=NULL if self._shape is None else self._shape.schema,
         )
-        streaks = stuck.Streaks()
+        streaks, letters = stuck.Streaks(), 0
         while True:
-            if await self._transcript.read_mail():
-                streaks = stuck.Streaks()
+            await self._transcript.read_mail()
             await self._summarize(request)
+            if letters < self._transcript.letters:
+                streaks, letters = stuck.Streaks(), self._transcript.letters
             if outcome := await self._take_turn(await self._ask(request), streaks):
                 return outcome
 
@@ -76,7 +77,7 @@ class LlmActor(AgentActor[specs.LLM]):
             self._terms = Handover((), (), remembers, memory.summarize_after_tokens)
             earlier = [exchange for exchange in me.exchanges if exchange.agent == me.agent] if remembers else []
             messages = messages_of(earlier[-(memory.last_turns or 0) :])
-            holder = earlier[-1].holder if earlier and spec.hands_off_to else None
+            holder = holder_of(earlier)
             prompt = (
                 self.render("prompt", spec.prompt, input) if spec.prompt else "" if input == NULL else as_text(input)
             )
@@ -91,7 +92,15 @@ class LlmActor(AgentActor[specs.LLM]):
         )
         if recorded := self._transcript.upcoming:
             return instruction, recorded.to if isinstance(recorded, HandedOff) else None
-        return instruction, holder if holder != me.agent and holder in self.scene.launch.topology.agents else None
+        return instruction, holder if holder and holder != me.agent and holder in self._reachable() else None
+
+    def _reachable(self) -> list[str]:
+        """The agents that a chain of handoffs can lead to, as the topology is now."""
+        found = [self.me.agent]
+        for name in found:
+            heirs = getattr(self.scene.launch.topology.agents[name], "hands_off_to", ())
+            found += [heir for heir in heirs if heir not in found]
+        return found
 
     async def _take_turn(self, reply: ModelReplied, streaks: stuck.Streaks) -> Outcome | None:
         """Act on one reply. There is an outcome if that was the last."""
@@ -132,10 +141,13 @@ class LlmActor(AgentActor[specs.LLM]):
 
     async def _answer(self, output: Json) -> Outcome | None:
         """Finish, unless a message has come."""
-        if isinstance(self._transcript.upcoming, MessageReceived):
-            return None
-        _, past = await self.conclude(output, self._transcript.ordinal, unless_mail=True)
-        return None if past is None else outcome_of(past)
+        while not isinstance(self._transcript.upcoming, MessageReceived):
+            _, past = await self.conclude(output, self._transcript.ordinal, unless_mail=True)
+            if past is not None:
+                return outcome_of(past)
+            if await self._transcript.read_mail():  # Another activation may have been quicker.
+                break
+        return None
 
     async def _ask(self, request: Request) -> ModelReplied:
         event = self._transcript.upcoming
@@ -160,8 +172,8 @@ class LlmActor(AgentActor[specs.LLM]):
                 failure = Failure("NoSummary", "the model gave no summary of the conversation", self.path)
                 await self.log(Append(ModelFailed(**self._next_place(), error=failure, usage=reply.usage)))
                 raise Failed(failure)
-            kept, lasting = len(transcript.messages) - count, not self.me.concurrent
-            await self._record(Summarized, text=reply.text, kept=kept, usage=reply.usage, lasting=lasting)
+            kept, digest = len(transcript.messages) - count, digest_of(transcript.messages)
+            await self._record(Summarized, text=reply.text, kept=kept, usage=reply.usage, digest=digest)
         else:
             return
         await transcript.read_mail()

@@ -38,12 +38,13 @@ class ModelCall:
         """The reply, as the system's hooks leave it."""
         hooks = Hooks(self._actor, self._request.agent)
         before = await hooks.before_model(self._request)
-        if isinstance(before, Reply):
-            return _checked(before, Reply)
-        self._request = before
         # Streamed text would get past a hook that is there to change it.
         self._streams = not hooks.has("after_model")
-        reply = await self._send()
+        if isinstance(before, Reply):
+            reply, self._streams = _checked(before, Reply), False
+        else:
+            self._request = before
+            reply = await self._send()
         if self._streams:
             return reply
         self._known, self._streams = reply.usage, True

@@ -2,7 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from ..failure import Failure
@@ -19,8 +20,8 @@ class Watcher(Protocol):
     def waiting(self, waiter: Waiter, pending: "Pending[Any] | None") -> None:
         """A task or thread has begun to wait for a future, or with None, has stopped."""
 
-    def answered(self, pending: "Pending[Any]") -> None:
-        """The user's code is being handed this future's value or error, for the first time."""
+    def taken(self, pending: "Pending[Any]", waiter: Waiter) -> None:
+        """A task or thread is being handed this future's value or error."""
 
 
 class Pending(Future[T]):
@@ -31,51 +32,55 @@ class Pending(Future[T]):
     seen_at: int | None = None
     """How many effects the code had started when it got the answer."""
 
-    def __init__(self, watcher: Watcher, ordinal: int, *, may_idle: bool) -> None:
+    def __init__(self, watcher: Watcher | None = None, ordinal: int = 0, *, may_idle: bool = False) -> None:
+        """Pykka's `map` and `join` make theirs with no arguments."""
         super().__init__()
         self.ordinal = ordinal
         self._watcher = watcher
         self._may_idle = may_idle
 
     def get(self, timeout: float | None = None) -> T:
-        waiter = threading.get_ident() if self._may_idle and not self.done else None
-        self._enter(waiter)
-        try:
+        with self._watched(threading.get_ident()):
             return super().get(timeout)
-        finally:
-            self._leave(waiter)
 
     def __await__(self) -> Generator[Any, None, T]:
-        waiter = asyncio.current_task() if self._may_idle and not self.done else None
-        self._enter(waiter)
-        try:
+        with self._watched(asyncio.current_task() or 0):
             return (yield from super().__await__())
-        finally:
-            self._leave(waiter)
 
     __iter__ = __await__
 
-    def _enter(self, waiter: "Waiter | None") -> None:
-        if waiter is not None:
-            self._watcher.waiting(waiter, self)
+    @contextmanager
+    def _watched(self, waiter: Waiter) -> Iterator[None]:
+        watcher, waits = self._watcher, self._may_idle and not self.done
+        if watcher and waits:
+            watcher.waiting(waiter, self)
+        try:
+            yield
+        finally:
+            if watcher and waits:
+                watcher.waiting(waiter, None)
+            if watcher and self.done:
+                watcher.taken(self, waiter)
 
-    def _leave(self, waiter: "Waiter | None") -> None:
-        if waiter is not None:
-            self._watcher.waiting(waiter, None)
-        if self.done and self.seen_at is None:
-            self._watcher.answered(self)
+
+def gather_of(task: object) -> "asyncio.Future[Any] | None":
+    """The `asyncio.gather` that a task is waiting for. asyncio has no public way to ask."""
+    inner: asyncio.Future[Any] | None = getattr(task, "_fut_waiter", None)
+    return inner if hasattr(inner, "_children") else None
+
+
+def parts_of(gather: "asyncio.Future[Any] | None") -> "list[asyncio.Future[Any]]":
+    return list(getattr(gather, "_children", ()))
 
 
 def obstacle(waiter: Waiter, waiting: Mapping[Waiter, Pending[Any]]) -> "Waiter | None":
     """None if a task or thread cannot move until some Pending is answered, and otherwise the part of it that can.
 
-    asyncio has no public way to ask what a task waits for, so this looks inside tasks and `gather`. What it does not
-    recognise counts as able to move, which at worst keeps a run live.
+    Whatever is neither a Pending nor a `gather` counts as able to move, which at worst keeps a run live.
     """
     if waiter in waiting:
         return waiter if waiting[waiter].done else None
-    inner = getattr(waiter, "_fut_waiter", None)
-    parts = [part for part in getattr(inner, "_children", ()) if not part.done()]
+    parts = [part for part in parts_of(gather_of(waiter)) if not part.done()]
     if not parts:
         return waiter
     return next((found for part in parts if (found := obstacle(part, waiting)) is not None), None)

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import inspect
+import sys
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, TypeVar
@@ -86,7 +87,7 @@ class Script:
         except Exception as error:
             if is_teardown(error):
                 raise
-            raise self._explain(ctx._fault or error, ctx._ordinal) from None
+            raise self._explain(ctx._fault or error, ctx) from None
         finally:
             self._close()
 
@@ -105,12 +106,15 @@ class Script:
         call: Callable[[], Any],
         context: contextvars.Context,
     ) -> Future[Any]:
-        pending: Pending[Any] = Pending(self, event.ordinal, may_idle=False)
+        pending: Pending[Any] = self._pending(event.ordinal, may_idle=False)
 
         async def work(intent: Future[Ack]) -> Any:
             try:
                 await intent
-                end = await steps.perform(self.actor.kernel.pool, event, fn, call)
+                stand_in = self.actor.scene.launch.stand_in
+                end = await (
+                    stand_in(event, call) if stand_in else steps.perform(self.actor.kernel.pool, event, fn, call)
+                )
                 if self.closed:
                     raise _cancelled()
                 await self.actor.log(Append(end))
@@ -132,7 +136,7 @@ class Script:
         return pending
 
     def receive(self, event: MessageAwaited, recorded: Event | None, timeout: float | None) -> Future[MessageReceived]:
-        pending: Pending[MessageReceived] = Pending(self, event.ordinal, may_idle=True)
+        pending: Pending[MessageReceived] = self._pending(event.ordinal, may_idle=True)
 
         async def work(answer: Future[MessageReceived]) -> MessageReceived:
             received = await answer
@@ -151,7 +155,7 @@ class Script:
 
     def call(self, event: AgentCalled | None, child: Activation) -> Pending[Any]:
         """Run a child. `event` is None if the log has it already."""
-        pending: Pending[Any] = Pending(self, child.index, may_idle=True)
+        pending: Pending[Any] = self._pending(child.index, may_idle=True)
 
         async def work() -> Any:
             try:
@@ -180,16 +184,22 @@ class Script:
                 self._start(self.actor.rouse(), Future())  # It gave up on the wait, and is at work again.
             self._review()
 
+        if pending is not None and self._ctx and isinstance(waiter, asyncio.Future):
+            self._ctx._awaits_call(pending, waiter)
         # A waiter may be any thread's, so this always goes by mail.
         tell(self.actor.actor_ref, Invoke(partial(self._unless_closed, note, None)))
 
-    def answered(self, pending: Pending[Any]) -> None:
+    def taken(self, pending: Pending[Any], waiter: Waiter) -> None:
         if ctx := self._ctx:
-            pending.seen_at = ctx._ordinal
-            if pending.error is not None:
-                self._failed.append(pending)
+            if pending.seen_at is None:
+                pending.seen_at = ctx._ordinal
             if pending.outcome is not None:
-                ctx._merge_calls()
+                ctx._took_call(pending, waiter)
+
+    def _pending(self, ordinal: int, *, may_idle: bool) -> Pending[Any]:
+        pending: Pending[Any] = Pending(self, ordinal, may_idle=may_idle)
+        pending.on_done(lambda: self._failed.append(pending) if pending.error and not self.closed else None)
+        return pending
 
     def _post(self, action: Callable[[], None], reply: Future[Any]) -> None:
         if self._on_loop:
@@ -225,17 +235,20 @@ class Script:
             found.remove_done_callback(self._review)
             found.add_done_callback(self._review)
 
-    def _explain(self, error: Exception, effects: int) -> Failed:
+    def _explain(self, error: Exception, ctx: Context) -> Failed:
         """Find what a new attempt must do again: the failures that escaped, and all that was started to handle them."""
         causes = _causes(error)
         escaped = [pending for pending in self._failed if id(pending.error) in causes]
-        uncaught: set[int] = set()
-        if escaped:
-            first = min(pending.ordinal for pending in escaped)
-            uncaught.update(pending.ordinal for pending in self._failed if pending.ordinal >= first)
-            uncaught.update(range(min(pending.seen_at or 0 for pending in escaped), effects))
+        moment = min((pending.seen_at or 0 for pending in escaped), default=sys.maxsize)
+        # A failure stands only if the function had seen it, and gone on, before the one that it did not survive.
+        uncaught = {each.ordinal for each in self._failed if each.seen_at is None or each.seen_at >= moment}
+        uncaught.update(range(moment, ctx._ordinal))
         own = next((pending.failure for pending in escaped if pending.error is error), None)
-        return Failed(own or Failure.of(error, self.actor.path), tuple(sorted(uncaught)))
+        return Failed(
+            own or Failure.of(error, self.actor.path),
+            tuple(sorted(uncaught)),
+            tuple(sorted({*self._active, *self._stuck})),
+        )
 
     def _close(self) -> None:
         self.closed = True

@@ -135,15 +135,14 @@ class ToolCallActor(BranchActor):
             verdict = None if held else await self._run(tool, bound, past, place)
         if verdict is None:
             return await Future[Verdict]()  # The run is halting, and will stop this call.
+        if not hooks.has("after_tool"):
+            return verdict
         shown = ToolResult(self._job.call.id, self._job.call.name, verdict.content, verdict.status != "ok")
         try:
-            content = (await hooks.after_tool(args, shown)).content
-            # An error's own text is not kept either, since that is what the hook may have redacted.
-            return (
-                verdict
-                if content == verdict.content
-                else replace(verdict, content=parts_of_result(content), error=None)
-            )
+            result = await hooks.after_tool(args, shown)
+            status = verdict.status if result.is_error == shown.is_error else "error" if result.is_error else "ok"
+            # The error and its traceback are not kept, since they may hold what the hook is there to remove.
+            return Verdict(status, parts_of_result(result.content), None, verdict.effects)
         except Exception as error:
             return self._refusal("The tool ran, but its result was withheld", error)
 

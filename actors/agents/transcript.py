@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from ..conversation import Exchange, message_of, messages_of, summary_of
-from ..events import Event, MessageReceived, ModelCalled, Summarized
+from ..conversation import message_of, summarised
+from ..events import Event, HandedOff, MessageReceived, ModelCalled, ModelReplied, Summarized
 from ..model import Message
 from ..session.messages import Append, Collect, Past
 from .branch import BranchActor
@@ -13,6 +13,7 @@ class Transcript:
     def __init__(self, actor: BranchActor, past: Past, earlier: list[Message]) -> None:
         self.messages = earlier
         self.ordinal = 0
+        self.letters = 0
         self._actor = actor
         self._recorded = past.effects
 
@@ -35,7 +36,7 @@ class Transcript:
         before = self.ordinal
         while isinstance(recorded := self.upcoming, MessageReceived):
             self._advance(recorded)
-        if recorded is None:
+        if not isinstance(recorded, ModelReplied | Summarized | HandedOff):
             for received in await self._actor.log(Collect(self._actor.path, self.ordinal)):
                 self._recorded = ()
                 self._advance(received)
@@ -43,7 +44,8 @@ class Transcript:
 
     def _advance(self, event: Event) -> None:
         self.ordinal += 1
+        self.letters += isinstance(event, MessageReceived)
         if isinstance(event, Summarized):
-            self.messages = messages_of([Exchange("", tuple(self.messages)), summary_of(event)])
+            self.messages = summarised(self.messages, event.text, event.kept)
         elif message := message_of(event):
             self.messages.append(message)

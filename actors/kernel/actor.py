@@ -5,7 +5,9 @@ import contextvars
 import itertools
 import logging
 import sys
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, Self, TypeAlias
 
 import pykka
@@ -166,3 +168,21 @@ class LoopActor(pykka.Actor):
     def on_failure(self, exception_type: Any, exception_value: Any, traceback: Any) -> None:
         """A handler raised, and there is no caller to hand the error to."""
         self.end()
+
+
+def start_without_thread(actor: pykka.Actor, defer: Callable[[Callable[[], None]], None]) -> Ref:
+    """Run a threading actor's handlers wherever `defer` calls them, which must be one at a time and in order."""
+
+    def handle(envelope: _Envelope) -> None:
+        reply = envelope.reply_to or Future()
+        try:
+            if actor.actor_stopped.is_set():
+                raise pykka.ActorDeadError("the actor has ended")
+            reply.set(actor._handle_receive(envelope.message))
+        except Exception:
+            reply.set_exception()
+
+    inbox: Any = SimpleNamespace(put=lambda envelope: defer(partial(handle, envelope)))
+    actor.actor_inbox = actor.actor_ref.actor_inbox = inbox
+    actor.on_start()
+    return actor.actor_ref

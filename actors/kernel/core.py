@@ -11,9 +11,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
+import pykka
+
 from .future import Future, this_thread
 from .pool import Pool
-from .waking import Waker
+from .waking import Line, Sleeper, Waker
 
 DELIVERIES_PER_TURN = 4096
 """How far past the mail that was waiting one turn may go, so that a flood of messages cannot starve the loop."""
@@ -30,23 +32,24 @@ class Mailbox(Protocol):
 Delivery: TypeAlias = tuple[Mailbox, Any]
 
 
-class Mail(Protocol):
-    """The undelivered messages of all actors. It may reorder mailboxes, but not the messages of one mailbox."""
-
-    def append(self, delivery: Delivery, /) -> None: ...
-
-    def popleft(self) -> Delivery: ...
-
-    def __len__(self) -> int: ...
-
-
 class Scheduler:
-    """The source of all that varies between runs of one program. Delays follow the loop's own clock."""
+    """The source of all that varies between runs of one program. Delays follow the loop's own clock.
+
+    `mail` may reorder mailboxes, but not the messages of one mailbox. `woken` may reorder tasks freely.
+    """
 
     def __init__(self) -> None:
-        self.mail: Mail = deque[Delivery]()
+        self.mail: Line[Delivery] = deque[Delivery]()
+        self.woken: Line[Sleeper] = deque[Sleeper]()
         self.random = random.Random()
         self.now: Callable[[], float] = time.time
+
+    def pool(self, size: int) -> Pool:
+        return Pool(size)
+
+    def start_blocking(self, actor: type[pykka.ThreadingActor], *args: Any, **kwargs: Any) -> pykka.ActorRef[Any]:
+        """Start an actor whose handlers block."""
+        return actor.start(*args, **kwargs)
 
 
 class Kernel:
@@ -57,7 +60,9 @@ class Kernel:
     def __init__(self, scheduler: Scheduler, threads: int, closed_error: Callable[[], Exception]) -> None:
         self.now = scheduler.now
         self.random = scheduler.random
-        self.pool = Pool(threads)
+        self.pool = scheduler.pool(threads)
+        self.start_blocking = scheduler.start_blocking
+        self._woken = scheduler.woken
         self.closed = False
         self.closed_error = closed_error
         self.mail = scheduler.mail
@@ -108,7 +113,7 @@ class Kernel:
     def _attach(self) -> None:
         self.loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
-        self._waker = Waker(self.loop)
+        self._waker = Waker(self.loop, self._woken)
         this_thread.wakers.append(self._waker)
         self.loop.call_soon(self._turn, context=self.context)
 

@@ -5,7 +5,6 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import pykka
@@ -15,12 +14,23 @@ from .waking import Sleeper, Waker
 T = TypeVar("T")
 
 
+def block(future: "Future[Any]", timeout: float | None) -> None:
+    """Hold the thread until the future is answered, or the time is up."""
+    gate = threading.Lock()
+    gate.acquire()
+    future.on_done(gate.release)
+    try:
+        gate.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX))
+    finally:
+        future._forget(gate.release)
+
+
 class _ThisThread(threading.local):
     def __init__(self) -> None:
         # One for each open kernel whose loop is on this thread.
         self.wakers: list[Waker] = []
-        # Entered while this thread waits for a future. A pool's thread gives up its place with it.
-        self.blocked: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+        # How this thread waits for a future. A pool's thread gives up its place meanwhile.
+        self.wait: Callable[[Future[Any], float | None], None] = block
 
 
 this_thread = _ThisThread()
@@ -117,14 +127,7 @@ class Future(pykka.Future[T]):
     def _block(self, timeout: float | None) -> None:
         if any(waker.loop.is_running() for waker in this_thread.wakers):
             raise RuntimeError(".get() would block the loop that has to produce the answer; use `await` here")
-        gate = threading.Lock()
-        gate.acquire()
-        self.on_done(gate.release)
-        try:
-            with this_thread.blocked():
-                gate.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX))
-        finally:
-            self._forget(gate.release)
+        this_thread.wait(self, timeout)
         if not self.done:
             raise pykka.Timeout(f"{timeout} seconds")
 

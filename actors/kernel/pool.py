@@ -1,15 +1,14 @@
 """Threads for plain functions. The pool bounds those that run, not those that exist."""
 
 import asyncio
-import contextlib
 import contextvars
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from .future import Future, this_thread
+from .future import Future, block, this_thread
 
 T = TypeVar("T")
 
@@ -134,12 +133,7 @@ class Pool:
             if place is None:
                 self._idle.pop(worker, None)
                 return False
-        this_thread.blocked = partial(self._step_aside, place)
-        try:
-            answer = partial(place.result.set, place.call())
-        except BaseException as error:
-            answer = partial(place.result.fail, _catchable(error))
-        this_thread.blocked = contextlib.nullcontext
+        answer = self._call(place)
         with self._lock:
             self._idle[worker] = None
             self._vacate(place)
@@ -148,22 +142,35 @@ class Pool:
         answer()
         return True
 
-    @contextlib.contextmanager
-    def _step_aside(self, place: Place) -> Iterator[None]:
+    def _call(self, place: Place) -> Callable[[], None]:
+        """Run a place's function on this thread. Gives what delivers its result."""
+        this_thread.wait = partial(self._wait, place)
+        try:
+            return partial(place.result.set, place.call())
+        except BaseException as error:
+            return partial(place.result.fail, _catchable(error))
+        finally:
+            this_thread.wait = block
+
+    def _wait(self, place: Place, future: Future[Any], timeout: float | None) -> None:
+        self._step_aside(place)
+        try:
+            block(future, timeout)
+        finally:
+            block(self._step_back(place), None)
+
+    def _step_aside(self, place: Place) -> None:
         with self._lock:
             self._vacate(place)
-        try:
-            yield
-        finally:
-            turn = threading.Event()
-            with self._lock:
-                if not place.abandoned:
-                    # Ahead of new functions, so that threads which exist finish before more are made.
-                    place.grant = Future()
-                    self._queue.appendleft(place)
-                    self._admit()
-                place.grant.on_done(turn.set)
-            turn.wait()
+
+    def _step_back(self, place: Place) -> Future[None]:
+        with self._lock:
+            if not place.abandoned:
+                # Ahead of new functions, so that threads which exist finish before more are made.
+                place.grant = Future()
+                self._queue.appendleft(place)
+                self._admit()
+            return place.grant
 
 
 def _catchable(error: BaseException) -> BaseException:

@@ -5,10 +5,24 @@ least that asyncio accepts in its place, and one callback of the loop wakes all 
 """
 
 import asyncio
+import contextlib
 import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class Line(Protocol[T]):
+    """What is ready, in the order in which it will be served. Any thread may append."""
+
+    def append(self, item: T, /) -> None: ...
+
+    def popleft(self) -> T: ...
+
+    def __len__(self) -> int: ...
 
 
 class Waker:
@@ -16,20 +30,18 @@ class Waker:
 
     __slots__ = ("context", "due", "loop", "ready", "thread")
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, ready: "Line[Sleeper] | None" = None) -> None:
         self.loop = loop
         self.thread = threading.get_ident()
         self.context = contextvars.Context()
-        self.ready: deque[Sleeper] = deque()
+        self.ready: Line[Sleeper] = deque[Sleeper]() if ready is None else ready
         self.due = False
 
     def schedule(self) -> None:
         self.due = True
         call = self.loop.call_soon if threading.get_ident() == self.thread else self.loop.call_soon_threadsafe
-        try:
+        with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is left to wake.
             call(self._wake_all, context=self.context)
-        except RuntimeError:
-            self.ready.clear()  # The loop has closed, so nobody is left to wake.
 
     def _wake_all(self) -> None:
         ready = self.ready

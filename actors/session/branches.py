@@ -43,14 +43,16 @@ class Branches(dict[str, Branch]):
         self._void_the_cause(branch)
         if branch.status != "failed" and branch.error:
             branch.failures = 0
-        branch.status, branch.attempt, branch.uncaught = "open", event.attempt, ()
+        branch.status, branch.attempt, branch.uncaught, branch.unseen = "open", event.attempt, (), ()
         branch.outcome = branch.told = None
         branch.inherited = max(branch.effects, default=-1) + 1
 
     def finish(self, event: AgentFinished) -> None:
         branch = self[event.branch]
-        branch.status = event.status
+        branch.status, branch.ended_at = event.status, event.seq
         if event.status == "completed":
+            for path in event.stale:
+                self._forget(branch, self[path])
             branch.outcome = outcomes.completed(branch, event)
             if branch.kind in LEAVES:
                 branch.effects = {}
@@ -59,7 +61,7 @@ class Branches(dict[str, Branch]):
             return
         if event.status == "failed":
             branch.failures += 1
-            branch.uncaught = event.uncaught
+            branch.uncaught, branch.unseen = event.uncaught, event.unseen
             branch.outcome = Outcome(error=event.error)
         else:
             branch.outcome = outcomes.cancelled(branch)
@@ -91,11 +93,11 @@ class Branches(dict[str, Branch]):
             branch.tolerant, branch.width = event.tolerant, event.count
 
     def holders(self, path: str) -> Iterator[str]:
-        """A branch's agent, and those that handed the conversation down to it."""
+        """A branch's agent, and those that handed the conversation down to it, if it is an llm."""
         while True:
             yield self[path].name
             parent = self.get(path.rpartition("/")[0])
-            if parent is None or parent.heir is not self[path]:
+            if parent is None or parent.heir is not self[path] or self[path].kind != "llm":
                 return
             path = parent.path
 
@@ -119,13 +121,12 @@ class Branches(dict[str, Branch]):
             for child in branch.children.values():
                 if child.status == "failed":
                     child.status = "void"
-        for ordinal in branch.uncaught:
+        for ordinal in {*branch.uncaught, *branch.unseen}:
             effect = branch.effects.get(ordinal)
             callee = self.get(effect.child) if isinstance(effect, AgentCalled | HandedOff) else None
             if callee and callee.status == "failed":
                 callee.status = "void"
-                branch.failed_calls += (ordinal,)
-            else:
+            elif ordinal in branch.uncaught:
                 branch.effects.pop(ordinal, None)
                 if callee:
                     self._forget(branch, callee)

@@ -192,6 +192,8 @@ class LiveRun:
                 # It may have failed only because it was held back, as by a timeout. If not, it fails again later.
                 self._held.append(reply)
                 return
+            if message.children is not None and isinstance(event, AgentFinished):
+                event = replace(event, stale=tuple(sorted(branch.children.keys() - message.children)))
             for ending in self.run.cancellations(branch):
                 self._in_flight.pop(journal.append(ending).branch, None)
         journal.append(event)

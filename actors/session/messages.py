@@ -39,6 +39,8 @@ class Past(Frozen, frozen=True):
     """Whether its parent has completed, so that there can be no new attempt."""
     failed_calls: tuple[int, ...] = ()
     """The ordinals of the calls whose failure ended the last attempt. They may be given another input."""
+    succeeded: tuple[int, ...] = ()
+    """The indexes of the children that have completed, in the order in which they did."""
 
 
 class PastCall(Frozen, frozen=True):
@@ -82,6 +84,8 @@ class Conclude(Frozen, frozen=True):
 
     event: AgentFinished | ToolReturned
     unless_mail: bool = False
+    children: tuple[str, ...] | None = None
+    """The branches that this attempt ran, if an earlier one may have run others."""
 
 
 class Collect(Frozen, frozen=True):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from operator import attrgetter
 
-from ..events import ApprovalRequested, Event, HandedOff, Joined, ToolCalled
+from ..events import AgentCalled, ApprovalRequested, Event, HandedOff, Joined, ToolCalled
 from ..failure import Failure
 from ..scene import Outcome
 from .messages import BranchStatus, Past, PastCall
@@ -24,7 +24,8 @@ class Branch:
     inherited = 0
     outcome: Outcome | None = None
     uncaught: tuple[int, ...] = ()
-    failed_calls: tuple[int, ...] = ()
+    unseen: tuple[int, ...] = ()
+    ended_at = 0
     # Of a parent.
     tolerant = False
     width = 0
@@ -56,8 +57,19 @@ class Branch:
     def past(self) -> Past:
         if self.status == "open" and not self.effects and not self.failures:
             return _FRESH
+        if self.status == "completed" and self.kind in LEAVES:
+            return Past(self.status, outcome=self.outcome)
+        void = [path for path, child in self.children.items() if child.status == "void"]
+        calls = (effect for effect in self.effects.values() if isinstance(effect, AgentCalled)) if void else ()
+        succeeded = sorted((c.ended_at, c.index) for c in self.children.values() if c.status == "completed")
         return Past(
-            self.status, self._by_ordinal(), self.inherited, self.failures, self.outcome, False, self.failed_calls
+            self.status,
+            self._by_ordinal(),
+            self.inherited,
+            self.failures,
+            self.outcome,
+            failed_calls=tuple(call.ordinal for call in calls if call.child in void),
+            succeeded=tuple(index for _, index in succeeded),
         )
 
     def past_call(self) -> PastCall:

@@ -1,9 +1,11 @@
 import asyncio
 import dataclasses
+import itertools
 
 import pykka
 import pytest
 from support import WAIT, Gate, check_conversation, check_log, completed, events, finish, forever, shuffled, topology
+from virtual import virtual_time
 
 import tellask
 from tellask import LLM, Function, Limits, Map, ModelSpec, Parallel, Retry, Sequence, StateKey, tool
@@ -358,3 +360,82 @@ def test_a_retry_reopens_a_called_agent_that_a_siblings_failure_cut_short(system
     result = system.resume(agents, "s", models={"default": model}, deps=True).result().get(WAIT)
     assert (completed(result)["ask"], steps) == ("resumed", [1])
     check_log(events(system, "s"))
+
+
+@pytest.mark.parametrize("again", [False, True])
+@pytest.mark.parametrize("delays", [(1, 2), (2, 1)])
+def test_a_gather_that_raises_merges_none_of_its_calls_whichever_ended_first(delays, again):
+    async def work(ctx, job):
+        await asyncio.sleep(job["delay"])
+        ctx.set("log", job["name"])
+        if job["name"] == "bad":
+            raise ValueError
+
+    async def boss(ctx, input):
+        bad, good = (
+            ctx.call("work", {"name": name, "delay": delay})
+            for name, delay in zip(("bad", "good"), delays, strict=True)
+        )
+        with pytest.raises(tellask.CallError):
+            await asyncio.gather(bad, good)
+        await ctx.call("work", {"name": "fallback", "delay": 5})
+        if again:
+            await good
+        return ctx.state["log"]
+
+    result = virtual_time(
+        lambda system: system.start(topology(main=Function(run=boss, calls=["work"]), work=work, state=APPEND)).result()
+    )
+    assert completed(result) == result.state["log"] == ["fallback", "good"][: 1 + again]
+
+
+def test_a_retry_reopens_every_failed_call_that_was_not_handled(system):
+    tried, all_failed = [], tellask.Future()
+
+    async def once(ctx, n):
+        tried.append(n)
+        if len(tried) == 5:
+            all_failed.set()
+        if tried.count(n) == 1:
+            raise ValueError
+        return n
+
+    def boss(ctx, input):
+        calls = [ctx.call("once", n) for n in range(5)]
+        all_failed.get(WAIT)
+        return calls[0].join(*calls[1:]).get()
+
+    agents = topology(main=Function(run=boss, calls=["once"], retry=Retry(attempts=2, backoff=0)), once=once)
+    assert completed(finish(system, agents)) == list(range(5))
+
+
+def test_a_call_that_failed_once_is_not_run_again_after_it_has_completed(system):
+    paid, clock = [], itertools.count()
+
+    def pay(ctx, input):
+        paid.append(input)
+        return 1 / (len(paid) - 1)
+
+    def boss(ctx, input):
+        ctx.call("pay", next(clock)).get()
+        return [ctx.receive().get().data for _ in range(2)]
+
+    run = system.start(topology(main=Function(run=boss, calls=["pay"], retry=Retry(backoff=0)), pay=pay))
+    for word in "ab":
+        run.result().get(WAIT)
+        run.send(word)
+    assert (completed(run.result().get(WAIT)), paid) == (["a", "b"], [0, 1])
+
+
+def test_rounds_that_only_an_earlier_attempt_ran_are_not_merged(system):
+    def agents(until):
+        return topology(
+            main=Function(run=lambda ctx, _: ctx.call("rounds").get(), calls=["rounds"], result="state.log"),
+            rounds=tellask.Loop(body="a", until=until, max_rounds=4, on_exhausted="fail"),
+            a=Function(run=echo, result="round", save_as="log"),
+            state=APPEND,
+        )
+
+    assert finish(system, agents("false"), session="s").status == "failed"
+    result = system.resume(agents("round == 2"), "s").result().get(WAIT)
+    assert completed(result) == result.state["log"] == [1, 2]

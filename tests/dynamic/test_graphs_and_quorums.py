@@ -210,3 +210,22 @@ def test_replay_obeys_the_logged_winner_though_a_loser_had_finished_too(store):
             model.requests.clear()
             finish(system, topology(main=Parallel(branches=list(racers)), **racers, state=APPEND), session=run.session)
             assert [request.agent for request in model.requests if len(request.messages) > 1] == [winner]
+
+
+def test_a_quorum_keeps_the_place_of_one_that_succeeded_before_a_wait(system):
+    async def listen(ctx, input):
+        return (await ctx.receive()).data
+
+    agents = topology(
+        main=Parallel(branches=["a", "b", "c"], join=2),
+        a=Sequence(steps=["step"] * 20),
+        step=lambda ctx, _: "a",
+        b=listen,
+        c=listen,
+    )
+    finish(system, agents, session="s")
+    run = system.resume(agents, "s")
+    for name in "bc":
+        run.send(name, name)
+    output = completed(run.result().get(WAIT))
+    assert (output["a"], len(output)) == ("a", 2)

@@ -170,3 +170,33 @@ def test_repeating_a_call_whose_result_changes_is_not_being_stuck(system):
     model = ScriptedModel(lambda request: "done" if request.messages[-1].text == "7" else call("poll"))
     result = finish(system, topology(main=LLM(tools=[poll]), unused=Function(run=lambda ctx, _: 0)), model=model)
     assert (completed(result), events(system, result.session, "nudged")) == ("done", [])
+
+
+def test_a_holder_that_handoffs_no_longer_lead_to_loses_the_conversation(system):
+    model = ScriptedModel(by_word)
+    assert completed(finish(system, desk(), "billing", model=model, session="s")) == "billing here"
+    narrowed = topology(triage=LLM(hands_off_to=["human"]), billing=LLM(), human=lambda ctx, _: 0)
+    assert completed(finish(system, narrowed, "hello", model=model, session="s")) == "triage here"
+
+
+def test_attempts_do_not_multiply_along_a_chain_of_handoffs(system):
+    ring = {"a": "b", "b": "c", "c": "a"}
+    model = ScriptedModel({name: call(f"transfer_to_{heir}") for name, heir in ring.items()})
+    agents = topology(**{name: LLM(hands_off_to=[heir], retry=Retry(backoff=0)) for name, heir in ring.items()})
+    assert (finish(system, agents, model=model).error.type, len(model.requests)) == ("EndlessHandoffs", 6 + 3 * 3)
+
+
+def test_of_two_activations_the_one_that_does_not_get_the_message_keeps_its_answer(system):
+    gate = Gate()
+
+    async def answer(request):
+        await gate.wait()
+        return f"heard {request.messages[-1].text}"
+
+    run = system.start(
+        topology(main=tellask.Map(agent="a"), a=LLM()), ["x", "x"], models={"default": ScriptedModel(answer)}
+    )
+    gate.reached(2)
+    run.send("more").get(WAIT)
+    gate.open()
+    assert sorted(completed(run.result().get(WAIT))) == ["heard more", "heard x"]

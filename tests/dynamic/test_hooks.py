@@ -1,5 +1,6 @@
 import types
 
+import msgspec
 import pytest
 from support import WAIT, check_conversation, completed, events, finish, topology
 
@@ -166,3 +167,15 @@ def test_a_redacted_error_leaves_no_copy_in_the_log():
             "ValueError: card ****",
             None,
         )
+
+
+def test_map_text_reaches_the_texts_in_a_calls_arguments_and_keeps_them_json():
+    reply = Reply((call("pay", note='say "1234"', more={"1234": ["1234", 1234]}),)).map_text(mask)
+    assert reply.content == (call("pay", note='say "****"', more={"1234": ["****", 1234]}),)
+
+
+def test_a_reply_from_one_hook_still_passes_the_others_and_a_hook_can_mark_an_error():
+    canned = hook(before_model=lambda site, request: Reply((Text("card 1234"),)))
+    assert run_with(canned, hook(after_model=lambda *seen: seen[-1].map_text(mask)))[0].output == "card ****"
+    result, model, _, _ = run_with(hook(after_tool=lambda *seen: msgspec.structs.replace(seen[-1], is_error=True)))
+    assert (model.requests[-1].messages[-1].content[0].is_error, result.state) == (True, {})

@@ -1,0 +1,196 @@
+"""The rules that every log obeys, whatever its topology and its schedule. It shares nothing with the fold."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ...actors import events
+from ...actors.events import Event
+from ...actors.model import ToolCall
+
+_ONCE_IN_AN_ATTEMPT = (
+    events.Emitted,
+    events.StepFinished,
+    events.MessageSent,
+    events.MessageReceived,
+    events.ModelReplied,
+)
+
+
+class Violation(NamedTuple):
+    seq: int
+    branch: str
+    rule: str
+
+    def __str__(self) -> str:
+        return f"event {self.seq}{f' in {self.branch}' if self.branch else ''}: {self.rule}"
+
+
+class _Broken(Exception):
+    pass
+
+
+class _Seen:
+    """One branch, as far as the log has come."""
+
+    def __init__(self, kind: str, index: int) -> None:
+        self.kind = kind
+        self.index = index
+        self.attempt = 0
+        self.open = False
+        self.children: set[str] = set()
+        """Those that are open."""
+        self.done: set[int | None] = set()
+        self.announced: set[int] = set()
+        self.unanswered: set[str] = set()
+        self.cancelled: set[str] = set()
+
+
+def check_log(log: Iterable[Event]) -> list[Violation]:
+    """Every breach of the rules in a session's events, given from the first. The last run need not have finished."""
+    checker, violations = _Checker(), []
+    for event in log:
+        for check in (checker.check_seq, checker.check):
+            try:
+                check(event)
+            except _Broken as broken:
+                violations.append(Violation(event.seq, event.branch, str(broken)))
+    return violations
+
+
+def _require(holds: object, rule: str) -> None:
+    if not holds:
+        raise _Broken(rule)
+
+
+class _Checker:
+    def __init__(self) -> None:
+        self._seq = 0
+        self._run: str | None = None
+        self._live = self._finished = False
+        self._branches: dict[str, _Seen] = {}
+        self._approvals: dict[str, bool | None] = {}
+        self._letters: set[int | None] = set()
+
+    def check_seq(self, event: Event) -> None:
+        expected, self._seq = self._seq + 1, event.seq
+        _require(event.seq == expected, f"the log has a gap or a repeat: event {expected} should be here")
+
+    def check(self, event: Event) -> None:
+        if isinstance(event, events.RunStarted):
+            overlaps = self._run is not None and not self._finished
+            self._run, self._finished, self._branches, self._letters = event.run, False, {}, set()
+            _require(not overlaps, "a run starts before the one before it has finished")
+            return
+        if event.run is None:
+            return
+        _require(event.run == self._run, "it belongs to a run that is not the latest")
+        _require(not self._finished or isinstance(event, events.RunResumed), "it comes after its run has finished")
+        match event:
+            case events.RunResumed():
+                self._finished = False
+            case events.RunFinished():
+                self._finished = True
+                left = [path for path, seen in self._branches.items() if seen.open]
+                _require(not left, f"the run finishes while {left[:1]} is open")
+            case events.AgentStarted():
+                self._start_agent(event)
+            case events.AgentFinished():
+                seen = self._open(event.branch)
+                self._end(event.branch)
+                _require(
+                    event.status != "completed" or not seen.unanswered, "it completes with a call that has no result"
+                )
+            case events.ToolCalled() | events.ApprovalRequested() | events.ToolReturned():
+                self._use_tool(event)
+            case events.ApprovalDecided():
+                _require(self._approvals.get(event.id, True) is None, "it decides a call that does not wait for that")
+                self._approvals[event.id] = event.approved
+            case events.MessageSent() if not event.branch:
+                self._letters.add(event.seq)
+            case _ if event.branch:
+                self._effect(event, self._open(event.branch))
+
+    def _open(self, path: str) -> _Seen:
+        seen = self._branches.get(path)
+        if seen is None or not seen.open:
+            raise _Broken(f"{path} is not open")
+        return seen
+
+    def _begin(self, path: str, kind: str, index: int) -> _Seen:
+        seen = self._branches.setdefault(path, _Seen(kind, index))
+        seen.open = True
+        if parent := path.rpartition("/")[0]:
+            self._open(parent).children.add(path)
+        return seen
+
+    def _end(self, path: str) -> None:
+        seen = self._branches[path]
+        seen.open = False
+        if parent := self._branches.get(path.rpartition("/")[0]):
+            parent.children.discard(path)
+        _require(not seen.children, f"it ends while its child {min(seen.children, default='')} is open")
+
+    def _start_agent(self, event: events.AgentStarted) -> None:
+        earlier = self._branches.get(event.branch)
+        _require(earlier is None or not earlier.open, "it starts twice in one attempt")
+        if event.attempt == 1:  # Also a branch that was forgotten, and is run afresh.
+            self._branches.pop(event.branch, None)
+        seen = self._begin(event.branch, event.type, event.index)
+        last, seen.attempt, seen.done, seen.announced = seen.attempt, event.attempt, set(), set()
+        _require(event.attempt == last + 1, f"attempt {event.attempt} follows attempt {last}")
+        if parent := self._branches.get(event.branch.rpartition("/")[0]):
+            if parent.kind in ("sequence", "loop", "graph"):
+                running = (self._branches[path].index for path in parent.children if path != event.branch)
+                awaited = [index for index in running if parent.kind != "graph" or index in event.after]
+                _require(not awaited, "it starts before a step that it depends on has ended")
+            if event.call:
+                self._reopen_call(parent, event.call)
+
+    def _reopen_call(self, parent: _Seen, id: str) -> None:
+        if id in parent.cancelled:
+            parent.cancelled.remove(id)
+            parent.unanswered.add(id)
+        _require(id in parent.unanswered, "it belongs to a call that has its result already, or was never made")
+
+    def _use_tool(self, event: events.ToolCalled | events.ApprovalRequested | events.ToolReturned) -> None:
+        parent = self._open(event.branch.rpartition("/")[0])
+        self._reopen_call(parent, event.id)
+        seen = self._branches.get(event.branch)
+        if isinstance(event, events.ToolReturned):
+            parent.unanswered.remove(event.id)
+            if event.status == "cancelled":
+                parent.cancelled.add(event.id)
+            if seen and seen.kind == "tool":
+                self._end(event.branch)
+            _require(not (seen and seen.open), "a called agent's result comes before its end")
+            return
+        self._begin(event.branch, "tool", event.index).done = set()
+        if isinstance(event, events.ApprovalRequested):
+            self._approvals[event.id] = None
+        else:
+            _require(self._approvals.get(event.id, True), "the tool runs without its approval")
+
+    def _effect(self, event: Event, seen: _Seen) -> None:
+        ordinal = getattr(event, "ordinal", None)
+        match event:
+            case events.StepStarted() | events.ModelCalled():
+                _require(
+                    ordinal not in seen.done, f"the effect at ordinal {ordinal} begins again after it has finished"
+                )
+                seen.announced.add(event.ordinal)
+                _require(not seen.unanswered, "the model is asked before each of its calls has a result")
+            case events.StepFinished():
+                _require(ordinal in seen.announced, "the step ends without having begun")
+            case events.ModelReplied():
+                ids = {part.id for part in event.content if isinstance(part, ToolCall)}
+                seen.unanswered |= ids
+                for id in ids:
+                    self._approvals.pop(id, None)
+            case events.MessageSent():
+                self._letters.add(event.seq)
+            case events.MessageReceived() if event.sent is not None:
+                _require(event.sent in self._letters, "it takes a message that was never sent, or was taken before")
+                self._letters.remove(event.sent)
+        if isinstance(event, _ONCE_IN_AN_ATTEMPT):
+            _require(ordinal not in seen.done, f"the effect at ordinal {ordinal} happens twice in one attempt")
+            seen.done.add(ordinal)

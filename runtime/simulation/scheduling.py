@@ -1,0 +1,159 @@
+"""A loop with a virtual clock, and a scheduler whose every choice comes from a seed."""
+
+import asyncio
+import random
+import selectors
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import pykka
+
+from ...actors.kernel.actor import Ref, start_without_thread
+from ...actors.kernel.core import Delivery, Mailbox, Scheduler
+from ...actors.kernel.future import Future
+from ...actors.kernel.lockstep import LockstepPool
+from ...actors.kernel.pool import Pool
+
+T = TypeVar("T")
+
+EPOCH = 1_700_000_000.0
+SPIN_TURNS = 1000
+"""A loop that has been busy for this many turns is polling, so its clock moves on as a real one would."""
+MAX_SILENT_TURNS = 300_000
+"""A run that logs nothing for this many turns of the loop is taken to hang."""
+SOCKET_SECONDS = 30.0
+_SCALES = (0, 0, 1e-4, 1e-2, 1.0)
+
+
+class _Clock(selectors.DefaultSelector):
+    """Where a loop would wait, this moves the time instead."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.now = 0.0
+        self.silent_turns = self._busy_turns = 0
+        self.stuck: Future[str] = Future()
+
+    def select(self, timeout: float | None = None) -> list[Any]:
+        self.silent_turns += 1
+        if self.silent_turns > MAX_SILENT_TURNS:
+            self.stuck.set("it keeps polling, and logs nothing")
+        self._busy_turns = self._busy_turns + 1 if timeout == 0 else 0
+        if len(self.get_map()) > 1 and timeout != 0:  # Beside the loop's own, the user's code has a real socket open.
+            began = time.monotonic()
+            ready = super().select(SOCKET_SECONDS if timeout is None else timeout)
+            self.now += time.monotonic() - began
+            if ready or timeout is not None:
+                return ready
+        if timeout is None:
+            if self.stuck.done:
+                raise RuntimeError("the simulation cannot even be closed")
+            self.stuck.set("nothing is left that could move")
+        self.now += timeout or (self._busy_turns // SPIN_TURNS) * 1e-3
+        return super().select(0) if len(self.get_map()) > 1 else []
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    """Timers that are due together fire in a seeded order, and `to_thread` runs in lockstep like any plain function."""
+
+    def __init__(self, chance: random.Random) -> None:
+        self.clock = _Clock()
+        super().__init__(self.clock)
+        self.chance = chance
+        self.pool: Pool | None = None
+        self.set_debug(False)
+
+    def time(self) -> float:
+        return self.clock.now
+
+    def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> asyncio.TimerHandle:  # type: ignore[override]
+        return super().call_at(when + self.chance.random() * 1e-6, callback, *args, context=context)
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> "asyncio.Future[Any]":  # type: ignore[override]
+        assert self.pool is not None
+        return self.create_task(self.pool.run(partial(func, *args)))
+
+    def latency(self, scale: float = 1) -> float:
+        """Often none at all, and sometimes thousands of times the usual, since races hide at both ends."""
+        return self.chance.choice(_SCALES) * self.chance.expovariate(1) * scale
+
+    def soon(self, callback: Callable[[], None], scale: float) -> None:
+        if seconds := self.latency(scale):
+            self.call_later(seconds, callback)
+        else:
+            self.call_soon(callback)
+
+
+class _Shuffled(Generic[T]):
+    def __init__(self, chance: random.Random) -> None:
+        self._chance = chance
+        self._items: list[T] = []
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def append(self, item: T) -> None:
+        self._items.append(item)
+
+    def popleft(self) -> T:
+        items = self._items
+        place = int(self._chance.random() * len(items))
+        items[place], items[-1] = items[-1], items[place]
+        return items.pop()
+
+
+class _ShuffledMail:
+    """Serves ready mailboxes in any order, and each one's messages in theirs."""
+
+    def __init__(self, chance: random.Random) -> None:
+        self._ready: _Shuffled[Mailbox] = _Shuffled(chance)
+        self._boxes: dict[Mailbox, deque[Delivery]] = {}
+
+    def __len__(self) -> int:
+        return len(self._ready)
+
+    def append(self, delivery: Delivery) -> None:
+        self._ready.append(delivery[0])
+        self._boxes.setdefault(delivery[0], deque()).append(delivery)
+
+    def popleft(self) -> Delivery:
+        mailbox = self._ready.popleft()
+        delivery = self._boxes[mailbox].popleft()
+        if not self._boxes[mailbox]:
+            del self._boxes[mailbox]
+        return delivery
+
+
+class SeededScheduler(Scheduler):
+    def __init__(self, loop: VirtualLoop) -> None:
+        self._loop = loop
+        self.random = loop.chance
+        self.mail = _ShuffledMail(loop.chance)
+        self.woken = _Shuffled(loop.chance)
+        self.now = lambda: round(EPOCH + loop.time(), 6)
+
+    def pool(self, size: int) -> Pool:
+        loop = self._loop
+        on_stuck = partial(
+            loop.clock.stuck.set, "a plain function is blocked on something that is not a tellask future"
+        )
+        loop.pool = LockstepPool(size, loop, partial(loop.soon, scale=0.01), on_stuck)
+        return loop.pool
+
+    def start_blocking(self, actor: type[pykka.ThreadingActor], *args: Any, **kwargs: Any) -> Ref:
+        waiting: deque[Callable[[], None]] = deque()
+
+        def work() -> None:
+            while waiting:
+                waiting[0]()
+                waiting.popleft()
+
+        def defer(handle: Callable[[], None]) -> None:
+            waiting.append(handle)
+            if len(waiting) == 1:
+                self._loop.soon(work, 0.05)
+
+        return start_without_thread(actor(*args, **kwargs), defer)

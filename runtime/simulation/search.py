@@ -1,0 +1,168 @@
+"""The search for a schedule under which a topology behaves differently."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ...actors.errors import Refused
+from ...actors.events import Event, RunStarted, encode_event
+from ...actors.kernel.lockstep import virtual_sleep
+from ...actors.result import Result
+from ...topology.topology import Topology
+from ..arguments import count
+from ..console.text import event_line
+from ..models.binding import ModelChoice
+from ..system import System
+from .checker import check_log
+from .comparison import Difference, difference, timing_differs
+from .recording import Recording
+from .schedule import Subject, Trace, run_schedule
+
+REFERENCE_SEED = 0
+"""The schedule that the others are held to. It has no faults, and is itself held to the recorded run."""
+
+_WHOLE = ("completed", "failed", "waiting")
+"""The statuses of a recorded run that went as far as it could."""
+_AGAINST_REAL = "against the recorded run, "
+
+
+@dataclass
+class Report:
+    """`compared` of the `schedules` made the reference's timing decisions. The rest met only the log's rules."""
+
+    result: Result
+    """The recorded run's."""
+    schedules: int = 0
+    compared: int = 0
+    faults: Counter[str] = field(default_factory=Counter)
+    log: list[Event] = field(default_factory=list, repr=False)
+    """The last schedule's events."""
+
+    def __str__(self) -> str:
+        faults = ", ".join(f"{kind}: {number:,}" for kind, number in sorted(self.faults.items())) or "none"
+        lines = [f"{self.schedules:,} schedules obey the log's rules, and {self.compared:,} give the same result"]
+        if other := self.schedules - self.compared:
+            lines.append(f"{other:,} were not compared: a timing decision fell otherwise, or a crash cut a tool short")
+        return "\n".join([*lines, f"faults: {faults}"])
+
+
+class Divergence(AssertionError):
+    """A schedule differed, hung, or broke a rule of the log. `event` is the first that differs, in `log`."""
+
+    def __init__(self, seed: int, found: Difference, log: list[Event]) -> None:
+        lines = [f"seed {seed}: {found.what}", *([f"branch:   {found.branch}"] if found.branch else [])]
+        lines += [f"event:    {event_line(found.event).strip()}"] if found.event else []
+        lines += [f"expected: {event_line(found.expected).strip()}"] if found.expected else []
+        super().__init__("\n".join(lines))
+        self.seed, self.branch, self.event, self.log = seed, found.branch, found.event, log
+
+
+def simulate(
+    topology: Topology,
+    input: object = None,
+    *,
+    seeds: int = 100,
+    seed: int | None = None,
+    faults: bool = True,
+    models: Mapping[str, ModelChoice] | None = None,
+    state: Mapping[str, object] | None = None,
+    deps: object = None,
+    recorded: tuple[System, str] | None = None,
+) -> Report:
+    """Run a topology once for real, then replay its answers under the seeds 1 to `seeds`, or only under `seed`.
+
+    With `recorded`, a system and a session's id, that session's last run takes the place of the real one.
+    Raises `Divergence` at the first schedule that differs. It blocks, so call it from plain code.
+    """
+    chosen = seeds_of(seeds, seed)
+    if recorded is not None:
+        if input is not None or models or state:
+            raise Refused("a recorded run has its input, state and answers already")
+        system, session = recorded
+        result, log = system.status(session).get(), system.events(session).get()
+    else:
+        with System("memory", models) as system:
+            result = (
+                system.start(topology, input, session="simulation", state=state, deps=deps, request_id="real")
+                .result()
+                .get()
+            )
+            log = system.events(result.session).get()
+    return search(topology, result, log, chosen, faults=faults, deps=deps)
+
+
+def seeds_of(seeds: int, seed: int | None) -> Sequence[int]:
+    return range(1, count(seeds, "seeds", 1) + 1) if seed is None else [count(seed, "the seed")]
+
+
+def search(
+    topology: Topology,
+    result: Result,
+    log: list[Event],
+    seeds: Sequence[int],
+    *,
+    faults: bool,
+    deps: object,
+    progress: Callable[[], None] = lambda: None,
+) -> Report:
+    start = next((event.seq for event in log if isinstance(event, RunStarted) and event.run == result.run), None)
+    if start is None:
+        raise Refused(f"the session {result.session!r} has had no run")
+    before, own = log[:start], [event for event in log[start : result.seq] if event.run]
+    subject = Subject(topology, result.session, tuple(map(encode_event, before)), Recording(own), deps)
+    real, report = Trace(own, result, {}, Counter()), Report(result)
+    if violations := check_log(log):
+        raise Divergence(REFERENCE_SEED, Difference(f"the recorded log is not sound: {violations[0]}", ""), log)
+
+    def attempt(seed: int) -> Trace:
+        trace = run_schedule(subject, seed, faults=faults and seed != REFERENCE_SEED)
+        if found := _breach(trace, before, real):
+            raise Divergence(seed, found, trace.log)
+        return trace
+
+    def compare(seed: int, expected: Trace, trace: Trace, against: str = "") -> bool:
+        if expected.result is None or trace.result is None or timing_differs(expected, trace):
+            return False
+        if found := difference(expected, trace):
+            raise Divergence(seed, found._replace(what=against + found.what), trace.log)
+        return True
+
+    with virtual_sleep():
+        reference = attempt(REFERENCE_SEED)
+        for seed in seeds:
+            trace = reference if seed == REFERENCE_SEED else attempt(seed)
+            compared = compare(seed, reference, trace)
+            if not compared and result.status in _WHOLE:
+                compared = compare(seed, real, trace, _AGAINST_REAL)
+            report.schedules += 1
+            report.compared += compared
+            report.faults += trace.faults
+            report.log = trace.log
+            progress()
+    # Last, because a difference between two seeds can be replayed, and the real run's schedule cannot.
+    if result.status in _WHOLE:
+        compare(REFERENCE_SEED, real, reference, _AGAINST_REAL)
+    return report
+
+
+def _breach(trace: Trace, before: list[Event], real: Trace) -> Difference | None:
+    """What is wrong with a schedule in itself."""
+
+    def at(branch: str, what: str) -> Difference:
+        return Difference(what, branch, next((e for e in reversed(trace.log) if e.branch == branch), None))
+
+    if trace.violations:
+        return at(*trace.violations[0])
+    if violations := check_log([*before, *trace.log]):
+        event = next(event for event in trace.log if event.seq == violations[0].seq)
+        return Difference(f"the log breaks a rule: {violations[0].rule}", event.branch, event)
+    if trace.hang is None:
+        return None
+    if not trace.unanswered:
+        ended = {event.branch for event in trace.log if event.kind in ("agent_finished", "tool_returned")}
+        begun = [event.branch for event in trace.log if event.branch and event.branch not in ended]
+        return at(begun[-1] if begun else "", f"the run hangs: {trace.hang}")
+    if real.result is None or real.result.status not in _WHOLE or timing_differs(real, trace):
+        return None  # It has left the recorded path for a good reason, and there are no answers here.
+    branch, what = trace.unanswered[0]
+    return at(branch, f"it asks for {what}, which the recorded run never did")

@@ -1,0 +1,184 @@
+"""Models, tools and steps that give a recording's answers, after a seeded delay, and check that they may be asked."""
+
+import asyncio
+from collections import Counter
+from contextlib import suppress
+from types import MappingProxyType
+from typing import Any, NoReturn
+
+from ...actors import events
+from ...actors.agents.context import Context
+from ...actors.errors import ModelError, ToolError
+from ...actors.failure import Failed
+from ...actors.kernel.future import Future
+from ...actors.limiter import Quota
+from ...actors.model import Reply, Report, Request, Text, ToolDefinition
+from ...actors.scene import Binding
+from ...actors.tool import BoundCall, Tool
+from ...topology.errors import NotJSON
+from ...topology.specs import LLM, ModelSpec, Price
+from ...topology.topology import Topology
+from ...topology.values import EMPTY_OBJECT, encode
+from ..tools.function import FunctionTool
+from .recording import Recording, nth
+from .scheduling import VirtualLoop
+
+FAULTS_PER_TURN = 2
+
+Asked = dict[tuple[str, str, int, int], object]
+"""What each model request and step was given: by branch, kind, position and how many answers came before."""
+
+
+class StandIns:
+    def __init__(self, real: Recording, own: Recording, loop: VirtualLoop, faults: Counter[str], rate: float) -> None:
+        """`own` holds what this simulation has committed. `rate` is the chance that a request fails."""
+        self.asked: Asked = {}
+        self.unanswered: dict[str, str] = {}
+        """The branches that want something which the recorded run never got, and what."""
+        self.violations: list[tuple[str, str]] = []
+        self._real = real
+        self._own = own
+        self._loop = loop
+        self._faults = faults
+        self._rate = rate
+        self._tries: Counter[object] = Counter()
+
+    def bindings(self, topology: Topology) -> MappingProxyType[str, Binding]:
+        bindings, lanes = {}, dict[str, _Model]()
+        for name, agent in topology.agents.items():
+            if isinstance(agent, LLM):
+                spec = topology.models.get(agent.model) or ModelSpec(provider="openai", name="recorded")
+                model = lanes.setdefault(agent.model, _Model(self))
+                quota = Quota(model, spec.max_concurrency, max(spec.max_retries, FAULTS_PER_TURN), spec.rpm, spec.tpm)
+                tools = MappingProxyType(self._tools_of(name, agent, topology))
+                bindings[name] = Binding("recorded", model, quota, spec.price or Price(), EMPTY_OBJECT, tools)
+        return MappingProxyType(bindings)
+
+    async def step(self, event: events.StepStarted, call: Any) -> events.StepFinished:
+        place = (event.branch, event.ordinal)
+        self._announced(event.branch, event.ordinal, f"the step {event.name}")
+        given = len(self._own.steps.get(place, ()))
+        with suppress(NotJSON):
+            self.asked[event.branch, "step", event.ordinal, given] = encode([call.args, call.keywords])
+        answer = nth(self._real.steps.get(place), given)
+        if answer is None or answer.name != event.name:
+            await self._never(event.branch, f"the step {event.name} at ordinal {event.ordinal}")
+        await asyncio.sleep(self._loop.latency())
+        return answer
+
+    async def respond(self, request: Request, report: Report) -> Reply:
+        branch = request.branch
+        ordinal = getattr(self._announced(branch, None, "a model request"), "ordinal", 0)
+        # Turns match by position, since a message that comes earlier or later shifts the ordinals.
+        own, real = self._own.turns.get(branch, {}), self._real.turns.get(branch, {})
+        turn, given = sum(earlier < ordinal for earlier in own), len(own.get(ordinal, ()))
+        self.asked[branch, "prompt", turn, given] = request
+        await asyncio.sleep(self._loop.latency())
+        if self._tries[branch, turn, given] < FAULTS_PER_TURN and self._loop.chance.random() < self._rate:
+            self._tries[branch, turn, given] += 1
+            self._fail(report)
+        answer = nth(real[sorted(real)[turn]] if turn < len(real) else None, given)
+        if answer is None:
+            await self._never(branch, f"model turn {turn + 1}")
+        if isinstance(answer, events.ModelFailed):
+            raise Failed(answer.error)
+        if isinstance(answer, events.Summarized):
+            return Reply((Text(answer.text),), usage=answer.usage)
+        return Reply(answer.content, answer.finish, answer.usage)
+
+    async def run_tool(self, ctx: Context, tool: Tool) -> object:
+        branch, name = ctx.branch, tool.definition.name
+        id = getattr(self._announced(branch, None, f"the tool {name}"), "id", "")
+        call = (branch, self._own.asked_at.get(id))
+        self._tries[call] += 1
+        if self._tries[call] > 1 and not tool.idempotent:
+            self.violations.append((branch, f"the tool {name} ran twice for one call, and is not idempotent"))
+        answer = nth(self._real.tools.get(branch), len(self._own.tools.get(branch, ()))) or self._real.cut_short.get(
+            branch
+        )
+        if answer is None:
+            await self._never(branch, f"the tool {name}")
+        for effect in answer.effects:
+            await asyncio.sleep(self._loop.latency(0.1))
+            await (ctx.emit(effect.data) if isinstance(effect, events.Emitted) else ctx.set(effect.key, effect.value))
+        await asyncio.sleep(self._loop.latency())
+        if answer.returned.status != "ok":
+            raise ToolError("".join(part.text for part in answer.returned.content if isinstance(part, Text)))
+        return answer.returned.content
+
+    def _tools_of(self, name: str, agent: LLM, topology: Topology) -> dict[str, Tool]:
+        tools: dict[str, Tool] = {each.name: _Tool(self, FunctionTool(each)) for each in topology.tools[name]}
+        if len(tools) < len(agent.tools):  # No MCP server is started, so its tools are known only from the log.
+            used = [e for e in self._real.log if isinstance(e, events.ToolCalled | events.ApprovalRequested)]
+            approved = {event.tool for event in used if isinstance(event, events.ApprovalRequested)}
+            for unknown in sorted({event.tool for event in used} - {*tools, *agent.calls}):
+                tools[unknown] = _Tool(self, _Remote(unknown, unknown in approved))
+        return tools
+
+    def _announced(self, branch: str, ordinal: int | None, what: str) -> events.Event | None:
+        intent = self._own.intents.get((branch, ordinal))
+        if intent is None:
+            self.violations.append((branch, f"{what} began before its intent was committed"))
+        return intent
+
+    def _fail(self, report: Report) -> NoReturn:
+        if self._loop.chance.random() < 0.5:
+            self._faults["429"] += 1
+            raise ModelError("429: too many requests", throttled=True, retry_after=self._loop.latency())
+        self._faults["broken stream"] += 1
+        report("The beginning of an")
+        raise ModelError("the stream ended early", retryable=True)
+
+    async def _never(self, branch: str, what: str) -> NoReturn:  # type: ignore[misc]
+        """There is no answer. That is as it should be for a branch that the recorded run cancelled."""
+        self.unanswered[branch] = what
+        try:
+            await Future[None]()
+        finally:
+            self.unanswered.pop(branch, None)
+
+
+class _Model:
+    """One for each of the topology's models, so that each has its own lane in the limiter."""
+
+    def __init__(self, stand_ins: StandIns) -> None:
+        self._stand_ins = stand_ins
+
+    async def respond(self, request: Request, report: Report) -> Reply:
+        return await self._stand_ins.respond(request, report)
+
+
+class _Remote:
+    idempotent, timeout, is_async = False, None, True
+
+    def __init__(self, name: str, asks: bool) -> None:
+        self.definition = ToolDefinition(name, "", EMPTY_OBJECT)
+        self._asks = asks
+
+    def bind(self, arguments: str) -> "_Remote":
+        return self
+
+    def needs_approval(self) -> bool:
+        return self._asks
+
+    def run(self, ctx: Context) -> NoReturn:
+        raise ToolError("a simulation has no server for this tool")
+
+
+class _Tool:
+    """Checks arguments and asks for approval as the real tool does, and never runs it."""
+
+    timeout, is_async = None, True
+
+    def __init__(self, stand_ins: StandIns, real: Tool, bound: BoundCall | None = None) -> None:
+        self.definition, self.idempotent = real.definition, real.idempotent
+        self._stand_ins, self._real, self._bound = stand_ins, real, bound
+
+    def bind(self, arguments: str) -> "_Tool":
+        return _Tool(self._stand_ins, self._real, self._real.bind(arguments))
+
+    def needs_approval(self) -> bool:
+        return self._bound is not None and self._bound.needs_approval()
+
+    async def run(self, ctx: Context) -> object:
+        return await self._stand_ins.run_tool(ctx, self._real)
