@@ -55,7 +55,7 @@ class Expected:
 
 
 def when(test):
-    return precondition(lambda machine: machine.runs and test(machine.last))
+    return precondition(lambda machine: test(machine.last))
 
 
 class Session(RuleBasedStateMachine):
@@ -111,7 +111,12 @@ class Session(RuleBasedStateMachine):
     def begin(self, request):
         return self.system.start(self.topology, request, session="s", request_id=request)
 
-    @initialize(seed=st.integers(0, 999))
+    @initialize(seed=st.integers(0, 999), approved=st.sampled_from([True, None]))
+    def open_the_session(self, seed, approved):
+        self.boot(seed)
+        self.start()
+        self.hurry_to_the_till(approved, pause=False, queue=False)
+
     def boot(self, seed):
         self.seed = seed
         self.commits_left, self.reply_is_lost = None, False
@@ -157,7 +162,6 @@ class Session(RuleBasedStateMachine):
         self.queue.append(Expected(request, handles=[self.begin(request)]))
         self.take_turns()
 
-    @when(lambda run: True)
     @rule(back=st.integers(0, 3))
     def repeat_a_request(self, back):
         known = self.runs + self.queue
@@ -175,7 +179,6 @@ class Session(RuleBasedStateMachine):
         assert isinstance(answer, tellask.Ack), answer
         return next(e for e in self.outcome(self.system.events("s")) if e.seq == answer.seq and e.kind == kind)
 
-    @when(lambda run: True)
     @rule()
     def send(self):
         run, text = self.last, f"letter {len(self.log)}"
@@ -189,7 +192,8 @@ class Session(RuleBasedStateMachine):
             run.go_on()
 
     def approval(self):
-        return next(event.id for event in reversed(self.log) if event.kind == "approval_requested")
+        log = self.outcome(self.system.events("s"))
+        return next(event.id for event in reversed(log) if event.kind == "approval_requested")
 
     @when(lambda run: run.stage != "listening" and run.status not in ("completed", "cancelled"))
     @rule(approved=st.sampled_from([True, True, False]))
@@ -203,6 +207,21 @@ class Session(RuleBasedStateMachine):
         run.approved = approved
         if run.status == "waiting":
             run.go_on()
+
+    @when(lambda run: run.status in ("waiting", "completed", "cancelled"))
+    @rule(approved=st.sampled_from([True, None, False]), pause=st.booleans(), queue=st.booleans())
+    def hurry_to_the_till(self, approved, pause, queue):
+        """Most can go wrong during a payment, and single steps taken at random seldom get that far."""
+        if self.last.status != "waiting":
+            self.start()
+        if self.last.stage == "listening":
+            self.send()
+        if approved is not None:
+            self.approve_or_deny(approved)
+        if queue:
+            self.start()
+        if pause:
+            self.pause()
 
     @when(lambda run: run.status == "running")
     @rule()
@@ -231,7 +250,6 @@ class Session(RuleBasedStateMachine):
         self.last.handles = [self.system.resume(self.topology, "s"), *self.last.handles[:1]]
         self.last.go_on()
 
-    @when(lambda run: True)
     @rule()
     def crash(self):
         """Nothing more commits, and a new system finds what had."""
@@ -265,13 +283,12 @@ class Session(RuleBasedStateMachine):
     @invariant()
     def the_log_is_sound_and_only_grows(self):
         self.settle()
-        log = self.outcome(self.system.events("s")) if self.runs else []
+        log = self.outcome(self.system.events("s"))
         assert testing.check_log(log) == []
         assert log[: len(self.log)] == self.log
         assert [event.input for event in log if event.kind == "run_started"] == [run.request for run in self.runs]
         self.log = log
 
-    @precondition(lambda self: self.runs)
     @invariant()
     def the_last_run_is_as_the_model_says(self):
         run, result = self.last, self.outcome(self.system.status("s"))
@@ -309,4 +326,4 @@ def explore(examples, steps, machine=Session, **options):
 
 
 def test_a_session_does_what_its_model_says_under_any_commands_and_crashes():
-    explore(examples=50, steps=30, derandomize=True)
+    explore(examples=50, steps=25, derandomize=True)
