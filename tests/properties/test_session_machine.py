@@ -161,6 +161,7 @@ class Session(RuleBasedStateMachine):
         request = f"request {self.requests}"
         self.queue.append(Expected(request, handles=[self.begin(request)]))
         self.take_turns()
+        self.settle()
 
     @rule(back=st.integers(0, 3))
     def repeat_a_request(self, back):
