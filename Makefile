@@ -8,11 +8,12 @@ export UV_PYTHON_DOWNLOADS := never
 export UV_PROJECT_ENVIRONMENT := .venv
 unexport VIRTUAL_ENV
 
-.PHONY: help demo test lint format install install-dev
+.PHONY: help demo test soak lint format install install-dev
 
 help:
 	@echo "make demo     survey the standard library's source with a fan-out; needs no key"
 	@echo "make test     run the tests; ARGS='-k name' goes to pytest"
+	@echo "make soak     run the property tests long: 100,000 schedules with faults"
 	@echo "make lint     check the style, the types and the direction of imports"
 	@echo "make format   mend the style"
 	@echo "make install  only install the tellask command into $(BIN)"
@@ -23,6 +24,9 @@ demo: install
 
 test: install-dev
 	$(BIN)/pytest $(ARGS)
+
+soak: install-dev
+	$(BIN)/python tests/properties/soak.py $(ARGS)
 
 lint: install-dev
 	$(BIN)/ruff check .

@@ -13,16 +13,21 @@ import msgspec
 
 from .actors.store import Status
 from .runtime.bench import measure
-from .runtime.console import archive, foreground, text
+from .runtime.console import archive, foreground, simulating, text
 from .runtime.console.answers import Answers
 from .runtime.console.job import Job
 from .runtime.console.report import FAILED, WRONG_CALL
+from .runtime.simulation.checker import check_log
+from .runtime.simulation.search import seeds_of
 from .topology.errors import TellaskError
 from .topology.loading import load
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _store = click.option("--store", help="A SQLite file, or 'memory'. [default: $TELLASK_STORE, or .tellask/sessions.db]")
+_input_json = click.option(
+    "--input-json", metavar="JSON", help="The input as a JSON value, in place of the text INPUT."
+)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -36,6 +41,17 @@ def _job_options(command: F) -> F:
     ):
         command = option(command)
     return command
+
+
+def _input(input: str | None, input_json: str | None) -> object:
+    if input_json is None:
+        return input
+    if input is not None:
+        raise click.UsageError("give INPUT or --input-json, not both")
+    try:
+        return msgspec.json.decode(input_json)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise click.BadParameter(str(error), param_hint="--input-json") from None
 
 
 class _Commands(click.Group):
@@ -71,21 +87,13 @@ def main() -> None:
 @main.command()
 @click.argument("file")
 @click.argument("input", required=False)
-@click.option("--input-json", metavar="JSON", help="The input as a JSON value, in place of the text INPUT.")
+@_input_json
 @click.option("--session", metavar="ID", help="Continue this session, or name a new one.")
 @click.option("--request-id", metavar="ID", help="Repeating an id gives the run that it first made.")
 @_job_options
 def run(input: str | None, input_json: str | None, session: str | None, request_id: str | None, **job: Any) -> None:
     """Run the topology in FILE on INPUT."""
-    value: object = input
-    if input_json is not None:
-        if input is not None:
-            raise click.UsageError("give INPUT or --input-json, not both")
-        try:
-            value = msgspec.json.decode(input_json)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise click.BadParameter(str(error), param_hint="--input-json") from None
-    sys.exit(foreground.start(Job(**job), value, session, request_id))
+    sys.exit(foreground.start(Job(**job), _input(input, input_json), session, request_id))
 
 
 @main.command()
@@ -116,12 +124,49 @@ def resume(
 
 
 @main.command()
+@click.argument("file")
+@click.argument("input", required=False)
+@_input_json
+@click.option("--seeds", type=click.IntRange(1), default=100, show_default=True, help="How many schedules to try.")
+@click.option("--seed", type=click.IntRange(0), help="Replay only this schedule.")
+@click.option("--session", metavar="ID", help="Take the answers of this session's last run, and run nothing for real.")
+@click.option(
+    "--no-faults", is_flag=True, help="Vary only the schedule: no crashes, failed commits or failed requests."
+)
+@_job_options
+def simulate(
+    input: str | None,
+    input_json: str | None,
+    seeds: int,
+    seed: int | None,
+    session: str | None,
+    no_faults: bool,
+    **job: Any,
+) -> None:
+    """Search for races: run FILE once, then replay its answers under many schedules."""
+    if session and (input is not None or input_json is not None or job["model"] or job["base_url"]):
+        raise click.UsageError("the run that --session names has its input and its answers already")
+    sys.exit(
+        simulating.simulate(Job(**job), _input(input, input_json), session, seeds_of(seeds, seed), faults=not no_faults)
+    )
+
+
+@main.command()
 @click.argument("session", required=False)
 @_store
 @click.option("--follow", "-f", is_flag=True, help="Then wait for new events, until Ctrl-C.")
+@click.option("--check", is_flag=True, help="Print only breaches of the log's rules, and exit with 1 if there are any.")
 @_json
-def log(session: str | None, store: str | None, follow: bool, as_json: bool) -> None:
+def log(session: str | None, store: str | None, follow: bool, check: bool, as_json: bool) -> None:
     """Print a session's events, one a line. SESSION defaults to the latest."""
+    if check:
+        if follow:
+            raise click.UsageError("give --check or --follow, not both")
+        with archive.existing(store) as system:
+            violations = check_log(archive.log_of(system, session, follow=False))
+        lines = text.inert("\n".join(map(str, violations))) or "the log obeys every rule"
+        click.echo(text.json_line([violation._asdict() for violation in violations]) if as_json else lines)
+        sys.exit(FAILED if violations else 0)
     with archive.existing(store) as system, suppress(KeyboardInterrupt):
         for event in archive.log_of(system, session, follow=follow):
             click.echo(text.json_line(event) if as_json else text.event_line(event))

@@ -1,4 +1,4 @@
-"""The options that `tellask run` and `tellask resume` share, and what they mean."""
+"""The options that `tellask run`, `resume` and `simulate` share, and what they mean."""
 
 import inspect
 import os
@@ -54,12 +54,12 @@ class Job(Struct, frozen=True, kw_only=True):
             failure = Failure.of(error)
             raise Refused(f"--deps {self.deps} failed:\n{failure.traceback or failure.cause}".rstrip()) from None
 
-    def resume_command(self, session: str) -> str:
+    def command(self, verb: str, session: str, *more: str) -> str:
         """It names a store that came from the environment too, since that may have been set for one command."""
         store = None if self.where == DEFAULT_STORE else self.where
         options = {"--store": store, "--model": self.model, "--base-url": self.base_url, "--deps": self.deps}
         given = [word for option, value in options.items() if value for word in (option, value)]
-        return shlex.join([_program(), "resume", self.file, "--session", session, *given])
+        return shlex.join([_program(), verb, self.file, "--session", session, *given, *more])
 
 
 def _program() -> str:

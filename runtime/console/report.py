@@ -70,7 +70,7 @@ def _summary(job: Job, result: Result, seconds: float) -> Iterator[str]:
     if job.where in ("memory", ":memory:"):
         yield "The store was in memory, so this run cannot be resumed."
     else:
-        yield f"To go on: {job.resume_command(result.session)}{_answer_hint(result)}"
+        yield f"To go on: {job.command('resume', result.session)}{_answer_hint(result)}"
 
 
 def _answer_hint(result: Result) -> str:

@@ -111,7 +111,9 @@ def test_a_summary_in_one_branch_does_not_hide_its_siblings_turns(system):
     completed(finish(system, topology(a=LLM(tools=[look])), "last", model=model, session="s"))
     assert model.summaries
     seen = " ".join(message.text for request in model.summaries[-2:] for message in request.messages)
-    assert {"y", "z"} <= set(re.findall(r"\b[xyz]\b", seen + " ".join(m.text for m in model.requests[-1].messages)))
+    assert {"y", "z"} <= set(
+        re.findall(r"\b[xyz]\b", seen + " " + " ".join(m.text for m in model.requests[-1].messages))
+    )
 
 
 def test_an_empty_summary_fails_the_agent_and_loses_no_turn(system):

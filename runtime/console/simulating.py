@@ -1,0 +1,65 @@
+"""`tellask simulate`: one real run, which is stored so that a seed can be replayed for nothing, and a search."""
+
+import asyncio
+import sys
+from collections.abc import Sequence
+
+import click
+from msgspec.structs import replace
+
+from ...actors.events import Event
+from ...actors.result import Result
+from ...topology.loading import load
+from ..simulation.search import Divergence, search
+from ..stores import open_store
+from ..system import System
+from .job import Job
+from .report import COMPLETED, FAILED, stdout_for_the_result
+from .text import inert, json_line
+
+
+def simulate(job: Job, input: object, session: str | None, seeds: Sequence[int], *, faults: bool) -> int:
+    with stdout_for_the_result() as out:
+        topology = load(job.file)
+
+        async def record() -> tuple[Result, list[Event], object]:
+            deps = await job.make_deps()
+            store = open_store(job.where, create=session is None)
+            try:
+                async with System(store, job.models(topology)) as system:
+                    result = await (
+                        system.status(session) if session else system.start(topology, input, deps=deps).result()
+                    )
+                    return result, await system.events(result.session), deps
+            finally:
+                store.close()
+
+        result, log, deps = asyncio.run(record())
+        cause = f" ({result.error})" if result.error else ""
+        click.echo(inert(f"the recorded run is {result.status}{cause}; session {result.session}"), err=True)
+        summary: dict[str, object] = {"session": result.session, "status": result.status}
+        try:
+            with click.progressbar(length=len(seeds), file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
+                report = search(topology, result, log, seeds, faults=faults, deps=deps, progress=lambda: bar.update(1))
+        except Divergence as found:
+            summary["divergence"] = {
+                "seed": found.seed,
+                "branch": found.branch,
+                "event": found.event,
+                "message": str(found),
+            }
+            click.echo(json_line(summary) if job.as_json else inert(str(found)), out)
+            if job.where not in ("memory", ":memory:"):
+                more = ["--seed", str(found.seed), *([] if faults else ["--no-faults"])]
+                command = replace(job, model=None, base_url=None).command("simulate", result.session, *more)
+                click.echo(inert(f"To replay it: {command}"), err=True)
+            return FAILED
+        summary |= {
+            "divergence": None,
+            "schedules": report.schedules,
+            "compared": report.compared,
+            "faults": report.faults,
+        }
+        click.echo(json_line(summary) if job.as_json else str(report), out)
+        # A search over a run that failed has tried little of the topology, and must not pass for a clean one.
+        return FAILED if result.status == "failed" else COMPLETED
