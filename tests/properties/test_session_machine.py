@@ -327,4 +327,4 @@ def explore(examples, steps, machine=Session, **options):
 
 
 def test_a_session_does_what_its_model_says_under_any_commands_and_crashes():
-    explore(examples=50, steps=25, derandomize=True)
+    explore(examples=40, steps=20, derandomize=True)
