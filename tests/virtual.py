@@ -2,6 +2,7 @@
 
 import asyncio
 import selectors
+from contextlib import suppress
 
 import pykka
 
@@ -18,8 +19,9 @@ class IdleSkipper(selectors.DefaultSelector):
         if timeout:
             for store in pykka.ActorRegistry.get_by_class_name("StoreActor"):
                 # The first answer may overtake the flush of the commits before it, but the second cannot.
-                store.ask(Frozen())
-                store.ask(Frozen())
+                with suppress(pykka.ActorDeadError, pykka.Timeout):  # It may be stopping.
+                    store.ask(Frozen(), timeout=5)
+                    store.ask(Frozen(), timeout=5)
             if not (ready := super().select(0)):
                 self.now += timeout
             return ready
