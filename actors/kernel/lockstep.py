@@ -21,13 +21,20 @@ class _Dismissed(BaseException):
     """Unwinds a thread that is still waiting when its simulation ends."""
 
 
+class _Sleep(Future[None]):
+    """Nobody answers it, so a wait for it ends as it was meant to when its time is up."""
+
+
 class _Baton:
     def __init__(self) -> None:
         self.go, self.back = threading.Semaphore(0), threading.Semaphore(0)
 
 
 class LockstepPool(Pool):
-    """`later` decides when a thread gets its next turn. `on_stuck` hears of one that never gives the turn back."""
+    """`later` decides when a thread gets its next turn. `on_stuck` hears of one that never gives the turn back.
+
+    `deadline` sets the timer of a `.get(timeout=)`.
+    """
 
     def __init__(
         self,
@@ -35,11 +42,13 @@ class LockstepPool(Pool):
         loop: asyncio.AbstractEventLoop,
         later: Callable[[Callable[[], None]], None],
         on_stuck: Callable[[], None],
+        deadline: Callable[[float, Callable[[], None]], asyncio.TimerHandle],
     ) -> None:
         super().__init__(size)
         self._loop = loop
         self._later = later
         self._on_stuck = on_stuck
+        self._deadline = deadline
         self._batons: dict[Place, _Baton] = {}
 
     def close(self) -> None:
@@ -76,7 +85,10 @@ class LockstepPool(Pool):
         if not self._closed:
             self._step_aside(place)
             over: Future[None] = Future()
-            timer = None if timeout is None else self._loop.call_later(timeout, over.set)
+            call_later: Callable[..., asyncio.TimerHandle] = (
+                self._loop.call_later if isinstance(future, _Sleep) else self._deadline
+            )
+            timer = None if timeout is None else call_later(timeout, over.set)
             over.on_done(lambda: self._step_back(place).on_done(lambda: self._later(lambda: self._give_turn(place))))
             future.on_done(over.set)
             baton.back.release()
@@ -94,7 +106,7 @@ def virtual_sleep() -> Iterator[None]:
 
     def sleep(seconds: float) -> None:
         if getattr(_simulated, "active", False):
-            this_thread.wait(Future(), seconds)
+            this_thread.wait(_Sleep(), seconds)
         else:
             _real_sleep(seconds)
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import click
 from msgspec.structs import replace
@@ -10,7 +12,7 @@ from msgspec.structs import replace
 from ...actors.events import Event
 from ...actors.result import Result
 from ...topology.loading import load
-from ..simulation.search import Divergence, search
+from ..simulation.search import NOTHING_COMPARED, Divergence, search
 from ..stores import open_store
 from ..system import System
 from .job import Job
@@ -19,7 +21,7 @@ from .text import inert, json_line
 
 
 def simulate(job: Job, input: object, session: str | None, seeds: Sequence[int], *, faults: bool) -> int:
-    with stdout_for_the_result() as out:
+    with stdout_for_the_result() as out, asyncio.Runner() as runner:
         topology = load(job.file)
 
         async def record() -> tuple[Result, list[Event], object]:
@@ -34,12 +36,15 @@ def simulate(job: Job, input: object, session: str | None, seeds: Sequence[int],
             finally:
                 store.close()
 
-        result, log, deps = asyncio.run(record())
+        result, log, deps = runner.run(record())
         cause = f" ({result.error})" if result.error else ""
         click.echo(inert(f"the recorded run is {result.status}{cause}; session {result.session}"), err=True)
         summary: dict[str, object] = {"session": result.session, "status": result.status}
         try:
-            with click.progressbar(length=len(seeds), file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
+            with (
+                _kept_running(runner.get_loop()) if job.deps else nullcontext(),
+                click.progressbar(length=len(seeds), file=sys.stderr, hidden=not sys.stderr.isatty()) as bar,
+            ):
                 report = search(topology, result, log, seeds, faults=faults, deps=deps, progress=lambda: bar.update(1))
         except Divergence as found:
             summary["divergence"] = {
@@ -61,5 +66,19 @@ def simulate(job: Job, input: object, session: str | None, seeds: Sequence[int],
             "faults": report.faults,
         }
         click.echo(json_line(summary) if job.as_json else str(report), out)
+        if job.as_json and not report.compared:
+            click.echo(NOTHING_COMPARED, err=True)
         # A search over a run that failed has tried little of the topology, and must not pass for a clean one.
         return FAILED if result.status == "failed" else COMPLETED
+
+
+@contextmanager
+def _kept_running(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    """The deps were made on this loop, and may have work on it. The search keeps the main thread, for Ctrl-C."""
+    thread = threading.Thread(target=loop.run_forever, name="deps-loop", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from ...actors import events
 from ...actors.events import Event
-from ...actors.failure import Failure
-from ...actors.model import Request
-from ...topology.values import NULL, Json, as_text, same
+from ...actors.model import Request, Text
+from ...topology.values import NULL, Json, as_text, encode, same
 from .schedule import Trace
+from .stand_ins import Given
 
 _SHOWN_CHARACTERS = 300
 
@@ -20,19 +20,96 @@ class Difference(NamedTuple):
     expected: Event | None = None
 
 
+class Verdict(NamedTuple):
+    in_full: bool
+    """If not, only what no differing decision can have reached was compared."""
+    difference: Difference | None
+
+
 def timing_differs(a: Trace, b: Trace) -> bool:
     """Whether the runs made a different decision that the topology leaves to timing, or that a crash forced."""
-    (chosen_a, struck_a), (chosen_b, struck_b) = _decisions(a.log), _decisions(b.log)
-    if struck_a != struck_b or any(chosen_b.get(place, choice) != choice for place, choice in chosen_a.items()):
-        return True
-    # How far a failure's siblings had come is timing too. But a failure that only one of the runs had is not.
-    (failed_a, cut_a), (failed_b, cut_b) = _failures(a.log), _failures(b.log)
-    return bool(failed_a and failed_b and (cut_a or cut_b) and (failed_a, cut_a) != (failed_b, cut_b))
+    return bool(a.timing.sources(b.timing) or b.timing.sources(a.timing))
 
 
-def difference(expected: Trace, got: Trace) -> Difference | None:
+def compare(expected: Trace, got: Trace) -> Verdict:
+    ours, theirs = expected.timing.sources(got.timing), got.timing.sources(expected.timing)
+    if expected.result and got.result and not ours and not theirs:
+        return Verdict(True, _in_full(expected, got))
+    return Verdict(False, _in_part(expected, got, expected.timing.unreached(ours), got.timing.unreached(theirs)))
+
+
+def _in_part(expected: Trace, got: Trace, clean_expected: set[int], clean_got: set[int]) -> Difference | None:
+    for other, event in _contradictions(expected, got):
+        if other.seq in clean_expected and event.seq in clean_got:
+            return Difference(_describe(other, event), event.branch, event, other)
+    for place, asked in got.asked.items():
+        before = expected.asked.get(place)
+        if before is None or before.seq not in clean_expected or asked.seq not in clean_got:
+            continue
+        if what := _asked_otherwise(place[2], before.given, asked.given):
+            return Difference(what, place[0], next(event for event in got.log if event.seq == asked.seq))
+    return None
+
+
+def _contradictions(expected: Trace, got: Trace) -> Iterator[tuple[Event, Event]]:
+    """The values that both runs gave at one place, differently. An attempt that another replaced does not count.
+
+    A message that only one run has is paired with its sender's end in the other.
+    """
+    known, found = ({place: event for place, _, event in _facts(each.log) if _value(event)} for each in (expected, got))
+    for place, event in found.items():
+        if (other := known.get(place)) and (a := _value(other)) and (b := _value(event)):
+            end = (event.branch, "agent_finished", None)
+            once = max(expected.timing.starts[event.branch], got.timing.starts[event.branch]) <= 1
+            if (once or (end in known and end in found)) and not (a[0] == b[0] and same(a[1], b[1])):
+                yield other, event
+    for place, event in (known | found).items():
+        if isinstance(event, events.MessageSent) and (place in known) != (place in found):
+            ended = (found if place in known else known).get((event.branch, "agent_finished", None))
+            if ended and expected.timing.starts[event.branch] == got.timing.starts[event.branch] == 1:
+                yield (event, ended) if place in known else (ended, event)
+
+
+def _value(event: Event) -> tuple[str, Json] | None:
+    match event:
+        case events.StateSet():
+            return f"the value for the state's {event.key!r}", event.value_json
+        case events.MessageSent() if event.branch:
+            return f"the message to {event.to}", event.data_json
+        case events.AgentCalled():
+            return f"the input for {event.agent}", event.input_json
+        case events.Prompted():
+            return "the prompt", encode([event.instruction, *(p.text for p in event.content if isinstance(p, Text))])
+        case events.AgentFinished(status="completed"):
+            return f"the output of {event.agent}", event.output_json
+    return None
+
+
+def _describe(expected: Event, got: Event) -> str:
+    a, b = _value(expected), _value(got)
+    assert a is not None
+    assert b is not None
+    if expected.kind != got.kind:
+        return f"{b[0]} is sent only here" if isinstance(got, events.MessageSent) else f"{a[0]} is never sent"
+    return f"{b[0]} differs: {_contrast(a[1], b[1])}"
+
+
+def _asked_otherwise(position: int, expected: Given, got: Given) -> str | None:
+    if isinstance(expected, Request) and isinstance(got, Request) and expected != got:
+        return f"the prompt of model turn {position + 1} differs: {_contrast(*_texts(expected, got))}"
+    if isinstance(expected, dict) and isinstance(got, dict):
+        for key, value in got.items():
+            if not same(other := expected.get(key, value), value):
+                return f"the arguments of the step at ordinal {position} differ: {_contrast(other, value)}"
+    return None
+
+
+def _in_full(expected: Trace, got: Trace) -> Difference | None:
     what = next(_differences(expected, got), None)
     if what is None:
+        for other, event in _contradictions(expected, got):
+            if isinstance(event, events.MessageSent) or isinstance(other, events.MessageSent):
+                return Difference(_describe(other, event), event.branch, event, other)
         return None
     known = {place: event for place, _, event in _facts(expected.log)}
     facts = {place: fact for place, fact, _ in _facts(expected.log)}
@@ -50,12 +127,9 @@ def difference(expected: Trace, got: Trace) -> Difference | None:
 def _differences(expected: Trace, got: Trace) -> Iterator[tuple[str, str]]:
     assert expected.result is not None
     assert got.result is not None
-    for (branch, kind, position, given), asked in got.asked.items():
-        other = expected.asked.get((branch, kind, position, given), asked)
-        if isinstance(asked, Request) and isinstance(other, Request) and asked != other:
-            yield f"the prompt of model turn {position + 1} differs: {_contrast(*_texts(other, asked))}", branch
-        elif isinstance(asked, Json) and isinstance(other, Json) and not same(asked, other):
-            yield f"the arguments of the step at ordinal {position} differ: {_contrast(other, asked)}", branch
+    for place, asked in got.asked.items():
+        if what := _asked_otherwise(place[2], expected.asked.get(place, asked).given, asked.given):
+            yield what, place[0]
     prompts = {event.branch: event for event in expected.log if isinstance(event, events.Prompted)}
     for branch, event in {event.branch: event for event in got.log if isinstance(event, events.Prompted)}.items():
         other = prompts.get(branch, event)
@@ -97,7 +171,7 @@ def _facts(log: list[Event]) -> Iterator[tuple[tuple[object, ...], object, Event
         match event:
             case events.StateSet():
                 fact = (event.key, event.value_json)
-            case events.Emitted() | events.MessageSent():
+            case events.MessageSent():
                 fact = event.data_json
             case events.AgentCalled():
                 fact = (event.agent, event.input_json)
@@ -110,42 +184,3 @@ def _facts(log: list[Event]) -> Iterator[tuple[tuple[object, ...], object, Event
             case _:
                 continue
         yield (event.branch, event.kind, getattr(event, "ordinal", None)), fact, event
-
-
-def _decisions(log: list[Event]) -> tuple[dict[object, object], set[object]]:
-    """The choices that were made at each place, and the things that struck or did not."""
-    chosen: dict[object, object] = {}
-    struck: set[object] = set()
-    senders: dict[int | None, object] = {}
-    from_outside = 0
-    for event in log:
-        match event:
-            case events.Joined():
-                chosen[event.branch, "winners"] = event.winners
-            case events.MessageSent():
-                from_outside += not event.branch
-                senders[event.seq] = (event.branch, event.ordinal) if event.branch else from_outside
-            case events.MessageReceived():
-                struck.add((event.branch, event.ordinal, senders.get(event.sent)))
-            case events.ToolReturned(status="unknown") if event.error is None:
-                struck.add((event.branch, "unknown"))
-            case events.AgentFinished(error=Failure(type="TimeoutError", traceback=None)):
-                struck.add((event.branch, "timeout"))
-            case events.AgentFinished(error=Failure(type="TooManyFailures", message=message)):
-                chosen[event.branch, "failures"] = message
-            case events.AgentFinished(error=Failure(branch=origin)) if origin != event.branch:
-                chosen[event.branch, "first failure"] = origin
-            case events.RunSuspended(status="paused") if event.error:
-                struck.add((event.seq, "limit"))
-    return chosen, struck
-
-
-def _failures(log: list[Event]) -> tuple[list[tuple[str, str]], list[str]]:
-    """Each failed attempt with the branch that it began in, and each attempt or call that was cut short."""
-    failed, cut = [], []
-    for event in log:
-        if isinstance(event, events.AgentFinished | events.ToolReturned) and event.status == "cancelled":
-            cut.append(f"{event.branch} {event.kind}")
-        elif isinstance(event, events.AgentFinished) and event.error:
-            failed.append((event.branch, event.error.branch))
-    return sorted(failed), sorted(cut)

@@ -20,7 +20,8 @@ class Recording:
     def __init__(self, log: Iterable[Event] = ()) -> None:
         self.log: list[Event] = []
         self.turns: dict[str, dict[int, list[events.ModelReplied | events.Summarized | events.ModelFailed]]] = {}
-        self.steps: dict[tuple[str, int], list[events.StepFinished]] = {}
+        self.steps: dict[tuple[str, int, str], list[events.StepFinished]] = {}
+        """By name too, since mended code may do another step at an ordinal."""
         self.tools: dict[str, list[ToolRun]] = {}
         self.cut_short: dict[str, ToolRun] = {}
         self.intents: dict[tuple[str, int | None], Event] = {}
@@ -31,7 +32,7 @@ class Recording:
         self.from_outside: list[events.MessageSent] = []
         self.reopenings: list[events.RunResumed] = []
         """The times that the run was resumed after it had finished."""
-        self.finished = False
+        self.finished = self.completed = False
         self._effects: dict[str, dict[int | None, events.Emitted | events.StateSet]] = {}
         for event in log:
             self.add(event)
@@ -50,7 +51,7 @@ class Recording:
                 self._effects[branch][event.ordinal] = event
             case events.StepFinished():
                 self.intents.pop((branch, event.ordinal), None)
-                self.steps.setdefault((branch, event.ordinal), []).append(event)
+                self.steps.setdefault((branch, event.ordinal, event.name), []).append(event)
             case events.ModelFailed() if event.retrying or event.error.type == "Cancelled":
                 self.intents.pop((branch, None), None)
             case events.ModelReplied() | events.Summarized() | events.ModelFailed():
@@ -70,10 +71,10 @@ class Recording:
             case events.MessageSent() if not branch:
                 self.from_outside.append(event)
             case events.RunFinished():
-                self.finished = True
+                self.finished, self.completed = True, event.status == "completed"
             case events.RunResumed():
                 self.reopenings += [event] if self.finished else []
-                self.finished = False
+                self.finished = self.completed = False
 
 
 def nth(answers: list[T] | None, given: int) -> T | None:

@@ -24,6 +24,7 @@ from ..system import System
 from .recording import Recording
 from .scheduling import EPOCH, SeededScheduler, VirtualLoop
 from .stand_ins import Asked, StandIns
+from .timing import Timing
 
 STORE_FAULTS = ("refused commit", "lost reply", "crash")
 MODEL_FAULT_RATE = 0.2
@@ -46,9 +47,13 @@ class Trace(NamedTuple):
     result: Result | None
     asked: Asked
     faults: Counter[str]
+    timing: Timing
     hang: str | None = None
     unanswered: tuple[tuple[str, str], ...] = ()
     violations: tuple[tuple[str, str], ...] = ()
+    has_deadlines: bool = False
+    gave_up: bool = False
+    """Whether a timeout in the user's own code ran out."""
 
 
 class _FaultyStore(MemoryStore):
@@ -113,6 +118,11 @@ class _Schedule:
         for _ in range(chance.randint(1, 3) * faulty):
             self._store.plan[first + chance.randrange(len(self._real.log) + 3)] = chance.choice(STORE_FAULTS)
         self._sends_early = chance.random() < 0.5
+        self._gave_up_at: int | None = None
+        loop.on_deadline = self._give_up
+
+    def _give_up(self) -> None:
+        self._gave_up_at = self._gave_up_at or len(self._subject.before) + len(self._own.log) + 1
 
     async def run(self) -> Trace:
         result = None
@@ -140,9 +150,12 @@ class _Schedule:
             result,
             world.asked,
             self._faults,
+            Timing(list(self._own.log), self._gave_up_at),
             hang,
             tuple(world.unanswered.items()),
             tuple(world.violations),
+            self._loop.has_deadlines,
+            self._gave_up_at is not None,
         )
 
     async def _see_through(self, system: System) -> Result | None:
@@ -150,6 +163,8 @@ class _Schedule:
         subject, own = self._subject, self._own
         while not self._store.crashed:
             again = self._real.reopenings[len(own.reopenings) :] if own.finished else []
+            if own.completed:  # Mended code may not fail where the recorded run did.
+                again = [reopening for reopening in again if reopening.retry_failed]
             if own.finished and not again:
                 return await system.status(subject.session)
             reopened = len(own.reopenings)
@@ -188,8 +203,8 @@ class _Schedule:
         return result
 
 
-def run_schedule(subject: Subject, seed: int, *, faults: bool) -> Trace:
-    """Half of the seeds draw faults."""
-    loop = VirtualLoop(random.Random(seed))
+def run_schedule(subject: Subject, seed: int, *, faults: bool, instant: bool = False) -> Trace:
+    """Half of the seeds draw faults. With `instant`, no commit, request, tool or step takes any time."""
+    loop = VirtualLoop(random.Random(seed), instant=instant)
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
         return runner.run(_Schedule(subject, loop, faulty=faults and loop.chance.random() < 0.5).run())

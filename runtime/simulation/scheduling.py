@@ -3,10 +3,14 @@
 import asyncio
 import random
 import selectors
+import sys
+import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from types import FrameType
 from typing import Any, Generic, TypeVar
 
 import pykka
@@ -25,6 +29,9 @@ SPIN_TURNS = 1000
 MAX_SILENT_TURNS = 300_000
 """A run that logs nothing for this many turns of the loop is taken to hang."""
 SOCKET_SECONDS = 30.0
+OUTSIDE_SECONDS = 5.0
+"""Real time for a thread or a subprocess of the user's to wake a loop that has nothing else to do."""
+_PACKAGE = __name__.partition(".")[0]
 _SCALES = (0, 0, 1e-4, 1e-2, 1.0)
 
 
@@ -36,6 +43,7 @@ class _Clock(selectors.DefaultSelector):
         self.now = 0.0
         self.silent_turns = self._busy_turns = 0
         self.stuck: Future[str] = Future()
+        self.futures: weakref.WeakSet[asyncio.Future[Any]] = weakref.WeakSet()
 
     def select(self, timeout: float | None = None) -> list[Any]:
         self.silent_turns += 1
@@ -49,28 +57,75 @@ class _Clock(selectors.DefaultSelector):
             if ready or timeout is not None:
                 return ready
         if timeout is None:
+            # Runtime code waits on tellask's futures, so a pending one of asyncio's is the user's.
+            awaits = not self.stuck.done and any(not future.done() for future in self.futures)
+            if awaits and (ready := super().select(OUTSIDE_SECONDS if _users_threads_live() else 0)):
+                return ready
             if self.stuck.done:
                 raise RuntimeError("the simulation cannot even be closed")
-            self.stuck.set("nothing is left that could move")
+            self.stuck.set(
+                "nothing is left that could move. If it awaits a thread or a subprocess, which gets "
+                f"{OUTSIDE_SECONDS:g} s of real time at most, do that inside ctx.step"
+            )
         self.now += timeout or (self._busy_turns // SPIN_TURNS) * 1e-3
         return super().select(0) if len(self.get_map()) > 1 else []
+
+
+def _users_threads_live() -> bool:
+    ours = (threading.current_thread(), threading.main_thread())
+    return any(
+        each not in ours and not each.name.startswith(("tellask-", "StoreActor")) for each in threading.enumerate()
+    )
+
+
+def _sets_users_deadline(frame: FrameType | None) -> bool:
+    """Whether the timer that this frame asks for is neither a sleep nor the runtime's, as that of `wait_for` is."""
+    while frame and (module := str(frame.f_globals.get("__name__"))).startswith("asyncio."):
+        if frame.f_code is asyncio.sleep.__code__:
+            return False
+        if module == "asyncio.events":  # It is a task of its own, as under `gather`.
+            return True
+        frame = frame.f_back
+    return frame is not None and module.partition(".")[0] != _PACKAGE
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
     """Timers that are due together fire in a seeded order, and `to_thread` runs in lockstep like any plain function."""
 
-    def __init__(self, chance: random.Random) -> None:
+    def __init__(self, chance: random.Random, *, instant: bool) -> None:
         self.clock = _Clock()
         super().__init__(self.clock)
         self.chance = chance
         self.pool: Pool | None = None
+        self.has_deadlines = False
+        """Whether the user's code has set a timeout of its own. No log shows those."""
+        self.on_deadline: Callable[[], None] = lambda: None
+        self._instant = instant
         self.set_debug(False)
 
     def time(self) -> float:
         return self.clock.now
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> asyncio.TimerHandle:  # type: ignore[override]
+        if _sets_users_deadline(sys._getframe(1)):
+            callback = self._watched(callback)
         return super().call_at(when + self.chance.random() * 1e-6, callback, *args, context=context)
+
+    def deadline(self, seconds: float, callback: Callable[[], None]) -> asyncio.TimerHandle:
+        return self.call_later(seconds, self._watched(callback))
+
+    def _watched(self, callback: Callable[..., None]) -> Callable[..., None]:
+        def expire(*args: object) -> None:
+            self.on_deadline()
+            callback(*args)
+
+        self.has_deadlines = True
+        return expire
+
+    def create_future(self) -> "asyncio.Future[Any]":
+        future = super().create_future()
+        self.clock.futures.add(future)
+        return future
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> "asyncio.Future[Any]":  # type: ignore[override]
         assert self.pool is not None
@@ -78,7 +133,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def latency(self, scale: float = 1) -> float:
         """Often none at all, and sometimes thousands of times the usual, since races hide at both ends."""
-        return self.chance.choice(_SCALES) * self.chance.expovariate(1) * scale
+        return 0 if self._instant else self.chance.choice(_SCALES) * self.chance.expovariate(1) * scale
 
     def soon(self, callback: Callable[[], None], scale: float) -> None:
         if seconds := self.latency(scale):
@@ -140,7 +195,7 @@ class SeededScheduler(Scheduler):
         on_stuck = partial(
             loop.clock.stuck.set, "a plain function is blocked on something that is not a tellask future"
         )
-        loop.pool = LockstepPool(size, loop, partial(loop.soon, scale=0.01), on_stuck)
+        loop.pool = LockstepPool(size, loop, partial(loop.soon, scale=0.01), on_stuck, loop.deadline)
         return loop.pool
 
     def start_blocking(self, actor: type[pykka.ThreadingActor], *args: Any, **kwargs: Any) -> Ref:

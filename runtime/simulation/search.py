@@ -1,5 +1,7 @@
 """The search for a schedule under which a topology behaves differently."""
 
+import asyncio
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,9 +16,11 @@ from ..console.text import event_line
 from ..models.binding import ModelChoice
 from ..system import System
 from .checker import check_log
-from .comparison import Difference, difference, timing_differs
+from .comparison import Difference, compare, timing_differs
+from .foreign import portable_locks, refuse_foreign_objects
 from .recording import Recording
 from .schedule import Subject, Trace, run_schedule
+from .timing import Timing
 
 REFERENCE_SEED = 0
 """The schedule that the others are held to. It has no faults, and is itself held to the recorded run."""
@@ -24,11 +28,15 @@ REFERENCE_SEED = 0
 _WHOLE = ("completed", "failed", "waiting")
 """The statuses of a recorded run that went as far as it could."""
 _AGAINST_REAL = "against the recorded run, "
+NOTHING_COMPARED = (
+    "NO SCHEDULE WAS COMPARED IN FULL: a timing decision fell otherwise in each, so a race in what follows from one "
+    "would not have been found. Try more seeds, or simulate that part alone"
+)
 
 
 @dataclass
 class Report:
-    """`compared` of the `schedules` made the reference's timing decisions. The rest met only the log's rules."""
+    """`compared` of the `schedules` were compared in full, and the rest only where timing cannot have reached."""
 
     result: Result
     """The recorded run's."""
@@ -42,7 +50,11 @@ class Report:
         faults = ", ".join(f"{kind}: {number:,}" for kind, number in sorted(self.faults.items())) or "none"
         lines = [f"{self.schedules:,} schedules obey the log's rules, and {self.compared:,} give the same result"]
         if other := self.schedules - self.compared:
-            lines.append(f"{other:,} were not compared: a timing decision fell otherwise, or a crash cut a tool short")
+            lines.append(
+                f"{other:,} were compared in part: a timing decision fell otherwise, or a crash cut a tool short"
+            )
+        if not self.compared:
+            lines.append(NOTHING_COMPARED)
         return "\n".join([*lines, f"faults: {faults}"])
 
 
@@ -68,12 +80,18 @@ def simulate(
     state: Mapping[str, object] | None = None,
     deps: object = None,
     recorded: tuple[System, str] | None = None,
+    allow_failure: bool = False,
 ) -> Report:
     """Run a topology once for real, then replay its answers under the seeds 1 to `seeds`, or only under `seed`.
 
     With `recorded`, a system and a session's id, that session's last run takes the place of the real one.
-    Raises `Divergence` at the first schedule that differs. It blocks, so call it from plain code.
+    Raises `Divergence` at the first schedule that differs, and otherwise `AssertionError` if the recorded run failed,
+    unless `allow_failure` is set. It blocks, so call it from plain code.
     """
+    if _in_a_loop():
+        raise Refused(
+            "simulate blocks and runs loops of its own: in a coroutine, await asyncio.to_thread(simulate, ...)"
+        )
     chosen = seeds_of(seeds, seed)
     if recorded is not None:
         if input is not None or models or state:
@@ -81,14 +99,30 @@ def simulate(
         system, session = recorded
         result, log = system.status(session).get(), system.events(session).get()
     else:
-        with System("memory", models) as system:
+        with portable_locks(), System("memory", models) as system:
             result = (
                 system.start(topology, input, session="simulation", state=state, deps=deps, request_id="real")
                 .result()
                 .get()
             )
             log = system.events(result.session).get()
-    return search(topology, result, log, chosen, faults=faults, deps=deps)
+    report = search(topology, result, log, chosen, faults=faults, deps=deps)
+    if result.status == "failed" and not allow_failure:
+        raise AssertionError(
+            f"the recorded run failed, so the search tried little: {result.error}\n"
+            "Pass allow_failure=True if it is meant to fail"
+        )
+    if not report.compared and seed is None:
+        warnings.warn(NOTHING_COMPARED, RuntimeWarning, stacklevel=2)
+    return report
+
+
+def _in_a_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 def seeds_of(seeds: int, seed: int | None) -> Sequence[int]:
@@ -110,30 +144,37 @@ def search(
         raise Refused(f"the session {result.session!r} has had no run")
     before, own = log[:start], [event for event in log[start : result.seq] if event.run]
     subject = Subject(topology, result.session, tuple(map(encode_event, before)), Recording(own), deps)
-    real, report = Trace(own, result, {}, Counter()), Report(result)
     if violations := check_log(log):
         raise Divergence(REFERENCE_SEED, Difference(f"the recorded log is not sound: {violations[0]}", ""), log)
+    real, report = Trace(own, result, {}, Counter(), Timing(own, None)), Report(result)
 
-    def attempt(seed: int) -> Trace:
-        trace = run_schedule(subject, seed, faults=faults and seed != REFERENCE_SEED)
+    def attempt(seed: int, *, instant: bool = False) -> Trace:
+        trace = run_schedule(subject, seed, faults=faults and seed != REFERENCE_SEED, instant=instant)
+        refuse_foreign_objects(trace.log, own)
         if found := _breach(trace, before, real):
             raise Divergence(seed, found, trace.log)
         return trace
 
-    def compare(seed: int, expected: Trace, trace: Trace, against: str = "") -> bool:
-        if expected.result is None or trace.result is None or timing_differs(expected, trace):
+    def hold_to(expected: Trace, seed: int, trace: Trace) -> bool:
+        """Whether they could be compared in full."""
+        in_full, found = compare(expected, trace)
+        if found is None:
+            return in_full
+        if expected is not real:
+            raise Divergence(seed, found, trace.log)
+        if trace.has_deadlines:  # One of them may have run out in the recorded run, whose log would not show it.
             return False
-        if found := difference(expected, trace):
-            raise Divergence(seed, found._replace(what=against + found.what), trace.log)
-        return True
+        raise Divergence(seed, found._replace(what=_AGAINST_REAL + found.what), trace.log)
 
-    with virtual_sleep():
+    with virtual_sleep(), portable_locks():
         reference = attempt(REFERENCE_SEED)
+        if reference.gave_up:  # Or no schedule could be compared with it in full.
+            reference = attempt(REFERENCE_SEED, instant=True)
         for seed in seeds:
             trace = reference if seed == REFERENCE_SEED else attempt(seed)
-            compared = compare(seed, reference, trace)
-            if not compared and result.status in _WHOLE:
-                compared = compare(seed, real, trace, _AGAINST_REAL)
+            compared = hold_to(reference, seed, trace)
+            if result.status in _WHOLE and not (compared and trace.result and trace.result.status == result.status):
+                compared = hold_to(real, seed, trace) or compared
             report.schedules += 1
             report.compared += compared
             report.faults += trace.faults
@@ -141,7 +182,7 @@ def search(
             progress()
     # Last, because a difference between two seeds can be replayed, and the real run's schedule cannot.
     if result.status in _WHOLE:
-        compare(REFERENCE_SEED, real, reference, _AGAINST_REAL)
+        hold_to(real, REFERENCE_SEED, reference)
     return report
 
 
@@ -162,7 +203,7 @@ def _breach(trace: Trace, before: list[Event], real: Trace) -> Difference | None
         ended = {event.branch for event in trace.log if event.kind in ("agent_finished", "tool_returned")}
         begun = [event.branch for event in trace.log if event.branch and event.branch not in ended]
         return at(begun[-1] if begun else "", f"the run hangs: {trace.hang}")
-    if real.result is None or real.result.status not in _WHOLE or timing_differs(real, trace):
+    if real.result is None or real.result.status not in _WHOLE or trace.has_deadlines or timing_differs(real, trace):
         return None  # It has left the recorded path for a good reason, and there are no answers here.
     branch, what = trace.unanswered[0]
     return at(branch, f"it asks for {what}, which the recorded run never did")

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from contextlib import suppress
 from types import MappingProxyType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from ...actors import events
 from ...actors.agents.context import Context
@@ -18,15 +18,24 @@ from ...actors.tool import BoundCall, Tool
 from ...topology.errors import NotJSON
 from ...topology.specs import LLM, ModelSpec, Price
 from ...topology.topology import Topology
-from ...topology.values import EMPTY_OBJECT, encode
+from ...topology.values import EMPTY_OBJECT, Json, encode
 from ..tools.function import FunctionTool
 from .recording import Recording, nth
 from .scheduling import VirtualLoop
 
 FAULTS_PER_TURN = 2
 
-Asked = dict[tuple[str, str, int, int], object]
-"""What each model request and step was given: by branch, kind, position and how many answers came before."""
+Given = Request | dict[int | str, Json]
+"""A model's request, or those of a step's arguments that are JSON."""
+
+
+class Question(NamedTuple):
+    seq: int
+    given: Given
+
+
+Asked = dict[tuple[str, str, int, int], Question]
+"""What each model request and step was given: by branch, name, position and how many answers came before."""
 
 
 class StandIns:
@@ -55,24 +64,30 @@ class StandIns:
         return MappingProxyType(bindings)
 
     async def step(self, event: events.StepStarted, call: Any) -> events.StepFinished:
-        place = (event.branch, event.ordinal)
-        self._announced(event.branch, event.ordinal, f"the step {event.name}")
+        place = (event.branch, event.ordinal, event.name)
+        intent = self._announced(event.branch, event.ordinal, f"the step {event.name}")
         given = len(self._own.steps.get(place, ()))
-        with suppress(NotJSON):
-            self.asked[event.branch, "step", event.ordinal, given] = encode([call.args, call.keywords])
+        arguments: dict[int | str, Json] = {}
+        for key, value in (*enumerate(call.args), *call.keywords.items()):
+            with suppress(NotJSON):
+                arguments[key] = encode(value)
+        self.asked[event.branch, f"step {event.name}", event.ordinal, given] = Question(
+            (intent or event).seq, arguments
+        )
         answer = nth(self._real.steps.get(place), given)
-        if answer is None or answer.name != event.name:
+        if answer is None:
             await self._never(event.branch, f"the step {event.name} at ordinal {event.ordinal}")
         await asyncio.sleep(self._loop.latency())
         return answer
 
     async def respond(self, request: Request, report: Report) -> Reply:
         branch = request.branch
-        ordinal = getattr(self._announced(branch, None, "a model request"), "ordinal", 0)
+        intent = self._announced(branch, None, "a model request")
+        ordinal = getattr(intent, "ordinal", 0)
         # Turns match by position, since a message that comes earlier or later shifts the ordinals.
         own, real = self._own.turns.get(branch, {}), self._real.turns.get(branch, {})
         turn, given = sum(earlier < ordinal for earlier in own), len(own.get(ordinal, ()))
-        self.asked[branch, "prompt", turn, given] = request
+        self.asked[branch, "prompt", turn, given] = Question(intent.seq if intent else 0, request)
         await asyncio.sleep(self._loop.latency())
         if self._tries[branch, turn, given] < FAULTS_PER_TURN and self._loop.chance.random() < self._rate:
             self._tries[branch, turn, given] += 1

@@ -246,6 +246,7 @@ TIMING = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:NO SCHEDULE WAS COMPARED")
 @pytest.mark.parametrize("name", TIMING)
 def test_a_topology_that_asks_for_timing_is_not_reported_falsely(name):
     agents = topology(**TIMING[name], state={"log": StateKey(reduce="append")})
