@@ -7,7 +7,6 @@ import asyncio
 import contextvars
 import hashlib
 import threading
-from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
@@ -27,9 +26,10 @@ from ..events import (
     StepStarted,
     effect_name,
 )
+from ..kernel.actor import ask
 from ..kernel.future import Future, answered
 from ..result import Ack
-from ..session.messages import Past
+from ..session.messages import Append, Past
 from ..state import Workspace, Write
 from .agent import AgentActor
 from .calls import Calls
@@ -63,7 +63,7 @@ class Context:
         self._recorded = past.effects
         self._inherited = past.inherited
         self._ordinal = 0
-        self._outstanding: deque[Future[Ack]] = deque()
+        self._outstanding: list[Future[Ack]] = []
         self._loop = script.actor.kernel.loop
         self._thread = 0
         self._task: asyncio.Task[Any] | None = None
@@ -113,8 +113,7 @@ class Context:
         """Append an `emitted` event. The future answers once it is committed."""
         value = encode(data, "the data of ctx.emit")
         self._check()
-        event = Emitted(run=self._scene.run, branch=self._path, data_json=value, ordinal=self._ordinal)
-        return self._append(event, self._claim(event))
+        return self._append(Emitted(run=self._scene.run, branch=self._path, data_json=value, ordinal=self._ordinal))
 
     def set(self, key: str, value: object) -> Future[Ack]:
         """Write to the state, or contribute to a key that has a reducer. This branch sees it at once."""
@@ -128,9 +127,7 @@ class Context:
         if self._calls:
             self._calls.wrote(write, self._ordinal)
         event = StateSet(run=self._scene.run, branch=self._path, ordinal=self._ordinal, key=key, value_json=data)
-        recorded = self._claim(event)
-        # What the code writes now is what its siblings and successors will see, so the log has to agree.
-        return self._append(event, recorded if isinstance(recorded, StateSet) and recorded.value_json == data else None)
+        return self._append(event)
 
     def tell(self, agent: str, data: object) -> Future[Ack]:
         """Put a message in another agent's queue. The future answers once it is committed."""
@@ -140,7 +137,7 @@ class Context:
         event = MessageSent(
             run=self._scene.run, branch=self._path, ordinal=self._ordinal, to=agent, sender=self._agent, data_json=value
         )
-        return self._append(event, self._claim(event))
+        return self._append(event)
 
     def receive(self, timeout: float | None = None) -> Future[MessageReceived]:
         """Take the next message for this agent, which has `.sender` and `.data`, or fail with `TimeoutError`."""
@@ -230,19 +227,19 @@ class Context:
         if self._script.closed:
             raise Cancelled(f"{self._path} has ended or was cancelled, so its context takes no more calls")
         task = self._task
-        if threading.get_ident() != self._thread or (task and asyncio.current_task(self._loop) is not task):
+        if threading.get_ident() != self._thread or (task is not None and asyncio.current_task(self._loop) is not task):
             raise ContextError(
                 "only the task or thread that runs the agent or tool may start an effect, so that the order is the "
                 "same on replay. Call ctx there and gather the futures, as in gather(ctx.step(a), ctx.step(b)); put "
                 "a chain of work inside one step, or make it an agent of its own"
             )
-        if self._calls:
+        if self._calls is not None:
             self._merge_calls()
-        if self._fault:
+        if self._fault is not None:
             raise self._fault
         outstanding = self._outstanding
         while outstanding and outstanding[0].done:
-            outstanding.popleft()
+            del outstanding[0]
         if len(outstanding) >= MAX_OUTSTANDING:
             raise ContextError(f"more than {MAX_OUTSTANDING:,} appends would be outstanding; wait for one now and then")
 
@@ -267,10 +264,13 @@ class Context:
             raise self._fault
         self._recorded = ()
 
-    def _append(self, event: Event, recorded: Event | None) -> Future[Ack]:
-        if recorded is not None:
+    def _append(self, event: Event) -> Future[Ack]:
+        if not self._recorded:
+            self._ordinal += 1
+        elif (recorded := self._claim(event)) is not None and _writes_alike(recorded, event):
             return answered(Ack(recorded.seq))
-        future = self._script.append(event)
+        script = self._script
+        future = ask(self._scene.log, Append(event)) if script.on_loop else script.append_from_thread(event)
         self._outstanding.append(future)
         return future
 
@@ -285,3 +285,8 @@ class Context:
         if self._outstanding:
             await self._outstanding[-1]
         return self._ordinal, tuple(self._calls.merged) if self._calls else ()
+
+
+def _writes_alike(recorded: Event, event: Event) -> bool:
+    """What the code writes now is what its siblings and successors will see, so the log has to agree."""
+    return not isinstance(event, StateSet) or getattr(recorded, "value_json", None) == event.value_json

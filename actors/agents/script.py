@@ -33,13 +33,12 @@ T = TypeVar("T")
 class Script:
     """Methods that the context calls may run on the function's thread, and reach the actor only through `_post`."""
 
-    closed = False
-    _on_loop = True
-    _ctx: Context | None = None
-    _receipt: Future[None] | None = None
-
     def __init__(self, actor: BranchActor) -> None:
         self.actor = actor
+        self.closed = False
+        self.on_loop = True
+        self._ctx: Context | None = None
+        self._receipt: Future[None] | None = None
         self._steps: dict[int, Future[Any]] = {}
         self._active: set[int] = set()
         """The ordinals of the calls that are at work."""
@@ -69,11 +68,11 @@ class Script:
                 ctx._adopt(self.actor.task)
                 result = await function(ctx)
             else:
-                self._on_loop = False
+                self.on_loop = False
                 result = await place.run(partial(_on_thread, function, ctx))
                 if self._receipt:  # The thread's result may have overtaken its last calls.
                     await self._receipt
-                self._on_loop = True
+                self.on_loop = True
                 if inspect.isawaitable(result):
                     ctx._adopt(self.actor.task)
                     result = await result
@@ -91,9 +90,7 @@ class Script:
         finally:
             self._close()
 
-    def append(self, event: Event) -> Future[Ack]:
-        if self._on_loop:
-            return ask(self.actor.scene.log, Append(event))
+    def append_from_thread(self, event: Event) -> Future[Ack]:
         reply: Future[Ack] = Future()
         self._post(lambda: tell(self.actor.scene.log, Append(event), reply), reply)
         return reply
@@ -202,7 +199,7 @@ class Script:
         return pending
 
     def _post(self, action: Callable[[], None], reply: Future[Any]) -> None:
-        if self._on_loop:
+        if self.on_loop:
             action()
         else:
             # The actor decides whether the call still counts, so an abandoned thread can never write to the log.

@@ -30,7 +30,7 @@ class Ended(Frozen, frozen=True):
     outcome: Frozen | None = None
 
 
-class _Envelope(Struct, frozen=True):
+class _Envelope(Struct, frozen=True, gc=False):
     """Has the shape of Pykka's own, and is quicker to make."""
 
     message: Any
@@ -72,7 +72,7 @@ class _Inbox:
             return
         actor._reply = envelope.reply_to
         try:
-            answer = actor.on_receive(message) if isinstance(message, Frozen) else actor._handle_receive(message)
+            answer = actor._handle_receive(message) if type(envelope) is not _Envelope else actor.on_receive(message)
         except (Exception, asyncio.CancelledError):
             if envelope.reply_to is not None:
                 envelope.reply_to.set_exception()
@@ -106,8 +106,6 @@ class LoopActor(pykka.Actor):
     outcome: Frozen | None = None
     """What the parent will be told."""
 
-    _reply: Any = None
-
     def __init__(self, kernel: Kernel, parent: Ref | None) -> None:
         # Pykka's own __init__ makes a UUID and an Event, which cost more than all the rest of an agent.
         inbox = self._create_actor_inbox()
@@ -117,6 +115,7 @@ class LoopActor(pykka.Actor):
         self._actor_ref = pykka.ActorRef(self)
         self.kernel = kernel
         self.parent = parent
+        self._reply: Any = None
 
     @classmethod
     def start(cls, *args: Any, **kwargs: Any) -> "pykka.ActorRef[Self]":
@@ -138,9 +137,9 @@ class LoopActor(pykka.Actor):
 
     def defer(self) -> Future[Any]:
         """Take over answering the message that is being handled."""
-        reply: Future[Any] = self._reply or Future()
+        reply: Future[Any] | None = self._reply
         self._reply = None
-        return reply
+        return Future() if reply is None else reply
 
     def tell_self(self, message: Frozen) -> None:
         tell(self._actor_ref, message)

@@ -44,12 +44,13 @@ class Future(pykka.Future[T]):
 
     # There is no lock. The setter stores the outcome and then empties `_callbacks`; a listener adds itself and then
     # looks for an outcome. At least one of them sees the other, and `pop` gives each callback to only one.
-    done = False
-    error: BaseException | None = None
-    _value: Any = None
-    _derive: Callable[[float | None], T] | None = None
+    __slots__ = ("_callbacks", "_derive", "_value", "done", "error")
 
     def __init__(self) -> None:
+        self.done = False
+        self.error: BaseException | None = None
+        self._value: Any = None
+        self._derive: Callable[[float | None], T] | None = None
         self._callbacks: list[Callable[[], object]] = []
 
     def __repr__(self) -> str:
@@ -60,8 +61,13 @@ class Future(pykka.Future[T]):
         if not self.done:
             self._value = value
             self.done = True
-            if self._callbacks:
-                self._notify()
+            callbacks = self._callbacks
+            while callbacks:  # As `_notify` does. Every acknowledgment passes here.
+                try:
+                    callback = callbacks.pop(0)
+                except IndexError:
+                    return
+                callback()
 
     def fail(self, error: BaseException) -> None:
         """Answer with an error. Only the first answer counts."""
@@ -103,9 +109,8 @@ class Future(pykka.Future[T]):
                 threading.Thread(target=self._get_quietly, name="tellask-derived", daemon=True).start()
             # Before Python 3.12, get_running_loop makes a system call, which would be a seventh of an append's cost.
             wakers = this_thread.wakers
-            sleeper = Sleeper(
-                wakers[-1] if wakers and wakers[-1].loop.is_running() else Waker(asyncio.get_running_loop())
-            )
+            waker = wakers[-1] if wakers and wakers[-1].loop.is_running() else Waker(asyncio.get_running_loop())
+            sleeper = Sleeper(waker, waker.loop)
             self._callbacks.append(sleeper)
             if self.done:
                 self._notify()

@@ -10,7 +10,11 @@ import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from functools import partial
+from types import NoneType
+from typing import Any, NoReturn, Protocol, TypeVar
+
+from msgspec import Struct
 
 T = TypeVar("T")
 
@@ -58,18 +62,16 @@ class Waker:
                 self.schedule()
 
 
-class Sleeper:
+class Sleeper(Struct, eq=False):
     """What one task yields to its loop for one wait. Calling it, from any thread, wakes the task."""
 
-    __slots__ = ("_asyncio_future_blocking", "_cancellation", "_loop", "_waker", "context", "resume")
-    context: contextvars.Context
-
-    def __init__(self, waker: Waker) -> None:
-        self._asyncio_future_blocking = True
-        self._loop = waker.loop
-        self._waker = waker
-        self.resume: Callable[[Sleeper], object] | None = None
-        self._cancellation: tuple[object, ...] | None = None
+    _waker: Waker
+    _loop: asyncio.AbstractEventLoop
+    _asyncio_future_blocking: bool = True
+    resume: "Callable[[Sleeper], object] | None" = None
+    context: Any = None
+    result: Callable[[], None] = NoneType
+    """The task calls this as it wakes. Unless it was cancelled, that needs no frame."""
 
     def __call__(self) -> None:
         waker = self._waker
@@ -77,18 +79,15 @@ class Sleeper:
         if not waker.due:
             waker.schedule()
 
-    def get_loop(self) -> asyncio.AbstractEventLoop:
-        return self._loop
-
     def add_done_callback(self, resume: Callable[["Sleeper"], object], *, context: contextvars.Context) -> None:
         self.resume = resume
         self.context = context
 
     def cancel(self, msg: object = None) -> bool:
-        self._cancellation = () if msg is None else (msg,)
+        self.result = partial(_raise_cancelled, () if msg is None else (msg,))
         self()
         return True
 
-    def result(self) -> None:
-        if self._cancellation is not None:
-            raise asyncio.CancelledError(*self._cancellation)
+
+def _raise_cancelled(args: tuple[object, ...]) -> NoReturn:
+    raise asyncio.CancelledError(*args)

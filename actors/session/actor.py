@@ -23,6 +23,8 @@ from .live import Alarm
 from .messages import Append, Await, Begin, Collect, Command, Conclude, Dismiss, Drained, Published, Recall, Watchers
 from .runs import Runs
 
+_FROM_AGENTS = frozenset({Begin, Conclude, Recall, Collect, Await})
+
 
 class _Flush(Frozen, frozen=True):
     """Queued behind the messages that are already waiting, so that their appends share a commit."""
@@ -44,9 +46,10 @@ class SessionActor(LoopActor):
     def on_receive(self, message: Frozen) -> Any:
         live = self._runs.live
         match message:
-            case Append() if live:
+            # Agents' messages are told by their type alone, since each class pattern would cost as much as a call.
+            case _ if type(message) is Append and live is not None:
                 live.append(message.event, self.defer())
-            case Begin() | Conclude() | Recall() | Collect() | Await() if live:
+            case _ if type(message) in _FROM_AGENTS and live is not None:
                 live.receive(message, self.defer())
             case Token() if self._watchers:
                 self._publish((replace(message, seq=self._journal.committed_seq, time=self.kernel.now()),))

@@ -76,13 +76,15 @@ class History:
     def apply(self, event: Event, size: int) -> None:
         self.seq = event.seq
         self.unsaved_bytes += size
-        if type(event) is RunStarted:
+        run = self.record
+        if event.branch and run is not None and run.id == event.run:
+            run.apply(event)
+        elif type(event) is RunStarted:
             self._state = self.kept()
             self.exchanges = carried(self.exchanges, self.summary.exchanges if self.summary else ())
             self.record, self.summary = RunRecord(event), None
             self.runs += 1
         elif event.run is not None:
-            run = self.record
             if run is None or run.id != event.run:
                 raise StoreError(f"the log is damaged: event {event.seq} belongs to no open run")
             run.apply(event)

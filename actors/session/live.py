@@ -82,9 +82,9 @@ class LiveRun:
         kind = type(event)
         if kind is ModelCalled and not self.halt:
             self._check_budget()
-        if self.halt and not self._passes(event, reply):
+        if self.halt is not None and not self._passes(event, reply):
             return
-        self._journal.append(event, ack=reply)
+        self._journal.append(event, None, reply)
         if kind is Emitted:
             return
         if isinstance(event, _BEGINNINGS):
@@ -194,7 +194,7 @@ class LiveRun:
                 return
             if message.children is not None and isinstance(event, AgentFinished):
                 event = replace(event, stale=tuple(sorted(branch.children.keys() - message.children)))
-            for ending in self.run.cancellations(branch):
+            for ending in self.run.cancellations(branch) if branch.children else ():
                 self._in_flight.pop(journal.append(ending).branch, None)
         journal.append(event)
         branch = self.run.branches[event.branch]

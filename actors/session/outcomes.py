@@ -21,9 +21,9 @@ def completed(branch: Branch, event: AgentFinished) -> Outcome:
     saved = () if event.saved_as is None else (Write(event.saved_as, event.output_json, branch.path),)
     if branch.kind not in LEAVES:
         return Outcome(writes=saved) if saved else _NOTHING
+    if branch.kind == "function" and not event.merged and StateSet not in map(type, branch.effects.values()):
+        return Outcome(event.output_json, saved)
     effects = branch.in_ordinal_order(event.effects)
-    if branch.kind == "function" and not event.merged:
-        return Outcome(event.output_json, (*_own_writes(effects), *saved))
     parts = _of_function(branch, effects, event) if branch.kind == "function" else _of_llm(branch, effects, event)
     return replace(_together([*parts, Outcome(writes=saved)]), output=event.output_json)
 
@@ -45,8 +45,9 @@ def told(branch: Branch, event: ToolReturned) -> Outcome:
 def remembered(branch: Branch, accepted: tuple[BranchStatus, ...]) -> Iterator[Exchange]:
     """The exchanges of a branch and those inside it, in declared order."""
     if branch.status in accepted:
-        for child in branch.counted():
-            yield from remembered(child, accepted)
+        for child in branch.counted() if branch.children else ():
+            if child.children or (child.outcome and child.outcome.exchanges):
+                yield from remembered(child, accepted)
         if branch.outcome:
             yield from (exchange for exchange in branch.outcome.exchanges if not exchange.handed)
 

@@ -1,6 +1,7 @@
 """A person's answers to a run: from the options of `tellask resume`, or asked for on a terminal."""
 
 import getpass
+import select
 import sys
 from contextlib import suppress
 from typing import Self
@@ -76,6 +77,9 @@ def ask_for_approvals(result: Result) -> tuple[Answers, bool]:
 def _ask(question: str) -> str:
     """Not `input`, which swallows an interrupt that comes while it flushes its prompt."""
     click.echo(f"{question}: ", nl=False, err=True)
+    # A signal that comes just before a read begins does not interrupt it, so no read may wait for long.
+    while sys.platform != "win32" and not select.select([sys.stdin], [], [], 0.1)[0]:
+        pass
     if not (line := sys.stdin.readline()):
         raise EOFError
     return line.strip().encode(errors="replace").decode()

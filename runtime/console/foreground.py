@@ -13,6 +13,7 @@ from types import FrameType
 from typing import TextIO
 
 from ...actors.errors import SystemClosed
+from ...actors.kernel.future import Future
 from ...actors.result import Result
 from ...topology.loading import load
 from ...topology.topology import Topology
@@ -83,7 +84,7 @@ class _Foreground:
         self._began = time.monotonic()
         self._progress = Progress()
         self._signals = 0
-        self._concluding = threading.Lock()
+        self._reports: dict[None, Future[None]] = {}
         self._status: int | None = None
 
     async def attend(self, answers: Answers, news_after: int) -> Result:
@@ -104,11 +105,16 @@ class _Foreground:
 
     def conclude(self, result: Result) -> int:
         """Report once, whether the loop gets here first or the timer of a second signal."""
-        with self._concluding:
-            if self._status is None:
-                self._status = exit_status(result)
+        mine: Future[None] = Future()
+        if (first := self._reports.setdefault(None, mine)) is mine:
+            self._status = exit_status(result)
+            try:
                 report(self._job, result, time.monotonic() - self._began, self._out, self._err)
-            return self._status
+            finally:
+                mine.set()
+        first.get()
+        assert self._status is not None
+        return self._status
 
     def hear_signal(self, number: int, frame: FrameType | None) -> None:
         # This may interrupt any code at all, so it leaves the system and the streams to other threads.
