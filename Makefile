@@ -23,7 +23,7 @@ demo: install
 	@echo "To see every event of that run: $(BIN)/tellask log"
 
 test: install-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 soak: install-dev
 	$(BIN)/python tests/properties/soak.py $(ARGS)

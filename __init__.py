@@ -28,6 +28,7 @@ from .actors.result import Ack, Result, Wait
 from .actors.store import Batch, Lease, SessionInfo, Store
 from .runtime.default import default_system
 from .runtime.run import Run
+from .runtime.server.app import App
 from .runtime.stores import open_store
 from .runtime.subscription import Subscription
 from .runtime.system import System
@@ -59,6 +60,7 @@ from .topology.topology import Topology
 __all__ = [
     "LLM",
     "Ack",
+    "App",
     "Batch",
     "Blocked",
     "CallError",

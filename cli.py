@@ -13,7 +13,7 @@ import msgspec
 
 from .actors.store import Status
 from .runtime.bench import measure
-from .runtime.console import archive, foreground, simulating, text
+from .runtime.console import archive, foreground, serving, simulating, text
 from .runtime.console.answers import Answers
 from .runtime.console.job import Job
 from .runtime.console.report import FAILED, WRONG_CALL
@@ -33,7 +33,6 @@ _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 def _job_options(command: F) -> F:
     for option in (
-        _json,
         click.option("--deps", metavar="MODULE:FACTORY", help="A function whose result agents get as ctx.deps."),
         click.option("--base-url", metavar="URL", help="Where the models are served."),
         click.option("--model", metavar="PROVIDER/NAME", help="Replaces every model: openai/, anthropic/ or ollama/."),
@@ -91,6 +90,7 @@ def main() -> None:
 @click.option("--session", metavar="ID", help="Continue this session, or name a new one.")
 @click.option("--request-id", metavar="ID", help="Repeating an id gives the run that it first made.")
 @_job_options
+@_json
 def run(input: str | None, input_json: str | None, session: str | None, request_id: str | None, **job: Any) -> None:
     """Run the topology in FILE on INPUT."""
     sys.exit(foreground.start(Job(**job), _input(input, input_json), session, request_id))
@@ -106,6 +106,7 @@ def run(input: str | None, input_json: str | None, session: str | None, request_
 @click.option("--to", metavar="AGENT", help="Who gets --send, if several agents could.")
 @click.option("--retry-failed", is_flag=True, help="Also rerun failures that a join tolerated, and the steps after.")
 @_job_options
+@_json
 def resume(
     session: str,
     approve: tuple[str, ...],
@@ -134,6 +135,7 @@ def resume(
     "--no-faults", is_flag=True, help="Vary only the schedule: no crashes, failed commits or failed requests."
 )
 @_job_options
+@_json
 def simulate(
     input: str | None,
     input_json: str | None,
@@ -149,6 +151,31 @@ def simulate(
     sys.exit(
         simulating.simulate(Job(**job), _input(input, input_json), session, seeds_of(seeds, seed), faults=not no_faults)
     )
+
+
+@main.command()
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+@click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs a token, or --public.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks a free one.")
+@click.option("--token", envvar="TELLASK_TOKEN", help="The bearer token that clients need. [default: $TELLASK_TOKEN]")
+@click.option("--public", is_flag=True, help="Let anyone who reaches the address start and read runs.")
+@click.option("--a2a/--no-a2a", default=None, help="Serve A2A too. [default: if that extra is installed]")
+@click.option("--url", help="The server's address as clients see it, for the agent card.")
+@click.option("--max-body-bytes", type=click.IntRange(1), default=16 << 20, show_default=True, help="Or else 413.")
+@click.option("--max-live-runs", type=click.IntRange(1), default=1000, show_default=True, help="Or else 429.")
+@click.option(
+    "--max-resuming", type=click.IntRange(0), default=100, show_default=True, help="Interrupted runs, at a time."
+)
+@click.option(
+    "--grace", type=click.FloatRange(0, 86400), default=20, show_default=True, help="Seconds to drain on SIGTERM."
+)
+@_job_options
+def serve(
+    files: tuple[str, ...], store: str | None, model: str | None, base_url: str | None, deps: str | None, **options: Any
+) -> None:
+    """Serve the topologies in these files over HTTP, and resume their interrupted runs."""
+    job = Job(file=files[0], store=store, model=model, base_url=base_url, deps=deps, as_json=False)
+    serving.serve(job, files, **options)
 
 
 @main.command()

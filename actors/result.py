@@ -38,6 +38,8 @@ class Result(Frozen, frozen=True, kw_only=True):
     run: str | None
     status: Status
     seq: int = 0
+    first_seq: int = 0
+    """That of the run's `run_started`."""
     error: Failure | None = None
     """Why the run failed, or why it stopped if nobody asked it to: a spent limit, or a failing store."""
     usage: Usage = Usage()

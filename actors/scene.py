@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable, Iterable
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
+from msgspec import field
+
 from ..topology.specs import Price
 from ..topology.topology import Topology
 from ..topology.values import NULL, Json
@@ -16,6 +18,7 @@ from .kernel.core import Kernel
 from .limiter import Quota
 from .message import Foreign, Frozen
 from .model import Message, Model
+from .remote import Remote
 from .state import Snapshot, Write
 from .tool import Tool, ToolSource
 
@@ -42,6 +45,8 @@ class Launch(Frozen, frozen=True):
     hooks: tuple[Foreign, ...] = ()
     stand_in: Callable[[StepStarted, Any], Awaitable[StepFinished]] | None = None
     """Takes the place of every step's function. It is given the call that it replaces."""
+    remotes: MappingProxyType[str, Remote] = field(default_factory=lambda: MappingProxyType({}))
+    """For each `a2a` agent, the way to the agent that it stands for."""
 
 
 class Scene(Frozen, frozen=True):

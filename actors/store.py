@@ -73,10 +73,11 @@ class Store(Protocol):
         """The session's latest mark of that key."""
         ...
 
-    def sessions(self, prefix: str) -> Sequence[SessionInfo]:
+    def sessions(self, prefix: str, status: Status | None = None) -> Sequence[SessionInfo]:
         """The sessions that have events and whose id starts with `prefix`, most recently updated first.
 
-        One that was left `running` and whose lock nobody holds is reported as `interrupted`.
+        One that was left `running` and whose lock nobody holds is reported as `interrupted`. Servers ask for that
+        status every few seconds, so finding those must not cost more as finished sessions pile up.
         """
         ...
 

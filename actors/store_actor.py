@@ -12,7 +12,7 @@ from .failure import Failure
 from .kernel.actor import Ended, Ref, logger, tell
 from .kernel.future import Future
 from .message import Frozen
-from .store import Batch, Lease, Store
+from .store import Batch, Lease, Status, Store
 
 T = TypeVar("T")
 
@@ -52,6 +52,7 @@ class Describe(Frozen, frozen=True):
 
 class ListSessions(Frozen, frozen=True):
     prefix: str
+    status: Status | None
 
 
 class Erase(Frozen, frozen=True):
@@ -95,8 +96,8 @@ class StoreActor(pykka.ThreadingActor):
                 return _attempt(store.mark, session, key)
             case Describe(session):
                 return _attempt(store.info, session)
-            case ListSessions(prefix):
-                return tuple(_attempt(store.sessions, prefix))
+            case ListSessions(prefix, status):
+                return tuple(_attempt(store.sessions, prefix, status))
             case Erase(session, epoch):
                 _attempt(store.delete, session, epoch)
         return None

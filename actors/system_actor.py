@@ -17,7 +17,7 @@ from .session.actor import SessionActor
 from .session.messages import Close, Command, Dismiss, Drained, Watchers
 from .session.reading import read_events
 from .store import SessionInfo, Status, Store
-from .store_actor import ListSessions, StoreActor
+from .store_actor import Describe, ListSessions, StoreActor
 from .subscriber import Farewell, Finish, Span, Subscriber
 
 
@@ -89,7 +89,7 @@ class SystemActor(LoopActor):
 
     def on_receive(self, message: Frozen) -> Any:
         match message:
-            case Command() | Subscribe() | GetEvents() | GetSessions() if self._closing is not None:
+            case Command() | Subscribe() | GetEvents() | GetSessions() | Describe() if self._closing is not None:
                 raise SystemClosed
             case Command():
                 self._forward(message, self.defer())
@@ -103,6 +103,8 @@ class SystemActor(LoopActor):
                 self._errands.start(self, read_events(self._store, session, after, limit), self.defer())
             case GetSessions():
                 self._errands.start(self, self._list(message), self.defer())
+            case Describe():
+                tell(self._store, message, self.defer())
             case Ended(child):
                 self._forget(child)
             case Shutdown(grace):
@@ -162,8 +164,7 @@ class SystemActor(LoopActor):
             self._update_watchers(session)
 
     async def _list(self, query: GetSessions) -> list[SessionInfo]:
-        infos = await ask(self._store, ListSessions(query.prefix))
-        return [info for info in infos if query.status in (None, info.status)]
+        return list(await ask(self._store, ListSessions(query.prefix, query.status)))
 
     def _stage_is_over(self) -> bool:
         if self._closing and self._closing[0] == self._finish_subscribers:

@@ -23,3 +23,9 @@ def count(value: object, what: str, least: int = 0) -> int:
     if type(value) is not int or not least <= value < 2**62:
         raise Refused(f"{what} must be a whole number, {least} or more, not {value!r:.80}")
     return value
+
+
+def seconds(value: object, what: str) -> float:
+    if not isinstance(value, int | float) or not value >= 0:
+        raise Refused(f"{what} must be a number of seconds, not {value!r:.80}")
+    return value

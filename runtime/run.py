@@ -7,14 +7,14 @@ from ..actors.errors import SystemClosed
 from ..actors.kernel.future import Future
 from ..actors.message import Frozen
 from ..actors.result import Ack, Result
-from ..actors.session.messages import AwaitStop, Cancel, Decide, Pause, Send, Ticket
+from ..actors.session.messages import AwaitStop, Cancel, Decide, Opened, Pause, Send, Ticket
 from ..actors.subscriber import Farewell, Span
 from ..actors.system_actor import Subscribe
 from ..topology.values import encode
 from . import arguments
 from .subscription import Subscription
 
-_FINAL = ("completed", "failed", "cancelled")
+FINAL = ("completed", "failed", "cancelled")
 
 
 class Run:
@@ -24,7 +24,7 @@ class Run:
     """
 
     def __init__(
-        self, ask: Callable[[Frozen], Future[Any]], session: str, ticket: Ticket, first_stop: Future[Result]
+        self, ask: Callable[[Frozen], Future[Any]], session: str, ticket: Ticket, first_stop: Future[Result] | None
     ) -> None:
         self.session = session
         self._ask = ask
@@ -37,13 +37,20 @@ class Run:
     def __repr__(self) -> str:
         return f"<tellask.Run in {self.session!r}>"
 
+    def accepted(self) -> Future[Opened | None]:
+        """Answers once the run is in the log, with its id as `.run` and the seq before its first as `.after`.
+
+        It gives None if the run was cancelled before its turn came.
+        """
+        return self._ticket.opened
+
     def result(self) -> Future[Result]:
         """Answers when the run stops, in any status, and at once if it has."""
-        first = self._first_stop
-        if first.done and (first.error or first.get().status in _FINAL):
-            return first
-        if not (first.done or self._steered):
-            return first
+        if (first := self._first_stop) is not None:
+            if first.done and (first.error or first.get().status in FINAL):
+                return first
+            if not (first.done or self._steered):
+                return first
         known = self._latest_stop
         try:
             stop: Future[Result] = self._ask(AwaitStop(self.session, self._ticket))
@@ -81,9 +88,12 @@ class Run:
         """Refuse a tool call. The model is told the reason."""
         return self._decide(id, False, by, reason)
 
-    def pause(self) -> Future[None]:
-        """Begin no new effect, and stop once those in flight have finished. `result` says when that is."""
-        return self._steer(Pause(self.session, self._ticket))
+    def pause(self, reason: str | None = None) -> Future[None]:
+        """Begin no new effect, and stop once those in flight have finished. `result` says when that is.
+
+        An interrupted run becomes paused, so that no server resumes it. The reason becomes the result's `error`.
+        """
+        return self._steer(Pause(self.session, self._ticket, arguments.text(reason, "the reason")))
 
     def cancel(self) -> Future[None]:
         """Stop now, for good. `result` says when the run has ended."""

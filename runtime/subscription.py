@@ -83,6 +83,15 @@ class Subscription:
             raise StopAsyncIteration
         return step
 
+    async def page(self) -> list[Event]:
+        """The next event and all that have come with it, or none at the end."""
+        try:
+            events = [await self.__anext__(), *self._ready]
+        except StopAsyncIteration:
+            return []
+        self._ready.clear()
+        return events
+
     def _step(self) -> Event | Future[Any] | None:
         """The next event, or a future to wait for first, or None at the end."""
         while not self._closed:

@@ -16,13 +16,14 @@ from ..actors.kernel.future import Future, answered
 from ..actors.message import Frozen
 from ..actors.result import Ack, Result
 from ..actors.scene import Launch
-from ..actors.session.messages import Cancel, CopyFrom, Delete, GetStatus, Publish, Resume, Start, Ticket
+from ..actors.session.messages import Attach, Cancel, CopyFrom, Delete, GetStatus, Publish, Resume, Start, Ticket
 from ..actors.store import SessionInfo, Status, Store
+from ..actors.store_actor import Describe
 from ..actors.subscriber import Farewell
 from ..actors.system_actor import GetEvents, GetSessions, Shutdown, Subscribe, SystemActor
 from ..topology.topology import Topology
 from ..topology.values import encode
-from .arguments import count, identifier, text
+from .arguments import count, identifier, seconds, text
 from .models.binding import ModelBinder, ModelChoice
 from .run import Run
 from .stores import open_store
@@ -122,17 +123,47 @@ class System:
         deps: object = None,
         models: Mapping[str, ModelChoice] | None = None,
         retry_failed: bool = False,
+        if_interrupted: bool = False,
     ) -> Run:
         """Go on with the session's last run, or attach to it if it is live. What it has finished is not done again.
 
-        `retry_failed` also reruns the failures that a join had tolerated, and all the steps after them.
+        `retry_failed` also reruns the failures that a join had tolerated, and all the steps after them. With
+        `if_interrupted`, a run in any other status stays as it is.
         """
         ticket = self._ticket(topology, deps, models)
-        return self._handle(session, ticket, self._ask(Resume(_session_id(session), ticket, retry_failed)))
+        return self._handle(
+            session, ticket, self._ask(Resume(_session_id(session), ticket, retry_failed, if_interrupted))
+        )
 
-    def status(self, session: str) -> Future[Result]:
-        """The session's last run as it stands now."""
-        return self._ask(GetStatus(_session_id(session)))
+    def attach(
+        self,
+        topology: Topology,
+        session: str,
+        *,
+        run: str | None = None,
+        deps: object = None,
+        models: Mapping[str, ModelChoice] | None = None,
+    ) -> Run:
+        """A handle on the session's last run, or on the run with that id. Unlike `resume`, it changes nothing.
+
+        The topology, `deps` and `models` are for when a message or a decision wakes the run.
+        """
+        ticket = self._ticket(topology, deps, models)
+        refusal = self._ask(Attach(_session_id(session), ticket, text(run, "a run's id")))
+        refusal.on_done(lambda: ticket.opened.fail(refusal.error) if refusal.error else None)
+        return Run(self._ask, session, ticket, None)
+
+    def check(self, topology: Topology, models: Mapping[str, ModelChoice] | None = None) -> None:
+        """Raise what `start` would for this topology, such as a missing model or key."""
+        self._ticket(topology, None, models)
+
+    def status(self, session: str, run: str | None = None) -> Future[Result]:
+        """The session's last run as it stands now, or the run with that id."""
+        return self._ask(GetStatus(_session_id(session), text(run, "a run's id")))
+
+    def info(self, session: str) -> Future[SessionInfo | None]:
+        """What `sessions` says of one session, or None if there is no such session. This reads no events."""
+        return self._ask(Describe(_session_id(session)))
 
     def sessions(self, status: Status | None = None, prefix: str = "") -> Future[list[SessionInfo]]:
         """The store's sessions, most recently updated first."""
@@ -166,16 +197,19 @@ class System:
         return self._ask(Publish(_session_id(session), encode(data, "the published data")))
 
     def subscribe(
-        self, session: str, after: int = 0, callback: Callable[[Event], object] | None = None
+        self, session: str, after: int = 0, callback: Callable[[Event], object] | None = None, *, tokens: bool = False
     ) -> Subscription:
         """Follow a session from a seq on, also when another process writes it.
 
         A plain callback runs on a thread of its own and an async one on the system's loop, one event at a time.
+        With `tokens`, it also gives the text that is streamed in this process.
         """
         if callback is not None and not callable(callback):
             raise Refused(f"the callback must be a function of an event, not {callback!r:.80}")
         farewell: Future[Farewell] = Future()
-        message = Subscribe(_session_id(session), count(after, "after"), farewell, lingers=callback is not None)
+        message = Subscribe(
+            _session_id(session), count(after, "after"), farewell, tokens=tokens, lingers=callback is not None
+        )
         subscription = Subscription(self._ask(message), farewell)
         if callback is not None:
             subscription._pump(callback, self._kernel)
@@ -186,8 +220,7 @@ class System:
 
         It may be called again, from anywhere, also with a shorter grace. Other calls now fail with `SystemClosed`.
         """
-        if not isinstance(grace, int | float) or not grace >= 0:
-            raise Refused(f"grace must be a number of seconds, not {grace!r:.80}")
+        seconds(grace, "grace")
         self._closing = True
         if self._kernel.closed:
             return answered(None)
@@ -210,7 +243,8 @@ class System:
         if not isinstance(topology, Topology):
             raise Refused(f"a Topology is needed, such as tellask.load gives, not {topology!r:.80}")
         bindings = self._binder.bind(topology, _choices(models))
-        return Ticket(Launch(topology, bindings, deps, contextvars.copy_context(), self._hooks), Future())
+        context, remotes = contextvars.copy_context(), self._binder.remotes(topology)
+        return Ticket(Launch(topology, bindings, deps, context, self._hooks, remotes=remotes), Future())
 
     def _handle(self, session: str, ticket: Ticket, stop: Future[Result]) -> Run:
         # A command that never reaches the session, because the system is closing, leaves the ticket to us.

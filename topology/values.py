@@ -1,8 +1,8 @@
 """Users' values as JSON. They travel encoded, so nothing is shared and each reader gets a copy of its own."""
 
 import math
-import re
 from collections.abc import Iterable, Mapping
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import msgspec
@@ -18,7 +18,6 @@ EMPTY_OBJECT = Json(b"{}")
 MAX_DEPTH = 200
 """Far enough below Python's recursion limit that whatever is stored can be read again, from any depth of stack."""
 
-_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"')
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _SCALARS = frozenset({str, int, bool, type(None)})
 _dump = msgspec.json.Encoder().encode
@@ -37,7 +36,7 @@ def encode(value: object, what: str = "the value") -> Json:
     try:
         if not plain:
             data = _dump(_plain(value, ""))
-        if len(data) > 2 * MAX_DEPTH and _too_deep(data):
+        if len(data) > 2 * MAX_DEPTH and nested_deeper(data, MAX_DEPTH):
             raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
         return Json(data)
     except RecursionError:
@@ -72,13 +71,13 @@ def as_text(value: Json) -> str:
     return str(_load(data)) if data.startswith(b'"') else data.decode()
 
 
-def _too_deep(data: bytes) -> bool:
-    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+def nested_deeper(data: bytes, depth: int) -> bool:
+    """Whether JSON has more levels than that. It takes linear time, also on what is not JSON."""
+    if data.count(b"[") + data.count(b"{") <= depth:
         return False
-    brackets = _STRING.sub(b"", data).translate(bytes.maketrans(b"{}", b"[]"), _NOT_BRACKETS)
-    for _ in range(MAX_DEPTH):
-        brackets = brackets.replace(b"[]", b"")
-    return bool(brackets)
+    between_strings = b"".join(data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
+    steps = between_strings.translate(bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff"), _NOT_BRACKETS)
+    return max(accumulate(memoryview(steps).cast("b")), default=0) > depth
 
 
 def _plain(value: object, path: str) -> object:

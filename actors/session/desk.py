@@ -20,6 +20,7 @@ from ..store_actor import Acquire, Describe, Erase, ReadMark
 from .history import History, run_mark
 from .journal import Journal
 from .messages import (
+    Attach,
     AwaitStop,
     Cancel,
     Close,
@@ -118,10 +119,14 @@ class Desk:
                     self._turns[command.ticket.opened] = _Turn(command, reply)
             case Control():
                 await self._control(command, reply)
-            case GetStatus() if live and journal.history:
+            case GetStatus() if live and journal.history and command.run in (None, live.run.id):
                 journal.answer(reply, journal.history.result(self._id))
             case GetStatus():
-                self._readers.start(self._owner, self._read(None), reply)
+                self._readers.start(self._owner, self._status(command.run), reply)
+            case Attach() if live and command.run in (None, live.run.id):
+                journal.answer(command.ticket.opened, Opened(live.run.id, live.run.started.seq - 1))
+            case Attach():
+                self._readers.start(self._owner, self._find(command.run), command.ticket.opened)
             case Delete():
                 journal.answer(reply, await self._delete(command.before))
             case CopyFrom():
@@ -152,7 +157,7 @@ class Desk:
         first_seq = await ask(self._store, ReadMark(self._id, run_mark(command.run)))
         if first_seq is not None:
             command.ticket.opened.set(Opened(command.run, int(first_seq) - 1))
-            self._readers.start(self._owner, self._read(command.run), reply)
+            self._readers.start(self._owner, self._stop(command.run), reply)
         return first_seq is not None
 
     async def _control(self, command: Control, reply: Future[Any]) -> None:
@@ -172,9 +177,7 @@ class Desk:
             if live and live.run.id == run:
                 live.callers.append(reply)
             else:
-                self._readers.start(self._owner, self._read(run), reply)
-        elif isinstance(command, Pause) and not live:
-            self._journal.answer(reply, None)
+                self._readers.start(self._owner, self._stop(run), reply)
         else:
             await self._load(whole_run=True)
             self._journal.answer(reply, self._runs.control(command, run))
@@ -232,12 +235,19 @@ class Desk:
         for event in events:
             self._journal.append(event, event.time)
 
-    async def _read(self, run: str | None) -> Result:
-        """The last run as it stands, or a given run once it has stopped."""
+    async def _status(self, run: str | None) -> Result:
         await self._journal.settled()
-        if run is None:
-            return await read_status(self._store, self._id)
+        return await read_status(self._store, self._id, run)
+
+    async def _stop(self, run: str | None) -> Result:
+        await self._journal.settled()
         return await read_stop(self._store, self._id, run, self._closed)
+
+    async def _find(self, run: str | None) -> Opened | None:
+        found = await self._status(run)
+        if found.run is None:
+            raise Refused(f"the session {self._id!r} has had no run")
+        return Opened(found.run, found.first_seq - 1)
 
     async def _steady(self) -> None:
         """A command is judged against the status that a run stops in, not against one that it is leaving."""

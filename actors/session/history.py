@@ -120,7 +120,12 @@ class History:
     def result(self, session: str) -> Result:
         """The last run as it stands."""
         base = Result(
-            session=session, run=self.last_run, status=self.status, seq=self.seq, state_json=record(self.last_state())
+            session=session,
+            run=self.last_run,
+            status=self.status,
+            seq=self.seq,
+            first_seq=self.record.started.seq if self.record else self.summary.first_seq if self.summary else 0,
+            state_json=record(self.last_state()),
         )
         if last := self.summary:
             end = last.finished

@@ -139,6 +139,14 @@ class Resume(Command, frozen=True):
 
     ticket: Ticket
     retry_failed: bool
+    if_interrupted: bool = False
+
+
+class Attach(Command, frozen=True):
+    """Open the ticket on a run that the log holds, by default the last, and leave that run as it is."""
+
+    ticket: Ticket
+    run: str | None
 
 
 class Control(Command, frozen=True):
@@ -164,7 +172,7 @@ class Decide(Control, frozen=True):
 
 
 class Pause(Control, frozen=True):
-    pass
+    reason: str | None = None
 
 
 class Cancel(Control, frozen=True):
@@ -176,7 +184,7 @@ class Publish(Command, frozen=True):
 
 
 class GetStatus(Command, frozen=True):
-    pass
+    run: str | None = None
 
 
 class CopyFrom(Command, frozen=True):

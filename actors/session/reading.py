@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from msgspec.structs import replace
 
-from ..errors import Refused, SystemClosed, UnknownSession
+from ..errors import SystemClosed, UnknownSession
 from ..events import Event, RunStarted, decode_event
 from ..kernel.actor import Ref, ask
 from ..kernel.future import Future
@@ -61,7 +61,7 @@ async def read_status(store: Ref, session: str, run: str | None = None) -> Resul
             return replace(result, status="interrupted")
 
 
-async def read_stop(store: Ref, session: str, run: str, closed: Future[None]) -> Result:
+async def read_stop(store: Ref, session: str, run: str | None, closed: Future[None]) -> Result:
     """The run's result, once no process is running it."""
     while (result := await read_status(store, session, run)).status == "running":
         while (info := await ask(store, Describe(session))) and info.status == "running":
@@ -90,4 +90,4 @@ async def _read_earlier(store: Ref, session: str, run: str) -> Result:
             if isinstance(event, RunStarted) and history.last_run == run:
                 return history.result(session)
             history.apply(event, len(line))
-    raise Refused(f"the session {session!r} no longer holds this run")
+    raise UnknownSession(f"the session {session!r} holds no run {run!r}")

@@ -26,6 +26,7 @@ from .messages import Cancel, Control, Decide, Opened, Pause, Resume, Send, Star
 from .record import RunRecord
 
 UNFINISHED = ("running", "waiting", "paused", "interrupted")
+CUT_OFF = Failure("CutOff", "its process ended, or its store failed, while it ran")
 
 
 class Runs:
@@ -64,7 +65,8 @@ class Runs:
     def resume(self, command: Resume, reply: Future[Result]) -> None:
         run = self._last_run()
         retry_failed = command.retry_failed and run.has_failures()
-        if run.status != "cancelled" and (run.status != "completed" or retry_failed):
+        wanted = not command.if_interrupted or run.status in ("running", "interrupted")
+        if wanted and run.status != "cancelled" and (run.status != "completed" or retry_failed):
             self._wake(run, command.ticket.launch, retry_failed)
         self.attach(command.ticket, reply)
 
@@ -83,7 +85,9 @@ class Runs:
         unfinished = current and run.status in UNFINISHED
         match command:
             case Pause() if current and live:
-                live.drain("paused")
+                live.drain("paused", _because(command))
+            case Pause() if current and run.status in ("running", "interrupted"):
+                self._suspend(run, "paused", _because(command))
             case Cancel() if current and live:
                 live.stop("cancelled")
             case Cancel() if unfinished:
@@ -164,7 +168,10 @@ class Runs:
     def _note_interruption(self, run: RunRecord) -> None:
         """The log says that the run is going, but the lock is ours: its process ended. Its clock stopped then."""
         if run.status == "running" and not self.live:
-            self._journal.append(RunSuspended(run=run.id, branch="", status="interrupted", seconds=run.seconds()))
+            self._suspend(run, "interrupted", CUT_OFF)
+
+    def _suspend(self, run: RunRecord, status: Literal["paused", "interrupted"], error: Failure | None) -> None:
+        self._journal.append(RunSuspended(run=run.id, branch="", status=status, seconds=run.seconds(), error=error))
 
     def _go_live(self, launch: Launch) -> None:
         history, run, name = self._history, self._last_run(), launch.topology.root
@@ -221,3 +228,7 @@ class Runs:
                 run=run.id, branch="", status=status, seconds=seconds, output_json=output, changes=changes, error=error
             )
         )
+
+
+def _because(pause: Pause) -> Failure | None:
+    return None if pause.reason is None else Failure("Paused", pause.reason)

@@ -41,6 +41,10 @@ class Job(Struct, frozen=True, kw_only=True):
             return {name: replace(spec, base_url=self.base_url) for name, spec in topology.models.items()}
         return {}
 
+    def redirected(self, topology: Topology) -> Topology:
+        models = self.models(topology)
+        return topology.replace(models={**topology.models, **models}) if models else topology
+
     async def make_deps(self) -> object:
         if self.deps is None:
             return None

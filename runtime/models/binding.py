@@ -12,6 +12,7 @@ from ...actors.kernel.actor import ask
 from ...actors.kernel.core import Kernel
 from ...actors.limiter import Quota
 from ...actors.model import Model
+from ...actors.remote import Remote
 from ...actors.scene import Binding
 from ...actors.tool import Tool
 from ...topology.nodes import Node, Report
@@ -80,6 +81,9 @@ class ModelBinder:
                 sources=sources_of(agent, topology, self._hub),
             )
         return MappingProxyType(bindings)
+
+    def remotes(self, topology: Topology) -> MappingProxyType[str, Remote]:
+        return MappingProxyType({})
 
     async def close(self) -> None:
         await ask(self._hub, Close())

@@ -78,8 +78,9 @@ class MemoryStore:
         log = self._logs.get(session)
         return log.marks.get(key) if log else None
 
-    def sessions(self, prefix: str) -> list[SessionInfo]:
-        found = [info for session in self._logs if session.startswith(prefix) and (info := self.info(session))]
+    def sessions(self, prefix: str, status: Status | None = None) -> list[SessionInfo]:
+        infos = (self.info(session) for session in self._logs if session.startswith(prefix))
+        found = [info for info in infos if info and status in (None, info.status)]
         return sorted(found, key=lambda info: (-info.updated, info.session))
 
     def info(self, session: str) -> SessionInfo | None:

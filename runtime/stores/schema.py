@@ -3,6 +3,8 @@
 APPLICATION_ID = int.from_bytes(b"tlsk", "big")
 FORMAT = 1
 
+UNSETTLED = "status IN ('running', 'interrupted')"
+
 # Events and marks keep their rowids: in a WITHOUT ROWID table, a search would load the large values that it passes.
 TABLES = (
     """CREATE TABLE sessions (
@@ -15,6 +17,7 @@ TABLES = (
         created REAL,
         updated REAL
     )""",
+    f"CREATE INDEX unsettled ON sessions (name) WHERE {UNSETTLED}",
     """CREATE TABLE events (
         session INTEGER NOT NULL,
         first_seq INTEGER NOT NULL,

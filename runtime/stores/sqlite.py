@@ -12,11 +12,11 @@ from itertools import chain, compress
 from typing import TypeAlias
 
 from ...actors.errors import SessionBusy
-from ...actors.store import Batch, Lease, SessionInfo
+from ...actors.store import Batch, Lease, SessionInfo, Status
 from .database import Database, Unusable, error_code, transaction
 from .locks import SessionLocks
 from .refusals import check_form, locked, refusal, replaced
-from .schema import REFUSED
+from .schema import REFUSED, UNSETTLED
 
 _Row: TypeAlias = tuple[object, ...]
 
@@ -104,9 +104,12 @@ class SqliteStore:
         row = self._database.read(lambda connection: connection.execute(_MARK, (session, key)).fetchone())
         return row[0] if row else None
 
-    def sessions(self, prefix: str) -> list[SessionInfo]:
+    def sessions(self, prefix: str, status: Status | None = None) -> list[SessionInfo]:
         # A range, since LIKE and GLOB give meaning to some characters. No UTF-8 text holds the byte FF.
-        return self._list("name >= :name AND name < :name || x'ff'", prefix)
+        condition = "name >= :name AND name < :name || x'ff'"
+        if status in ("running", "interrupted"):
+            condition += f" AND {UNSETTLED}"
+        return [info for info in self._list(condition, prefix) if status in (None, info.status)]
 
     def info(self, session: str) -> SessionInfo | None:
         return next(iter(self._list("name = :name", session)), None)

@@ -237,6 +237,8 @@ class Session(RuleBasedStateMachine):
     def pause(self):
         assert self.outcome(self.last.handles[0].pause()) is None
         self.last.pausing = self.last.status == "running"
+        if self.last.status == "interrupted":
+            self.last.status = "paused"
 
     @when(lambda run: run.status in ("running", *UNFINISHED))
     @rule(by_handle=st.booleans())

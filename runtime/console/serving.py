@@ -1,0 +1,67 @@
+"""`tellask serve`: the app under uvicorn."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from ...actors.errors import Refused
+from ...topology.loading import load
+from ..extras import extra
+from ..server.app import App
+from ..system import System
+from .job import Job
+
+LINGER_SECONDS = 5
+"""After the grace, how long a client that does not read may keep the process."""
+
+
+def serve(job: Job, files: Sequence[str], host: str, port: int, **options: Any) -> None:
+    with extra("server", "tellask serve"):
+        import uvicorn
+
+        from ..server.guard import is_loopback
+
+    if not (is_loopback(host) or options["token"] or options["public"]):
+        raise Refused(
+            f"other machines could reach {host or 'every address'}: set $TELLASK_TOKEN or --token, "
+            "or give --public to let anyone start and read runs"
+        )
+    topologies = [job.redirected(load(file)) for file in files]
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+
+    async def main() -> None:
+        deps = await job.make_deps()
+
+        async def same_deps(tenant: None, session: str) -> object:
+            return deps
+
+        app = App(*topologies, system=lambda: System(job.where), deps=same_deps, **options)
+        linger = int(options["grace"]) + LINGER_SECONDS
+        config = uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=linger)
+        loop = asyncio.get_running_loop()
+
+        class Server(uvicorn.Server):
+            def handle_exit(self, sig: int, frame: object) -> None:
+                loop.call_soon_threadsafe(app.system.close, 0 if self.should_exit else options["grace"])
+                self.force_exit, self.should_exit = self.should_exit, True
+
+        with _listen(host, port) as listener:
+            async with app:
+                shown = f"[{host}]" if ":" in host else host
+                names = ", ".join(topology.name for topology in topologies)
+                click.echo(f"serving {names} at http://{shown}:{listener.getsockname()[1]}", err=True)
+                await Server(config).serve([listener])
+
+    asyncio.run(main())
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise Refused(f"cannot listen on {host} port {port}: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""Agents in other systems, which a topology can run as its own."""

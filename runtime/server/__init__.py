@@ -1,0 +1,1 @@
+"""Serves topologies over HTTP. Importing this package imports no extra."""

@@ -1,0 +1,203 @@
+"""The ASGI app that a host mounts: its options, its start, and its drain."""
+
+import asyncio
+import contextvars
+import importlib.util
+import signal
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Any, Self
+
+from ...actors.errors import Refused
+from ...actors.kernel.future import Future
+from ...topology.topology import Topology
+from ..arguments import count, seconds
+from ..extras import extra
+from ..system import System
+from .caller import Caller
+from .problems import Problem
+from .recovery import Recovery
+from .service import Service, call
+
+
+class App:
+    """Serves topologies over HTTP and A2A. Mount it in a host's app, or give it to any ASGI server.
+
+    Its agents run on the server's loop. Without `tenant`, `authorize`, `token` or `public`, it answers only on
+    localhost. The host's functions may be plain or async, and may raise Starlette's `HTTPException`.
+
+    Args:
+        system: A `System`, or a function that makes one when the server starts. The app closes it.
+        deps: `deps(tenant, session)` gives `ctx.deps`, each time that a run starts or goes on.
+        tenant: `tenant(request)` names whose request it is. Each tenant has sessions of its own.
+        authorize: `authorize(request, action, session)` says whether that is allowed. If it answers with a name,
+            that is logged as who approved or denied.
+        token: A bearer token that each request must have.
+        public: Answer anyone, on any address.
+        origins: Other sites whose pages may call, such as `https://app.example.com`.
+        a2a: Whether to serve A2A too. By default it does if that extra is installed.
+        url: The app's address as clients see it, for the agent card. By default it is that of the request.
+        max_body_bytes: A larger request gets 413.
+        max_live_runs: A request for one more gets 429. Runs that wait do not count.
+        max_resuming: How many interrupted runs it resumes at a time. With 0 it resumes none.
+        grace: Seconds that calls in flight get to finish, when the server shuts down.
+    """
+
+    def __init__(
+        self,
+        *topologies: Topology,
+        system: System | Callable[[], System] = System,
+        deps: Callable[[Any, str], object] | None = None,
+        tenant: Callable[[Any], str | Awaitable[str | None] | None] | None = None,
+        authorize: Callable[[Any, str, str], object] | None = None,
+        token: str | None = None,
+        public: bool = False,
+        origins: Sequence[str] = (),
+        a2a: bool | None = None,
+        url: str | None = None,
+        max_body_bytes: int = 16 << 20,
+        max_live_runs: int = 1000,
+        max_resuming: int = 100,
+        grace: float = 20,
+    ) -> None:
+        with extra("server", "serving"):
+            from .guard import Guard
+
+        for name, function in {"deps": deps, "tenant": tenant, "authorize": authorize}.items():
+            if function is not None and not callable(function):
+                raise Refused(f"an app's `{name}` must be a function, not {function!r:.80}")
+        if not isinstance(system, System) and not callable(system):
+            raise Refused(f"an app's `system` must be a System, or a function that makes one, not {system!r:.80}")
+        if token is not None and not (isinstance(token, str) and token.isascii() and token.split() == [token]):
+            raise Refused("a token must be one or more ASCII characters, with no space")
+        if isinstance(origins, str):
+            raise Refused(f"an app's `origins` must be a list, such as [{origins!r}]")
+        self._topologies = _by_name(topologies)
+        self._make_system = system
+        self._deps, self._tenant, self._authorize = deps, tenant, authorize
+        self._bearer, self._url = token is not None, url
+        self._a2a = importlib.util.find_spec("a2a") is not None if a2a is None else a2a
+        self._max_live_runs = count(max_live_runs, "max_live_runs", 1)
+        self._max_resuming = count(max_resuming, "max_resuming")
+        self._grace = seconds(grace, "grace")
+        self._guard = Guard(
+            token=token,
+            local_only=not (public or token or tenant or authorize),
+            origins=tuple(origins),
+            max_body_bytes=count(max_body_bytes, "max_body_bytes", 1),
+        )
+        self._service: Service | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._stack = AsyncExitStack()
+
+    @property
+    def system(self) -> System:
+        """The app's system, for the host's own routes. It exists once the server has started."""
+        if self._service is None:
+            raise Refused("the app has not started; give the host its lifespan, as in FastAPI(lifespan=app.lifespan)")
+        return self._service.system
+
+    @asynccontextmanager
+    async def lifespan(self, host: object = None) -> AsyncIterator[None]:
+        """For the host's `lifespan=`. A host that has a lifespan of its own puts `async with app:` inside that."""
+        async with self:
+            yield
+
+    async def __aenter__(self) -> Self:
+        """Open the store, and begin to resume interrupted runs. Nothing here waits, so it happens only once."""
+        from .web import Web
+
+        if self._loop is not None:
+            raise Refused("the app is running already, on another loop or in another lifespan")
+        async with AsyncExitStack() as stack:
+            system = self._make_system if isinstance(self._make_system, System) else self._make_system()
+            await stack.enter_async_context(system)
+            stack.callback(system.close, self._grace)
+            for topology in self._topologies.values():
+                system.check(topology)
+            service = Service(
+                system, self._topologies, self._deps, has_tenants=bool(self._tenant), max_live_runs=self._max_live_runs
+            )
+            self._web = Web(service, self._guard, self._caller_of, self._a2a_routes(service), bearer=self._bearer)
+            self._service, self._loop = service, asyncio.get_running_loop()
+            self._drain_on_signals(stack, self._loop)
+            if self._max_resuming:
+                work = Recovery(service, self._max_resuming).run()
+                stack.push_async_callback(_end, self._loop.create_task(work, context=contextvars.Context()))
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        try:
+            await self.drain()
+        finally:
+            self._loop = None
+            await self._stack.aclose()
+
+    def drain(self) -> Future[None]:
+        """Take no more requests, let calls in flight finish, leave the runs resumable, and end the streams."""
+        return self.system.close(self._grace)
+
+    async def __call__(self, scope: MutableMapping[str, Any], receive: Any, send: Any) -> None:
+        if scope["type"] == "lifespan":
+            from starlette.routing import Router
+
+            await Router(lifespan=self.lifespan)(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+        else:
+            if self._service is None or self._loop not in (None, asyncio.get_running_loop()):
+                await self.__aenter__()  # The host has not passed its lifespan on.
+            await self._web(scope, receive, send)
+
+    async def _caller_of(self, request: Any) -> Caller:
+        assert self._service is not None
+        tenant = None
+        if self._tenant is not None and not (tenant := await call(self._tenant, request)):
+            raise Problem(401, "the request does not say whose it is")
+        return Caller(self._service, request, None if tenant is None else str(tenant), self._authorize)
+
+    def _a2a_routes(self, service: Service) -> list[Any]:
+        if not self._a2a:
+            return []
+        with extra("a2a", "serving A2A"):
+            from .a2a.routes import a2a_routes
+
+        return list(a2a_routes(service, self._caller_of, url=self._url, bearer=self._bearer))
+
+    def _drain_on_signals(self, stack: AsyncExitStack, loop: asyncio.AbstractEventLoop) -> None:
+        """A server ends its lifespan only after its last connection, and streams end only with the drain."""
+        if threading.current_thread() is not threading.main_thread():
+            return
+
+        def stop() -> None:
+            self.system.close(0 if self.system.closed else self._grace)
+
+        def chain(number: int, servers: Callable[..., object]) -> None:
+            def hear(*arguments: object) -> None:
+                with suppress(RuntimeError):
+                    loop.call_soon_threadsafe(stop)
+                servers(*arguments)
+
+            signal.signal(number, hear)
+            stack.callback(lambda: signal.getsignal(number) is hear and signal.signal(number, servers))
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if callable(handler := signal.getsignal(number)):
+                chain(number, handler)
+
+
+def _by_name(topologies: Sequence[Topology]) -> dict[str, Topology]:
+    if not topologies or not all(isinstance(each, Topology) for each in topologies):
+        raise Refused("an app needs one or more topologies, such as tellask.load gives")
+    served: dict[str, Topology] = {}
+    for topology in topologies:
+        if served.setdefault(topology.name, topology) is not topology:
+            raise Refused(f"two topologies have the name {topology.name!r}; sessions know theirs by it")
+    return served
+
+
+async def _end(task: "asyncio.Task[None]") -> None:
+    task.cancel()
+    await asyncio.wait([task])

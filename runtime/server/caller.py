@@ -1,0 +1,189 @@
+"""What one request may do. The HTTP routes and A2A both go through this, so they share the host's rules."""
+
+import hashlib
+import uuid
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+from msgspec.structs import replace
+
+from ...actors.errors import Refused
+from ...actors.events import Event
+from ...actors.kernel.future import Future
+from ...actors.result import Ack, Result
+from ...actors.store import SessionInfo, Status
+from ...topology.topology import Topology
+from ..arguments import identifier
+from ..run import Run
+from ..subscription import Subscription
+from .problems import Problem
+from .service import Service, call, prefix_of
+
+Action: TypeAlias = Literal["start", "read", "send", "approve", "deny", "pause", "resume", "cancel", "delete"]
+
+
+class Caller:
+    """Sessions go by the client's names here. Results and handles carry the store's, which may have a prefix."""
+
+    def __init__(
+        self, service: Service, request: Any, tenant: str | None, authorize: Callable[..., Any] | None
+    ) -> None:
+        self.service = service
+        self._system = service.system
+        self._request = request
+        self._tenant = tenant
+        self._prefix = prefix_of(tenant)
+        self._authorize = authorize
+        self._name: str | None = None
+
+    def name_of(self, run: Run | Result) -> str:
+        return run.session.removeprefix(self._prefix)
+
+    def topology(self, name: str | None) -> Topology:
+        served = self.service.topologies
+        if name is None and len(served) == 1:
+            return next(iter(served.values()))
+        if name is None or name not in served:
+            wrong = "say which topology to run" if name is None else f"no topology {name!r:.80} is served"
+            raise Problem(400 if name is None else 404, f"{wrong}; there are {', '.join(served)}")
+        return served[name]
+
+    async def start(self, name: str | None, input: object, session: str | None, key: str | None) -> Run:
+        """Gives the run once it is in the log. A repeated idempotency `key` gives the run that it first made."""
+        topology, service = self.topology(name), self.service
+        if key is not None:
+            _identifier(key, "an idempotency key")
+        if session is None:
+            same = f"{topology.name}\0{key}".encode()
+            session = uuid.uuid4().hex if key is None else hashlib.blake2b(same, digest_size=16).hexdigest()
+        if "/" in session or session in (".", ".."):
+            raise Problem(400, f"a served session's id is part of a URL, so it cannot be {session!r:.80}")
+        stored = await self._allow("start", session)
+        service.require_room()
+        if (info := await self._system.info(stored)) and not self._is_served(info):
+            raise Problem(409, f"the session {session!r} belongs to a topology that is not served here")
+        deps = await service.deps(self._tenant, session)
+        service.require_room()
+        run = self._system.start(topology, input, session=stored, deps=deps, request_id=key)
+        service.follow(stored, run.result())
+        await run.accepted()
+        return run
+
+    async def info(self, session: str, action: Action = "read") -> SessionInfo:
+        """Raises unless the action is allowed, and the session exists and is served."""
+        info = await self._system.info(await self._allow(action, session))
+        if info is None or not self._is_served(info):
+            raise Problem(404, f"there is no session {session!r}")
+        return info
+
+    async def sessions(self, status: Status | None, prefix: str, offset: int, limit: int) -> list[SessionInfo]:
+        """A page of those that this caller may read."""
+        found: list[SessionInfo] = []
+        for info in await self._system.sessions(status, self._prefix + prefix):
+            name = info.session.removeprefix(self._prefix)
+            if self._is_served(info) and await self._may_list(name):
+                found.append(replace(info, session=name))
+                if len(found) == offset + limit:
+                    break
+        return found[offset:]
+
+    async def status(self, session: str, run: str | None = None, *, wait: bool = False) -> Result:
+        info = await self.info(session)
+        result = await self._system.status(info.session, run)
+        if wait and result.status == "running":
+            return await self._system.attach(self.topology(info.topology), info.session, run=result.run).result()
+        return result
+
+    async def events(self, session: str, after: int, limit: int) -> list[Event]:
+        return await self._system.events((await self.info(session)).session, after, limit)
+
+    async def subscribe(self, session: str, after: int, *, tokens: bool) -> tuple[SessionInfo, Subscription]:
+        """Also gives the session as it was just before."""
+        info = await self.info(session)
+        return info, self._system.subscribe(info.session, after, tokens=tokens)
+
+    async def send(self, session: str, data: object, to: str | None, run: str | None = None) -> Ack:
+        return await self._wake(session, "send", run, lambda handle: handle.send(data, to))
+
+    async def approve(self, session: str, id: str, by: str | None, run: str | None = None) -> Ack:
+        _identifier(id, "an approval's id")
+        return await self._wake(session, "approve", run, lambda handle: handle.approve(id, self._name or by))
+
+    async def deny(self, session: str, id: str, reason: str | None, by: str | None, run: str | None = None) -> Ack:
+        _identifier(id, "an approval's id")
+        return await self._wake(session, "deny", run, lambda handle: handle.deny(id, reason, self._name or by))
+
+    async def pause(self, session: str) -> Run:
+        handle = await self._attach(session, "pause", None)
+        await handle.pause()
+        return handle
+
+    async def cancel(self, session: str, run: str | None = None) -> Result:
+        """Gives the run's one final state, which is not `cancelled` if it had finished first."""
+        handle = await self._attach(session, "cancel", run)
+        await handle.cancel()
+        return await handle.result()
+
+    async def resume(self, session: str, *, retry_failed: bool) -> Run:
+        info = await self.info(session, "resume")
+        deps = await self.service.deps(self._tenant, session)
+        counts = self._admit(info)
+        run = self._system.resume(self.topology(info.topology), info.session, deps=deps, retry_failed=retry_failed)
+        if counts:
+            self.service.follow(info.session, run.result())
+        await run.accepted()
+        return run
+
+    async def delete(self, session: str) -> None:
+        await self._system.delete((await self.info(session, "delete")).session)
+
+    async def _attach(self, session: str, action: Action, run: str | None) -> Run:
+        info = await self.info(session, action)
+        return self._system.attach(self.topology(info.topology), info.session, run=run)
+
+    async def _wake(self, session: str, action: Action, run: str | None, steer: Callable[[Run], Future[Ack]]) -> Ack:
+        info = await self.info(session, action)
+        deps = await self.service.deps(self._tenant, session)
+        counts = self._admit(info)
+        handle = self._system.attach(self.topology(info.topology), info.session, run=run, deps=deps)
+        ack = steer(handle)
+        if counts:
+            self.service.follow(info.session, handle.result())
+        return await ack
+
+    def _admit(self, info: SessionInfo) -> bool:
+        """Whether a run that goes on adds to those that are live. If so, there must be room for it."""
+        if info.status == "running" and info.session in self.service.live:
+            return False
+        self.service.require_room()
+        return True
+
+    async def _allow(self, action: Action, session: str) -> str:
+        """The session's name in the store."""
+        stored = _identifier(self._prefix + _identifier(session, "a session id"), "a session id")
+        if self._authorize is not None:
+            verdict = await call(self._authorize, self._request, action, session)
+            if not verdict:
+                raise Problem(403, f"you may not {action} here")
+            self._name = verdict if isinstance(verdict, str) else None
+        return stored
+
+    async def _may_list(self, session: str) -> bool:
+        from starlette.exceptions import HTTPException
+
+        try:
+            return self._authorize is None or bool(await call(self._authorize, self._request, "read", session))
+        except HTTPException as refusal:
+            if refusal.status_code not in (403, 404):
+                raise
+            return False
+
+    def _is_served(self, info: SessionInfo) -> bool:
+        return info.topology is None or info.topology in self.service.topologies
+
+
+def _identifier(value: str, what: str) -> str:
+    try:
+        return identifier(value, what)
+    except Refused as error:
+        raise Problem(400, str(error)) from None

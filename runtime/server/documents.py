@@ -1,0 +1,182 @@
+"""The JSON that the routes take and give. The OpenAPI description is made from these types."""
+
+import os
+import re
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from ...actors.events import Event, StepFinished, ToolReturned, encode_event
+from ...actors.failure import Failure
+from ...actors.model import Text
+from ...actors.result import Result
+from ...actors.store import SessionInfo, Status
+
+MAX_PAGE = 1000
+
+Seq = Annotated[int, Meta(ge=0, lt=2**62)]
+PageSize = Annotated[int, Meta(ge=1, le=MAX_PAGE)]
+
+_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
+_SECRET_LENGTH = 8
+_URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^/\s]+@")
+
+
+class Given(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class StartRun(Given, frozen=True, kw_only=True):
+    """`topology` may be left out if only one is served, and `session` to get a new one."""
+
+    input: Any = None
+    topology: str | None = None
+    session: str | None = None
+
+
+class SendMessage(Given, frozen=True, kw_only=True):
+    """`to` may be left out when only one agent can take the message."""
+
+    data: Any
+    to: str | None = None
+
+
+class Approve(Given, frozen=True, kw_only=True):
+    id: str
+    by: str | None = None
+
+
+class Deny(Approve, frozen=True, kw_only=True):
+    reason: str | None = None
+
+
+class ResumeRun(Given, frozen=True, kw_only=True):
+    retry_failed: bool = False
+
+
+class WaitQuery(Given, frozen=True, kw_only=True):
+    wait: Annotated[bool, Meta(description="Answer only when the run has stopped.")] = False
+
+
+class SessionsQuery(Given, frozen=True, kw_only=True):
+    status: Status | None = None
+    prefix: str = ""
+    offset: Seq = 0
+    limit: PageSize = 100
+
+
+class EventsQuery(Given, frozen=True, kw_only=True):
+    after: Seq = 0
+    limit: PageSize = MAX_PAGE
+
+
+class StreamQuery(Given, frozen=True, kw_only=True):
+    after: Annotated[Seq, Meta(description="The header Last-Event-ID takes its place.")] = 0
+    tokens: Annotated[bool, Meta(description="Also give streamed text, in events that have no id.")] = False
+    until: Literal["finished", "stopped", "never"] = "finished"
+
+
+class Error(Struct, frozen=True, omit_defaults=True):
+    type: str
+    message: str
+    branch: str = ""
+
+
+class Refusal(Struct, frozen=True):
+    error: Error
+
+
+class Spent(Struct, frozen=True):
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    cost: float
+
+
+class Waiting(Struct, frozen=True):
+    id: str
+    kind: Literal["message", "approval"]
+    branch: str
+    agent: str
+    tool: str | None
+    args: Any
+
+
+class RunStatus(Struct, frozen=True, kw_only=True):
+    """A run as it stands at the event `seq`. Its own events follow the event `after`."""
+
+    session: str
+    run: str | None
+    status: Status
+    after: int
+    seq: int
+    output: Any
+    state: Any
+    error: Error | None
+    usage: Spent
+    waiting: list[Waiting]
+
+    @classmethod
+    def of(cls, session: str, result: Result) -> "RunStatus":
+        usage, error = result.usage, public_failure(result.error) if result.error else None
+        return cls(
+            session=session,
+            run=result.run,
+            status=result.status,
+            after=max(0, result.first_seq - 1),
+            seq=result.seq,
+            output=result.output_json,
+            state=result.state_json,
+            error=Error(error.type, error.message, error.branch) if error else None,
+            usage=Spent(usage.input_tokens, usage.output_tokens, usage.total_tokens, usage.cost),
+            waiting=[Waiting(w.id, w.kind, w.branch, w.agent, w.tool, w.args_json) for w in result.waits],
+        )
+
+
+class SessionPage(Struct, frozen=True):
+    """Most recently updated first. `next` is the `offset` of the next page, if there may be one."""
+
+    sessions: list[SessionInfo]
+    next: int | None
+
+
+class EventPage(Struct, frozen=True):
+    """Each event has `seq`, `time`, `run`, `branch` and `kind`. `next` is the `after` of the next page, if any."""
+
+    events: list[Any]
+    next: int | None
+
+
+class Committed(Struct, frozen=True):
+    seq: int
+
+
+class Health(Struct, frozen=True):
+    ok: bool = True
+
+
+def public_failure(failure: Failure) -> Failure:
+    if failure.type == "StoreError":
+        return Failure(failure.type, "the store has failed")
+    return Failure(failure.type, _without_secrets(failure.message), failure.branch)
+
+
+def public_event(event: Event) -> bytes:
+    """An event's JSON, without what its error says of the server."""
+    if (failure := getattr(event, "error", None)) is not None:
+        event = replace(event, error=public_failure(failure))
+        if isinstance(event, StepFinished):
+            event = replace(event, raised=None)
+    if isinstance(event, ToolReturned) and event.status != "ok":
+        parts = (Text(_without_secrets(part.text)) if isinstance(part, Text) else part for part in event.content)
+        event = replace(event, content=tuple(parts))
+    return encode_event(event)
+
+
+def _without_secrets(text: str) -> str:
+    """Libraries quote keys and addresses in their exceptions."""
+    for name, value in os.environ.items():
+        if len(value) >= _SECRET_LENGTH and value in text and _SECRET_NAME.search(name):
+            text = text.replace(value, "...")
+    return _URL_PASSWORD.sub(r"\1...@", text)

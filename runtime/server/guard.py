@@ -1,0 +1,97 @@
+"""What every request passes before a route sees it: where it comes from, its token, and its size."""
+
+import hmac
+import ipaddress
+from collections.abc import Sequence
+from urllib.parse import urlsplit
+
+from starlette.requests import Request
+from starlette.types import Message, Receive
+
+from ...topology.values import nested_deeper
+from .problems import Problem
+
+MAX_NESTING = 100
+
+_PROBES = ("/health", "/ready")
+_WITHOUT_TOKEN = ("/.well-known/agent-card.json",)
+"""A card is how a client learns that it needs a token."""
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        address = ipaddress.ip_address(host or "")
+    except ValueError:
+        return host == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+class Guard:
+    def __init__(self, *, token: str | None, local_only: bool, origins: Sequence[str], max_body_bytes: int) -> None:
+        self._token = token
+        self._local_only = local_only
+        self._origins = origins
+        self._max_body_bytes = max_body_bytes
+
+    async def admit(self, request: Request) -> Receive:
+        """Raises `Problem`, or gives a way to read the body again."""
+        path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+        if self._local_only:
+            self._require_local(request)
+        if self._token is None:
+            self._require_own_origin(request)
+        elif path not in _PROBES and not path.endswith(_WITHOUT_TOKEN):
+            self._require_token(request, self._token)
+        pending: list[Message] = [{"type": "http.request", "body": await self._body(request)}]
+
+        async def receive() -> Message:
+            return pending.pop() if pending else await request.receive()
+
+        return receive
+
+    def _require_local(self, request: Request) -> None:
+        """A page on the web can point its own name at 127.0.0.1, but it cannot choose the Host that it sends."""
+        reached, port = request.scope.get("server") or (None, None)
+        host = _hostname(f"//{request.headers.get('host', '')}")
+        in_process = port is not None and host == reached and not _is_address(reached)  # As a test client is.
+        if not in_process and not (is_loopback(reached) and is_loopback(host)):
+            raise Problem(403, "this server answers only on localhost; give it a token to serve other hosts")
+
+    def _require_own_origin(self, request: Request) -> None:
+        """A browser sends its cookies, and reaches localhost, for any page that asks. It sends no token unasked."""
+        headers = request.headers
+        origin = headers.get("origin")
+        if origin is None or origin in self._origins or origin.partition("://")[2] == headers.get("host"):
+            return
+        if self._local_only or headers.get("sec-fetch-site") != "same-origin":  # A proxy may have changed the Host.
+            raise Problem(403, f"requests from pages of {origin!r:.80} are not allowed")
+
+    def _require_token(self, request: Request, token: str) -> None:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), token.encode()):
+            raise Problem(401, "this needs the header Authorization: Bearer TOKEN", {"WWW-Authenticate": "Bearer"})
+
+    async def _body(self, request: Request) -> bytes:
+        too_large = Problem(413, f"a request's body may have {self._max_body_bytes:,} bytes at most")
+        declared = request.headers.get("content-length", "")
+        if declared.isdecimal() and int(declared[:20]) > self._max_body_bytes:
+            raise too_large
+        body = bytearray()
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > self._max_body_bytes:
+                raise too_large
+        if nested_deeper(data := bytes(body), MAX_NESTING):
+            raise Problem(400, f"a request's JSON may be nested {MAX_NESTING} deep at most")
+        return data
+
+
+def _hostname(url: str) -> str | None:
+    try:
+        return urlsplit(url).hostname
+    except ValueError:
+        return None
+
+
+def _is_address(host: str | None) -> bool:
+    return host is None or ":" in host or host.replace(".", "").isdecimal()

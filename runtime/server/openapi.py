@@ -1,0 +1,69 @@
+"""The OpenAPI 3.1 description of the routes."""
+
+from collections.abc import Iterable
+from importlib.metadata import version
+from types import NoneType
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+
+from .documents import Health, Refusal
+from .routes import OPERATIONS, Operation
+
+_HEADERS = {"start": "Idempotency-Key", "follow": "Last-Event-ID"}
+_PROBES = {"/health": "Whether the process answers.", "/ready": "Whether it takes new runs, and its store answers."}
+
+
+def describe(topologies: Iterable[str], base: str, *, bearer: bool) -> dict[str, Any]:
+    used = (each.types.get(part) for each in OPERATIONS for part in ("query", "body", "return"))
+    kinds = list(dict.fromkeys([Refusal, Health, *(kind for kind in used if kind not in (None, NoneType, Response))]))
+    schemas: dict[str, Any]
+    refs, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
+    content = {kind: {"application/json": {"schema": ref}} for kind, ref in zip(kinds, refs, strict=True)}
+    content[Response] = {"text/event-stream": {"schema": {"type": "string"}}}
+    schemas["StartRun"]["properties"]["topology"] = {"enum": [*topologies, None], "default": None}
+    refusal = {"description": "The request was refused, or failed.", "content": content[Refusal]}
+
+    paths: dict[str, Any] = {}
+    for operation in OPERATIONS:
+        gives, body = operation.types["return"], operation.types.get("body")
+        done = {"description": "Done."} | ({} if gives is NoneType else {"content": content[gives]})
+        ended = {"204": {"description": "Nothing is left to come."}} if gives is Response else {}
+        described = paths.setdefault(operation.path, {})[operation.method.lower()] = {
+            "operationId": operation.handler.__name__,
+            "description": operation.handler.__doc__,
+            "parameters": _parameters(operation, schemas),
+            "responses": {str(operation.status): done, **ended, "default": refusal},
+        }
+        if body:
+            described["requestBody"] = {"content": content[body], "required": bool(schemas[body.__name__]["required"])}
+    for path, description in _PROBES.items():
+        answers = {"200": {"description": "Yes.", "content": content[Health]}, "default": refusal}
+        paths[path] = {
+            "get": {"operationId": path[1:], "description": description, "security": [], "responses": answers}
+        }
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "tellask", "version": version("tellask")},
+        "servers": [{"url": base or "/"}],
+        "paths": paths,
+        "security": [{"token": []}] if bearer else [],
+        "components": {
+            "schemas": {name: schema for name, schema in schemas.items() if not name.endswith("Query")},
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}} if bearer else {},
+        },
+    }
+
+
+def _parameters(operation: Operation, schemas: dict[str, Any]) -> list[dict[str, Any]]:
+    text = {"schema": {"type": "string"}}
+    found: list[dict[str, Any]] = []
+    if "session" in operation.types:
+        found.append({"name": "session", "in": "path", "required": True, **text})
+    if header := _HEADERS.get(operation.handler.__name__):
+        found.append({"name": header, "in": "header", **text})
+    if query := operation.types.get("query"):
+        fields = schemas[query.__name__]["properties"]
+        found += ({"name": name, "in": "query", "schema": schema} for name, schema in fields.items())
+    return found

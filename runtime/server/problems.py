@@ -1,0 +1,46 @@
+"""What a client is told when its request fails. It never holds a traceback, a path or a key."""
+
+from collections.abc import Mapping
+from http import HTTPStatus
+
+from ...actors.errors import Refused, SessionBusy, StoreError, SystemClosed, UnknownSession
+from ...actors.kernel.actor import logger
+from ...topology.errors import NotJSON
+
+_SOON = {"Retry-After": "1"}
+
+
+class Problem(Exception):
+    def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.headers = headers or (_SOON if status in (429, 503) else {})
+
+    @property
+    def type(self) -> str:
+        return HTTPStatus(self.status).phrase.title().replace(" ", "") if self.status != 413 else "TooLarge"
+
+    @classmethod
+    def of(cls, error: Exception) -> "Problem":
+        """Whatever is no fault of the client's goes to the log, and the client hears only that it happened."""
+        from starlette.exceptions import HTTPException
+
+        match error:
+            case Problem():
+                return error
+            case HTTPException():
+                return cls(error.status_code, str(error.detail), error.headers)
+            case NotJSON():
+                return cls(400, str(error))
+            case UnknownSession():
+                return cls(404, str(error))
+            case Refused() | SessionBusy():
+                return cls(409, str(error))
+            case SystemClosed():
+                return cls(503, "the server is shutting down")
+            case StoreError():
+                logger.error("a request failed: %s", error)
+                return cls(503, "the store has failed; the server's log has the cause")
+        logger.error("a request failed", exc_info=error)
+        return cls(500, "the server failed; its log has the cause")

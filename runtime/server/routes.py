@@ -1,0 +1,156 @@
+"""The HTTP API. A route's annotations say what it takes and gives, both to the server and to its description."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, TypeVar, get_type_hints
+
+import msgspec
+from msgspec.structs import replace
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ...actors.errors import SystemClosed
+from ...topology.values import Json
+from ..run import Run
+from . import documents, stream
+from .caller import Caller
+from .documents import Committed, EventPage, RunStatus, SessionPage
+from .problems import Problem
+
+F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
+
+
+class Operation(NamedTuple):
+    method: str
+    path: str
+    status: int
+    handler: Callable[..., Awaitable[Any]]
+    types: dict[str, Any]
+
+    async def respond(self, caller: Caller, request: Request) -> Response:
+        given: dict[str, Any] = dict(request.path_params)
+        if "request" in self.types:
+            given["request"] = request
+        query = _convert(dict(request.query_params), self.types.get("query", documents.Given), "the query")
+        if "query" in self.types:
+            given["query"] = query
+        try:
+            body = msgspec.json.decode(await request.body() or b"{}", type=self.types.get("body", documents.Given))
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise Problem(400, f"the body does not fit: {error}") from None
+        if "body" in self.types:
+            given["body"] = body
+        answer = await self.handler(caller, **given)
+        if answer is None:
+            return Response(status_code=self.status)
+        return answer if isinstance(answer, Response) else json_response(answer, self.status)
+
+
+OPERATIONS: list[Operation] = []
+
+
+def json_response(document: object, status: int = 200) -> Response:
+    headers = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
+    return Response(msgspec.json.encode(document), status, headers, "application/json")
+
+
+def _route(method: str, path: str, status: int = 200) -> Callable[[F], F]:
+    def add(handler: F) -> F:
+        OPERATIONS.append(Operation(method, path, status, handler, get_type_hints(handler)))
+        return handler
+
+    return add
+
+
+def _convert(value: object, kind: Any, what: str) -> Any:
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise Problem(400, f"{what} does not fit: {error}") from None
+
+
+async def _status(caller: Caller, run: Run, *, wait: bool) -> RunStatus:
+    """The request has taken effect, so it gets an answer even if the server has begun to shut down."""
+    try:
+        id = opened.run if (opened := await run.accepted()) else None
+        result = await (run.result() if wait else caller.service.system.status(run.session, id))
+    except SystemClosed:
+        result = await run.result()
+    return RunStatus.of(caller.name_of(run), result)
+
+
+@_route("POST", "/runs")
+async def start(caller: Caller, request: Request, query: documents.WaitQuery, body: documents.StartRun) -> RunStatus:
+    """Start a run. The answer comes once it is in the log. A repeated Idempotency-Key gives the run it first made."""
+    run = await caller.start(body.topology, body.input, body.session, request.headers.get("idempotency-key"))
+    return await _status(caller, run, wait=query.wait)
+
+
+@_route("GET", "/sessions")
+async def sessions(caller: Caller, query: documents.SessionsQuery) -> SessionPage:
+    """List sessions."""
+    found = await caller.sessions(query.status, query.prefix, query.offset, query.limit + 1)
+    return SessionPage(found[: query.limit], query.offset + query.limit if len(found) > query.limit else None)
+
+
+@_route("GET", "/sessions/{session}")
+async def status(caller: Caller, session: str, query: documents.WaitQuery) -> RunStatus:
+    """Read how the session's last run stands."""
+    return RunStatus.of(session, await caller.status(session, wait=query.wait))
+
+
+@_route("GET", "/sessions/{session}/events")
+async def events(caller: Caller, session: str, query: documents.EventsQuery) -> EventPage:
+    """Read a page of events."""
+    found = await caller.events(session, query.after, query.limit + 1)
+    page = [Json(documents.public_event(event)) for event in found[: query.limit]]
+    return EventPage(page, query.after + query.limit if len(found) > query.limit else None)
+
+
+@_route("GET", "/sessions/{session}/stream")
+async def follow(caller: Caller, request: Request, session: str, query: documents.StreamQuery) -> Response:
+    """Follow the session as server-sent events, whose id is their seq. It answers 204 if nothing is left to come."""
+    if last := request.headers.get("last-event-id"):
+        query = replace(query, after=_convert(last, documents.Seq, "Last-Event-ID"))
+    return await stream.respond(caller, session, query)
+
+
+@_route("POST", "/sessions/{session}/send")
+async def send(caller: Caller, session: str, body: documents.SendMessage) -> Committed:
+    """Put a message in an agent's queue, which wakes a waiting run."""
+    return Committed((await caller.send(session, body.data, body.to)).seq)
+
+
+@_route("POST", "/sessions/{session}/approve")
+async def approve(caller: Caller, session: str, body: documents.Approve) -> Committed:
+    """Let a tool call run. Saying it twice does nothing."""
+    return Committed((await caller.approve(session, body.id, body.by)).seq)
+
+
+@_route("POST", "/sessions/{session}/deny")
+async def deny(caller: Caller, session: str, body: documents.Deny) -> Committed:
+    """Refuse a tool call. The model is told the reason."""
+    return Committed((await caller.deny(session, body.id, body.reason, body.by)).seq)
+
+
+@_route("POST", "/sessions/{session}/pause")
+async def pause(caller: Caller, session: str, query: documents.WaitQuery) -> RunStatus:
+    """Begin nothing new, and stop once the calls in flight have finished."""
+    return await _status(caller, await caller.pause(session), wait=query.wait)
+
+
+@_route("POST", "/sessions/{session}/resume")
+async def resume(caller: Caller, session: str, query: documents.WaitQuery, body: documents.ResumeRun) -> RunStatus:
+    """Go on with a run that is paused, interrupted or failed."""
+    return await _status(caller, await caller.resume(session, retry_failed=body.retry_failed), wait=query.wait)
+
+
+@_route("POST", "/sessions/{session}/cancel")
+async def cancel(caller: Caller, session: str) -> RunStatus:
+    """Stop the last run for good. The answer has its final status, which is another if it had finished first."""
+    return RunStatus.of(session, await caller.cancel(session))
+
+
+@_route("DELETE", "/sessions/{session}", 204)
+async def delete(caller: Caller, session: str) -> None:
+    """Delete a session that has no live run."""
+    await caller.delete(session)

@@ -1,0 +1,84 @@
+"""The served topologies, and the runs that this process has live. It belongs to the server's loop."""
+
+import asyncio
+import inspect
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote, unquote
+
+from ...actors.kernel.future import Future
+from ...actors.result import Result
+from ...topology.errors import TellaskError
+from ...topology.signatures import is_async
+from ...topology.topology import Topology
+from ..system import System
+from .problems import Problem
+
+
+async def call(function: Callable[..., Any], *arguments: object) -> Any:
+    """Call the host's function. A plain one may block, so it gets a thread."""
+    answer = function(*arguments) if is_async(function) else await asyncio.to_thread(function, *arguments)
+    return await answer if inspect.isawaitable(answer) else answer
+
+
+def prefix_of(tenant: str | None) -> str:
+    """What a tenant's sessions start with in the store. No tenant's prefix starts another's."""
+    return "" if tenant is None else f"{quote(tenant, safe='')}:"
+
+
+class Service:
+    def __init__(
+        self,
+        system: System,
+        topologies: Mapping[str, Topology],
+        deps: Callable[[str | None, str], object] | None,
+        *,
+        has_tenants: bool,
+        max_live_runs: int,
+    ) -> None:
+        self.system = system
+        self.topologies = topologies
+        self.has_tenants = has_tenants
+        self.live: Counter[str] = Counter()
+        """For each session, by its name in the store, the runs that are live or wait for their turn."""
+        self._deps = deps
+        self._max_live_runs = max_live_runs
+        self._following: set[asyncio.Task[None]] = set()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._following) >= self._max_live_runs
+
+    def require_room(self) -> None:
+        if self.is_full:
+            raise Problem(429, f"this server has its limit of {self._max_live_runs:,} live runs; try again")
+
+    def follow(self, session: str, stop: Future[Result]) -> Awaitable[None]:
+        """Count a run as live until it stops."""
+
+        async def wait() -> None:
+            try:
+                with suppress(TellaskError):
+                    await stop
+            finally:
+                self._following.discard(task)
+                self.live[session] -= 1
+                if not self.live[session]:
+                    del self.live[session]
+
+        self.live[session] += 1
+        task = asyncio.create_task(wait())
+        self._following.add(task)
+        return asyncio.shield(task)
+
+    def owner_of(self, session: str) -> tuple[str | None, str] | None:
+        """A stored session's tenant and its name for them, or None if it is nobody's."""
+        if not self.has_tenants:
+            return None, session
+        tenant, colon, name = session.partition(":")
+        return (unquote(tenant), name) if colon and prefix_of(unquote(tenant)) == tenant + colon else None
+
+    async def deps(self, tenant: str | None, session: str) -> object:
+        return None if self._deps is None else await call(self._deps, tenant, session)

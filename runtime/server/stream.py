@@ -1,0 +1,63 @@
+"""A session's log as server-sent events. Each id is a seq, so a client that comes back misses nothing."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+from starlette.responses import Response, StreamingResponse
+
+from ...actors.errors import StoreError, SystemClosed
+from ...actors.events import Event, RunFinished, RunSuspended, Token
+from ...actors.store import SessionInfo
+from ..run import FINAL
+from ..subscription import Subscription
+from ..system import System
+from .caller import Caller
+from .documents import StreamQuery, public_event
+
+KEEP_ALIVE_SECONDS = 15.0
+"""Proxies close a connection that is silent for a minute."""
+
+_ENDS_AT = {"finished": FINAL, "stopped": (*FINAL, "waiting", "paused"), "never": ()}
+_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+
+
+async def respond(caller: Caller, session: str, query: StreamQuery) -> Response:
+    info, subscription = await caller.subscribe(session, query.after, tokens=query.tokens)
+    ends_at = _ENDS_AT[query.until]
+    if info.status in ends_at and query.after >= info.events:
+        subscription.close()
+        return Response(status_code=204)  # This tells a browser's EventSource not to come back.
+    frames = _frames(caller.service.system, info, subscription, ends_at)
+    return StreamingResponse(frames, headers=_HEADERS, media_type="text/event-stream")
+
+
+async def _frames(
+    system: System, info: SessionInfo, subscription: Subscription, ends_at: tuple[str, ...]
+) -> AsyncIterator[bytes]:
+    def is_last(event: Event) -> bool:
+        if info.status in ends_at:
+            return event.seq >= info.events
+        return event.seq > info.events and isinstance(event, RunFinished | RunSuspended) and event.status in ends_at
+
+    # After a failure the stream just ends. The client then asks again, and gets the rest or a proper error.
+    with subscription, suppress(SystemClosed, StoreError):
+        yield b"retry: 1000\n\n"
+        while True:
+            try:
+                async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                    page = await subscription.page()
+            except TimeoutError:
+                if await system.info(info.session) is None:
+                    return
+                yield b":\n\n"
+                continue
+            last = next((place for place, event in enumerate(page) if is_last(event)), None)
+            yield b"".join(map(_frame, page if last is None else page[: last + 1]))
+            if last is not None or not page:
+                return
+
+
+def _frame(event: Event) -> bytes:
+    data = b"data: %b\n\n" % public_event(event)
+    return data if isinstance(event, Token) else b"id: %d\n%b" % (event.seq, data)

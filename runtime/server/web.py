@@ -1,0 +1,71 @@
+"""Puts the guard, the routes and the handling of errors together as one ASGI app."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route, Router
+from starlette.types import Message, Receive, Scope, Send
+
+from .caller import Caller
+from .documents import Error, Health, Refusal
+from .guard import Guard
+from .openapi import describe
+from .problems import Problem
+from .routes import OPERATIONS, Operation, json_response
+from .service import Service
+
+
+class Web:
+    def __init__(
+        self,
+        service: Service,
+        guard: Guard,
+        caller_of: Callable[[Request], Awaitable[Caller]],
+        more_routes: Sequence[BaseRoute],
+        *,
+        bearer: bool,
+    ) -> None:
+        self._service = service
+        self._guard = guard
+        self._caller_of = caller_of
+        self._bearer = bearer
+        routes = [Route(each.path, partial(self._operate, each), methods=[each.method]) for each in OPERATIONS]
+        probes = {"/health": self._health, "/ready": self._ready, "/openapi.json": self._describe}
+        self._router = Router([*routes, *(Route(*each) for each in probes.items()), *more_routes], False)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        begun = False
+
+        async def answer(message: Message) -> None:
+            nonlocal begun
+            begun = True
+            await send(message)
+
+        # With an "app" the router raises its 404 and 405. Without the host's handlers, errors come back here.
+        scope = {"app": self, **scope, "starlette.exception_handlers": ({}, {})}
+        try:
+            await self._router(scope, await self._guard.admit(Request(scope, receive)), answer)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            problem = Problem.of(error)
+            if not begun:
+                response = json_response(Refusal(Error(problem.type, problem.message)), problem.status)
+                response.headers.update(problem.headers)
+                await response(scope, receive, send)
+
+    async def _operate(self, operation: Operation, request: Request) -> Response:
+        return await operation.respond(await self._caller_of(request), request)
+
+    async def _health(self, request: Request) -> Response:
+        return json_response(Health())
+
+    async def _ready(self, request: Request) -> Response:
+        await self._service.system.info("ready")
+        return json_response(Health())
+
+    async def _describe(self, request: Request) -> Response:
+        base = request.scope.get("root_path", "")
+        return json_response(describe(self._service.topologies, base, bearer=self._bearer))
