@@ -266,3 +266,13 @@ def test_threads_may_take_turns(store):
     with ThreadPoolExecutor(1) as other:
         other.submit(writer.append).result()
     assert store.read("s", 0, 9) == numbered(1, 1)
+
+
+def test_sessions_are_selected_by_status_and_a_dead_writers_count_as_interrupted(store):
+    for session, status in {"live": "running", "dead": "running", "closed": "interrupted", "done": "completed"}.items():
+        (lease,) = store.acquire([session])
+        store.commit([Batch(session=session, epoch=lease.epoch, first_seq=1, events=(b"{}",), time=1, status=status)])
+    store.release("dead")
+    found = {status: [info.session for info in store.sessions("", status)] for status in ("running", "interrupted")}
+    assert found == {"running": ["live"], "interrupted": ["closed", "dead"]}
+    assert [info.session for info in store.sessions("d", "completed")] == ["done"]

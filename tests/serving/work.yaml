@@ -1,0 +1,3 @@
+name: work
+agents:
+  main: {kind: function, run: "served:work"}
