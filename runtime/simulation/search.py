@@ -205,5 +205,19 @@ def _breach(trace: Trace, before: list[Event], real: Trace) -> Difference | None
         return at(begun[-1] if begun else "", f"the run hangs: {trace.hang}")
     if real.result is None or real.result.status not in _WHOLE or trace.has_deadlines or timing_differs(real, trace):
         return None  # It has left the recorded path for a good reason, and there are no answers here.
+    if _starved(trace):
+        return None
     branch, what = trace.unanswered[0]
     return at(branch, f"it asks for {what}, which the recorded run never did")
+
+
+def _starved(trace: Trace) -> bool:
+    """Whether an llm agent queues for a permit. A request that has no answer keeps its own, as no real one would."""
+    kinds: dict[str, str] = {}
+    for event in trace.log:
+        if event.kind in ("agent_started", "tool_called", "approval_requested"):
+            kinds[event.branch] = getattr(event, "type", "tool")
+        elif event.kind in ("agent_finished", "tool_returned"):
+            kinds.pop(event.branch, None)
+    busy = {path.rpartition("/")[0] for path in kinds} | {branch for branch, _ in trace.unanswered}
+    return any(kind == "llm" and path not in busy for path, kind in kinds.items())

@@ -11,7 +11,7 @@ import pykka
 import pytest
 from support import WAIT, finish, forever, topology
 
-from tellask import LLM, Function, Map, Parallel, Refused, Retry, Sequence
+from tellask import LLM, Function, Map, ModelError, ModelSpec, Parallel, Refused, Retry, Sequence
 from tellask.testing import Divergence, ScriptedModel, simulate
 
 
@@ -253,3 +253,11 @@ def test_a_coroutine_is_told_how_to_simulate():
         return await asyncio.to_thread(simulate, topology(main=works), seeds=2)
 
     assert asyncio.run(main()).compared == 2
+
+
+def test_a_request_that_was_cancelled_in_the_recording_does_not_starve_the_one_that_failed_first():
+    model = ScriptedModel(lambda request: ModelError("no") if request.agent == "a" else forever())
+    only_one = {"default": ModelSpec(provider="openai", name="m", max_concurrency=1)}
+    agents = topology(main=Parallel(branches=["a", "b"]), a=LLM(), b=LLM(), models=only_one)
+    report = simulate(agents, seeds=10, faults=False, models={"default": model}, allow_failure=True)
+    assert (report.result.error.branch, report.schedules) == ("main/a", 10)
