@@ -21,6 +21,7 @@ from .model import Message, Model
 from .remote import Remote
 from .state import Snapshot, Write
 from .tool import Tool, ToolSource
+from .tracing import Trace, Tracer
 
 
 class Binding(Frozen, frozen=True):
@@ -47,6 +48,7 @@ class Launch(Frozen, frozen=True):
     """Takes the place of every step's function. It is given the call that it replaces."""
     remotes: MappingProxyType[str, Remote] = field(default_factory=lambda: MappingProxyType({}))
     """For each `a2a` agent, the way to the agent that it stands for."""
+    tracer: Tracer | None = None
 
 
 class Scene(Frozen, frozen=True):
@@ -60,6 +62,7 @@ class Scene(Frozen, frozen=True):
     log: Ref
     limiter: Ref
     spawn: "Spawn"
+    trace: Trace | None = None
 
 
 class Handover(Frozen, frozen=True):

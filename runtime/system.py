@@ -28,6 +28,7 @@ from .models.binding import ModelBinder, ModelChoice
 from .run import Run
 from .stores import open_store
 from .subscription import Subscription
+from .tracing import HostTracer
 
 DEFAULT_STORE = ".tellask/sessions.db"
 
@@ -49,6 +50,8 @@ class System:
         threads: How many plain functions may run at a time.
         hooks: Objects with any of `before_model`, `after_model`, `before_tool` and `after_tool`, which watch, change
             or refuse each call.
+        trace_content: Whether OpenTelemetry spans hold prompts, replies, tools' arguments and results, and errors'
+            messages. The default follows `$OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT`, or else is no.
         scheduler: The source of time, chance and the order of mailboxes.
     """
 
@@ -59,9 +62,11 @@ class System:
         *,
         hooks: Sequence[object] = (),
         threads: int = 64,
+        trace_content: bool | None = None,
         scheduler: Scheduler | None = None,
     ) -> None:
         self._hooks = checked_hooks(hooks)
+        self._tracer = HostTracer(trace_content)
         self._kernel = Kernel(scheduler or Scheduler(), count(threads, "threads", 1), SystemClosed)
         self._binder = ModelBinder(_choices(models), self._kernel)
         where = default_store() if store is None else store
@@ -244,7 +249,8 @@ class System:
             raise Refused(f"a Topology is needed, such as tellask.load gives, not {topology!r:.80}")
         bindings = self._binder.bind(topology, _choices(models))
         context, remotes = contextvars.copy_context(), self._binder.remotes(topology)
-        return Ticket(Launch(topology, bindings, deps, context, self._hooks, remotes=remotes), Future())
+        launch = Launch(topology, bindings, deps, context, self._hooks, remotes=remotes, tracer=self._tracer)
+        return Ticket(launch, Future())
 
     def _handle(self, session: str, ticket: Ticket, stop: Future[Result]) -> Run:
         # A command that never reaches the session, because the system is closing, leaves the ticket to us.

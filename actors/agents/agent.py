@@ -19,6 +19,7 @@ from ..kernel.core import Kernel
 from ..scene import Activation, Outcome, Scene
 from ..session.messages import Begin, Conclude, Past
 from ..state import Workspace, Write
+from ..tracing import Trace
 from .branch import BranchActor, is_teardown, outcome_of
 
 S = TypeVar("S", bound=Agent)
@@ -75,6 +76,8 @@ class AgentActor(BranchActor, Generic[S]):
                 try:
                     if me.depth > (limit := self.scene.launch.topology.limits.max_depth):
                         raise Failed(Failure("TooDeep", f"it is nested deeper than max_depth: {limit}", me.branch))
+                    if self.scene.trace is not None and past.status == "open":
+                        return await self._attempt_in_span(self.scene.trace)
                     return await (self.attempt() if self.spec.timeout is None else self._attempt_in_time())
                 except BaseException as error:
                     past = await self._fail(error)
@@ -156,6 +159,20 @@ class AgentActor(BranchActor, Generic[S]):
             yield variables
         except TemplateError as error:
             raise TemplateError(f"in `{key}`: {error}") from None
+
+    async def _attempt_in_span(self, trace: Trace) -> Outcome:
+        span = trace.agent(self.me.agent, self.spec, self.path, self.past.failures + 1)
+        try:
+            with span:
+                outcome = await (self.attempt() if self.spec.timeout is None else self._attempt_in_time())
+            span.record(outcome.error)
+            return outcome
+        except BaseException as error:
+            if not self.stopping and not is_teardown(error):
+                span.record(Failure.of(error, self.path))
+            raise
+        finally:
+            span.end()
 
     async def _attempt_in_time(self) -> Outcome:
         self._clock = clock = asyncio.timeout(self.spec.timeout)

@@ -10,6 +10,8 @@ from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
 from typing import Any, Protocol, TypeAlias, TypeVar
 
+from msgspec import field
+
 from ..errors import Cancelled
 from ..kernel.actor import Ended, LoopActor, Ref, ask, tell
 from ..kernel.core import Kernel
@@ -32,6 +34,8 @@ class Invoke(Frozen, frozen=True):
     """From a branch's user code, which may be on any thread, to that branch's own actor: do this on the loop."""
 
     action: Callable[[], None]
+    context: contextvars.Context = field(default_factory=contextvars.copy_context)
+    """The sender's, so that an agent which a thread calls inherits its variables, and with them its current span."""
 
 
 class _ChildVanished(Exception):
@@ -105,8 +109,8 @@ class BranchActor(LoopActor):
             case Idle(child) | Rouse(child):
                 news, position = self._children[child]
                 news.add(message, position, self.defer() if isinstance(message, Rouse) else None)
-            case Invoke(action):
-                action()
+            case Invoke(action, context):
+                context.run(action)
             case Stop() if not self.stopping:
                 self.stopping = True
                 self.abort()

@@ -16,6 +16,7 @@ from ..limiter import MAX_RETRY_AFTER_SECONDS, Permit, Release, Setback
 from ..model import Reply, Request, Usage
 from ..scene import Binding
 from ..session.messages import Append, Held
+from ..tracing import NO_SPAN
 from .branch import BranchActor, is_teardown
 from .hooks import Hooks
 
@@ -33,9 +34,25 @@ class ModelCall:
         self._known = Usage()
         self._tries = 0
         self._streams = True
+        self._span = NO_SPAN
 
     async def run(self) -> Reply:
         """The reply, as the system's hooks leave it."""
+        try:
+            reply = await self._between_hooks()
+            self._known = reply.usage
+            self._span.record(reply)
+            return reply
+        finally:
+            self._end_span()
+
+    def _end_span(self) -> None:
+        if self._span is not NO_SPAN:
+            self._span.record(self._priced(self._known))
+            self._span.end()
+            self._span = NO_SPAN
+
+    async def _between_hooks(self) -> Reply:
         hooks = Hooks(self._actor, self._request.agent)
         before = await hooks.before_model(self._request)
         # Streamed text would get past a hook that is there to change it.
@@ -55,6 +72,7 @@ class ModelCall:
             raise
         except Exception as error:
             failure = Failure.of(error, self._actor.path)
+            self._span.record(failure)
             await self._actor.log(self._failed(failure, retrying=False))
             raise Failed(failure) from None
         self._report(reply.text)
@@ -84,13 +102,18 @@ class ModelCall:
         actor = self._actor
         self._known = Usage()
         self._tries += 1
+        if actor.scene.trace is not None:
+            self._span = actor.scene.trace.request(self._binding.label, self._request, self._tries)
         try:
-            reply = _checked(await self._binding.model.respond(self._request, self._report), Reply)
+            with self._span:
+                reply = _checked(await self._binding.model.respond(self._request, self._report), Reply)
         except (Exception, asyncio.CancelledError, SystemExit) as error:
             if isinstance(error, asyncio.CancelledError) and is_teardown(error):
                 self._note_cancelled()
                 raise
             failure, seconds = Failure.of(error, actor.path), None
+            self._span.record(failure)
+            self._end_span()
             if isinstance(error, ModelError) and error.retryable:
                 seconds = await ask(actor.scene.limiter, Setback(actor.actor_ref, error.throttled, error.retry_after))
                 if seconds is None:

@@ -25,6 +25,7 @@ from ..scene import Activation, Outcome, Scene
 from ..session.messages import Append, Await, Conclude, Held, Past, PastCall, Recall
 from ..state import Snapshot, Workspace
 from ..tool import BoundCall, Tool
+from ..tracing import NO_SPAN
 from .branch import BranchActor, is_teardown, outcome_of
 from .hooks import Hooks
 from .script import Script
@@ -70,6 +71,8 @@ def branch_of(parent: str, call: ToolCall, index: int) -> str:
 
 
 class ToolCallActor(BranchActor):
+    _span = NO_SPAN
+
     def __init__(self, kernel: Kernel, parent: Ref, scene: Scene, job: Assignment) -> None:
         super().__init__(kernel, parent, scene, job.branch)
         self._job = job
@@ -100,7 +103,12 @@ class ToolCallActor(BranchActor):
             error=verdict.error,
             effects=verdict.effects,
         )
+        self._span.record(event)
         return outcome_of(await self.log(Conclude(event)))
+
+    def on_stop(self) -> None:
+        super().on_stop()
+        self._span.end()
 
     async def _call_agent(self, child: Activation) -> Verdict:
         try:
@@ -131,8 +139,12 @@ class ToolCallActor(BranchActor):
         # The thread comes first, so that a call which only queues for one has not begun: its timeout does not run,
         # a pause does not wait for it, and after a crash its outcome is not in doubt.
         async with nullcontext() if bound.is_async else self.kernel.pool.place() as place:
-            held = isinstance(await self.log(Append(self._intent(ToolCalled, args))), Held)
-            verdict = None if held else await self._run(tool, bound, past, place)
+            called = self._intent(ToolCalled, args)
+            held = isinstance(await self.log(Append(called)), Held)
+            if self.scene.trace is not None and not held:
+                self._span = self.scene.trace.tool(self._job.agent, tool.definition, called)
+            with self._span:
+                verdict = None if held else await self._run(tool, bound, past, place)
         if verdict is None:
             return await Future[Verdict]()  # The run is halting, and will stop this call.
         if not hooks.has("after_tool"):

@@ -176,13 +176,17 @@ class Runs:
     def _go_live(self, launch: Launch) -> None:
         history, run, name = self._history, self._last_run(), launch.topology.root
         task = run.started.input_json
-        owner = self._owner
-        scene = Scene(
-            launch, self._journal.session, run.id, history.runs, task, owner.actor_ref, self._limiter, self._spawn
-        )
+        owner, session, context = self._owner, self._journal.session, launch.context.copy()
+        trace = context.run(launch.tracer.start, launch.topology.name, session, run.id) if launch.tracer else None
+        scene = Scene(launch, session, run.id, history.runs, task, owner.actor_ref, self._limiter, self._spawn, trace)
         me = Activation(name, name, 0, task, Snapshot.of(history.last_state()), history.exchanges)
-        root = launch.context.copy().run(self._spawn, owner.kernel, owner.actor_ref, scene, me)
+        root = context.run(self._spawn, owner.kernel, owner.actor_ref, scene, me)
         self.live = LiveRun(owner, self._journal, run, launch, root)
+        if trace is not None:
+            # As the first caller, it hears only what is committed, and has ended its spans before any other hears.
+            stop: Future[Result] = Future()
+            stop.on_done(lambda: trace.end(stop.error or stop.get()))
+            self.live.callers.append(stop)
 
     def _log_stop(self, live: LiveRun, outcome: Outcome | None) -> Result:
         if outcome is not None:

@@ -22,10 +22,11 @@ from tellask.actors.events import Logged
 from tellask.actors.message import Foreign, Frozen
 from tellask.actors.remote import Remote
 from tellask.actors.tool import Tool, ToolSource
+from tellask.actors.tracing import Trace, Tracer
 
 SCALARS = (str, int, float, bool, bytes, type(None), msgspec.Raw)
 ADDRESSES = (pykka.ActorRef, tellask.Future)
-CODE = (Callable, tellask.Model, Tool, ToolSource, Remote, tellask.Topology, contextvars.Context)
+CODE = (Callable, tellask.Model, Tool, ToolSource, Remote, Tracer, Trace, tellask.Topology, contextvars.Context)
 """What a caller hands over for agents to run. A Topology freezes itself, and a Context is only ever copied."""
 
 
