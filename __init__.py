@@ -36,6 +36,7 @@ from .topology.errors import NotJSON, TellaskError, TopologyError
 from .topology.loading import load
 from .topology.signatures import tool
 from .topology.specs import (
+    A2A,
     LLM,
     Edge,
     Function,
@@ -58,6 +59,7 @@ from .topology.specs import (
 from .topology.topology import Topology
 
 __all__ = [
+    "A2A",
     "LLM",
     "Ack",
     "App",

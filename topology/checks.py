@@ -8,7 +8,7 @@ from .nodes import Node, Report
 from .reader import Reading, Use
 from .rules import Role
 from .signatures import NAME
-from .specs import LLM, Function, Graph, Loop, Parallel
+from .specs import A2A, LLM, Function, Graph, Loop, Parallel
 from .tool_names import HANDOFF_PREFIX, LONGEST, safe_name
 from .wording import excerpt, explain_cycle, listing, suggest
 
@@ -54,9 +54,9 @@ class Checks:
                     self._report.add(use.node, use.path, f"there is no agent {excerpt(use.value)}{hint}")
             elif use.role is Role.HANDOFF and use.value == use.agent:
                 self._report.add(use.node, use.path, f"{use.value!r} cannot hand off to itself")
-            elif use.role is Role.LISTENER and (cls := self._kinds[use.value]) not in (Function, LLM, None):
+            elif use.role is Role.LISTENER and (cls := self._kinds[use.value]) not in (Function, LLM, A2A, None):
                 assert cls is not None
-                message = f"{use.value!r} is a {cls.kind}, but only function and llm agents can be told"
+                message = f"{use.value!r} is a {cls.kind}, but only function, llm and a2a agents can be told"
                 self._report.add(use.node, use.path, message)
 
     def _check_repeats(self) -> None:

@@ -34,6 +34,16 @@ class Spec(Struct, frozen=True, kw_only=True):
     """The base of every spec. A `Topology` checks the specs that it is given, and keeps frozen copies."""
 
 
+def _without_secrets(spec: Spec) -> list[tuple[str, Any]]:
+    """The fields that are set, without the values that may be secrets."""
+    given = {key: value for key in spec.__struct_fields__ if (value := getattr(spec, key)) is not None}
+    return [(key, dict.fromkeys(value, "...") if key in SECRET_KEYS else value) for key, value in given.items()]
+
+
+def _discreet_repr(spec: Spec) -> str:
+    return f"{type(spec).__name__}({', '.join(f'{key}={value!r}' for key, value in _without_secrets(spec))})"
+
+
 class Price(Spec, frozen=True, kw_only=True):
     """What a million tokens cost, in any one currency."""
 
@@ -87,12 +97,10 @@ class McpServer(Spec, frozen=True, kw_only=True):
     tools: abc.Mapping[str, McpTool] | None = None
 
     def __rich_repr__(self) -> list[tuple[str, Any]]:
-        """The fields that are set, without the values that may be secrets."""
-        given = {key: value for key in self.__struct_fields__ if (value := getattr(self, key)) is not None}
-        return [(key, dict.fromkeys(value, "...") if key in SECRET_KEYS else value) for key, value in given.items()]
+        return _without_secrets(self)
 
     def __repr__(self) -> str:
-        return f"McpServer({', '.join(f'{key}={value!r}' for key, value in self.__rich_repr__())})"
+        return _discreet_repr(self)
 
 
 class StateKey(Spec, frozen=True, kw_only=True):
@@ -195,6 +203,24 @@ class LLM(Agent, frozen=True, kw_only=True):
     memory: bool | Memory | None = None
 
 
+class A2A(Agent, frozen=True, kw_only=True):
+    """Gives its input to a remote agent over the A2A protocol. `url` is that agent's base URL, or its card's.
+
+    `${NAME}` in `url`, or in a value of `headers`, stands for that environment variable.
+    """
+
+    kind: ClassVar[str] = "a2a"
+
+    url: Url
+    headers: abc.Mapping[str, str] | None = None
+
+    def __rich_repr__(self) -> list[tuple[str, Any]]:
+        return _without_secrets(self)
+
+    def __repr__(self) -> str:
+        return _discreet_repr(self)
+
+
 class Sequence(Agent, frozen=True, kw_only=True):
     """Runs its steps in turn, each on the output of the one before."""
 
@@ -294,7 +320,7 @@ class Graph(Agent, frozen=True, kw_only=True):
 
 
 KINDS: abc.Mapping[str, type[Agent]] = {
-    cls.kind: cls for cls in (Function, LLM, Sequence, Parallel, Map, Loop, Router, Graph)
+    cls.kind: cls for cls in (Function, LLM, A2A, Sequence, Parallel, Map, Loop, Router, Graph)
 }
 
 

@@ -12,10 +12,12 @@ from .fan_out import MapActor, ParallelActor
 from .function import FunctionActor
 from .graph import GraphActor
 from .llm import LlmActor
+from .remote import RemoteActor
 
 _ACTORS: Mapping[str, type[AgentActor[Any]]] = {
     "function": FunctionActor,
     "llm": LlmActor,
+    "a2a": RemoteActor,
     "sequence": SequenceActor,
     "parallel": ParallelActor,
     "map": MapActor,

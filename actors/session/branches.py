@@ -15,6 +15,7 @@ from ..events import (
     FannedOut,
     HandedOff,
     MessageAwaited,
+    StepStarted,
     ToolCalled,
     ToolReturned,
     effect_name,
@@ -40,12 +41,17 @@ class Branches(dict[str, Branch]):
             if event.call or event.after:
                 branch.call_id, branch.after = event.call, event.after
             return
+        keeps_task = branch.kind == "a2a" and branch.given_up is None
         self._void_the_cause(branch)
         if branch.status != "failed" and branch.error:
             branch.failures = 0
         branch.status, branch.attempt, branch.uncaught, branch.unseen = "open", event.attempt, (), ()
         branch.outcome = branch.told = None
-        branch.inherited = max(branch.effects, default=-1) + 1
+        if branch.kind == "a2a":
+            branch.effects = {n: effect for n, effect in branch.effects.items() if type(effect) is not StepStarted}
+        # An a2a agent begins after what it inherits, so a new task gets new ordinals, and with them a new message id.
+        if not keeps_task:
+            branch.inherited = max(branch.effects, default=-1) + 1
 
     def finish(self, event: AgentFinished) -> None:
         branch = self[event.branch]

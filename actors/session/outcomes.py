@@ -17,11 +17,11 @@ _NOTHING = Outcome()
 
 
 def completed(branch: Branch, event: AgentFinished) -> Outcome:
-    """For any other kind than a function or an llm, this is only its own `save_as`."""
+    """For a composite, this is only its own `save_as`."""
     saved = () if event.saved_as is None else (Write(event.saved_as, event.output_json, branch.path),)
     if branch.kind not in LEAVES:
         return Outcome(writes=saved) if saved else _NOTHING
-    if branch.kind == "function" and not event.merged and StateSet not in map(type, branch.effects.values()):
+    if branch.kind != "llm" and not event.merged and StateSet not in map(type, branch.effects.values()):
         return Outcome(event.output_json, saved)
     effects = branch.in_ordinal_order(event.effects)
     parts = _of_function(branch, effects, event) if branch.kind == "function" else _of_llm(branch, effects, event)

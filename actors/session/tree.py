@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from operator import attrgetter
 
-from ..events import AgentCalled, ApprovalRequested, Event, HandedOff, Joined, ToolCalled
+from ..events import AgentCalled, ApprovalRequested, Event, HandedOff, Joined, StepFinished, ToolCalled
 from ..failure import Failure
+from ..remote import Progress
 from ..scene import Outcome
 from .messages import BranchStatus, Past, PastCall
 
-LEAVES = ("function", "llm")
+LEAVES = ("function", "llm", "a2a")
 """The kinds that record their own outcome, and that messages can be sent to."""
 
 _FRESH = Past()
@@ -53,6 +54,17 @@ class Branch:
         """The branch that this one has handed its conversation to."""
         last = self.effects[max(self.effects)] if self.kind == "llm" and self.effects else None
         return self.children.get(last.child) if isinstance(last, HandedOff) else None
+
+    @property
+    def given_up(self) -> Progress | None:
+        """The last news of the remote task, if this is an a2a agent whose attempt has ended and let go of one.
+
+        An attempt that failed on a request has only lost touch with its task, and the next goes on with it.
+        """
+        if self.kind != "a2a" or self.status == "open" or self.uncaught:
+            return None
+        steps = [e for e in self.in_ordinal_order() if isinstance(e, StepFinished) and e.ordinal >= self.inherited]
+        return next((Progress.decode(step.output_json) for step in reversed(steps) if not step.error), None)
 
     def past(self) -> Past:
         if self.status == "open" and not self.effects and not self.failures:

@@ -20,6 +20,7 @@ from ...topology.reader import Reader
 from ...topology.specs import LLM, ModelSpec, Price
 from ...topology.topology import Topology
 from ...topology.values import encode
+from ..remotes.directory import Directory
 from ..tools.function import FunctionTool
 from ..tools.mcp.hub import Hub
 from ..tools.mcp.messages import Close
@@ -49,12 +50,13 @@ def redirect(spec: ModelSpec | None, model: str, base_url: str | None = None) ->
 class ModelBinder:
     """Keeps one client for each endpoint, so that all of a system's runs share its connections and its limiter.
 
-    They share the connections to MCP servers too.
+    They share the connections to MCP servers and remote agents too.
     """
 
     def __init__(self, choices: Mapping[str, ModelChoice], kernel: Kernel) -> None:
         self._choices = _checked(choices)
         self._hub = Hub.start(kernel)
+        self._remotes = Directory()
         self._clients: dict[Endpoint, HttpModel] = {}
         self._lanes: dict[Endpoint, HttpModel] = {}
         """For the limiter, one client stands for all that differ only in their timeout."""
@@ -83,10 +85,11 @@ class ModelBinder:
         return MappingProxyType(bindings)
 
     def remotes(self, topology: Topology) -> MappingProxyType[str, Remote]:
-        return MappingProxyType({})
+        return self._remotes.of(topology)
 
     async def close(self) -> None:
         await ask(self._hub, Close())
+        await self._remotes.close()
         for client in list(self._clients.values()):
             await client.close()
 

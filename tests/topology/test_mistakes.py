@@ -134,7 +134,7 @@ def test_all_mistakes_come_at_once_in_line_order(folder):
     ("agent", "phrase"),
     [
         ("{kind: lmm}", "not 'lmm'; did you mean 'llm'?"),
-        ("{kind: swarm}", "expected function, llm, sequence, parallel, map, loop, router or graph, not 'swarm'"),
+        ("{kind: swarm}", "expected function, llm, a2a, sequence, parallel, map, loop, router or graph, not 'swarm'"),
         ("{kind: graph, edges: []}", "it is empty"),
         ("{kind: graph, edges: leaf -> b}", "write ['leaf -> b']"),
         ("{kind: graph, edges: [leaf]}", "expected 'a -> b' or {from, to, when}, not the text 'leaf'"),
@@ -204,7 +204,7 @@ def test_all_mistakes_come_at_once_in_line_order(folder):
         ("{kind: function, run: steps:LIMIT}", "expected a function, not a value of type int"),
         ("{kind: function, run: steps:lonely}", "lonely(input) cannot be called with (ctx, input)"),
         ("{kind: function, run: steps:stream}", "stream is a generator"),
-        ("{kind: function, run: steps:work, tells: [main]}", "'main' is a sequence, but only function and llm"),
+        ("{kind: function, run: steps:work, tells: [main]}", "'main' is a sequence, but only function, llm"),
         ("{kind: sequence, steps: []}", "it is empty"),
         ("{kind: sequence, steps: [main]}", "this makes a cycle, main -> a -> main"),
         ("{kind: parallel, branches: [leaf, leaf]}", "'leaf' is a branch twice"),

@@ -1,0 +1,70 @@
+"""Users' values as A2A parts, and back. Pure."""
+
+import base64
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Any
+
+import msgspec
+from a2a.types import Part
+from google.protobuf.json_format import MessageToDict, ParseDict
+
+from ...actors.content import without_images
+from ...actors.model import Image
+from ...topology.values import Json, decode
+
+_EXACT = 2**53
+
+
+def parts_of(content: Json) -> list[Part]:
+    rest, images = without_images(content)
+    value = decode(rest)
+    if images and value == "[image 1]":
+        return [_image_part(images[0])]
+    first = Part(text=value) if isinstance(value, str) else ParseDict({"data": value}, Part())
+    return [first, *map(_image_part, images)]
+
+
+def value_of(groups: Iterable[Iterable[Part]]) -> Any:
+    """What some artifacts or messages hold: all their text, their one value, or else a list."""
+    values: list[Any] = []
+    for parts in groups:
+        for is_text, run in groupby(parts, lambda part: part.HasField("text")):
+            alike = list(run)
+            # A stream appends each chunk of a text as a part of its own.
+            values += ["".join(part.text for part in alike)] if is_text else map(_value, alike)
+    if values and all(isinstance(value, str) for value in values):
+        return "\n\n".join(values)
+    return values[0] if len(values) == 1 else values or None
+
+
+def _image_part(image: Image) -> Part:
+    if image.data:
+        return Part(raw=_bytes(image.data), media_type=image.media_type)
+    head, _, data = (image.url or "").partition(";base64,")
+    if data and head.lower().startswith("data:"):
+        return Part(raw=_bytes(data), media_type=head[len("data:") :])
+    return Part(url=image.url, media_type="image/*")
+
+
+def _bytes(data: str) -> bytes:
+    return base64.b64decode(f"{data}==")  # An image's data need not be padded.
+
+
+def _value(part: Part) -> Any:
+    if part.HasField("data"):
+        return _with_integers(MessageToDict(part.data))
+    data = base64.b64encode(part.raw).decode()
+    if part.media_type.startswith("image/") and (data or part.url):
+        return msgspec.to_builtins(Image(part.media_type, data) if data else Image(url=part.url))
+    fields = {"type": "file", "name": part.filename, "media_type": part.media_type, "url": part.url, "data": data}
+    return {key: value for key, value in fields.items() if value}
+
+
+def _with_integers(value: Any) -> Any:
+    """Protobuf has only floats, and an annotation of `int` would refuse 3.0."""
+    if isinstance(value, dict):
+        return {key: _with_integers(value[key]) for key in sorted(value)}  # Its maps have no order, either.
+    if isinstance(value, list):
+        return [_with_integers(each) for each in value]
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= _EXACT else value
