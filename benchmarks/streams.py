@@ -137,7 +137,7 @@ class Load:
                         answer = await response.json()
                         client.answers.append((answer["session"], answer["run"]))
                         return
-            self.retried_starts += 1
+            self.retried_starts += not client.answers
             await asyncio.sleep(RETRY_SECONDS)
 
     async def _follow(self, client: Client) -> None:
