@@ -1,0 +1,130 @@
+"""A2A's parts as tellask's JSON values, and the other way."""
+
+import base64
+import json
+from typing import Any
+
+import msgspec
+from a2a.types import Message, Part
+from a2a.utils.errors import ContentTypeNotSupportedError, InvalidParamsError
+from google.protobuf.json_format import MessageToDict, ParseDict
+
+from ....actors.model import Image
+from ....topology.values import nested_deeper
+
+TEXT, JSON = "text/plain", "application/json"
+IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+
+_EXACT_INTEGER = 2**53
+"""A data part's numbers are doubles."""
+_MAX_DEPTH = 24
+"""Protobuf reads 100 levels, and takes three for each level of JSON."""
+_FILE_KEYS = {"type", "url", "data", "media_type", "filename"}
+
+
+def value_of(message: Message) -> Any:
+    """Text parts alone are one text. Otherwise one part is its value, and several are a list."""
+    values = [_value(part) for part in message.parts]
+    if all(part.HasField("text") for part in message.parts):
+        return "\n".join(values)
+    return values[0] if len(values) == 1 else values
+
+
+def parts_of(value: Any) -> list[Part]:
+    if isinstance(value, list) and any(_file_part(item) is not None for item in value):
+        return [_part(item) for item in value]
+    return [_part(value)]
+
+
+def text_part(text: str) -> Part:
+    return Part(text=text.encode(errors="replace").decode())  # Protobuf refuses a lone surrogate.
+
+
+def is_json(media_type: str) -> bool:
+    essence = _essence(media_type)
+    return essence == JSON or essence.endswith("+json")
+
+
+def _essence(media_type: str) -> str:
+    return media_type.partition(";")[0].strip().lower()
+
+
+def _value(part: Part) -> Any:
+    media_type = _essence(part.media_type)
+    match part.WhichOneof("content"):
+        case None:
+            raise InvalidParamsError("a part needs one of text, data, raw and url")
+        case "text" if not media_type or media_type.startswith("text/") or is_json(media_type):
+            return part.text
+        case "data" if not media_type or is_json(media_type):
+            try:
+                return _with_integers(MessageToDict(part.data))
+            except ValueError:
+                raise InvalidParamsError("a data part's numbers must be finite") from None
+        case "url" if media_type in IMAGES:
+            if not part.url.lower().startswith(("http://", "https://", "data:image/")):
+                raise InvalidParamsError("an image's URL must start with https://, http:// or data:image/")
+            return msgspec.to_builtins(Image(url=part.url))
+        case "raw" if not media_type or media_type in IMAGES:
+            try:
+                return msgspec.to_builtins(Image.from_bytes(part.raw))
+            except ValueError as error:
+                raise ContentTypeNotSupportedError(str(error)) from None
+    raise ContentTypeNotSupportedError(
+        f"this agent takes text parts, data parts, and files of the types {', '.join(IMAGES)}, "
+        f"not this part of the type {media_type or 'unknown'!r:.80}"
+    )
+
+
+def _with_integers(value: Any) -> Any:
+    match value:
+        case float() if value.is_integer() and abs(value) <= _EXACT_INTEGER:
+            return int(value)
+        case list():
+            return [_with_integers(item) for item in value]
+        case dict():  # Protobuf's own order differs between processes, and so would the prompts.
+            return {key: _with_integers(value[key]) for key in sorted(value)}
+    return value
+
+
+def _part(value: Any) -> Part:
+    if isinstance(value, str):
+        return text_part(value)
+    if (file := _file_part(value)) is not None:
+        return file
+    written = json.dumps(value)
+    if nested_deeper(written.encode(), _MAX_DEPTH) or not _fits_protobuf(value):
+        return Part(text=written, media_type=JSON)
+    return ParseDict({"data": value}, Part())
+
+
+def _fits_protobuf(value: Any) -> bool:
+    match value:
+        case int():
+            return abs(value) <= _EXACT_INTEGER
+        case str():
+            return value.isascii() or value.encode(errors="replace").decode() == value
+        case list():
+            return all(map(_fits_protobuf, value))
+        case dict():
+            return all(map(_fits_protobuf, (*value, *value.values())))
+    return True
+
+
+def _file_part(value: Any) -> Part | None:
+    """Users' own data can come close to this shape. Whatever does not fit it exactly stays data."""
+    if not (isinstance(value, dict) and value.get("type") in ("image", "file") and value.keys() <= _FILE_KEYS):
+        return None
+    if not all(isinstance(each, str) for each in value.values()) or ("url" in value) == ("data" in value):
+        return None
+    try:
+        part = Part(media_type=value.get("media_type"), filename=value.get("filename"))
+        if "data" in value:
+            part.raw = base64.b64decode("".join(value["data"].split()), validate=True)
+        elif "://" in value["url"] or value["url"].startswith("data:"):
+            part.url = value["url"]
+        else:
+            return None
+    except ValueError:
+        return None
+    return part
