@@ -25,7 +25,7 @@ from .actors.kernel.core import Scheduler
 from .actors.kernel.future import Future
 from .actors.model import Image, Message, Model, Opaque, Reply, Request, Text, ToolCall, ToolResult, Usage
 from .actors.result import Ack, Result, Wait
-from .actors.store import Batch, Lease, SessionInfo, Store
+from .actors.store import Batch, Lease, SessionInfo, SharedStore, Store
 from .runtime.default import default_system
 from .runtime.run import Run
 from .runtime.server.app import App
@@ -104,6 +104,7 @@ __all__ = [
     "Sequence",
     "SessionBusy",
     "SessionInfo",
+    "SharedStore",
     "Site",
     "StateConflict",
     "StateError",

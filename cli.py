@@ -220,7 +220,7 @@ def sessions(store: str | None, status: Status | None, prefix: str, prune: str |
 @click.argument("session")
 @_store
 def cancel(session: str, store: str | None) -> None:
-    """Cancel a run that is waiting, paused or interrupted."""
+    """Cancel a session's last run, also if another process is running it."""
     with archive.existing(store) as system:
         system.cancel(session).get()
         click.echo(f"the last run of {session} is {system.status(session).get().status}")

@@ -298,6 +298,7 @@ class MessageSent(_Carrier, frozen=True, kw_only=True, tag="message_sent"):
     to: str
     sender: str | None = None
     ordinal: int | None = None
+    request_id: str | None = None
 
 
 class MessageAwaited(Event, frozen=True, kw_only=True, tag="message_awaited"):

@@ -1,6 +1,6 @@
 """The Store protocol: durable, append-only logs with one writer each."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Literal, Protocol, TypeAlias, runtime_checkable
 
 from .errors import SessionBusy
@@ -53,8 +53,8 @@ class Store(Protocol):
         """Lock each session and give it a new epoch, or answer `SessionBusy` where someone holds its lock."""
         ...
 
-    def release(self, session: str) -> None:
-        """Give up the lock, if it is held. This works even when the store cannot be written."""
+    def release(self, *sessions: str) -> None:
+        """Give up those of the locks that are held. This works even when the store cannot be written."""
         ...
 
     def commit(self, batches: Sequence[Batch]) -> Sequence[SessionBusy | None]:
@@ -94,4 +94,31 @@ class Store(Protocol):
 
     def close(self) -> None:
         """Release every lock, and all else that the store holds."""
+        ...
+
+
+@runtime_checkable
+class SharedStore(Store, Protocol):
+    """A store that several processes use. Its mail is how a command reaches the one that owns a session."""
+
+    def ends(self, sessions: Sequence[str]) -> Mapping[str, int]:
+        """The last seq of each of the sessions that exists."""
+        ...
+
+    def post(self, address: str, data: bytes) -> None:
+        """Leave mail. It need not be durable, and may go after a minute.
+
+        If the address is a session's id, the mail is void once that session's epoch has changed.
+        """
+        ...
+
+    def collect(self, addresses: Collection[str]) -> Sequence[tuple[str, bytes]]:
+        """Remove the mail for these addresses, and give each piece with its address, oldest first."""
+        ...
+
+    def hint(self, callback: Callable[[], None], on: bool) -> None:
+        """Start or stop calling back, from any thread, when another process has committed or posted.
+
+        This only makes readers quicker, so a store that cannot tell does nothing.
+        """
         ...

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 import pykka
@@ -12,7 +14,7 @@ from .failure import Failure
 from .kernel.actor import Ended, Ref, logger, tell
 from .kernel.future import Future
 from .message import Frozen
-from .store import Batch, Lease, Status, Store
+from .store import Batch, Lease, SharedStore, Status, Store
 
 T = TypeVar("T")
 
@@ -60,6 +62,27 @@ class Erase(Frozen, frozen=True):
     epoch: int
 
 
+class Look(Frozen, frozen=True):
+    """Answered with a `Sighting` of these sessions, and of the mail for these addresses."""
+
+    sessions: tuple[str, ...]
+    addresses: tuple[str, ...]
+
+
+class Sighting(Frozen, frozen=True):
+    ends: MappingProxyType[str, int]
+    mail: tuple[tuple[str, bytes], ...]
+
+
+class Post(Frozen, frozen=True):
+    address: str
+    data: bytes
+
+
+class Hint(Frozen, frozen=True):
+    """To the parent: the store says that another process has changed something."""
+
+
 class _Flush(Frozen, frozen=True):
     pass
 
@@ -77,6 +100,12 @@ class StoreActor(pykka.ThreadingActor):
         self._owned = owned
         self._acquires: list[Acquire] = []
         self._commits: list[Commit] = []
+        self._shared = store if isinstance(store, SharedStore) else None
+        self._hint = partial(tell, parent, Hint())
+
+    def on_start(self) -> None:
+        if self._shared:
+            self._shared.hint(self._hint, True)
 
     def on_receive(self, message: Frozen) -> Any:
         store = self._store
@@ -98,17 +127,30 @@ class StoreActor(pykka.ThreadingActor):
                 return _attempt(store.info, session)
             case ListSessions(prefix, status):
                 return tuple(_attempt(store.sessions, prefix, status))
+            case Look():
+                return _attempt(self._look, message)
+            case Post(address, data) if self._shared:
+                _attempt(self._shared.post, address, data)
             case Erase(session, epoch):
                 _attempt(store.delete, session, epoch)
         return None
 
     def on_stop(self) -> None:
         try:
+            if self._shared:
+                self._shared.hint(self._hint, False)
             if self._owned:
                 self._store.close()
         except Exception:
             logger.exception("the store could not be closed")
         tell(self._parent, Ended(self.actor_ref))
+
+    def _look(self, look: Look) -> Sighting:
+        if (shared := self._shared) is None:
+            infos = filter(None, map(self._store.info, look.sessions))
+            return Sighting(MappingProxyType({info.session: info.events for info in infos}), ())
+        mail = shared.collect(frozenset(look.addresses)) if look.addresses else ()
+        return Sighting(MappingProxyType(dict(shared.ends(look.sessions)) if look.sessions else {}), tuple(mail))
 
     def _flush_soon(self) -> None:
         # The flush queues behind all that is waiting now, which is what makes the group. There is no timer.
@@ -119,11 +161,11 @@ class StoreActor(pykka.ThreadingActor):
         commits, self._commits = self._commits, []
         batches = [commit.batch for commit in commits if commit.batch is not None]
         answers = iter(_each(self._store.commit, batches))
-        for commit in commits:
-            error = None if commit.batch is None else next(answers)
-            if commit.release or error is not None:
-                with suppress(Exception):
-                    self._store.release(commit.session)
+        outcomes = [(commit, None if commit.batch is None else next(answers)) for commit in commits]
+        if done := [commit.session for commit, error in outcomes if commit.release or error is not None]:
+            with suppress(Exception):
+                self._store.release(*done)
+        for commit, error in outcomes:
             tell(commit.sender, _DONE if error is None else Committed(Failure.of(error)))
 
     def _acquire_all(self) -> None:

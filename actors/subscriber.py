@@ -15,10 +15,11 @@ from .kernel.actor import LoopActor, Ref, tell
 from .kernel.core import Kernel
 from .kernel.errands import Errands
 from .kernel.future import Future
+from .lookout import Expect, Grown
 from .message import Frozen
 from .result import Result
 from .session.messages import Dismiss, Opened, Published
-from .session.reading import PAGE, POLL_SECONDS, read_events
+from .session.reading import PAGE, read_events
 
 MAX_HEARD = 8192
 """How many events and tokens are kept for a slow reader. Beyond that, tokens are lost, and events are read again."""
@@ -59,6 +60,7 @@ class Subscriber(LoopActor):
         kernel: Kernel,
         parent: Ref,
         store: Ref,
+        lookout: Ref,
         session: str,
         after: int,
         farewell: Future[Farewell],
@@ -70,6 +72,8 @@ class Subscriber(LoopActor):
         """One that `lingers` has a callback, and gives it a moment to catch up when the system closes."""
         super().__init__(kernel, parent)
         self._store = store
+        self._lookout = lookout
+        self._expecting = False
         self._session = session
         self._cursor = after
         self._farewell = farewell
@@ -98,6 +102,9 @@ class Subscriber(LoopActor):
                 self._readers.append(self.defer())
             case _Stir(look):
                 self._look |= look
+            case Grown(seq):
+                self._expecting = False
+                self._look |= seq is None or seq > self._cursor
             case Finish():
                 self._finishing = True
             case Dismiss():
@@ -122,7 +129,6 @@ class Subscriber(LoopActor):
                 self._finishing = False
                 self._set_timer(self.tell_later(CALLBACK_GRACE_SECONDS, Dismiss()))
         elif self._finishing or self._is_over():
-            self._set_timer(None)
             self._reading.start(self, self._take_leave(), self._farewell)
         elif self._readers and (self._span is None or self._span.opened.done):
             self._serve()
@@ -133,12 +139,12 @@ class Subscriber(LoopActor):
             self.tell_self(_Stir())
         elif self._look or self._heard:
             self._look = False
-            self._set_timer(None)
             self._reading.start(self, self._catch_up(), Future())
         elif self._is_over():
             self._advance()
-        else:
-            self._set_timer(self.tell_later(POLL_SECONDS, _Stir(look=True)))
+        elif not self._expecting:
+            self._expecting = True
+            tell(self._lookout, Expect(self.actor_ref, self._session, self._cursor))
 
     async def _catch_up(self) -> None:
         try:

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from .agents.kinds import start_agent
@@ -12,12 +12,14 @@ from .kernel.core import Kernel
 from .kernel.errands import Errands
 from .kernel.future import Future
 from .limiter import Limiter
+from .lookout import Lookout
 from .message import Frozen
 from .session.actor import SessionActor
 from .session.messages import Close, Command, Dismiss, Drained, Watchers
 from .session.reading import read_events
-from .store import SessionInfo, Status, Store
-from .store_actor import Describe, ListSessions, StoreActor
+from .session.relay import Relay
+from .store import SessionInfo, SharedStore, Status, Store
+from .store_actor import Describe, Hint, ListSessions, StoreActor
 from .subscriber import Farewell, Finish, Span, Subscriber
 
 
@@ -70,7 +72,7 @@ class SystemActor(LoopActor):
         self._start_store = partial(kernel.start_blocking, StoreActor, store, self.actor_ref, owned=owns_store)
         self._clean_up = clean_up
         self._closed = closed
-        self._store_ref: Ref | None = None
+        self._shared = isinstance(store, SharedStore)
         self._limiter: Ref = Limiter.start(kernel, self.actor_ref)
         self._sessions: dict[str, _Tenant] = {}
         self._watchers: dict[str, dict[Ref, None]] = {}
@@ -80,12 +82,14 @@ class SystemActor(LoopActor):
         self._closing: list[Callable[[], None]] | None = None
         self._services: set[Ref] = set()
 
-    @property
+    @cached_property
     def _store(self) -> Ref:
         """Started on first use, so that a system which is never used has no thread."""
-        if self._store_ref is None:
-            self._store_ref = self._start_store()
-        return self._store_ref
+        return self._start_store()
+
+    @cached_property
+    def _lookout(self) -> Ref:
+        return Lookout.start(self.kernel, self.actor_ref, self._store)
 
     def on_receive(self, message: Frozen) -> Any:
         match message:
@@ -105,6 +109,8 @@ class SystemActor(LoopActor):
                 self._errands.start(self, self._list(message), self.defer())
             case Describe():
                 tell(self._store, message, self.defer())
+            case Hint():
+                tell(self._lookout, message)
             case Ended(child):
                 self._forget(child)
             case Shutdown(grace):
@@ -121,7 +127,9 @@ class SystemActor(LoopActor):
         session = command.session
         tenant = self._sessions.get(session)
         if tenant is None:
-            ref = SessionActor.start(self.kernel, self.actor_ref, session, self._store, self._limiter, start_agent)
+            kernel, store = self.kernel, self._store
+            relay = Relay(kernel, session, store, self._lookout) if self._shared else None
+            ref = SessionActor.start(kernel, self.actor_ref, session, store, self._limiter, start_agent, relay)
             tenant = self._sessions[session] = _Tenant(ref)
             self._children[ref] = session
             if session in self._watchers:
@@ -134,6 +142,7 @@ class SystemActor(LoopActor):
             self.kernel,
             self.actor_ref,
             self._store,
+            self._lookout,
             message.session,
             message.after,
             message.farewell,
@@ -184,7 +193,7 @@ class SystemActor(LoopActor):
         self._errands.start(self, clean_up(), Future())
 
     def _stop_services(self) -> None:
-        self._services = {self._limiter, self._store}
+        self._services = {self._limiter, self._lookout, self._store}
         for ref in self._services:
             ref.stop(block=False)
 

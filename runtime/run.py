@@ -76,9 +76,13 @@ class Run:
         subscriber = self._ask(Subscribe(self.session, arguments.count(after, "after"), farewell, span, tokens))
         return Subscription(subscriber, farewell)
 
-    def send(self, data: object, to: str | None = None) -> Future[Ack]:
-        """Put a message in an agent's queue. `to` may be left out when only one agent can take it."""
-        return self._steer(Send(self.session, self._ticket, encode(data, "the message"), arguments.text(to, "to")))
+    def send(self, data: object, to: str | None = None, *, request_id: str | None = None) -> Future[Ack]:
+        """Put a message in an agent's queue. `to` may be left out when only one agent can take it.
+
+        Repeating a `request_id` in a run sends nothing, and gives the first message's `Ack`.
+        """
+        id = None if request_id is None else arguments.identifier(request_id, "a request id")
+        return self._steer(Send(self.session, self._ticket, encode(data, "the message"), arguments.text(to, "to"), id))
 
     def approve(self, id: str, by: str | None = None) -> Future[Ack]:
         """Let a tool call run. Saying it twice does nothing."""

@@ -21,6 +21,7 @@ from .desk import Desk
 from .journal import Journal
 from .live import Alarm
 from .messages import Append, Await, Begin, Collect, Command, Conclude, Dismiss, Drained, Published, Recall, Watchers
+from .relay import Relay, Relayed
 from .runs import Runs
 
 _FROM_AGENTS = frozenset({Begin, Conclude, Recall, Collect, Await})
@@ -31,15 +32,18 @@ class _Flush(Frozen, frozen=True):
 
 
 class SessionActor(LoopActor):
-    def __init__(self, kernel: Kernel, parent: Ref, session: str, store: Ref, limiter: Ref, spawn: Spawn) -> None:
+    def __init__(
+        self, kernel: Kernel, parent: Ref, session: str, store: Ref, limiter: Ref, spawn: Spawn, relay: Relay | None
+    ) -> None:
         super().__init__(kernel, parent)
         flush_soon = partial(tell, self.actor_ref, _Flush())
         self._id = session
         self._system = parent
         self._store = store
+        self._relay = relay
         self._journal = Journal(session, kernel.now, flush_soon)
-        self._runs = Runs(self, self._journal, limiter, spawn)
-        self._desk = Desk(self, store, self._journal, self._runs, flush_soon)
+        self._runs = Runs(self, self._journal, limiter, spawn, relay)
+        self._desk = Desk(self, store, self._journal, self._runs, relay, flush_soon)
         self._watchers: tuple[Ref, ...] = ()
         self._commands = 0
 
@@ -57,6 +61,10 @@ class SessionActor(LoopActor):
                 self._flush()
             case Committed(error):
                 self._committed(error)
+            case Relayed():
+                if live and self._relay:
+                    self._desk.submit(message, self._relay.reply_to(message.order))
+                    self._desk.serve()
             case Command():
                 self._commands += 1
                 self._desk.submit(message, self.defer())

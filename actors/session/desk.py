@@ -6,15 +6,16 @@ Only this coroutine waits, for the lock or the history. Agents' messages never s
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 from ...topology.errors import TellaskError
-from ..errors import Refused, SystemClosed, UnknownSession
+from ..errors import Refused, SessionBusy, SystemClosed, UnknownSession
 from ..events import Emitted
 from ..kernel.actor import LoopActor, Ref, ask, logger, tell
 from ..kernel.errands import Errands
 from ..kernel.future import Future
-from ..result import Result
+from ..result import Ack, Result
 from ..store import Lease
 from ..store_actor import Acquire, Describe, Erase, ReadMark
 from .history import History, run_mark
@@ -36,6 +37,7 @@ from .messages import (
     Start,
 )
 from .reading import read_events, read_history, read_status, read_stop
+from .relay import Relay, Relayed
 from .runs import UNFINISHED, Runs
 
 Call: TypeAlias = tuple[Command, Future[Any]]
@@ -51,11 +53,22 @@ class _Turn:
 
 
 class Desk:
-    def __init__(self, owner: LoopActor, store: Ref, journal: Journal, runs: Runs, changed: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        owner: LoopActor,
+        store: Ref,
+        journal: Journal,
+        runs: Runs,
+        relay: Relay | None,
+        changed: Callable[[], None],
+    ) -> None:
         self._owner = owner
         self._store = store
         self._journal = journal
         self._runs = runs
+        self._relay = relay
+        self._closing: Future[None] = Future()
+        """Answered as soon as `Close` is in the line, so that it does not stand behind a slow relay."""
         self._id = journal.session
         self._line: deque[Call] = deque()
         self._turns: dict[Future[Opened | None], _Turn] = {}
@@ -74,6 +87,8 @@ class Desk:
 
     def submit(self, command: Command, reply: Future[Any]) -> None:
         self._line.append((command, reply))
+        if isinstance(command, Close):
+            self._closing.set()
 
     def serve(self) -> None:
         if not self._clerk and (self._line or (self._turns and not self._runs.live)):
@@ -119,6 +134,10 @@ class Desk:
                     self._turns[command.ticket.opened] = _Turn(command, reply)
             case Control():
                 await self._control(command, reply)
+            case Relayed(order=order) if live:
+                ack = self._runs.control(order.command(self._id), order.run)
+                await self._steady()
+                journal.answer(reply, ack)
             case GetStatus() if live and journal.history and command.run in (None, live.run.id):
                 journal.answer(reply, journal.history.result(self._id))
             case GetStatus():
@@ -178,9 +197,18 @@ class Desk:
                 live.callers.append(reply)
             else:
                 self._readers.start(self._owner, self._stop(run), reply)
-        else:
-            await self._load(whole_run=True)
-            self._journal.answer(reply, self._runs.control(command, run))
+            return
+        try:
+            ack = await self._steer(command, run=run)
+        except SessionBusy:
+            if self._relay is None:
+                raise
+            ack = await self._relay.send(command, run, partial(self._steer, run=run), self._closing)
+        self._journal.answer(reply, ack)
+
+    async def _steer(self, command: Control, *, run: str | None) -> Ack | None:
+        await self._load(whole_run=True)
+        return self._runs.control(command, run)
 
     async def _before_turn(self, turn: _Turn, command: Control, reply: Future[Any]) -> None:
         """Commands wait with their run, except for a cancel. A new run that is cancelled never reaches the log."""

@@ -162,6 +162,7 @@ class AwaitStop(Control, frozen=True):
 class Send(Control, frozen=True):
     data: Json
     to: str | None
+    request_id: str | None = None
 
 
 class Decide(Control, frozen=True):

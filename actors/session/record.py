@@ -72,6 +72,8 @@ class RunRecord:
         """For each agent, those of `waits` that are for a message."""
         self.queues: dict[str, deque[MessageSent]] = {}
         self.decisions: dict[str, ApprovalDecided] = {}
+        self.requests: dict[str, int] = {}
+        """The seq of each message that came with a request id."""
         self._waits_of: dict[str, set[str]] = {}
         self._seconds = 0.0
         self._since = self._latest = started.time
@@ -124,6 +126,8 @@ class RunRecord:
                 self._end_wait(event.id)
             case MessageSent():
                 self.queues.setdefault(event.to, deque()).append(event)
+                if event.request_id is not None:
+                    self.requests[event.request_id] = event.seq
                 if event.ordinal is not None:
                     branches.put(event.branch, event.ordinal, event)
             case MessageAwaited():

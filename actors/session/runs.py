@@ -24,18 +24,20 @@ from .journal import Journal
 from .live import LiveRun
 from .messages import Cancel, Control, Decide, Opened, Pause, Resume, Send, Start, Ticket
 from .record import RunRecord
+from .relay import Relay
 
 UNFINISHED = ("running", "waiting", "paused", "interrupted")
 CUT_OFF = Failure("CutOff", "its process ended, or its store failed, while it ran")
 
 
 class Runs:
-    def __init__(self, owner: LoopActor, journal: Journal, limiter: Ref, spawn: Spawn) -> None:
+    def __init__(self, owner: LoopActor, journal: Journal, limiter: Ref, spawn: Spawn, relay: Relay | None) -> None:
         self.live: LiveRun | None = None
         self._owner = owner
         self._journal = journal
         self._limiter = limiter
         self._spawn = spawn
+        self._relay = relay
 
     @property
     def _history(self) -> History:
@@ -83,6 +85,7 @@ class Runs:
         run, live = self._last_run(), self.live
         current = run_id in (None, run.id)
         unfinished = current and run.status in UNFINISHED
+        launch = live.launch if live else command.ticket.launch if command.ticket else None
         match command:
             case Pause() if current and live:
                 live.drain("paused", _because(command))
@@ -92,13 +95,17 @@ class Runs:
                 live.stop("cancelled")
             case Cancel() if unfinished:
                 self._finish(run, "cancelled")
-            case Send(ticket=Ticket(launch)) if unfinished:
+            case Send(request_id=str(id)) if current and id in run.requests:
+                return Ack(run.requests[id])
+            case Send() if unfinished and launch:
                 to = mail.addressee(run, launch.topology, command.to)
                 self._note_interruption(run)
-                sent = self._journal.append(MessageSent(run=run.id, branch="", to=to, data_json=command.data))
+                sent = self._journal.append(
+                    MessageSent(run=run.id, branch="", to=to, data_json=command.data, request_id=command.request_id)
+                )
                 self._pass_on(run, launch, mail.deliver(self._journal, run, to))
                 return Ack(sent.seq)
-            case Decide(ticket=Ticket(launch)) if current:
+            case Decide() if current and launch:
                 if event := mail.decision(run, command):
                     self._note_interruption(run)
                     self._pass_on(run, launch, [self._journal.append(event)])
@@ -112,6 +119,8 @@ class Runs:
         live, self.live = self.live, None
         assert live is not None
         live.dissolve()
+        if self._relay:
+            self._relay.listen(None)
         answer = live.lost
         if answer is None:
             try:
@@ -182,6 +191,8 @@ class Runs:
         me = Activation(name, name, 0, task, Snapshot.of(history.last_state()), history.exchanges)
         root = context.run(self._spawn, owner.kernel, owner.actor_ref, scene, me)
         self.live = LiveRun(owner, self._journal, run, launch, root)
+        if self._relay:
+            self._relay.listen(owner.actor_ref)
         if trace is not None:
             # As the first caller, it hears only what is committed, and has ended its spans before any other hears.
             stop: Future[Result] = Future()

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec.structs import replace
 
-from ...actors.errors import Refused
+from ...actors.errors import Refused, SessionBusy
 from ...actors.events import Event
 from ...actors.kernel.future import Future
 from ...actors.result import Ack, Result
@@ -64,10 +64,7 @@ class Caller:
             raise Problem(409, f"the session {session!r} belongs to a topology that is not served here")
         deps = await service.deps(self._tenant, session)
         service.require_room()
-        run = self._system.start(topology, input, session=stored, deps=deps, request_id=key)
-        service.follow(stored, run.result())
-        await run.accepted()
-        return run
+        return await service.start(topology, input, stored, deps, key)
 
     async def info(self, session: str, action: Action = "read") -> SessionInfo:
         """Raises unless the action is allowed, and the session exists and is served."""
@@ -102,8 +99,12 @@ class Caller:
         info = await self.info(session)
         return info, self._system.subscribe(info.session, after, tokens=tokens)
 
-    async def send(self, session: str, data: object, to: str | None, run: str | None = None) -> Ack:
-        return await self._wake(session, "send", run, lambda handle: handle.send(data, to))
+    async def send(
+        self, session: str, data: object, to: str | None, run: str | None = None, key: str | None = None
+    ) -> Ack:
+        if key is not None:
+            _identifier(key, "an idempotency key")
+        return await self._wake(session, "send", run, lambda handle: handle.send(data, to, request_id=key))
 
     async def approve(self, session: str, id: str, by: str | None, run: str | None = None) -> Ack:
         _identifier(id, "an approval's id")
@@ -131,7 +132,10 @@ class Caller:
         run = self._system.resume(self.topology(info.topology), info.session, deps=deps, retry_failed=retry_failed)
         if counts:
             self.service.follow(info.session, run.result())
-        await run.accepted()
+        try:
+            await run.accepted()
+        except SessionBusy:  # It is live in another process.
+            return self._system.attach(self.topology(info.topology), info.session)
         return run
 
     async def delete(self, session: str) -> None:

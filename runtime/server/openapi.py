@@ -11,7 +11,7 @@ from starlette.responses import Response
 from .documents import Health, Refusal
 from .routes import OPERATIONS, Operation
 
-_HEADERS = {"start": "Idempotency-Key", "follow": "Last-Event-ID"}
+_HEADERS = {"start": "Idempotency-Key", "send": "Idempotency-Key", "follow": "Last-Event-ID"}
 _PROBES = {"/health": "Whether the process answers.", "/ready": "Whether it takes new runs, and its store answers."}
 
 

@@ -115,9 +115,10 @@ async def follow(caller: Caller, request: Request, session: str, query: document
 
 
 @_route("POST", "/sessions/{session}/send")
-async def send(caller: Caller, session: str, body: documents.SendMessage) -> Committed:
-    """Put a message in an agent's queue, which wakes a waiting run."""
-    return Committed((await caller.send(session, body.data, body.to)).seq)
+async def send(caller: Caller, request: Request, session: str, body: documents.SendMessage) -> Committed:
+    """Put a message in an agent's queue, which wakes a waiting run. A repeated Idempotency-Key sends nothing."""
+    ack = await caller.send(session, body.data, body.to, key=request.headers.get("idempotency-key"))
+    return Committed(ack.seq)
 
 
 @_route("POST", "/sessions/{session}/approve")

@@ -8,13 +8,17 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, unquote
 
+from ...actors.errors import SessionBusy, SystemClosed
 from ...actors.kernel.future import Future
 from ...actors.result import Result
 from ...topology.errors import TellaskError
 from ...topology.signatures import is_async
 from ...topology.topology import Topology
+from ..run import Run
 from ..system import System
 from .problems import Problem
+
+TURN_SECONDS = 0.2
 
 
 async def call(function: Callable[..., Any], *arguments: object) -> Any:
@@ -55,7 +59,27 @@ class Service:
         if self.is_full:
             raise Problem(429, f"this server has its limit of {self._max_live_runs:,} live runs; try again")
 
-    def follow(self, session: str, stop: Future[Result]) -> Awaitable[None]:
+    async def start(self, topology: Topology, input: object, session: str, deps: object, key: str | None) -> Run:
+        """Gives the run once it is in the log. It waits for its turn, also behind a run in another process."""
+
+        async def take_turn() -> Result:
+            while True:
+                run = self.system.start(topology, input, session=session, deps=deps, request_id=key)
+                try:
+                    await run.accepted()
+                except SessionBusy:
+                    await asyncio.sleep(TURN_SECONDS)
+                else:
+                    accepted.set(run)
+                    return await run.result()
+
+        accepted: Future[Run] = Future()
+        turn = asyncio.create_task(take_turn())
+        turn.add_done_callback(lambda _: accepted.fail((not turn.cancelled() and turn.exception()) or SystemClosed()))
+        self.follow(session, turn)
+        return await accepted
+
+    def follow(self, session: str, stop: Awaitable[Result]) -> Awaitable[None]:
         """Count a run as live until it stops."""
 
         async def wait() -> None:

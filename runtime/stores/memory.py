@@ -55,8 +55,8 @@ class MemoryStore:
             answers.append(log.lease())
         return answers
 
-    def release(self, session: str) -> None:
-        self._locked.discard(session)
+    def release(self, *sessions: str) -> None:
+        self._locked.difference_update(sessions)
 
     def commit(self, batches: Sequence[Batch]) -> list[SessionBusy | None]:
         check_form(batches)

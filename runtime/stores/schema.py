@@ -31,6 +31,7 @@ TABLES = (
         value BLOB NOT NULL,
         PRIMARY KEY (session, key)
     )""",
+    "CREATE TABLE mail (id INTEGER PRIMARY KEY, address TEXT NOT NULL, epoch INTEGER, posted REAL, data BLOB)",
     # One counter for all sessions, so that a deleted session leaves nothing behind and still repeats no epoch.
     "CREATE TABLE epochs (latest INTEGER NOT NULL)",
     "INSERT INTO epochs VALUES (0)",

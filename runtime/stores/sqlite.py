@@ -4,9 +4,11 @@ Each call into SQLite, and each row fetched, gives up the GIL and may wait long 
 statement, and what is read for a run comes back as one row.
 """
 
+import json
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache
 from itertools import chain, compress
 from typing import TypeAlias
@@ -27,6 +29,7 @@ _CHUNK_BYTES = 64 << 10
 _STATEMENT_ROWS = 2048
 _STATEMENT_BYTES = 2 << 20
 _MAX_SEQ = 2**63 - 1
+_MAIL_SECONDS = 60
 
 _INSERT = "INSERT INTO incoming VALUES {}"
 _CLAIM = """
@@ -47,6 +50,16 @@ _PAGE = f"""
     )
 """
 _MARK = "SELECT value FROM sessions JOIN marks ON session = id WHERE name = ? AND key = ?"
+_ENDS = "SELECT json_group_object(name, last_seq) FROM json_each(?) CROSS JOIN sessions ON name = value"
+_POST = """
+    INSERT INTO mail (address, epoch, posted, data)
+    VALUES (:address, (SELECT epoch FROM sessions WHERE name = :address), :now, :data)
+"""
+_WAITING_MAIL = """
+    SELECT json_group_object(CAST(id AS TEXT), address) FROM mail
+    WHERE epoch IS (SELECT epoch FROM sessions WHERE name = address)
+"""
+_AMONG = "FROM mail WHERE id IN (SELECT value FROM json_each(?))"
 _LISTING = """
     SELECT name, epoch, status, topology, last_seq, created, updated FROM sessions
     WHERE last_seq > 0 AND {} ORDER BY updated DESC, name
@@ -74,8 +87,8 @@ class SqliteStore:
             raise
         return [leases[session] if ours else locked(session) for session, ours in zip(sessions, taken, strict=True)]
 
-    def release(self, session: str) -> None:
-        self._locks.release([session])
+    def release(self, *sessions: str) -> None:
+        self._locks.release(sessions)
 
     def commit(self, batches: Sequence[Batch]) -> list[SessionBusy | None]:
         if not batches:
@@ -124,6 +137,28 @@ class SqliteStore:
             connection.execute("DELETE FROM events WHERE session = ?", key)
             connection.execute("DELETE FROM marks WHERE session = ?", key)
             connection.execute("DELETE FROM sessions WHERE id = ?", key)
+            connection.execute("DELETE FROM mail WHERE address = ?", (session,))
+
+    def ends(self, sessions: Sequence[str]) -> dict[str, int]:
+        names = (json.dumps(sessions, ensure_ascii=False),)
+        return dict(json.loads(self._database.read(lambda connection: connection.execute(_ENDS, names).fetchone()[0])))
+
+    def post(self, address: str, data: bytes) -> None:
+        with self._database.writing() as connection, transaction(connection):
+            connection.execute("DELETE FROM mail WHERE posted < ?", (time.time() - _MAIL_SECONDS,))
+            connection.execute(_POST, {"address": address, "now": time.time(), "data": data})
+
+    def collect(self, addresses: Collection[str]) -> list[tuple[str, bytes]]:
+        waiting = json.loads(self._database.read(lambda connection: connection.execute(_WAITING_MAIL).fetchone()[0]))
+        if not (ours := [int(id) for id, address in waiting.items() if address in addresses]):
+            return []
+        with self._database.writing() as connection, transaction(connection):
+            mail = connection.execute(f"SELECT address, data {_AMONG} ORDER BY id", (json.dumps(ours),)).fetchall()
+            connection.execute(f"DELETE {_AMONG}", (json.dumps(ours),))
+        return [(address, data) for address, data in mail if address in addresses]
+
+    def hint(self, callback: Callable[[], None], on: bool) -> None:
+        """SQLite cannot tell one process of another's commit."""
 
     def close(self) -> None:
         try:

@@ -1,0 +1,105 @@
+"""The actor that watches the store for what other processes do: logs that grow, and mail for this one.
+
+However many sessions are followed or live, each look is one message to the store.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from .kernel.actor import LoopActor, Ref, ask, tell
+from .kernel.core import Kernel
+from .kernel.future import Future
+from .message import Frozen
+from .store_actor import Hint, Look, Sighting
+
+LOOK_SECONDS = 0.1
+HINT_SECONDS = 0.01
+"""After a hint it waits this long, so that a busy database does not keep it looking."""
+
+
+class Expect(Frozen, frozen=True):
+    """Send `Grown`, once, when the session's log is longer than `seq`."""
+
+    ref: Ref
+    session: str
+    seq: int
+
+
+class Grown(Frozen, frozen=True):
+    """`seq` is the log's end, or None if the store failed."""
+
+    seq: int | None
+
+
+class Listen(Frozen, frozen=True):
+    """From now on, hand over the mail for this address. With None, no longer."""
+
+    address: str
+    deliver: Callable[[bytes], None] | None
+
+
+class _Due(Frozen, frozen=True):
+    pass
+
+
+class _Looked(Frozen, frozen=True):
+    sighting: Future[Sighting]
+
+
+class Lookout(LoopActor):
+    def __init__(self, kernel: Kernel, parent: Ref, store: Ref) -> None:
+        super().__init__(kernel, parent)
+        self._store = store
+        self._expected: dict[Ref, Expect] = {}
+        self._listeners: dict[str, Callable[[bytes], None]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._looking = self._hinted = False
+
+    def on_receive(self, message: Frozen) -> Any:
+        match message:
+            case Listen(address, None):
+                self._listeners.pop(address, None)
+            case Listen(address, deliver) if deliver:
+                self._listeners[address] = deliver
+            case Expect(ref):
+                self._expected[ref] = message
+            case Hint() if not self._hinted:
+                self._hinted = True
+                self._cancel_timer()
+            case _Due() if not self._looking:
+                self._cancel_timer()
+                self._look()
+            case _Looked(sighting):
+                self._looking = False
+                self._report(None if sighting.error else sighting.get())
+        if not (self._timer or self._looking) and (self._expected or self._listeners):
+            self._timer = self.tell_later(HINT_SECONDS if self._hinted else LOOK_SECONDS, _Due())
+        return None
+
+    def on_stop(self) -> None:
+        self._cancel_timer()
+
+    def _look(self) -> None:
+        self._hinted = False
+        self._expected = {ref: expect for ref, expect in self._expected.items() if ref.is_alive()}
+        if self._expected or self._listeners:
+            self._looking, ref = True, self.actor_ref
+            sessions = tuple({expect.session: None for expect in self._expected.values()})
+            sighting = ask(self._store, Look(sessions, tuple(self._listeners)))
+            sighting.on_done(lambda: tell(ref, _Looked(sighting)))
+
+    def _report(self, sighting: Sighting | None) -> None:
+        for address, data in sighting.mail if sighting else ():
+            if deliver := self._listeners.get(address):
+                deliver(data)
+        for ref, expect in list(self._expected.items()):
+            end = sighting.ends.get(expect.session, 0) if sighting else None
+            if end is None or end > expect.seq:
+                del self._expected[ref]
+                tell(ref, Grown(end))
+
+    def _cancel_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
