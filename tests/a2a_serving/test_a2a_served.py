@@ -299,6 +299,15 @@ def test_a_repeated_yes_does_not_approve_the_next_call(chat, tenant, name):
         named.send("yes", task=task, messageId=name)
 
 
+def test_a_yes_that_went_to_an_agent_does_not_approve_when_it_is_repeated(server, chat, name):
+    task = chat.send("refund 1")
+    assert state(chat.send("yes", task=task, messageId=name, metadata={"to": "main"})) == "input_required"
+    with pytest.raises(errors.InvalidParamsError):
+        chat.send("yes", task=task, messageId=name)
+    assert [event["data"] for event in logged(server, task, "message_sent")] == ["yes"]
+    assert not logged(server, task, "approval_decided")
+
+
 @pytest.mark.parametrize("moment", ["running", "waiting", *["finishing"] * 5])
 def test_a_cancelled_task_has_exactly_one_final_state(server, chat, name, moment):
     stream = chat.stream("refund 1" if moment == "waiting" else f"hold {name}")

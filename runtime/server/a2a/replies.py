@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from a2a.types import Message
 from a2a.utils.errors import InvalidParamsError, UnsupportedOperationError
 
+from ....actors.events import MessageSent
 from ....actors.result import Wait
 from ..caller import Caller
 from .parts import value_of
@@ -68,16 +69,26 @@ def _decisions(view: View, value: Any) -> list[_Decision]:
         return decisions
     if not approvals:
         return []
-    if isinstance(value, str) and (word := value.strip().rstrip(".!").lower()) in _WORDS:
+    if (word := _word(value)) in _WORDS:
         if len(view.result.waits) > 1 or view.result.status != "waiting":
             raise _unclear(f"it is not clear what {word!r} answers", approvals)
-        if _WORDS[word] and any(each.by and not each.by.startswith(_BY) for each in view.decisions):
-            # The host's name for the caller took the message id's place, so this may be an earlier "yes" again.
-            raise _unclear("this task has had a decision already, so say which call is meant", approvals)
+        if _WORDS[word] and _may_be_stale(view):
+            raise _unclear("this could answer an earlier question, so say which call is meant", approvals)
         return [_Decision(approvals[0].id, _WORDS[word])]
     if len(approvals) == len(view.result.waits):
         raise _unclear("the task waits for a decision", approvals)
     return []
+
+
+def _word(value: Any) -> str:
+    return value.strip().rstrip(".!").lower() if isinstance(value, str) else ""
+
+
+def _may_be_stale(view: View) -> bool:
+    """Whether the log has an answer without its message's id, which a "yes" might be a repeat of."""
+    return any(not (each.by or "").startswith(_BY) for each in view.decisions) or any(
+        _word(each.data) == "yes" for each in view.said if isinstance(each, MessageSent)
+    )
 
 
 def _decision(item: Any) -> _Decision:

@@ -56,7 +56,7 @@ class View:
         self.result = result
         self.decisions: list[events.ApprovalDecided] = []
         self._changed: events.Event | None = None
-        self._said: list[events.Event] = []
+        self.said: list[events.Event] = []
         self._emitted: dict[str, events.Emitted] = {}
         self._questions: dict[str, events.Emitted | None] = {}
         """By branch, what it last emitted on its way to its latest `receive`."""
@@ -89,7 +89,7 @@ class View:
         return STATES[self.result.status] == TaskState.TASK_STATE_WORKING
 
     def task(self, history_length: int | None = None) -> Task:
-        said = self._said if history_length is None else self._said[max(0, len(self._said) - history_length) :]
+        said = self.said if history_length is None else self.said[max(0, len(self.said) - history_length) :]
         artifact = self.artifact()
         return Task(
             id=str(self.id),
@@ -121,16 +121,16 @@ class View:
             self._changed = event
         match event:
             case events.RunStarted() | events.MessageSent(sender=None):
-                self._said.append(event)
+                self.said.append(event)
             case events.ApprovalDecided():
-                self._said.append(event)
+                self.said.append(event)
                 self.decisions.append(event)
             case events.Emitted():
                 self._emitted[event.branch] = event
             case events.MessageAwaited():
                 question = self._questions[event.branch] = self._emitted.pop(event.branch, None)
                 if question is not None:
-                    self._said.append(question)
+                    self.said.append(question)
             case events.AgentFinished():
                 self._emitted.pop(event.branch, None)
 
