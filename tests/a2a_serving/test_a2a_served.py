@@ -302,8 +302,7 @@ def test_a_repeated_yes_does_not_approve_the_next_call(chat, tenant, name):
 def test_a_yes_that_went_to_an_agent_does_not_approve_when_it_is_repeated(server, chat, name):
     task = chat.send("refund 1")
     assert state(chat.send("yes", task=task, messageId=name, metadata={"to": "main"})) == "input_required"
-    with pytest.raises(errors.InvalidParamsError):
-        chat.send("yes", task=task, messageId=name)
+    assert chat.send("yes", task=task, messageId=name).history[-1].message_id == name
     assert [event["data"] for event in logged(server, task, "message_sent")] == ["yes"]
     assert not logged(server, task, "approval_decided")
 

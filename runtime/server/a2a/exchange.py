@@ -40,7 +40,7 @@ class Exchange:
         except errors.A2AError:
             raise
         except Exception as error:
-            problem = Problem.of(error)
+            problem = exchange.caller.explain(error)
             if problem.status not in _ERRORS:
                 exchange.refusal = problem
             raise _ERRORS.get(problem.status, errors.InternalError)(problem.message) from None

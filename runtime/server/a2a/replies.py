@@ -27,6 +27,8 @@ class _Decision(NamedTuple):
 async def deliver(caller: Caller, view: View, message: Message) -> None:
     (session, run), result = view.id, view.result
     value, to, by = value_of(message), _addressee(message), _BY + message.message_id
+    if any(isinstance(each, MessageSent) and each.request_id == message.message_id for each in view.said):
+        return
     is_repeat = any(decision.by == by for decision in view.decisions)
     if is_repeat and (view.is_final or isinstance(value, str)):  # Decisions by id go again: some may be left to make.
         return
@@ -42,7 +44,7 @@ async def deliver(caller: Caller, view: View, message: Message) -> None:
         for id, approved, reason in decisions:
             await (caller.approve(session, id, by, run) if approved else caller.deny(session, id, reason, by, run))
     else:
-        await caller.send(session, value, to, run)
+        await caller.send(session, value, to, run, message.message_id)
 
 
 def _addressee(message: Message) -> str | None:
@@ -69,7 +71,7 @@ def _decisions(view: View, value: Any) -> list[_Decision]:
         return decisions
     if not approvals:
         return []
-    if (word := _word(value)) in _WORDS:
+    if isinstance(value, str) and (word := value.strip().rstrip(".!").lower()) in _WORDS:
         if len(view.result.waits) > 1 or view.result.status != "waiting":
             raise _unclear(f"it is not clear what {word!r} answers", approvals)
         if _WORDS[word] and _may_be_stale(view):
@@ -80,15 +82,9 @@ def _decisions(view: View, value: Any) -> list[_Decision]:
     return []
 
 
-def _word(value: Any) -> str:
-    return value.strip().rstrip(".!").lower() if isinstance(value, str) else ""
-
-
 def _may_be_stale(view: View) -> bool:
-    """Whether the log has an answer without its message's id, which a "yes" might be a repeat of."""
-    return any(not (each.by or "").startswith(_BY) for each in view.decisions) or any(
-        _word(each.data) == "yes" for each in view.said if isinstance(each, MessageSent)
-    )
+    """Whether the log has a decision without its message's id, which a "yes" might be a repeat of."""
+    return any(not (each.by or "").startswith(_BY) for each in view.decisions)
 
 
 def _decision(item: Any) -> _Decision:

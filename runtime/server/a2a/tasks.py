@@ -181,7 +181,7 @@ def message_of(id: TaskId, event: events.Event) -> Message:
         case events.ApprovalDecided():
             value = {"deny": event.id, "reason": event.reason}
         case events.MessageSent():
-            value = event.data
+            name, value = event.request_id or name, event.data
         case events.Emitted():
             role, value = Role.ROLE_AGENT, event.data
     return id.message(role, name, parts_of(value))
