@@ -106,10 +106,7 @@ class System:
 
         `state` replaces those keys of the session's state. A repeated `request_id` gives the run that it first made.
         """
-        if request_id is None:
-            run = self._new_id()
-        else:
-            run = hashlib.blake2b(identifier(request_id, "a request id").encode(), digest_size=12).hexdigest()
+        run = self._new_id() if request_id is None else run_id(request_id)
         session = run if session is None else _session_id(session)
         if not isinstance(state, Mapping | None) or not all(
             text(key, "a state key") is not None for key in state or ()
@@ -259,6 +256,10 @@ class System:
 
     def _new_id(self) -> str:
         return f"{self._kernel.random.getrandbits(64):016x}"
+
+
+def run_id(request_id: str) -> str:
+    return hashlib.blake2b(identifier(request_id, "a request id").encode(), digest_size=12).hexdigest()
 
 
 def _session_id(value: object) -> str:

@@ -38,6 +38,7 @@ from . import mail
 from .journal import Journal
 from .messages import Await, Begin, Collect, Conclude, Held, PastCall, Recall
 from .record import RunRecord, wait_id
+from .remotes import release
 
 Halt: TypeAlias = Literal["waiting", "paused", "interrupted", "cancelled"]
 
@@ -196,7 +197,9 @@ class LiveRun:
                 event = replace(event, stale=tuple(sorted(branch.children.keys() - message.children)))
             for ending in self.run.cancellations(branch) if branch.children else ():
                 self._in_flight.pop(journal.append(ending).branch, None)
+                release(journal, self.run, self.launch, ending)
         journal.append(event)
+        release(journal, self.run, self.launch, event)
         branch = self.run.branches[event.branch]
         journal.answer(reply, branch.past() if isinstance(event, AgentFinished) else branch.past_call())
         self._land(event.branch, None)

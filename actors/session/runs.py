@@ -25,6 +25,7 @@ from .live import LiveRun
 from .messages import Cancel, Control, Decide, Opened, Pause, Resume, Send, Start, Ticket
 from .record import RunRecord
 from .relay import Relay
+from .remotes import release
 
 UNFINISHED = ("running", "waiting", "paused", "interrupted")
 CUT_OFF = Failure("CutOff", "its process ended, or its store failed, while it ran")
@@ -94,7 +95,7 @@ class Runs:
             case Cancel() if current and live:
                 live.stop("cancelled")
             case Cancel() if unfinished:
-                self._finish(run, "cancelled")
+                self._finish(run, launch, "cancelled")
             case Send(request_id=str(id)) if current and id in run.requests:
                 return Ack(run.requests[id])
             case Send() if unfinished and launch:
@@ -170,7 +171,7 @@ class Runs:
         self._note_interruption(run)
         # What comes after a failure is about to be forgotten, so nothing may be left open.
         for event in run.cancellations(None) if retry_failed else ():
-            self._journal.append(event)
+            release(self._journal, run, launch, self._journal.append(event))
         self._journal.append(RunResumed(run=run.id, branch="", retry_failed=retry_failed))
         self._go_live(launch)
 
@@ -203,7 +204,7 @@ class Runs:
         if outcome is not None:
             self._conclude(live, outcome)
         elif live.halt == "cancelled":
-            self._finish(live.run, "cancelled")
+            self._finish(live.run, live.launch, "cancelled")
         else:
             status, seconds = live.halt or "interrupted", live.run.seconds(self._journal.now())
             self._journal.append(
@@ -222,13 +223,14 @@ class Runs:
                 error = Failure.of(fault, live.launch.topology.root)
             else:
                 changes = changes_between(first, state.encoded())
-                self._finish(live.run, "completed", output=outcome.output, changes=changes)
+                self._finish(live.run, live.launch, "completed", output=outcome.output, changes=changes)
                 return
-        self._finish(live.run, "failed", error=error)
+        self._finish(live.run, live.launch, "failed", error=error)
 
     def _finish(
         self,
         run: RunRecord,
+        launch: Launch | None,
         status: Literal["completed", "failed", "cancelled"],
         *,
         output: Json = NULL,
@@ -237,7 +239,7 @@ class Runs:
     ) -> None:
         seconds = run.seconds()
         for event in run.cancellations(None):
-            self._journal.append(event)
+            release(self._journal, run, launch, self._journal.append(event))
         self._journal.append(
             RunFinished(
                 run=run.id, branch="", status=status, seconds=seconds, output_json=output, changes=changes, error=error

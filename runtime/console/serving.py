@@ -62,6 +62,9 @@ def serve(job: Job, files: Sequence[str], host: str, port: int, **options: Any) 
 def _listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=2048)
+        listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         raise Refused(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    # Connections inherit this. asyncio sets it only on sockets that it made, and without it each reply waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

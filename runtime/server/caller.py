@@ -3,11 +3,12 @@
 import hashlib
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Literal, TypeAlias
 
 from msgspec.structs import replace
 
-from ...actors.errors import Refused, SessionBusy
+from ...actors.errors import Refused, SessionBusy, UnknownSession
 from ...actors.events import Event
 from ...actors.kernel.future import Future
 from ...actors.result import Ack, Result
@@ -16,6 +17,7 @@ from ...topology.topology import Topology
 from ..arguments import identifier
 from ..run import Run
 from ..subscription import Subscription
+from ..system import run_id
 from .problems import Problem
 from .service import Service, call, prefix_of
 
@@ -39,6 +41,15 @@ class Caller:
     def name_of(self, run: Run | Result) -> str:
         return run.session.removeprefix(self._prefix)
 
+    @property
+    def has_host_rules(self) -> bool:
+        return self._tenant is not None or self._authorize is not None
+
+    def explain(self, error: Exception) -> Problem:
+        """The system's messages have the store's name for a session."""
+        problem = Problem.of(error)
+        return Problem(problem.status, problem.message.replace(f"'{self._prefix}", "'"), problem.headers)
+
     def topology(self, name: str | None) -> Topology:
         served = self.service.topologies
         if name is None and len(served) == 1:
@@ -59,9 +70,13 @@ class Caller:
         if "/" in session or session in (".", ".."):
             raise Problem(400, f"a served session's id is part of a URL, so it cannot be {session!r:.80}")
         stored = await self._allow("start", session)
-        service.require_room()
         if (info := await self._system.info(stored)) and not self._is_served(info):
             raise Problem(409, f"the session {session!r} belongs to a topology that is not served here")
+        if service.is_full and info and key is not None:
+            with suppress(UnknownSession):  # A repeat needs no room, and its client must learn that it was accepted.
+                await (first := self._system.attach(topology, stored, run=run_id(key))).accepted()
+                return first
+        service.require_room()
         deps = await service.deps(self._tenant, session)
         service.require_room()
         return await service.start(topology, input, stored, deps, key)

@@ -59,6 +59,11 @@ class WaitQuery(Given, frozen=True, kw_only=True):
     wait: Annotated[bool, Meta(description="Answer only when the run has stopped.")] = False
 
 
+class StartQuery(WaitQuery, frozen=True, kw_only=True):
+    stream: Annotated[bool, Meta(description="Answer with the run's events as they come, until it stops.")] = False
+    tokens: Annotated[bool, Meta(description="Stream the events, and streamed text too.")] = False
+
+
 class SessionsQuery(Given, frozen=True, kw_only=True):
     status: Status | None = None
     prefix: str = ""

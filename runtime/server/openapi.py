@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from importlib.metadata import version
 from types import NoneType
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 from starlette.responses import Response
@@ -16,7 +16,7 @@ _PROBES = {"/health": "Whether the process answers.", "/ready": "Whether it take
 
 
 def describe(topologies: Iterable[str], base: str, *, bearer: bool) -> dict[str, Any]:
-    used = (each.types.get(part) for each in OPERATIONS for part in ("query", "body", "return"))
+    used = (kind for each in OPERATIONS for kind in (each.types.get("query"), each.types.get("body"), *_gives(each)))
     kinds = list(dict.fromkeys([Refusal, Health, *(kind for kind in used if kind not in (None, NoneType, Response))]))
     schemas: dict[str, Any]
     refs, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
@@ -27,9 +27,10 @@ def describe(topologies: Iterable[str], base: str, *, bearer: bool) -> dict[str,
 
     paths: dict[str, Any] = {}
     for operation in OPERATIONS:
-        gives, body = operation.types["return"], operation.types.get("body")
-        done = {"description": "Done."} | ({} if gives is NoneType else {"content": content[gives]})
-        ended = {"204": {"description": "Nothing is left to come."}} if gives is Response else {}
+        gives, body = _gives(operation), operation.types.get("body")
+        forms = {media: form for kind in gives for media, form in content.get(kind, {}).items()}
+        done = {"description": "Done."} | ({"content": forms} if forms else {})
+        ended = {"204": {"description": "Nothing is left to come."}} if gives == (Response,) else {}
         described = paths.setdefault(operation.path, {})[operation.method.lower()] = {
             "operationId": operation.handler.__name__,
             "description": operation.handler.__doc__,
@@ -54,6 +55,10 @@ def describe(topologies: Iterable[str], base: str, *, bearer: bool) -> dict[str,
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}} if bearer else {},
         },
     }
+
+
+def _gives(operation: Operation) -> tuple[Any, ...]:
+    return get_args(operation.types["return"]) or (operation.types["return"],)
 
 
 def _parameters(operation: Operation, schemas: dict[str, Any]) -> list[dict[str, Any]]:

@@ -12,6 +12,8 @@ from ...actors.store import SessionInfo
 from .service import Service
 
 SWEEP_SECONDS = 2.0
+PROBATION_SECONDS = 30.0
+"""A resumed run keeps its slot until it has got somewhere or stopped, or for this long."""
 MAX_CUT_OFFS = 3
 """A run that is cut off this often in a row, with nothing finished in between, is paused."""
 
@@ -85,7 +87,17 @@ class Recovery:
         run = system.resume(topology, session, deps=deps, if_interrupted=True)
         stopped = service.follow(session, run.result())
         await run.accepted()
-        await stopped
+        progress = asyncio.create_task(self._progress(info))
+        try:
+            await asyncio.wait([stopped, progress], timeout=PROBATION_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            progress.cancel()
+
+    async def _progress(self, info: SessionInfo) -> None:
+        with suppress(StoreError, SystemClosed), self._service.system.subscribe(info.session, info.events) as log:
+            async for event in log:
+                if _is_progress(event):
+                    return
 
     async def _cut_offs(self, info: SessionInfo) -> int:
         """How often in a row the run was cut off since it last got anywhere, read from the end of the log."""
@@ -97,6 +109,10 @@ class Recovery:
                     if event.error != CUT_OFF:
                         return count - (event.seq == info.events)
                     count += event.seq != info.events
-                elif (event.branch and not isinstance(event, _REPEATED)) or isinstance(event, events.RunStarted):
+                elif _is_progress(event) or isinstance(event, events.RunStarted):
                     return count
         return count
+
+
+def _is_progress(event: events.Event) -> bool:
+    return bool(event.branch) and not isinstance(event, _REPEATED)

@@ -30,7 +30,12 @@ class Operation(NamedTuple):
         given: dict[str, Any] = dict(request.path_params)
         if "request" in self.types:
             given["request"] = request
-        query = _convert(dict(request.query_params), self.types.get("query", documents.Given), "the query")
+        kind = self.types.get("query", documents.Given)
+        # The host's rules may read parameters of their own, since a browser's EventSource can set no header.
+        ours = {
+            k: v for k, v in request.query_params.items() if k in kind.__struct_fields__ or not caller.has_host_rules
+        }
+        query = _convert(ours, kind, "the query")
         if "query" in self.types:
             given["query"] = query
         try:
@@ -79,9 +84,13 @@ async def _status(caller: Caller, run: Run, *, wait: bool) -> RunStatus:
 
 
 @_route("POST", "/runs")
-async def start(caller: Caller, request: Request, query: documents.WaitQuery, body: documents.StartRun) -> RunStatus:
+async def start(
+    caller: Caller, request: Request, query: documents.StartQuery, body: documents.StartRun
+) -> RunStatus | Response:
     """Start a run. The answer comes once it is in the log. A repeated Idempotency-Key gives the run it first made."""
     run = await caller.start(body.topology, body.input, body.session, request.headers.get("idempotency-key"))
+    if query.stream or query.tokens:
+        return await stream.respond_with_run(caller, run, tokens=query.tokens)
     return await _status(caller, run, wait=query.wait)
 
 

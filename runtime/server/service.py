@@ -79,7 +79,7 @@ class Service:
         self.follow(session, turn)
         return await accepted
 
-    def follow(self, session: str, stop: Awaitable[Result]) -> Awaitable[None]:
+    def follow(self, session: str, stop: Awaitable[Result]) -> "asyncio.Task[None]":
         """Count a run as live until it stops."""
 
         async def wait() -> None:
@@ -95,7 +95,7 @@ class Service:
         self.live[session] += 1
         task = asyncio.create_task(wait())
         self._following.add(task)
-        return asyncio.shield(task)
+        return task
 
     def owner_of(self, session: str) -> tuple[str | None, str] | None:
         """A stored session's tenant and its name for them, or None if it is nobody's."""

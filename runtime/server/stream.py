@@ -1,15 +1,15 @@
 """A session's log as server-sent events. Each id is a seq, so a client that comes back misses nothing."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from urllib.parse import quote
 
 from starlette.responses import Response, StreamingResponse
 
 from ...actors.errors import StoreError, SystemClosed
 from ...actors.events import Event, RunFinished, RunSuspended, Token
-from ...actors.store import SessionInfo
-from ..run import FINAL
+from ..run import FINAL, Run
 from ..subscription import Subscription
 from ..system import System
 from .caller import Caller
@@ -28,18 +28,26 @@ async def respond(caller: Caller, session: str, query: StreamQuery) -> Response:
     if info.status in ends_at and query.after >= info.events:
         subscription.close()
         return Response(status_code=204)  # This tells a browser's EventSource not to come back.
-    frames = _frames(caller.service.system, info, subscription, ends_at)
-    return StreamingResponse(frames, headers=_HEADERS, media_type="text/event-stream")
 
-
-async def _frames(
-    system: System, info: SessionInfo, subscription: Subscription, ends_at: tuple[str, ...]
-) -> AsyncIterator[bytes]:
     def is_last(event: Event) -> bool:
         if info.status in ends_at:
             return event.seq >= info.events
         return event.seq > info.events and isinstance(event, RunFinished | RunSuspended) and event.status in ends_at
 
+    frames = _frames(caller.service.system, info.session, subscription, is_last)
+    return StreamingResponse(frames, headers=_HEADERS, media_type="text/event-stream")
+
+
+async def respond_with_run(caller: Caller, run: Run, *, tokens: bool) -> Response:
+    """The header says which session to come back to, which the client may not have named."""
+    frames = _frames(caller.service.system, run.session, run.events(tokens=tokens), lambda _: False)
+    headers = _HEADERS | {"Tellask-Session": quote(caller.name_of(run))}
+    return StreamingResponse(frames, headers=headers, media_type="text/event-stream")
+
+
+async def _frames(
+    system: System, session: str, subscription: Subscription, is_last: Callable[[Event], bool]
+) -> AsyncIterator[bytes]:
     # After a failure the stream just ends. The client then asks again, and gets the rest or a proper error.
     with subscription, suppress(SystemClosed, StoreError):
         yield b"retry: 1000\n\n"
@@ -48,7 +56,7 @@ async def _frames(
                 async with asyncio.timeout(KEEP_ALIVE_SECONDS):
                     page = await subscription.page()
             except TimeoutError:
-                if await system.info(info.session) is None:
+                if await system.info(session) is None:
                     return
                 yield b":\n\n"
                 continue

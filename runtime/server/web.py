@@ -8,6 +8,7 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
+from ...topology.errors import TellaskError
 from .caller import Caller
 from .documents import Error, Health, Refusal
 from .guard import Guard
@@ -57,7 +58,11 @@ class Web:
                 await response(scope, receive, send)
 
     async def _operate(self, operation: Operation, request: Request) -> Response:
-        return await operation.respond(await self._caller_of(request), request)
+        caller = await self._caller_of(request)
+        try:
+            return await operation.respond(caller, request)
+        except TellaskError as error:
+            raise caller.explain(error) from None
 
     async def _health(self, request: Request) -> Response:
         return json_response(Health())

@@ -65,10 +65,17 @@ def test_after_sigkill_in_a_fan_out_nothing_that_had_finished_runs_again(project
 
 def test_a_session_that_another_process_is_running_can_be_read_but_not_written(project):
     process = held_fan_out(project)
-    for command in (FAN_OUT, ["resume", "t.yaml", "--session", "s"], ["cancel", "s"]):
+    for command in (FAN_OUT, ["resume", "t.yaml", "--session", "s"]):
         ended = project.call(*command)
         assert (ended.status, ended.out, ended.err) == (2, "", "error: session 's' is in use by another writer\n")
     assert project.statuses() == {"s": "running"}
     assert len(project.events("s", "step_finished")) == 20
     process.type("." * 20)
     assert process.end().json["output"] == [n * n for n in ITEMS]
+
+
+def test_cancel_reaches_a_run_that_another_process_is_running(project):
+    process = held_fan_out(project)
+    ended = project.call("cancel", "s")
+    assert (ended.status, ended.out) == (0, "the last run of s is cancelled\n")
+    assert process.end().json["status"] == "cancelled"

@@ -63,7 +63,8 @@ def message_types():
 
 
 def test_no_message_or_event_has_a_mutable_field():
-    found = {kind for kind in message_types() if kind.__name__ not in ("_Envelope", "Sleeper")}  # No messages.
+    never_sent = ("_Envelope", "Sleeper", "Progress")
+    found = {kind for kind in message_types() if kind.__name__ not in never_sent}
     assert found >= {*typing.get_args(Logged), tellask.Result, tellask.Request}
     assert [part for kind in found for part in mutable_parts(kind, set())] == []
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 from remote_agent import RemoteAgent
 from servers import Server
-from support import WAIT, HookedStore, check_log, completed, events, finish, holds, topology, wait_for_event
+from support import WAIT, Gate, HookedStore, check_log, completed, events, finish, holds, topology, wait_for_event
 
 import tellask
 from tellask import A2A, Retry
@@ -82,6 +82,7 @@ def test_after_a_timeout_the_next_attempt_makes_a_new_task(system, remote):
     run.pause()
     run.result().get(WAIT)
     assert system.resume(one(remote, timeout=0.01), "s").result().get(WAIT).error.type == "TimeoutError"
+    assert remote.cancelled.get(timeout=WAIT) == remote.tasks[0]
     assert completed(system.resume(one(remote), "s").result().get(WAIT)) == "hold once"
     assert len(remote.tasks) == len({message.message_id for message in remote.messages}) == 2
     check_log(events(system, "s"))
@@ -152,6 +153,35 @@ def test_a_pause_or_a_close_leaves_the_task_at_work(store, remote, how):
         assert completed(system.resume(one(remote), "s").result().get(WAIT)) == "hold"
     assert len(remote.messages) == 1
     assert remote.cancelled.empty()
+
+
+@pytest.mark.parametrize("status", ["running", "paused", "waiting"])
+def test_cancelling_the_run_cancels_the_task_even_if_the_system_then_closes(remote, status):
+    with tellask.System("memory") as system:
+        run = system.start(one(remote), "ask") if status == "waiting" else held(system, remote, one(remote))
+        if status == "paused":
+            run.pause()
+        if status != "running":
+            assert run.result().get(WAIT).status == status
+        run.cancel()
+        assert run.result().get(WAIT).status == "cancelled"
+    assert remote.cancelled.get(timeout=WAIT) == remote.tasks[0]
+
+
+def test_a_siblings_failure_cancels_the_task_and_a_retry_makes_another(system, remote):
+    gate, faults = Gate(), [ValueError("once")]
+
+    async def near(ctx, input):
+        await gate.wait()
+        if faults:
+            raise faults.pop()
+
+    agents = topology(main=tellask.Parallel(branches=["far", "near"], retry=AGAIN), far=A2A(url=remote.url), near=near)
+    run = held(system, remote, agents, "hold once")
+    gate.open()
+    assert completed(run.result().get(WAIT)) == {"far": "hold once", "near": None}
+    assert remote.cancelled.get(timeout=WAIT) == remote.tasks[0]
+    assert len(remote.tasks) == 2
 
 
 def test_an_attempt_that_only_lost_touch_goes_on_with_its_task(system, remote, monkeypatch):

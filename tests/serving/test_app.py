@@ -15,6 +15,7 @@ from starlette.testclient import TestClient
 from support import WAIT, Gate, HookedStore, events, finish, holds, topology, wait_for_event
 
 import tellask
+from tellask.testing import ScriptedModel
 
 
 @pytest.fixture
@@ -118,6 +119,22 @@ def test_tokens_come_on_request_and_have_no_id(listen):
     assert [each for each in seen if each[0]] == plain
 
 
+def test_a_run_can_be_started_as_a_stream_that_has_its_first_tokens():
+    system = tellask.System("memory", {"default": ScriptedModel({"clerk": "one two three"})})
+    with TestClient(tellask.App(SHOP, system=system, a2a=False)) as http:
+        response = http.post("/runs?tokens=true")
+        seen = [event for _, event in sse(response)]
+        assert http.get(f"/sessions/{response.headers['tellask-session']}").json()["seq"] == seen[-1]["seq"]
+    assert "".join(event.get("text", "") for event in seen) == seen[-1]["output"] == "one two three"
+
+
+def test_a_message_that_is_repeated_with_its_key_arrives_once():
+    with TestClient(app()) as http:
+        run(http, ["receive", None], ["receive", None])
+        seqs = [http.post("/sessions/s/send", json={"data": k}, headers={"Idempotency-Key": k}).json() for k in "aabb"]
+        assert (seqs[0], seqs[2], http.get("/sessions/s?wait=1").json()["output"]) == (seqs[1], seqs[3], ["a", "b"])
+
+
 @pytest.mark.parametrize(
     ("path", "body", "status", "message"),
     [
@@ -151,7 +168,10 @@ def test_brackets_in_text_do_not_count_as_nesting():
 def test_a_run_above_the_limit_gets_429_and_one_that_waits_does_not_count(listen):
     http = listen(app(max_live_runs=1))
     run(http, ["receive", None], session="waits")
-    run(http, ["hang", None], session="busy", wait=False)
+    for _ in range(2):
+        assert (
+            run(http, ["hang", None], session="busy", wait=False, headers={"Idempotency-Key": "k"}).status_code == 200
+        )
     for refused in (run(http), http.post("/sessions/waits/send", json={"data": 1})):
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
     assert http.post("/sessions/busy/send", json={"data": 1}).status_code == 200
@@ -211,7 +231,9 @@ def test_mounted_in_a_host_each_tenant_has_its_own_sessions_keys_and_deps(passes
             headers = {"tenant": name, "Idempotency-Key": "k"}
             assert run(http, ["deps", None], session=session, headers=headers).json()["output"] == [[name, session]]
             assert [each["session"] for each in http.get("/sessions", headers=headers).json()["sessions"]] == [session]
-        assert http.get("/sessions/c", headers={"tenant": "a"}).status_code == 404
+        assert http.get("/sessions/c?the_hosts=own", headers={"tenant": "a"}).status_code == 404
+        _, refused = (run(http, ["receive", None], headers={"tenant": "a"}) for _ in range(2))
+        assert "the session 's' is waiting" in refused.text
         assert refusal(http.get("/sessions", headers={"tenant": "banned"})) == (402, "pay first")
         assert http.get("/sessions").status_code == 401
         description = http.get("/openapi.json").json()
