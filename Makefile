@@ -8,11 +8,12 @@ export UV_PYTHON_DOWNLOADS := never
 export UV_PROJECT_ENVIRONMENT := .venv
 unexport VIRTUAL_ENV
 
-.PHONY: help demo test soak lint format install install-dev
+.PHONY: help demo test test-postgres test-ray soak lint format install install-dev install-all
 
 help:
 	@echo "make demo     survey the standard library's source with a fan-out; needs no key"
 	@echo "make test     run the tests; ARGS='-k name' goes to pytest"
+	@echo "make test-postgres, test-ray   run the tests that need those; see CONTRIBUTING.md"
 	@echo "make soak     run the property tests long: 100,000 schedules with faults"
 	@echo "make lint     check the style, the types and the direction of imports"
 	@echo "make format   mend the style"
@@ -25,10 +26,16 @@ demo: install
 test: install-dev
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
+test-postgres: install-all
+	$(BIN)/pytest -m postgres $(ARGS)
+
+test-ray: install-all
+	.ci/offline $(BIN)/pytest -m ray $(ARGS)
+
 soak: install-dev
 	$(BIN)/python tests/properties/soak.py $(ARGS)
 
-lint: install-dev
+lint: install-all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -43,6 +50,9 @@ install: | $(filter .tools/%,$(UV))
 
 install-dev: | $(filter .tools/%,$(UV))
 	$(UV) sync --quiet --frozen --inexact
+
+install-all: | $(filter .tools/%,$(UV))
+	$(UV) sync --quiet --frozen --inexact --all-extras
 
 .tools/bin/uv:
 	$(PYTHON) .ci/get_uv.py

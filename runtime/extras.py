@@ -8,6 +8,8 @@ from ..actors.errors import Refused
 _PACKAGES = {
     "server": "starlette uvicorn",
     "a2a": "starlette uvicorn 'a2a-sdk[http-server]>=1.4,<2'",
+    "postgres": "'psycopg[binary]'",
+    "ray": "ray",
     "otel": "opentelemetry-api",
 }
 

@@ -1,0 +1,1 @@
+"""A store in PostgreSQL, which replicas on many machines can share."""
