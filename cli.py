@@ -161,6 +161,7 @@ def simulate(
 @click.option("--public", is_flag=True, help="Let anyone who reaches the address start and read runs.")
 @click.option("--a2a/--no-a2a", default=None, help="Serve A2A too. [default: if that extra is installed]")
 @click.option("--url", help="The server's address as clients see it, for the agent card.")
+@click.option("--accept", metavar="TYPE", multiple=True, help="A media type of files that A2A clients may send.")
 @click.option("--max-body-bytes", type=click.IntRange(1), default=16 << 20, show_default=True, help="Or else 413.")
 @click.option("--max-live-runs", type=click.IntRange(1), default=1000, show_default=True, help="Or else 429.")
 @click.option(

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import importlib.util
+import re
 import signal
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping, Sequence
@@ -38,6 +39,7 @@ class App:
         origins: Other sites whose pages may call, such as `https://app.example.com`.
         a2a: Whether to serve A2A too. By default it does if that extra is installed.
         url: The app's address as clients see it, for the agent card. By default it is that of the request.
+        accept: The media types of files that A2A clients may send besides images, such as `application/pdf` or `*/*`.
         max_body_bytes: A larger request gets 413.
         max_live_runs: A request for one more gets 429. Runs that wait do not count.
         max_resuming: How many interrupted runs it resumes at a time. With 0 it resumes none.
@@ -56,6 +58,7 @@ class App:
         origins: Sequence[str] = (),
         a2a: bool | None = None,
         url: str | None = None,
+        accept: Sequence[str] = (),
         max_body_bytes: int = 16 << 20,
         max_live_runs: int = 1000,
         max_resuming: int = 100,
@@ -78,6 +81,11 @@ class App:
         self._deps, self._tenant, self._authorize = deps, tenant, authorize
         self._bearer, self._url = token is not None, url
         self._a2a = importlib.util.find_spec("a2a") is not None if a2a is None else a2a
+        if isinstance(accept, str) or not all(re.fullmatch(r"[\w.+*-]+/[\w.+*-]+", str(each)) for each in accept):
+            raise Refused(f"`accept` must be a list of media types, such as application/pdf or */*, not {accept!r:.80}")
+        if (accept or url) and not self._a2a:
+            raise Refused("`accept` and `url` are for A2A, which is turned off or not installed")
+        self._accept = tuple(each.lower() for each in accept)
         self._max_live_runs = count(max_live_runs, "max_live_runs", 1)
         self._max_resuming = count(max_resuming, "max_resuming")
         self._grace = seconds(grace, "grace")
@@ -117,7 +125,12 @@ class App:
             for topology in self._topologies.values():
                 system.check(topology)
             service = Service(
-                system, self._topologies, self._deps, has_tenants=bool(self._tenant), max_live_runs=self._max_live_runs
+                system,
+                self._topologies,
+                self._deps,
+                has_tenants=bool(self._tenant),
+                max_live_runs=self._max_live_runs,
+                files=self._accept,
             )
             self._web = Web(service, self._guard, self._caller_of, self._a2a_routes(service), bearer=self._bearer)
             self._service, self._loop = service, asyncio.get_running_loop()

@@ -41,10 +41,13 @@ class Service:
         *,
         has_tenants: bool,
         max_live_runs: int,
+        files: tuple[str, ...],
     ) -> None:
         self.system = system
         self.topologies = topologies
         self.has_tenants = has_tenants
+        self.files = files
+        """The media types of the files that A2A clients may send, besides images."""
         self.live: Counter[str] = Counter()
         """For each session, by its name in the store, the runs that are live or wait for their turn."""
         self._deps = deps

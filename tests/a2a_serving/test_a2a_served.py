@@ -140,6 +140,18 @@ def test_content_that_is_not_supported_starts_nothing(desk, name, part, error):
     assert not desk.list(context_id=name).tasks
 
 
+def test_a_file_of_a_type_that_the_server_accepts_reaches_the_agent(tmp_path):
+    (tmp_path / "t.yaml").write_text("agents: {main: {kind: function, run: 'echo:echo'}}")
+    (tmp_path / "echo.py").write_text("def echo(ctx, file): return {'got': file}")
+    with Server("t.yaml", "--accept", "application/*", cwd=tmp_path) as server, Peer(server.url) as peer:
+        task = peer.send({"raw": "aGk=", "mediaType": "application/pdf", "filename": "a.pdf"})
+        file = {"type": "file", "media_type": "application/pdf", "filename": "a.pdf", "data": "aGk="}
+        assert parts(task.artifacts[0]) == [{"data": {"got": file}}]
+        assert "application/*" in server.http.get("/.well-known/agent-card.json").json()["defaultInputModes"]
+        with pytest.raises(errors.ContentTypeNotSupportedError):
+            peer.send({"raw": "aGk=", "mediaType": "audio/wav"})
+
+
 def test_what_the_card_does_not_offer_is_refused(server, desk):
     with pytest.raises(errors.PushNotificationNotSupportedError):
         desk.answer(message("hi"), task_push_notification_config={"url": server.url})

@@ -11,7 +11,9 @@ from .parts import IMAGES, JSON, TEXT
 _VERSION = version("tellask")
 
 
-def card_of(topology: Topology, url: str, versions: Sequence[str], *, bearer: bool) -> types.AgentCard:
+def card_of(
+    topology: Topology, url: str, versions: Sequence[str], files: Sequence[str], *, bearer: bool
+) -> types.AgentCard:
     root = topology.agents[topology.root]
     description = root.description or f"Runs {topology.name}."
     card = types.AgentCard(
@@ -22,7 +24,7 @@ def card_of(topology: Topology, url: str, versions: Sequence[str], *, bearer: bo
             types.AgentInterface(url=url, protocol_binding="JSONRPC", protocol_version=each) for each in versions
         ],
         capabilities=types.AgentCapabilities(streaming=True, push_notifications=False, extended_agent_card=False),
-        default_input_modes=[TEXT, JSON, *IMAGES],
+        default_input_modes=[TEXT, JSON, *IMAGES, *files],
         default_output_modes=[TEXT, JSON, *IMAGES],
         skills=[types.AgentSkill(id=topology.name, name=topology.name, description=description, tags=[topology.name])],
     )

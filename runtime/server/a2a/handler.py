@@ -129,7 +129,8 @@ class Handler(RequestHandler):
         return view
 
     async def _start(self, caller: Caller, message: types.Message) -> tuple[TaskId, Run]:
-        run = await caller.start(self._topology.name, value_of(message), message.context_id or None, message.message_id)
+        input = value_of(message, caller.service.files)
+        run = await caller.start(self._topology.name, input, message.context_id or None, message.message_id)
         if (opened := await run.accepted()) is None:
             raise errors.UnsupportedOperationError("the task was cancelled before it began")
         return TaskId(caller.name_of(run), opened.run), run

@@ -2,6 +2,8 @@
 
 import base64
 import json
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import msgspec
@@ -22,9 +24,12 @@ _MAX_DEPTH = 24
 _FILE_KEYS = {"type", "url", "data", "media_type", "filename"}
 
 
-def value_of(message: Message) -> Any:
-    """Text parts alone are one text. Otherwise one part is its value, and several are a list."""
-    values = [_value(part) for part in message.parts]
+def value_of(message: Message, files: Sequence[str]) -> Any:
+    """Text parts alone are one text. Otherwise one part is its value, and several are a list.
+
+    `files` are the patterns of the media types that are taken besides text, data and images.
+    """
+    values = [_value(part, files) for part in message.parts]
     if all(part.HasField("text") for part in message.parts):
         return "\n".join(values)
     return values[0] if len(values) == 1 else values
@@ -49,7 +54,7 @@ def _essence(media_type: str) -> str:
     return media_type.partition(";")[0].strip().lower()
 
 
-def _value(part: Part) -> Any:
+def _value(part: Part, files: Sequence[str]) -> Any:
     media_type = _essence(part.media_type)
     match part.WhichOneof("content"):
         case None:
@@ -65,13 +70,17 @@ def _value(part: Part) -> Any:
             if not part.url.lower().startswith(("http://", "https://", "data:image/")):
                 raise InvalidParamsError("an image's URL must start with https://, http:// or data:image/")
             return msgspec.to_builtins(Image(url=part.url))
+        case "raw" | "url" as form if media_type not in IMAGES and any(fnmatchcase(media_type, each) for each in files):
+            content = {"url": part.url} if form == "url" else {"data": base64.b64encode(part.raw).decode()}
+            named = {"filename": part.filename} if part.filename else {}
+            return {"type": "file", "media_type": media_type, **named, **content}
         case "raw" if not media_type or media_type in IMAGES:
             try:
                 return msgspec.to_builtins(Image.from_bytes(part.raw))
             except ValueError as error:
                 raise ContentTypeNotSupportedError(str(error)) from None
     raise ContentTypeNotSupportedError(
-        f"this agent takes text parts, data parts, and files of the types {', '.join(IMAGES)}, "
+        f"this agent takes text parts, data parts, and files of the types {', '.join((*IMAGES, *files))}, "
         f"not this part of the type {media_type or 'unknown'!r:.80}"
     )
 

@@ -26,7 +26,7 @@ class _Decision(NamedTuple):
 
 async def deliver(caller: Caller, view: View, message: Message) -> None:
     (session, run), result = view.id, view.result
-    value, to, by = value_of(message), _addressee(message), _BY + message.message_id
+    value, to, by = value_of(message, caller.service.files), _addressee(message), _BY + message.message_id
     if any(isinstance(each, MessageSent) and each.request_id == message.message_id for each in view.said):
         return
     is_repeat = any(decision.by == by for decision in view.decisions)

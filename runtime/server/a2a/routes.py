@@ -45,7 +45,7 @@ def a2a_routes(
         topology = topology_of(request)
         base = url or f"{request.url.scheme}://{request.url.netloc}{quote(request.scope.get('root_path', ''))}"
         path = f"/a2a/{quote(topology.name)}/" if "topology" in request.path_params else "/"
-        document = card_of(topology, base.rstrip("/") + path, versions, bearer=bearer)
+        document = card_of(topology, base.rstrip("/") + path, versions, service.files, bearer=bearer)
         # Private, because the address in it may come from the request's own Host.
         [route] = create_agent_card_routes(document, cache_control="private, max-age=300")
         response: Response = await route.endpoint(request)
