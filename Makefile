@@ -8,12 +8,12 @@ export UV_PYTHON_DOWNLOADS := never
 export UV_PROJECT_ENVIRONMENT := .venv
 unexport VIRTUAL_ENV
 
-.PHONY: help demo test test-postgres test-ray soak lint format install install-dev install-all
+.PHONY: help demo test test-postgres test-ray test-browser soak lint format install install-dev install-all
 
 help:
 	@echo "make demo     survey the standard library's source with a fan-out; needs no key"
 	@echo "make test     run the tests; ARGS='-k name' goes to pytest"
-	@echo "make test-postgres, test-ray   run the tests that need those; see CONTRIBUTING.md"
+	@echo "make test-postgres, test-ray, test-browser   run the tests that need those; see CONTRIBUTING.md"
 	@echo "make soak     run the property tests long: 100,000 schedules with faults"
 	@echo "make lint     check the style, the types and the direction of imports"
 	@echo "make format   mend the style"
@@ -31,6 +31,9 @@ test-postgres: install-all
 
 test-ray: install-all
 	.ci/offline $(BIN)/pytest -m ray $(ARGS)
+
+test-browser: install-all
+	$(BIN)/pytest -m browser $(ARGS)
 
 soak: install-dev
 	$(BIN)/python tests/properties/soak.py $(ARGS)
@@ -52,7 +55,7 @@ install-dev: | $(filter .tools/%,$(UV))
 	$(UV) sync --quiet --frozen --inexact
 
 install-all: | $(filter .tools/%,$(UV))
-	$(UV) sync --quiet --frozen --inexact --all-extras
+	$(UV) sync --quiet --frozen --inexact --all-extras --group browser
 
 .tools/bin/uv:
 	$(PYTHON) .ci/get_uv.py

@@ -1,11 +1,15 @@
 """The `tellask` command. It parses arguments, and leaves the work to the runtime."""
 
 import asyncio
+import functools
 import gc
+import json
 import math
+import shlex
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import click
@@ -17,38 +21,64 @@ from .runtime.console import archive, foreground, serving, simulating, text
 from .runtime.console.answers import Answers
 from .runtime.console.job import Job
 from .runtime.console.report import FAILED, WRONG_CALL
+from .runtime.files.inputs import Form, read_input
+from .runtime.files.outputs import require_writable
 from .runtime.simulation.checker import check_log
 from .runtime.simulation.search import seeds_of
+from .runtime.starter import write_project
+from .topology import drawing
 from .topology.errors import TellaskError
+from .topology.file_schema import file_schema
 from .topology.loading import load
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _store = click.option("--store", help="A SQLite file, or 'memory'. [default: $TELLASK_STORE, or .tellask/sessions.db]")
-_input_json = click.option(
-    "--input-json", metavar="JSON", help="The input as a JSON value, in place of the text INPUT."
-)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def _job_options(command: F) -> F:
-    for option in (
-        click.option("--deps", metavar="MODULE:FACTORY", help="A function whose result agents get as ctx.deps."),
-        click.option("--base-url", metavar="URL", help="Where the models are served."),
-        click.option("--model", metavar="PROVIDER/NAME", help="Replaces every model: openai/, anthropic/ or ollama/."),
-        _store,
-    ):
-        command = option(command)
-    return command
+def _options(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
-def _input(input: str | None, input_json: str | None) -> object:
-    if input_json is None:
-        return input
-    if input is not None:
-        raise click.UsageError("give INPUT or --input-json, not both")
+def _writable(ctx: click.Context, param: click.Parameter, path: str | None) -> str | None:
+    if path is None or path == "-":
+        return None
+    require_writable(path)
+    return path
+
+
+_job_options = _options(
+    _store,
+    click.option("--model", metavar="PROVIDER/NAME", help="Replaces every model: openai/, anthropic/ or ollama/."),
+    click.option("--base-url", metavar="URL", help="Where the models are served."),
+    click.option("--deps", metavar="MODULE:FACTORY", help="A function whose result agents get as ctx.deps."),
+)
+_cluster = click.option("--cluster", metavar="ADDRESS", help="The Ray cluster for agents with `placement: ray`.")
+_input_options = _options(
+    click.argument("input", required=False),
+    click.option("--input-json", metavar="JSON", help="The input as a JSON value, in place of the text INPUT."),
+    click.option("--input-file", metavar="PATH", help="The input from a file, by its ending. - is standard input."),
+    click.option("--input-format", type=click.Choice(get_args(Form)), help="The form of --input-file."),
+)
+_result_options = _options(
+    click.option("--output", metavar="PATH", callback=_writable, help="Write the output there: .json, .jsonl or .csv."),
+    click.option("--quiet", "-q", is_flag=True, help="Show no progress."),
+    _json,
+)
+
+
+def _take_input(options: dict[str, Any]) -> object:
+    """Remove the input's options, and give the value that they name."""
+    words, as_json, file, form = (options.pop(f"input{end}") for end in ("", "_json", "_file", "_format"))
+    if [words, as_json, file].count(None) < 2:
+        raise click.UsageError("give only one of INPUT, --input-json and --input-file")
+    if file is not None:
+        return read_input(file, form, lambda note: click.echo(text.inert(note), err=True))
+    if form is not None:
+        raise click.UsageError("--input-format goes with --input-file")
     try:
-        return msgspec.json.decode(input_json)
+        return words if as_json is None else msgspec.json.decode(as_json)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise click.BadParameter(str(error), param_hint="--input-json") from None
 
@@ -85,15 +115,16 @@ def main() -> None:
 
 @main.command()
 @click.argument("file")
-@click.argument("input", required=False)
-@_input_json
+@_input_options
 @click.option("--session", metavar="ID", help="Continue this session, or name a new one.")
 @click.option("--request-id", metavar="ID", help="Repeating an id gives the run that it first made.")
 @_job_options
-@_json
-def run(input: str | None, input_json: str | None, session: str | None, request_id: str | None, **job: Any) -> None:
+@_cluster
+@_result_options
+def run(session: str | None, request_id: str | None, **job: Any) -> None:
     """Run the topology in FILE on INPUT."""
-    sys.exit(foreground.start(Job(**job), _input(input, input_json), session, request_id))
+    input = _take_input(job)
+    sys.exit(foreground.start(Job(**job), input, session, request_id))
 
 
 @main.command()
@@ -106,7 +137,8 @@ def run(input: str | None, input_json: str | None, session: str | None, request_
 @click.option("--to", metavar="AGENT", help="Who gets --send, if several agents could.")
 @click.option("--retry-failed", is_flag=True, help="Also rerun failures that a join tolerated, and the steps after.")
 @_job_options
-@_json
+@_cluster
+@_result_options
 def resume(
     session: str,
     approve: tuple[str, ...],
@@ -126,8 +158,7 @@ def resume(
 
 @main.command()
 @click.argument("file")
-@click.argument("input", required=False)
-@_input_json
+@_input_options
 @click.option("--seeds", type=click.IntRange(1), default=100, show_default=True, help="How many schedules to try.")
 @click.option("--seed", type=click.IntRange(0), help="Replay only this schedule.")
 @click.option("--session", metavar="ID", help="Take the answers of this session's last run, and run nothing for real.")
@@ -137,8 +168,6 @@ def resume(
 @_job_options
 @_json
 def simulate(
-    input: str | None,
-    input_json: str | None,
     seeds: int,
     seed: int | None,
     session: str | None,
@@ -146,11 +175,10 @@ def simulate(
     **job: Any,
 ) -> None:
     """Search for races: run FILE once, then replay its answers under many schedules."""
-    if session and (input is not None or input_json is not None or job["model"] or job["base_url"]):
+    input = _take_input(job)
+    if session and (input is not None or job["model"] or job["base_url"]):
         raise click.UsageError("the run that --session names has its input and its answers already")
-    sys.exit(
-        simulating.simulate(Job(**job), _input(input, input_json), session, seeds_of(seeds, seed), faults=not no_faults)
-    )
+    sys.exit(simulating.simulate(Job(**job), input, session, seeds_of(seeds, seed), faults=not no_faults))
 
 
 @main.command()
@@ -171,11 +199,10 @@ def simulate(
     "--grace", type=click.FloatRange(0, 86400), default=20, show_default=True, help="Seconds to drain on SIGTERM."
 )
 @_job_options
-def serve(
-    files: tuple[str, ...], store: str | None, model: str | None, base_url: str | None, deps: str | None, **options: Any
-) -> None:
+@_cluster
+def serve(files: tuple[str, ...], **options: Any) -> None:
     """Serve the topologies in these files over HTTP, and resume their interrupted runs."""
-    job = Job(file=files[0], store=store, model=model, base_url=base_url, deps=deps, as_json=False)
+    job = Job(file=files[0], **{key: options.pop(key) for key in ("store", "model", "base_url", "deps", "cluster")})
     serving.serve(job, files, **options)
 
 
@@ -241,6 +268,43 @@ def check(files: tuple[str, ...]) -> None:
     if faults:
         click.echo(text.inert("\n".join(faults)), err=True)
         sys.exit(WRONG_CALL)
+
+
+@main.command()
+@click.argument("file")
+@click.option("--format", "form", type=click.Choice(["mermaid", "dot"]), default="mermaid", show_default=True)
+def graph(file: str, form: str) -> None:
+    """Draw the topology in FILE."""
+    with redirect_stdout(sys.stderr):  # Its modules may print.
+        topology = load(file)
+    click.echo(drawing.mermaid(topology) if form == "mermaid" else drawing.dot(topology))
+
+
+@main.command()
+@click.argument("session", required=False)
+@_store
+@click.option("--output", "-o", metavar="PATH", help="Where to write it, or - to print it. [default: SESSION.html]")
+def show(session: str | None, store: str | None, output: str | None) -> None:
+    """Write a session's timeline as one HTML file. SESSION defaults to the latest."""
+    from .runtime.console import showing
+
+    showing.show(store, session, output)
+
+
+@main.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default=".")
+def init(folder: Path) -> None:
+    """Write a small project that runs at once, with its tests, into FOLDER."""
+    lines = [f"wrote {', '.join(write_project(folder))}", "", "Try:"]
+    lines += [] if folder == Path() else [f"  cd {shlex.quote(str(folder))}"]
+    lines += ["  tellask run topology.yaml --input-file tickets.csv", "  tellask show", "  pytest"]
+    click.echo(text.inert("\n".join(lines)))
+
+
+@main.command()
+def schema() -> None:
+    """Print the JSON Schema of topology files, for an editor."""
+    click.echo(json.dumps(file_schema(), indent=2))
 
 
 @main.command()

@@ -29,9 +29,9 @@ def require(condition: object, fault: str) -> None:
 
 
 def check_files(what: str, names: list[str]) -> None:
-    """Every source module and py.typed, all under `tellask/`, and nothing else."""
+    """Every source file and py.typed, all under `tellask/`, and nothing else."""
     tracked = output("git", "ls-tree", "-r", "--name-only", "HEAD", cwd=ROOT).splitlines()
-    modules = [name for name in tracked if name.endswith(".py") and not name.startswith(NOT_SOURCE)]
+    modules = [name for name in tracked if ("/" in name or name.endswith(".py")) and not name.startswith(NOT_SOURCE)]
     wanted = {f"tellask/{name}" for name in [*modules, "py.typed"]}
     held = {name for name in names if ".dist-info/" not in name and not name.endswith((".pyc", "/bin/tellask"))}
     require(not wanted - held, f"{what} lacks {sorted(wanted - held)}; does pyproject.toml list every subpackage?")

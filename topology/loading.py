@@ -10,6 +10,8 @@ from .nodes import Node, Report
 from .text import read_text
 from .topology import Topology, from_document
 
+MAX_FILE_BYTES = 4 << 20
+
 
 def load(source: str | os.PathLike[str] | Mapping[str, Any]) -> Topology:
     """Load a YAML, TOML or JSON file, or a mapping of the same form. This imports the modules that it names.
@@ -25,7 +27,7 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any]) -> Topology:
         Report().stop(None, f"expected the path of a file, not {Node(file).describe()}")
     path, report = Path(file), Report(file)
     try:
-        text = read_text(file)
+        text = read_text(file, MAX_FILE_BYTES)
     except UnreadableFile as error:
         report.stop(None, str(error).removeprefix(f"{file}: "))
     document = _parse(text, path.suffix.lower(), report)

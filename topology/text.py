@@ -2,6 +2,8 @@
 
 import codecs
 import os
+from contextlib import nullcontext
+from typing import BinaryIO
 
 from .errors import UnreadableFile
 from .wording import closest
@@ -16,17 +18,18 @@ _MARKS = (
 )
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
+def read_text(name: str, max_bytes: int, stream: BinaryIO | None = None) -> str:
     """The text of a UTF-8, UTF-16, UTF-32 or Windows-1252 file, with no byte order mark and `\\n` for line ends.
 
-    Raises `UnreadableFile`, whose message is `PATH: cause`.
+    A `stream` is read in the file's place. Raises `UnreadableFile`, whose message is `NAME: cause`.
     """
-    name = os.fspath(path)
     try:
-        with open(name, "rb") as file:
-            data = file.read()
+        with nullcontext(stream) if stream else open(name, "rb") as file:
+            data = file.read(max_bytes + 1)
     except (OSError, ValueError) as error:
         raise UnreadableFile(f"{name}: {_cause(name, error)}") from None
+    if len(data) > max_bytes:
+        raise UnreadableFile(f"{name}: it is larger than the limit of {max_bytes >> 20} MiB")
     encoding = _encoding_of(data)
     try:
         text = data.decode(encoding)

@@ -18,6 +18,9 @@ EMPTY_OBJECT = Json(b"{}")
 MAX_DEPTH = 200
 """Far enough below Python's recursion limit that whatever is stored can be read again, from any depth of stack."""
 
+MAX_BYTES = 256 << 20
+"""For one value. An event holds at most two, so it stays below the gigabyte that databases take."""
+
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _SCALARS = frozenset({str, int, bool, type(None)})
 _dump = msgspec.json.Encoder().encode
@@ -36,13 +39,22 @@ def encode(value: object, what: str = "the value") -> Json:
     try:
         if not plain:
             data = _dump(_plain(value, ""))
-        if len(data) > 2 * MAX_DEPTH and nested_deeper(data, MAX_DEPTH):
-            raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+        if len(data) > 2 * MAX_DEPTH:
+            require_size(len(data), what)
+            if nested_deeper(data, MAX_DEPTH):
+                raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
         return Json(data)
+    except NotJSON:
+        raise
     except RecursionError:
         raise NotJSON(f"{what} is not JSON: it contains itself, or is nested too deeply") from None
     except (TypeError, ValueError, msgspec.MsgspecError) as error:
         raise NotJSON(f"{what} is not JSON: {error}") from None
+
+
+def require_size(size: int, what: str) -> None:
+    if size > MAX_BYTES:
+        raise NotJSON(f"{what} has {size:,} bytes as JSON, and the limit is {MAX_BYTES >> 20} MiB; pass a reference")
 
 
 def decode(value: Json) -> Any:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ...topology import templates
 from ...topology.errors import TemplateError
 from ...topology.specs import Agent
-from ...topology.values import NULL, Json, decode, encode
+from ...topology.values import NULL, Json, decode, encode, require_size
 from ..errors import ReplayError
 from ..events import AgentFinished, AgentStarted
 from ..failure import Failed, Failure
@@ -105,6 +105,7 @@ class AgentActor(BranchActor, Generic[S]):
         if spec.result is not None:
             output = encode(self.evaluate("result", spec.result, output), "the value of `result`")
         if spec.save_as is not None:
+            require_size(len(output), "its output")
             # Only a trial, so that a value which the reducer refuses fails this agent.
             trial = Workspace(self.state.fork(), self.scene.launch.topology.state)
             trial.apply([Write(spec.save_as, output, self.path)])

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from msgspec.structs import replace
 
 from ...topology.errors import TellaskError
-from ...topology.values import NULL, Json
+from ...topology.values import NULL, Json, require_size
 from ..errors import Refused, UnknownSession
 from ..events import Event, MessageSent, RunFinished, RunResumed, RunStarted, RunSuspended
 from ..failure import Failure
@@ -219,10 +219,12 @@ class Runs:
             state = Workspace(Snapshot.of(first), live.launch.topology.state)
             try:
                 state.apply(outcome.writes)
-            except Exception as fault:  # A user's reducer that is not pure.
+                changes = changes_between(first, state.encoded())
+                require_size(len(outcome.output), "the run's output")
+                require_size(sum(len(change.value) for change in changes), "what the run wrote to the state")
+            except Exception as fault:  # Those limits, or a user's reducer that is not pure.
                 error = Failure.of(fault, live.launch.topology.root)
             else:
-                changes = changes_between(first, state.encoded())
                 self._finish(live.run, live.launch, "completed", output=outcome.output, changes=changes)
                 return
         self._finish(live.run, live.launch, "failed", error=error)

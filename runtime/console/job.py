@@ -16,6 +16,7 @@ from ...topology.imports import resolve
 from ...topology.specs import LLM
 from ...topology.topology import Topology
 from ..models.binding import ModelChoice, redirect
+from ..stores import without_secrets
 from ..system import DEFAULT_STORE, default_store
 
 
@@ -25,7 +26,10 @@ class Job(Struct, frozen=True, kw_only=True):
     model: str | None
     base_url: str | None
     deps: str | None
-    as_json: bool
+    as_json: bool = False
+    quiet: bool = False
+    output: str | None = None
+    cluster: str | None = None
 
     @property
     def where(self) -> str:
@@ -60,10 +64,14 @@ class Job(Struct, frozen=True, kw_only=True):
 
     def command(self, verb: str, session: str, *more: str) -> str:
         """It names a store that came from the environment too, since that may have been set for one command."""
-        store = None if self.where == DEFAULT_STORE else self.where
-        options = {"--store": store, "--model": self.model, "--base-url": self.base_url, "--deps": self.deps}
+        store = None if self.where == DEFAULT_STORE else without_secrets(self.where)
+        # The variable brings its password along, which the URL as it is shown would not.
+        by_variable = self.store is None and store not in (None, self.where)
+        options = {"--store": None if by_variable else store, "--model": self.model, "--base-url": self.base_url, "--deps": self.deps}
+        options |= {"--cluster": self.cluster, "--output": self.output}
         given = [word for option, value in options.items() if value for word in (option, value)]
-        return shlex.join([_program(), verb, self.file, "--session", session, *given, *more])
+        command = shlex.join([_program(), verb, self.file, "--session", session, *given, *more])
+        return f'{command} --store "$TELLASK_STORE"' if by_variable else command
 
 
 def _program() -> str:

@@ -11,6 +11,7 @@ import click
 
 from ...actors.result import Result
 from ...topology.values import NULL
+from ..files.outputs import write_output
 from .job import Job
 from .text import inert, output_text, result_json, usage_line, wait_line
 
@@ -37,15 +38,19 @@ def stdout_for_the_result() -> Iterator[TextIO]:
 
 
 def report(job: Job, result: Result, seconds: float, out: TextIO, err: TextIO) -> None:
-    # Standard error hears of the run even if nobody reads the result.
+    is_news = True  # Standard error hears of the run even if nobody reads the result.
     try:
+        if job.output and result.status == "completed":
+            write_output(job.output, result.output_json)
         if job.as_json:
             click.echo(result_json(result), out)
-        elif result.status == "completed" and result.output_json != NULL:
+        elif result.status == "completed" and result.output_json != NULL and not job.output:
             output = output_text(result)
             click.echo(inert(output) if out.isatty() else output, out, color=True)
+        is_news = not job.quiet or result.status != "completed"
     finally:
-        click.echo(inert("\n".join(_summary(job, result, seconds))), err)
+        if is_news:
+            click.echo(inert("\n".join(_summary(job, result, seconds))), err)
 
 
 def exit_status(result: Result) -> int:

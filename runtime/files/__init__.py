@@ -1,0 +1,1 @@
+"""Inputs from files as people save them, and outputs to files."""

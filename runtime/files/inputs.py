@@ -1,0 +1,81 @@
+"""`--input-file`: text, JSON, JSON Lines, CSV or TSV."""
+
+import json
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import PurePath
+from typing import Any, Literal, NoReturn, TypeAlias
+
+from ...topology.errors import UnreadableFile
+from ...topology.text import read_text
+from ...topology.values import MAX_BYTES, MAX_DEPTH, nested_deeper
+from ...topology.wording import excerpt
+from .tables import BadTable, read_table
+
+Form: TypeAlias = Literal["text", "json", "jsonl", "csv", "tsv"]
+
+_ENDINGS: dict[str, Form] = {".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv"}
+_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+
+
+class _BadJson(Exception):
+    pass
+
+
+def form_of(path: str) -> Form:
+    return _ENDINGS.get(PurePath(path).suffix.lower(), "text")
+
+
+def read_input(path: str, form: Form | None, note: Callable[[str], None]) -> object:
+    """`-` is standard input, which has no ending to go by. It is JSON if it holds objects or lists, or else text."""
+    if path.lower().endswith(_WORKBOOKS):
+        raise UnreadableFile(f"{path}: this is a workbook; save its sheet as CSV")
+    name = "standard input" if path == "-" else path
+    text = read_text(name, MAX_BYTES, sys.stdin.buffer if path == "-" else None)
+    if form is None and path == "-" and text.lstrip().startswith(("{", "[")):
+        for read in (_json, _json_lines):
+            with suppress(_BadJson):
+                return read(text)
+        note(f"{name} is not valid JSON, so it is taken as text")
+    try:
+        match form or form_of(path):
+            case "json":
+                return _json(text)
+            case "jsonl":
+                return _json_lines(text)
+            case "csv" | "tsv" as table:
+                return read_table(text, "," if table == "csv" else "\t", lambda what: note(f"{name}: {what}"))
+    except (_BadJson, BadTable) as error:
+        raise UnreadableFile(f"{name}: {error}") from None
+    return text
+
+
+def _json_lines(text: str) -> list[object]:
+    return [_json(line, number) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+
+
+def _json(text: str, line: int | None = None) -> object:
+    """By the standard library, which knows the line of a mistake and can see a key that is given twice."""
+
+    def refuse(token: str, cause: str) -> NoReturn:
+        only = text.count("\n", 0, text.find(token)) + 1 if text.count(token) == 1 else None
+        raise _BadJson(f"line {line or only}: {cause}" if line or only else cause)
+
+    def members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(pairs)) < len(pairs):
+            key = next(key for place, (key, _) in enumerate(pairs) if key in dict(pairs[:place]))
+            refuse("\0", f"an object has the key {excerpt(key)} twice; keep one")
+        return found
+
+    if nested_deeper(text.encode(), MAX_DEPTH):
+        refuse("\0", f"it is nested more than {MAX_DEPTH} deep")
+    try:
+        return json.loads(text, object_pairs_hook=members, parse_constant=lambda n: refuse(n, f"JSON has no {n}"))
+    except json.JSONDecodeError as error:
+        cause = error.msg[0].lower() + error.msg[1:].removesuffix(" at").removesuffix(" starting")
+        if error.msg == "Extra data" and line is None:
+            cause = "a second value follows the first; for one value a line, give --input-format jsonl"
+        raise _BadJson(f"line {line or error.lineno}, column {error.colno}: not valid JSON: {cause}") from None
+    except ValueError:
+        refuse("\0", "a number has too many digits")

@@ -1,0 +1,26 @@
+"""`tellask init`: the project that a newcomer starts from. Its files are beside this one, with `.txt` added."""
+
+import json
+import os
+from importlib import resources
+from pathlib import Path
+
+from ...actors.errors import Refused
+from ...topology.file_schema import file_schema
+from ...topology.wording import listing
+
+
+def write_project(folder: Path) -> list[str]:
+    """Gives the names of the new files. It overwrites nothing."""
+    templates = sorted((each for each in resources.files(__name__).iterdir() if each.name.endswith(".txt")), key=str)
+    files = {each.name.removesuffix(".txt"): each.read_text(encoding="utf-8") for each in templates}
+    files["topology.schema.json"] = json.dumps(file_schema(), indent=2) + "\n"
+    if taken := [name for name in files if os.path.lexists(folder / name)]:
+        raise Refused(f"{folder.resolve()} has {listing(taken)} already; name a new folder, as in: tellask init demo")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            (folder / name).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise Refused(f"cannot write {error.filename}: {error.strerror}") from None
+    return list(files)

@@ -1,0 +1,1 @@
+"""The timeline page, as a file and as served."""
