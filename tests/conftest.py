@@ -1,6 +1,7 @@
 import logging
 
 import pytest
+from postgres import Postgres
 
 import tellask
 
@@ -35,6 +36,18 @@ def no_logged_errors(request, caplog):
 def system():
     with tellask.System("memory") as system:
         yield system
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
+def shared(request, tmp_path):
+    """The name of a new store that several systems or processes can open."""
+    return str(tmp_path / "shared.db") if request.param == "sqlite" else request.getfixturevalue("postgres").url()
 
 
 @pytest.fixture(params=["memory", "sqlite"])

@@ -203,6 +203,8 @@ class Desk:
         except SessionBusy:
             if self._relay is None:
                 raise
+            # An order may arrive twice, and must not then hit the session's next run.
+            run = run or (await self._status(None)).run
             ack = await self._relay.send(command, run, partial(self._steer, run=run), self._closing)
         self._journal.answer(reply, ack)
 

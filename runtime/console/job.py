@@ -67,7 +67,12 @@ class Job(Struct, frozen=True, kw_only=True):
         store = None if self.where == DEFAULT_STORE else without_secrets(self.where)
         # The variable brings its password along, which the URL as it is shown would not.
         by_variable = self.store is None and store not in (None, self.where)
-        options = {"--store": None if by_variable else store, "--model": self.model, "--base-url": self.base_url, "--deps": self.deps}
+        options = {
+            "--store": None if by_variable else store,
+            "--model": self.model,
+            "--base-url": self.base_url,
+            "--deps": self.deps,
+        }
         options |= {"--cluster": self.cluster, "--output": self.output}
         given = [word for option, value in options.items() if value for word in (option, value)]
         command = shlex.join([_program(), verb, self.file, "--session", session, *given, *more])

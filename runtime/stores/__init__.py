@@ -5,25 +5,40 @@ import re
 
 from ...actors.errors import StoreError
 from ...actors.store import Store
+from ..extras import extra
 from .memory import MemoryStore
+from .postgres.address import SCHEMES, Address
 
-__all__ = ["MemoryStore", "open_store"]
+__all__ = ["MemoryStore", "open_store", "without_secrets"]
 
 # One slash is enough, since a Path folds two into one. A single letter is a Windows drive.
 _URL = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.:_-]+):/")
+_CHOICES = '"memory", the path of a SQLite file or a postgresql:// URL'
 
 
 def open_store(where: str | os.PathLike[str], *, create: bool = True) -> Store:
-    """Open the string `"memory"`, or a SQLite file. A missing file is made, with its folders, only if `create`."""
+    """Open the string `"memory"`, a `postgresql://` URL or a SQLite file. What is missing is made only if `create`."""
     if where in ("memory", ":memory:"):
         return MemoryStore()
     path = os.fspath(where)
+    if path.startswith(SCHEMES):
+        with extra("postgres", "a postgresql:// store"):
+            from .postgres.store import PostgresStore
+
+        return PostgresStore(path, create=create)
     if url := _URL.match(path):
         # Only the scheme is repeated: the rest may hold a password.
-        raise StoreError(f'{url[1]}:// stores are not supported; use "memory" or the path of a SQLite file')
+        if url[1].lower().startswith("postgres"):
+            raise StoreError("the URL of a PostgreSQL store must be a string that starts with exactly postgresql://")
+        raise StoreError(f"{url[1]}:// stores are not supported; use {_CHOICES}")
     if not path:
-        raise StoreError('the name of the store is empty; use "memory" or the path of a SQLite file')
+        raise StoreError(f"the name of the store is empty; use {_CHOICES}")
 
     from .sqlite import SqliteStore
 
     return SqliteStore(path, create=create)
+
+
+def without_secrets(where: str) -> str:
+    """The name of a store as it may be shown."""
+    return Address(where).shown if where.startswith(SCHEMES) else where

@@ -15,6 +15,7 @@ from typing import TypeAlias
 
 from ...actors.errors import SessionBusy
 from ...actors.store import Batch, Lease, SessionInfo, Status
+from .chunks import chunks
 from .database import Database, Unusable, error_code, transaction
 from .locks import SessionLocks
 from .refusals import check_form, locked, refusal, replaced
@@ -22,9 +23,6 @@ from .schema import REFUSED, UNSETTLED
 
 _Row: TypeAlias = tuple[object, ...]
 
-# A reader loads whole chunks, so these bound what a small page costs. A larger event has a chunk of its own.
-_CHUNK_EVENTS = 256
-_CHUNK_BYTES = 64 << 10
 # These bound the memory of cached statements, each of which keeps its program and a copy of its last values.
 _STATEMENT_ROWS = 2048
 _STATEMENT_BYTES = 2 << 20
@@ -235,7 +233,7 @@ def _rows(batches: Sequence[Batch]) -> tuple[list[_Row], int]:
     size = 0
     for batch in batches:
         seq = batch.first_seq
-        for count, lines in _chunks(batch.events):
+        for count, lines in chunks(batch.events):
             rows.append(
                 (batch.session, batch.epoch, seq, seq + count - 1, batch.time, batch.status, batch.topology, 0, lines)
             )
@@ -246,15 +244,6 @@ def _rows(batches: Sequence[Batch]) -> tuple[list[_Row], int]:
             rows.append((batch.session, 0, 0, 0, 0, 0, 0, key, value))
             size += len(value)
     return rows, size
-
-
-def _chunks(events: Sequence[bytes]) -> Iterator[tuple[int, bytes]]:
-    if len(events) == 1 or (len(events) <= _CHUNK_EVENTS and sum(map(len, events)) <= _CHUNK_BYTES):
-        yield len(events), b"\n".join(events)
-    else:
-        middle = len(events) // 2
-        yield from _chunks(events[:middle])
-        yield from _chunks(events[middle:])
 
 
 def _page(connection: sqlite3.Connection, session: str, after: int, end: int) -> list[bytes]:

@@ -71,8 +71,8 @@ def test_memory_is_no_file(where):
 @pytest.mark.parametrize("form", [str, Path])
 def test_a_url_is_refused_without_its_password(form, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(StoreError, match="postgresql:// stores are not supported") as caught:
-        open_store(form("postgresql://me:secret@db.invalid/runs"))
+    with pytest.raises(StoreError, match="mysql:// stores are not supported") as caught:
+        open_store(form("mysql://me:secret@db.invalid/runs"))
     assert ("secret" in str(caught.value), contents(tmp_path)) == (False, {})
 
 

@@ -7,14 +7,24 @@ from contextlib import closing
 import pytest
 
 from tellask.actors.errors import SessionBusy, StoreError
-from tellask.actors.store import Batch, Lease, SessionInfo, Store
+from tellask.actors.store import Batch, Lease, SessionInfo, SharedStore, Store
 from tellask.runtime.stores import open_store
 
 
-@pytest.fixture(params=["memory", "sqlite"])
+@pytest.fixture(params=["memory", "sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
 def store(request, tmp_path):
-    with closing(open_store("memory" if request.param == "memory" else tmp_path / "sessions.db")) as opened:
+    if request.param == "postgres":
+        where = request.getfixturevalue("postgres").url()
+    else:
+        where = "memory" if request.param == "memory" else tmp_path / "sessions.db"
+    with closing(open_store(where)) as opened:
         yield opened
+
+
+@pytest.fixture
+def pair(shared):
+    with closing(open_store(shared)) as one, closing(open_store(shared)) as other:
+        yield one, other
 
 
 def numbered(first, count):
@@ -276,3 +286,55 @@ def test_sessions_are_selected_by_status_and_a_dead_writers_count_as_interrupted
     found = {status: [info.session for info in store.sessions("", status)] for status in ("running", "interrupted")}
     assert found == {"running": ["live"], "interrupted": ["closed", "dead"]}
     assert [info.session for info in store.sessions("d", "completed")] == ["done"]
+
+
+def test_a_lock_holds_against_another_opener_until_it_is_released_or_its_store_is_closed(pair):
+    one, other = pair
+    assert isinstance(one, SharedStore)
+    for session in "ab":
+        Writer(one, session).append(status="running")
+    other.release("a")
+    assert (kinds(other.acquire(["a", "b"])), other.info("a").status) == ([SessionBusy, SessionBusy], "running")
+    one.release("a")
+    assert kinds(other.acquire(["a", "b"])) == [Lease, SessionBusy]
+    one.close()
+    assert [info.session for info in other.sessions("", "interrupted")] == ["b"]
+    assert kinds(other.acquire(["b"])) == [Lease]
+
+
+def test_the_ends_are_those_of_the_sessions_that_exist(pair):
+    one, other = pair
+    Writer(one, "a").append(3)
+    Writer(one, 'é"\\').append()
+    Writer(one, "unasked").append()
+    assert (other.ends(["a", 'é"\\', "unknown"]), other.ends([])) == ({"a": 3, 'é"\\': 1}, {})
+
+
+def test_mail_is_collected_once_oldest_first_and_only_for_the_addresses_given(pair):
+    one, other = pair
+    Writer(other, "s")
+    mail = [("s", b"2"), ("\x01reply", bytes(range(256)) * 4000), ("s", b"")]
+    for address, data in [("elsewhere", b"kept"), *mail]:
+        one.post(address, data)
+    assert (other.collect([]), other.collect({"s", "\x01reply"})) == ([], mail)
+    assert one.collect({"s", "\x01reply", "elsewhere"}) == [("elsewhere", b"kept")]
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+def test_a_sessions_mail_is_void_once_its_epoch_has_changed(pair, deleted):
+    one, other = pair
+    writer = Writer(one, "s")
+    other.post("s", b"for the first owner")
+    if deleted:
+        one.delete("s", writer.epoch)
+    one.release("s")
+    Writer(one, "s")
+    other.post("s", b"for the second")
+    assert one.collect({"s"}) == [("s", b"for the second")]
+
+
+def test_hints_may_be_turned_on_and_off_in_any_order(pair):
+    one, other = pair
+    for on in (False, True, True, False, False):
+        one.hint(int, on)
+        other.post("a", b"")

@@ -1,0 +1,81 @@
+"""A group commit as one statement."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from ....actors.store import Batch
+from ..chunks import chunks
+from .link import numbers, texts
+
+# `judged` locks and checks each session's row, in the order given. The events and marks of all batches travel as one
+# binary value, and find their session by position in `ids`, where 0 stands for a refused batch. `moved` always
+# conflicts: it is an update with no join, which a plan made for an empty table could make quadratic.
+COMMIT = """
+    WITH judged AS MATERIALIZED (
+        SELECT b.*, coalesce(s.id, 0) AS id
+        FROM unnest(
+            %(names)s::bytea[], %(epochs)s::bigint[], %(firsts)s::bigint[], %(counts)s::bigint[],
+            %(times)s::float8[], %(statuses)s::bytea[], %(topologies)s::bytea[]
+        ) WITH ORDINALITY AS b (name, epoch, first_seq, count, time, status, topology, position)
+        LEFT JOIN LATERAL (
+            SELECT id FROM sessions WHERE name = b.name AND epoch = b.epoch AND last_seq = b.first_seq - 1
+            FOR NO KEY UPDATE
+        ) AS s ON true
+    ), verdict AS MATERIALIZED (
+        SELECT array_agg(id ORDER BY position) AS ids, array_agg(position::int) FILTER (WHERE id = 0) AS refused
+        FROM judged
+    ), moved AS (
+        INSERT INTO sessions AS s (id, name, epoch, last_seq, status, topology, updated) OVERRIDING SYSTEM VALUE
+        SELECT id, name, epoch, first_seq + count - 1, coalesce(encode(status, 'escape'), ''), topology, time
+        FROM judged WHERE id > 0
+        ON CONFLICT (id) DO UPDATE
+        SET last_seq = excluded.last_seq,
+            status = coalesce(nullif(excluded.status, ''), s.status),
+            topology = coalesce(excluded.topology, s.topology),
+            created = coalesce(s.created, excluded.updated),
+            updated = excluded.updated
+    ), piece AS MATERIALIZED (
+        SELECT (SELECT ids FROM verdict)[batch] AS session, first_seq, last_seq, key, start, size
+        FROM unnest(
+            %(batches)s::int[], %(first_seqs)s::bigint[], %(last_seqs)s::bigint[], %(keys)s::bytea[],
+            %(starts)s::int[], %(sizes)s::int[]
+        ) AS p (batch, first_seq, last_seq, key, start, size)
+    ), logged AS (
+        INSERT INTO events SELECT session, first_seq, last_seq, substr(%(data)b::bytea, start, size)
+        FROM piece WHERE session > 0 AND key IS NULL
+    ), marked AS (
+        INSERT INTO marks SELECT session, key, substr(%(data)b::bytea, start, size)
+        FROM piece WHERE session > 0 AND key IS NOT NULL
+        ON CONFLICT (session, key) DO UPDATE SET value = excluded.value
+    )
+    SELECT refused FROM verdict
+"""
+
+
+def values_of(batches: Sequence[Batch]) -> dict[str, object]:
+    """What `COMMIT` takes. It answers with the positions, from 1, of the batches that it refused."""
+    pieces: list[tuple[int, int, int, str | None, bytes]] = []
+    for position, batch in enumerate(batches, 1):
+        seq = batch.first_seq
+        for count, lines in chunks(batch.events):
+            pieces.append((position, seq, seq + count - 1, None, lines))
+            seq += count
+        pieces += ((position, 0, 0, key, value) for key, value in dict(batch.marks).items())
+    positions, first_seqs, last_seqs, keys, data = zip(*pieces, strict=True)
+    sizes = list(map(len, data))
+    return {
+        "names": texts(batch.session for batch in batches),
+        "epochs": numbers(batch.epoch for batch in batches),
+        "firsts": numbers(batch.first_seq for batch in batches),
+        "counts": numbers(len(batch.events) for batch in batches),
+        "times": numbers(float(batch.time) for batch in batches),
+        "statuses": texts(batch.status for batch in batches),
+        "topologies": texts(batch.topology for batch in batches),
+        "batches": numbers(positions),
+        "first_seqs": numbers(first_seqs),
+        "last_seqs": numbers(last_seqs),
+        "keys": texts(keys),
+        "starts": numbers(accumulate(sizes[:-1], initial=1)),
+        "sizes": numbers(sizes),
+        "data": b"".join(data),
+    }

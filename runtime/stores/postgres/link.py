@@ -1,0 +1,170 @@
+"""One connection to PostgreSQL: opening it when needed, bounding each wait, keeping it from forks, naming failures."""
+
+import os
+import selectors
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from typing import Any, TypeAlias
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from ....actors.errors import StoreError
+from ....actors.kernel.forks import ForkGuard
+from .address import Address
+
+Row: TypeAlias = tuple[Any, ...]
+
+_OLDEST_SERVER = 14
+_CONNECT_SECONDS = 5
+_SLACK_SECONDS = 1.0
+"""The server's timeout comes first, since its error says that nothing was committed."""
+# Neither takes a descriptor of its own, and `select` alone fails on a descriptor above 1023.
+Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+_SETTINGS = """
+    SELECT set_config(name, value, false) FROM unnest(%s::text[], %s::text[]) AS wanted (name, value)
+    WHERE (name, current_setting(name)) <> ('synchronous_commit', 'remote_apply')
+"""
+
+
+class Unusable(Exception):
+    """The cause of a failure that the driver itself does not report."""
+
+
+class _Connection(psycopg.Connection[Row]):
+    patience_seconds: float
+
+    def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().wait(_within(self.patience_seconds, gen), *args, **kwargs)
+
+
+def _within(seconds: float, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    """TCP's timeouts miss a server that is stopped, since its kernel still answers."""
+    deadline = time.monotonic() + seconds
+    try:
+        wanted = next(steps)
+        while True:
+            ready = yield wanted
+            if not ready and time.monotonic() > deadline:
+                raise Unusable(f"the server did not answer in {seconds:g} seconds")
+            wanted = steps.send(ready)
+    except StopIteration as end:
+        return end.value
+
+
+class Link:
+    """Every statement is a transaction of its own, so the server never waits for this process with rows locked."""
+
+    def __init__(
+        self, address: Address, role: str, settings: Mapping[str, str], in_child: Callable[[], None] | None = None
+    ) -> None:
+        self._address = address
+        self._role = role
+        self._settings = settings
+        self._in_child = in_child
+        self.connection: _Connection | None = None
+        self.guard = ForkGuard(in_child=self._disown)
+
+    @contextmanager
+    def using(self, verb: str) -> Iterator[None]:
+        """Around all use. A failure closes the connection, and becomes a `StoreError`."""
+        with self.guard:
+            try:
+                yield
+            except BaseException as error:
+                self.close()
+                if not isinstance(error, psycopg.Error | Unusable | OSError):
+                    raise
+                cause = isinstance(error, psycopg.Error) and error.diag.message_primary
+                line = " ".join((cause or str(error).partition("\n")[0]).split())
+                raise StoreError(f"cannot {verb} the store {self._address.shown}: {line}") from None
+
+    def is_open(self) -> bool:
+        """Nothing is sent to an idle connection that does not listen, except the news of its end."""
+        if self.connection is not None:
+            with Selector() as selector:
+                selector.register(self.connection.fileno(), selectors.EVENT_READ)
+                if selector.select(0):
+                    self.close()
+        return self.connection is not None
+
+    def open(self) -> _Connection:
+        address, lease = self._address, self._address.lease_seconds
+        probe, lease_ms = str(max(1, int(lease / 3))), str(int(lease * 1000))
+        defaults = {
+            "fallback_application_name": f"tellask {self._role}",
+            "keepalives_idle": probe,
+            "keepalives_interval": probe,
+            "tcp_user_timeout": lease_ms,
+        }
+        if "PGCONNECT_TIMEOUT" not in os.environ:
+            defaults["connect_timeout"] = str(_CONNECT_SECONDS)
+        if "PGTARGETSESSIONATTRS" not in os.environ:
+            # A standby does not see the primary's advisory locks, so it would call every live run interrupted.
+            defaults["target_session_attrs"] = "primary"
+        options: dict[str, Any] = {**defaults, **conninfo_to_dict(address.for_driver), **address.secrets}
+        connection = self.connection = _Connection.connect(autocommit=True, prepare_threshold=1, **options)
+        connection.patience_seconds = address.timeout_seconds + _SLACK_SECONDS
+        if connection.info.server_version < _OLDEST_SERVER * 10_000:
+            raise Unusable(f"it needs PostgreSQL {_OLDEST_SERVER} or later")
+        settings = {
+            "search_path": f'"{address.schema}"',
+            "synchronous_commit": "on",
+            "default_transaction_isolation": "read committed",
+            "statement_timeout": str(int(address.timeout_seconds * 1000)),
+            "tcp_keepalives_idle": probe,
+            "tcp_keepalives_interval": probe,
+            "tcp_user_timeout": lease_ms,
+            # Every statement goes by an index. A plan that was made for an empty table must not outlast its growth.
+            "enable_seqscan": "off",
+            "enable_mergejoin": "off",
+            "enable_hashjoin": "off",
+            "plan_cache_mode": "force_generic_plan",
+            "jit": "off",
+            **self._settings,
+        }
+        connection.execute(_SETTINGS, (list(settings), list(settings.values())))
+        return connection
+
+    def run(self, statement: str, values: Mapping[str, object] | None = None) -> list[Row]:
+        """Run a statement once, as a prepared one. A connection that ended while it was idle is replaced first."""
+        connection = self.connection if self.is_open() and self.connection else self.open()
+        cursor = connection.execute(statement, values, binary=True)
+        return cursor.fetchall() if cursor.rownumber is not None else []
+
+    def say(self, statements: str, values: Mapping[str, object] | None = None) -> list[Row]:
+        """Run statements as one transaction on the connection as it is, and give the rows of the first.
+
+        They go as a single message. Between the several messages of `run`, the server's idle timer is off.
+        """
+        assert self.connection is not None
+        with closing(psycopg.ClientCursor(self.connection)) as cursor:
+            cursor.execute(statements, values)
+            return cursor.fetchall() if cursor.rownumber is not None else []
+
+    def close(self) -> None:
+        with self.guard:
+            connection, self.connection = self.connection, None
+            if connection is not None:
+                connection.close()
+
+    def _disown(self) -> None:
+        """The child's copy of the socket must neither say goodbye for the parent nor outlive it."""
+        if self.connection is not None:
+            with suppress(psycopg.Error), open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self.connection.fileno())
+            self.close()
+        if self._in_child:
+            self._in_child()
+
+
+def numbers(values: Iterable[float]) -> str:
+    """An array's literal, which costs a fraction of what the driver takes to adapt a list."""
+    return f"{{{','.join(map(repr, values))}}}"
+
+
+def texts(values: Iterable[str | None]) -> str:
+    """The literal of a bytea array. As bytes, text may hold NUL, and compares alike in every locale and encoding."""
+    return "{" + ",".join("NULL" if value is None else f"\\\\x{value.encode().hex()}" for value in values) + "}"

@@ -1,0 +1,3 @@
+name: replicated
+agents:
+  main: {kind: function, run: "replicated:work"}
