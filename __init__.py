@@ -26,6 +26,7 @@ from .actors.kernel.future import Future
 from .actors.model import Image, Message, Model, Opaque, Reply, Request, Text, ToolCall, ToolResult, Usage
 from .actors.result import Ack, Result, Wait
 from .actors.store import Batch, Lease, SessionInfo, SharedStore, Store
+from .runtime.cluster.options import Cluster, PerWorker
 from .runtime.default import default_system
 from .runtime.run import Run
 from .runtime.server.app import App
@@ -67,6 +68,7 @@ __all__ = [
     "Blocked",
     "CallError",
     "Cancelled",
+    "Cluster",
     "Context",
     "ContextError",
     "Edge",
@@ -91,6 +93,7 @@ __all__ = [
     "Opaque",
     "OutcomeUnknown",
     "Parallel",
+    "PerWorker",
     "Price",
     "Refused",
     "Reply",

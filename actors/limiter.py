@@ -5,7 +5,7 @@ It has one lane for each model in use, which all sessions share. A permit covers
 
 import asyncio
 from collections import OrderedDict
-from typing import Any
+from typing import Any, TypeAlias
 
 from .kernel.actor import LoopActor, Ref
 from .kernel.core import Kernel
@@ -21,6 +21,9 @@ TIMER_SLACK_SECONDS = 0.01
 """How much lost time pacing may make up, so that late timers do not lower a high rate."""
 MAX_PATIENCE = 16
 LANE_MEMORY_SECONDS = 60.0
+
+Holder: TypeAlias = Ref | str
+"""An agent, or a unique name for one that is in another process."""
 
 
 class Quota(Frozen, frozen=True):
@@ -40,7 +43,7 @@ class Quota(Frozen, frozen=True):
 class Permit(Frozen, frozen=True):
     """Answered when the holder may send one request, of about this many tokens."""
 
-    holder: Ref
+    holder: Holder
     quota: Quota
     tokens: int
 
@@ -48,7 +51,7 @@ class Permit(Frozen, frozen=True):
 class Setback(Frozen, frozen=True):
     """The request failed, but might not again. Answered with the seconds to wait before a new `Permit`, or None."""
 
-    holder: Ref
+    holder: Holder
     throttled: bool
     retry_after: float | None
 
@@ -56,7 +59,7 @@ class Setback(Frozen, frozen=True):
 class Release(Frozen, frozen=True):
     """The holder needs nothing more, whether it was waiting or had a permit. `tokens` is what a reply really took."""
 
-    holder: Ref
+    holder: Holder
     tokens: int | None = None
 
 
@@ -119,7 +122,7 @@ class Limiter(LoopActor):
     def __init__(self, kernel: Kernel, parent: Ref) -> None:
         super().__init__(kernel, parent)
         self._lanes: dict[int, _Lane] = {}
-        self._tickets: dict[Ref, _Ticket] = {}
+        self._tickets: dict[Holder, _Ticket] = {}
 
     def on_receive(self, message: Frozen) -> Any:
         match message:

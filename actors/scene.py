@@ -49,6 +49,8 @@ class Launch(Frozen, frozen=True):
     remotes: MappingProxyType[str, Remote] = field(default_factory=lambda: MappingProxyType({}))
     """For each `a2a` agent, the way to the agent that it stands for."""
     tracer: Tracer | None = None
+    spawn: "Spawn | None" = None
+    """Starts each agent in place of `start_here`, so that another actor can stand in for it."""
 
 
 class Scene(Frozen, frozen=True):

@@ -4,6 +4,7 @@ import contextvars
 import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any, Self, get_args
 
@@ -24,6 +25,8 @@ from ..actors.system_actor import GetEvents, GetSessions, Shutdown, Subscribe, S
 from ..topology.topology import Topology
 from ..topology.values import encode
 from .arguments import count, identifier, seconds, text
+from .cluster.options import Cluster
+from .cluster.placer import Placer
 from .models.binding import ModelBinder, ModelChoice
 from .run import Run
 from .stores import open_store
@@ -52,6 +55,7 @@ class System:
             or refuse each call.
         trace_content: Whether OpenTelemetry spans hold prompts, replies, tools' arguments and results, and errors'
             messages. The default follows `$OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT`, or else is no.
+        cluster: The Ray cluster on which agents with `placement: ray` run, or its address. Without one they run here.
         scheduler: The source of time, chance and the order of mailboxes.
     """
 
@@ -63,19 +67,22 @@ class System:
         hooks: Sequence[object] = (),
         threads: int = 64,
         trace_content: bool | None = None,
+        cluster: Cluster | str | None = None,
         scheduler: Scheduler | None = None,
     ) -> None:
         self._hooks = checked_hooks(hooks)
         self._tracer = HostTracer(trace_content)
         self._kernel = Kernel(scheduler or Scheduler(), count(threads, "threads", 1), SystemClosed)
         self._binder = ModelBinder(_choices(models), self._kernel)
+        self._placer = Placer(self._kernel, cluster, threads)
         where = default_store() if store is None else store
         if not isinstance(where, str | os.PathLike | Store):
             raise Refused(f"the store must be 'memory', a path or a Store, not {where!r:.80}")
         opened = open_store(where) if isinstance(where, str | os.PathLike) else where
         self._closing = False
         self._closed: Future[None] = Future()
-        self._root = SystemActor.start(self._kernel, opened, opened is not where, self._binder.close, self._closed)
+        clean_up = partial(_clean_up, self._placer, self._binder)
+        self._root = SystemActor.start(self._kernel, opened, opened is not where, clean_up, self._closed)
 
     def __enter__(self) -> Self:
         self._kernel.run_on_thread()
@@ -155,9 +162,11 @@ class System:
         refusal.on_done(lambda: ticket.opened.fail(refusal.error) if refusal.error else None)
         return Run(self._ask, session, ticket, None)
 
-    def check(self, topology: Topology, models: Mapping[str, ModelChoice] | None = None) -> None:
+    def check(
+        self, topology: Topology, models: Mapping[str, ModelChoice] | None = None, *, deps: object = None
+    ) -> None:
         """Raise what `start` would for this topology, such as a missing model or key."""
-        self._ticket(topology, None, models)
+        self._ticket(topology, deps, models)
 
     def status(self, session: str, run: str | None = None) -> Future[Result]:
         """The session's last run as it stands now, or the run with that id."""
@@ -247,7 +256,7 @@ class System:
         bindings = self._binder.bind(topology, _choices(models))
         context, remotes = contextvars.copy_context(), self._binder.remotes(topology)
         launch = Launch(topology, bindings, deps, context, self._hooks, remotes=remotes, tracer=self._tracer)
-        return Ticket(launch, Future())
+        return Ticket(self._placer.arrange(launch), Future())
 
     def _handle(self, session: str, ticket: Ticket, stop: Future[Result]) -> Run:
         # A command that never reaches the session, because the system is closing, leaves the ticket to us.
@@ -256,6 +265,13 @@ class System:
 
     def _new_id(self) -> str:
         return f"{self._kernel.random.getrandbits(64):016x}"
+
+
+async def _clean_up(placer: Placer, binder: ModelBinder) -> None:
+    try:
+        await placer.close()
+    finally:
+        await binder.close()
 
 
 def run_id(request_id: str) -> str:

@@ -49,6 +49,26 @@ def resolve(reference: str, folder: Path | None) -> object:
     return found
 
 
+def folder_of(module: str) -> str | None:
+    """The folder that a module's top package stands for, if it stands for one."""
+    folder = _folders.get(module.partition(".")[0])
+    return folder.path if folder else None
+
+
+def meaning_of(name: str, importer: str) -> str:
+    """The module that `import name` gives inside the module `importer`."""
+    folder = _folders.get(importer.partition(".")[0])
+    return f"{folder.package}.{name}" if folder and folder.holds(name.partition(".")[0]) else name
+
+
+def adopt(module: str, path: str) -> dict[str, Any]:
+    """Count a module from another process as part of its folder, which need not exist here. Gives its builtins."""
+    package, _, inner = module.partition(".")
+    folder = _Folder.named(package, path)
+    folder.held[inner.partition(".")[0]] = True
+    return folder.builtins
+
+
 def _is_dotted(name: str) -> bool:
     return all(re.fullmatch(r"[\w-]+", part) for part in name.split("."))
 
@@ -127,12 +147,15 @@ class _Folder:
         self.path = path
         self.package = package
         self.builtins = {**vars(builtins), "__import__": self._import_statement}
-        self._held: dict[str, bool] = {}
+        self.held: dict[str, bool] = {}
 
     @staticmethod
     def at(folder: Path) -> "_Folder":
         path = os.path.realpath(folder)
-        package = _PREFIX + hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+        return _Folder.named(_PREFIX + hashlib.sha256(os.fsencode(path)).hexdigest()[:16], path)
+
+    @staticmethod
+    def named(package: str, path: str) -> "_Folder":
         if _Finder not in sys.meta_path:
             sys.meta_path.insert(0, _Finder)
         if package not in sys.modules:
@@ -143,12 +166,12 @@ class _Folder:
 
     def holds(self, top: str, *, afresh: bool = False) -> bool:
         """Whether a top-level name means a module of this folder, by the rules for a script's own folder."""
-        held = self._held.get(top)
+        held = self.held.get(top)
         if held is None or (not held and (afresh or top not in sys.modules)):
             spec = None if top in sys.builtin_module_names or top == "__main__" else _find_in(self.path, top)
             # A folder with no __init__.py gives way to a real module of its name.
             held = spec is not None and (spec.has_location or not getattr(_find_normally(top), "origin", None))
-            self._held[top] = held
+            self.held[top] = held
         return held
 
     def load(self, name: str) -> ModuleType:

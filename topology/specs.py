@@ -167,6 +167,8 @@ class Agent(Spec, frozen=True, kw_only=True):
     retry: Retry | None = None
     timeout: Positive | None = None
     result: Expression | None = None
+    placement: Literal["ray"] | None = None
+    """Where the agent and all that it runs are hosted, if the system has a cluster."""
 
     @property
     def children(self) -> abc.Sequence[str]:

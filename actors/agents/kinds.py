@@ -28,4 +28,8 @@ _ACTORS: Mapping[str, type[AgentActor[Any]]] = {
 
 
 def start_agent(kernel: Kernel, parent: Ref, scene: Scene, me: Activation) -> Ref:
+    return (scene.launch.spawn or start_here)(kernel, parent, scene, me)
+
+
+def start_here(kernel: Kernel, parent: Ref, scene: Scene, me: Activation) -> Ref:
     return _ACTORS[scene.launch.topology.agents[me.agent].kind].start(kernel, parent, scene, me)

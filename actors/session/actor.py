@@ -20,11 +20,24 @@ from ..store_actor import Commit, Committed
 from .desk import Desk
 from .journal import Journal
 from .live import Alarm
-from .messages import Append, Await, Begin, Collect, Command, Conclude, Dismiss, Drained, Published, Recall, Watchers
+from .messages import (
+    Append,
+    Await,
+    Begin,
+    Collect,
+    Command,
+    Conclude,
+    Dismiss,
+    Drained,
+    Published,
+    Recall,
+    Vanished,
+    Watchers,
+)
 from .relay import Relay, Relayed
 from .runs import Runs
 
-_FROM_AGENTS = frozenset({Begin, Conclude, Recall, Collect, Await})
+_FROM_AGENTS = frozenset({Begin, Conclude, Recall, Collect, Await, Vanished})
 
 
 class _Flush(Frozen, frozen=True):

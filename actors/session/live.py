@@ -36,7 +36,7 @@ from ..result import Result
 from ..scene import Idle, Launch, Stop
 from . import mail
 from .journal import Journal
-from .messages import Await, Begin, Collect, Conclude, Held, PastCall, Recall
+from .messages import Await, Begin, Collect, Conclude, Held, PastCall, Recall, Vanished
 from .record import RunRecord, wait_id
 from .remotes import release
 
@@ -112,6 +112,8 @@ class LiveRun:
                 self._collect(message, reply)
             case Await():
                 self._await(message, reply)
+            case Vanished():
+                self._write_off(message)
 
     def notify(self, events: list[Event]) -> None:
         """Pass on the events that end waits."""
@@ -235,6 +237,12 @@ class LiveRun:
         if message.timeout is not None:
             self._set_alarm(message.timeout, "wait", id)
         self.notify(mail.deliver(self._journal, run, run.waits[id].agent))
+
+    def _write_off(self, message: Vanished) -> None:
+        for path in [path for path in self._in_flight if f"{path}/".startswith(f"{message.branch}/")]:
+            self._land(path, None)
+        if message.reason is not None:
+            self.drain("paused", message.reason)
 
     def _passes(self, event: Event, reply: Future[Any]) -> bool:
         """While halting, log only what ends an effect, and what a running tool needs in order to end."""

@@ -13,6 +13,7 @@ from ..events import (
     ToolCalled,
     ToolReturned,
 )
+from ..failure import Failure
 from ..kernel.actor import Ref
 from ..kernel.future import Future
 from ..message import Frozen
@@ -100,6 +101,13 @@ class Await(Frozen, frozen=True):
 
     event: MessageAwaited | ApprovalRequested
     timeout: float | None = None
+
+
+class Vanished(Frozen, frozen=True):
+    """A branch has no actors, so nothing inside it is in flight. With a `reason`, the run pauses."""
+
+    branch: str
+    reason: Failure | None = None
 
 
 # From callers, by way of the system actor.

@@ -1,0 +1,120 @@
+"""The calls to Ray. Each one that blocks runs on a thread of its own, and answers through a future."""
+
+import logging
+import socket
+import threading
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial, wraps
+from typing import Any, ParamSpec, TypeVar
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ...actors.kernel.future import Future
+from .options import Cluster
+from .worker import Worker
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+KNOCK_SECONDS = 5.0
+
+
+class _Process:
+    """Ray has one connection for a whole process, which all its systems share. No actor takes this lock."""
+
+    lock = threading.Lock()
+    users = 0
+    ours = False
+
+
+def _off_loop(function: Callable[P, T]) -> Callable[P, Future[T]]:
+    def run(call: Callable[[], T], future: Future[T]) -> None:
+        try:
+            future.set(call())
+        except Exception as error:
+            future.fail(error)
+
+    @wraps(function)
+    def start(*args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future: Future[T] = Future()
+        call = partial(function, *args, **kwargs)
+        threading.Thread(target=run, args=(call, future), name="tellask-ray", daemon=True).start()
+        return future
+
+    return start
+
+
+@_off_loop
+def connect(cluster: Cluster) -> int:
+    """Gives the number of workers to run. Each success must be followed by one `disconnect`."""
+    with _Process.lock:
+        if not ray.is_initialized():
+            if cluster.address != "auto":  # Ray would go on trying for minutes.
+                socket.create_connection(_split(cluster.address), KNOCK_SECONDS).close()
+            ray.init(address=cluster.address, logging_level=logging.ERROR)
+            _Process.ours = True
+        elif cluster.address != "auto" and not _same(cluster.address, used := ray.get_runtime_context().gcs_address):
+            raise ConnectionError(f"this process is connected to the one at {used}, and Ray allows only one")
+        workers = cluster.workers or len(_places())
+        _Process.users += 1
+        return workers
+
+
+@_off_loop
+def disconnect() -> None:
+    with _Process.lock:
+        _Process.users -= 1
+        if _Process.ours and not _Process.users:
+            _Process.ours = False
+            ray.shutdown()
+
+
+@_off_loop
+def hire(cluster: Cluster, index: int) -> Any:
+    """A worker's handle. It reserves no CPU, or a second system on the cluster would wait for ever."""
+    places = _places()
+    strategy = NodeAffinitySchedulingStrategy(places[index % len(places)], soft=True)
+    options = {"num_cpus": 0, "scheduling_strategy": strategy, "runtime_env": dict(cluster.runtime_env or {})}
+    return ray.remote(Worker).options(**options).remote()
+
+
+@_off_loop
+def kill(worker: Any) -> None:
+    with _Process.lock, suppress(Exception):
+        _require_ray()
+        ray.kill(worker)
+
+
+def call(method: Any, *args: object) -> Awaitable[Any]:
+    """Call a worker's method. This does not block."""
+    _require_ray()
+    answer: Awaitable[Any] = method.remote(*args)
+    return answer
+
+
+def _require_ray() -> None:
+    """Ray answers any call in a process that is not connected by starting a cluster."""
+    if not ray.is_initialized():
+        raise ConnectionError("Ray has been shut down in this process")
+
+
+def _places() -> list[str]:
+    """A node's id for each CPU, with the nodes taking turns."""
+    _require_ray()
+    nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    cpus = sorted((n, node["NodeID"]) for node in nodes for n in range(int(node["Resources"].get("CPU", 0))))
+    return [id for _, id in cpus] or [node["NodeID"] for node in nodes]
+
+
+def _split(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def _same(given: str, used: str) -> bool:
+    (host, port), (used_host, used_port) = _split(given), _split(used)
+    # Ray replaces a loopback address with the machine's own.
+    hosts = {entry[4][0] for entry in socket.getaddrinfo(host, port)}
+    return port == used_port and not hosts.isdisjoint({used_host, "127.0.0.1", "::1"})

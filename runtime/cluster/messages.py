@@ -1,0 +1,99 @@
+"""What passes between the driver, which has the session, and a worker. It travels pickled, in batches, in order.
+
+A seat is one stay of a placed activation on one worker. It has an envoy on the driver and an outpost on the worker.
+"""
+
+from ...actors.failure import Failure
+from ...actors.message import Foreign, Frozen
+from ...actors.model import Request, Usage
+from ...actors.scene import Activation, Outcome
+
+
+class Letter(Frozen, frozen=True):
+    """A message for the other end of a seat. `call` numbers one that wants an answer, and all that concerns it."""
+
+    seat: str
+    message: Frozen
+    call: int | None = None
+
+
+# To a worker. An outpost also gets `Stop`.
+
+
+class Keep(Frozen, frozen=True):
+    """Put a value that many activations share in a slot, in place of what is there."""
+
+    slot: int
+    value: Foreign
+
+
+class Open(Frozen, frozen=True):
+    """Start an activation. `parcel`, `task`, `state` and `exchanges` are slots, and `me` lacks the last two."""
+
+    seat: str
+    session: str
+    run: str
+    number: int
+    me: Activation
+    parcel: int
+    task: int
+    state: int
+    exchanges: int
+
+
+class Answer(Frozen, frozen=True):
+    value: Foreign
+    error: Foreign = None
+
+
+class Streamed(Frozen, frozen=True):
+    progress: str | Usage
+
+
+class ModelFault(Frozen, frozen=True):
+    """A model's exception as data, since it may not pickle."""
+
+    failure: Failure
+    retryable: bool = False
+    throttled: bool = False
+    retry_after: float | None = None
+
+
+# To the driver. An envoy also gets `Setback`, `Release` and all that agents say to a session.
+
+
+class Idled(Frozen, frozen=True):
+    waits: tuple[str, ...]
+
+
+class Roused(Frozen, frozen=True):
+    pass
+
+
+class Finished(Frozen, frozen=True):
+    outcome: Outcome | None
+
+
+class Stranded(Frozen, frozen=True):
+    """The activation cannot start, and another worker would do no better."""
+
+    reason: Failure
+
+
+class WantPermit(Frozen, frozen=True):
+    holder: str
+    agent: str
+    tokens: int
+
+
+class Respond(Frozen, frozen=True):
+    """Ask an agent's model. Answered with a `Reply` or a `ModelFault`, after any `Streamed`."""
+
+    agent: str
+    request: Request
+
+
+class Abandon(Frozen, frozen=True):
+    """Cancel the `Respond` that had this number."""
+
+    call: int
