@@ -121,7 +121,11 @@ class _Pickler(Pickler):
                 self._modules.update(meaning_of(name, module) for name in _imported_by(obj.__code__))
             elif isinstance(obj, type) and issubclass(obj, Struct) and not _is_importable(obj):
                 raise TypeError(f"the Struct {obj.__name__} must be defined at the top level of a module, not a script")
-        return super().reducer_override(obj)  # type: ignore[no-untyped-call]
+        reduced = super().reducer_override(obj)  # type: ignore[no-untyped-call]
+        match reduced:
+            case (_, _, (dict(attributes), _), *_) if isinstance(obj, type):
+                attributes.pop("__msgspec_cache__", None)  # Left on each class that is decoded. It does not pickle.
+        return reduced
 
 
 def _is_importable(cls: type) -> bool:

@@ -231,7 +231,8 @@ print(entered.wait(30))
 
 
 def test_importing_is_light(tmp_path):
-    program = "import sys, tellask; print({'aiohttp', 'click', 'jinja2', 'rich', 'sqlite3', 'yaml'} & set(sys.modules))"
+    heavy = {"aiohttp", "click", "jinja2", "ray", "rich", "sqlite3", "yaml"}
+    program = f"import sys, tellask; print({heavy} & set(sys.modules))"
     assert python(program, cwd=tmp_path) == "set()\n"
 
 

@@ -1,0 +1,111 @@
+"""What the agents of the cluster's tests do. Workers get this file from the driver."""
+
+import asyncio
+import os
+import signal
+import socket
+import threading
+
+import msgspec
+
+import tellask
+
+MADE = []
+
+
+class Item(msgspec.Struct):
+    n: int
+    gate: int | None = None
+
+
+class Score(msgspec.Struct):
+    points: int
+
+
+def pass_gate(port):
+    """Wait until the test lets this process go on, or has it die."""
+    if port:
+        with socket.create_connection(("127.0.0.1", port)) as line:
+            if line.recv(1) == b"k":
+                os.kill(os.getpid(), signal.SIGKILL)
+
+
+def prepare(ctx, item: Item):
+    ctx.set("seen", item.n)
+    ctx.emit({"n": item.n}).get()
+    ctx.step(pass_gate, item.gate).get()
+    return ctx.call("double", item.n).get() + ctx.state["base"]
+
+
+async def double(ctx, n):
+    await ctx.set("total", 1)
+    return n * 2
+
+
+def add(a: int, b: int) -> int:
+    """Add two numbers."""
+    return a + b
+
+
+def risky(port: int) -> str:
+    """Do something that must not happen twice."""
+    pass_gate(port)
+    return "done"
+
+
+@tellask.tool(needs_approval=True)
+def refund(amount: int) -> str:
+    """Give money back."""
+    return f"refunded {amount}"
+
+
+def gated(ctx, port):
+    ctx.step(pass_gate, port).get()
+    ctx.emit("through").get()
+    return os.getpid()
+
+
+def where(ctx, input):
+    return os.getpid()
+
+
+def node(ctx, input):
+    import ray
+
+    return ray.get_runtime_context().get_node_id()
+
+
+async def listen(ctx, input):
+    return (await ctx.receive()).data
+
+
+async def stall(ctx, input):
+    await ctx.emit("stalled")
+    await asyncio.Event().wait()
+
+
+def fail(ctx, input):
+    raise ValueError("no good")
+
+
+def make_deps(label):
+    MADE.append(label)
+    return {"label": label, "lock": threading.Lock(), "pid": os.getpid()}
+
+
+async def make_deps_async(label):
+    return make_deps(label)
+
+
+def deps_from(path):
+    with open(path) as file:
+        return make_deps(file.read())
+
+
+def use_deps(ctx, input):
+    return [ctx.deps["label"], ctx.deps["pid"] == os.getpid(), MADE.count(ctx.deps["label"])]
+
+
+class Shout:
+    def after_tool(self, site, tool, args, result):
+        return result.text.upper()
