@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.types import Message, Receive
 
 from ...topology.values import nested_deeper
+from .pages import asks_for_page
 from .problems import Problem
 
 MAX_NESTING = 100
@@ -40,7 +41,7 @@ class Guard:
             self._require_local(request)
         if self._token is None:
             self._require_own_origin(request)
-        elif path not in _PROBES and not path.endswith(_WITHOUT_TOKEN):
+        elif path not in _PROBES and not path.endswith(_WITHOUT_TOKEN) and not asks_for_page(request.scope):
             self._require_token(request, self._token)
         pending: list[Message] = [{"type": "http.request", "body": await self._body(request)}]
 

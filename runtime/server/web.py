@@ -13,6 +13,7 @@ from .caller import Caller
 from .documents import Error, Health, Refusal
 from .guard import Guard
 from .openapi import describe
+from .pages import asks_for_page, timeline
 from .problems import Problem
 from .routes import OPERATIONS, Operation, json_response
 from .service import Service
@@ -33,8 +34,8 @@ class Web:
         self._caller_of = caller_of
         self._bearer = bearer
         routes = [Route(each.path, partial(self._operate, each), methods=[each.method]) for each in OPERATIONS]
-        probes = {"/health": self._health, "/ready": self._ready, "/openapi.json": self._describe}
-        self._router = Router([*routes, *(Route(*each) for each in probes.items()), *more_routes], False)
+        fixed = {"/": timeline, "/health": self._health, "/ready": self._ready, "/openapi.json": self._describe}
+        self._router = Router([*routes, *(Route(*each) for each in fixed.items()), *more_routes], False)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         begun = False
@@ -46,6 +47,8 @@ class Web:
 
         # With an "app" the router raises its 404 and 405. Without the host's handlers, errors come back here.
         scope = {"app": self, **scope, "starlette.exception_handlers": ({}, {})}
+        if asks_for_page(scope):  # A host may pass its prefix on with no slash after it.
+            scope["path"] = f"{scope.get('root_path', '')}/"
         try:
             await self._router(scope, await self._guard.admit(Request(scope, receive)), answer)
         except ClientDisconnect:

@@ -1,0 +1,33 @@
+// The critical path: from a lane's end, go back to what finished last, then to what finished last before that began.
+
+/** The lanes and spans on each run's path. */
+function criticalPath(fold) {
+  const path = new Set();
+  const pending = [...fold.runs.values()];
+  while (pending.length) {
+    const lane = pending.pop();
+    path.add(lane);
+    for (const part of chainWithin(lane)) part instanceof Lane ? pending.push(part) : path.add(part);
+  }
+  return path;
+}
+
+function* chainWithin(lane) {
+  // A loser of a race ends last, but nothing waited for it.
+  const awaited = lane.children.filter((child) => child.status !== "cancelled");
+  const children = awaited.length && lane.status !== "cancelled" ? awaited : lane.children;
+  const parts = [...children, ...lane.spans].sort((a, b) =>
+    a.endSeq === b.endSeq ? a.startSeq - b.startSeq : b.endSeq - a.endSeq,
+  );
+  let next = null;
+  for (const part of parts) {
+    if (next && !(part.endSeq <= next.startSeq && mayHoldUp(lane, part, next))) continue;
+    yield (next = part);
+  }
+}
+
+/** In a map, an item that ends before another starts gave it its slot. A parallel has no slots. */
+function mayHoldUp(lane, earlier, later) {
+  if (!(earlier instanceof Lane && later instanceof Lane)) return true;
+  return lane.type === "graph" ? later.after.includes(earlier.index) : lane.type !== "parallel";
+}

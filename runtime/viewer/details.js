@@ -1,0 +1,154 @@
+// The panel that tells one lane's events: prompts, answers, arguments, results, errors, usage and the state written.
+
+const EVENTS_AT_ONCE = 100;
+const CHARACTERS_AT_ONCE = 20000;
+const INLINE_IMAGE = /^data:image\/(png|jpeg|gif|webp);base64,/i;
+
+function textBlock(value) {
+  const text = asText(value);
+  if (text.length <= CHARACTERS_AT_ONCE) return el("pre", {}, text);
+  const onclick = () => block.replaceChildren(text);
+  const more = el("button", { type: "button", onclick }, `Show all ${count(text.length, "character")}`);
+  const block = el("pre", {}, text.slice(0, CHARACTERS_AT_ONCE), "\n", more);
+  return block;
+}
+
+const titled = (title, ...blocks) => el("div", {}, el("h4", {}, title), ...blocks);
+const field = (title, value) => (value == null || value === "" ? null : titled(title, textBlock(value)));
+const note = (text) => (text ? el("p", { className: "muted" }, text) : null);
+const written = (key, value = null, how = "") => titled(`State written: ${key}${how}`, textBlock(value));
+
+function errorField(error) {
+  if (!error) return null;
+  const cause = `${error.type}: ${error.message}`;
+  return field(error.branch ? `Error in ${error.branch}` : "Error", [cause, error.traceback ?? ""].join("\n\n").trim());
+}
+
+function changesField(changes = []) {
+  if (!changes.length) return null;
+  return el("div", {}, ...changes.map(({ key, op, value }) => written(key, value, op === "set" ? "" : ` (${op})`)));
+}
+
+function contentField(title, parts) {
+  const blocks = parts.map((part) => {
+    if (part.type === "text") return field(title, part.text);
+    if (part.type === "tool_call") return titled(`Calls ${part.name}`, textBlock(part.arguments));
+    if (part.type !== "image") return note(`A part that only ${part.protocol} reads`);
+    const source = part.url ?? `data:${part.media_type};base64,${part.data}`;
+    // Fetching an address that a model or a tool chose would tell its owner who reads this page.
+    if (!INLINE_IMAGE.test(source)) return field("Image, not loaded", part.url ?? part.media_type);
+    return titled("Image", el("img", { src: source, alt: "An image in the message" }));
+  });
+  return el("div", {}, ...blocks);
+}
+
+/** For each kind of event: its color, its heading, and its blocks. */
+const TELLINGS = {
+  run_started: (e) => ["", "Started", note(`Run ${e.run}`), field("Input", e.input), changesField(e.changes)],
+  run_suspended: (e) => [e.error ? "failure" : "", `Stopped: ${e.status}`, errorField(e.error)],
+  run_resumed: (e) => ["", e.retry_failed ? "Resumed, to retry what failed" : "Resumed"],
+  run_finished: (e) => [...ending(e), field("Output", e.output), changesField(e.changes)],
+  agent_started: (e) => ["", e.attempt > 1 ? `Attempt ${e.attempt}` : "Started"],
+  agent_finished: (e) => [...ending(e), e.saved_as ? written(e.saved_as, e.output) : field("Output", e.output)],
+  fanned_out: (e) => ["", `Fanned out to ${count(e.count, "branch", "branches")}`],
+  joined: (e) => ["", "Joined", field("Winners", e.winners.join(", "))],
+  skipped: (e) => ["", `Skipped ${e.agents.join(", ")}`],
+  agent_called: (e) => ["", `Called ${e.agent}`, field("Input", e.input)],
+  handed_off: (e) => ["", `Handed off to ${e.to}`],
+  emitted: (e) => ["", "Emitted", textBlock(e.data)],
+  state_set: (e) => ["", "Set", written(e.key, e.value)],
+  step_started: (e) => ["step", `Step ${e.name}`],
+  step_finished: (e) => [
+    e.error ? "failure" : "step",
+    `Step ${e.name} ${e.error ? "raised" : "returned"}`,
+    field("Result", e.output),
+    errorField(e.error),
+  ],
+  prompted: (e) => ["", "Prompted", field("Instruction", e.instruction), contentField("Prompt", e.content)],
+  model_called: (e) => ["model", `Asked ${e.model}`],
+  model_replied: (e) => ["model", "Replied", contentField("Answer", e.content), note(dotted(spent(e.usage), e.finish))],
+  model_failed: (e) => [
+    "failure",
+    e.retrying ? "The request failed, and is retried" : "The request failed",
+    errorField(e.error),
+    note(spent(e.usage)),
+  ],
+  answer_rejected: (e) => ["failure", "The answer was sent back", field("Reason", e.reason)],
+  nudged: (e) => ["", "Nudged", textBlock(e.text)],
+  summarized: (e) => ["model", "Summarized", textBlock(e.text), note(spent(e.usage))],
+  tool_called: (e) => ["tool", `Called ${e.tool}`, field("Arguments", e.args)],
+  tool_returned: (e) => [
+    TOOL_STATUS[e.status] ? "tool" : "failure",
+    `Returned: ${e.status}`,
+    contentField("Result", e.content),
+    errorField(e.error),
+  ],
+  approval_requested: (e) => ["approval", `Asked to run ${e.tool}`, field("Arguments", e.args), note(`Id ${e.id}`)],
+  approval_decided: (e) => [
+    "approval",
+    `${e.approved ? "Approved" : "Denied"}${e.by ? ` by ${e.by}` : ""}`,
+    field("Reason", e.reason),
+  ],
+  message_sent: (e) => ["message", `Sent to ${e.to}`, textBlock(e.data)],
+  message_awaited: () => ["message", "Waited for a message"],
+  message_received: (e) =>
+    e.sent == null
+      ? ["message", "The wait timed out"]
+      : ["message", `Received from ${e.sender ?? "outside"}`, textBlock(e.data)],
+};
+
+const ending = (e) => [e.error ? "failure" : "", `Ended: ${e.status}`, errorField(e.error)];
+
+class Details {
+  panel = byId("details");
+  lane = null;
+
+  constructor(onClose) {
+    this.onClose = onClose;
+    this.panel.addEventListener("keydown", (event) => event.key === "Escape" && onClose());
+  }
+
+  /** With a span, it opens at that span's event. */
+  open(lane, span) {
+    this.lane = lane;
+    this.panel.hidden = !lane;
+    if (!lane) return;
+    const chosen = lane.events.findIndex((event) => event.seq >= (span?.startSeq ?? 0));
+    this.next = chosen < EVENTS_AT_ONCE ? 0 : chosen;
+    this.limit = this.next + EVENTS_AT_ONCE;
+    const more = (text, onclick) => el("button", { className: "more", onclick }, text);
+    this.badge = el("span");
+    this.facts = el("span", { className: "muted" });
+    this.list = el("div");
+    this.more = more("Show more", () => ((this.limit += EVENTS_AT_ONCE), this.update()));
+    this.panel.replaceChildren(
+      el("button", { className: "close", ariaLabel: "Close", onclick: this.onClose }, "\u00d7"),
+      el("div", { className: "summary" }, el("h2", {}, lane.path || lane.name), el("p", {}, this.badge, " ", this.facts)),
+      this.next ? more("Show from the start", () => this.open(lane)) : "",
+      this.list,
+      this.more,
+    );
+    const place = chosen - this.next;
+    this.update();
+    const section = span && this.list.children[place];
+    section?.classList.add("chosen");
+    this.panel.scrollTop = section ? section.offsetTop - 80 : 0;
+  }
+
+  /** It only appends, so that a live run does not disturb whoever is reading. */
+  update() {
+    const { lane } = this;
+    if (!lane) return;
+    this.badge.className = `badge ${lane.standing}`;
+    setText(this.badge, lane.standing);
+    setText(this.facts, dotted(lane.type, lane.end < Infinity && duration(lane.end - lane.start), spent(lane.usage)));
+    for (; this.next < Math.min(this.limit, lane.events.length); this.next++) {
+      const event = lane.events[this.next];
+      const [className, heading, ...blocks] = TELLINGS[event.kind]?.(event) ?? ["", event.kind, textBlock(event)];
+      const title = `Event ${event.seq}, ${new Date(event.time * 1000).toLocaleString()}`;
+      const time = el("time", { title }, `+${duration(event.time - lane.start)}`);
+      this.list.append(el("section", { className }, el("h3", {}, el("span", {}, heading), time), ...blocks));
+    }
+    this.more.hidden = this.next >= lane.events.length;
+  }
+}

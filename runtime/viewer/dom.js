@@ -1,0 +1,49 @@
+// Elements, and values as text. Strings only ever become text nodes: nothing on this page parses markup.
+
+const byId = (id) => document.getElementById(id);
+
+function el(tag, properties = {}, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children.filter((child) => child != null));
+  return element;
+}
+
+/** Leaves equal text alone, so that a live update does not undo a selection. */
+function setText(element, text) {
+  if (element.textContent !== text) element.textContent = text;
+}
+
+function setNotice(id, text) {
+  setText(byId(id), text);
+  byId(id).hidden = !text;
+}
+
+const count = (number, noun, plural = `${noun}s`) => `${number.toLocaleString("en")} ${number === 1 ? noun : plural}`;
+
+function duration(seconds) {
+  if (seconds < 0.9995) return `${+(seconds * 1000).toFixed(seconds < 0.01 ? 1 : 0)} ms`;
+  if (seconds < 59.95) return `${+seconds.toFixed(seconds < 10 ? 2 : 1)} s`;
+  const whole = Math.round(seconds);
+  if (whole < 3600) return `${Math.floor(whole / 60)} min ${whole % 60} s`;
+  if (whole < 86400) return `${Math.floor(whole / 3600)} h ${Math.floor((whole % 3600) / 60)} min`;
+  return `${Math.floor(whole / 86400)} d ${Math.floor((whole % 86400) / 3600)} h`;
+}
+
+const CLOCK = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
+const clock = (time) => CLOCK.format(time * 1000);
+
+function spent({ input_tokens: input = 0, output_tokens: output = 0, cost = 0 }) {
+  const tokens = input || output ? `${count(input, "token")} in, ${output.toLocaleString("en")} out` : "";
+  return dotted(tokens, cost && `$${cost.toFixed(cost < 1 ? 4 : 2)}`);
+}
+
+const dotted = (...parts) => parts.filter(Boolean).join(" · ");
+const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
+
+/** An integer beyond 2**53 keeps its digits: whoever approves a call must see the id that the tool will get. */
+function parseJson(text) {
+  if (!JSON.rawJSON || !/(^|[:,[])\s*-?\d{16}/.test(text)) return JSON.parse(text);
+  return JSON.parse(text, (key, value, { source }) =>
+    typeof value === "number" && Math.abs(value) > Number.MAX_SAFE_INTEGER ? JSON.rawJSON(source) : value,
+  );
+}

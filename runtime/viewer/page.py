@@ -1,0 +1,50 @@
+"""Makes the page from the files beside this one. It loads nothing, and its policy lets only its own code run."""
+
+import base64
+import hashlib
+from collections.abc import Iterable
+from functools import cache
+from importlib import resources
+from string import Template
+
+import msgspec
+
+from ...actors.events import Event, encode_event
+
+_TIMELINE = ("dom", "fold", "critical", "scale", "rows", "paint", "lanes", "details", "timeline")
+
+
+def saved_page(session: str, events: Iterable[Event]) -> bytes:
+    """The page with a log in it, as JSON Lines: the session's id, and then its events."""
+    lines = b"\n".join([msgspec.json.encode(session), *map(encode_event, events)])
+    # In JSON a `<` can only be inside a string. Without one, no text can end the element or open a comment.
+    log = lines.replace(b"<", rb"\u003c").decode()
+    return _page(_script("saved"), "'none'", log)[0]
+
+
+@cache
+def served_page() -> tuple[bytes, str]:
+    """The page that gets its data from the API, and its content security policy."""
+    return _page(_script("api", "controls", "sessions", "live"), "'self'", "")
+
+
+def _page(script: str, connect: str, log: str) -> tuple[bytes, str]:
+    style = _read("page.css")
+    policy = (
+        f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; img-src data:; "
+        f"connect-src {connect}; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
+    )
+    return Template(_read("page.html")).substitute(policy=policy, style=style, script=script, log=log).encode(), policy
+
+
+def _script(*own: str) -> str:
+    """The files share one scope, so each may use what those before it declare."""
+    return "\n".join(_read(f"{name}.js") for name in (*_TIMELINE, *own))
+
+
+def _read(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _hash(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"

@@ -1,0 +1,184 @@
+// Draws the axis and the visible lanes' bars on one canvas.
+
+const ROW = 24;
+const AXIS = 26;
+const MARGIN = 12;
+const KINDS = ["model", "tool", "step", "approval", "message", "queue"];
+const GLYPHS = { failure: "\u2715", retry: "\u21bb", resume: "\u25b8" };
+const MOST_BARS = 2000;
+const TICK_PIXELS = 90;
+const LONG_TICKS = [15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400];
+
+/** One frame. `view` is the range of places that fills the width to the right of the labels. */
+class Painter {
+  constructor(canvas, { width, height, labels, scale, view, critical }) {
+    Object.assign(this, { width, height, labels, scale, view, critical });
+    this.left = labels + MARGIN;
+    this.pixels = Math.max(1, width - this.left - MARGIN);
+    Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
+    Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
+    const style = getComputedStyle(canvas);
+    const colors = {};
+    this.color = (name) => (colors[name] ??= style.getPropertyValue(`--${name}`));
+    this.pen = canvas.getContext("2d");
+    this.pen.scale(devicePixelRatio, devicePixelRatio);
+    Object.assign(this.pen, { font: `11px ${style.fontFamily}`, textBaseline: "middle" });
+  }
+
+  xOf(place) {
+    return this.left + ((place - this.view.from) / (this.view.to - this.view.from)) * this.pixels;
+  }
+
+  placeAt(x) {
+    return this.view.from + ((x - this.left) / this.pixels) * (this.view.to - this.view.from);
+  }
+
+  x(time) {
+    return Math.min(Math.max(this.xOf(this.scale.place(time)), this.labels - 8), this.width + 8);
+  }
+
+  box(color, x, y, width, height, alpha = 1) {
+    Object.assign(this.pen, { fillStyle: this.color(color), globalAlpha: alpha });
+    this.pen.fillRect(x, y, width, height);
+    this.pen.globalAlpha = 1;
+  }
+
+  text(color, text, x, y, room = Infinity) {
+    if (room < 16 || this.pen.measureText(text).width > room) return false;
+    this.pen.fillStyle = this.color(color);
+    this.pen.fillText(text, x, y);
+    return true;
+  }
+
+  clip(top) {
+    this.pen.beginPath();
+    this.pen.rect(this.labels, top, this.width, this.height);
+    this.pen.clip();
+  }
+
+  /** Each busy stretch starts with the time of day, and counts from there. */
+  axis() {
+    this.box("panel", 0, 0, this.width, AXIS);
+    this.box("line", 0, AXIS - 1, this.width, 1);
+    this.box("line", this.labels - 1, 0, 1, this.height);
+    this.text("muted", "Branch", 14, AXIS / 2);
+    this.clip(0);
+    for (const piece of this.scale.pieces) {
+      const [left, right] = [this.xOf(piece.left), this.xOf(piece.right)];
+      const [from, to] = [Math.max(left, this.labels), Math.min(right, this.width)];
+      if (to <= from) continue;
+      const seconds = piece.to - piece.from;
+      if (piece.isIdle) {
+        this.box("muted", from, 0, to - from, this.height, 0.11);
+        const labels = [`${duration(seconds)} idle`, duration(seconds), "\u22ef"];
+        labels.some((label) => this.text("muted", label, from + 4, AXIS / 2, to - from - 6));
+        continue;
+      }
+      const perSecond = (right - left) / seconds;
+      const step = tickStep(TICK_PIXELS / perSecond);
+      for (let tick = Math.ceil((from - left) / perSecond / step); left + tick * step * perSecond < to; tick++) {
+        const x = Math.round(left + tick * step * perSecond);
+        const label = tick ? `+${tickLabel(tick * step, step)}` : clock(piece.from);
+        this.box("line", x, 0, 1, this.height, 0.7);
+        this.text("muted", label, x + 4, AXIS / 2, to - x - 4);
+      }
+    }
+    this.clip(AXIS);
+  }
+
+  lane(lane, y, folded) {
+    const [left, right] = [this.x(lane.start), this.x(lane.end)];
+    const width = Math.max(right - left, 2);
+    const summed = (lane.children.length > 0 && (folded || !lane.parent)) || lane.spans.length > MOST_BARS;
+    this.box(lane.status === "failed" ? "failure" : "agent", left, y + 10, width, 3, 0.8);
+    if (summed) this.sum(lane, y);
+    else for (const span of lane.spans) this.span(span, y);
+    if (lane.parent && this.critical.has(lane)) {
+      const own = summed ? [] : lane.spans.filter((span) => this.critical.has(span));
+      // An open parent leaves the underlining to its children, so that the path reads as one line through time.
+      const parts = own.length || (lane.children.length && !folded) ? own : [lane];
+      for (const { start, end } of parts) {
+        this.box("path", this.x(start), y + 20, Math.max(this.x(end) - this.x(start), 2), 2);
+      }
+    }
+    this.marks(lane, y, folded);
+  }
+
+  span(span, y) {
+    const left = this.x(span.start);
+    const width = Math.max(this.x(span.end) - left - 1, 2);
+    const works = WORK.has(span.kind);
+    this.box(span.kind, left, y + 4, width, 15, span.failed ? 0.65 : 1);
+    if (!works && width > 2) this.box("page", left + 1, y + 5, width - 2, 13, 0.8);
+    const x = Math.max(left, this.labels) + (span.lane.marks.length ? 11 : 5);
+    const room = left + width - x - 4;
+    if (room < 16) return;
+    const took = duration(Math.min(span.end, this.scale.now) - span.start);
+    [dotted(span.label, took), took].some((label) => this.text(works ? "on-bar" : "text", label, x, y + 12, room));
+  }
+
+  /** All the spans in and under a lane, stacked by how many are open at each pixel. */
+  sum(top, y) {
+    const size = Math.ceil(this.width) + 12;
+    const steps = Object.fromEntries(KINDS.map((kind) => [kind, new Float64Array(size)]));
+    const cover = (counts, x, weight) => {
+      const pixel = Math.floor(x);
+      counts[pixel] += weight * (pixel + 1 - x);
+      counts[pixel + 1] += weight * (x - pixel);
+    };
+    eachLane(top, (lane) => {
+      for (const span of lane.spans) {
+        cover(steps[span.kind], this.x(span.start), 1);
+        cover(steps[span.kind], this.x(span.end), -1);
+      }
+    });
+    const totals = new Float64Array(size);
+    for (const counts of Object.values(steps)) {
+      for (let x = 1; x < size; x++) totals[x] += counts[x] += counts[x - 1];
+    }
+    const most = Math.max(1, ...totals);
+    for (let x = Math.floor(this.labels); x < this.width; x++) {
+      if (totals[x] < 1e-6) continue;
+      const each = Math.max(3, (15 * totals[x]) / most) / totals[x];
+      let bottom = y + 11.5 + (totals[x] * each) / 2;
+      for (const kind of KINDS) {
+        const height = steps[kind][x] * each;
+        if (height > 0.01) this.box(kind, x, (bottom -= height), 1, height, WORK.has(kind) ? 1 : 0.45);
+      }
+    }
+  }
+
+  marks(top, y, folded) {
+    const taken = new Set();
+    const draw = (lane) => {
+      for (const { kind, time } of lane.marks) {
+        const x = this.x(time) + (kind === "failure" ? -4 : 4);
+        const spot = `${kind} ${Math.round(x / 12)}`;
+        if (taken.has(spot)) continue;
+        taken.add(spot);
+        this.pen.beginPath();
+        this.pen.arc(x, y + 11.5, 6, 0, 2 * Math.PI);
+        this.pen.fillStyle = this.color(kind);
+        this.pen.fill();
+        this.text("on-bar", GLYPHS[kind], x - this.pen.measureText(GLYPHS[kind]).width / 2, y + 12);
+      }
+    };
+    folded ? eachLane(top, draw) : draw(top);
+  }
+}
+
+function eachLane(lane, visit) {
+  visit(lane);
+  for (const child of lane.children) eachLane(child, visit);
+}
+
+function tickStep(least) {
+  if (least > 10) return LONG_TICKS.find((step) => step >= least) ?? Math.ceil(least / 86400) * 86400;
+  const power = 10 ** Math.floor(Math.log10(least));
+  return [1, 2, 5, 10].find((factor) => factor * power >= least) * power;
+}
+
+function tickLabel(seconds, step) {
+  if (step >= 60) return duration(seconds).replace(/ 0 \w+$/, "");
+  return seconds < 1 ? `${+(seconds * 1000).toFixed(3)} ms` : `${+seconds.toFixed(6)} s`;
+}

@@ -1,0 +1,3 @@
+name: listen
+agents:
+  main: {kind: function, run: "viewed:listen"}
