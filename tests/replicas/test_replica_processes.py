@@ -20,7 +20,7 @@ FILE = Path(__file__).with_name("replicated.yaml")
 
 def serve(stack, number, where, folder):
     with ThreadPoolExecutor(number) as pool:
-        starting = [pool.submit(Server, FILE, cwd=folder, env={"TELLASK_STORE": where}) for _ in range(number)]
+        starting = [pool.submit(Server, FILE, "--no-a2a", "--store", where, cwd=folder) for _ in range(number)]
     started = [stack.enter_context(each.result()) for each in starting if not each.exception()]
     assert len(started) == number, [each.exception() for each in starting]
     return started
