@@ -8,7 +8,7 @@ import math
 import shlex
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -17,10 +17,11 @@ import msgspec
 
 from .actors.store import Status
 from .runtime.bench import measure
-from .runtime.console import archive, foreground, serving, simulating, text
+from .runtime.console import archive, chat, foreground, listing, serving, simulating, text
 from .runtime.console.answers import Answers
 from .runtime.console.job import Job
 from .runtime.console.report import FAILED, WRONG_CALL
+from .runtime.console.selection import Selection
 from .runtime.files.inputs import Form, read_input
 from .runtime.files.outputs import require_writable
 from .runtime.simulation.checker import check_log
@@ -156,6 +157,15 @@ def resume(
     sys.exit(foreground.resume(Job(**job), session, answers, retry_failed))
 
 
+@main.command("chat")
+@click.argument("file")
+@click.option("--session", metavar="ID", help="Continue this session, or name a new one.")
+@_job_options
+def converse(session: str | None, **job: Any) -> None:
+    """Talk with the topology in FILE. Ctrl-C cancels a turn, and Ctrl-D leaves."""
+    sys.exit(chat.chat(Job(**job), session))
+
+
 @main.command()
 @click.argument("file")
 @_input_options
@@ -209,22 +219,35 @@ def serve(files: tuple[str, ...], **options: Any) -> None:
 @main.command()
 @click.argument("session", required=False)
 @_store
+@click.option("--branch", metavar="PATH", multiple=True, help="Only this branch and all under it. May be repeated.")
+@click.option("--kind", metavar="KIND", multiple=True, help="Only events of this kind. May be repeated.")
 @click.option("--follow", "-f", is_flag=True, help="Then wait for new events, until Ctrl-C.")
 @click.option("--check", is_flag=True, help="Print only breaches of the log's rules, and exit with 1 if there are any.")
 @_json
-def log(session: str | None, store: str | None, follow: bool, check: bool, as_json: bool) -> None:
-    """Print a session's events, one a line. SESSION defaults to the latest."""
+def log(
+    session: str | None,
+    store: str | None,
+    branch: tuple[str, ...],
+    kind: tuple[str, ...],
+    follow: bool,
+    check: bool,
+    as_json: bool,
+) -> None:
+    """Print a session's events, one a line. SESSION defaults to the latest.
+
+    In --branch and --kind, * stands for any text.
+    """
     if check:
         if follow:
             raise click.UsageError("give --check or --follow, not both")
+        if branch or kind:
+            raise click.UsageError("--check reads the whole log, so it takes no --branch or --kind")
         with archive.existing(store) as system:
             violations = check_log(archive.log_of(system, session, follow=False))
         lines = text.inert("\n".join(map(str, violations))) or "the log obeys every rule"
         click.echo(text.json_line([violation._asdict() for violation in violations]) if as_json else lines)
         sys.exit(FAILED if violations else 0)
-    with archive.existing(store) as system, suppress(KeyboardInterrupt):
-        for event in archive.log_of(system, session, follow=follow):
-            click.echo(text.json_line(event) if as_json else text.event_line(event))
+    listing.print_log(store, session, Selection(branch, kind), follow=follow, as_json=as_json)
 
 
 @main.command()

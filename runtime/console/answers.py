@@ -54,9 +54,9 @@ class Answers(Struct, frozen=True, kw_only=True):
             await call
 
 
-def ask_for_approvals(result: Result) -> tuple[Answers, bool]:
-    """Ask about each call that waits. Also says whether the person broke off, which leaves the rest waiting."""
-    approve, deny, broke_off = [], [], False
+def ask_for_approvals(result: Result) -> tuple[Answers, type[BaseException] | None]:
+    """Ask about each call that waits. Also says how the person broke off, if so, which leaves the rest waiting."""
+    approve, deny, broke_off = [], [], None
     try:
         for wait in result.waits:
             if wait.kind == "approval":
@@ -68,21 +68,26 @@ def ask_for_approvals(result: Result) -> tuple[Answers, bool]:
                     approve.append(wait.id)
                 else:
                     deny.append((wait.id, _ask("Why not") or None))
-    except (EOFError, KeyboardInterrupt):
+    except (EOFError, KeyboardInterrupt) as error:
         click.echo(err=True)
-        broke_off = True
+        broke_off = type(error)
     return Answers(approve=tuple(approve), deny=tuple(deny)), broke_off
 
 
 def _ask(question: str) -> str:
+    return read_line(f"{question}: ").strip()
+
+
+def read_line(prompt: str) -> str:
     """Not `input`, which swallows an interrupt that comes while it flushes its prompt."""
-    click.echo(f"{question}: ", nl=False, err=True)
+    click.echo(prompt, nl=False, err=True)
     # A signal that comes just before a read begins does not interrupt it, so no read may wait for long.
-    while sys.platform != "win32" and not select.select([sys.stdin], [], [], 0.1)[0]:
+    # Only a terminal gives one line to a read: a pipe's next line may be in the buffer, where `select` cannot see it.
+    while sys.platform != "win32" and sys.stdin.isatty() and not select.select([sys.stdin], [], [], 0.1)[0]:
         pass
     if not (line := sys.stdin.readline()):
         raise EOFError
-    return line.strip().encode(errors="replace").decode()
+    return line.rstrip("\r\n").encode(errors="replace").decode()
 
 
 def _discard_type_ahead() -> None:

@@ -4,11 +4,9 @@ import asyncio
 import os
 import signal
 import sys
-import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
 from types import FrameType
 from typing import TextIO
 
@@ -24,10 +22,9 @@ from .answers import Answers, ask_for_approvals
 from .job import Job
 from .progress import Progress
 from .report import RESUMABLE, exit_status, report, stdout_for_the_result
+from .signals import STOP_SECONDS, in_a_thread, on_signals
 
 DRAW_SECONDS = 0.1
-STOP_SECONDS = 1.0
-"""After a second Ctrl-C, how long the run gets to stop tidily. The log needs no tidy stop."""
 
 Begin = Callable[[System, Topology, object], Awaitable[tuple[Run, Answers, int]]]
 """Starts or resumes the run with these deps. Also gives its first answers, and the seq after which events are news."""
@@ -66,7 +63,7 @@ def _see_through(job: Job, begin: Begin, *, create: bool) -> int:
                 async with System(store, models) as system:
                     run, answers, after = await begin(system, topology, deps)
                     foreground = _Foreground(job, system, run, out)
-                    handlers.enter_context(_on_signals(foreground.hear_signal))
+                    handlers.enter_context(on_signals(foreground.hear_signal))
                     result = await foreground.attend(answers, after)
             finally:
                 store.close()
@@ -82,7 +79,7 @@ class _Foreground:
         self._run = run
         self._out, self._err = out, sys.stderr
         self._began = time.monotonic()
-        self._progress = Progress()
+        self._progress = Progress(quiet=job.quiet)
         self._signals = 0
         self._reports: dict[None, Future[None]] = {}
         self._status: int | None = None
@@ -97,7 +94,7 @@ class _Foreground:
             if result.status != "waiting" or self._signals or not may_ask:
                 return result
             # The run holds no actors, so nothing minds that the loop is blocked.
-            with _on_signals(signal.default_int_handler):
+            with on_signals(signal.default_int_handler):
                 answers, broke_off = ask_for_approvals(result)
             if not answers:
                 return result
@@ -120,13 +117,15 @@ class _Foreground:
         # This may interrupt any code at all, so it leaves the system and the streams to other threads.
         self._signals += 1
         if self._signals == 1 and self._status is None:
-            _in_a_thread(self._pause)
+            in_a_thread(self._pause)
         else:
-            _in_a_thread(self._system.close)
-            _in_a_thread(self._leave, after=STOP_SECONDS)
+            in_a_thread(self._system.close)
+            in_a_thread(self._leave, after=STOP_SECONDS)
 
     async def _follow(self, seen: int, news_after: int) -> Result:
         stop = self._run.result()
+        if self._job.quiet:
+            return await stop
         with self._progress as progress:
 
             async def draw() -> None:
@@ -136,9 +135,9 @@ class _Foreground:
 
             painter = asyncio.create_task(draw())
             try:
-                with suppress(SystemClosed):
-                    async for event in self._run.events(after=seen):
-                        progress.see(event, news=event.seq > news_after)
+                with suppress(SystemClosed), self._run.events(after=seen) as subscription:
+                    while page := await subscription.page():
+                        progress.see(page, news_after)
                 return await stop
             finally:
                 painter.cancel()
@@ -149,25 +148,9 @@ class _Foreground:
         self._progress.say("Pausing: calls in flight will finish first. Press Ctrl-C again to stop at once.")
 
     def _leave(self) -> None:
-        """The loop is blocked, so all that is known of the run is what the progress line has counted."""
+        """The loop is blocked, so all that is known of the run is what its progress has counted."""
         try:
             self._progress.stop()
             self.conclude(Result(session=self._run.session, run=None, status="interrupted", usage=self._progress.usage))
         finally:
             os._exit(RESUMABLE if self._status is None else self._status)
-
-
-def _in_a_thread(work: Callable[[], object], after: float = 0) -> None:
-    timer = threading.Timer(after, work)
-    timer.daemon = True
-    timer.start()
-
-
-@contextmanager
-def _on_signals(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
-    """Handlers of Python's own, not the loop's, so that they run even while the user's code blocks the loop."""
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                stack.callback(partial(signal.signal, number, signal.signal(number, handler)))
-        yield

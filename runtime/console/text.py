@@ -21,7 +21,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u
 
 def inert(text: str) -> str:
     """Show control characters rather than let a terminal obey them."""
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+    return text if text.isprintable() else _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def one_line(text: str, width: int | None = DETAIL_CHARACTERS) -> str:
@@ -31,11 +31,23 @@ def one_line(text: str, width: int | None = DETAIL_CHARACTERS) -> str:
 
 def event_line(event: events.Event) -> str:
     clock = time.strftime("%H:%M:%S", time.localtime(event.time)) + f".{int(event.time % 1 * 1000):03d}"
-    return f"{event.seq:>5} {clock} {event.kind:<18} {event.branch or '-'}  {one_line(_detail(event))}".rstrip()
+    return f"{event.seq:>5} {clock} {event.kind:<18} {event.branch or '-'}  {one_line(event_detail(event))}".rstrip()
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{max(0, seconds) * 1000:.0f}ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours >= 48:
+        return f"{hours // 24}d{hours % 24:02d}h"
+    return f"{hours}h{minutes:02d}m" if hours else f"{minutes}m{rest:02d}s"
 
 
 def usage_line(usage: Usage) -> str:
-    cost = f", cost {usage.cost:.4g}" if usage.cost else ""
+    cost = f", cost {usage.cost:{',.2f' if usage.cost >= 10 else '.4g'}}" if usage.cost else ""
     return f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out{cost}"
 
 
@@ -89,7 +101,7 @@ def _json(value: Json) -> str:
     return bytes(value).decode()
 
 
-def _detail(event: events.Event) -> str:
+def event_detail(event: events.Event) -> str:
     match event:
         case events.RunStarted():
             return f"{event.topology} {_json(event.input_json)}"
@@ -97,11 +109,13 @@ def _detail(event: events.Event) -> str:
             return f"{event.status} {event.error or ''}"
         case events.RunFinished() | events.AgentFinished() | events.StepFinished():
             label = event.name if isinstance(event, events.StepFinished) else event.status
-            return f"{label} {event.error or ('' if event.output_json == NULL else _json(event.output_json))}"
+            # An error that began here needs no second mention of the branch.
+            error = event.error.cause if event.error and event.error.branch == event.branch else event.error
+            return f"{label} {error or ('' if event.output_json == NULL else _json(event.output_json))}"
         case events.AgentStarted():
             return event.type + (f", attempt {event.attempt}" if event.attempt > 1 else "")
         case events.FannedOut():
-            return f"{event.count} branches"
+            return f"{event.count:,} branch{'es' * (event.count != 1)}"
         case events.Joined():
             return f"won by {', '.join(map(str, event.winners))}"
         case events.Skipped():

@@ -42,6 +42,19 @@ def _square(n):
     return n * n
 
 
+def uneven(ctx, n):
+    """0 fails, 20 waits for standard input, and the rest print."""
+    if n == 20:
+        os.read(0, 1)
+    elif 1 / n:
+        sys.stdout.write(f"[red]item {n}\n")
+
+
+def greet(ctx, input):
+    ctx.emit("Who is there?")
+    return f"{input}, {ctx.receive().get().data}"
+
+
 async def block_the_loop(ctx, input):
     await ctx.step(note, "before")
     gate()

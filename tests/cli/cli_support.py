@@ -12,10 +12,12 @@ import struct
 import subprocess
 import sys
 import termios
+import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import pyte
 import pytest
 from click.testing import CliRunner
 from support import WAIT
@@ -85,6 +87,38 @@ class Process:
         return False
 
 
+class Terminal(Process):
+    """A command on a pseudo-terminal, and what an emulator of one shows of it."""
+
+    def __init__(self, popen, device, columns, lines):
+        super().__init__(popen, device, device)
+        self.screen = pyte.Screen(columns, lines)
+        self._emulator = pyte.ByteStream(self.screen)
+        self._fed = 0
+
+    @property
+    def lines(self):
+        self._emulator.feed(self._bytes[self._fed :])
+        self._fed = len(self._bytes)
+        return "\n".join(line.rstrip() for line in self.screen.display).strip("\n").splitlines()
+
+    def shows(self, pattern):
+        """Read on until the screen matches, between two frames, and give its lines."""
+        deadline = time.monotonic() + WAIT  # A live view never falls silent.
+        while not re.search(pattern, "\n".join(self.lines), re.MULTILINE) or self.screen.savepoints:
+            assert time.monotonic() < deadline, "\n".join(self.lines)
+            assert self._read(), f"the command ended before {pattern!r}:\n" + "\n".join(self.lines)
+        return self.lines
+
+    def resize(self, columns, lines):
+        self.screen.resize(lines, columns)
+        fcntl.ioctl(self._keyboard, termios.TIOCSWINSZ, struct.pack("4H", lines, columns, 0, 0))
+
+    def colours(self):
+        assert self.lines
+        return {cell.fg for line in self.screen.buffer.values() for cell in line.values()} - {"default"}
+
+
 class Project:
     """The current folder, which holds `cli_steps.py` as `steps.py`."""
 
@@ -111,11 +145,11 @@ class Project:
             "agents: {main: {kind: llm, tools: ['steps:pay']}}"
         )
 
-    def call(self, *arguments):
+    def call(self, *arguments, typed=None):
         """In this process, whose collector is left as it was."""
         thresholds = gc.get_threshold()
         try:
-            result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+            result = CliRunner().invoke(main, list(map(str, arguments)), typed, catch_exceptions=False)
         finally:
             gc.unfreeze()
             gc.set_threshold(*thresholds)
@@ -134,14 +168,14 @@ class Project:
         popen = self._spawn([TELLASK, *arguments], stdin=pipe, stdout=pipe, stderr=pipe)
         return Process(popen, popen.stdin.fileno(), getattr(popen, follow).fileno())
 
-    def on_terminal(self, *arguments):
+    def on_terminal(self, *arguments, columns=120, lines=24, **env):
         ours, theirs = os.openpty()
         self._cleanup.callback(os.close, ours)
-        fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
-        env = {"TERM": "xterm", "USER": "tester", "PATH": os.environ["PATH"]}
+        fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", lines, columns, 0, 0))
+        env = {"TERM": "xterm", "USER": "tester", "PATH": os.environ["PATH"], **env}
         popen = self._spawn([TELLASK, *arguments], stdin=theirs, stdout=theirs, stderr=theirs, env=env)
         os.close(theirs)
-        return Process(popen, ours, ours)
+        return Terminal(popen, ours, columns, lines)
 
     def events(self, session, kind=None):
         log = map(json.loads, self.call("log", session, "--json").out.splitlines())

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -238,12 +239,12 @@ def test_log_shows_the_latest_session_one_event_a_line(project):
     project.function("echo")
     project.call("run", "t.yaml", "old", "--session", "first")
     project.call("run", "t.yaml", "two\nlines")
-    lines = [line.split() for line in project.call("log").out.splitlines()]
+    lines = [re.sub(r" [\d.]+m?s ", " TOOK ", line).split() for line in project.call("log").out.splitlines()]
     assert [[seq, *rest] for seq, _clock, *rest in lines] == [
         ["1", "run_started", "-", "t", '"two\\nlines"'],
         ["2", "agent_started", "main", "function"],
-        ["3", "agent_finished", "main", "completed", '"two\\nlines"'],
-        ["4", "run_finished", "-", "completed", '"two\\nlines"'],
+        ["3", "agent_finished", "main", "TOOK", "completed", '"two\\nlines"'],
+        ["4", "run_finished", "-", "TOOK", "completed", '"two\\nlines"'],
     ]
     last = project.events("first")[-1]
     assert (last["seq"], last["kind"], last["branch"], last["output"]) == (4, "run_finished", "", "old")

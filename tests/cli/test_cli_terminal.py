@@ -1,11 +1,12 @@
 """The command on a pseudo-terminal."""
 
+import re
 import signal
 
 import pytest
 from cli_steps import ESCAPES
 from cli_support import project as project
-from provider import Answer, Call, Provider
+from provider import Answer, Call, Provider, Status
 
 SHOWN = r"\x1b]0;title\x07\x1b[5m\x9b5m\u202e"
 
@@ -22,14 +23,57 @@ def payer(project):
         yield project.on_terminal("run", "t.yaml", "Pay.", "--session", "s")
 
 
-def test_progress_is_a_live_line_that_is_erased_at_the_end(project):
-    project.fan_out("square")
-    terminal = project.on_terminal("run", "t.yaml", "--input-json", "[1, 2, 20]")
-    terminal.until("2 done, 2 running")
+def test_progress_is_a_tree_that_follows_the_window_and_leaves_only_what_was_printed(project):
+    project.fan_out("uneven", "join: settled, collect: false")
+    terminal = project.on_terminal("run", "t.yaml", "--input-json", "[1, 2, 0, 20]")
+    lines = terminal.shows("1 running  2 done  1 failed")
+    assert lines[-3].endswith("2 done, 1 running, 1 failed")
+    assert re.match(r"● main +█{15}▒{7}░{8} 2/4  1 failed", lines[-2])
+    assert {"green", "red"} <= terminal.colours()
+
+    terminal.resize(26, 24)
+    assert terminal.shows(r"^● main +2/4")[-1] == "● └ item  1 running  2 d…"
+    terminal.resize(120, 24)
+    terminal.shows("█")
     terminal.type("\n")
+    assert terminal.end().status == 0
+    *printed, last = filter(None, terminal.lines)
+    assert sorted(line[:20] for line in printed) == ["[red]item 1", "[red]item 2", "main/item[2]: failed"]
+    assert last.startswith("completed after")
+
+
+def test_no_color_keeps_the_tree(project):
+    project.fan_out("uneven")
+    terminal = project.on_terminal("run", "t.yaml", "--input-json", "[1, 20]", NO_COLOR="1")
+    terminal.shows("█+░+ 1/2")
+    assert not re.search(r"\x1b\[[\d;]*m", terminal.heard)
+
+
+def test_a_dumb_terminal_gets_no_escapes(project):
+    project.fan_out("uneven", "join: settled")
+    ended = project.on_terminal("run", "t.yaml", "--input-json", "[1, 0]", TERM="dumb").end()
+    assert (ended.status, "\x1b" in ended.err, "main/item[1]: failed" in ended.err) == (0, False, True)
+
+
+def test_quiet_shows_nothing_and_still_stops_at_a_second_ctrl_c(project):
+    project.function("block_the_loop")
+    terminal = project.on_terminal("run", "t.yaml", "--quiet")
+    terminal.until("at the gate")
+    terminal.signal(signal.SIGINT)
+    terminal.until("Pausing")
+    terminal.signal(signal.SIGINT)
     ended = terminal.end()
-    assert ended.status == 0
-    assert ended.err.rpartition("\x1b[2K")[2].startswith("[\r\n  1,\r\n  4,\r\n  400\r\n]\r\ncompleted after")
+    assert (ended.status, "\x1b" in ended.err, ended.hint[0]) == (3, False, "resume")
+
+
+def test_quiet_still_asks_for_approvals(project):
+    with Provider(Answer(calls=[Call("pay", {"amount": 7})]), Status(500), "Paid.") as provider:
+        project.payer(provider.url)
+        terminal = project.on_terminal("run", "t.yaml", "Pay.", "-q")
+        terminal.until("Approve? [y/n]")
+        terminal.type("y\n")
+        assert terminal.end().status == 0
+    assert terminal.lines[1:] == ["Approve? [y/n]: y", "Paid."]
 
 
 def test_approvals_are_asked_for_in_place(project, payer):

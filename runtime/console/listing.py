@@ -1,0 +1,149 @@
+"""`tellask log`: a session's events in columns, one a line."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+
+import click
+
+from ...actors import events
+from ...actors.session.reading import PAGE
+from . import archive
+from .selection import Selection
+from .terminal import has_colour, size_of
+from .text import DETAIL_CHARACTERS, duration, event_detail, json_line, one_line, usage_line
+
+MAX_BRANCH_COLUMN = 40
+MIN_DETAIL_COLUMN = 40
+
+_CODES = {"bold": 1, "dim": 2, "red": 31, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
+_COLOURS = {"agent": "blue", "model": "magenta", "tool": "cyan", "step": "cyan", "approval": "yellow"}
+_SPANS: dict[type[events.Event], tuple[str, bool]] = {
+    events.AgentStarted: ("agent", True),
+    events.AgentFinished: ("agent", False),
+    events.StepStarted: ("effect", True),
+    events.StepFinished: ("effect", False),
+    events.ModelCalled: ("effect", True),
+    events.ModelReplied: ("effect", False),
+    events.ModelFailed: ("effect", False),
+    events.Summarized: ("effect", False),
+    events.MessageAwaited: ("effect", True),
+    events.MessageReceived: ("effect", False),
+    events.ToolCalled: ("tool", True),
+    events.ToolReturned: ("tool", False),
+    events.ApprovalRequested: ("approval", True),
+    events.ApprovalDecided: ("approval", False),
+}
+"""For each kind that begins or ends something: what that is, and whether it begins."""
+
+
+def print_log(store: str | None, session: str | None, selection: Selection, *, follow: bool, as_json: bool) -> None:
+    out, printed = sys.stdout, False
+    with archive.existing(store) as system, suppress(KeyboardInterrupt):
+        info = next(iter(system.sessions().get()), None) if session is None else system.info(session).get()
+        known = info.events if info else 0
+        listing = Listing(selection, known, columns=size_of(out)[0] if out.isatty() else None, colour=has_colour(out))
+        for page in _pages(archive.log_of(system, info.session if info else session, follow=follow), known):
+            lines = [json_line(event) for event in page if event in selection] if as_json else listing.lines(page)
+            if lines:
+                out.write("\n".join(lines) + "\n")
+                out.flush()
+                printed = True
+        if not printed:
+            click.echo(
+                "no event matches; a branch is a whole path, such as 'main/review[3]' or '*/review[*]'", err=True
+            )
+
+
+def _pages(log: Iterable[events.Event], known: int) -> Iterator[list[events.Event]]:
+    """Past the `known` events, the next may be long in coming, so none is held back for it."""
+    page = []
+    for event in log:
+        page.append(event)
+        if len(page) == PAGE or event.seq >= known:
+            yield page
+            page = []
+    yield page
+
+
+class Listing:
+    """It sees every event, so that a duration is right even if its beginning is not selected."""
+
+    def __init__(self, selection: Selection, count: int, *, columns: int | None, colour: bool) -> None:
+        """`columns` is a terminal's width. Anything else gets nothing but the events' lines."""
+        self._selection = selection
+        self._columns = columns
+        self._colour = colour
+        self._seq_column = max(3, len(str(count)))
+        self._branch_column = 1
+        self._began: dict[tuple[str, str, int | None], float] = {}
+        self._runs = 0
+        self._run_shown: str | None = None
+        self._today = time.strftime("%Y-%m-%d")
+        self._dated = False
+        self._second, self._clock = -1, ""
+
+    def lines(self, page: Sequence[events.Event]) -> list[str]:
+        chosen = []
+        for event in page:
+            self._runs += type(event) is events.RunStarted
+            took = self._took(event)
+            if event in self._selection:
+                chosen.append((event, took, self._runs))
+        widest = max((len(event.branch) for event, _, _ in chosen), default=0)
+        self._branch_column = max(self._branch_column, min(widest, MAX_BRANCH_COLUMN))
+        lines = []
+        for event, took, number in chosen:
+            if self._columns and event.run not in (None, self._run_shown):
+                lines += [""] * (self._run_shown is not None) + [self._paint(f"run {number} ({event.run})", "bold")]
+                self._run_shown = event.run
+            lines.append(self._line(event, took))
+        return lines
+
+    def _line(self, event: events.Event, took: float | None) -> str:
+        when = f"{event.seq:>{self._seq_column}} {self._time(event.time)}"
+        kind = f"{event.kind:<18}"
+        branch = f"{one_line(event.branch, None) or '-':<{self._branch_column}}"
+        seconds = f"{'' if took is None else duration(took):>6}  "
+        if isinstance(event, events.ModelReplied | events.ModelFailed | events.Summarized) and event.usage.total_tokens:
+            seconds += f"({usage_line(event.usage)}) "
+        room = DETAIL_CHARACTERS
+        if self._columns and not getattr(event, "error", None):  # An error is worth a line that wraps.
+            room = max(MIN_DETAIL_COLUMN, self._columns - len(f"{when} {kind} {branch} {seconds}") - 1)
+        if self._colour:
+            when, seconds = self._paint(when, "dim"), self._paint(seconds, "dim")
+            kind = self._paint(kind, _style(event))
+        return f"{when} {kind} {branch} {seconds}{one_line(event_detail(event), room)}".rstrip()
+
+    def _time(self, moment: float) -> str:
+        """From the first event that is not of today, every line has its date."""
+        if (second := int(moment)) != self._second:
+            stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
+            self._dated |= not stamp.startswith(self._today)
+            self._second, self._clock = second, stamp if self._dated else stamp[-8:]
+        return f"{self._clock}.{int(moment % 1 * 1000):03d}"
+
+    def _took(self, event: events.Event) -> float | None:
+        if span := _SPANS.get(type(event)):
+            key = (event.branch, span[0], getattr(event, "ordinal", None))
+            if span[1]:
+                self._began[key] = event.time
+            elif (began := self._began.pop(key, None)) is not None:
+                return event.time - began
+        elif isinstance(event, events.RunSuspended | events.RunFinished):
+            return event.seconds
+        return None
+
+    def _paint(self, text: str, style: str | None) -> str:
+        return f"\x1b[{_CODES[style]}m{text}\x1b[0m" if self._colour and style else text
+
+
+def _style(event: events.Event) -> str | None:
+    status = getattr(event, "status", None)
+    if status in ("cancelled", "waiting", "paused", "denied"):
+        return "yellow"
+    if getattr(event, "error", None) or status not in (None, "completed", "ok"):
+        return "red"
+    family = event.kind.partition("_")[0]
+    return "bold" if family == "run" else _COLOURS.get(family)
