@@ -17,6 +17,8 @@ def local_ray(cpus_per_node: int = 1) -> Iterator[str]:
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        # Ray starts a dozen interpreters, and gives up on one that is slow because it has no bytecode.
+        settings |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{home}/bytecode"}
         with patch.dict(os.environ, HOME=home, RAY_TMPDIR=home, **settings):
             from ray.cluster_utils import Cluster
 

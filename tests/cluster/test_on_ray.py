@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections import Counter
 from pathlib import Path
 
 import cluster_steps as steps
@@ -106,9 +107,9 @@ def test_a_killed_worker_changes_nothing(wide, system, gate):
     assert len(events(wide, there.session, "emitted")) == 8
 
 
-def test_items_are_spread_over_the_nodes(wide):
-    agents = topology(main=Map(agent="node"), node=Function(run=steps.node, **RAY))
-    assert len(set(completed(finish(wide, agents, [0] * 4)))) == 2
+def test_items_are_shared_evenly_among_the_workers(wide):
+    agents = topology(main=Map(agent="where"), where=Function(run=steps.where, **RAY))
+    assert list(Counter(completed(finish(wide, agents, [0] * 6))).values()) == [3, 3]
 
 
 def test_more_shared_values_than_slots_stay_apart(wide):
@@ -173,21 +174,32 @@ def test_a_branch_that_keeps_killing_its_worker_pauses_the_run(wide, gate):
 
 
 def test_a_waiting_branch_survives_its_worker(wide, gate):
+    listening = Gate()
+
+    async def after(ctx, port):
+        await listening.wait()
+        return port
+
     agents = topology(
         main=Sequence(steps=["both"]),
-        both=Parallel(branches=["listen", "local", "gated"]),
+        both=Parallel(branches=["each", "local", "gated"]),
+        each=Map(agent="listen", over="[1, 2]"),
         listen=Function(run=steps.listen, **RAY),
         local=steps.where,
-        gated=Function(run=steps.gated, **RAY),
+        gated=Sequence(steps=["after", "step"]),
+        after=after,
+        step=Function(run=steps.gated, **RAY),
     )
     run = wide.start(agents, gate.port, session="s")
-    wait_for_event(wide, "s", "message_awaited")
+    wait_for_event(wide, "s", "message_awaited", 2)  # One on each worker.
+    listening.open()
     gate.reached().kill()
     gate.reached().open()
     assert run.result().get(WAIT).status == "waiting"
-    run.send("hello")
+    run.send("hello", to="listen")
+    run.send("hello", to="listen")
     output = completed(run.result().get(WAIT))
-    assert (output["listen"], output["local"]) == ("hello", os.getpid())
+    assert (output["each"], output["local"]) == (["hello"] * 2, os.getpid())
 
 
 def test_a_pause_lets_a_step_finish(wide, gate):
@@ -393,9 +405,11 @@ def test_what_cannot_travel_is_refused_at_the_start(wide, address):
     assert completed(finish(wide, unreached)) != os.getpid()
 
 
-def test_closing_ends_the_workers_and_leaves_the_run_resumable(wide, address, gate, tmp_path):
+def test_a_system_spreads_its_workers_and_closing_ends_them_and_leaves_the_run_resumable(wide, address, gate, tmp_path):
     agents = topology(main=Function(run=steps.gated, **RAY))
-    with tellask.System(tmp_path / "runs.db", cluster=tellask.Cluster(address, workers=1)) as other:
+    with tellask.System(tmp_path / "runs.db", cluster=address) as other:
+        nodes = topology(main=Map(agent="node"), node=Function(run=steps.node, **RAY))
+        assert len(set(completed(finish(other, nodes, [0, 0])))) == 2
         run = other.start(agents, gate.port, session="s")
         gate.reached()._line.settimeout(WAIT)
     assert run.result().get(WAIT).status == "interrupted"
