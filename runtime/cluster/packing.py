@@ -1,5 +1,6 @@
 """Packs what placed agents can reach, on the caller's thread, so that what cannot travel is refused at once."""
 
+import dataclasses
 import dis
 import io
 import pickle
@@ -114,6 +115,8 @@ class _Pickler(Pickler):
         self._modules = modules
 
     def reducer_override(self, obj: Any) -> Any:
+        if obj is dataclasses.MISSING:  # A copy would count as the default of each field that has none.
+            return getattr, (dataclasses, "MISSING")
         module = obj.__name__ if isinstance(obj, ModuleType) else getattr(obj, "__module__", None)
         if isinstance(module, str):
             self._modules.add(module)
