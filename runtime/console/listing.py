@@ -15,7 +15,7 @@ from .terminal import has_colour, size_of
 from .text import DETAIL_CHARACTERS, duration, event_detail, json_line, one_line, usage_line
 
 MAX_BRANCH_COLUMN = 40
-MIN_DETAIL_COLUMN = 40
+MIN_DETAIL_COLUMN = 24
 
 _CODES = {"bold": 1, "dim": 2, "red": 31, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
 _COLOURS = {"agent": "blue", "model": "magenta", "tool": "cyan", "step": "cyan", "approval": "yellow"}

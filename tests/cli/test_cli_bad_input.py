@@ -51,7 +51,7 @@ def frames(text):
         (["run", "."], "this is a folder"),
         ([*RUN, "--input-json", "{'a': 1}"], "--input-json: JSON is malformed"),
         ([*RUN, "--input-json", "NaN"], "--input-json: JSON is malformed"),
-        ([*RUN, "x", "--input-json", "1"], "give INPUT or --input-json, not both"),
+        ([*RUN, "x", "--input-json", "1"], "give only one of INPUT, --input-json and --input-file"),
         ([*RUN, "\udcff"], "the input"),
         ([*RUN, "--session", ""], "a session id must be"),
         ([*RUN, "--model", "gpt"], "'gpt' does not name a model"),

@@ -42,10 +42,12 @@ def test_progress_is_a_tree_that_follows_the_window_and_leaves_only_what_was_pri
     assert last.startswith("completed after")
 
 
-def test_no_color_keeps_the_tree(project):
-    project.fan_out("uneven")
-    terminal = project.on_terminal("run", "t.yaml", "--input-json", "[1, 20]", NO_COLOR="1")
-    terminal.shows("█+░+ 1/2")
+def test_a_resumed_run_counts_its_past_and_no_color_keeps_the_tree(project):
+    project.fan_out("escapes", "max_concurrency: 1")
+    assert project.call("run", "t.yaml", "--input-json", "[0, 20]", "--session", "s").status == 1
+    project.fan_out("uneven", "max_concurrency: 1")
+    terminal = project.on_terminal("resume", "t.yaml", "--session", "s", NO_COLOR="1")
+    terminal.shows("█+░+ 1/2\n.*1 running  1 done$")
     assert not re.search(r"\x1b\[[\d;]*m", terminal.heard)
 
 
