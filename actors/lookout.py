@@ -19,11 +19,12 @@ HINT_SECONDS = 0.01
 
 
 class Expect(Frozen, frozen=True):
-    """Send `Grown`, once, when the session's log is longer than `seq`."""
+    """Send `Grown`, once, when the session's log is longer than `seq`, or if that `existed`, shorter."""
 
     ref: Ref
     session: str
     seq: int
+    existed: bool
 
 
 class Grown(Frozen, frozen=True):
@@ -95,7 +96,7 @@ class Lookout(LoopActor):
                 deliver(data)
         for ref, expect in list(self._expected.items()):
             end = sighting.ends.get(expect.session, 0) if sighting else None
-            if end is None or end > expect.seq:
+            if end is None or end > expect.seq or (expect.existed and end < expect.seq):
                 del self._expected[ref]
                 tell(ref, Grown(end))
 

@@ -76,6 +76,9 @@ class Subscriber(LoopActor):
         self._expecting = False
         self._session = session
         self._cursor = after
+        self._anchor: tuple[int, float] | None = None
+        """The seq and time of the event at the cursor. Another time there means another session of this name."""
+        self._deleted = False
         self._farewell = farewell
         self._span = span
         self._tokens = tokens
@@ -104,7 +107,7 @@ class Subscriber(LoopActor):
                 self._look |= look
             case Grown(seq):
                 self._expecting = False
-                self._look |= seq is None or seq > self._cursor
+                self._look |= seq != self._cursor
             case Finish():
                 self._finishing = True
             case Dismiss():
@@ -144,7 +147,7 @@ class Subscriber(LoopActor):
             self._advance()
         elif not self._expecting:
             self._expecting = True
-            tell(self._lookout, Expect(self.actor_ref, self._session, self._cursor))
+            tell(self._lookout, Expect(self.actor_ref, self._session, self._cursor, self._anchor is not None))
 
     async def _catch_up(self) -> None:
         try:
@@ -169,22 +172,34 @@ class Subscriber(LoopActor):
     async def _read_page(self) -> list[Event]:
         if self._span and (opened := await self._span.opened):
             self._cursor = max(self._cursor, opened.after)
-        page = await read_events(self._store, self._session, self._cursor, PAGE)
+        overlap = min(self._cursor, 1)
+        page = await read_events(self._store, self._session, self._cursor - overlap, PAGE + overlap)
+        if overlap:
+            self._check_anchor(page.pop(0) if page else None)
         self._look |= len(page) == PAGE
         self._drop_stale()
+        if self._deleted:
+            return []
         if not page and self._heard and self._gap() > 0:
             self._heard.popleft()  # The log no longer has what came before: the session was deleted.
         elif self._heard and self._gap() < len(page):
             # What was heard has the tokens in their places, so it takes over from here.
             page, self._look = page[: self._gap()], True
-        self._cursor += len(page)
+        if page:
+            self._cursor, self._anchor = page[-1].seq, (page[-1].seq, page[-1].time)
         return page
+
+    def _check_anchor(self, at_cursor: Event | None) -> None:
+        found = (at_cursor.seq, at_cursor.time) if at_cursor else None
+        self._deleted |= self._anchor is not None and self._anchor[0] == self._cursor and self._anchor != found
+        self._anchor = found
 
     def _take_heard(self) -> list[Event]:
         events: list[Event] = []
         while len(events) < PAGE and self._drop_stale() and not self._gap():
-            events.append(self._heard.popleft())
-            self._cursor = events[-1].seq
+            events.append(event := self._heard.popleft())
+            if not isinstance(event, Token):
+                self._cursor, self._anchor = event.seq, (event.seq, event.time)
         return events
 
     def _gap(self) -> int:
@@ -194,8 +209,9 @@ class Subscriber(LoopActor):
 
     def _drop_stale(self) -> bool:
         while self._heard and self._gap() < 0:
-            self._heard.popleft()
-        return bool(self._heard)
+            if (stale := self._heard.popleft()).seq == self._cursor:
+                self._check_anchor(stale)
+        return bool(self._heard) and not self._deleted
 
     def _select(self, events: list[Event]) -> tuple[Event, ...]:
         if self._span is None:
@@ -206,8 +222,8 @@ class Subscriber(LoopActor):
         return tuple(e for e in events if run and e.run == run.run and (end is None or e.seq <= end))
 
     def _is_over(self) -> bool:
-        if (span := self._span) is None:
-            return False
+        if (span := self._span) is None or self._deleted:
+            return self._deleted
         failed = span.opened.error or span.stopped.error
         return bool(failed or (span.stopped.done and self._cursor >= span.stopped.get().seq))
 

@@ -7,7 +7,6 @@ The later cases change one thing each. A longer instruction lengthens only the l
 
 import argparse
 import asyncio
-import csv
 import json
 import os
 import signal
@@ -81,7 +80,10 @@ async def child(role: str, case: Case) -> None:
     topology = topology_for(case)
     async with tellask.System("store.db", {"default": model}) as system:
         if role == "start":
-            run = system.start(topology, "rows.csv", session=SESSION)
+            text = "Order {} was due on Monday, and it has still not arrived."
+            run = system.start(
+                topology, [{"id": str(n), "text": text.format(n)} for n in range(case.rows)], session=SESSION
+            )
         else:
             run = system.resume(topology, SESSION)
         result = await run.result()
@@ -115,9 +117,6 @@ def answered_before_resuming(store: Path) -> set[int]:
 
 
 def measure(case: Case, folder: Path) -> dict[str, Any]:
-    with open(folder / "rows.csv", "w", newline="") as file:
-        rows = ((n, f"Order {n} was due on Monday, and it has still not arrived.") for n in range(case.rows))
-        csv.writer(file).writerows([("id", "text"), *rows])
     with spawn("start", case, folder) as first:
         first.send_signal(signal.SIGKILL)
 

@@ -23,8 +23,8 @@ from ..actors.subscriber import Farewell, Next
 class Subscription:
     """A session's events in order, with no gap and no repeat. One reader iterates it, with `for` or `async for`.
 
-    It ends when it is closed, when its run stops, or when the system closes. In that last case it first gives what
-    it had not given yet, and raises `SystemClosed` if that was too much to keep.
+    It ends when it is closed, when its run stops, when its session is deleted, or when the system closes. In that
+    last case it first gives what it had not given yet, and raises `SystemClosed` if that was too much to keep.
     """
 
     def __init__(self, subscriber: Future[Ref], farewell: Future[Farewell]) -> None:

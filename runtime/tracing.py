@@ -2,6 +2,9 @@
 
 import os
 import sys
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from typing import Any
 
 from ..actors.errors import Refused
 from ..actors.kernel.actor import logger
@@ -20,13 +23,8 @@ class HostTracer:
         self._content = content
 
     def start(self, topology: str, session: str, run: str) -> Trace | None:
-        api = sys.modules.get("opentelemetry.trace")
-        if not hasattr(api, "get_tracer_provider"):  # Also while another thread is importing it.
-            return None
-        assert api is not None
         try:
-            provider = api.get_tracer_provider()
-            if isinstance(provider, api.ProxyTracerProvider | api.NoOpTracerProvider):
+            if (provider := _provider()) is None:
                 return None
             from .spans import RunTrace
 
@@ -39,3 +37,34 @@ class HostTracer:
         if self._content is None:
             return os.environ.get(CONTENT_VARIABLE, "").strip().lower() in _CONTENT_ON_SPANS
         return self._content
+
+
+@contextmanager
+def continuing(headers: Mapping[str, str]) -> Iterator[None]:
+    """Meanwhile, runs join the trace that a request names, unless the host has a span of its own open."""
+    if _provider() is None:
+        yield
+        return
+    from opentelemetry import context, propagate, trace
+
+    has_span = trace.get_current_span().get_span_context().is_valid
+    token = context.attach(context.get_current() if has_span else propagate.extract(headers))
+    try:
+        yield
+    finally:
+        context.detach(token)
+
+
+def name_the_trace(headers: MutableMapping[str, str]) -> None:
+    if _provider() is not None:
+        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+        TraceContextTextMapPropagator().inject(headers)  # Not the host's baggage, which may be private.
+
+
+def _provider() -> Any:
+    api = sys.modules.get("opentelemetry.trace")
+    if api is None or not hasattr(api, "get_tracer_provider"):  # Also while another thread is importing it.
+        return None
+    provider = api.get_tracer_provider()
+    return None if isinstance(provider, api.ProxyTracerProvider | api.NoOpTracerProvider) else provider

@@ -29,7 +29,7 @@ def file_schema() -> dict[str, Any]:
 def _schema(hint: Any, definitions: dict[str, Any]) -> dict[str, Any]:
     origin, arguments = get_origin(hint), get_args(hint)
     if origin is Annotated:
-        schema = dict(_REFERENCE) if Role.TYPE in arguments else _schema(arguments[0], definitions)
+        schema: dict[str, Any] = dict(_REFERENCE) if Role.TYPE in arguments else _schema(arguments[0], definitions)
         for rule in arguments[1:]:
             if isinstance(rule, Range):
                 schema["exclusiveMinimum" if rule.open else "minimum"] = rule.low

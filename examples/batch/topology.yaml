@@ -1,6 +1,6 @@
 # Classifies each row of a CSV file with the columns `id` and `text`, under a rate limit and a budget.
 #
-#   tellask run examples/batch/topology.yaml examples/batch/tickets.csv --session batch-1
+#   tellask run examples/batch/topology.yaml --input-file examples/batch/tickets.csv --session batch-1
 #
 # A spent budget pauses the run. Raise `max_tokens` and resume it: no finished row is asked again.
 # Add --retry-failed to give the rows that failed another try.
@@ -16,8 +16,7 @@ models:
 limits: {max_tokens: 100000}
 
 agents:
-  main: {kind: sequence, steps: [rows, each, summary]}
-  rows: {kind: function, run: "steps:read_rows"}
+  main: {kind: sequence, steps: [each, summary]}
   # With `settled`, a row that fails does not stop the others.
   each: {kind: map, agent: classify, join: settled, max_concurrency: 16}
   classify:

@@ -40,14 +40,19 @@ def serve(job: Job, files: Sequence[str], host: str, port: int, **options: Any) 
             return deps
 
         app = App(*topologies, system=lambda: System(job.where), deps=same_deps, **options)
-        linger = int(options["grace"]) + LINGER_SECONDS
-        config = uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=linger)
+        config = uvicorn.Config(
+            app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=LINGER_SECONDS
+        )
         loop = asyncio.get_running_loop()
 
         class Server(uvicorn.Server):
             def handle_exit(self, sig: int, frame: object) -> None:
-                loop.call_soon_threadsafe(app.system.close, 0 if self.should_exit else options["grace"])
-                self.force_exit, self.should_exit = self.should_exit, True
+                loop.call_soon_threadsafe(self.drain)
+
+            def drain(self) -> None:
+                """It listens until the system has closed, so that streams see their runs out."""
+                self.force_exit = again = app.system.closed
+                app.system.close(0 if again else options["grace"]).on_done(lambda: setattr(self, "should_exit", True))
 
         with _listen(host, port) as listener:
             async with app:

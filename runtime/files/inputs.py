@@ -38,8 +38,10 @@ def read_input(path: str, form: Form | None, note: Callable[[str], None]) -> obj
             with suppress(_BadJson):
                 return read(text)
         note(f"{name} is not valid JSON, so it is taken as text")
+    if (form := form or form_of(path)) != "text" and text.startswith("```"):
+        raise UnreadableFile(f"{name}: line 1: remove the Markdown fence, here and at the end")
     try:
-        match form or form_of(path):
+        match form:
             case "json":
                 return _json(text)
             case "jsonl":

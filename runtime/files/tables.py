@@ -35,7 +35,8 @@ def read_table(text: str, usual_delimiter: str, note: Callable[[str], None]) -> 
         text, delimiter = text[hint.end() - 1 :], hint[1]
     else:
         delimiter = max(dict.fromkeys(usual_delimiter + _DELIMITERS), key=lambda each: _fit(text, each))
-    rows = _rows(text, delimiter)
+    sample = [row for row in _rows(text, delimiter, _SAMPLE_ROWS) if row.width > 1]
+    rows = _rows(text, delimiter, spaced=sum(map(_is_prose, sample)) * 2 > len(sample) and _is_prose(sample[0]))
     if not rows:
         raise BadTable(1, "the table is empty; it needs a header")
     start = _find_header(rows, delimiter)
@@ -46,9 +47,10 @@ def read_table(text: str, usual_delimiter: str, note: Callable[[str], None]) -> 
     return [{name: row.cells[n] if n < len(row.cells) else "" for name, n in columns.items()} for row in body]
 
 
-def _rows(text: str, delimiter: str, sample: int | None = None) -> list[_Row]:
+def _rows(text: str, delimiter: str, sample: int | None = None, *, spaced: bool = False) -> list[_Row]:
+    """In a `spaced` table, which was typed by hand, a space after the delimiter is part of it."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=sample is None)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=sample is None)
     rows, line, gap = [], 1, False
     try:
         for cells in islice(reader, sample):
@@ -91,6 +93,8 @@ def _find_header(rows: list[_Row], delimiter: str) -> int:
     spaced = all(row.gap for row in sample[1:])
     for start, (row, below) in enumerate(pairwise(sample)):
         own = sum(bool(cell.strip()) for cell in row.cells)
+        if row.cells[0].startswith("# ") and own == 1:
+            continue
         if columns == 1:
             if (
                 below.gap

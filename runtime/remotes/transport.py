@@ -10,6 +10,7 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 import httpx
 
+from ..tracing import name_the_trace
 from .address import Address
 
 CONNECT_SECONDS = 30.0
@@ -29,6 +30,7 @@ class Transport(httpx.AsyncBaseTransport):
         url, headers = request.url, request.headers.copy()
         if origin_of(url) == origin_of(httpx.URL(self._address.url)):
             headers.update(dict(self._address.headers))
+        name_the_trace(headers)
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar(), auto_decompress=False
         )

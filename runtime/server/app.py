@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any, Self
 
 from ...actors.errors import Refused
+from ...actors.kernel.actor import logger
 from ...actors.kernel.future import Future
 from ...topology.topology import Topology
 from ..arguments import count, seconds
@@ -86,6 +87,7 @@ class App:
         if (accept or url) and not self._a2a:
             raise Refused("`accept` and `url` are for A2A, which is turned off or not installed")
         self._accept = tuple(each.lower() for each in accept)
+        self._needs_a2a = bool(a2a or accept or url)
         self._max_live_runs = count(max_live_runs, "max_live_runs", 1)
         self._max_resuming = count(max_resuming, "max_resuming")
         self._grace = seconds(grace, "grace")
@@ -174,9 +176,14 @@ class App:
     def _a2a_routes(self, service: Service) -> list[Any]:
         if not self._a2a:
             return []
-        with extra("a2a", "serving A2A"):
-            from .a2a.routes import a2a_routes
-
+        try:
+            with extra("a2a", "serving A2A"):
+                from .a2a.routes import a2a_routes
+        except Refused as error:
+            if self._needs_a2a:
+                raise
+            logger.warning("A2A is not served: %s", error)
+            return []
         return list(a2a_routes(service, self._caller_of, url=self._url, bearer=self._bearer))
 
     def _drain_on_signals(self, stack: AsyncExitStack, loop: asyncio.AbstractEventLoop) -> None:
@@ -184,13 +191,14 @@ class App:
         if threading.current_thread() is not threading.main_thread():
             return
 
-        def stop() -> None:
-            self.system.close(0 if self.system.closed else self._grace)
+        def stop(number: int) -> None:
+            # Not a second SIGTERM: a worker gets one from its parent, after the one that came to their group.
+            self.system.close(0 if self.system.closed and number == signal.SIGINT else self._grace)
 
         def chain(number: int, servers: Callable[..., object]) -> None:
             def hear(*arguments: object) -> None:
                 with suppress(RuntimeError):
-                    loop.call_soon_threadsafe(stop)
+                    loop.call_soon_threadsafe(stop, number)
                 servers(*arguments)
 
             signal.signal(number, hear)

@@ -12,14 +12,18 @@ from ...actors.failure import Failure
 from ...actors.model import Text
 from ...actors.result import Result
 from ...actors.store import SessionInfo, Status
+from ...topology.values import Json, decode, encode
+from ..arguments import MAX_ID_LENGTH
 
 MAX_PAGE = 1000
 
 Seq = Annotated[int, Meta(ge=0, lt=2**62)]
+Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)]
 PageSize = Annotated[int, Meta(ge=1, le=MAX_PAGE)]
 
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
 _SECRET_LENGTH = 8
+_SETTLED_ERROR = re.compile(rb'(?<=,)"error":("[^"\\]*(?:\\.[^"\\]*)*")')
 _URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^/\s]+@")
 
 
@@ -36,14 +40,15 @@ class StartRun(Given, frozen=True, kw_only=True):
 
 
 class SendMessage(Given, frozen=True, kw_only=True):
-    """`to` may be left out when only one agent can take the message."""
+    """`to` may be left out when only one agent can take the message. With `run`, no later run can get it."""
 
     data: Any
     to: str | None = None
+    run: Id | None = None
 
 
 class Approve(Given, frozen=True, kw_only=True):
-    id: str
+    id: Id
     by: str | None = None
 
 
@@ -131,8 +136,8 @@ class RunStatus(Struct, frozen=True, kw_only=True):
             status=result.status,
             after=max(0, result.first_seq - 1),
             seq=result.seq,
-            output=result.output_json,
-            state=result.state_json,
+            output=public_json(result.output_json),
+            state=public_json(result.state_json),
             error=Error(error.type, error.message, error.branch) if error else None,
             usage=Spent(usage.input_tokens, usage.output_tokens, usage.total_tokens, usage.cost),
             waiting=[Waiting(w.id, w.kind, w.branch, w.agent, w.tool, w.args_json) for w in result.waits],
@@ -176,7 +181,17 @@ def public_event(event: Event) -> bytes:
     if isinstance(event, ToolReturned) and event.status != "ok":
         parts = (Text(_without_secrets(part.text)) if isinstance(part, Text) else part for part in event.content)
         event = replace(event, content=tuple(parts))
-    return encode_event(event)
+    return bytes(public_json(Json(encode_event(event))))
+
+
+def public_json(value: Json) -> Json:
+    """A `settled` join puts its items' errors into values, which can end up anywhere."""
+
+    def blanked(match: re.Match[bytes]) -> bytes:
+        return b'"error":%b' % bytes(encode(_without_secrets(decode(Json(match[1])))))
+
+    data = bytes(value)
+    return Json(_SETTLED_ERROR.sub(blanked, data)) if b'"status":"failed"' in data else value
 
 
 def _without_secrets(text: str) -> str:

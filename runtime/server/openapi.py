@@ -67,7 +67,7 @@ def _parameters(operation: Operation, schemas: dict[str, Any]) -> list[dict[str,
     if "session" in operation.types:
         found.append({"name": "session", "in": "path", "required": True, **text})
     if header := _HEADERS.get(operation.handler.__name__):
-        found.append({"name": header, "in": "header", **text})
+        found.append({"name": header, "in": "header", "schema": {"type": "string", "minLength": 1}})
     if query := operation.types.get("query"):
         fields = schemas[query.__name__]["properties"]
         found += ({"name": name, "in": "query", "schema": schema} for name, schema in fields.items())

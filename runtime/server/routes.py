@@ -1,11 +1,12 @@
 """The HTTP API. A route's annotations say what it takes and gives, both to the server and to its description."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 import msgspec
 from msgspec.structs import replace
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from ...actors.errors import SystemClosed
@@ -27,7 +28,7 @@ class Operation(NamedTuple):
     types: dict[str, Any]
 
     async def respond(self, caller: Caller, request: Request) -> Response:
-        given: dict[str, Any] = dict(request.path_params)
+        given: dict[str, Any] = {"session": request.path_params["session"]} if "session" in self.types else {}
         if "request" in self.types:
             given["request"] = request
         kind = self.types.get("query", documents.Given)
@@ -44,7 +45,8 @@ class Operation(NamedTuple):
             raise Problem(400, f"the body does not fit: {error}") from None
         if "body" in self.types:
             given["body"] = body
-        answer = await self.handler(caller, **given)
+        work = self.handler(caller, **given)
+        answer = await (_while_connected(request, work) if getattr(query, "wait", False) else work)
         if answer is None:
             return Response(status_code=self.status)
         return answer if isinstance(answer, Response) else json_response(answer, self.status)
@@ -64,6 +66,19 @@ def _route(method: str, path: str, status: int = 200) -> Callable[[F], F]:
         return handler
 
     return add
+
+
+async def _while_connected(request: Request, work: Awaitable[Any]) -> Any:
+    """Only the waiting is given up. A run that has been handed to its session still runs."""
+    answer, gone = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
+        if not answer.done():
+            raise ClientDisconnect
+        return answer.result()
+    finally:
+        answer.cancel()
+        gone.cancel()
 
 
 def _convert(value: object, kind: Any, what: str) -> Any:
@@ -125,8 +140,8 @@ async def follow(caller: Caller, request: Request, session: str, query: document
 
 @_route("POST", "/sessions/{session}/send")
 async def send(caller: Caller, request: Request, session: str, body: documents.SendMessage) -> Committed:
-    """Put a message in an agent's queue, which wakes a waiting run. A repeated Idempotency-Key sends nothing."""
-    ack = await caller.send(session, body.data, body.to, key=request.headers.get("idempotency-key"))
+    """Put a message in an agent's queue, which wakes a waiting run. A run takes each Idempotency-Key once."""
+    ack = await caller.send(session, body.data, body.to, body.run, request.headers.get("idempotency-key"))
     return Committed(ack.seq)
 
 

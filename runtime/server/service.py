@@ -53,10 +53,12 @@ class Service:
         self._deps = deps
         self._max_live_runs = max_live_runs
         self._following: set[asyncio.Task[None]] = set()
+        self._runs: Counter[object] = Counter()
+        """How many requests follow each run. Those that repeat an idempotency key follow the same one."""
 
     @property
     def is_full(self) -> bool:
-        return len(self._following) >= self._max_live_runs
+        return len(self._runs) >= self._max_live_runs
 
     def require_room(self) -> None:
         if self.is_full:
@@ -79,10 +81,10 @@ class Service:
         accepted: Future[Run] = Future()
         turn = asyncio.create_task(take_turn())
         turn.add_done_callback(lambda _: accepted.fail((not turn.cancelled() and turn.exception()) or SystemClosed()))
-        self.follow(session, turn)
+        self.follow(session, turn, key)
         return await accepted
 
-    def follow(self, session: str, stop: Awaitable[Result]) -> "asyncio.Task[None]":
+    def follow(self, session: str, stop: Awaitable[Result], key: str | None = None) -> "asyncio.Task[None]":
         """Count a run as live until it stops."""
 
         async def wait() -> None:
@@ -91,11 +93,14 @@ class Service:
                     await stop
             finally:
                 self._following.discard(task)
-                self.live[session] -= 1
-                if not self.live[session]:
-                    del self.live[session]
+                for counter, name in counted:
+                    counter[name] -= 1
+                    if not counter[name]:
+                        del counter[name]
 
-        self.live[session] += 1
+        counted: list[tuple[Counter[Any], object]] = [(self.live, session), (self._runs, (session, key or object()))]
+        for counter, name in counted:
+            counter[name] += 1
         task = asyncio.create_task(wait())
         self._following.add(task)
         return task

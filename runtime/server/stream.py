@@ -11,7 +11,6 @@ from ...actors.errors import StoreError, SystemClosed
 from ...actors.events import Event, RunFinished, RunSuspended, Token
 from ..run import FINAL, Run
 from ..subscription import Subscription
-from ..system import System
 from .caller import Caller
 from .documents import StreamQuery, public_event
 
@@ -19,6 +18,7 @@ KEEP_ALIVE_SECONDS = 15.0
 """Proxies close a connection that is silent for a minute."""
 
 _ENDS_AT = {"finished": FINAL, "stopped": (*FINAL, "waiting", "paused"), "never": ()}
+_OPENING = b"retry: 1000\n\n"
 _HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
 
@@ -34,30 +34,29 @@ async def respond(caller: Caller, session: str, query: StreamQuery) -> Response:
             return event.seq >= info.events
         return event.seq > info.events and isinstance(event, RunFinished | RunSuspended) and event.status in ends_at
 
-    frames = _frames(caller.service.system, info.session, subscription, is_last)
+    frames = _frames(subscription, is_last)
     return StreamingResponse(frames, headers=_HEADERS, media_type="text/event-stream")
 
 
 async def respond_with_run(caller: Caller, run: Run, *, tokens: bool) -> Response:
     """The header says which session to come back to, which the client may not have named."""
-    frames = _frames(caller.service.system, run.session, run.events(tokens=tokens), lambda _: False)
     headers = _HEADERS | {"Tellask-Session": quote(caller.name_of(run))}
+    try:
+        frames = _frames(run.events(tokens=tokens), lambda _: False)
+    except SystemClosed:  # The run is accepted, so a refusal would have its client start a second one.
+        return Response(_OPENING, headers=headers, media_type="text/event-stream")
     return StreamingResponse(frames, headers=headers, media_type="text/event-stream")
 
 
-async def _frames(
-    system: System, session: str, subscription: Subscription, is_last: Callable[[Event], bool]
-) -> AsyncIterator[bytes]:
+async def _frames(subscription: Subscription, is_last: Callable[[Event], bool]) -> AsyncIterator[bytes]:
     # After a failure the stream just ends. The client then asks again, and gets the rest or a proper error.
     with subscription, suppress(SystemClosed, StoreError):
-        yield b"retry: 1000\n\n"
+        yield _OPENING
         while True:
             try:
                 async with asyncio.timeout(KEEP_ALIVE_SECONDS):
                     page = await subscription.page()
             except TimeoutError:
-                if await system.info(session) is None:
-                    return
                 yield b":\n\n"
                 continue
             last = next((place for place, event in enumerate(page) if is_last(event)), None)

@@ -9,6 +9,7 @@ from starlette.routing import BaseRoute, Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
 from ...topology.errors import TellaskError
+from ..tracing import continuing
 from .caller import Caller
 from .documents import Error, Health, Refusal
 from .guard import Guard
@@ -50,7 +51,9 @@ class Web:
         if asks_for_page(scope):  # A host may pass its prefix on with no slash after it.
             scope["path"] = f"{scope.get('root_path', '')}/"
         try:
-            await self._router(scope, await self._guard.admit(Request(scope, receive)), answer)
+            request = Request(scope, receive)
+            with continuing(request.headers):
+                await self._router(scope, await self._guard.admit(request), answer)
         except ClientDisconnect:
             pass
         except Exception as error:

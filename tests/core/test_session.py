@@ -382,3 +382,18 @@ def test_a_conversation_with_a_window_costs_the_same_in_a_long_session():
     assert [message.text for message in model.requests[-1].messages] == ["498", "ok", "499", "ok", "500"]
     assert store.events_read <= 14
     assert len(store.mark("s", "checkpoint")) < 2000
+
+
+@pytest.mark.parametrize("made_again", [0, 2, 5])
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_a_subscription_ends_with_its_session_and_never_gives_the_next_of_that_name(store, elsewhere, made_again):
+    with tellask.System(store) as system, tellask.System(store) as other:
+        writer = other if elsewhere else system
+        for _ in range(2):
+            writer.publish("s", "old").get(WAIT)
+        subscription = system.subscribe("s")
+        assert [next(subscription).data for _ in range(2)] == ["old", "old"]
+        writer.delete("s").get(WAIT)
+        for _ in range(made_again + (made_again == 2 and elsewhere)):
+            writer.publish("s", "new").get(WAIT)
+        assert list(subscription) == []

@@ -1,16 +1,16 @@
 import json
 from collections import Counter
 
-import pytest
 from cli_support import EXAMPLES
 from msgspec.structs import replace
 from support import WAIT, completed, events, finish
 
 import tellask
+from tellask.runtime.files.inputs import read_input
 from tellask.testing import ScriptedModel
 
 BATCH = tellask.load(EXAMPLES / "batch/topology.yaml")
-TICKETS = str(EXAMPLES / "batch/tickets.csv")
+TICKETS = read_input(str(EXAMPLES / "batch/tickets.csv"), None, print)
 IDS = [f"{n:03}" for n in range(1, 11)]
 
 
@@ -53,37 +53,3 @@ def test_a_row_whose_answers_never_fit_fails_alone(system):
     output = completed(finish(system, with_model(rpm=None), TICKETS, model=model))
     assert [each["id"] for each in output["failed"]] == ["006"]
     assert len(output["labels"]) == 9
-
-
-def read(system, tmp_path, data):
-    (tmp_path / "rows.csv").write_bytes(data)
-    return finish(system, tellask.Topology(agents={"rows": BATCH.agents["rows"]}), str(tmp_path / "rows.csv"))
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        'id,text\n007,"Café; hot, please\nnow"'.encode(),
-        'id,text\r\n007,"Café; hot, please\r\nnow"\r\n\r\n'.encode("utf-8-sig"),
-        'sep=;\nID;Text;\n;;\n007;"Café; hot, please\nnow";\n'.encode(),
-        'Tickets, May\n\ntext\tid\n"Café; hot, please\nnow"\t007\n'.encode("utf-16"),
-    ],
-    ids=["plain", "windows", "semicolons", "title-and-tabs"],
-)
-def test_a_file_reads_the_same_however_it_was_saved(system, tmp_path, data):
-    assert completed(read(system, tmp_path, data)) == [{"id": "007", "text": "Café; hot, please\nnow"}]
-
-
-@pytest.mark.parametrize(
-    ("data", "cause"),
-    [
-        (b"id,text\n1,fine\n2,one, two\n", "line 3: a row needs an id and a text, quoted if it holds ','"),
-        (b'id,text\n1,"never closed\n2,next\n', "line 3: unexpected end of data"),
-        (b"id,text\n1\n", "line 2: a row needs an id and a text"),
-        (b"number,message\n1,hello\n", "has no header with one column `id` and one column `text`"),
-        (b"id,text\n1,caf\xe9\n", "is not in UTF-8"),
-    ],
-)
-def test_a_file_that_could_be_misread_is_refused(system, tmp_path, data, cause):
-    error = read(system, tmp_path, data).error
-    assert (cause in error.message, error.traceback) == (True, None)

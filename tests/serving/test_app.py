@@ -9,7 +9,7 @@ import pytest
 import uvicorn
 from fastapi import FastAPI, HTTPException
 from openapi_spec_validator import validate
-from served import CLERK, SHOP, WORK
+from served import CLERK, SHOP, WORK, leak
 from servers import sse
 from starlette.testclient import TestClient
 from support import WAIT, Gate, HookedStore, events, finish, holds, topology, wait_for_event
@@ -329,3 +329,43 @@ def test_a_topology_that_could_not_run_stops_the_server_from_starting():
         TestClient(tellask.App(SHOP, system=tellask.System("memory"))),
     ):
         pass
+
+
+def test_a_run_that_is_accepted_as_the_drain_begins_is_never_answered_with_a_refusal():
+    def after(batches):
+        if holds(batches, "run_started"):
+            served.drain()
+
+    call = {"message": {"messageId": "m", "role": "ROLE_USER", "parts": [{"text": "hi"}]}}
+    requests = [("/runs", {}), ("/runs?stream=true", {})]
+    requests += [("/", {"jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": call})]
+    for path, body in requests:
+        store = HookedStore(after=after)
+        with TestClient(served := app(SHOP, store=store, a2a=True), headers={"A2A-Version": "1.0"}) as http:
+            response = http.post(path, json=body)
+        assert response.status_code == 200
+        assert store.sessions("")[0].session in response.text + str(response.headers)
+
+
+def test_the_errors_in_a_settled_joins_results_lose_their_keys_too(monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", "sk-very-secret")
+    agents = topology(main=tellask.Map(agent="a", join="settled", save_as="all"), a=lambda ctx, _: leak())
+    with TestClient(app(agents)) as http:
+        status = http.post("/runs?wait=true", json={"session": "s", "input": [1]})
+        assert status.json()["output"][0]["error"] == "OSError: ... was refused by postgres://shop:...@db/shop"
+        assert "secret" not in status.text + http.get("/sessions/s/events").text
+
+
+def test_the_mount_may_have_path_parameters_of_its_own():
+    agents = app(tenant=lambda request: request.path_params["org"], deps=lambda tenant, session: tenant)
+    host = FastAPI(lifespan=agents.lifespan)
+    host.mount("/orgs/{org}/agents", agents)
+    with TestClient(host, "http://shop.example/orgs/acme/agents") as http:
+        assert run(http, ["deps", None]).json()["output"] == ["acme"]
+
+
+def test_the_repeats_of_one_key_take_one_place():
+    with TestClient(app(max_live_runs=2)) as http:
+        for _ in range(3):
+            run(http, ["hang", None], session="busy", wait=False, headers={"Idempotency-Key": "k"})
+        assert run(http).json()["status"] == "completed"

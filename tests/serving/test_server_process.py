@@ -145,9 +145,9 @@ def test_sigterm_lets_a_call_finish_ends_the_streams_and_the_next_server_goes_on
         seen = [next(stream)]
         with fifo.open("w") as opening:  # The step has begun.
             server.process.send_signal(signal.SIGTERM)
-            with pytest.raises(ConnectionRefusedError):  # noqa: PT012
-                while True:
-                    socket.create_connection(("127.0.0.1", server.port)).close()
+            while server.http.get("/ready").status_code == 200:
+                pass
+            assert server.http.post("/runs").status_code == 503
             opening.write("paid")
         seen += stream
         assert (server.ended(), "Traceback" in server.log) == (0, False)

@@ -377,3 +377,13 @@ def greet(ctx, input):
     assert done.stdout == "hi\n"
     assert '"invoke_workflow hello"' in done.stderr
     assert '"invoke_agent main"' in done.stderr
+
+
+def test_a_served_run_joins_the_trace_that_its_request_names(host):
+    from starlette.testclient import TestClient
+
+    app = tellask.App(topology(main=lambda ctx, _: 1), system=tellask.System("memory"), a2a=False)
+    with TestClient(app) as http:
+        http.post("/runs?wait=true", headers={"traceparent": f"00-{7:032x}-{9:016x}-01"})
+    (run,) = host.spans("invoke_workflow")
+    assert (run.context.trace_id, run.parent.span_id) == (7, 9)

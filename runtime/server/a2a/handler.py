@@ -38,7 +38,10 @@ class Handler(RequestHandler):
                 id = view.id
             else:
                 id, _ = await self._start(caller, message)
-            view = await self._read(caller, id)
+            try:
+                view = await self._read(caller, id)
+            except SystemClosed:
+                return _accepted(id)
             if params.configuration.return_immediately:
                 return view.task(history_length)
             if view.is_working:
@@ -56,14 +59,22 @@ class Handler(RequestHandler):
             before = await self._addressed(caller, message) if message.task_id else None
             if before is None:
                 id, run = await self._start(caller, message)
-                after, subscription = 0, run.events(tokens=True)
+                try:
+                    after, subscription = 0, run.events(tokens=True)
+                except SystemClosed:
+                    yield _accepted(id)
+                    raise
             else:
                 id, after = before.id, before.result.seq
                 _, subscription = await caller.subscribe(id.session, after, tokens=True)
             with subscription:
                 if before is not None:
                     await deliver(caller, before, message)
-                view = await self._read(caller, id)
+                try:
+                    view = await self._read(caller, id)
+                except SystemClosed:
+                    yield _accepted(id)
+                    raise
                 yield _as_working(view.task(history_length))
                 until = None if view.is_working else view.result.seq
                 async for update in follow(caller, self._topology, view, subscription, after=after, until=until):
@@ -156,6 +167,11 @@ def _history_length(
 ) -> int | None:
     validate_history_length(params)
     return params.history_length if params.HasField("history_length") else None
+
+
+def _accepted(id: TaskId) -> types.Task:
+    """All that a closing server can say of a message that has taken effect. A refusal would have it sent again."""
+    return _as_working(types.Task(id=str(id), context_id=id.session))
 
 
 def _as_working(task: types.Task) -> types.Task:

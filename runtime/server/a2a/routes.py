@@ -57,7 +57,10 @@ def a2a_routes(
         if not is_json(request.headers.get("content-type", JSON)):
             error = ContentTypeNotSupportedError(f"a request's Content-Type must be {JSON}")
             return JSONResponse(build_error_response(None, error))
-        response: Response = await endpoint(request)
+        try:
+            response: Response = await endpoint(request)
+        except UnicodeEncodeError:  # The SDK cannot echo the request's id.
+            raise Problem(400, "the request holds half of a surrogate pair, which is not a character") from None
         if exchange.refusal is not None:
             response.status_code = exchange.refusal.status
             response.headers.update(exchange.refusal.headers)

@@ -10,9 +10,10 @@ from ....actors import events
 from ....actors.errors import UnknownSession
 from ....actors.result import Result, Wait
 from ....actors.store import Status
+from ....topology.values import decode
 from ...run import FINAL
 from ..caller import Caller
-from ..documents import MAX_PAGE, public_failure
+from ..documents import MAX_PAGE, public_failure, public_json
 from ..problems import Problem
 from .parts import parts_of, text_part
 
@@ -108,7 +109,11 @@ class View:
         return status
 
     def artifact(self) -> Artifact | None:
-        if self.result.status != "completed" or (output := self.result.output) is None or _is_message(output):
+        if (
+            self.result.status != "completed"
+            or (output := decode(public_json(self.result.output_json))) is None
+            or _is_message(output)
+        ):
             return None
         return Artifact(artifact_id=OUTPUT, name=OUTPUT, parts=parts_of(output))
 

@@ -1,6 +1,5 @@
 """A run's events as a task's updates."""
 
-import asyncio
 from collections.abc import AsyncIterator, Iterator
 
 from a2a.types import Artifact, TaskArtifactUpdateEvent, TaskState, TaskStatus, TaskStatusUpdateEvent
@@ -10,7 +9,6 @@ from ....topology import specs
 from ....topology.topology import Topology
 from ...subscription import Subscription
 from ..caller import Caller
-from ..stream import KEEP_ALIVE_SECONDS
 from .parts import text_part
 from .tasks import OUTPUT, TaskId, View, message_of, timestamp
 
@@ -23,12 +21,7 @@ async def follow(
     """The updates after the seq `after`, up to the task's next stop. `until` is that stop's seq, if it is known."""
     id, progress = view.id, _Progress(topology, view.id)
     while until is None or after < until:
-        try:
-            async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                page = await subscription.page()
-        except TimeoutError:
-            await caller.info(id.session)  # A session that is deleted says nothing.
-            continue
+        page = await subscription.page()
         for event in page:
             after = event.seq
             if event.run != id.run:
