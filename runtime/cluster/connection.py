@@ -77,7 +77,8 @@ def hire(cluster: Cluster, index: int) -> Any:
     places = _places()
     strategy = NodeAffinitySchedulingStrategy(places[index % len(places)], soft=True)
     options = {"num_cpus": 0, "scheduling_strategy": strategy, "runtime_env": dict(cluster.runtime_env or {})}
-    return ray.remote(Worker).options(**options).remote()
+    # Ray ignores a soft affinity for an actor that asks for nothing at all, and picks a node at random.
+    return ray.remote(Worker).options(memory=1, **options).remote()
 
 
 @_off_loop

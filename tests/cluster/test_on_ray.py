@@ -409,7 +409,8 @@ def test_a_system_spreads_its_workers_and_closing_ends_them_and_leaves_the_run_r
     agents = topology(main=Function(run=steps.gated, **RAY))
     with tellask.System(tmp_path / "runs.db", cluster=address) as other:
         nodes = topology(main=Map(agent="node"), node=Function(run=steps.node, **RAY))
-        assert len(set(completed(finish(other, nodes, [0, 0])))) == 2
+        for each in (other, wide):
+            assert len(set(completed(finish(each, nodes, [0, 0])))) == 2
         run = other.start(agents, gate.port, session="s")
         gate.reached()._line.settimeout(WAIT)
     assert run.result().get(WAIT).status == "interrupted"
