@@ -121,9 +121,10 @@ class Details {
     this.facts = el("span", { className: "muted" });
     this.list = el("div");
     this.more = more("Show more", () => ((this.limit += EVENTS_AT_ONCE), this.update()));
+    const name = el("h2", {}, lane.path || lane.name);
     this.panel.replaceChildren(
       el("button", { className: "close", ariaLabel: "Close", onclick: this.onClose }, "\u00d7"),
-      el("div", { className: "summary" }, el("h2", {}, lane.path || lane.name), el("p", {}, this.badge, " ", this.facts)),
+      el("div", { className: "summary" }, name, el("p", {}, this.badge, " ", this.facts)),
       this.next ? more("Show from the start", () => this.open(lane)) : "",
       this.list,
       this.more,

@@ -114,7 +114,8 @@ class Lanes {
   select(lane, span) {
     this.selected = lane;
     const top = this.rows.indexOf(lane) * ROW;
-    if (top >= 0) this.tree.scrollTop = Math.max(Math.min(this.tree.scrollTop, top), top + ROW - this.tree.clientHeight);
+    const { scrollTop, clientHeight } = this.tree;
+    if (top >= 0) this.tree.scrollTop = Math.max(Math.min(scrollTop, top), top + ROW - clientHeight);
     this.onSelect(lane, span);
     this.draw();
   }

@@ -20,9 +20,16 @@ async function follow(session, signal) {
   refresh();
 
   while (!signal.aborted) {
+    // A browser has six connections to a server. If hidden tabs kept theirs, a click on Approve could hang.
+    if (document.hidden) {
+      await pause(RETRY_MS);
+      continue;
+    }
+    const hidden = new AbortController();
+    document.addEventListener("visibilitychange", () => hidden.abort(), { signal: hidden.signal });
     try {
       const path = `${sessionPath(session, "stream")}?until=never&after=${timeline.fold.seq}`;
-      const response = await request(path, { signal });
+      const response = await request(path, { signal: AbortSignal.any([signal, hidden.signal]) });
       connected = true;
       setNotice("connection", "");
       await readStream(response, (event) => signal.aborted || timeline.fold.add(event));
@@ -30,9 +37,11 @@ async function follow(session, signal) {
       if (signal.aborted) return;
       // It was deleted. If its id is used again, the log starts over.
       if (error.status === 404 && timeline.fold.seq) timeline.open(session);
-      setNotice("connection", `${explain(error)}. Trying again.`);
+      if (!hidden.signal.aborted) setNotice("connection", `${explain(error)}. Trying again.`);
+    } finally {
+      hidden.abort();
+      connected = false;
     }
-    connected = false;
     await pause(RETRY_MS);
   }
 }

@@ -6,8 +6,12 @@ const MARGIN = 12;
 const KINDS = ["model", "tool", "step", "approval", "message", "queue"];
 const GLYPHS = { failure: "\u2715", retry: "\u21bb", resume: "\u25b8" };
 const MOST_BARS = 2000;
+const MOST_GLYPHS = 12;
+const MOST_SUMMARIES = 200;
 const TICK_PIXELS = 90;
 const LONG_TICKS = [15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400];
+
+let summaries = {};
 
 /** One frame. `view` is the range of places that fills the width to the right of the labels. */
 class Painter {
@@ -89,7 +93,8 @@ class Painter {
   lane(lane, y, folded) {
     const [left, right] = [this.x(lane.start), this.x(lane.end)];
     const width = Math.max(right - left, 2);
-    const summed = (lane.children.length > 0 && (folded || !lane.parent)) || lane.spans.length > MOST_BARS;
+    const outOfSight = folded ? lane.children.length > 0 : lane.children.length > MANY_SIBLINGS;
+    const summed = outOfSight || lane.spans.length > MOST_BARS;
     this.box(lane.status === "failed" ? "failure" : "agent", left, y + 10, width, 3, 0.8);
     if (summed) this.sum(lane, y);
     else for (const span of lane.spans) this.span(span, y);
@@ -101,16 +106,17 @@ class Painter {
         this.box("path", this.x(start), y + 20, Math.max(this.x(end) - this.x(start), 2), 2);
       }
     }
-    this.marks(lane, y, folded);
+    this.marks(summed ? this.summary(lane).marks : this.spread(lane.marks), y);
   }
 
   span(span, y) {
     const left = this.x(span.start);
     const width = Math.max(this.x(span.end) - left - 1, 2);
     const works = WORK.has(span.kind);
-    this.box(span.kind, left, y + 4, width, 15, span.failed ? 0.65 : 1);
+    this.box(span.kind, left, y + 4, width, 15);
+    if (span.failed) this.box("page", left, y + 4, width, 15, 0.35);
     if (!works && width > 2) this.box("page", left + 1, y + 5, width - 2, 13, 0.8);
-    const x = Math.max(left, this.labels) + (span.lane.marks.length ? 11 : 5);
+    const x = Math.max(left, this.labels) + (span.lane.marks.length ? 15 : 5);
     const room = left + width - x - 4;
     if (room < 16) return;
     const took = duration(Math.min(span.end, this.scale.now) - span.start);
@@ -118,52 +124,73 @@ class Painter {
   }
 
   /** All the spans in and under a lane, stacked by how many are open at each pixel. */
-  sum(top, y) {
-    const size = Math.ceil(this.width) + 12;
-    const steps = Object.fromEntries(KINDS.map((kind) => [kind, new Float64Array(size)]));
-    const cover = (counts, x, weight) => {
-      const pixel = Math.floor(x);
-      counts[pixel] += weight * (pixel + 1 - x);
-      counts[pixel + 1] += weight * (x - pixel);
-    };
-    eachLane(top, (lane) => {
-      for (const span of lane.spans) {
-        cover(steps[span.kind], this.x(span.start), 1);
-        cover(steps[span.kind], this.x(span.end), -1);
-      }
-    });
-    const totals = new Float64Array(size);
-    for (const counts of Object.values(steps)) {
-      for (let x = 1; x < size; x++) totals[x] += counts[x] += counts[x - 1];
-    }
-    const most = Math.max(1, ...totals);
-    for (let x = Math.floor(this.labels); x < this.width; x++) {
+  sum(lane, y) {
+    const { heights, totals, most } = this.summary(lane);
+    for (let x = this.labels; x < this.width; x++) {
       if (totals[x] < 1e-6) continue;
       const each = Math.max(3, (15 * totals[x]) / most) / totals[x];
       let bottom = y + 11.5 + (totals[x] * each) / 2;
       for (const kind of KINDS) {
-        const height = steps[kind][x] * each;
+        const height = heights[kind][x] * each;
         if (height > 0.01) this.box(kind, x, (bottom -= height), 1, height, WORK.has(kind) ? 1 : 0.45);
       }
     }
   }
 
-  marks(top, y, folded) {
-    const taken = new Set();
-    const draw = (lane) => {
-      for (const { kind, time } of lane.marks) {
-        const x = this.x(time) + (kind === "failure" ? -4 : 4);
-        const spot = `${kind} ${Math.round(x / 12)}`;
-        if (taken.has(spot)) continue;
-        taken.add(spot);
-        this.pen.beginPath();
-        this.pen.arc(x, y + 11.5, 6, 0, 2 * Math.PI);
-        this.pen.fillStyle = this.color(kind);
-        this.pen.fill();
-        this.text("on-bar", GLYPHS[kind], x - this.pen.measureText(GLYPHS[kind]).width / 2, y + 12);
-      }
+  /** It walks the whole subtree, so it is kept for as long as only the scroll position changes. */
+  summary(top) {
+    const key = [this.view.from, this.view.to, this.width].join();
+    if (summaries.scale !== this.scale || summaries.key !== key || summaries.lanes.size > MOST_SUMMARIES) {
+      summaries = { scale: this.scale, key, lanes: new Map() };
+    }
+    if (summaries.lanes.has(top)) return summaries.lanes.get(top);
+    const size = Math.ceil(this.width) + 12;
+    const heights = Object.fromEntries(KINDS.map((kind) => [kind, new Float64Array(size)]));
+    const totals = new Float64Array(size);
+    const marks = [];
+    const change = (counts, x, by) => {
+      const pixel = Math.floor(x);
+      counts[pixel] += by * (pixel + 1 - x);
+      counts[pixel + 1] += by * (x - pixel);
     };
-    folded ? eachLane(top, draw) : draw(top);
+    eachLane(top, (lane) => {
+      for (const mark of lane.marks) marks.push(mark);
+      for (const span of lane.spans) {
+        change(heights[span.kind], this.x(span.start), 1);
+        change(heights[span.kind], this.x(span.end), -1);
+      }
+    });
+    for (const counts of Object.values(heights)) {
+      for (let x = 1; x < size; x++) totals[x] += counts[x] += counts[x - 1];
+    }
+    summaries.lanes.set(top, { heights, totals, most: Math.max(1, ...totals), marks: this.spread(marks) });
+    return summaries.lanes.get(top);
+  }
+
+  /** The marks in sight, one of a kind for every few pixels. */
+  spread(marks) {
+    const spots = new Map();
+    for (const { kind, time } of marks) {
+      const x = this.x(time);
+      if (x >= this.labels && x <= this.width) spots.set(`${kind} ${Math.round(x / 4)}`, { kind, x });
+    }
+    return [...spots.values()];
+  }
+
+  /** Many marks would hide the bars, so they shrink to ticks: failures above, and the others below. */
+  marks(marks, y) {
+    for (const { kind, x } of marks) {
+      if (marks.length > MOST_GLYPHS) {
+        this.box(kind, x - 1, y + (kind === "failure" ? 0 : 20), 2, 4);
+        continue;
+      }
+      const middle = x + (kind === "failure" ? -6 : 6);
+      this.pen.beginPath();
+      this.pen.arc(middle, y + 11.5, 6, 0, 2 * Math.PI);
+      this.pen.fillStyle = this.color(kind);
+      this.pen.fill();
+      this.text("on-bar", GLYPHS[kind], middle - this.pen.measureText(GLYPHS[kind]).width / 2, y + 12);
+    }
   }
 }
 

@@ -119,12 +119,12 @@ def painted(page, color):
     """The share of the time axis in which some bar has this color of the legend."""
     return page.evaluate(
         """(color) => {
-          const wanted = getComputedStyle(document.querySelector(`footer .${color}`)).backgroundColor;
+          const wanted = parseInt(getComputedStyle(document.body).getPropertyValue(`--${color}`).slice(1), 16);
           const canvas = document.getElementById("canvas");
           const { data, width } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
           const columns = new Set();
           for (let i = 0; i < data.length; i += 4) {
-            if (`rgb(${data[i]}, ${data[i + 1]}, ${data[i + 2]})` === wanted) columns.add((i / 4) % width);
+            if ((data[i] << 16) + (data[i + 1] << 8) + data[i + 2] === wanted) columns.add((i / 4) % width);
           }
           return columns.size / (width - document.querySelector(".label").offsetWidth);
         }""",
@@ -228,6 +228,24 @@ def test_the_page_goes_on_after_the_server_restarts(page, tmp_path):
         expect(page.get_by_text("Received from outside")).to_have_count(2)
 
 
+def test_a_hidden_tab_gives_up_its_stream_and_catches_up(page, serve):
+    def set_hidden(hidden):
+        page.evaluate(
+            "(value) => Object.defineProperty(document, 'hidden', { value, configurable: true }).title", hidden
+        )
+        page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+    url = serve(agents := app())
+    finish(agents.system, SHOP, session="s")
+    page.goto(f"{url}/#session=s")
+    expect(page.locator("#status")).to_have_text("waiting")
+    with page.expect_event("requestfailed", lambda request: "/stream" in request.url):
+        set_hidden(True)
+    agents.system.attach(SHOP, "s").cancel().get(WAIT)
+    set_hidden(False)
+    expect(page.locator("#status")).to_have_text("cancelled")
+
+
 def test_markup_stays_text_and_only_inline_images_show(page, system, show):
     def note(ctx, text: str):
         """Note."""
@@ -282,6 +300,10 @@ def test_hours_of_waiting_leave_room_for_the_work(page, system, show):
     assert min(painted(page, color) for color in ("model", "tool", "approval")) > 0.05
     page.get_by_label("Shorten idle time").uncheck()
     assert painted(page, "model") < 0.02
+    row(page, "clerk").dblclick()
+    assert painted(page, "approval") > 0.8
+    button(page, "Zoom in").click()
+    assert painted(page, "model") == 0
 
 
 def test_the_time_after_a_crash_is_not_shown_as_work(page, system, show):
