@@ -8,13 +8,14 @@ export UV_PYTHON_DOWNLOADS := never
 export UV_PROJECT_ENVIRONMENT := .venv
 unexport VIRTUAL_ENV
 
-.PHONY: help demo test test-postgres test-ray test-browser soak lint format install install-dev install-all
+.PHONY: help demo test test-postgres test-ray test-browser soak bench lint format install install-dev install-all
 
 help:
 	@echo "make demo     survey the standard library's source with a fan-out; needs no key"
 	@echo "make test     run the tests; ARGS='-k name' goes to pytest"
 	@echo "make test-postgres, test-ray, test-browser   run the tests that need those; see CONTRIBUTING.md"
 	@echo "make soak     run the property tests long: 100,000 schedules with faults"
+	@echo "make bench    measure tellask beside its peers, and draw the chart; ARGS=--help lists the options"
 	@echo "make lint     check the style, the types and the direction of imports"
 	@echo "make format   mend the style"
 	@echo "make install  only install the tellask command into $(BIN)"
@@ -37,6 +38,9 @@ test-browser: install-all
 
 soak: install-dev
 	$(BIN)/python tests/properties/soak.py $(ARGS)
+
+bench: install
+	UV=$(UV) $(BIN)/python benchmarks/peers/run.py $(ARGS)
 
 lint: install-all
 	$(BIN)/ruff check .

@@ -1,0 +1,69 @@
+"""tellask, through its public API.
+
+It does more than is counted: it also logs the start and end of each run and agent, each prompt, and the intent of
+each model and tool call. Its store commits all waiting appends together, and each agent waits for that commit.
+"""
+
+import asyncio
+
+from trial import Record, Trial, entry, steps_in
+from work import ANSWER, INSTRUCTION, MODEL, PROMPT, look_up
+
+from tellask import LLM, Context, Function, Map, ModelSpec, Request, System, Topology
+from tellask.testing import ScriptedModel, call
+
+
+async def fan_out(trial: Trial) -> Record:
+    agents = {"main": _each(trial), "worker": _worker(trial)}
+    events = await _run(trial, Topology(name="bench", agents=agents), [list(range(trial.work.agents))])
+    return steps_in(event.data for event in events if event.kind == "emitted")
+
+
+async def sessions(trial: Trial) -> Record:
+    events = await _run(trial, Topology(name="bench", agents={"main": _worker(trial)}), range(trial.work.agents))
+    return steps_in(event.data for event in events if event.kind == "emitted")
+
+
+async def turns(trial: Trial) -> Record:
+    work = trial.work
+
+    def reply(request: Request) -> object:
+        page = len(request.messages) // 2
+        return call("look_up", page=page) if page < work.steps - 1 else ANSWER
+
+    spec = ModelSpec(provider="openai", name=MODEL, base_url=trial.url, max_concurrency=work.agents)
+    agents = {"main": _each(trial), "worker": LLM(instruction=INSTRUCTION, tools=[look_up])}
+    topology = Topology(name="bench", agents=agents, models={"default": spec})
+    models = None if work.http else {"default": ScriptedModel(reply)}
+    record: Record = []
+    for event in await _run(trial, topology, [[PROMPT] * work.agents], models):
+        if event.kind in ("model_replied", "tool_returned"):
+            part = event.content[0]
+            record.append((event.branch.split("/")[1], entry(part.text) if hasattr(part, "text") else "call"))
+    return record
+
+
+def _each(trial: Trial) -> Map:
+    return Map(agent="worker", max_concurrency=trial.work.agents)
+
+
+def _worker(trial: Trial) -> Function:
+    async def worker(ctx: Context, agent: int) -> None:
+        step = 0
+        while trial.goes_on(step):
+            await ctx.emit(await trial.event(agent, step))
+            step += 1
+
+    return Function(run=worker)
+
+
+async def _run(trial: Trial, topology: Topology, inputs, models: dict | None = None) -> list:
+    async with System(trial.path if trial.work.durable else "memory", models=models) as system:
+        # As for the peers, the database is open before the clock starts.
+        await system.sessions()
+        with trial.clock():
+            results = await asyncio.gather(*(system.start(topology, input).result() for input in inputs))
+        for result in results:
+            if result.status != "completed":
+                raise SystemExit(f"a run is {result.status}: {result.error}")
+        return [event for result in results for event in await system.events(result.session)]

@@ -1,0 +1,144 @@
+"""Runs the same work on tellask and on its peers, in turn, each measurement in a fresh process."""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import report
+from work import IMPORTS, NAMES, PEERS, WORKS, Work
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+HOME = ROOT / ".bench"
+TIMEOUT_SECONDS = 900
+
+# Nothing else is inherited, so no key, proxy, exporter or setting of Python's reaches a child.
+ENVIRONMENT = {
+    **{name: os.environ[name] for name in ("PATH", "HOME", "LD_LIBRARY_PATH") if name in os.environ},
+    "AUTOGEN_DISABLE_RUNTIME_TRACING": "true",
+    "LANGSMITH_TRACING": "false",
+    "OPENAI_AGENTS_DISABLE_TRACING": "true",
+    "OTEL_SDK_DISABLED": "true",
+    "OPENAI_API_KEY": "unused",
+}
+
+
+def python_of(system: str) -> str:
+    return str(HOME / system / "bin" / "python") if system in PEERS else sys.executable
+
+
+def install(peer: str) -> str:
+    """Makes the peer's environment unless it is up to date, and gives the versions that are asked for."""
+    requirements = HERE / "requirements" / f"{peer}.txt"
+    pins = requirements.read_text()
+    stamp = HOME / peer / "installed.txt"
+    wanted = f"{sys.version}\n{pins}"
+    if not stamp.exists() or stamp.read_text() != wanted:
+        print(f"installing {NAMES[peer]}", file=sys.stderr)
+        uv = os.environ.get("UV", "uv")
+        subprocess.run([uv, "venv", "--quiet", "--clear", "--python", sys.executable, HOME / peer], check=True)
+        subprocess.run([uv, "pip", "install", "--quiet", "--python", python_of(peer), "-r", requirements], check=True)
+        stamp.write_text(wanted)
+    return ", ".join(line for line in pins.splitlines() if line and not line.startswith("#"))
+
+
+@contextmanager
+def mock_server() -> Iterator[str]:
+    with subprocess.Popen([sys.executable, HERE / "mock.py"], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield server.stdout.readline().strip()
+        finally:
+            server.terminate()
+
+
+def measure(system: str, work: Work, scale: float, url: str) -> dict[str, float]:
+    # The system's temporary folder is often in memory, where a sync costs nothing.
+    with tempfile.TemporaryDirectory(prefix="store-", dir=HOME) as folder:
+        arguments = [HERE / "trial.py", system, work.name, str(scale), folder, url]
+        if work.shape == "import":
+            timed = f"import time; began = time.perf_counter(); {IMPORTS[system]}; took = time.perf_counter() - began"
+            arguments = ["-c", timed + """; print('{"seconds": %f}' % took)"""]
+        child = subprocess.run(
+            [python_of(system), *arguments],
+            cwd=folder,
+            env={**ENVIRONMENT, "OPENAI_BASE_URL": url},
+            capture_output=True,
+            text=True,
+            timeout=TIMEOUT_SECONDS,
+        )
+    if child.returncode:
+        raise SystemExit(f"{NAMES[system]} failed at {work.name}:\n{child.stderr[-4000:]}")
+    return json.loads(child.stdout.splitlines()[-1])
+
+
+def measure_in_turn(work: Work, options: argparse.Namespace, url: str) -> dict[str, list[dict[str, float]]]:
+    samples = {system: [] for system in work.systems if system in options.systems}
+    spent = Counter()
+    if work.shape == "import":
+        for system in samples:
+            # The first import writes the bytecode caches.
+            measure(system, work, options.scale, url)
+    for repeat in range(options.repeats):
+        for system, taken in samples.items():
+            if system in PEERS and repeat and spent[system] / len(taken) + spent[system] > options.budget:
+                continue
+            began = time.monotonic()
+            taken.append(measure(system, work, options.scale, url))
+            spent[system] += time.monotonic() - began
+            shown = report.figure(report.value(work, taken[-1]))
+            print(f"{work.name:<9}{NAMES[system]:<14}{shown:>9} {work.unit}", file=sys.stderr)
+    return samples
+
+
+def measure_all(options: argparse.Namespace) -> report.Results:
+    HOME.mkdir(exist_ok=True)
+    works = [work for work in WORKS.values() if work.name in options.only and {*work.systems} & {*options.systems}]
+    peers = [peer for peer in PEERS if peer in options.systems and any(peer in work.systems for work in works)]
+    machine = f"{os.cpu_count()} cores, {platform.system()} {platform.machine()}, Python {platform.python_version()}"
+    results = report.Results(machine, options.scale, options.repeats, {peer: install(peer) for peer in peers}, {})
+    with mock_server() as url:
+        for work in works:
+            results.samples[work.name] = measure_in_turn(work, options, url)
+            # After each work, so that a failure later on loses little.
+            options.save.write_text(json.dumps(asdict(results), indent=1) + "\n")
+    return results
+
+
+def some_of(known: Collection[str]) -> Callable[[str], list[str]]:
+    def names(text: str) -> list[str]:
+        if unknown := [name for name in text.split(",") if name not in known]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(known)}")
+        return text.split(",")
+
+    return names
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
+    add = parser.add_argument
+    add("--only", type=some_of(WORKS), default=WORKS, metavar="WORK,...", help=", ".join(WORKS))
+    add("--systems", type=some_of(NAMES), default=NAMES, metavar="SYSTEM,...", help=", ".join(NAMES))
+    add("--repeats", type=int, default=5, metavar="N", help="measurements of each system at each work (5)")
+    add("--budget", type=float, default=10, metavar="SECONDS", help="a peer repeats a work only within this (10)")
+    add("--scale", type=float, default=1, help="multiplies the number of agents, or a lone agent's appends")
+    add("--save", type=Path, default=HOME / "last.json", metavar="JSON", help="where results go (.bench/last.json)")
+    add("--load", type=Path, metavar="JSON", help="report saved results, and measure nothing")
+    options = parser.parse_args()
+    if options.repeats < 1 or options.scale <= 0:
+        parser.error("--repeats and --scale must be positive")
+    results = report.Results(**json.loads(options.load.read_text())) if options.load else measure_all(options)
+    print(report.text(results))
+
+
+if __name__ == "__main__":
+    main()

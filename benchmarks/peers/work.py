@@ -1,0 +1,90 @@
+"""The work, defined once for every system. Only the standard library is used, since each peer's environment runs it."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+PADDING = "x" * 200
+INSTRUCTION = "Look up each page in turn, and then answer."
+PROMPT = "Begin."
+ANSWER = "I have read all of the pages, and each one of them says the same thing."
+MODEL = "mock"
+PRAGMAS = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
+
+NAMES = {
+    "tellask": "tellask",
+    "autogen": "AutoGen core",
+    "langgraph": "LangGraph",
+    "adk": "Google ADK",
+    "openai_agents": "OpenAI Agents",
+    "disk": "plain sqlite3",
+}
+PEERS = ("autogen", "langgraph", "adk", "openai_agents")
+IMPORTS = {
+    "tellask": "from tellask import System, Topology",
+    "autogen": "from autogen_core import RoutedAgent, SingleThreadedAgentRuntime",
+    "langgraph": "from langgraph.graph import StateGraph",
+    "adk": "from google.adk import Agent, Runner",
+    "openai_agents": "from agents import Agent, Runner",
+}
+"""Names and not bare packages, because a lazy package or a namespace would load nothing."""
+
+_RUNTIMES = ("tellask", "autogen", "langgraph", "adk")
+_ALL = (*_RUNTIMES, "openai_agents")
+
+
+@dataclass(frozen=True)
+class Work:
+    name: str
+    label: str
+    shape: Literal["fan_out", "sessions", "turns", "import"]
+    """The function of each system's module that does it."""
+    agents: int = 1
+    steps: int = 1
+    systems: tuple[str, ...] = _RUNTIMES
+    unit: Literal["events/s", "turns/s", "s", "MB"] = "events/s"
+    durable: bool = True
+    pause_seconds: float = 0
+    together: bool = False
+    """No agent records anything until all have started."""
+    http: bool = False
+    busy_seconds: float = 0
+    """A coroutine computes on the same loop, and the agent stops early after this long."""
+
+    @property
+    def title(self) -> str:
+        return self.label.format(agents=f"{self.agents:,}", steps=f"{self.steps:,}")
+
+    def scaled(self, scale: float) -> "Work":
+        if self.agents == 1:
+            return replace(self, steps=max(1, round(self.steps * scale)))
+        return replace(self, agents=max(2, round(self.agents * scale)))
+
+    def warm_up(self) -> "Work":
+        return replace(self, agents=min(self.agents, 5), steps=min(self.steps, 4), pause_seconds=0, busy_seconds=0)
+
+
+_FAN_OUT = "{agents} agents x {steps} events"
+_TURNS = "{agents} llm agents x {steps} turns"
+_LIVE = "{agents} agents live at once"
+_LONE = "One agent, {steps} appends"
+WORKS = {
+    work.name: work
+    for work in (
+        Work("memory", f"{_FAN_OUT}, in memory", "fan_out", 1000, 10, durable=False),
+        Work("sqlite", f"{_FAN_OUT}, SQLite", "fan_out", 1000, 10),
+        Work("steps", "{agents} agents x {steps} steps of 100 ms", "fan_out", 1000, 3, unit="s", pause_seconds=0.1),
+        Work("turns", f"{_TURNS}, in-process model", "turns", 100, 4, _ALL, "turns/s"),
+        Work("http", f"{_TURNS}, streamed over HTTP", "turns", 100, 4, _ALL, "turns/s", http=True),
+        Work("live", _LIVE, "fan_out", 10_000, unit="MB", durable=False, together=True),
+        Work("crowd", _LIVE, "fan_out", 100_000, 1, ("tellask",), "MB", durable=False, together=True),
+        Work("sessions", "{agents} sessions x {steps} events, SQLite", "sessions", 1000, 10),
+        Work("lone", f"{_LONE} in turn", "sessions", 1, 1000, (*_RUNTIMES, "disk")),
+        Work("busy", f"{_LONE} beside a busy coroutine", "sessions", 1, 1000, (*_RUNTIMES, "disk"), busy_seconds=3),
+        Work("import", "Import", "import", systems=_ALL, unit="s"),
+    )
+}
+
+
+async def look_up(page: int) -> str:
+    """Gives the text of a page."""
+    return PADDING
