@@ -34,7 +34,10 @@ from .topology.loading import load
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_store = click.option("--store", help="A SQLite file, or 'memory'. [default: $TELLASK_STORE, or .tellask/sessions.db]")
+_store = click.option(
+    "--store",
+    help="A SQLite file, a postgresql:// URL, or 'memory'. [default: $TELLASK_STORE, or .tellask/sessions.db]",
+)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

@@ -47,8 +47,8 @@ class System:
     safe from any thread and returns at once. A wrong argument raises there and then; all else comes through a future.
 
     Args:
-        store: `"memory"`, the path of a SQLite file, or a `Store`, which stays the caller's to close. The default
-            is `$TELLASK_STORE`, or else `.tellask/sessions.db`.
+        store: `"memory"`, the path of a SQLite file, a `postgresql://` URL, or a `Store`, which stays the caller's
+            to close. The default is `$TELLASK_STORE`, or else `.tellask/sessions.db`.
         models: Models that replace those of the same names in every topology.
         threads: How many plain functions may run at a time.
         hooks: Objects with any of `before_model`, `after_model`, `before_tool` and `after_tool`, which watch, change
@@ -77,7 +77,7 @@ class System:
         self._placer = Placer(self._kernel, cluster, threads)
         where = default_store() if store is None else store
         if not isinstance(where, str | os.PathLike | Store):
-            raise Refused(f"the store must be 'memory', a path or a Store, not {where!r:.80}")
+            raise Refused(f"the store must be 'memory', a path, a URL or a Store, not {where!r:.80}")
         opened = open_store(where) if isinstance(where, str | os.PathLike) else where
         self._closing = False
         self._closed: Future[None] = Future()

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import BinaryIO
 
 from .errors import UnreadableFile
+from .values import MAX_BYTES
 from .wording import closest
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
@@ -18,11 +19,12 @@ _MARKS = (
 )
 
 
-def read_text(name: str, max_bytes: int, stream: BinaryIO | None = None) -> str:
+def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES, stream: BinaryIO | None = None) -> str:
     """The text of a UTF-8, UTF-16, UTF-32 or Windows-1252 file, with no byte order mark and `\\n` for line ends.
 
     A `stream` is read in the file's place. Raises `UnreadableFile`, whose message is `NAME: cause`.
     """
+    name = os.fspath(path)
     try:
         with nullcontext(stream) if stream else open(name, "rb") as file:
             data = file.read(max_bytes + 1)

@@ -58,7 +58,7 @@ class ModelCall:
         # Streamed text would get past a hook that is there to change it.
         self._streams = not hooks.has("after_model")
         if isinstance(before, Reply):
-            reply, self._streams = _checked(before, Reply), False
+            reply, self._streams = checked_copy(before, Reply), False
         else:
             self._request = before
             reply = await self._send()
@@ -66,7 +66,7 @@ class ModelCall:
             return reply
         self._known, self._streams = reply.usage, True
         try:
-            reply = replace(_checked(await hooks.after_model(self._request, reply), Reply), usage=reply.usage)
+            reply = replace(checked_copy(await hooks.after_model(self._request, reply), Reply), usage=reply.usage)
         except asyncio.CancelledError:
             self._note_cancelled()
             raise
@@ -106,7 +106,7 @@ class ModelCall:
             self._span = actor.scene.trace.request(self._binding.label, self._request, self._tries)
         try:
             with self._span:
-                reply = _checked(await self._binding.model.respond(self._request, self._report), Reply)
+                reply = checked_copy(await self._binding.model.respond(self._request, self._report), Reply)
         except (Exception, asyncio.CancelledError, SystemExit) as error:
             if isinstance(error, asyncio.CancelledError) and is_teardown(error):
                 self._note_cancelled()
@@ -133,7 +133,7 @@ class ModelCall:
     def _report(self, progress: str | Usage | None) -> None:
         actor = self._actor
         if isinstance(progress, Usage):
-            self._known = _checked(progress, Usage)
+            self._known = checked_copy(progress, Usage)
         elif not isinstance(progress, str | None):
             raise ModelError(f"the model reported a {type(progress).__name__}, which is neither text nor a Usage")
         elif progress and self._streams and self._request.purpose == "turn" and not actor.stopping:
@@ -160,7 +160,7 @@ def _estimate(request: Request) -> int:
     )
 
 
-def _checked(value: object, kind: type[T]) -> T:
+def checked_copy(value: object, kind: type[T]) -> T:
     """A model may be anyone's code, and what it gives goes into the log: pass it through JSON, as a reader will."""
     try:
         if not isinstance(value, kind):

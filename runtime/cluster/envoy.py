@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ...actors.agents.branch import UNWIND_SECONDS, is_teardown
 from ...actors.agents.kinds import start_here
-from ...actors.agents.model_call import _checked
+from ...actors.agents.model_call import checked_copy
 from ...actors.errors import ModelError
 from ...actors.events import AgentFinished, ModelCalled, ModelFailed, StepStarted, ToolCalled
 from ...actors.failure import Failure
@@ -185,13 +185,13 @@ class Envoy(LoopActor):
         def report(progress: str | Usage | None) -> None:
             if progress:
                 self._answer(
-                    letter, Streamed(str(progress) if isinstance(progress, str) else _checked(progress, Usage))
+                    letter, Streamed(str(progress) if isinstance(progress, str) else checked_copy(progress, Usage))
                 )
 
         model, requests = self._scene.launch.bindings[message.agent].model, self._requests
         answer: Reply | ModelFault
         try:
-            answer = _checked(await model.respond(message.request, report), Reply)
+            answer = checked_copy(await model.respond(message.request, report), Reply)
         except (Exception, asyncio.CancelledError, SystemExit) as error:
             if isinstance(error, asyncio.CancelledError) and is_teardown(error):
                 raise

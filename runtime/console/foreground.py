@@ -60,7 +60,7 @@ def _see_through(job: Job, begin: Begin, *, create: bool) -> int:
             deps = await job.make_deps()
             store = open_store(job.where, create=create)
             try:
-                async with System(store, models) as system:
+                async with System(store, models, cluster=job.cluster) as system:
                     run, answers, after = await begin(system, topology, deps)
                     foreground = _Foreground(job, system, run, out)
                     handlers.enter_context(on_signals(foreground.hear_signal))

@@ -1,4 +1,4 @@
-"""The options that `tellask run`, `resume` and `simulate` share, and what they mean."""
+"""The options that the commands which run a topology share, and what they mean."""
 
 import inspect
 import os
@@ -15,6 +15,7 @@ from ...actors.failure import Failure
 from ...topology.imports import resolve
 from ...topology.specs import LLM
 from ...topology.topology import Topology
+from ..cluster.options import PerWorker
 from ..models.binding import ModelChoice, redirect
 from ..stores import without_secrets
 from ..system import DEFAULT_STORE, default_store
@@ -57,10 +58,11 @@ class Job(Struct, frozen=True, kw_only=True):
             raise Refused(f"--deps needs a function that takes no arguments, and {self.deps} is not one")
         try:
             deps = factory()
-            return await deps if inspect.isawaitable(deps) else deps
+            deps = await deps if inspect.isawaitable(deps) else deps
         except Exception as error:
             failure = Failure.of(error)
             raise Refused(f"--deps {self.deps} failed:\n{failure.traceback or failure.cause}".rstrip()) from None
+        return PerWorker(factory, local=deps) if self.cluster else deps
 
     def command(self, verb: str, session: str, *more: str) -> str:
         """It names a store that came from the environment too, since that may have been set for one command."""

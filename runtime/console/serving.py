@@ -39,7 +39,7 @@ def serve(job: Job, files: Sequence[str], host: str, port: int, **options: Any) 
         async def same_deps(tenant: None, session: str) -> object:
             return deps
 
-        app = App(*topologies, system=lambda: System(job.where), deps=same_deps, **options)
+        app = App(*topologies, system=lambda: System(job.where, cluster=job.cluster), deps=same_deps, **options)
         config = uvicorn.Config(
             app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=LINGER_SECONDS
         )
@@ -58,7 +58,10 @@ def serve(job: Job, files: Sequence[str], host: str, port: int, **options: Any) 
             async with app:
                 shown = f"[{host}]" if ":" in host else host
                 names = ", ".join(topology.name for topology in topologies)
-                click.echo(f"serving {names} at http://{shown}:{listener.getsockname()[1]}", err=True)
+                click.echo(
+                    f"serving {names} at http://{shown}:{listener.getsockname()[1]} (a browser shows its sessions)",
+                    err=True,
+                )
                 await Server(config).serve([listener])
 
     asyncio.run(main())

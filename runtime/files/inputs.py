@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn, TypeAlias
 
 from ...topology.errors import UnreadableFile
 from ...topology.text import read_text
-from ...topology.values import MAX_BYTES, MAX_DEPTH, nested_deeper
+from ...topology.values import MAX_DEPTH, nested_deeper
 from ...topology.wording import excerpt
 from .tables import BadTable, read_table
 
@@ -32,7 +32,7 @@ def read_input(path: str, form: Form | None, note: Callable[[str], None]) -> obj
     if path.lower().endswith(_WORKBOOKS):
         raise UnreadableFile(f"{path}: this is a workbook; save its sheet as CSV")
     name = "standard input" if path == "-" else path
-    text = read_text(name, MAX_BYTES, sys.stdin.buffer if path == "-" else None)
+    text = read_text(name, stream=sys.stdin.buffer if path == "-" else None)
     if form is None and path == "-" and text.lstrip().startswith(("{", "[")):
         for read in (_json, _json_lines):
             with suppress(_BadJson):

@@ -105,7 +105,8 @@ class _System(System):
 
     def _ticket(self, topology: Topology, deps: object, models: Mapping[str, Any] | None) -> Ticket:
         bindings, context = self.stand_ins.bindings(topology), contextvars.copy_context()
-        return Ticket(Launch(topology, bindings, deps, context, stand_in=self.stand_ins.step), Future())
+        launch = Launch(topology, bindings, deps, context, stand_in=self.stand_ins.step)
+        return Ticket(self._placer.arrange(launch), Future())
 
 
 class _Schedule:
