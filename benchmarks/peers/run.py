@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
+import chart
 import report
 from work import IMPORTS, NAMES, PEERS, WORKS, Work
 
@@ -25,6 +26,8 @@ TIMEOUT_SECONDS = 900
 # Nothing else is inherited, so no key, proxy, exporter or setting of Python's reaches a child.
 ENVIRONMENT = {
     **{name: os.environ[name] for name in ("PATH", "HOME", "LD_LIBRARY_PATH") if name in os.environ},
+    "ADK_CAPTURE_MESSAGE_CONTENT_IN_SPANS": "false",
+    "ADK_ENABLE_IN_MEMORY_SESSION_SERVICE_LIGHT_COPY": "1",
     "AUTOGEN_DISABLE_RUNTIME_TRACING": "true",
     "LANGSMITH_TRACING": "false",
     "OPENAI_AGENTS_DISABLE_TRACING": "true",
@@ -133,11 +136,19 @@ def main() -> None:
     add("--scale", type=float, default=1, help="multiplies the number of agents, or a lone agent's appends")
     add("--save", type=Path, default=HOME / "last.json", metavar="JSON", help="where results go (.bench/last.json)")
     add("--load", type=Path, metavar="JSON", help="report saved results, and measure nothing")
+    add(
+        "--chart", type=Path, metavar="SVG", help="where the chart goes (docs/benchmarks.svg, if the results are whole)"
+    )
     options = parser.parse_args()
     if options.repeats < 1 or options.scale <= 0:
         parser.error("--repeats and --scale must be positive")
     results = report.Results(**json.loads(options.load.read_text())) if options.load else measure_all(options)
     print(report.text(results))
+    # A partial or scaled run must not replace the README's chart.
+    whole = results.scale == 1 and all({*results.medians(name)} == {*WORKS[name].systems} for name in chart.PANELS)
+    if path := options.chart or (whole and ROOT / "docs" / "benchmarks.svg"):
+        path.write_text(chart.svg(results))
+        print(f"\nThe chart is in {os.path.relpath(path)}")
 
 
 if __name__ == "__main__":

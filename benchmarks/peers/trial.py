@@ -1,6 +1,7 @@
 """One measurement, in a process of its own: `trial.py SYSTEM WORK SCALE FOLDER URL` prints it as JSON."""
 
 import asyncio
+import gc
 import importlib
 import json
 import resource
@@ -31,6 +32,8 @@ class Trial:
 
     @contextmanager
     def clock(self) -> Iterator[None]:
+        # Otherwise a full collection that the imports have made due could fall inside the clock.
+        gc.collect()
         busy = asyncio.create_task(_compute()) if self.work.busy_seconds else None
         began = time.perf_counter()
         self._deadline = began + self.work.busy_seconds
