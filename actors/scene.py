@@ -76,7 +76,7 @@ class Handover(Frozen, frozen=True):
     summarize_after_tokens: int | None
 
 
-class Activation(Frozen, frozen=True):
+class Activation(Frozen, frozen=True, gc=False):
     """One agent's identity, and its view of the world at its fork."""
 
     agent: str
@@ -99,7 +99,7 @@ Spawn: TypeAlias = Callable[[Kernel, Ref, Scene, Activation], Ref]
 """Starts the actor for an activation, under a parent."""
 
 
-class Outcome(Frozen, frozen=True):
+class Outcome(Frozen, frozen=True, gc=False):
     """How a branch ended. One that was stopped has no outcome."""
 
     output: Json = NULL

@@ -47,6 +47,10 @@ class Snapshot(Frozen, frozen=True):
         return cls(MappingProxyType(dict(values)))
 
 
+_NO_CELLS: dict[str, Pending | Json] = {}
+"""Shared by the branches that have written nothing, and never written to."""
+
+
 class Workspace(Mapping[str, Any]):
     """What one branch sees: the snapshot from its fork, and the writes since. Each read decodes a fresh copy."""
 
@@ -55,7 +59,7 @@ class Workspace(Mapping[str, Any]):
     def __init__(self, base: Snapshot, keys: Mapping[str, StateKey]) -> None:
         self._base = base
         self._keys = keys
-        self._cells: dict[str, Pending | Json] = {}
+        self._cells = _NO_CELLS
 
     def __getitem__(self, key: str) -> Any:
         cell = self._cell(key)
@@ -85,7 +89,7 @@ class Workspace(Mapping[str, Any]):
                 self._base = Snapshot(MappingProxyType(self._cells), self._base, self._base.layers + 1)
             else:
                 self._base = Snapshot.of(self._flatten())
-            self._cells = {}
+            self._cells = _NO_CELLS
         return self._base
 
     def apply(self, writes: Iterable[Write]) -> None:
@@ -93,6 +97,8 @@ class Workspace(Mapping[str, Any]):
         by_key: dict[str, list[Write]] = {}
         for write in writes:
             by_key.setdefault(write.key, []).append(write)
+        if by_key and self._cells is _NO_CELLS:
+            self._cells = {}
         for key, group in by_key.items():
             self._cells[key] = _reduce(self._reducer(key), self._cell(key), group)
 

@@ -6,12 +6,10 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, TypeVar
 
-import pykka
-
 from ..topology.errors import TellaskError
 from .errors import SessionBusy, StoreError
 from .failure import Failure
-from .kernel.actor import Ended, Ref, logger, tell
+from .kernel.actor import BlockingActor, Ended, Ref, logger, tell
 from .kernel.future import Future
 from .message import Frozen
 from .store import Batch, Lease, SharedStore, Status, Store
@@ -90,9 +88,7 @@ class _Flush(Frozen, frozen=True):
 _DONE = Committed()
 
 
-class StoreActor(pykka.ThreadingActor):
-    use_daemon_thread = True
-
+class StoreActor(BlockingActor):
     def __init__(self, store: Store, parent: Ref, *, owned: bool) -> None:
         super().__init__()
         self._store = store
@@ -110,7 +106,7 @@ class StoreActor(pykka.ThreadingActor):
     def on_receive(self, message: Frozen) -> Any:
         store = self._store
         match message:
-            case Commit():
+            case _ if type(message) is Commit:
                 self._flush_soon()
                 self._commits.append(message)
             case Acquire():

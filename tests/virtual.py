@@ -2,12 +2,20 @@
 
 import asyncio
 import selectors
+import threading
 from contextlib import suppress
 
 import pykka
 
 import tellask
 from tellask.actors.message import Frozen
+
+
+def wait_until_done(store):
+    # The first answer may overtake the flush of the commits before it, but the second cannot.
+    with suppress(pykka.ActorDeadError, pykka.Timeout):  # It may be stopping.
+        store.ask(Frozen(), timeout=5)
+        store.ask(Frozen(), timeout=5)
 
 
 class IdleSkipper(selectors.DefaultSelector):
@@ -18,10 +26,9 @@ class IdleSkipper(selectors.DefaultSelector):
     def select(self, timeout=None):
         if timeout:
             for store in pykka.ActorRegistry.get_by_class_name("StoreActor"):
-                # The first answer may overtake the flush of the commits before it, but the second cannot.
-                with suppress(pykka.ActorDeadError, pykka.Timeout):  # It may be stopping.
-                    store.ask(Frozen(), timeout=5)
-                    store.ask(Frozen(), timeout=5)
+                # From another thread, since what the loop sends is handed over only in its next turn.
+                (asker := threading.Thread(target=wait_until_done, args=(store,))).start()
+                asker.join()
             if not (ready := super().select(0)):
                 self.now += timeout
             return ready

@@ -1,7 +1,7 @@
 """What every kind of agent shares: attempts, timeouts, `result`, `save_as`, and its entries in the log."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -48,26 +48,16 @@ class AgentActor(BranchActor, Generic[S]):
         self.me = me
         self.spec = scene.launch.topology.agents[me.agent]  # type: ignore[assignment]
         self.timed = self.spec.timeout is not None
+        self.past = self.state = None  # type: ignore[assignment]
 
-    async def attempt(self) -> Outcome:
+    def attempt(self) -> Awaitable[Outcome]:
         raise NotImplementedError
 
     async def live(self) -> Outcome:
         me, retry, again = self.me, self.spec.retry, False
-        started = AgentStarted(
-            run=self.scene.run,
-            branch=me.branch,
-            agent=me.agent,
-            type=self.spec.kind,
-            index=me.index,
-            attempt=1,
-            call=me.call,
-            after=me.after,
-        )
         while True:
-            await self.rouse()
             try:
-                past: Past = await self.log(Begin(started, again))
+                past: Past = await self.log(Begin(self._started(), again))
             except ReplayError as error:
                 return Outcome(error=Failure.of(error, me.branch))
             if past.status == "open" or (past.status == "completed" and not self.records_output):
@@ -95,15 +85,32 @@ class AgentActor(BranchActor, Generic[S]):
                 return outcome  # Or the attempts of each agent in a chain of handoffs would multiply.
             seconds = min(retry.backoff * 2 ** min(past.failures - 1, 64), retry.max_backoff)
             await asyncio.sleep(seconds * (1 - retry.jitter * self.kernel.random.random()))
+            await self.rouse()
             again = True
 
-    async def conclude(
+    def _started(self) -> AgentStarted:
+        me = self.me
+        return AgentStarted(
+            run=self.scene.run,
+            branch=me.branch,
+            agent=me.agent,
+            type=self.spec.kind,
+            index=me.index,
+            attempt=1,
+            call=me.call,
+            after=me.after,
+        )
+
+    def final(self, output: Json) -> Json:
+        """The output as `result` leaves it."""
+        source = self.spec.result
+        return output if source is None else encode(self.evaluate("result", source, output), "the value of `result`")
+
+    def conclude(
         self, output: Json, effects: int, *, unless_mail: bool = False, merged: tuple[tuple[int, int], ...] = ()
-    ) -> tuple[Json, Past | None]:
-        """Apply `result` and `save_as`, and log the end. The `Past` is None if mail came first."""
+    ) -> Awaitable[Past | None]:
+        """Apply `save_as` to the `final` output, and log the end. It gives None if mail came first."""
         spec = self.spec
-        if spec.result is not None:
-            output = encode(self.evaluate("result", spec.result, output), "the value of `result`")
         if spec.save_as is not None:
             require_size(len(output), "its output")
             # Only a trial, so that a value which the reducer refuses fails this agent.
@@ -119,17 +126,19 @@ class AgentActor(BranchActor, Generic[S]):
             effects=effects,
             merged=merged,
         )
-        if (clock := self._clock) is None:
-            return output, await self.log(Conclude(event, unless_mail, tuple(self.ran) if self.ran else None))
+        end = Conclude(event, unless_mail, tuple(self.ran) if self.ran else None)
+        return self.log(end) if self._clock is None else self._conclude_in_time(end, self._clock)
+
+    async def _conclude_in_time(self, end: Conclude, clock: asyncio.Timeout) -> Past | None:
         if clock.expired():  # The user's code swallowed the cancellation.
             raise asyncio.CancelledError
         # An attempt has one end, so its time must not run out while that end is being committed.
         deadline = clock.when()
         clock.reschedule(None)
-        past = await self.log(Conclude(event, unless_mail, tuple(self.ran) if self.ran else None))
+        past: Past | None = await self.log(end)
         if past is None:
             clock.reschedule(deadline)
-        return output, past
+        return past
 
     def child(self, agent: str, path: str, index: int, input: Json, **differences: Any) -> Activation:
         """An activation one level down, which sees this agent's state as it is now unless it is told otherwise."""

@@ -65,6 +65,10 @@ class _News:
         return items
 
 
+_CHILDLESS: dict[Ref, tuple[_News, int]] = {}
+"""Shared by the branches that have never had a child, and never written to."""
+
+
 class Idler(Protocol):
     """Hears that a group of children has nothing to do, and says when they may go on."""
 
@@ -73,14 +77,15 @@ class Idler(Protocol):
     async def rouse(self) -> None: ...
 
 
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
 class BranchActor(LoopActor):
     parent: Ref
-    stopping = False
     timed = False
-    on_abort: Callable[[], None] | None = None
     idle = False
     _slot: Future[None] | None = None
-    _errands: Errands | None = None
     _childless: Future[None] | None = None
     _deadline: asyncio.TimerHandle | None = None
 
@@ -88,15 +93,20 @@ class BranchActor(LoopActor):
         super().__init__(kernel, parent)
         self.scene = scene
         self.path = path
-        self._children: dict[Ref, tuple[_News, int]] = {}
+        # Whatever every agent comes to have is set here. Set later, it would cost each a dictionary of its own.
+        self.stopping = False
+        self.task: asyncio.Task[Outcome] | None = None
+        self.script: Closable | None = None
+        self._errands: Errands | None = None
+        self._children = _CHILDLESS
 
     async def live(self) -> Outcome:
         """Do the branch's work, and log its end."""
         raise NotImplementedError
 
     def on_start(self) -> None:
-        self.task: asyncio.Task[Outcome] | None = self.start_task(self.live())
-        self.task.add_done_callback(self._task_ended)
+        self.task = self.start_task(self.live())
+        self.task.add_done_callback(self._task_ended, context=self.kernel.context)
 
     def on_receive(self, message: Frozen) -> Any:
         match message:
@@ -130,8 +140,8 @@ class BranchActor(LoopActor):
 
     def abort(self) -> None:
         """Tell all that this branch has started to stop."""
-        if self.on_abort:
-            self.on_abort()
+        if self.script is not None:
+            self.script.close()
         for child in self._children:
             tell(child, Stop())
 
@@ -167,6 +177,8 @@ class BranchActor(LoopActor):
         It may raise to fail the lot, or give True to leave the rest, which the caller must then dismiss.
         """
         idler, news = idler or self, _News()
+        if self._children is _CHILDLESS:
+            self._children = {}
         idle: dict[int, tuple[str, ...]] = {}
         roused: dict[int, Future[None]] = {}
         started = live = 0

@@ -28,7 +28,8 @@ class Composite(AgentActor[S]):
         self._writes: list[Write] = []
         self._exchanges: list[Exchange] = []
         self.ran: list[str] = []
-        output, _ = await self.conclude(await self.compose(), 0)
+        output = self.final(await self.compose())
+        await self.conclude(output, 0)
         if self.spec.save_as is not None:
             self._writes.append(Write(self.spec.save_as, output, self.path))
         return Outcome(output, tuple(self._writes), tuple(self._exchanges))

@@ -49,6 +49,11 @@ _running_step: contextvars.ContextVar[tuple[str, int] | None] = contextvars.Cont
 class Context:
     """Each effect returns a future: `await` it in an async function, or `.get()` it in a plain one."""
 
+    __slots__ = (
+        *("__weakref__", "_agent", "_caller", "_calls", "_fault", "_ordinal", "_outstanding", "_past", "_path"),
+        *("_recorded", "_scene", "_script", "_state", "_task", "_thread"),
+    )
+
     def __init__(
         self, script: "Script", state: Workspace, past: Past, agent: str, caller: AgentActor[specs.Function] | None
     ) -> None:
@@ -59,12 +64,10 @@ class Context:
         self._agent = agent
         self._caller = caller
         self._calls: Calls | None = None
-        self._failed_calls = past.failed_calls
+        self._past = past
         self._recorded = past.effects
-        self._inherited = past.inherited
         self._ordinal = 0
         self._outstanding: list[Future[Ack]] = []
-        self._loop = script.actor.kernel.loop
         self._thread = 0
         self._task: asyncio.Task[Any] | None = None
         self._fault: Exception | None = None
@@ -163,7 +166,7 @@ class Context:
         recorded = self._claim(event)
         # A child that has begun keeps its input, unless it failed and mended code gives it another.
         if isinstance(recorded, AgentCalled) and (
-            recorded.input_json == value or event.ordinal not in self._failed_calls
+            recorded.input_json == value or event.ordinal not in self._past.failed_calls
         ):
             event = recorded
         calls = self._calls = self._calls or Calls(caller.me.exchanges)
@@ -227,7 +230,9 @@ class Context:
         if self._script.closed:
             raise Cancelled(f"{self._path} has ended or was cancelled, so its context takes no more calls")
         task = self._task
-        if threading.get_ident() != self._thread or (task is not None and asyncio.current_task(self._loop) is not task):
+        if threading.get_ident() != self._thread or (
+            task is not None and asyncio.current_task(task.get_loop()) is not task
+        ):
             raise ContextError(
                 "only the task or thread that runs the agent or tool may start an effect, so that the order is the "
                 "same on replay. Call ctx there and gather the futures, as in gather(ctx.step(a), ctx.step(b)); put "
@@ -256,7 +261,7 @@ class Context:
     def _depart(self, ordinal: int, instead: str) -> None:
         """Leave the record. Only a new attempt may, because its code may have been mended."""
         recorded = self._recorded[ordinal]
-        if recorded is not None and ordinal >= self._inherited:
+        if recorded is not None and ordinal >= self._past.inherited:
             self._fault = ReplayError(
                 f"{self._path} departs from the log at ordinal {ordinal}: the log has {effect_name(recorded)}, but "
                 f"the code now does {instead}. Keep what can vary inside ctx.step; resuming again goes on from here"
@@ -280,8 +285,8 @@ class Context:
             self._merge_calls(returning=True)
         if self._fault:
             raise self._fault
-        if len(self._recorded) > max(self._ordinal, self._inherited):
-            self._depart(max(self._ordinal, self._inherited), "nothing more")
+        if len(self._recorded) > max(self._ordinal, self._past.inherited):
+            self._depart(max(self._ordinal, self._past.inherited), "nothing more")
         if self._outstanding:
             await self._outstanding[-1]
         return self._ordinal, tuple(self._calls.merged) if self._calls else ()

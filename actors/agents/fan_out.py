@@ -32,7 +32,8 @@ class FanOut(Composite[S]):
         digest: int = 0,
     ) -> dict[int, Json]:
         """The results that the join gives, by index, in declared order. `name` gives an index's agent and label."""
-        join, count = self.spec.join, len(inputs)
+        join = self.spec.join
+        count: int = len(inputs)
         needed = 1 if join == "first" else join if isinstance(join, int) else None
         if needed is not None and needed > count:
             raise AgentError(f"`join: {join}` needs {needed} to succeed, but it has only {count} to run")
@@ -45,9 +46,11 @@ class FanOut(Composite[S]):
         if decided:
             winners = set(decided.winners)
         replaying = len(winners)
-        indexes = sorted(winners)
+        indexes: Sequence[int] = sorted(winners)
         if replaying != needed and not decided:
-            indexes += [index for index in range(count) if index not in winners]
+            indexes = (
+                [*indexes, *(index for index in range(count) if index not in winners)] if winners else range(count)
+            )
         outcomes: dict[int, Outcome] = {}
         failures = 0
 

@@ -1,11 +1,12 @@
 """An agent that is a user's function."""
 
-from contextlib import nullcontext
+from collections.abc import Awaitable
+from typing import Any
 
 from ...topology import specs
 from ...topology.errors import ShapeError
 from ...topology.signatures import is_async
-from ...topology.values import decode, encode
+from ...topology.values import NULL, decode, encode
 from ..scene import Outcome
 from .agent import AgentActor
 from .branch import outcome_of
@@ -13,22 +14,25 @@ from .script import Script
 
 
 class FunctionActor(AgentActor[specs.Function]):
-    async def attempt(self) -> Outcome:
-        run, shape = self.spec.run, self.scene.launch.topology.inputs.get(self.me.agent)
+    def attempt(self) -> Awaitable[Outcome]:
+        shape = self.scene.launch.topology.inputs.get(self.me.agent)
         try:
             input = decode(self.me.input) if shape is None else shape.decode(self.me.input)
         except ShapeError as error:
             raise ShapeError(f"its input does not fit the function's annotation: {error}") from None
-        async with nullcontext() if is_async(run) else self.kernel.pool.place() as place:
-            value, effects, merged = await Script(self).run(
-                lambda ctx: run(ctx, input),
-                place=place,
-                state=self.state,
-                past=self.past,
-                agent=self.me.agent,
-                caller=self,
-            )
+        if is_async(self.spec.run):
+            return self._script().run(self.spec.run, (input,), None, FunctionActor._finish)
+        return self._on_a_thread(input)
+
+    def _script(self) -> Script:
+        return Script(self, self.state, self.past, self.me.agent, self)
+
+    async def _on_a_thread(self, input: object) -> Outcome:
+        async with self.kernel.pool.place() as place:
+            return await self._script().run(self.spec.run, (input,), place, FunctionActor._finish)
+
+    async def _finish(self, value: Any, effects: int, merged: tuple[tuple[int, int], ...]) -> Outcome:
         if self.spec.calls:
             await self.dismiss_children()
-        _, past = await self.conclude(encode(value, "what the function returned"), effects, merged=merged)
-        return outcome_of(past)
+        output = NULL if value is None else encode(value, "what the function returned")
+        return outcome_of(await self.conclude(self.final(output), effects, merged=merged))

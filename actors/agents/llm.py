@@ -142,7 +142,7 @@ class LlmActor(AgentActor[specs.LLM]):
     async def _answer(self, output: Json) -> Outcome | None:
         """Finish, unless a message has come."""
         while not isinstance(self._transcript.upcoming, MessageReceived):
-            _, past = await self.conclude(output, self._transcript.ordinal, unless_mail=True)
+            past = await self.conclude(self.final(output), self._transcript.ordinal, unless_mail=True)
             if past is not None:
                 return outcome_of(past)
             if await self._transcript.read_mail():  # Another activation may have been quicker.
@@ -226,8 +226,7 @@ class LlmActor(AgentActor[specs.LLM]):
         if outcome.error:
             raise Failed(outcome.error, (event.ordinal,))
         self.state.apply(outcome.writes)
-        _, past = await self.conclude(outcome.output, self._transcript.ordinal)
-        return outcome_of(past)
+        return outcome_of(await self.conclude(self.final(outcome.output), self._transcript.ordinal))
 
     async def _record(self, kind: type[Prompted | Nudged | AnswerRejected | Summarized], **fields: Any) -> None:
         await self._transcript.record(kind(**self._next_place(), **fields))

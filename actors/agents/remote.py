@@ -15,16 +15,11 @@ from .script import Script
 
 class RemoteActor(AgentActor[specs.A2A]):
     async def attempt(self) -> Outcome:
-        value, effects, _ = await Script(self).run(
-            self._converse,
-            place=None,
-            state=self.state,
-            past=self.past,
-            agent=self.me.agent,
-            caller=cast(AgentActor[Any], self),
-        )
-        _, past = await self.conclude(encode(value, "the remote agent's output"), effects)
-        return outcome_of(past)
+        script = Script(self, self.state, self.past, self.me.agent, cast(AgentActor[Any], self))
+        return await script.run(self._converse, (), None, RemoteActor._finish)
+
+    async def _finish(self, value: Any, effects: int, merged: object) -> Outcome:
+        return outcome_of(await self.conclude(self.final(encode(value, "the remote agent's output")), effects))
 
     @property
     def _remote(self) -> Remote:

@@ -4,9 +4,9 @@ import asyncio
 import contextvars
 import inspect
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from ...topology import specs
 from ...topology.values import decode
@@ -29,47 +29,57 @@ from .pending import Pending, Waiter, obstacle
 
 T = TypeVar("T")
 
+Sequel: TypeAlias = Callable[[Any, Any, int, tuple[tuple[int, int], ...]], Awaitable[T]]
+
+
+class _UnderWay:
+    """A function's steps, calls and waits. Many functions have none, so it is made with the first."""
+
+    def __init__(self) -> None:
+        self.steps: dict[int, Future[Any]] = {}
+        self.active: set[int] = set()
+        """The ordinals of the calls that are at work."""
+        self.stuck: dict[int, tuple[str, ...]] = {}
+        """By ordinal, the effects that cannot move until one of these waits is over."""
+        self.waiting: dict[Waiter, Pending[Any]] = {}
+        self.failed: list[Pending[Any]] = []
+
+
+_NOTHING = _UnderWay()
+
 
 class Script:
     """Methods that the context calls may run on the function's thread, and reach the actor only through `_post`."""
 
-    def __init__(self, actor: BranchActor) -> None:
+    __slots__ = ("_ctx", "_receipt", "_under_way", "actor", "closed", "on_loop")
+
+    def __init__(
+        self, actor: BranchActor, state: Workspace, past: Past, agent: str, caller: AgentActor[specs.Function] | None
+    ) -> None:
         self.actor = actor
         self.closed = False
         self.on_loop = True
-        self._ctx: Context | None = None
         self._receipt: Future[None] | None = None
-        self._steps: dict[int, Future[Any]] = {}
-        self._active: set[int] = set()
-        """The ordinals of the calls that are at work."""
-        self._stuck: dict[int, tuple[str, ...]] = {}
-        """By ordinal, the effects that cannot move until one of these waits is over."""
-        self._waiting: dict[Waiter, Pending[Any]] = {}
-        self._failed: list[Pending[Any]] = []
+        self._under_way: _UnderWay = _NOTHING
+        self._ctx: Context | None = Context(self, state, past, agent, caller)
 
     async def run(
-        self,
-        function: Callable[[Context], Any],
-        *,
-        place: Place | None,
-        state: Workspace,
-        past: Past,
-        agent: str,
-        caller: AgentActor[specs.Function] | None,
-    ) -> tuple[Any, int, tuple[tuple[int, int], ...]]:
-        """What the function returned, how many effects it made, and where its calls merged, once all is committed.
+        self, function: Callable[..., Any], arguments: tuple[object, ...], place: Place | None, then: Sequel[T]
+    ) -> T:
+        """Run the function on the context and the arguments: in the pool if it has a place there, or else on the loop.
 
-        It runs in the pool if it is given a place there, and otherwise on the loop.
+        Once all is committed, `then` gets the actor, what the function returned, how many effects it made, and where
+        its calls merged. It is called from here, so that a live agent holds one frame less.
         """
-        ctx = self._ctx = Context(self, state, past, agent, caller)
-        self.actor.on_abort = self._close
+        ctx, self.actor.script = self._ctx, self
+        assert ctx is not None
         try:
             if place is None:
                 ctx._adopt(self.actor.task)
-                result = await function(ctx)
+                result = await function(ctx, *arguments)
             else:
                 self.on_loop = False
-                result = await place.run(partial(_on_thread, function, ctx))
+                result = await place.run(partial(_on_thread, function, ctx, arguments))
                 if self._receipt:  # The thread's result may have overtaken its last calls.
                     await self._receipt
                 self.on_loop = True
@@ -78,17 +88,18 @@ class Script:
                     result = await result
             effects, merged = await ctx._settle()
             # Whether a step that nobody awaited gets to finish must not depend on the schedule.
-            for step in list(self._steps.values()):
+            for step in list(self._under_way.steps.values()):
                 done: Future[None] = Future()
                 step.on_done(done.set)
                 await done
-            return result, effects, merged
         except Exception as error:
             if is_teardown(error):
                 raise
             raise self._explain(ctx._fault or error, ctx) from None
         finally:
-            self._close()
+            self.close()
+        del ctx, arguments
+        return await then(self.actor, result, effects, merged)
 
     def append_from_thread(self, event: Event) -> Future[Ack]:
         reply: Future[Ack] = Future()
@@ -116,7 +127,7 @@ class Script:
                     raise _cancelled()
                 await self.actor.log(Append(end))
             finally:
-                del self._steps[event.ordinal]
+                del self._under_way.steps[event.ordinal]
             return conclude(end)
 
         def conclude(end: StepFinished) -> Any:
@@ -124,7 +135,7 @@ class Script:
             return steps.result_of(end, fn)
 
         def start() -> None:
-            self._steps[event.ordinal] = pending
+            self._under_way.steps[event.ordinal] = pending
             self._start(work(self.actor.log(Append(event))), pending, context)
 
         if isinstance(recorded, StepFinished):
@@ -137,12 +148,12 @@ class Script:
 
         async def work(answer: Future[MessageReceived]) -> MessageReceived:
             received = await answer
-            del self._stuck[event.ordinal]
+            del self._under_way.stuck[event.ordinal]
             await self.actor.rouse()
             return _in_time(received)
 
         def start() -> None:
-            self._stuck[event.ordinal] = (wait_id(event),)
+            self._under_way.stuck[event.ordinal] = (wait_id(event),)
             self._start(work(self.actor.log(Await(event, timeout))), pending)
 
         if isinstance(recorded, MessageReceived):
@@ -158,7 +169,7 @@ class Script:
             try:
                 outcome = pending.outcome = await self.actor.run_child(child, _CallIdler(self, child.index))
             finally:
-                self._active.discard(child.index)
+                self._under_way.active.discard(child.index)
             if outcome.error:
                 pending.failure = outcome.error
                 raise CallError(outcome.error)
@@ -167,7 +178,7 @@ class Script:
         def start() -> None:
             if event:  # The child's own start is logged after this, and waits for both.
                 self.actor.log(Append(event))
-            self._active.add(child.index)
+            self._under_way.active.add(child.index)
             self._start(work(), pending)
 
         self._post(start, pending)
@@ -176,8 +187,8 @@ class Script:
     def waiting(self, waiter: Waiter, pending: Pending[Any] | None) -> None:
         def note() -> None:
             if pending is not None:
-                self._waiting[waiter] = pending
-            elif self._waiting.pop(waiter, None) and self.actor.idle:
+                self._under_way.waiting[waiter] = pending
+            elif self._under_way.waiting.pop(waiter, None) and self.actor.idle:
                 self._start(self.actor.rouse(), Future())  # It gave up on the wait, and is at work again.
             self._review()
 
@@ -194,8 +205,10 @@ class Script:
                 ctx._took_call(pending, waiter)
 
     def _pending(self, ordinal: int, *, may_idle: bool) -> Pending[Any]:
+        if self._under_way is _NOTHING:
+            self._under_way = _UnderWay()
         pending: Pending[Any] = Pending(self, ordinal, may_idle=may_idle)
-        pending.on_done(lambda: self._failed.append(pending) if pending.error and not self.closed else None)
+        pending.on_done(lambda: self._under_way.failed.append(pending) if pending.error and not self.closed else None)
         return pending
 
     def _post(self, action: Callable[[], None], reply: Future[Any]) -> None:
@@ -221,13 +234,19 @@ class Script:
     def _review(self, _: object = None) -> None:
         """Tell the parent if the function can do nothing until some wait is over."""
         ctx = self._ctx
-        if ctx is None or self._steps or self._active or not self._stuck or self.actor.idle:
+        if (
+            ctx is None
+            or self._under_way.steps
+            or self._under_way.active
+            or not self._under_way.stuck
+            or self.actor.idle
+        ):
             return
-        if any(pending.ordinal not in self._stuck for pending in self._waiting.values()):
+        if any(pending.ordinal not in self._under_way.stuck for pending in self._under_way.waiting.values()):
             return
-        found = obstacle(ctx._task or ctx._thread, self._waiting)
+        found = obstacle(ctx._task or ctx._thread, self._under_way.waiting)
         if found is None:
-            self.actor.report_idle(tuple(wait for waits in self._stuck.values() for wait in waits))
+            self.actor.report_idle(tuple(wait for waits in self._under_way.stuck.values() for wait in waits))
         elif isinstance(found, asyncio.Future) and found is not ctx._task:
             found.remove_done_callback(self._review)
             found.add_done_callback(self._review)
@@ -235,22 +254,22 @@ class Script:
     def _explain(self, error: Exception, ctx: Context) -> Failed:
         """Find what a new attempt must do again: the failures that escaped, and all that was started to handle them."""
         causes = _causes(error)
-        escaped = [pending for pending in self._failed if id(pending.error) in causes]
+        escaped = [pending for pending in self._under_way.failed if id(pending.error) in causes]
         moment = min((pending.seen_at or 0 for pending in escaped), default=sys.maxsize)
         # A failure stands only if the function had seen it, and gone on, before the one that it did not survive.
-        uncaught = {each.ordinal for each in self._failed if each.seen_at is None or each.seen_at >= moment}
+        uncaught = {each.ordinal for each in self._under_way.failed if each.seen_at is None or each.seen_at >= moment}
         uncaught.update(range(moment, ctx._ordinal))
         own = next((pending.failure for pending in escaped if pending.error is error), None)
         return Failed(
             own or Failure.of(error, self.actor.path),
             tuple(sorted(uncaught)),
-            tuple(sorted({*self._active, *self._stuck})),
+            tuple(sorted({*self._under_way.active, *self._under_way.stuck})),
         )
 
-    def _close(self) -> None:
+    def close(self) -> None:
         self.closed = True
-        self._ctx = self.actor.on_abort = None
-        self._failed = []
+        self._ctx = self.actor.script = None
+        self._under_way.failed.clear()
         self.actor.cancel_errands()
 
 
@@ -262,19 +281,19 @@ class _CallIdler:
         self._ordinal = ordinal
 
     def report_idle(self, waits: tuple[str, ...]) -> None:
-        self._script._active.discard(self._ordinal)
-        self._script._stuck[self._ordinal] = waits
+        self._script._under_way.active.discard(self._ordinal)
+        self._script._under_way.stuck[self._ordinal] = waits
         self._script._review()
 
     async def rouse(self) -> None:
-        self._script._active.add(self._ordinal)
-        self._script._stuck.pop(self._ordinal, None)
+        self._script._under_way.active.add(self._ordinal)
+        self._script._under_way.stuck.pop(self._ordinal, None)
         await self._script.actor.rouse()
 
 
-def _on_thread(function: Callable[[Context], Any], ctx: Context) -> Any:
+def _on_thread(function: Callable[..., Any], ctx: Context, arguments: tuple[object, ...]) -> Any:
     ctx._adopt(None)
-    return function(ctx)
+    return function(ctx, *arguments)
 
 
 def _replay(pending: Pending[T], result: Callable[[], T]) -> Pending[T]:

@@ -183,18 +183,12 @@ class ToolCallActor(BranchActor):
 
     async def _run(self, tool: Tool, bound: BoundCall, past: PastCall, place: Place | None) -> Verdict:
         clock = asyncio.timeout(tool.timeout)
+        state = Workspace(self._job.state, self.scene.launch.topology.state)
+        # A tool that runs again is idempotent, so it is free to take another path this time.
+        script = Script(self, state, Past(effects=past.effects, inherited=sys.maxsize), self._job.agent, None)
         try:
             async with clock:
-                value, effects, _ = await Script(self).run(
-                    bound.run,
-                    place=place,
-                    state=Workspace(self._job.state, self.scene.launch.topology.state),
-                    # A tool that runs again is idempotent, so it is free to take another path this time.
-                    past=Past(effects=past.effects, inherited=sys.maxsize),
-                    agent=self._job.agent,
-                    caller=None,
-                )
-            return Verdict("ok", parts_of_result(value), effects=effects)
+                return await script.run(bound.run, (), place, _returned)
         except BaseException as error:
             if self.stopping or is_teardown(error):
                 raise
@@ -211,3 +205,7 @@ class ToolCallActor(BranchActor):
         return kind(
             run=self.scene.run, branch=self.path, id=job.call.id, tool=job.call.name, index=job.index, args_json=args
         )
+
+
+async def _returned(actor: object, value: object, effects: int, merged: object) -> Verdict:
+    return Verdict("ok", parts_of_result(value), effects=effects)

@@ -6,14 +6,15 @@ import itertools
 import logging
 import sys
 from collections.abc import Callable, Coroutine
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, cast
 
 import pykka
 from msgspec import Struct
 
 from ..message import Frozen
+from .blocking import BlockingInbox
 from .core import Kernel
 from .future import Future
 
@@ -96,6 +97,23 @@ class _Inbox:
         self.actor = None
 
 
+class _LoopRef(pykka.ActorRef[Any]):
+    """Makes its name and its weak reference only for those who ask, since a wide run has many refs."""
+
+    __slots__ = ("actor_class", "actor_inbox", "actor_stopped")
+
+    def __init__(self, actor: "LoopActor") -> None:
+        self.actor_class = type(actor)
+        self.actor_inbox = self.actor_stopped = actor.actor_inbox  # type: ignore[assignment]
+
+    @cached_property
+    def actor_urn(self) -> str:  # type: ignore[override]
+        return f"urn:tellask:{next(_serials)}"
+
+    def _actor_weakref(self) -> "LoopActor | None":  # type: ignore[override]
+        return cast(_Inbox, self.actor_inbox).actor
+
+
 class LoopActor(pykka.Actor):
     """A Pykka actor whose handlers run on the kernel's loop, each to its end. They never await or block.
 
@@ -103,19 +121,21 @@ class LoopActor(pykka.Actor):
     out of Pykka's registry, which is a list. Their parents keep track of them instead, and get `Ended`.
     """
 
-    outcome: Frozen | None = None
-    """What the parent will be told."""
-
     def __init__(self, kernel: Kernel, parent: Ref | None) -> None:
         # Pykka's own __init__ makes a UUID and an Event, which cost more than all the rest of an agent.
         inbox = self._create_actor_inbox()
         inbox.actor, inbox.kernel = self, kernel
-        self.actor_urn = f"urn:tellask:{next(_serials)}"
         self.actor_inbox = self.actor_stopped = inbox
-        self._actor_ref = pykka.ActorRef(self)
+        self._actor_ref = _LoopRef(self)
         self.kernel = kernel
         self.parent = parent
+        self.outcome: Frozen | None = None
+        """What the parent will be told."""
         self._reply: Any = None
+
+    @property
+    def actor_urn(self) -> str:  # type: ignore[override]
+        return self._actor_ref.actor_urn
 
     @classmethod
     def start(cls, *args: Any, **kwargs: Any) -> "pykka.ActorRef[Self]":
@@ -152,7 +172,7 @@ class LoopActor(pykka.Actor):
     ) -> asyncio.Task[Any]:
         """Run a coroutine that this actor owns. It must keep the task, and see it end before it ends itself."""
         # Not loop.create_task: a host's eager task factory would run the coroutine inside the handler.
-        return asyncio.Task(work, loop=self.kernel.loop, context=context)
+        return asyncio.Task(work, loop=self.kernel.loop, name="tellask", context=context)
 
     def end(self) -> None:
         """Stop now, and tell the parent. Messages that are still on their way are refused."""
@@ -167,6 +187,23 @@ class LoopActor(pykka.Actor):
     def on_failure(self, exception_type: Any, exception_value: Any, traceback: Any) -> None:
         """A handler raised, and there is no caller to hand the error to."""
         self.end()
+
+
+class BlockingActor(pykka.ThreadingActor):
+    """An actor whose handlers block, on a thread of its own. It is started on the kernel's loop."""
+
+    use_daemon_thread = True
+
+    @staticmethod
+    def _create_actor_inbox() -> Any:
+        return BlockingInbox(asyncio.get_running_loop())
+
+    def _actor_loop_teardown(self) -> None:
+        self.actor_inbox.closed = True  # type: ignore[attr-defined]
+        super()._actor_loop_teardown()
+
+    def _handle_receive(self, message: Any) -> Any:
+        return self.on_receive(message) if isinstance(message, Frozen) else super()._handle_receive(message)
 
 
 def start_without_thread(actor: pykka.Actor, defer: Callable[[Callable[[], None]], None]) -> Ref:

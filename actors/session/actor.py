@@ -63,17 +63,17 @@ class SessionActor(LoopActor):
     def on_receive(self, message: Frozen) -> Any:
         live = self._runs.live
         match message:
-            # Agents' messages are told by their type alone, since each class pattern would cost as much as a call.
+            # The commonest are told by their type alone, since each class pattern would cost as much as a call.
             case _ if type(message) is Append and live is not None:
                 live.append(message.event, self.defer())
+            case _ if type(message) is _Flush:
+                self._flush()
+            case _ if type(message) is Committed:
+                self._committed(message.error)
             case _ if type(message) in _FROM_AGENTS and live is not None:
                 live.receive(message, self.defer())
             case Token() if self._watchers:
                 self._publish((replace(message, seq=self._journal.committed_seq, time=self.kernel.now()),))
-            case _Flush():
-                self._flush()
-            case Committed(error):
-                self._committed(error)
             case Relayed():
                 if live and self._relay:
                     self._desk.submit(message, self._relay.reply_to(message.order))
@@ -92,7 +92,7 @@ class SessionActor(LoopActor):
                 self._runs.end(outcome if isinstance(outcome, Outcome) else None)
                 self._flush()
             case Watchers(refs):
-                self._watchers = refs
+                self._watchers, self._journal.watched = refs, bool(refs)
             case Dismiss():
                 self.end()
         return None
@@ -102,26 +102,30 @@ class SessionActor(LoopActor):
 
     def _flush(self) -> None:
         journal, desk = self._journal, self._desk
-        desk.serve()
-        if journal.committing:
+        live = self._runs.live is not None
+        if not live:
+            desk.serve()
+        if journal.committing is not None:
             return
-        if journal.lease and not desk.needs_lock:
+        if not live and journal.lease and not desk.needs_lock:
             journal.surrender()
-        if journal.filling:
+        if journal.filling is not None:
             batch, release = journal.take()
             if batch or release:
                 tell(self._store, Commit(self.actor_ref, self._id, batch, release))
             else:
                 self._committed(None)
-        elif not desk.busy:
+        elif not live and not desk.busy:
             tell(self._system, Drained(self._id, self._commands))
 
     def _committed(self, error: Failure | None) -> None:
         if error is None:
             round = self._journal.confirm()
-            if round.events and self._watchers:
-                self._publish(tuple(round.events))
+            if self._watchers and round.lines:
+                self._publish(round.published())
             round.settle()
+            if self._runs.live is not None and self._journal.filling is None:
+                return
         else:
             self._runs.lose(error, partial(SessionBusy if error.type == "SessionBusy" else StoreError, error.message))
         self._flush()

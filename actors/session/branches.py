@@ -15,6 +15,8 @@ from ..events import (
     FannedOut,
     HandedOff,
     MessageAwaited,
+    ModelCalled,
+    ModelReplied,
     StepStarted,
     ToolCalled,
     ToolReturned,
@@ -62,7 +64,7 @@ class Branches(dict[str, Branch]):
             branch.outcome = outcomes.completed(branch, event)
             if branch.kind in LEAVES:
                 branch.effects = {}
-                for child in list(branch.children.values()):
+                for child in list(branch.children.values()) if branch.children else ():
                     self._forget(branch, child)
             return
         if event.status == "failed":
@@ -89,7 +91,7 @@ class Branches(dict[str, Branch]):
         """Record an effect. One that departs from the record there ends the record: the rest followed the old one."""
         branch = self[path]
         old = branch.effects.get(ordinal)
-        if old is not None:
+        if old is not None and not (type(old) is ModelCalled and type(event) is ModelReplied):
             if effect_name(old) != effect_name(event) and branch.kind != "parallel":
                 self._truncate(branch, ordinal)
             elif isinstance(old, AgentCalled) and old.child in self:
@@ -141,7 +143,7 @@ class Branches(dict[str, Branch]):
         self[branch.path] = branch
         if parent_path := branch.path.rpartition("/")[0]:
             parent = self[parent_path]
-            parent.children[branch.path] = branch
+            parent.brood()[branch.path] = branch
             if parent.kind == "sequence":
                 parent.width = len(parent.children)
         else:
@@ -153,7 +155,7 @@ class Branches(dict[str, Branch]):
             self._forget(branch, child)
         if branch.status == "open":
             self.orphans.append(branch.path)
-        del parent.children[branch.path], self[branch.path]
+        del parent.brood()[branch.path], self[branch.path]
 
     def _truncate(self, branch: Branch, count: int) -> None:
         branch.effects = {ordinal: effect for ordinal, effect in branch.effects.items() if ordinal < count}

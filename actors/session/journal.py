@@ -4,31 +4,37 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ..errors import SessionBusy, StoreError
-from ..events import Event, RunFinished, RunResumed, RunStarted, RunSuspended, encode_event
+from ..events import Event, RunFinished, RunResumed, RunStarted, RunSuspended, decode_event, encode_event
 from ..kernel.future import Future
 from ..result import Ack
 from ..store import Batch, Lease, Status
 from .history import CHECKPOINT, History, run_mark
 
 
-class Round:
+class Round(Struct):
     """What goes to the store together. An answer that is an exception fails its future."""
 
-    def __init__(self) -> None:
-        self.events: list[Event] = []
-        self.lines: list[bytes] = []
-        self.answers: list[tuple[Future[Any], object]] = []
-        self.status: Status | None = None
-        self.topology: str | None = None
-        self.marks: dict[str, bytes] = {}
-        self.release = False
+    events: list[Event] = []
+    """Kept only while someone watches, since a wide round would hold each value twice."""
+    lines: list[bytes] = []
+    answers: list[tuple[Future[Any], object]] = []
+    status: Status | None = None
+    topology: str | None = None
+    marks: tuple[tuple[str, bytes], ...] = ()
+    release: bool = False
+    began: tuple[str | None, ...] = ()
+    """The runs that start in it."""
+
+    def published(self) -> tuple[Event, ...]:
+        return tuple(self.events if len(self.events) == len(self.lines) else map(decode_event, self.lines))
 
     def settle(self) -> None:
         for future, answer in self.answers:
-            if isinstance(answer, BaseException):
+            if type(answer) is not Ack and isinstance(answer, BaseException):
                 future.fail(answer)
             else:
                 future.set(answer)
@@ -48,6 +54,7 @@ class Journal:
         self.seq = self.committed_seq = 0
         self.filling: Round | None = None
         self.committing: Round | None = None
+        self.watched = False
         self._wanted = wanted
 
     def own(self, lease: Lease) -> None:
@@ -75,7 +82,8 @@ class Journal:
             self.history.apply(event, len(line))
         self.seq = seq
         round = self.filling or self._open()
-        round.events.append(event)
+        if self.watched:
+            round.events.append(event)
         round.lines.append(line)
         if ack is not None:
             round.answers.append((ack, Ack(seq)))
@@ -98,18 +106,18 @@ class Journal:
         batch = Batch(
             session=self.session,
             epoch=lease.epoch,
-            first_seq=round.events[0].seq,
+            first_seq=self.committed_seq + 1,
             events=tuple(round.lines),
             time=self.now(),
             status=round.status,
             topology=round.topology,
-            marks=tuple(round.marks.items()),
+            marks=round.marks,
         )
         return batch, round.release
 
     def confirm(self) -> Round:
         round, self.committing = self.committing or Round(), None
-        self.committed_seq += len(round.events)
+        self.committed_seq += len(round.lines)
         return round
 
     def abandon(self) -> list[tuple[Future[Any], object]]:
@@ -127,8 +135,9 @@ class Journal:
         match event:
             case RunStarted():
                 round.status, round.topology = "running", event.topology
+                round.began += (event.run,)
                 if event.request_id is not None:
-                    round.marks[run_mark(str(event.run))] = b"%d" % event.seq
+                    round.marks += ((run_mark(str(event.run)), b"%d" % event.seq),)
             case RunResumed():
                 round.status = "running"
             case RunSuspended():
@@ -136,4 +145,4 @@ class Journal:
             case RunFinished():
                 round.status = event.status
                 if self.history and (checkpoint := self.history.checkpoint()):
-                    round.marks[CHECKPOINT] = checkpoint
+                    round.marks = (*(mark for mark in round.marks if mark[0] != CHECKPOINT), (CHECKPOINT, checkpoint))

@@ -42,8 +42,8 @@ from .remotes import release
 
 Halt: TypeAlias = Literal["waiting", "paused", "interrupted", "cancelled"]
 
-_ENDINGS = (StepFinished, ModelReplied, Summarized, ModelFailed)
-_BEGINNINGS = (StepStarted, ModelCalled, ToolCalled)
+_ENDINGS = {StepFinished, ModelReplied, Summarized, ModelFailed}
+_BEGINNINGS = {StepStarted, ModelCalled, ToolCalled}
 
 
 class Alarm(Frozen, frozen=True):
@@ -88,10 +88,10 @@ class LiveRun:
         self._journal.append(event, None, reply)
         if kind is Emitted:
             return
-        if isinstance(event, _BEGINNINGS):
+        if kind in _BEGINNINGS:
             self._in_flight.setdefault(event.branch, set()).add(getattr(event, "ordinal", -1))
-        elif isinstance(event, _ENDINGS):
-            self._land(event.branch, event.ordinal)
+        elif kind in _ENDINGS:
+            self._land(event.branch, getattr(event, "ordinal", None))
         elif isinstance(event, MessageSent):
             self.notify(mail.deliver(self._journal, self.run, event.to))
 
@@ -201,7 +201,8 @@ class LiveRun:
                 self._in_flight.pop(journal.append(ending).branch, None)
                 release(journal, self.run, self.launch, ending)
         journal.append(event)
-        release(journal, self.run, self.launch, event)
+        if self.launch.remotes:
+            release(journal, self.run, self.launch, event)
         branch = self.run.branches[event.branch]
         journal.answer(reply, branch.past() if isinstance(event, AgentFinished) else branch.past_call())
         self._land(event.branch, None)
@@ -250,7 +251,7 @@ class LiveRun:
             reply.fail(_stopped())
             return False
         running_tool = -1 in self._in_flight.get(event.branch, ())
-        if isinstance(event, _ENDINGS) or (running_tool and not self.stopping):
+        if type(event) in _ENDINGS or (running_tool and not self.stopping):
             return True
         if isinstance(event, ModelCalled | ToolCalled):
             reply.set(Held())

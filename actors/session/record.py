@@ -48,6 +48,8 @@ from .branches import Branches
 from .outcomes import remembered
 from .tree import LEAVES, Branch
 
+_PLAIN_EFFECTS = {StateSet, StepStarted, StepFinished, Prompted, ModelCalled, AnswerRejected, Nudged}
+_PLAIN_EFFECTS |= {FannedOut, Joined, Skipped, AgentCalled, HandedOff}
 _CUT_SHORT = (
     Text("The call was cancelled while it ran. Its outcome is unknown: it may or may not have taken effect."),
 )
@@ -80,42 +82,40 @@ class RunRecord:
 
     def apply(self, event: Event) -> None:
         branches = self.branches
-        match event:
-            case Emitted():
-                # Replay needs only to know that it was made, so the data is not kept.
-                branches.put(
-                    event.branch, event.ordinal or 0, Emitted(seq=event.seq, run=None, branch="", data_json=NULL)
-                )
-            case AgentStarted():
-                branches.start(event)
-            case AgentFinished():
-                branches.finish(event)
+        # The commonest are told by their type alone, since each class pattern would cost as much as a call.
+        if type(event) is Emitted:
+            # Replay needs only to know that it was made, so the data is not kept.
+            branches.put(event.branch, event.ordinal or 0, Emitted(seq=event.seq, run=None, branch="", data_json=NULL))
+        elif type(event) is AgentStarted:
+            branches.start(event)
+        elif type(event) is AgentFinished:
+            branches.finish(event)
+            if self._waits_of:
                 self._end_waits(event.branch)
-            case (
-                StateSet()
-                | StepStarted()
-                | StepFinished()
-                | Prompted()
-                | ModelCalled()
-                | AnswerRejected()
-                | FannedOut()
-                | Joined()
-                | Skipped()
-                | AgentCalled()
-                | HandedOff()
-                | Nudged()
-            ):
-                branches.put(event.branch, event.ordinal, event)
+        elif type(event) in _PLAIN_EFFECTS:
+            branches.put(event.branch, event.ordinal, event)  # type: ignore[attr-defined]
+        else:
+            self._apply_other(event)
+        while branches.orphans:
+            self._end_waits(branches.orphans.pop())
+        self._latest = event.time
+
+    def _apply_other(self, event: Event) -> None:
+        branches = self.branches
+        match event:
             case ModelReplied() | Summarized():
                 branches.put(event.branch, event.ordinal, event)
-                self.usage += event.usage
-            case ModelFailed():
                 self.usage += event.usage
             case ToolCalled():
                 branches.use_tool(event)
             case ToolReturned():
                 branches.use_tool(event)
                 self._end_waits(event.branch)
+            case RunFinished() | RunSuspended():
+                self.status, self.error, self._seconds = event.status, event.error, event.seconds
+                self.finished = event if isinstance(event, RunFinished) else None
+            case ModelFailed():
+                self.usage += event.usage
             case ApprovalRequested():
                 branches.use_tool(event)
                 self.decisions.pop(event.id, None)
@@ -140,14 +140,8 @@ class RunRecord:
                 self._end_wait(wait_id(event))
                 if event.sent is not None and (sent := self.next_message(event.branch)):
                     self.queues[sent.to].popleft()
-            case RunSuspended() | RunFinished():
-                self.status, self.error, self._seconds = event.status, event.error, event.seconds
-                self.finished = event if isinstance(event, RunFinished) else None
             case RunResumed():
                 self._resume(event)
-        while branches.orphans:
-            self._end_waits(branches.orphans.pop())
-        self._latest = event.time
 
     def seconds(self, now: float | None = None) -> float:
         """The running time up to `now`, or up to the last event."""

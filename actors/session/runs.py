@@ -136,7 +136,7 @@ class Runs:
         """A commit failed. Whatever it held is taken as not logged, and a run that is in the log is interrupted."""
         journal, live = self._journal, self.live
         rounds = [round for round in (journal.committing, journal.filling) if round]
-        never_began = {event.run for round in rounds for event in round.events if isinstance(event, RunStarted)}
+        never_began = {run for round in rounds for run in round.began}
 
         def instead(answer: object) -> Any:
             if isinstance(answer, Opened) and answer.run not in never_began:

@@ -1,7 +1,11 @@
 """One branch, as the fold of the log knows it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from operator import attrgetter
+from types import MappingProxyType
+from typing import Any
+
+from msgspec import Struct
 
 from ..events import AgentCalled, ApprovalRequested, Event, HandedOff, Joined, StepFinished, ToolCalled
 from ..failure import Failure
@@ -13,37 +17,39 @@ LEAVES = ("function", "llm", "a2a")
 """The kinds that record their own outcome, and that messages can be sent to."""
 
 _FRESH = Past()
+_CHILDLESS: Mapping[str, Any] = MappingProxyType({})
 _by_index = attrgetter("index")
 
 
-class Branch:
-    """An agent's activation, or a tool call. A `void` one has ended, but is to be done again."""
+class Branch(Struct, eq=False, gc=False):
+    """An agent's activation, or a tool call. A `void` one has ended, but is to be done again.
 
+    Branches form a tree, which has no cycle for the collector to look for.
+    """
+
+    path: str
+    name: str
+    kind: str
+    index: int
+    effects: dict[int, Event] = {}
+    children: "Mapping[str, Branch]" = _CHILDLESS
     status: BranchStatus = "open"
-    attempt = 1
-    failures = 0
-    inherited = 0
+    attempt: int = 1
+    failures: int = 0
+    inherited: int = 0
     outcome: Outcome | None = None
     uncaught: tuple[int, ...] = ()
     unseen: tuple[int, ...] = ()
-    ended_at = 0
+    ended_at: int = 0
     # Of a parent.
-    tolerant = False
-    width = 0
+    tolerant: bool = False
+    width: int = 0
     # Of a graph's node.
     after: tuple[int, ...] = ()
     # Of a tool or an agent that a model has called.
     call_id: str | None = None
     intent: ToolCalled | ApprovalRequested | None = None
     told: Outcome | None = None
-
-    def __init__(self, path: str, name: str, kind: str, index: int) -> None:
-        self.path = path
-        self.name = name
-        self.kind = kind
-        self.index = index
-        self.effects: dict[int, Event] = {}
-        self.children: dict[str, Branch] = {}
 
     @property
     def error(self) -> Failure | None:
@@ -65,6 +71,12 @@ class Branch:
             return None
         steps = [e for e in self.in_ordinal_order() if isinstance(e, StepFinished) and e.ordinal >= self.inherited]
         return next((Progress.decode(step.output_json) for step in reversed(steps) if not step.error), None)
+
+    def brood(self) -> "dict[str, Branch]":
+        """The children, to be changed. Most branches never have any, and so no dictionary for them."""
+        if not isinstance(self.children, dict):
+            self.children = {}
+        return self.children
 
     def past(self) -> Past:
         if self.status == "open" and not self.effects and not self.failures:

@@ -1,4 +1,4 @@
-"""How a database store cuts a batch's events into rows."""
+"""How a store cuts a batch's events into rows."""
 
 from collections.abc import Iterator, Sequence
 

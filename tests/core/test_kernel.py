@@ -63,7 +63,7 @@ def message_types():
 
 
 def test_no_message_or_event_has_a_mutable_field():
-    never_sent = ("_Envelope", "Sleeper", "Progress")
+    never_sent = ("_Envelope", "Sleeper", "Progress", "Round", "Branch")
     found = {kind for kind in message_types() if kind.__name__ not in never_sent}
     assert found >= {*typing.get_args(Logged), tellask.Result, tellask.Request}
     assert [part for kind in found for part in mutable_parts(kind, set())] == []
@@ -81,7 +81,7 @@ def test_every_agent_and_the_session_is_a_pykka_actor_outside_the_registry(syste
     gate.reached(3)
     alive = [type(o).__name__ for o in gc.get_objects() if issubclass(type(o), pykka.Actor) and o.actor_ref.is_alive()]
     assert [alive.count(name) for name in ("FunctionActor", "MapActor", "SessionActor")] == [3, 1, 1]
-    assert [ref.actor_class.__bases__ for ref in pykka.ActorRegistry.get_all()] == [(pykka.ThreadingActor,)]
+    assert [issubclass(ref.actor_class, pykka.ThreadingActor) for ref in pykka.ActorRegistry.get_all()] == [True]
 
 
 def test_a_future_can_be_read_from_any_thread_and_awaited_from_any_loop(system):

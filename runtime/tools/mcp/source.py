@@ -1,7 +1,6 @@
 """A server's tools as an llm agent sees them."""
 
 import functools
-import importlib.metadata
 import importlib.util
 from collections import Counter
 from collections.abc import Sequence
@@ -46,6 +45,8 @@ def _require_sdk() -> None:
 
 @functools.cache
 def _sdk_version() -> str | None:
+    import importlib.metadata
+
     try:
         return importlib.metadata.version("mcp")
     except importlib.metadata.PackageNotFoundError:
