@@ -1,8 +1,8 @@
 """Google ADK, whose runner commits each event before it resumes the agent that yielded it.
 
-Each agent has a session of its own, with no parent, so the fan-out and the sessions are the same work. That is less
-than tellask's map does. A `ParallelAgent` in one session is slower, since the session in memory scans all its events
-at each append. The sessions are created inside the clock, as tellask's are.
+The fan-out on SQLite is a `ParallelAgent` in one session. Everywhere else each agent has a session of its own, with no
+parent, which is less than tellask's map does. In memory that is the faster form, since a session there scans all its
+events at each append. Sessions are created inside the clock, as tellask's are.
 
 It is helped in two ways: its SQLite service keeps one connection, where the stock one opens a connection and a thread
 for each append, and its service in memory makes light copies. Like tellask, it also stores each run's input.
@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import aiosqlite
-from google.adk.agents import BaseAgent, InvocationContext, LlmAgent, RunConfig
+from google.adk.agents import BaseAgent, InvocationContext, LlmAgent, ParallelAgent, RunConfig
 from google.adk.agents.run_config import StreamingMode
 from google.adk.events import Event
 from google.adk.models import BaseLlm, LlmRequest, LlmResponse
@@ -48,19 +48,31 @@ class Scripted(BaseLlm):
         yield LlmResponse(content=Content(role="model", parts=[part]))
 
 
+class Worker(BaseAgent):
+    trial: Trial
+    number: int | None = None
+    """Without one, it is the agent that its session is named for."""
+
+    async def _run_async_impl(self, ctx: InvocationContext) -> AsyncIterator[Event]:
+        agent = int(ctx.session.id) if self.number is None else self.number
+        step = 0
+        while self.trial.goes_on(step):
+            event = await self.trial.event(agent, step)
+            yield Event(author=self.name, invocation_id=ctx.invocation_id, custom_metadata=event)
+            step += 1
+
+
 async def sessions(trial: Trial) -> Record:
-    class Worker(BaseAgent):
-        async def _run_async_impl(self, ctx: InvocationContext) -> AsyncIterator[Event]:
-            step = 0
-            while trial.goes_on(step):
-                event = await trial.event(int(ctx.session.id), step)
-                yield Event(author=self.name, invocation_id=ctx.invocation_id, custom_metadata=event)
-                step += 1
-
-    return steps_in(event.custom_metadata for _, event in await _run(trial, Worker(name="worker")))
+    events = await _run(trial, Worker(name="worker", trial=trial), trial.work.agents)
+    return steps_in(event.custom_metadata for _, event in events)
 
 
-fan_out = sessions
+async def fan_out(trial: Trial) -> Record:
+    if not trial.work.durable:
+        return await sessions(trial)
+    workers = [Worker(name=f"worker_{n}", trial=trial, number=n) for n in range(trial.work.agents)]
+    events = await _run(trial, ParallelAgent(name="main", sub_agents=workers), 1)
+    return steps_in(event.custom_metadata for _, event in events)
 
 
 async def turns(trial: Trial) -> Record:
@@ -71,7 +83,8 @@ async def turns(trial: Trial) -> Record:
     async with AsyncOpenAI(base_url=trial.url, http_client=DefaultAioHttpClient()) as client:
         scripted = Scripted(model=MODEL, pages=trial.work.steps - 1)
         model = OpenAILlm(model=MODEL, client=client) if trial.work.http else scripted
-        events = await _run(trial, LlmAgent(name="worker", model=model, instruction=INSTRUCTION, tools=[look_up]))
+        agent = LlmAgent(name="worker", model=model, instruction=INSTRUCTION, tools=[look_up])
+        events = await _run(trial, agent, trial.work.agents)
     return [(session, _entry(event.content.parts[0])) for session, event in events]
 
 
@@ -81,8 +94,8 @@ def _entry(part: Part) -> str:
     return "call" if part.function_call else entry(part.text)
 
 
-async def _run(trial: Trial, agent: BaseAgent) -> list[tuple[str, Event]]:
-    ids = [str(n) for n in range(trial.work.agents)]
+async def _run(trial: Trial, agent: BaseAgent, session_count: int) -> list[tuple[str, Event]]:
+    ids = [str(n) for n in range(session_count)]
     config = RunConfig(streaming_mode=StreamingMode.SSE if trial.work.http else StreamingMode.NONE)
 
     async def run(id: str) -> None:
