@@ -21,6 +21,7 @@ from google.adk.runners import Runner
 from google.adk.sessions import InMemorySessionService
 from google.adk.sessions.sqlite_session_service import CREATE_SCHEMA_SQL, SqliteSessionService
 from google.genai.types import Content, Part
+from pydantic import SkipValidation
 from trial import Record, Trial, entry, steps_in
 from work import ANSWER, INSTRUCTION, MODEL, PRAGMAS, PROMPT, look_up
 
@@ -49,7 +50,7 @@ class Scripted(BaseLlm):
 
 
 class Worker(BaseAgent):
-    trial: Trial
+    trial: SkipValidation[Trial]
     number: int | None = None
     """Without one, it is the agent that its session is named for."""
 
