@@ -10,7 +10,7 @@ from .model import Usage
 from .store import Status
 
 
-class Ack(Frozen, frozen=True):
+class Ack(Frozen, frozen=True, gc=False):
     """The event with this seq is committed."""
 
     seq: int

@@ -17,7 +17,7 @@ class Lease(Frozen, frozen=True):
     last_seq: int
 
 
-class Batch(Frozen, frozen=True, kw_only=True):
+class Batch(Frozen, frozen=True, kw_only=True, gc=False):
     """One or more events for one session, committed whole or not at all. Each is a line of JSON, with no newline.
 
     `status` and `topology` replace the session's own unless they are None. `marks` are small values derived from

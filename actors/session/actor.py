@@ -51,6 +51,7 @@ class SessionActor(LoopActor):
         super().__init__(kernel, parent)
         flush_soon = partial(tell, self.actor_ref, _Flush())
         self._id = session
+        self._ref = self.actor_ref
         self._system = parent
         self._store = store
         self._relay = relay
@@ -112,7 +113,7 @@ class SessionActor(LoopActor):
         if journal.filling is not None:
             batch, release = journal.take()
             if batch or release:
-                tell(self._store, Commit(self.actor_ref, self._id, batch, release))
+                tell(self._store, Commit(self._ref, self._id, batch, release))
             else:
                 self._committed(None)
         elif not live and not desk.busy:

@@ -24,7 +24,7 @@ from ..scene import Launch, Outcome
 BranchStatus: TypeAlias = Literal["open", "completed", "failed", "cancelled", "void"]
 
 
-class Past(Frozen, frozen=True):
+class Past(Frozen, frozen=True, gc=False):
     """What the log holds of one branch.
 
     `effects` are by ordinal, with None where one must be done again. The first `inherited` of them come from
@@ -54,7 +54,7 @@ class PastCall(Frozen, frozen=True):
     effects: tuple[Event | None, ...] = ()
 
 
-class Append(Frozen, frozen=True):
+class Append(Frozen, frozen=True, gc=False):
     """Answered with `Ack`. While the run is pausing, an event that would begin something is held back."""
 
     event: Event
@@ -64,7 +64,7 @@ class Held(Frozen, frozen=True):
     """The answer to a `model_called` or `tool_called` that was held back, so that its permit or thread can go."""
 
 
-class Begin(Frozen, frozen=True):
+class Begin(Frozen, frozen=True, gc=False):
     """Log the event if the branch needs a new attempt, which a failed one does only with `retry`. Gives `Past`."""
 
     event: AgentStarted
@@ -77,7 +77,7 @@ class Recall(Frozen, frozen=True):
     branch: str
 
 
-class Conclude(Frozen, frozen=True):
+class Conclude(Frozen, frozen=True, gc=False):
     """End a branch, and cancel what is still open inside it. Gives its `Past`, or for a call its `PastCall`.
 
     With `unless_mail`, it gives None and logs nothing if a message is waiting for the agent.

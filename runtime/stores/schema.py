@@ -43,26 +43,23 @@ REFUSED = "batch refused"
 """The message with which an insert into `incoming` aborts."""
 
 # One INSERT into this view is a whole commit: the checks, the events, the marks and the sessions' rows. A row
-# whose key is text is a mark, any other with data is a chunk of events, and a row of zeros is padding. The view is
+# whose key is text is a mark, one with a seq is a chunk of events, and a zero stands for nothing. The view is
 # TEMP, so it belongs to a connection and is no part of the format.
 INCOMING = f"""
 CREATE TEMP VIEW incoming (name, epoch, first_seq, last_seq, time, status, topology, key, data)
 AS SELECT 0, 0, 0, 0, 0, 0, 0, 0, 0;
 
-CREATE TEMP TRIGGER incoming_chunk INSTEAD OF INSERT ON incoming
-WHEN typeof(new.key) != 'text' AND typeof(new.data) = 'blob' BEGIN
-    UPDATE sessions
-    SET last_seq = new.last_seq,
-        status = coalesce(new.status, status),
-        topology = coalesce(new.topology, topology),
-        created = coalesce(created, new.time),
-        updated = new.time
+CREATE TEMP TRIGGER incoming_chunk INSTEAD OF INSERT ON incoming WHEN new.last_seq BEGIN
+    UPDATE sessions SET last_seq = new.last_seq, created = coalesce(created, new.time), updated = new.time
     WHERE name = new.name AND epoch = new.epoch AND last_seq = new.first_seq - 1;
     SELECT RAISE(ABORT, '{REFUSED}') WHERE changes() = 0;
     INSERT INTO events VALUES ((SELECT id FROM sessions WHERE name = new.name), new.first_seq, new.last_seq, new.data);
+    UPDATE sessions
+    SET status = coalesce(nullif(new.status, 0), status), topology = coalesce(nullif(new.topology, 0), topology)
+    WHERE (new.status != 0 OR new.topology != 0) AND name = new.name;
 END;
 
-CREATE TEMP TRIGGER incoming_mark INSTEAD OF INSERT ON incoming WHEN typeof(new.key) = 'text' BEGIN
+CREATE TEMP TRIGGER incoming_mark INSTEAD OF INSERT ON incoming WHEN new.key != 0 BEGIN
     INSERT OR REPLACE INTO marks VALUES ((SELECT id FROM sessions WHERE name = new.name), new.key, new.data);
 END;
 """

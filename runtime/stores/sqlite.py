@@ -228,20 +228,22 @@ def _insert_many(connection: sqlite3.Connection, rows: Sequence[_Row]) -> None:
 
 
 def _rows(batches: Sequence[Batch]) -> tuple[list[_Row], int]:
-    """The rows of `incoming` for the batches, and the bytes of data in them."""
+    """The rows of `incoming` for the batches, and the bytes of data in them.
+
+    They hold no None and no `bytes`, each of which takes `sqlite3` as long to bind as twenty other values.
+    """
     rows: list[_Row] = []
     size = 0
     for batch in batches:
-        seq = batch.first_seq
+        seq, status, topology = batch.first_seq, batch.status or 0, 0 if batch.topology is None else batch.topology
         for count, lines in chunks(batch.events):
-            rows.append(
-                (batch.session, batch.epoch, seq, seq + count - 1, batch.time, batch.status, batch.topology, 0, lines)
-            )
+            last = seq + count - 1
+            rows.append((batch.session, batch.epoch, seq, last, batch.time, status, topology, 0, bytearray(lines)))
             seq += count
             size += len(lines)
         # A batch's marks follow its chunks, whose trigger has by then refused a stale writer.
         for key, value in batch.marks:
-            rows.append((batch.session, 0, 0, 0, 0, 0, 0, key, value))
+            rows.append((batch.session, 0, 0, 0, 0, 0, 0, key, bytearray(value)))
             size += len(value)
     return rows, size
 
