@@ -23,7 +23,7 @@ from .runtime.console.job import Job
 from .runtime.console.report import FAILED, WRONG_CALL
 from .runtime.console.selection import Selection
 from .runtime.files.inputs import Form, read_input
-from .runtime.files.outputs import require_writable
+from .runtime.files.outputs import STANDARD_OUTPUT, require_writable
 from .runtime.simulation.checker import check_log
 from .runtime.simulation.search import seeds_of
 from .runtime.starter import write_project
@@ -45,11 +45,11 @@ def _options(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
-def _writable(ctx: click.Context, param: click.Parameter, path: str | None) -> str | None:
-    if path is None or path == "-":
-        return None
-    require_writable(path)
-    return path
+def _job_with_output(output: str | None, **options: Any) -> Job:
+    job = Job(output=None if output in STANDARD_OUTPUT else output, **options)
+    if job.output is not None:
+        require_writable(job.output, job.where)
+    return job
 
 
 _job_options = _options(
@@ -66,7 +66,7 @@ _input_options = _options(
     click.option("--input-format", type=click.Choice(get_args(Form)), help="The form of --input-file."),
 )
 _result_options = _options(
-    click.option("--output", metavar="PATH", callback=_writable, help="Write the output there: .json, .jsonl or .csv."),
+    click.option("--output", metavar="PATH", help="Write the output there: .json, .jsonl or .csv."),
     click.option("--quiet", "-q", is_flag=True, help="Show no progress."),
     _json,
 )
@@ -128,7 +128,7 @@ def main() -> None:
 def run(session: str | None, request_id: str | None, **job: Any) -> None:
     """Run the topology in FILE on INPUT."""
     input = _take_input(job)
-    sys.exit(foreground.start(Job(**job), input, session, request_id))
+    sys.exit(foreground.start(_job_with_output(**job), input, session, request_id))
 
 
 @main.command()
@@ -157,7 +157,7 @@ def resume(
     if (reason and not deny) or (to and not send):
         raise click.UsageError("--reason goes with --deny, and --to with --send")
     answers = Answers(approve=approve, deny=tuple((id, reason) for id in deny), send=send, to=to)
-    sys.exit(foreground.resume(Job(**job), session, answers, retry_failed))
+    sys.exit(foreground.resume(_job_with_output(**job), session, answers, retry_failed))
 
 
 @main.command("chat")

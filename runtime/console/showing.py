@@ -5,7 +5,8 @@ import re
 import sys
 
 from ...actors.errors import UnknownSession
-from ..files.outputs import require_writable, write_atomically
+from ..files.outputs import STANDARD_OUTPUT, require_writable, write_atomically
+from ..system import default_store
 from ..viewer.page import saved_page
 from .archive import existing, log_of
 from .text import inert
@@ -20,10 +21,10 @@ def show(store: str | None, session: str | None, output: str | None) -> None:
                 raise UnknownSession("the store has no sessions")
             session = sessions[0].session
         path = output or _file_name(session)
-        if path != "-":
-            require_writable(path)
+        if path not in STANDARD_OUTPUT:
+            require_writable(path, default_store() if store is None else store)
         page = saved_page(session, log_of(system, session, follow=False))
-    if path == "-":
+    if path in STANDARD_OUTPUT:
         sys.stdout.buffer.write(page)
         sys.stdout.buffer.flush()
     else:

@@ -1,6 +1,7 @@
 """`--input-file`: text, JSON, JSON Lines, CSV or TSV."""
 
 import json
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +17,8 @@ from .tables import BadTable, read_table
 Form: TypeAlias = Literal["text", "json", "jsonl", "csv", "tsv"]
 
 _ENDINGS: dict[str, Form] = {".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv"}
-_WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+_STRING_OR_BRACE = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?|[{}]')
 
 
 class _BadJson(Exception):
@@ -29,9 +31,11 @@ def form_of(path: str) -> Form:
 
 def read_input(path: str, form: Form | None, note: Callable[[str], None]) -> object:
     """`-` is standard input, which has no ending to go by. It is JSON if it holds objects or lists, or else text."""
-    if path.lower().endswith(_WORKBOOKS):
+    if path.lower().endswith(WORKBOOKS):
         raise UnreadableFile(f"{path}: this is a workbook; save its sheet as CSV")
     name = "standard input" if path == "-" else path
+    if path == "-" and sys.stdin is None:
+        raise UnreadableFile(f"{name}: it is closed")
     text = read_text(name, stream=sys.stdin.buffer if path == "-" else None)
     if form is None and path == "-" and text.lstrip().startswith(("{", "[")):
         for read in (_json, _json_lines):
@@ -66,8 +70,9 @@ def _json(text: str, line: int | None = None) -> object:
 
     def members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(found := dict(pairs)) < len(pairs):
-            key = next(key for place, (key, _) in enumerate(pairs) if key in dict(pairs[:place]))
-            refuse("\0", f"an object has the key {excerpt(key)} twice; keep one")
+            key, place = _repeated_key(text)
+            number = line or text.count("\n", 0, place) + 1
+            raise _BadJson(f"line {number}: an object has the key {excerpt(key)} twice; keep one")
         return found
 
     if nested_deeper(text.encode(), MAX_DEPTH):
@@ -81,3 +86,18 @@ def _json(text: str, line: int | None = None) -> object:
         raise _BadJson(f"line {line or error.lineno}, column {error.colno}: not valid JSON: {cause}") from None
     except ValueError:
         refuse("\0", "a number has too many digits")
+
+
+def _repeated_key(text: str) -> tuple[str, int]:
+    """The first one and its place, in text that is valid JSON up to there."""
+    objects: list[set[str]] = []
+    for token in _STRING_OR_BRACE.finditer(text):
+        if token[0] == "{":
+            objects.append(set())
+        elif token[0] == "}":
+            objects.pop()
+        elif token[2]:
+            if (key := json.loads(token[1])) in objects[-1]:
+                return key, token.start()
+            objects[-1].add(key)
+    raise AssertionError("no key is repeated")

@@ -1,7 +1,5 @@
 """`--output`: a run's output as text, JSON, JSON Lines, CSV or TSV. A file is replaced whole, or not at all."""
 
-import csv
-import io
 import os
 import re
 import shutil
@@ -14,15 +12,25 @@ import msgspec
 
 from ...actors.errors import Refused
 from ...topology.values import Json, as_text, decode
-from .inputs import form_of
+from .inputs import WORKBOOKS, form_of
 
-_FORMULA = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r]")
-_NUMBER = re.compile(r"[+-]?\d+(?:[.,]\d+)*(?:[eE][+-]?\d+)?")
+STANDARD_OUTPUT = ("-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")
+
+_SIGN = r"[=+\-@\uff1d\uff0b\uff0d\uff20]"
+_NUMBER = r"[+-]?\d+(?:[.,]\d+)*(?:[eE][+-]?\d+)?"
+# A spreadsheet that splits on another delimiter does not see the quotes, so a cell may begin inside a value too.
+_FORMULA = re.compile(rf'\A(?!{_NUMBER}\Z)(?=\s*{_SIGN}|[\t\r])|(?<=[;\t])(?! *{_NUMBER}(?:[;\t]|\Z))(?=[ "]*{_SIGN})')
+# At the start of a file, the last three would be taken for a comment, a Markdown fence and a byte-order mark.
+_NEEDS_QUOTES = re.compile(r'[,;\t|"\r\n]|\A[#`\ufeff]')
 
 
-def require_writable(path: str) -> None:
+def require_writable(path: str, store: str) -> None:
     """Asked before the work, so that none is paid for in vain."""
     target = Path(os.path.realpath(path))
+    if path.lower().endswith(WORKBOOKS):
+        raise Refused(f"cannot write {path}: tellask writes no workbooks; use .csv, which a spreadsheet opens")
+    if any(_same_file(target, os.path.realpath(store) + end) for end in ("", "-wal", "-shm", "-journal")):
+        raise Refused(f"cannot write {path}: it is the store's file")
     if target.is_dir() or path.endswith(("/", os.sep)):
         raise Refused(f"cannot write {path}: it is a folder")
     if not target.exists() and not target.parent.is_dir():
@@ -30,6 +38,13 @@ def require_writable(path: str) -> None:
     needed = [target, target.parent] if target.is_file() else [target] if target.exists() else [target.parent]
     if not all(os.access(each, os.W_OK) for each in needed):
         raise Refused(f"cannot write {path}: it or its folder is read-only")
+
+
+def _same_file(target: Path, other: str) -> bool:
+    try:
+        return target.samefile(other)
+    except OSError:
+        return target == Path(other)
 
 
 def write_atomically(path: str, data: bytes) -> None:
@@ -68,15 +83,21 @@ def _render(path: str, output: Json) -> str:
         return msgspec.json.Encoder().encode_lines(items).decode()
     records = [item if isinstance(item, dict) else {} if item is None else {"value": item} for item in items]
     columns = list({name: None for record in records for name in record})
-    table = io.StringIO()
-    if columns:
-        rows = [columns, *([record.get(name) for name in columns] for record in records)]
-        csv.writer(table, "excel" if form == "csv" else "excel-tab").writerows(map(_cell, row) for row in rows)
-    return table.getvalue()
+    if not columns:
+        return ""
+    rows = [[_cell(name) for name in columns], *([_cell(record.get(name)) for name in columns] for record in records)]
+    delimiter = "," if form == "csv" else "\t"
+    # A quoted header tells a reader of TSV that what looks like rows inside a value is meant.
+    all_quoted = form == "tsv" and any("\t" in cell and "\n" in cell for row in rows for cell in row)
+    lines = (delimiter.join(_quoted(cell, always=all_quoted) for cell in row) or '""' for row in rows)
+    return "".join(f"{line}\r\n" for line in lines)
 
 
 def _cell(value: Any) -> str:
     """A spreadsheet would run text that starts like a formula. An apostrophe before it keeps it text."""
-    if not isinstance(value, str):
-        return "" if value is None else msgspec.json.encode(value).decode()
-    return f"'{value}" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
+    text = value if isinstance(value, str) else "" if value is None else msgspec.json.encode(value).decode()
+    return _FORMULA.sub("'", text)
+
+
+def _quoted(cell: str, *, always: bool) -> str:
+    return '"' + cell.replace('"', '""') + '"' if always or _NEEDS_QUOTES.search(cell) else cell

@@ -5,13 +5,21 @@ import io
 import re
 from collections import Counter
 from collections.abc import Callable
-from itertools import islice, pairwise
+from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 from ...topology.wording import excerpt
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 200
+_SAMPLE_CHARACTERS = 1 << 20
+_MOST_TITLES = 20
+_QUOTED = re.compile(r'(?<![^,;\t|\n])"[^"]*(?:""[^"]*)*"(?![^,;\t|\n])')
+_MARKDOWN_RULE = re.compile(r"^(?=.*\|)(?=.*---)[-|: ]+$", re.MULTILINE)
+_COMMENTS = re.compile(r"(?:# .*\n+)*")
+_DATUM = re.compile(r"[-+$€£]?\d[\d.,:/ -]*[%€]?|[^\s@]+@[^\s@]+|https?://\S+")
+_YEAR = re.compile(r"(?:19|20)\d\d")
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\n')
 
 
@@ -28,19 +36,31 @@ class _Row(NamedTuple):
     gap: bool
     """Whether an empty row is above it."""
 
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
 
 def read_table(text: str, usual_delimiter: str, note: Callable[[str], None]) -> list[dict[str, str]]:
     """`note` hears of each line that is left out as a title."""
+    unquoted = _QUOTED.sub(lambda value: "x" + "\nx" * value[0].count("\n"), text[:_SAMPLE_CHARACTERS])
+    if rule := _MARKDOWN_RULE.search(unquoted):
+        raise BadTable(unquoted.count("\n", 0, rule.start()) + 1, "this is a Markdown table; save it as CSV")
     if hint := _EXCELS_HINT.match(text):
         text, delimiter = text[hint.end() - 1 :], hint[1]
     else:
-        delimiter = max(dict.fromkeys(usual_delimiter + _DELIMITERS), key=lambda each: _fit(text, each))
+        delimiter = _find_delimiter(text, usual_delimiter, [each for each in _DELIMITERS if each in unquoted])
     sample = [row for row in _rows(text, delimiter, _SAMPLE_ROWS) if row.width > 1]
-    rows = _rows(text, delimiter, spaced=sum(map(_is_prose, sample)) * 2 > len(sample) and _is_prose(sample[0]))
+    spaced = sum(map(_is_prose, sample)) * 2 > len(sample) and _is_prose(sample[0])
+    rows = _rows(text, delimiter, spaced=spaced)
     if not rows:
         raise BadTable(1, "the table is empty; it needs a header")
-    start = _find_header(rows, delimiter)
+    start = _find_header(rows, text)
+    if spaced and not _stands_out(rows, start, text):  # It may as well be one column of "Smith, John".
+        start = 0
     header, body = rows[start], rows[start + 1 :]
+    if delimiter == "\t" and not text.startswith('"'):
+        _refuse_swallowed_rows(text, header, body)
     columns = _columns(header, body, delimiter)
     for row in rows[:start]:
         note(f"line {row.line} is above the header, and is left out: {excerpt(delimiter.join(row.cells[: row.width]))}")
@@ -65,6 +85,28 @@ def _rows(text: str, delimiter: str, sample: int | None = None, *, spaced: bool 
     return rows
 
 
+def _find_delimiter(text: str, usual: str, others: list[str]) -> str:
+    best = max(dict.fromkeys([usual, *others]), key=lambda each: _fit(text, each))
+    rows = _rows(text, best, _SAMPLE_ROWS)
+    if (
+        best == usual
+        or not rows
+        or len(rows[0].cells) > 1
+        or any(row.width > 1 for row in _rows(text, usual, _SAMPLE_ROWS))
+    ):
+        return best
+    # It reads well as one column, so it takes more than even rows to make its first line a title.
+    with suppress(BadTable):
+        if (start := _find_header(rows, text)) and _stands_out(rows, start, text):
+            return best
+    return usual
+
+
+def _stands_out(rows: list[_Row], start: int, text: str) -> bool:
+    """Whether more than the number of its cells shows that this row is the header."""
+    return text.startswith("# ") or rows[start].gap or _heads_data(rows[start : start + _SAMPLE_ROWS])
+
+
 def _usual_length(rows: list[_Row]) -> tuple[int, int]:
     """The commonest number of cells in a row, and how many rows have it."""
     counts = Counter(len(row.cells) for row in rows[:_SAMPLE_ROWS])
@@ -85,39 +127,96 @@ def _is_prose(row: _Row) -> bool:
     return row.width > 1 and all(cell.startswith(" ") for cell in row.cells[1 : row.width])
 
 
-def _find_header(rows: list[_Row], delimiter: str) -> int:
-    """The first row that cannot be a title. A title has one cell, or reads as a sentence, or stands apart."""
-    sample = rows[:_SAMPLE_ROWS]
-    filled = Counter(sum(bool(cell.strip()) for cell in row.cells) for row in sample)
-    columns = max(filled)
-    spaced = all(row.gap for row in sample[1:])
-    for start, (row, below) in enumerate(pairwise(sample)):
-        own = sum(bool(cell.strip()) for cell in row.cells)
-        if row.cells[0].startswith("# ") and own == 1:
-            continue
-        if columns == 1:
-            if (
-                below.gap
-                and not spaced
-                and len(sample) - start > 2
-                and not any(each.gap for each in sample[start + 2 :])
-            ):
-                raise BadTable(row.line, "this could be a title or the header; remove it, or the empty line below it")
-            return start
-        if own == 1:
-            # Alone in a later column it is a header, whose first column has no name.
-            is_title = all(not cell.strip() for cell in below.cells[: row.width - 1])
-        else:
-            apart = own < columns and not spaced and any(each.gap for each in sample[start + 1 : start + 8])
-            shorter = all(row.width < each.width for each in sample[start + 1 :] if each.gap)
-            is_title = (_is_prose(row) and not _is_prose(sample[-1])) or (apart and shorter)
-        if not is_title:
-            return start
-        if own == 1 and _usual_length(rows)[0] == 1 and not below.gap and below.width == 1:
-            return start  # It is a single column, in which some value has the delimiter.
-    if len(sample) > 1 and not sample[-1].gap:
-        raise BadTable(sample[-1].line, f"no header fits this row; quote a value that holds {delimiter!r}")
-    return len(sample) - 1
+def _is_datum(cell: str) -> bool:
+    """A number, a date or an address."""
+    return len(cell) < 200 and _DATUM.fullmatch(cell.strip()) is not None
+
+
+def _has_data(row: _Row) -> bool:
+    """A year may name a column."""
+    return any(_is_datum(cell) and not _YEAR.fullmatch(cell.strip()) for cell in row.cells)
+
+
+def _heads_data(rows: list[_Row]) -> bool:
+    """Whether the first row has only names, and one of them has only data below it."""
+    top, *body = rows
+    named = [n for n, cell in enumerate(top.cells) if cell.strip()]
+    columns = ([row.cells[n] for row in body if n < row.width and row.cells[n].strip()] for n in named)
+    return not _has_data(top) and any(column and all(map(_is_datum, column)) for column in columns)
+
+
+def _find_header(rows: list[_Row], text: str) -> int:
+    """The first row, unless there is evidence for a later one."""
+    comments = _COMMENTS.match(text)
+    last_comment = comments[0].count("\n") if comments else 0
+    first = next((n for n, row in enumerate(rows) if row.line > last_comment or row.filled > 1), 0)
+    sample = rows[first : first + _SAMPLE_ROWS]
+    if len(sample) > 2 and all(row.gap for row in sample[1:]):  # In a double-spaced file a gap says nothing.
+        sample = [row._replace(gap=False) for row in sample]
+    start = 0
+    for later in range(1, min(len(sample), _MOST_TITLES + 1)):
+        if _heads_data(sample[start:]) and sample[start].filled > 1:
+            break
+        if _are_titles(sample[start:later], sample[later:]):
+            start = later
+    _refuse_rival(sample[start:])
+    return first + start
+
+
+def _are_titles(above: list[_Row], table: list[_Row]) -> bool:
+    header = table[0]
+    apart = any(row.gap for row in (*above[1:], header))
+    if _heads_data(table):
+        fits = all(row.width <= header.width for row in table)
+        return fits and all(_cannot_head(row, header, apart=apart) for row in above)
+    if _has_data(header) or header.filled < 2 or (not apart and (_is_prose(header) or len(table) == 1)):
+        return False
+    # A cell alone in a later column may be a header whose first column has no name.
+    indent = next(n for n, cell in enumerate(header.cells) if cell.strip())
+    return all(
+        row.width <= indent + 1 or (apart and row.width < header.width and len(row.cells) == len(header.cells))
+        for row in above
+    )
+
+
+def _cannot_head(row: _Row, header: _Row, *, apart: bool) -> bool:
+    """Whether a row is too short for the table, or reads as a sentence, or stands apart and is no list of names."""
+    if row.width < header.width or row.filled == 1 < header.filled or (_is_prose(row) and not _is_prose(header)):
+        return True
+    return apart and (row.filled == 1 or any(map(_is_datum, " ".join(row.cells).split())))
+
+
+def _refuse_rival(table: list[_Row]) -> None:
+    """Names below the first empty row may be the header, with titles above them."""
+    header = table[0]
+    place = next((n for n, row in enumerate(table[1:_MOST_TITLES], 1) if row.gap), None)
+    if place is None or place == len(table) - 1 or _heads_data(table):
+        return
+    rival = table[place]
+    if (
+        not _has_data(rival)
+        and not _is_datum(rival.cells[0])
+        and (place == 1 or _has_data(header) or _heads_data(table[place:]))
+    ):
+        raise BadTable(
+            header.line,
+            f"this could be a title or the header; if the header is line {rival.line}, remove the lines above that, "
+            f"and otherwise remove the empty line {rival.line - 1}",
+        )
+
+
+def _refuse_swallowed_rows(text: str, header: _Row, body: list[_Row]) -> None:
+    """Many programs write TSV with no quoting, so a value may just begin with a quote, and a later one end with one."""
+    suspects = [row for row in body if any("\n" in cell and "\t" in cell for cell in row.cells)]
+    lines = text.split("\n") if suspects else []
+    for row in suspects:
+        last = row.line + sum(cell.count("\n") for cell in row.cells)
+        if all(line.count("\t") == len(header.cells) - 1 for line in lines[row.line - 1 : last] if line):
+            raise BadTable(
+                row.line,
+                f'a quote here makes one value of the rows down to line {last}; write a value such as "a as """a", '
+                "or, if they are one value, put the header's names in quotes",
+            )
 
 
 def _columns(header: _Row, body: list[_Row], delimiter: str) -> dict[str, int]:
@@ -133,7 +232,7 @@ def _columns(header: _Row, body: list[_Row], delimiter: str) -> dict[str, int]:
             raise BadTable(
                 row.line,
                 f"it has {row.width} values, and the header on line {header.line} has {header.width}; "
-                f"name every column, and quote a value that holds {delimiter!r}",
+                f"name every column, quote a value that holds {delimiter!r}, and remove any title above the header",
             )
         if len(row.cells) == 1 < len(columns):
             raise BadTable(

@@ -3,16 +3,21 @@
 import csv
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
-from cli_support import TELLASK
+from cli_support import STORE, TELLASK
 from cli_support import project as project
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from support import WAIT, finish, topology
 
 import tellask
-from tellask.topology.values import MAX_BYTES
+from tellask.runtime.files.outputs import _render
+from tellask.runtime.files.tables import BadTable, read_table
+from tellask.topology.values import MAX_BYTES, Json
 
 ROWS = [{"id": "007", "text": "Café; hot, please", "sum": "1,50"}, {"id": "008", "text": 'two\n"lines"', "sum": ""}]
 COMMAS = 'id,text,sum\n007,"Café; hot, please","1,50"\n008,"two\n""lines""",\n'
@@ -88,6 +93,7 @@ def test_narrow_and_sparse_tables(echo, text, rows):
         ("a.json", '{"a": 1}\n{"a": 2}', "--input-format jsonl"),
         ("a.json", "[\nNaN]", "line 2: JSON has no NaN"),
         ("a.jsonl", '{}\n\n{"a": 1, "a": 2}', "line 3: an object has the key 'a' twice"),
+        ("a.json", '[{"a": "{\\"a\\":"},\n{"a": {"a": 1},\n"a": 2}]', "line 3: an object has the key 'a' twice"),
         pytest.param("a.json", "[" * 100_000, "nested more than 200 deep", id="deep"),
         ("a.xlsx", "", "save its sheet as CSV"),
     ],
@@ -165,3 +171,101 @@ def test_a_value_above_the_limit_fails_its_run_with_the_cause(system, monkeypatc
     monkeypatch.setattr("tellask.topology.values.MAX_BYTES", 1000)
     result = finish(system, topology(main=tellask.Map(agent="a"), a=lambda ctx, n: "x" * n), items)
     assert (result.status, "bytes as JSON, and the limit is" in result.error.message) == ("failed", True)
+
+
+@pytest.mark.parametrize(
+    ("text", "table", "titles"),
+    [
+        ("id, name, city\n1,Ann,Oslo\n2,Bob,Rome", "id/name/city 1/Ann/Oslo 2/Bob/Rome", 0),
+        ("text\na; b\nc; d", "text a;_b c;_d", 0),
+        ("title\nHome | Shop\nAbout | Shop", "title Home_|_Shop About_|_Shop", 0),
+        ("name,score\nAnn,none\nBob,3", "name/score Ann/none Bob/3", 0),
+        ("id,text\n\n1,a\n\n2,b\n3,c", "id/text 1/a 2/b 3/c", 0),
+        ("a,b\nc,d\n\ne,f\ng,h", "a/b c/d e/f g/h", 0),
+        ("a,b\n\nc,d\n\ne,f", "a/b c/d e/f", 0),
+        ("Top 1,000 customers\n\nid,name\n1,a\n2,b", "id/name 1/a 2/b", 1),
+        ("Account,12345\nPeriod,2024\n\nid,text\n1,a", "id/text 1/a", 2),
+        ("My list\n\nemail\na@b\n\nc@d", "email a@b c@d", 1),
+        ("People\nname,city\nAnn,Oslo", "name/city Ann/Oslo", 1),
+        ("People\n\nname;city\nAnn;Oslo", "name/city Ann/Oslo", 1),
+        ("Prices\nname;price\na;1,5\nb;2,5", "name/price a/1,5 b/2,5", 1),
+        ("Sales\nregion,2023,2024\nNorth,1,2", "region/2023/2024 North/1/2", 1),
+    ],
+)
+def test_lines_are_dropped_as_titles_only_on_evidence(text, table, titles):
+    notes = []
+    header, *rows = (row.replace("_", " ").split("/") for row in table.split())
+    assert read_table(text, ",", notes.append) == [dict(zip(header, row, strict=True)) for row in rows]
+    assert len(notes) == titles
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("price\n1,5\n2,5", "line 2: it has 2 values, and the header on line 1 has 1"),
+        ("name\nSmith, John\nDoe, Jane", "line 2: it has 2 values, and the header on line 1 has 1"),
+        ("id,text\n\n1,a,extra\n2,b,x", "line 3: it has 3 values, and the header on line 1 has 2"),
+        ("Owner,Bob\nTeam,Red\n\nid,text\n1,a", "line 1: this could be a title or the header; if the header is line 4"),
+        ("My list\n\nname\nAnn\n\nBob", "line 1: this could be a title or the header; if the header is line 3"),
+        ("| id | name |\n|---|---|\n| 1 | a |", "line 2: this is a Markdown table"),
+        ('id\ttext\n1\t"open\n2\tok\n3\tsize 5"\n', "line 2: a quote here makes one value of the rows down to line 4"),
+    ],
+)
+def test_a_table_with_two_readings_is_refused(text, cause):
+    with pytest.raises(BadTable, match=cause):
+        read_table(text, ",", print)
+
+
+PIECES = st.sampled_from([*',;\t|"\n =-a1', ", ", "# ", "2024", "a@b", "---", "```"])
+CELLS = st.lists(PIECES | st.characters(codec="utf-8", exclude_characters="\0\r"), max_size=5).map("".join)
+TABLES = st.lists(CELLS.map(str.strip).filter(bool), min_size=1, max_size=3, unique_by=lambda name: bare(name)).flatmap(
+    lambda names: st.lists(
+        st.fixed_dictionaries(dict.fromkeys(names, CELLS)).filter(lambda row: "".join(row.values()).strip()),
+        min_size=1,
+        max_size=5,
+    )
+)
+
+
+def bare(text):
+    return re.sub(r"(?<![^;\t])'+", "", text)
+
+
+@settings(deadline=None)
+@given(TABLES, st.sampled_from(["csv", "tsv"]))
+@example([{"text": "a; b"}, {"text": "c; d"}], "csv")
+@example([{"id": "1", "text": "open\n2\tsize 5"}], "tsv")
+@example([{"text": "| a | b |\n|---|---|\n| 1 | 2 |"}], "csv")
+def test_any_table_of_text_reads_back_the_same_but_for_apostrophes(rows, form):
+    text = _render(f"out.{form}", Json(json.dumps(rows).encode())).replace("\r\n", "\n")
+    read = read_table(text, "," if form == "csv" else "\t", pytest.fail)
+    assert [{bare(k): bare(v) for k, v in row.items()} for row in read] == [
+        {bare(k): bare(v) for k, v in row.items()} for row in rows
+    ]
+
+
+def test_no_formula_appears_when_a_spreadsheet_splits_on_another_delimiter(echo):
+    echo("--input-json", json.dumps(["x;=1+1", "x\t@a", "1;-2", ["x;=1"]]), "--output", "out.csv")
+    assert Path("out.csv").read_text().splitlines()[1:] == ['"x;\'=1+1"', '"x\t\'@a"', '"1;-2"', '"[""x;\'=1""]"']
+
+
+def test_the_store_and_workbooks_are_refused_as_outputs(echo, project):
+    assert "the store's file" in project.call("run", "t.yaml", "--store", "new.db", "--output", "./new.db").err
+    project.call("run", "t.yaml", "--session", "s")
+    os.symlink(STORE, "link")
+    for command in (["run", "t.yaml"], ["resume", "t.yaml", "--session", "s"], ["show"]):
+        for path, cause in ((STORE, "store's"), (f"{STORE}-wal", "store's"), ("link", "store's"), ("a.XLSX", ".csv")):
+            ended = project.call(*command, "--output", path)
+            assert (ended.status, cause in ended.err) == (2, True)
+    assert project.statuses() == {"s": "completed"}
+
+
+@pytest.mark.parametrize("path", ["/dev/stdout", "/dev/fd/1"])
+def test_the_names_of_standard_output_mean_a_dash(echo, project, path):
+    assert project.call("run", "t.yaml", "hello", "--output", path).out == "hello\n"
+    assert project.call("show", "-o", path).out == project.call("show", "-o", "-").out
+
+
+def test_a_closed_standard_input_is_refused(echo, project):
+    ended = project.run("run", "t.yaml", "--input-file", "-", before=["sh", "-c", '"$@" <&-', "sh"])
+    assert (ended.status, ended.err) == (2, "error: standard input: it is closed\n")
