@@ -75,7 +75,7 @@ def ask_for_approvals(result: Result) -> tuple[Answers, type[BaseException] | No
 
 
 def _ask(question: str) -> str:
-    return read_line(f"{question}: ").strip()
+    return read_line(f"{question}: ").strip().encode(errors="replace").decode()
 
 
 def read_line(prompt: str) -> str:
@@ -87,7 +87,7 @@ def read_line(prompt: str) -> str:
         pass
     if not (line := sys.stdin.readline()):
         raise EOFError
-    return line.rstrip("\r\n").encode(errors="replace").decode()
+    return line.rstrip("\r\n")
 
 
 def _discard_type_ahead() -> None:

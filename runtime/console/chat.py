@@ -7,6 +7,7 @@ user's deps stay alive for as long as a person thinks.
 import asyncio
 import io
 import os
+import re
 import signal
 import sys
 import threading
@@ -34,6 +35,11 @@ from .signals import STOP_SECONDS, in_a_thread, on_signals
 from .text import output_text, wait_line
 from .voice import Voice
 
+_TERMINAL_LINE_BYTES = 4095
+"""Linux drops the rest of a longer line, and does not say so."""
+# Bytes that did not decode, or the zeros of UTF-16.
+_GARBLED = re.compile(r"[\x00\udc80-\udcff]")
+
 
 class _Host(NamedTuple):
     system: System
@@ -44,7 +50,8 @@ class _Host(NamedTuple):
 def chat(job: Job, session: str | None) -> int:
     """Converse until the input ends, and give the exit status."""
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(encoding=sys.stdin.encoding if sys.stdin.isatty() else "utf-8-sig", errors="replace")
+        encoding = sys.stdin.encoding if sys.stdin.isatty() else "utf-8-sig"
+        sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape")
     with stdout_for_the_result() as out:
         topology = load(job.file)
         with _hosted(job, topology) as host:
@@ -164,12 +171,27 @@ class _Chat:
         try:
             while sys.stdin:
                 if (line := read_line(prompt if self._is_attended else "")).strip():
-                    return line
+                    return self._whole(line)
             raise EOFError
         except EOFError:
             if self._is_attended:
                 self._voice.say("")
             raise
+
+    def _whole(self, line: str) -> str:
+        if not sys.stdin.isatty():
+            if _GARBLED.search(line):  # The lines after it would be answered out of their context.
+                self._any_failed = True
+                self._voice.say("error: standard input is not UTF-8; save it as UTF-8, or convert it with iconv")
+                raise EOFError
+        elif len(line.encode(sys.stdin.encoding, "replace")) >= _TERMINAL_LINE_BYTES:
+            raise Refused(
+                f"the terminal cuts a line at {_TERMINAL_LINE_BYTES:,} bytes, so this one was not sent; "
+                "pipe it in, or use `tellask run --input-file` with this session"
+            )
+        elif _GARBLED.search(line):
+            raise Refused(f"the line is not valid {sys.stdin.encoding.upper()}, so it was not sent")
+        return line
 
     def _attach(self) -> Run:
         assert self._last is not None

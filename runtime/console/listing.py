@@ -51,9 +51,8 @@ def print_log(store: str | None, session: str | None, selection: Selection, *, f
                 out.flush()
                 printed = True
         if not printed:
-            click.echo(
-                "no event matches; a branch is a whole path, such as 'main/review[3]' or '*/review[*]'", err=True
-            )
+            advice = "; a branch is a whole path, such as 'main/review[3]' or '*/review[*]'"
+            click.echo(f"no event matches{advice if selection.has_branches else ''}", err=True)
 
 
 def _pages(log: Iterable[events.Event], known: int) -> Iterator[list[events.Event]]:

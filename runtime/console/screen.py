@@ -6,7 +6,9 @@ cannot make it erase anything but itself.
 """
 
 import io
+import re
 import sys
+import threading
 from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
@@ -20,6 +22,7 @@ MAX_HEIGHT = 30
 
 _ERASE_LINE, _ERASE_BELOW = "\x1b[K", "\x1b[J"
 _SAVE, _RESTORE, _SCROLL = "\x1b7", "\x1b8", "\x1bD"
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 class Screen:
@@ -29,6 +32,9 @@ class Screen:
         self._is_unicode = stream.encoding.lower().startswith("utf")
         self._redirects = ExitStack()
         self._open = False
+        self._mid_line = False
+        """While a printed line is unfinished nothing is drawn or erased: the cursor may be on its last character."""
+        self._lock = threading.RLock()
 
     def room(self) -> tuple[int, int]:
         """The last column stays free, since a terminal may wrap on reaching it."""
@@ -48,9 +54,11 @@ class Screen:
             self._redirects.close()
             self._write(_ERASE_BELOW)
 
-    @property
-    def is_open(self) -> bool:
-        return self._open
+    def print(self, text: str) -> None:
+        with self._lock:
+            self._stream.write(_ERASE_BELOW + text if self._open and not self._mid_line else text)
+            if visible := _COLOUR.sub("", text):
+                self._mid_line = not visible.endswith("\n")
 
     def draw(self, lines: list[Line], width: int) -> None:
         if self._open and lines:
@@ -66,8 +74,9 @@ class Screen:
         return capture.get() if self._is_unicode else capture.get().translate(ASCII)
 
     def _write(self, text: str) -> None:
-        with suppress(OSError):  # A run outlives a terminal that has gone.
-            self._stream.write(text)
+        with self._lock, suppress(OSError):  # A run outlives a terminal that has gone.
+            if not self._mid_line:
+                self._stream.write(text)
             self._stream.flush()
 
 
@@ -79,7 +88,7 @@ class _Above:
         self._screen = screen
 
     def write(self, text: str) -> int:
-        self._stream.write(_ERASE_BELOW + text if self._screen.is_open else text)
+        self._screen.print(text)
         return len(text)
 
     def __getattr__(self, name: str) -> Any:

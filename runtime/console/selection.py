@@ -17,6 +17,7 @@ class Selection:
     def __init__(self, branches: Sequence[str] = (), kinds: Sequence[str] = ()) -> None:
         paths = "|".join(_pattern(branch.strip("/")) for branch in branches)
         self._branches = re.compile(f"(?:{paths})(?:/|$)") if branches else None
+        self.has_branches = bool(branches)
         self._kinds = {found for kind in kinds for found in _kinds_named(kind)}
 
     def __contains__(self, event: Event) -> bool:

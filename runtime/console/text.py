@@ -21,12 +21,14 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u
 
 def inert(text: str) -> str:
     """Show control characters rather than let a terminal obey them."""
-    return text if text.isprintable() else _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+    if text.isprintable():
+        return text
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def one_line(text: str, width: int | None = DETAIL_CHARACTERS) -> str:
     cut = text if width is None or len(text) <= width else text[: width - 3] + "..."
-    return inert(cut).replace("\n", "\\n").replace("\t", "\\t")
+    return inert(cut.replace("\n", "\\n").replace("\t", "\\t"))
 
 
 def event_line(event: events.Event) -> str:

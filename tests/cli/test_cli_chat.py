@@ -2,6 +2,7 @@
 
 import signal
 
+import pytest
 from cli_steps import ESCAPES
 from cli_support import project as project
 from provider import Answer, Broken, Call, Held, Provider, Status
@@ -100,6 +101,20 @@ def test_a_pipe_gets_only_whole_answers_and_hears_of_a_failed_turn(project):
     assert (ended.status, ended.out) == (1, "Right.\n")
     assert "main: One moment.\n  main hands off to expert\n" in ended.err
     assert "Right" not in ended.err
+
+
+@pytest.mark.parametrize("encoding", ["windows-1252", "utf-16", "utf-16-le"])
+def test_a_pipe_that_is_not_utf_8_is_refused(project, encoding):
+    project.function("greet")
+    ended = project.call("chat", "t.yaml", typed="Café\nAda\n".encode(encoding))
+    assert (ended.status, ended.out, "not UTF-8" in ended.err, project.statuses()) == (1, "", True, {})
+
+
+def test_a_line_that_the_terminal_cut_is_not_sent(project):
+    project.function("greet")
+    terminal = project.on_terminal("chat", "t.yaml")
+    say(terminal, "x" * 5000, "cuts a line at 4,095 bytes")
+    assert project.statuses() == {}
 
 
 def token(agent, text):

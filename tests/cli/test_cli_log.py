@@ -39,6 +39,7 @@ def test_filters_combine_and_apply_to_json_too(project):
     assert [json.loads(line)["kind"] for line in project.call("log", *filters, "--json").out.splitlines()] == kinds
     nothing = project.call("log", "--branch", "item")
     assert (nothing.status, nothing.out, nothing.err[:16]) == (0, "", "no event matches")
+    assert project.call("log", "--kind", "handed_off").err == "no event matches\n"
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,17 @@
 """The command on a pseudo-terminal."""
 
+import io
 import re
 import signal
 
+import pyte
 import pytest
 from cli_steps import ESCAPES
 from cli_support import project as project
 from provider import Answer, Call, Provider, Status
+
+from tellask.runtime.console.screen import Screen
+from tellask.runtime.console.text import inert, one_line
 
 SHOWN = r"\x1b]0;title\x07\x1b[5m\x9b5m\u202e"
 
@@ -126,3 +131,24 @@ def test_escape_sequences_are_inert_in_errors_notices_and_the_log(project):
     assert "error: main: TooManyFailures" in failed.err
     assert len(lines.splitlines()) == len(as_json.splitlines())
     assert project.events("s", "emitted")[0]["data"] == ESCAPES
+
+
+def test_crlf_is_a_line_end_and_a_lone_return_is_shown():
+    assert (inert("a\r\nb\rc"), one_line("a\r\nb")) == ("a\nb\\rc", r"a\r\nb")
+
+
+def test_the_tree_leaves_an_unfinished_line_alone():
+    stream = io.TextIOWrapper(io.BytesIO(), "utf-8", newline="\r\n")
+    screen = Screen(stream)
+    screen.open()
+    try:
+        for text in ("0123456789", "ab", "\n"):
+            screen.print(text)
+            screen.draw([[("tree", "")]], 9)
+        written = stream.buffer.getvalue()
+    finally:
+        screen.close()
+    shown = pyte.Screen(10, 5)
+    pyte.ByteStream(shown).feed(written)
+    assert b"0123456789ab" in written
+    assert [line.strip() for line in shown.display] == ["0123456789", "ab", "", "tree", ""]
