@@ -18,6 +18,8 @@ def test_a_new_project_runs_at_once_passes_its_tests_and_is_never_overwritten(pr
     counted = project.call("run", "shop/topology.yaml", "--input-file", "shop/tickets.csv")
     assert counted.json == {"billing": 2, "shipping": 1, "other": 1}
     assert project.call("run", "shop/topology.yaml", "It is late").json == {"shipping": 1}
+    assert project.call("run", "shop/topology.yaml", "--input-json", "[]").json == {}
+    assert sum(project.call("run", "shop/topology.yaml").json.values()) == 2
     tested = subprocess.run([sys.executable, "-m", "pytest"], cwd="shop", capture_output=True, text=True, timeout=WAIT)
     assert "2 passed" in tested.stdout
     mine = Path("steps.py").read_text()
