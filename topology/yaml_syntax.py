@@ -9,7 +9,7 @@ import yaml
 from .keys import AGENT_KEYS, TOP_KEYS
 from .layout import misplaced
 from .nodes import BAD, MAX_DEPTH, TOO_DEEP, Lines, Node, Report
-from .wording import suggest
+from .wording import excerpt, suggest
 
 MAX_ALIASED = 100_000
 """How many values aliases may add to a file."""
@@ -21,6 +21,7 @@ _INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
 _BASED = re.compile(r"0x[0-9a-fA-F]+|0o[0-7]+")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(_[0-9]+)*(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _KEY = re.compile(r"( *)([\w-]+):(?: +(.*)|$)")
+_BROKEN_KEY = re.compile(r" *(?:- +)?([\w-]+)(:\xa0|:(?=\S)|\s+)\s*(\S.*)")
 _QUOTE_TEMPLATE = "text that starts with {{ must be in quotes, or YAML takes it for a mapping"
 
 
@@ -155,7 +156,11 @@ class _Builder:
         if "quoted scalar" in context and "unexpected" in problem:
             self._report.stop(opened, "not valid YAML: the quote that opens here is never closed")
         if "simple key" in context:
-            self._report.stop(opened, "not valid YAML: expected 'key: value' here; is the colon missing?")
+            self._blame_colon(opened)
+        # With no ': ' in it, a mapping's first line begins a text, which runs on to the next line's colon.
+        above = self._lines.texts[self._line - 1].partition(" #")[0]
+        if "mapping values" in problem and self._line < line and not re.search(r":( |$)", above):
+            self._blame_colon(self._line)
         if context.startswith("while parsing a flow") and opened != line:
             self._report.stop(opened, f"not valid YAML: the bracket that opens here is still open on line {line}")
         hint = ""
@@ -165,6 +170,15 @@ class _Builder:
             self._blame_indentation(line)
             hint = "; check the quotes and the indentation"
         self._report.stop(line, f"not valid YAML: {problem}{hint}")
+
+    def _blame_colon(self, line: int) -> NoReturn:
+        found = _BROKEN_KEY.match(self._lines.texts[line - 1])
+        advice = "expected 'key: value' here; is the colon missing?"
+        if found and ":" in found[2]:
+            advice = f"a plain space must follow the colon; write {excerpt(f'{found[1]}: {found[3]}')}"
+        elif found and (found[1] in AGENT_KEYS or found[1] in TOP_KEYS):
+            advice += f" Write {excerpt(f'{found[1]}: {found[3]}')}"
+        self._report.stop(line, f"not valid YAML: {advice}")
 
     def _blame_indentation(self, error_line: int) -> None:
         """Stop at an agent's key that is out of line with the others, if the error is at one or just after one."""
