@@ -13,6 +13,7 @@ __all__ = ["MemoryStore", "open_store", "without_secrets"]
 
 # One slash is enough, since a Path folds two into one. A single letter is a Windows drive.
 _URL = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.:_-]+):/")
+_KEYWORDS = re.compile(r"(^|[\s;])(host|hostaddr|port|dbname|user|(ssl)?password|passfile|service|sslmode)\s*=", re.I)
 _CHOICES = '"memory", the path of a SQLite file or a postgresql:// URL'
 
 
@@ -31,6 +32,8 @@ def open_store(where: str | os.PathLike[str], *, create: bool = True) -> Store:
         if url[1].lower().startswith("postgres"):
             raise StoreError("the URL of a PostgreSQL store must be a string that starts with exactly postgresql://")
         raise StoreError(f"{url[1]}:// stores are not supported; use {_CHOICES}")
+    if _KEYWORDS.search(path):
+        raise StoreError("a PostgreSQL store is named by a postgresql:// URL, not by keywords and values")
     if not path:
         raise StoreError(f"the name of the store is empty; use {_CHOICES}")
 

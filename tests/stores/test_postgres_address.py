@@ -41,6 +41,19 @@ def test_a_url_is_not_taken_for_a_path():
         open_store(Path("postgresql://me:secret@host/db"))
 
 
+@pytest.mark.parametrize(
+    "keywords",
+    ["host=db password=secret", " password = 'secret'", "application_name=a user=secret", "Server=a;Password=secret"],
+)
+def test_keywords_are_refused_without_being_repeated_and_make_no_file(keywords, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(StoreError, match="postgresql:// URL") as caught:
+        open_store(keywords)
+    assert "secret" not in str(caught.value)
+    assert not list(tmp_path.iterdir())
+    open_store("./host=a/runs.db").close()
+
+
 def test_a_missing_driver_gives_the_command_that_installs_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "tellask.runtime.stores.postgres.store", None)
     with pytest.raises(Refused, match=r"pip install 'psycopg\[binary\]'"):
