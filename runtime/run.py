@@ -93,14 +93,15 @@ class Run:
         return self._decide(id, False, by, reason)
 
     def pause(self, reason: str | None = None) -> Future[None]:
-        """Begin no new effect, and stop once those in flight have finished. `result` says when that is.
+        """Begin no new effect, and stop once those in flight have finished.
 
+        The pause is durable only once `result` says `paused`.
         An interrupted run becomes paused, so that no server resumes it. The reason becomes the result's `error`.
         """
         return self._steer(Pause(self.session, self._ticket, arguments.text(reason, "the reason")))
 
     def cancel(self) -> Future[None]:
-        """Stop now, for good. `result` says when the run has ended."""
+        """Stop now, for good. The future answers once the run's end is committed, and fails if the store does."""
         return self._steer(Cancel(self.session, self._ticket))
 
     def _decide(self, id: str, approved: bool, by: str | None, reason: str | None) -> Future[Ack]:

@@ -1,17 +1,19 @@
 """Callers' commands to a session, served in order by one coroutine that the session actor owns.
 
-Only this coroutine waits, for the lock or the history. Agents' messages never stand in its line.
+Only this coroutine waits, for the lock or the history. Agents' messages never stand in its line, and reads
+leave it while it waits for another process.
 """
 
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from ...topology.errors import TellaskError
-from ..errors import Refused, SessionBusy, SystemClosed, UnknownSession
-from ..events import Emitted
+from ..errors import Refused, SessionBusy, StoreError, SystemClosed, UnknownSession
+from ..events import ApprovalDecided, Emitted, Event, MessageSent, decode_event
 from ..kernel.actor import LoopActor, Ref, ask, logger, tell
 from ..kernel.errands import Errands
 from ..kernel.future import Future
@@ -28,19 +30,31 @@ from .messages import (
     Command,
     Control,
     CopyFrom,
+    Decide,
     Delete,
     GetStatus,
     Opened,
     Pause,
     Publish,
     Resume,
+    Send,
     Start,
 )
-from .reading import read_events, read_history, read_status, read_stop
+from .reading import POLL_SECONDS, pages, read_events, read_history, read_status, read_stop
+from .record import wait_id
 from .relay import Relay, Relayed
 from .runs import UNFINISHED, Runs
 
-Call: TypeAlias = tuple[Command, Future[Any]]
+OUTAGE_SECONDS = 30.0
+"""How long the wait for a run that is live elsewhere outlasts a store that fails."""
+
+
+class _Call(NamedTuple):
+    command: Command
+    reply: Future[Any]
+    since: float
+    run: str | None = None
+    """Set when a cancel is tried again, so that it cannot hit a later run."""
 
 
 class _Turn:
@@ -49,7 +63,7 @@ class _Turn:
     def __init__(self, command: Start | Resume, reply: Future[Result]) -> None:
         self.command = command
         self.reply = reply
-        self.followers: list[Call] = []
+        self.followers: list[_Call] = []
 
 
 class Desk:
@@ -70,7 +84,8 @@ class Desk:
         self._closing: Future[None] = Future()
         """Answered as soon as `Close` is in the line, so that it does not stand behind a slow relay."""
         self._id = journal.session
-        self._line: deque[Call] = deque()
+        self._line: deque[_Call] = deque()
+        self._relaying = False
         self._turns: dict[Future[Opened | None], _Turn] = {}
         self._changed = changed
         self._clerk: asyncio.Task[None] | None = None
@@ -86,7 +101,7 @@ class Desk:
         return self.needs_lock or bool(self._readers)
 
     def submit(self, command: Command, reply: Future[Any]) -> None:
-        self._line.append((command, reply))
+        self._enqueue(_Call(command, reply, self._owner.kernel.loop.time()))
         if isinstance(command, Close):
             self._closing.set()
 
@@ -94,17 +109,24 @@ class Desk:
         if not self._clerk and (self._line or (self._turns and not self._runs.live)):
             self._clerk = self._owner.start_task(self._serve())
 
+    def _enqueue(self, call: _Call) -> None:
+        if self._relaying and isinstance(call.command, GetStatus | Attach):
+            self._read(call.command, call.reply)
+        else:
+            self._line.append(call)
+
     async def _serve(self) -> None:
         while True:
-            await self._steady()
+            if self._line or self._turns:  # Waiting with nothing to do would keep the lock past the run's end.
+                await self._steady()
             command: Command
             if self._turns and not self._runs.live:
                 turn = self._turns.pop(next(iter(self._turns)))
                 self._line.extendleft(reversed(turn.followers))
                 command, reply, work = turn.command, turn.reply, self._open(turn.command, turn.reply)
             elif self._line:
-                command, reply = self._line.popleft()
-                work = self._execute(command, reply)
+                call = self._line.popleft()
+                command, reply, work = call.command, call.reply, self._execute(call)
             else:
                 # At once, not when the task is done: the flush that is on its way must see that the lock may go.
                 self._clerk = None
@@ -119,7 +141,8 @@ class Desk:
                     self._journal.answer(command.ticket.opened, error)
                 self._journal.answer(reply, error)
 
-    async def _execute(self, command: Command, reply: Future[Any]) -> None:
+    async def _execute(self, call: _Call) -> None:
+        command, reply = call.command, call.reply
         journal, live = self._journal, self._runs.live
         match command:
             case Publish():
@@ -133,19 +156,16 @@ class Desk:
                 if not (live and await self._is_repeat(command, reply)):
                     self._turns[command.ticket.opened] = _Turn(command, reply)
             case Control():
-                await self._control(command, reply)
+                await self._control(command, call)
             case Relayed(order=order) if live:
-                ack = self._runs.control(order.command(self._id), order.run)
-                await self._steady()
-                journal.answer(reply, ack)
+                control = order.command(self._id)
+                self._runs.acknowledge(control, reply, await self._steer(control, run=order.run))
             case GetStatus() if live and journal.history and command.run in (None, live.run.id):
                 journal.answer(reply, journal.history.result(self._id))
-            case GetStatus():
-                self._readers.start(self._owner, self._status(command.run), reply)
             case Attach() if live and command.run in (None, live.run.id):
                 journal.answer(command.ticket.opened, Opened(live.run.id, live.run.started.seq - 1))
-            case Attach():
-                self._readers.start(self._owner, self._find(command.run), command.ticket.opened)
+            case GetStatus() | Attach():
+                self._read(command, reply)
             case Delete():
                 journal.answer(reply, await self._delete(command.before))
             case CopyFrom():
@@ -155,6 +175,12 @@ class Desk:
                 self._closed.set()
                 if live:
                     live.drain("interrupted", grace=command.grace)
+
+    def _read(self, command: GetStatus | Attach, reply: Future[Any]) -> None:
+        if isinstance(command, GetStatus):
+            self._readers.start(self._owner, self._status(command.run), reply)
+        else:
+            self._readers.start(self._owner, self._find(command.run), command.ticket.opened)
 
     async def _open(self, command: Start | Resume, reply: Future[Result]) -> None:
         if self._closed.done:
@@ -179,11 +205,11 @@ class Desk:
             self._readers.start(self._owner, self._stop(command.run), reply)
         return first_seq is not None
 
-    async def _control(self, command: Control, reply: Future[Any]) -> None:
-        run = None
+    async def _control(self, command: Control, call: _Call) -> None:
+        reply, run = call.reply, call.run
         if command.ticket:
             if turn := self._turns.get(command.ticket.opened):
-                await self._before_turn(turn, command, reply)
+                await self._before_turn(turn, call)
                 return
             opened = await command.ticket.opened
             await self._steady()
@@ -203,29 +229,73 @@ class Desk:
         except SessionBusy:
             if self._relay is None:
                 raise
+            ack = await self._send_away(self._relay, command, run, call.since)
+        else:
+            if isinstance(command, Cancel) and call.run is None and (history := self._journal.history):
+                reply = self._again_if_replaced(call._replace(command=command, run=run or history.last_run))
+        self._runs.acknowledge(command, reply, ack)
+
+    def _again_if_replaced(self, call: _Call) -> Future[None]:
+        """An owner learns that it was replaced only when its commit is refused."""
+        attempt: Future[None] = Future()
+
+        def settle() -> None:
+            if isinstance(attempt.error, SessionBusy):
+                self._line.appendleft(call)
+                self.serve()
+            else:
+                attempt.pipe(call.reply)
+
+        attempt.on_done(settle)
+        return attempt
+
+    async def _send_away(self, relay: Relay, command: Control, run: str | None, since: float) -> Ack | None:
+        self._relaying = True
+        try:
+            for _ in range(len(self._line)):
+                self._enqueue(self._line.popleft())
             # An order may arrive twice, and must not then hit the session's next run.
             run = run or (await self._status(None)).run
-            ack = await self._relay.send(command, run, partial(self._steer, run=run), self._closing)
-        self._journal.answer(reply, ack)
+            return await relay.send(command, run, since, partial(self._steer, run=run), self._closing)
+        finally:
+            self._relaying = False
 
     async def _steer(self, command: Control, *, run: str | None) -> Ack | None:
         await self._load(whole_run=True)
-        return self._runs.control(command, run)
+        try:
+            return self._runs.control(command, run)
+        except Refused:
+            history = self._journal.history
+            if history and run not in (None, history.last_run) and (ack := await self._first_ack(command, run)):
+                return ack
+            raise
 
-    async def _before_turn(self, turn: _Turn, command: Control, reply: Future[Any]) -> None:
+    async def _first_ack(self, command: Control, run: str | None) -> Ack | None:
+        """What a repeated command got the first time, from an earlier run, whose record is no longer in memory."""
+        if isinstance(command, Send) and command.request_id is None:
+            return None
+        await self._journal.settled()
+        async for page in pages(self._store, self._id, 0):
+            for event in map(decode_event, page):
+                if event.run == run and _came_of(event, command):
+                    return Ack(event.seq)
+        return None
+
+    async def _before_turn(self, turn: _Turn, call: _Call) -> None:
         """Commands wait with their run, except for a cancel. A new run that is cancelled never reaches the log."""
-        if not isinstance(command, Cancel):
-            turn.followers.append((command, reply))
+        if not isinstance(call.command, Cancel):
+            turn.followers.append(call)
         elif isinstance(turn.command, Resume):
-            await self._control(Cancel(self._id, None), reply)
+            await self._control(Cancel(self._id, None), call)
         else:
             run = turn.command.run
             for twin in [each for each in self._turns.values() if getattr(each.command, "run", None) == run]:
                 del self._turns[twin.command.ticket.opened]
                 twin.command.ticket.opened.set(None)
-                for call in [(twin.command, twin.reply), *twin.followers]:
-                    self._answer_withdrawn(*call)
-            reply.set(None)
+                self._answer_withdrawn(twin.command, twin.reply)
+                for follower in twin.followers:
+                    self._answer_withdrawn(follower.command, follower.reply)
+            call.reply.set(None)
 
     def _answer_withdrawn(self, command: Command, reply: Future[Any]) -> None:
         if isinstance(command, Start | Resume | AwaitStop):
@@ -270,8 +340,24 @@ class Desk:
         return await read_status(self._store, self._id, run)
 
     async def _stop(self, run: str | None) -> Result:
-        await self._journal.settled()
-        return await read_stop(self._store, self._id, run, self._closed)
+        result = await self._status(run)
+        while result.status == "running":
+            try:
+                result = await read_stop(self._store, self._id, run, self._closed)
+            except StoreError:
+                if not await self._store_is_back():
+                    raise
+        return result
+
+    async def _store_is_back(self) -> bool:
+        loop = self._owner.kernel.loop
+        deadline = loop.time() + OUTAGE_SECONDS
+        while loop.time() < deadline and not self._closed.done:
+            await asyncio.sleep(POLL_SECONDS)
+            with suppress(StoreError):
+                await read_status(self._store, self._id)
+                return True
+        return False
 
     async def _find(self, run: str | None) -> Opened | None:
         found = await self._status(run)
@@ -302,3 +388,12 @@ class Desk:
             journal.history = (
                 await read_history(self._store, self._id, whole_run=whole_run) if journal.seq else History()
             )
+
+
+def _came_of(event: Event, command: Control) -> bool:
+    match event, command:
+        case MessageSent(request_id=id), Send(request_id=wanted):
+            return id == wanted
+        case ApprovalDecided() as decided, Decide(id=wanted, approved=approved):
+            return (wait_id(decided), decided.approved) == (wanted, approved)
+    return False

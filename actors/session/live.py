@@ -60,6 +60,7 @@ class LiveRun:
         self.launch = launch
         self.root = root
         self.callers: list[Future[Result]] = []
+        self.cancellers: list[Future[None]] = []
         self.halt: Halt | None = None
         self.reason: Failure | None = None
         self.stopping = False

@@ -5,6 +5,7 @@ message by its request id, and the others by their nature.
 """
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -65,6 +66,8 @@ class Relay:
         self._session = session
         self._store = store
         self._lookout = lookout
+        self._answered_at = -math.inf
+        self._silent = False
 
     def listen(self, owner: Ref | None) -> None:
         """Have orders sent to the session's actor, for as long as its run is live."""
@@ -84,25 +87,34 @@ class Relay:
         return reply
 
     async def send(
-        self, command: Control, run: str | None, here: Callable[[Control], Awaitable[Ack | None]], closing: Future[None]
+        self,
+        command: Control,
+        run: str | None,
+        since: float,
+        here: Callable[[Control], Awaitable[Ack | None]],
+        closing: Future[None],
     ) -> Ack | None:
-        """Have the owner carry out a command. Once there is no owner, `here` does."""
+        """Have the owner carry out a command that was submitted at `since`. Once there is no owner, `here` does."""
         order, loop = self._order(command, run), self._kernel.loop
         if isinstance(command, Send):
             command = msgspec.structs.replace(command, request_id=order.id)
         answer: Future[bytes] = Future()
-        deadline = loop.time() + PATIENCE_SECONDS
+        # Time in the line counts, unless the owner was answering the commands in front.
+        deadline = max(since, self._answered_at) + PATIENCE_SECONDS
         tell(self._lookout, Listen(order.reply_to, answer.set))
         try:
-            while loop.time() < deadline:
+            while not self._silent or loop.time() < deadline:
+                if self._silent and closing.done:
+                    raise SystemClosed
                 await ask(self._store, Post(self._session, msgspec.json.encode(order)))
                 with suppress(TimeoutError):
                     async with asyncio.timeout(ROUND_SECONDS):
-                        return _outcome(await answer)
+                        data = await answer
+                        self._answered_at, self._silent = loop.time(), False
+                        return _outcome(data)
                 with suppress(SessionBusy):
                     return await here(command)
-                if closing.done:
-                    raise SystemClosed
+                self._silent = True
         finally:
             tell(self._lookout, Listen(order.reply_to, None))
         raise SessionBusy(f"the process that has the session {self._session!r} does not answer; it may be stopped")

@@ -115,6 +115,13 @@ class Runs:
                 raise Refused(f"the run {f'has {run.status}' if current else 'is over'}, so it takes no more input")
         return None
 
+    def acknowledge(self, command: Control, reply: Future[Any], ack: Ack | None) -> None:
+        """Answer once the command's effect is committed. That of a cancel is the run's end."""
+        if isinstance(command, Cancel) and self.live and self.live.halt == "cancelled":
+            self.live.cancellers.append(reply)
+        else:
+            self._journal.answer(reply, ack)
+
     def end(self, outcome: Outcome | None) -> None:
         """The root has ended, by itself if there is an outcome."""
         live, self.live = self.live, None
@@ -131,6 +138,8 @@ class Runs:
                 answer = error
         for caller in live.callers:
             self._journal.answer(caller, answer)
+        for canceller in live.cancellers:
+            self._journal.answer(canceller, answer if isinstance(answer, Exception) else None)
 
     def lose(self, cause: Failure, error: Callable[[], TellaskError]) -> None:
         """A commit failed. Whatever it held is taken as not logged, and a run that is in the log is interrupted."""
@@ -151,6 +160,8 @@ class Runs:
             live.stop("interrupted")
         for future, answer in journal.abandon():
             journal.answer(future, instead(answer))
+        while live and live.cancellers:
+            journal.answer(live.cancellers.pop(0), error())
 
     def _last_run(self) -> RunRecord:
         history = self._history

@@ -519,3 +519,67 @@ def test_gathered_waits_count_as_waiting_once_all_else_has_finished():
         return waited, result.output
 
     assert virtual_time(main) == ((2, pytest.approx(300)), ["one", "two"])
+
+
+@pytest.mark.parametrize("agent", [forever, listens], ids=["live", "waiting"])
+def test_a_cancel_fails_if_the_end_of_the_run_cannot_be_committed(agent):
+    def refuse(batches):
+        if holds(batches, "run_finished"):
+            raise tellask.StoreError("the disk is full")
+
+    store = HookedStore(before=refuse)
+    with tellask.System(store) as system:
+        run = system.start(topology(main=agent), session="s")
+        (run.accepted() if agent is forever else run.result()).get(WAIT)
+        for cancel in [system.cancel("s"), run.cancel()]:
+            with pytest.raises(tellask.StoreError, match="the disk is full"):
+                cancel.get(WAIT)
+        store.before = None
+        system.cancel("s").get(WAIT)
+        assert store.info("s").status == "cancelled"
+
+
+def test_a_cancel_is_answered_after_its_commit_and_before_the_next_run_ends():
+    gate = Gate()
+    store = HookedStore(before=lambda batches: holds(batches, "run_finished") and gate.block())
+    with tellask.System(store) as system:
+        first, second = (system.start(topology(main=forever), session="s") for _ in range(2))
+        cancel = first.cancel()
+        gate.reached()
+        assert not cancel.done
+        gate.open()
+        cancel.get(WAIT)
+        assert system.status("s").get(WAIT).run == second.accepted().get(WAIT).run
+
+
+@pytest.mark.parametrize("threaded", [False, True])
+def test_an_agent_can_wait_for_the_cancel_of_its_own_run(system, threaded):
+    cancel = tellask.Future()
+
+    def ask(ctx):
+        system.cancel(ctx.session).pipe(cancel)
+        return cancel
+
+    async def awaits(ctx, input):
+        await ask(ctx)
+
+    result = finish(system, topology(main=(lambda ctx, _: ask(ctx).get()) if threaded else awaits))
+    assert (result.status, cancel.get(WAIT)) == ("cancelled", None)
+
+
+def test_a_repeated_message_or_decision_gets_its_first_ack_after_the_next_run_has_begun(system):
+    @tool(needs_approval=True)
+    def pay() -> str:
+        """Pay."""
+        return "paid"
+
+    model = ScriptedModel(lambda request: "done" if len(request.messages) > 2 else [call("pay")])
+    run = system.start(topology(main=LLM(tools=[pay])), "go", session="s", models={"default": model})
+    (wait,) = run.result().get(WAIT).waiting
+    acks = [run.send("hi", request_id="r").get(WAIT), run.approve(wait.id).get(WAIT)]
+    completed(run.result().get(WAIT))
+    system.start(topology(main=forever), session="s").accepted().get(WAIT)
+    assert [run.send("hi", request_id="r").get(WAIT), run.approve(wait.id).get(WAIT)] == acks
+    for late in (run.send("hi"), run.send("hi", request_id="new"), run.deny(wait.id)):
+        with pytest.raises(tellask.Refused, match="is over"):
+            late.get(WAIT)

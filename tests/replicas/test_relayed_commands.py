@@ -176,6 +176,65 @@ def test_closing_does_not_wait_for_an_owner_that_never_answers(replicas, systems
         answer.get(WAIT)
 
 
+@pytest.mark.usefixtures("short_rounds")
+def test_reads_pass_commands_that_wait_for_the_owner_and_those_keep_their_order(replicas, systems):
+    run, remote = live(*systems)
+    replicas[1].store.on_post = lambda address, data: False
+    acks = [remote.send(data) for data in (1, 2, "end")]
+    assert systems[1].status("s").get(WAIT).status == "running"
+    assert systems[1].attach(LISTENER, "s").accepted().get(WAIT) == run.accepted().get(WAIT)
+    assert not any(ack.done for ack in acks)
+    replicas[1].store.on_post = lambda address, data: True
+    assert completed(remote.result().get(WAIT)) == [1, 2]
+
+
+@pytest.mark.usefixtures("short_rounds")
+def test_the_patience_of_queued_commands_does_not_add_up(replicas, systems, monkeypatch):
+    monkeypatch.setattr(relay, "PATIENCE_SECONDS", 0.2)
+    _, remote = live(*systems)
+    posted = set()
+    replicas[1].store.on_post = lambda address, data: posted.add(data)
+    for ack in [remote.send(n) for n in range(20)]:
+        with pytest.raises(tellask.SessionBusy, match="does not answer"):
+            ack.get(WAIT)
+    assert len(posted) < 10
+
+
+@pytest.mark.usefixtures("short_rounds")
+def test_a_message_whose_answer_is_lost_is_acknowledged_after_the_next_run_has_begun(replicas, systems):
+    _, remote = live(*systems)
+    second = systems[0].start(LISTENER, session="s")
+    fates = iter([False])
+    replicas[0].store.on_post = lambda address, data: second.accepted().done and next(fates, True)
+    assert remote.send("end").get(WAIT).seq == events(systems[0], "s", "message_sent")[0].seq
+    assert sent(systems[0]) == ["end"]
+
+
+@pytest.mark.usefixtures("short_rounds")
+def test_a_relayed_cancel_is_not_answered_by_an_owner_whose_commit_failed(replicas, systems):
+    def commit(batches):
+        raise tellask.StoreError("the disk is full")
+
+    live(*systems)
+    wait_for_event(systems[0], "s", "agent_started")
+    replicas[0].store.commit = commit
+    systems[1].cancel("s").get(WAIT)
+    assert systems[1].status("s").get(WAIT).status == "cancelled"
+
+
+@pytest.mark.usefixtures("short_rounds")
+def test_a_cancel_at_a_replaced_owner_reaches_the_new_one(replicas, systems):
+    team = topology(main=forever)
+    systems[0].start(team, session="s")
+    wait_for_event(systems[0], "s", "agent_started")
+    replicas[0].store.release("s")
+    resumed = systems[1].resume(team, "s")
+    resumed.accepted().get(WAIT)
+    systems[0].cancel("s").get(WAIT)
+    assert systems[0].status("s").get(WAIT).status == resumed.result().get(WAIT).status == "cancelled"
+    check_log(events(systems[0], "s"))
+
+
 def test_mail_that_cannot_be_read_is_passed_over(replicas, systems):
     run, remote = live(*systems)
     replicas[1].system.info("s").get(WAIT)
