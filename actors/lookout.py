@@ -28,9 +28,9 @@ class Expect(Frozen, frozen=True):
 
 
 class Grown(Frozen, frozen=True):
-    """`seq` is the log's end, or None if the store failed."""
+    """`seq` is the log's end."""
 
-    seq: int | None
+    seq: int
 
 
 class Listen(Frozen, frozen=True):
@@ -73,7 +73,8 @@ class Lookout(LoopActor):
                 self._look()
             case _Looked(sighting):
                 self._looking = False
-                self._report(None if sighting.error else sighting.get())
+                if sighting.error is None:  # Otherwise the next look finds what this one missed.
+                    self._report(sighting.get())
         if not (self._timer or self._looking) and (self._expected or self._listeners):
             self._timer = self.tell_later(HINT_SECONDS if self._hinted else LOOK_SECONDS, _Due())
         return None
@@ -90,13 +91,13 @@ class Lookout(LoopActor):
             sighting = ask(self._store, Look(sessions, tuple(self._listeners)))
             sighting.on_done(lambda: tell(ref, _Looked(sighting)))
 
-    def _report(self, sighting: Sighting | None) -> None:
-        for address, data in sighting.mail if sighting else ():
+    def _report(self, sighting: Sighting) -> None:
+        for address, data in sighting.mail:
             if deliver := self._listeners.get(address):
                 deliver(data)
         for ref, expect in list(self._expected.items()):
-            end = sighting.ends.get(expect.session, 0) if sighting else None
-            if end is None or end > expect.seq or (expect.existed and end < expect.seq):
+            end = sighting.ends.get(expect.session, 0)
+            if end > expect.seq or (expect.existed and end < expect.seq):
                 del self._expected[ref]
                 tell(ref, Grown(end))
 

@@ -9,9 +9,9 @@ from collections import deque
 from functools import partial
 from typing import Any
 
-from .errors import SystemClosed
-from .events import Event, Token
-from .kernel.actor import LoopActor, Ref, tell
+from .errors import StoreError, SystemClosed
+from .events import Event, Token, decode_event
+from .kernel.actor import LoopActor, Ref, ask, tell
 from .kernel.core import Kernel
 from .kernel.errands import Errands
 from .kernel.future import Future
@@ -19,13 +19,16 @@ from .lookout import Expect, Grown
 from .message import Frozen
 from .result import Result
 from .session.messages import Dismiss, Opened, Published
-from .session.reading import PAGE, read_events
+from .session.reading import PAGE, POLL_SECONDS
+from .store_actor import Read
 
 MAX_HEARD = 8192
 """How many events and tokens are kept for a slow reader. Beyond that, tokens are lost, and events are read again."""
 MAX_FAREWELL = 20_000
 """How many unread events a subscription is handed when its system closes."""
 CALLBACK_GRACE_SECONDS = 2.0
+OUTAGE_SECONDS = 30.0
+"""How long the rest of a run that has stopped is waited for, while the store fails."""
 
 
 class Span(Frozen, frozen=True):
@@ -89,6 +92,8 @@ class Subscriber(LoopActor):
         self._timer: asyncio.TimerHandle | None = None
         self._look = True
         self._finishing = False
+        self._begun = False
+        self._deadline: float | None = None
 
     def on_start(self) -> None:
         if self._span:
@@ -138,6 +143,7 @@ class Subscriber(LoopActor):
 
     def _serve(self) -> None:
         if events := self._select(self._take_heard()):
+            self._begun = True
             self._readers.popleft().set(events)
             self.tell_self(_Stir())
         elif self._look or self._heard:
@@ -151,30 +157,52 @@ class Subscriber(LoopActor):
 
     async def _catch_up(self) -> None:
         try:
-            page = await self._read_page()
+            try:
+                lines = await self._read()
+            except StoreError:
+                if not self._can_wait():
+                    raise
+                self._look = True
+                await asyncio.sleep(POLL_SECONDS)
+                return
+            page = self._take_read(lines)
         except Exception as error:
             self._farewell.fail(error)
             return
+        self._begun, self._deadline = True, None
         if events := self._select(page):
             self._readers.popleft().set(events)
+
+    def _can_wait(self) -> bool:
+        """Whether to outlast a store that fails. The events of a run must end when it has stopped."""
+        if not (self._begun and self._span and self._span.stopped.done):
+            return self._begun
+        stopped, now = self._span.stopped, self.kernel.loop.time()
+        if self._deadline is None:
+            self._deadline = now + OUTAGE_SECONDS
+        return not stopped.error and stopped.get().status != "interrupted" and now < self._deadline
 
     async def _take_leave(self) -> Farewell:
         span, rest = self._span, list[Event]()
         if span and (error := span.stopped.error or span.opened.error):
             raise error
         while not self._is_over() and len(rest) < MAX_FAREWELL:
-            page = self._take_heard() or await self._read_page()
+            page = self._take_heard() or self._take_read(await self._read())
             if not page and not self._heard:
                 return Farewell(tuple(rest))
             rest += self._select(page)
         return Farewell(tuple(rest), truncated=not self._is_over())
 
-    async def _read_page(self) -> list[Event]:
+    async def _read(self) -> tuple[bytes, ...]:
         if self._span and (opened := await self._span.opened):
             self._cursor = max(self._cursor, opened.after)
         overlap = min(self._cursor, 1)
-        page = await read_events(self._store, self._session, self._cursor - overlap, PAGE + overlap)
-        if overlap:
+        lines: tuple[bytes, ...] = await ask(self._store, Read(self._session, self._cursor - overlap, PAGE + overlap))
+        return lines
+
+    def _take_read(self, lines: tuple[bytes, ...]) -> list[Event]:
+        page = [decode_event(line) for line in lines]
+        if self._cursor:
             self._check_anchor(page.pop(0) if page else None)
         self._look |= len(page) == PAGE
         self._drop_stale()
