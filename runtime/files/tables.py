@@ -51,7 +51,8 @@ def read_table(text: str, usual_delimiter: str, note: Callable[[str], None]) -> 
     else:
         delimiter = _find_delimiter(text, usual_delimiter, [each for each in _DELIMITERS if each in unquoted])
     sample = [row for row in _rows(text, delimiter, _SAMPLE_ROWS) if row.width > 1]
-    spaced = sum(map(_is_prose, sample)) * 2 > len(sample) and _is_prose(sample[0])
+    with_spaces = sum(any(cell.startswith(" ") for cell in row.cells[1:]) for row in sample)
+    spaced = with_spaces * 2 > len(sample) and _is_prose(sample[0])
     rows = _rows(text, delimiter, spaced=spaced)
     if not rows:
         raise BadTable(1, "the table is empty; it needs a header")

@@ -177,6 +177,7 @@ def test_a_value_above_the_limit_fails_its_run_with_the_cause(system, monkeypatc
     ("text", "table", "titles"),
     [
         ("id, name, city\n1,Ann,Oslo\n2,Bob,Rome", "id/name/city 1/Ann/Oslo 2/Bob/Rome", 0),
+        ('a, b, c\n1, x,"y"\n2, z,"w"', "a/b/c 1/x/y 2/z/w", 0),
         ("text\na; b\nc; d", "text a;_b c;_d", 0),
         ("title\nHome | Shop\nAbout | Shop", "title Home_|_Shop About_|_Shop", 0),
         ("name,score\nAnn,none\nBob,3", "name/score Ann/none Bob/3", 0),
