@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar, get_type_hints
+from urllib.parse import unquote
 
 import msgspec
 from msgspec.structs import replace
@@ -28,7 +29,7 @@ class Operation(NamedTuple):
     types: dict[str, Any]
 
     async def respond(self, caller: Caller, request: Request) -> Response:
-        given: dict[str, Any] = {"session": request.path_params["session"]} if "session" in self.types else {}
+        given: dict[str, Any] = {"session": unquote(request.path_params["session"])} if "session" in self.types else {}
         if "request" in self.types:
             given["request"] = request
         kind = self.types.get("query", documents.Given)

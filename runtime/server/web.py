@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from urllib.parse import unquote
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -50,6 +51,8 @@ class Web:
         scope = {"app": self, **scope, "starlette.exception_handlers": ({}, {})}
         if asks_for_page(scope):  # A host may pass its prefix on with no slash after it.
             scope["path"] = f"{scope.get('root_path', '')}/"
+        # Before the guard, so that it judges the same path as the router.
+        scope["path"] = _with_session_escaped(scope)
         try:
             request = Request(scope, receive)
             with continuing(request.headers):
@@ -80,3 +83,23 @@ class Web:
     async def _describe(self, request: Request) -> Response:
         base = request.scope.get("root_path", "")
         return json_response(describe(self._service.topologies, base, bearer=self._bearer))
+
+
+def _with_session_escaped(scope: Scope) -> str:
+    """A server decodes the path, after which a `/` in a session's id would look like the end of the id."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    own = path.removeprefix(root) if path.startswith(f"{root}/") else path
+    if not own.startswith("/sessions/"):
+        return path
+    raw = (scope.get("raw_path") or b"").partition(b"?")[0].decode(errors="replace")
+    # The raw path may or may not have a mount's prefix, so it is matched from its end.
+    segments, length = [], 0
+    for segment in map(unquote, reversed(raw.split("/"))):
+        if length < len(own):
+            segments.append(segment)
+            length += len(segment) + 1
+    segments = ["", *reversed(segments)]
+    if "/".join(segments) != own:  # The host has rewritten the path.
+        segments = own.split("/")
+    return path.removesuffix(own) + "/".join(each.replace("%", "%25").replace("/", "%2F") for each in segments)

@@ -7,7 +7,7 @@ const INLINE_IMAGE = /^data:image\/(png|jpeg|gif|webp);base64,/i;
 function textBlock(value) {
   const text = asText(value);
   if (text.length <= CHARACTERS_AT_ONCE) return el("pre", {}, text);
-  const onclick = () => block.replaceChildren(text);
+  const onclick = () => block.replaceChildren(inert(text));
   const more = el("button", { type: "button", onclick }, `Show all ${count(text.length, "character")}`);
   const block = el("pre", {}, text.slice(0, CHARACTERS_AT_ONCE), "\n", more);
   return block;

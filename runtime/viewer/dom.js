@@ -2,15 +2,27 @@
 
 const byId = (id) => document.getElementById(id);
 
+// As on the terminal. These would hide or reorder text, so that a call could read as another. A CRLF is a line's end.
+const CONTROLS = /\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]/g;
+
+function escaped(character) {
+  const code = character.charCodeAt(0).toString(16);
+  return character === "\r" ? "\\r" : code.length > 2 ? `\\u${code}` : `\\x${code.padStart(2, "0")}`;
+}
+
+const inert = (child) => (typeof child === "string" ? child.replace(CONTROLS, escaped) : child);
+
 function el(tag, properties = {}, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
-  element.append(...children.filter((child) => child != null));
+  element.append(...children.filter((child) => child != null).map(inert));
+  if (properties.title) element.title = inert(properties.title);
   return element;
 }
 
 /** Leaves equal text alone, so that a live update does not undo a selection. */
 function setText(element, text) {
-  if (element.textContent !== text) element.textContent = text;
+  const shown = inert(text);
+  if (element.textContent !== shown) element.textContent = shown;
 }
 
 function setNotice(id, text) {

@@ -94,7 +94,7 @@ class Lanes {
     const parts = ["twist", "name", "type", "took"].map((className) => el("span", { className }));
     const label = el("div", { className: "label", title: lane.path }, ...parts);
     label.style.paddingLeft = `${6 + Math.min(lane.depth, 12) * 12}px`;
-    parts[1].textContent = lane.name;
+    setText(parts[1], lane.name);
     const id = `lane-${lane.startSeq}-${lane.depth}`;
     return el("div", { id, lane, role: "treeitem", ariaLevel: lane.depth + 1 }, label);
   }
@@ -154,7 +154,7 @@ class Lanes {
     }
     const row = event.target.closest(".row");
     const span = row && this.spanAt(row.lane, event);
-    if (row) row.title = span ? dotted(span.label, duration(Math.min(span.end, this.scale.now) - span.start)) : "";
+    if (row) row.title = span ? dotted(inert(span.label), duration(Math.min(span.end, this.scale.now) - span.start)) : "";
   }
 
   onWheel(event) {

@@ -48,6 +48,7 @@ class Painter {
   }
 
   text(color, text, x, y, room = Infinity) {
+    text = inert(text);
     if (room < 16 || this.pen.measureText(text).width > room) return false;
     this.pen.fillStyle = this.color(color);
     this.pen.fillText(text, x, y);

@@ -44,7 +44,8 @@ async function listSessions(signal) {
 
 function sessionRow({ session, status, topology, events, updated }) {
   const cells = [
-    el("a", { href: `#${new URLSearchParams({ session })}` }, session),
+    // A browser resolves these two in a path, however they are escaped.
+    [".", ".."].includes(session) ? session : el("a", { href: `#${new URLSearchParams({ session })}` }, session),
     el("span", { className: `badge ${status}` }, status),
     topology,
     events.toLocaleString("en"),

@@ -69,7 +69,7 @@ class Timeline {
 
 function setTitle(text) {
   setText(byId("title"), text);
-  document.title = `${text} · tellask`;
+  document.title = `${inert(text)} · tellask`;
 }
 
 const timeline = new Timeline();

@@ -148,6 +148,18 @@ def test_an_approval_is_clicked_through_from_the_list(page, serve):
     expect(details(page, "clerk")).to_contain_text(re.compile("Pay them.*Calls pay.*tokens in", re.S))
 
 
+def test_any_session_but_a_dot_has_a_link_and_controls_are_shown_as_escapes(page, serve):
+    url = serve(agents := app())
+    for session in ("a/b%2F", ".."):
+        finish(agents.system, SHOP, "Pay \u202eevil\x1b", session=session)
+    page.goto(url)
+    expect(page.locator("#listed tr")).to_have_count(2)
+    page.locator("#listed a").click()
+    button(page, "Approve").click()
+    expect(page.locator("#status")).to_have_text("completed")
+    expect(details(page, "clerk")).to_contain_text(r"Pay \u202eevil\x1b")
+
+
 def test_a_denial_tells_the_model_its_reason(page, serve):
     url = serve(agents := app())
     finish(agents.system, SHOP, session="s")

@@ -3,6 +3,7 @@
 import json
 from html.parser import HTMLParser
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 from cli_support import STORE, project  # noqa: F401
@@ -119,3 +120,17 @@ def test_the_page_is_served_under_a_prefix(path):
         with client as http:
             assert "<title>tellask</title>" in http.get(path).text
             assert http.get("/agents/sessions").status_code == 401
+
+
+@pytest.mark.parametrize("prefix", ["", "/agents"])
+def test_a_session_with_a_slash_is_reached_escaped_and_needs_the_token(prefix):
+    agents = app(token="t")
+    host = FastAPI(lifespan=agents.lifespan)
+    host.mount("/agents", agents)
+    with TestClient(host if prefix else agents) as http:
+        for session in ("a/b", "a/events", "/é/", "50%", "a/.well-known/agent-card.json"):
+            finish(agents.system, SHOP, session=session)
+            path = f"{prefix}/sessions/{quote(session, safe='')}"
+            assert http.get(path).status_code == 401
+            assert http.get(path, headers={"Authorization": "Bearer t"}).json()["session"] == session
+            assert http.get(f"{path}/events", headers={"Authorization": "Bearer t"}).json()["events"]
