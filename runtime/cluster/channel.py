@@ -21,6 +21,7 @@ SLOTS = 64
 START_SECONDS = 600.0
 """As long as Ray gives a runtime environment to install."""
 CLOSE_SECONDS = 5.0
+PING_SECONDS = 1.0
 
 
 class Channel:
@@ -59,6 +60,7 @@ class Channel:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._push())
                 group.create_task(self._pull())
+                group.create_task(self._watch(cluster.lease))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
@@ -85,6 +87,16 @@ class Channel:
             for letter in pickle.loads(await connection.call(self._worker.pull)):
                 if envoy := self.envoys.get(letter.seat):
                     tell(envoy, letter)
+
+    async def _watch(self, lease: float) -> None:
+        while True:
+            answer, silent_seconds = connection.ping(self._worker), 0.0
+            await asyncio.sleep(PING_SECONDS)
+            # Counted in naps, since a clock would blame the worker for the time that this process was held up.
+            while not answer.done():
+                if (silent_seconds := silent_seconds + PING_SECONDS) > lease:
+                    raise TimeoutError(f"it answered no ping for its lease of {lease:g} seconds")
+                await asyncio.sleep(PING_SECONDS)
 
     def _keep(self, key: Hashable, value: object, form: Callable[[Any], object] = lambda value: value) -> int:
         if key in self._kept:

@@ -19,12 +19,14 @@ class Cluster:
         address: `HOST:PORT` of its head, or `auto` for the one that this machine or process is part of.
         workers: How many processes host agents. The default is one for each of the cluster's CPUs.
         runtime_env: Ray's runtime environment for those processes, such as `env_vars` and `pip`.
+        lease: The seconds after which a worker that answers no ping is killed and replaced.
     """
 
     address: str = "auto"
     _: KW_ONLY
     workers: int | None = None
     runtime_env: Mapping[str, Any] | None = field(default=None, repr=False)
+    lease: float = 60.0
 
     def __post_init__(self) -> None:
         # Ray takes other forms too, some of which start a cluster.
@@ -32,6 +34,8 @@ class Cluster:
             raise Refused(f"a cluster's address is HOST:PORT of its head, or 'auto', not {self.address!r:.80}")
         if self.workers is not None:
             count(self.workers, "workers", 1)
+        if isinstance(self.lease, bool) or not isinstance(self.lease, int | float) or not self.lease >= 1:
+            raise Refused(f"lease must be a number of seconds, at least 1, not {self.lease!r:.80}")
         if not isinstance(self.runtime_env, Mapping | None):
             raise Refused(f"runtime_env must be a mapping, not a {type(self.runtime_env).__name__}")
 

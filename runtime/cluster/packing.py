@@ -5,7 +5,9 @@ import dis
 import io
 import pickle
 import sys
+from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -22,10 +24,14 @@ from ...topology.topology import Topology
 from .parcel import Parcel, Terms, elsewhere
 from .sources import Sources
 
+MAX_RECIPES = 256
+
 
 class Packer:
     def __init__(self) -> None:
         self._sources = Sources()
+        self._recipes: deque[tuple[object, bytes, set[str]]] = deque(maxlen=MAX_RECIPES)
+        """Not a dict, since a recipe's arguments need not be hashable."""
 
     def pack(self, launch: Launch, placed: list[str]) -> bytes:
         """A pickled `Parcel`. Equal launches give equal bytes, so a worker is sent those once."""
@@ -36,7 +42,7 @@ class Packer:
         modules: set[str] = set()
         try:
             code = _dumps((_outline(topology, reached), hooks), modules)
-            deps = recipe and _dumps(recipe, modules)
+            deps = recipe and self._dump_once(recipe, modules)
             sources = self._sources.needed_by(modules)
         except Exception as error:
             suspects = [
@@ -50,6 +56,19 @@ class Packer:
             Terms(name, each.label, each.price, each.params_json, each.quota.tpm) for name, each in bindings.items()
         )
         return pickle.dumps(Parcel(sources, code, deps, tuple(terms)))
+
+    def _dump_once(self, recipe: object, modules: set[str]) -> bytes:
+        """A worker knows a recipe by its bytes, which would change with the globals of a script's factory."""
+        for known, data, needed in tuple(self._recipes):
+            with suppress(Exception):  # Arrays, for one, have no plain equality.
+                if known == recipe:
+                    modules |= needed
+                    return data
+        needed = set()
+        data = _dumps(recipe, needed)
+        self._recipes.append((recipe, data, needed))
+        modules |= needed
+        return data
 
 
 def _refusal(suspects: list[tuple[str, Any]], placed: str, error: Exception) -> Refused:

@@ -23,5 +23,8 @@ class Worker:
     async def pull(self) -> bytes:
         return pickle.dumps(await ask(self._host, Take()))
 
+    async def ping(self) -> None:
+        """Ray calls this on a thread of its own, so it answers however busy the agents keep their loop."""
+
     async def close(self) -> None:
         await ask(self._host, Dismiss())

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import threading
+import time
 
 import msgspec
 
@@ -62,6 +63,23 @@ def refund(amount: int) -> str:
 def gated(ctx, port):
     ctx.step(pass_gate, port).get()
     ctx.emit("through").get()
+    return os.getpid()
+
+
+def freeze_once(ctx, path):
+    if not os.path.exists(path):
+        with open(path, "w") as file:
+            file.write(str(os.getpid()))
+        os.kill(os.getpid(), signal.SIGSTOP)
+    return os.getpid()
+
+
+async def hog(ctx, seconds):
+    """Keeps the worker's loop to itself."""
+    await ctx.emit(os.getpid())
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        pass
     return os.getpid()
 
 

@@ -1,11 +1,13 @@
 import asyncio
 import os
+import select
 import shutil
 import socket
 import subprocess
 import sys
 import threading
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import cluster_steps as steps
@@ -371,6 +373,29 @@ def test_each_process_makes_its_deps_once(wide, factory):
         assert completed(result) == {"each": [own] * 4, "local": own}
 
 
+def test_a_recipe_stays_the_same_when_what_its_factory_refers_to_changes(wide):
+    changing = []
+
+    def factory():
+        return [len(changing), os.urandom(8).hex()]
+
+    agents = topology(main=Map(agent="use"), use=Function(run=lambda ctx, _: ctx.deps, **RAY))
+    first = completed(finish(wide, agents, [0, 0], deps=PerWorker(factory, local=None)))
+    changing.append(1)
+    assert sorted(completed(finish(wide, agents, [0, 0], deps=PerWorker(factory, local=None)))) == sorted(first)
+
+
+def test_a_frozen_worker_is_replaced_and_a_busy_one_is_not(address, tmp_path):
+    with tellask.System("memory", cluster=tellask.Cluster(address, workers=1, lease=2)) as system:
+        busy = finish(system, topology(main=Function(run=steps.hog, **RAY)), 5)
+        (first,) = (event.data for event in events(system, busy.session, "emitted"))
+        assert completed(busy) == first
+        frozen = finish(system, topology(main=Function(run=steps.freeze_once, **RAY)), str(tmp_path / "pid"))
+        assert completed(frozen) != first == int((tmp_path / "pid").read_text())
+        with suppress(ProcessLookupError), open(os.pidfd_open(first)) as ended:
+            assert select.select([ended], [], [], WAIT)[0]
+
+
 def test_deps_that_a_worker_cannot_make_pause_the_run(wide, tmp_path):
     deps = PerWorker(steps.deps_from, tmp_path / "label", local=steps.make_deps("given"))
     result = finish(wide, USERS, [0], deps=deps)
@@ -429,10 +454,10 @@ import dataclasses, os, socket, sys, ray, tellask
 class Box:
     n: int
 def main(ctx, box: Box):
-    return [box.n, os.environ["GREETING"]]
+    return [box.n, os.environ["GREETING"], os.path.exists("sent.txt")]
 agents = tellask.Topology(agents={"main": tellask.Function(run=main, placement="ray")})
-def run(address):
-    cluster = tellask.Cluster(address, workers=1, runtime_env={"env_vars": {"GREETING": "hi"}})
+def run(address, **more):
+    cluster = tellask.Cluster(address, workers=1, runtime_env={"env_vars": {"GREETING": "hi"}, **more})
     with tellask.System("memory", cluster=cluster) as system:
         result = system.start(agents, {"n": 1}).result().get(60)
     print(result.status, result.error.type if result.error else result.output, ray.is_initialized())
@@ -440,19 +465,25 @@ with socket.socket() as closed:
     closed.bind(("127.0.0.1", 0))
     nowhere = "127.0.0.1:%d" % closed.getsockname()[1]
     run(nowhere)
-    run(sys.argv[1])
+    run(sys.argv[1], working_dir="missing")
+    run(sys.argv[1], working_dir="data")
     ray.init(address=sys.argv[1])
     run("auto")
+    run("auto", working_dir="data")
     run(nowhere)
 """
 
 
 def test_a_script_connects_only_if_its_host_has_not_and_pauses_if_it_cannot(address, tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/sent.txt").touch()
     command = [sys.executable, "-c", SCRIPT, address]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=100)
     assert done.stdout.splitlines() == [
         "paused ClusterUnavailable False",
-        "completed [1, 'hi'] False",
-        "completed [1, 'hi'] True",
+        "paused ClusterUnavailable False",
+        "completed [1, 'hi', True] False",
+        "completed [1, 'hi', False] True",
+        "paused ClusterUnavailable True",
         "paused ClusterUnavailable True",
     ], done.stderr

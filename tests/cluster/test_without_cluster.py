@@ -64,6 +64,12 @@ def test_only_the_address_of_a_running_cluster_is_taken(address):
         tellask.System("memory", cluster=address)
 
 
+@pytest.mark.parametrize("lease", [0, "60", True, float("nan")])
+def test_a_wrong_lease_is_refused(lease):
+    with pytest.raises(Refused, match="lease"):
+        Cluster(lease=lease)
+
+
 def test_wrong_options_are_refused():
     for wrong in (lambda: Cluster(workers=0), lambda: Cluster(runtime_env="x"), lambda: PerWorker({})):
         with pytest.raises(Refused):
