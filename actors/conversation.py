@@ -17,7 +17,7 @@ TOKENS_PER_IMAGE = 1000
 
 NEVER_RAN = (Text("The call was cancelled before it ran."),)
 
-_ID_ALPHABET = string.ascii_letters + string.digits
+_ID_LETTERS = ((string.ascii_letters + string.digits) * 5).encode()[:256]
 _parse_object = msgspec.json.Decoder(dict).decode
 
 
@@ -104,7 +104,7 @@ def call_id(run_number: int, branch: str, index: int, call: ToolCall) -> str:
     """
     identity = f"{run_number}/{branch}#{index}/{call.name}/{call.arguments}"
     digest = hashlib.blake2b(identity.encode(), digest_size=9).digest()
-    return "".join(_ID_ALPHABET[byte % len(_ID_ALPHABET)] for byte in digest)
+    return digest.translate(_ID_LETTERS).decode()
 
 
 def message_of(event: Event) -> Message | None:

@@ -10,6 +10,7 @@ from ..topology.errors import TellaskError
 from .errors import SessionBusy, StoreError
 from .failure import Failure
 from .kernel.actor import BlockingActor, Ended, Ref, logger, tell
+from .kernel.core import Kernel
 from .kernel.future import Future
 from .message import Frozen
 from .store import Batch, Lease, SharedStore, Status, Store
@@ -89,8 +90,8 @@ _DONE = Committed()
 
 
 class StoreActor(BlockingActor):
-    def __init__(self, store: Store, parent: Ref, *, owned: bool) -> None:
-        super().__init__()
+    def __init__(self, kernel: Kernel, store: Store, parent: Ref, *, owned: bool) -> None:
+        super().__init__(kernel)
         self._store = store
         self._parent = parent
         self._owned = owned

@@ -69,7 +69,7 @@ class SystemActor(LoopActor):
         closed: Future[None],
     ) -> None:
         super().__init__(kernel, None)
-        self._start_store = partial(kernel.start_blocking, StoreActor, store, self.actor_ref, owned=owns_store)
+        self._start_store = partial(kernel.start_blocking, StoreActor, kernel, store, self.actor_ref, owned=owns_store)
         self._clean_up = clean_up
         self._closed = closed
         self._shared = isinstance(store, SharedStore)

@@ -80,7 +80,8 @@ class Hooks:
         return result
 
     def _at(self, point: str) -> list[Any]:
-        return [getattr(hook, point) for hook in self._actor.scene.launch.hooks if hasattr(hook, point)]
+        hooks = self._actor.scene.launch.hooks
+        return [getattr(hook, point) for hook in hooks if hasattr(hook, point)] if hooks else []
 
     async def _call(self, hook: Any, allowed: tuple[type, ...], *arguments: object) -> Any:
         scene = self._actor.scene

@@ -132,14 +132,14 @@ class ModelCall:
 
     def _report(self, progress: str | Usage | None) -> None:
         actor = self._actor
-        if isinstance(progress, Usage):
+        if isinstance(progress, str):
+            if progress and self._streams and self._request.purpose == "turn" and not actor.stopping:
+                token = Token(run=actor.scene.run, branch=actor.path, agent=self._request.agent, text=progress)
+                tell(actor.scene.log, token)
+        elif isinstance(progress, Usage):
             self._known = checked_copy(progress, Usage)
-        elif not isinstance(progress, str | None):
+        elif progress is not None:
             raise ModelError(f"the model reported a {type(progress).__name__}, which is neither text nor a Usage")
-        elif progress and self._streams and self._request.purpose == "turn" and not actor.stopping:
-            tell(
-                actor.scene.log, Token(run=actor.scene.run, branch=actor.path, agent=self._request.agent, text=progress)
-            )
 
     def _failed(self, failure: Failure, *, retrying: bool) -> Append:
         run, branch, usage = self._actor.scene.run, self._actor.path, self._priced(self._known)

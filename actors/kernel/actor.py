@@ -194,9 +194,12 @@ class BlockingActor(pykka.ThreadingActor):
 
     use_daemon_thread = True
 
-    @staticmethod
-    def _create_actor_inbox() -> Any:
-        return BlockingInbox(asyncio.get_running_loop())
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        super().__init__()
+
+    def _create_actor_inbox(self) -> Any:  # type: ignore[override]
+        return BlockingInbox(self._kernel)
 
     def _actor_loop_teardown(self) -> None:
         self.actor_inbox.closed = True  # type: ignore[attr-defined]

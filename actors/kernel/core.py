@@ -19,6 +19,9 @@ from .waking import Line, Sleeper, Waker
 
 DELIVERIES_PER_TURN = 4096
 """How far past the mail that was waiting one turn may go, so that a flood of messages cannot starve the loop."""
+SHORT_TURN = 16
+"""A turn that has done less than this goes on with the tasks that it woke, and their mail. So on a busy loop, an
+agent gets from one acknowledgment to its next append without standing in line three times."""
 
 
 class Mailbox(Protocol):
@@ -122,14 +125,22 @@ class Kernel:
         await self._ended
 
     def _turn(self) -> None:
-        mail = self.mail
+        mail, woken, budget = self.mail, self._woken, SHORT_TURN
         try:
-            for _ in range(len(mail) + DELIVERIES_PER_TURN):
-                try:
-                    mailbox, envelope = mail.popleft()
-                except IndexError:
-                    break
-                mailbox.deliver(envelope)
+            while True:
+                for delivered in range(len(mail) + DELIVERIES_PER_TURN):
+                    try:
+                        mailbox, envelope = mail.popleft()
+                    except IndexError:
+                        budget -= delivered
+                        break
+                    mailbox.deliver(envelope)
+                else:
+                    return
+                budget -= len(woken)
+                if budget < 0 or not woken or self.closed:
+                    return
+                self._waker.wake_all()
         finally:
             self.due = False
             if mail:

@@ -45,9 +45,9 @@ class Waker:
         self.due = True
         call = self.loop.call_soon if threading.get_ident() == self.thread else self.loop.call_soon_threadsafe
         with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is left to wake.
-            call(self._wake_all, context=self.context)
+            call(self.wake_all, context=self.context)
 
-    def _wake_all(self) -> None:
+    def wake_all(self) -> None:
         ready = self.ready
         try:
             for _ in range(len(ready)):

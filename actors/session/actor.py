@@ -67,14 +67,15 @@ class SessionActor(LoopActor):
             # The commonest are told by their type alone, since each class pattern would cost as much as a call.
             case _ if type(message) is Append and live is not None:
                 live.append(message.event, self.defer())
+            case _ if type(message) is Token:
+                if self._watchers:
+                    self._publish((replace(message, seq=self._journal.committed_seq, time=self.kernel.now()),))
             case _ if type(message) is _Flush:
                 self._flush()
             case _ if type(message) is Committed:
                 self._committed(message.error)
             case _ if type(message) in _FROM_AGENTS and live is not None:
                 live.receive(message, self.defer())
-            case Token() if self._watchers:
-                self._publish((replace(message, seq=self._journal.committed_seq, time=self.kernel.now()),))
             case Relayed():
                 if live and self._relay:
                     self._desk.submit(message, self._relay.reply_to(message.order))
