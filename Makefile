@@ -6,7 +6,7 @@ BIN := .venv/bin
 
 export UV_PYTHON_DOWNLOADS := never
 export UV_PROJECT_ENVIRONMENT := .venv
-unexport VIRTUAL_ENV
+unexport VIRTUAL_ENV PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo test test-postgres test-ray test-browser soak bench lint format install install-dev install-all
 

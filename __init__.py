@@ -21,7 +21,6 @@ from .actors.errors import (
 )
 from .actors.events import Event
 from .actors.failure import Failure
-from .actors.kernel.core import Scheduler
 from .actors.kernel.future import Future
 from .actors.model import Image, Message, Model, Opaque, Reply, Request, Text, ToolCall, ToolResult, Usage
 from .actors.result import Ack, Result, Wait
@@ -103,7 +102,6 @@ __all__ = [
     "Route",
     "Router",
     "Run",
-    "Scheduler",
     "Sequence",
     "SessionBusy",
     "SessionInfo",

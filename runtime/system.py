@@ -56,7 +56,6 @@ class System:
         trace_content: Whether OpenTelemetry spans hold prompts, replies, tools' arguments and results, and errors'
             messages. The default follows `$OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT`, or else is no.
         cluster: The Ray cluster on which agents with `placement: ray` run, or its address. Without one they run here.
-        scheduler: The source of time, chance and the order of mailboxes.
     """
 
     def __init__(
@@ -68,11 +67,11 @@ class System:
         threads: int = 64,
         trace_content: bool | None = None,
         cluster: Cluster | str | None = None,
-        scheduler: Scheduler | None = None,
+        _scheduler: Scheduler | None = None,
     ) -> None:
         self._hooks = checked_hooks(hooks)
         self._tracer = HostTracer(trace_content)
-        self._kernel = Kernel(scheduler or Scheduler(), count(threads, "threads", 1), SystemClosed)
+        self._kernel = Kernel(_scheduler or Scheduler(), count(threads, "threads", 1), SystemClosed)
         self._binder = ModelBinder(_choices(models), self._kernel)
         self._placer = Placer(self._kernel, cluster, threads)
         where = default_store() if store is None else store

@@ -7,6 +7,7 @@ from collections import deque
 
 import tellask
 import tellask.testing
+from tellask.actors.kernel.core import Scheduler
 
 WAIT = 30
 """Seconds. No test depends on this; it only turns a hang into a failure."""
@@ -140,7 +141,7 @@ class ShuffledMail:
 
 
 def shuffled(seed):
-    scheduler = tellask.Scheduler()
+    scheduler = Scheduler()
     scheduler.mail = ShuffledMail(seed)
     return scheduler
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 import pykka
 
 import tellask
+from tellask.actors.kernel.core import Scheduler
 from tellask.actors.message import Frozen
 
 
@@ -53,9 +54,9 @@ def virtual_time(main, store="memory"):
     """What `await main(system)` gives, on a system whose every clock is virtual."""
 
     async def with_system():
-        scheduler = tellask.Scheduler()
+        scheduler = Scheduler()
         scheduler.now = asyncio.get_running_loop().time
-        async with tellask.System(store, scheduler=scheduler) as system:
+        async with tellask.System(store, _scheduler=scheduler) as system:
             return await main(system)
 
     return in_virtual_time(with_system())

@@ -98,8 +98,12 @@ def _find_delimiter(text: str, usual: str, others: list[str]) -> str:
         return best
     # It reads well as one column, so it takes more than even rows to make its first line a title.
     with suppress(BadTable):
-        if (start := _find_header(rows, text)) and _stands_out(rows, start, text):
-            return best
+        if start := _find_header(rows, text):
+            table = rows[start:]
+            # No text has semicolons or tabs in every line, equally many, with no space after them.
+            even = best in ";\t" and len({len(row.cells) for row in table}) == 1 and not any(map(_is_prose, table))
+            if _stands_out(rows, start, text) or (even and len(table) > 1):
+                return best
     return usual
 
 

@@ -129,7 +129,7 @@ class _Schedule:
         result = None
         while result is None:
             self._store.crashed = False
-            async with _System(self._store, scheduler=SeededScheduler(self._loop)) as system:
+            async with _System(self._store, _scheduler=SeededScheduler(self._loop)) as system:
                 system.stand_ins = self._stand_ins
                 over: Future[None] = Future()
                 work = asyncio.create_task(self._see_through(system))

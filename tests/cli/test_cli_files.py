@@ -66,6 +66,7 @@ def test_a_file_gives_the_same_input_however_it_was_saved(echo, name, data):
         ("city\nParis\nRome", [{"city": "Paris"}, {"city": "Rome"}]),
         ('# made today\ncity\n"Paris, TX"\na|b', [{"city": "Paris, TX"}, {"city": "a|b"}]),
         ("a,b\n", []),
+        ("People\nname;city\nAnn;Oslo", [{"name": "Ann", "city": "Oslo"}]),
         ("a,b\n1,\n2,", [{"a": "1", "b": ""}, {"a": "2", "b": ""}]),
         ("a,b,c\n1,2\n 3 ,4,5", [{"a": "1", "b": "2", "c": ""}, {"a": " 3 ", "b": "4", "c": "5"}]),
         pytest.param("a,b\n1," + "x" * 200_000, [{"a": "1", "b": "x" * 200_000}], id="long"),

@@ -79,7 +79,7 @@ def test_agents_that_answer_each_other_are_never_taken_for_waiting(seed):
         ping=Function(run=ping, tells=["pong"]),
         pong=Function(run=pong, tells=["ping"]),
     )
-    with tellask.System("memory", scheduler=shuffled(seed)) as system:
+    with tellask.System("memory", _scheduler=shuffled(seed)) as system:
         result = finish(system, agents)
         assert (result.status, events(system, result.session, "run_suspended")) == ("completed", [])
 

@@ -177,7 +177,7 @@ def finished_in(log):
 
 def test_killed_after_each_append_in_turn_a_run_ends_as_an_unbroken_one_does():
     unbroken, store = World(), tellask.open_store("memory")
-    with tellask.System(store, {"default": unbroken.model}, scheduler=shuffled(0)) as system:
+    with tellask.System(store, {"default": unbroken.model}, _scheduler=shuffled(0)) as system:
         expected = unbroken.see_through(system.start(unbroken.topology, session="s"))
         whole = events(system, "s")
     completed(expected)
@@ -188,7 +188,7 @@ def test_killed_after_each_append_in_turn_a_run_ends_as_an_unbroken_one_does():
 
     for count in range(1, len(lines) + 1):
         world = World()
-        with tellask.System(survivor(lines[:count]), {"default": world.model}, scheduler=shuffled(count)) as system:
+        with tellask.System(survivor(lines[:count]), {"default": world.model}, _scheduler=shuffled(count)) as system:
             result = world.see_through(system.resume(world.topology, "s"))
             log = events(system, "s")
         assert (completed(result), result.state, result.unread) == (expected.output, expected.state, []), count

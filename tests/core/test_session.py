@@ -6,6 +6,7 @@ from support import WAIT, Gate, HookedStore, check_log, completed, events, finis
 
 import tellask
 from tellask import Function, Map, StateKey
+from tellask.actors.kernel.core import Scheduler
 from tellask.testing import ScriptedModel
 
 
@@ -104,10 +105,10 @@ def test_every_event_has_its_place_and_cannot_be_changed(system):
 
 def test_the_clock_and_chance_come_from_the_scheduler():
     def log():
-        scheduler = tellask.Scheduler()
+        scheduler = Scheduler()
         scheduler.now = lambda: 1234.5
         scheduler.random.seed(1)
-        with tellask.System("memory", scheduler=scheduler) as system:
+        with tellask.System("memory", _scheduler=scheduler) as system:
             return events(system, finish(system, topology(main=echo)).session)
 
     assert log() == log()

@@ -229,7 +229,7 @@ def test_the_same_answers_give_the_same_output_state_and_prompts_under_every_sch
             tally=Function(run=reads, result="input", save_as="numbers"),
             state={"numbers": StateKey(reduce="append")},
         )
-        with tellask.System("memory", scheduler=shuffled(seed)) as system:
+        with tellask.System("memory", _scheduler=shuffled(seed)) as system:
             results = [finish(system, agents, model=model, session="s") for _ in range(2)]
             order = [event.branch for event in system.events("s").get(WAIT)]
         prompts = sorted(model.requests, key=lambda request: (request.branch, len(request.messages)))

@@ -64,7 +64,7 @@ def test_workers_that_are_forced_to_interleave_are_each_judged_by_their_own_edge
         left=lambda ctx, _: ctx.branch,
         right=lambda ctx, _: ctx.branch,
     )
-    with tellask.System("memory", scheduler=shuffled(seed)) as system:
+    with tellask.System("memory", _scheduler=shuffled(seed)) as system:
         assert completed(finish(system, agents, model=ScriptedModel(answer))) == {
             "f1": ["main/f1/left#1", "f1 may not call 'right': its `calls` names left"],
             "f2": ["f2 may not call 'left': its `calls` names right", "main/f2/right#1"],
@@ -82,7 +82,7 @@ def test_a_call_forks_at_the_call_and_merges_in_call_order_when_all_results_are_
         views = [await second, ctx.state["log"], await first, ctx.state["log"]]
         return [*views, await ctx.call("note", "later")]
 
-    with tellask.System("memory", scheduler=shuffled(seed)) as system:
+    with tellask.System("memory", _scheduler=shuffled(seed)) as system:
         result = finish(system, topology(main=Function(run=boss, calls=["note"]), note=note, state=APPEND))
     merged = ["own", "first", "second"]
     assert completed(result) == [["own", "second"], ["own"], ["first"], merged, [*merged, "later"]]

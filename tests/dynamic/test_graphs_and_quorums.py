@@ -33,7 +33,7 @@ def graph(*edges, **agents):
 )
 def test_paths_of_two_and_three_steps_meet_once_also_when_one_is_skipped(seed, input, taken, log):
     long = Edge(source="start", to="long1", when="input == 'both' and output.input == input and state.log == ['start']")
-    with tellask.System("memory", scheduler=shuffled(seed)) as system:
+    with tellask.System("memory", _scheduler=shuffled(seed)) as system:
         result = finish(
             system, graph("start -> short", long, "long1 -> long2", "short -> meet", "long2 -> meet"), input
         )
@@ -194,7 +194,7 @@ def test_replay_obeys_the_logged_winner_though_a_loser_had_finished_too(store):
         **racers,
         state=APPEND,
     )
-    with tellask.System(store, {"default": model}, scheduler=shuffled(3)) as system:
+    with tellask.System(store, {"default": model}, _scheduler=shuffled(3)) as system:
         run = system.start(agents, session="s")
         gate.reached(3)
         gate.open()
@@ -202,7 +202,7 @@ def test_replay_obeys_the_logged_winner_though_a_loser_had_finished_too(store):
         (joined,) = events(system, "s", "joined")
     winner = "abc"[joined.winners[0]]
     for seed in range(5):
-        with tellask.System(store, {"default": model}, scheduler=shuffled(seed)) as system:
+        with tellask.System(store, {"default": model}, _scheduler=shuffled(seed)) as system:
             run = system.resume(agents, system.fork("s").get(WAIT), retry_failed=True)
             run.send("go")
             result = run.result().get(WAIT)

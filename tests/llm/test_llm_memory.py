@@ -63,7 +63,7 @@ def test_memory_is_off_by_default_anywhere_inside_a_parallel_or_a_map(system, fa
 @pytest.mark.parametrize("seed", range(8))
 def test_items_of_a_map_that_remember_see_no_sibling_and_are_recalled_in_input_order(seed):
     fan = topology(main=Map(agent="talk", max_concurrency=1 + seed % 3), talk=LLM(memory=True))
-    with tellask.System("memory", scheduler=shuffled(seed)) as system:
+    with tellask.System("memory", _scheduler=shuffled(seed)) as system:
         requests = chat(system, fan, ["a", "b", "c"], ["d", "e"])
     earlier = ["a", "re a", "b", "re b", "c", "re c"]
     assert sorted(map(seen, requests[:3])) == [["a"], ["b"], ["c"]]

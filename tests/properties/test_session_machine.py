@@ -123,7 +123,7 @@ class Session(RuleBasedStateMachine):
         store = HookedStore(self.disk, before=self.before_commit, after=self.after_commit)
         scheduler = shuffled(seed)
         scheduler.now = self.runner.get_loop().time
-        self.system = tellask.System(store, {"default": self.model}, scheduler=scheduler)
+        self.system = tellask.System(store, {"default": self.model}, _scheduler=scheduler)
         self.runner.run(self.system.__aenter__())
 
     def before_commit(self, batches):

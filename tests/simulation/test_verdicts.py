@@ -82,7 +82,8 @@ def test_a_message_that_comes_late_or_whose_sender_lost_is_timing(hearer):
         works=works,
         hears=hearer,
     )
-    assert simulate(agents, seeds=30, models={"default": ScriptedModel(lambda request: "ok")}).compared < 30
+    logs = [simulate(agents, seed=n, models={"default": ScriptedModel(lambda request: "ok")}).log for n in range(20)]
+    assert {any(event.kind == "message_sent" for event in log) for log in logs} == {True, False}
 
 
 @pytest.mark.parametrize("main", [Sequence(steps=["each", "race"]), Parallel(branches=["race", "each"])])

@@ -1,0 +1,122 @@
+"""Ten times the size may take ten times the work, and no more. Work is counted, never timed."""
+
+import asyncio
+import sys
+
+import pytest
+from support import HookedStore, completed, topology
+
+import tellask
+from tellask import LLM, Function, Loop, Map, Memory, Parallel, Sequence, StateKey
+from tellask.testing import ScriptedModel, call
+
+TEXT = "x" * 200
+APPENDED = {"all": StateKey(reduce="append")}
+
+
+async def write(ctx, input):
+    await ctx.emit(TEXT)
+    await ctx.set("all", TEXT)
+    return TEXT
+
+
+async def look(n: int) -> str:
+    """Look."""
+    return TEXT
+
+
+async def wide_map(system, size):
+    return await system.start(topology(main=Map(agent="a"), a=write, state=APPENDED), [TEXT] * size).result()
+
+
+async def long_loop(system, size):
+    return await system.start(topology(main=Loop(body="a", max_rounds=size), a=write, state=APPENDED)).result()
+
+
+async def long_agent(system, size):
+    async def main(ctx, input):
+        for _ in range(size):
+            await write(ctx, None)
+
+    return await system.start(topology(main=main, state=APPENDED)).result()
+
+
+async def many_calls(system, size):
+    async def main(ctx, input):
+        await asyncio.gather(*(ctx.call("a") for _ in range(size)))
+
+    return await system.start(topology(main=Function(run=main, calls=["a"]), a=write, state=APPENDED)).result()
+
+
+async def many_messages(system, size):
+    async def tells(ctx, input):
+        await ctx.tell("hears", TEXT)
+
+    async def hears(ctx, input):
+        for _ in range(size):
+            await ctx.receive()
+
+    agents = topology(
+        main=Parallel(branches=["each", "hears"]),
+        each=Map(agent="a"),
+        a=Function(run=tells, tells=["hears"]),
+        hears=hears,
+    )
+    return await system.start(agents, [0] * size).result()
+
+
+async def many_tool_calls(system, size):
+    model = ScriptedModel({"a": [[call("look", n=n) for n in range(size)], "done"]})
+    return await system.start(topology(a=LLM(tools=[look])), models={"default": model}).result()
+
+
+async def long_session(system, size):
+    """Its state stays small, since each run has to load that."""
+    agents = topology(main=Sequence(steps=["a", "b"]), a=write, b=LLM(memory=Memory(last_turns=2)))
+    for _ in range(size):
+        result = await system.start(agents, session="s", models={"default": ScriptedModel({"b": TEXT})}).result()
+    return result
+
+
+async def many_sessions(system, size):
+    agents = topology(main=write)
+    return (await asyncio.gather(*(system.start(agents).result() for _ in range(size))))[-1]
+
+
+def work_of(shape, size):
+    store, calls = HookedStore(), 0
+
+    def count(frame, event, argument):
+        nonlocal calls
+        calls += event == "call"
+
+    async def main():
+        async with tellask.System(store) as system:
+            sys.setprofile(count)
+            try:
+                completed(await shape(system, size))
+            finally:
+                sys.setprofile(None)
+
+    asyncio.run(main())
+    return {
+        "bytes stored": store.bytes_written,
+        "commits": len(store.commits),
+        "events": sum(len(batch.events) for commit in store.commits for batch in commit),
+        "events read": store.events_read,
+        "calls": calls,
+    }
+
+
+@pytest.mark.parametrize(
+    "shape", [wide_map, long_loop, long_agent, many_calls, many_messages, many_tool_calls, long_session, many_sessions]
+)
+def test_ten_times_the_size_takes_about_ten_times_the_work(shape):
+    small, large = work_of(shape, 10), work_of(shape, 100)
+    # Anything quadratic would come to a hundred times. How appends are grouped depends on the store's thread.
+    small["commits"] = small["events"]
+    assert {what: large[what] for what in small if large[what] > 13 * small[what] + 20} == {}, small
+
+
+def test_a_wide_fan_out_shares_its_commits():
+    assert work_of(wide_map, 200)["commits"] < 40
