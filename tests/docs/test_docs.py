@@ -1,0 +1,260 @@
+"""The README and docs/ are true of the code: their samples run, their links lead somewhere, their lists are whole."""
+
+import ast
+import asyncio
+import inspect
+import json
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+import tomllib
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, get_args
+from urllib.request import ProxyHandler, build_opener
+
+import click
+import msgspec
+import pytest
+import yaml
+from cli_support import project  # noqa: F401
+from docs_prelude import USES, prelude
+from provider import Provider
+
+import tellask
+import tellask.testing
+from tellask.actors import events
+from tellask.cli import main
+from tellask.runtime.server.routes import OPERATIONS
+from tellask.topology.specs import Outline
+
+ROOT = Path(__file__).parents[2]
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+
+ONLY_COMPILED = {
+    "cluster=": "it needs a Ray cluster, which `make test-ray` has",
+    "tellask.PerWorker(": "it needs a database, and a cluster to be of use",
+    "from langgraph": "LangGraph is not a dependency",
+}
+"""By text that the sample holds."""
+OWN_PROCESS = "trace.set_tracer_provider("
+"""A process can do this only once."""
+
+
+class Block(NamedTuple):
+    page: Path
+    line: int
+    text: str
+
+    def __str__(self):
+        return f"{self.page.name}:{self.line}"
+
+    @property
+    def file(self):
+        """The name that its first line gives it, as in `# steps.py`."""
+        return named[1] if (named := re.match(r"# (\w+\.(?:py|yaml))\n", self.text)) else None
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def blocks(language, pages=PAGES):
+    return [
+        Block(page, found.string.count("\n", 0, found.start(3)) + 1, textwrap.dedent(found[3]))
+        for page in pages
+        for found in FENCE.finditer(read(page))
+        if found[2] == language
+    ]
+
+
+def each_page(pages):
+    return pytest.mark.parametrize("page", sorted(set(pages)), ids=lambda page: page.name)
+
+
+def write_files(page):
+    """The files that a page shows or takes for granted, in the current folder."""
+    shutil.copy(Path(__file__).with_name("docs_steps.py"), "steps.py")
+    Path("src").mkdir()
+    Path("src/a.py").write_text("1 / 0\n")
+    for block in blocks("python", [page]) + blocks("yaml", [page]):
+        if block.file:
+            Path(block.file).write_text(block.text, encoding="utf-8")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def provider(no_developer_settings, monkeypatch):
+    """Every provider's address is a mock on loopback."""
+    with Provider("It is fine.") as provider:
+        for name in ("OPENAI_BASE_URL", "ANTHROPIC_BASE_URL", "OLLAMA_HOST"):
+            monkeypatch.setenv(name, provider.url)
+        yield provider
+
+
+def test_every_fence_is_found_and_names_a_known_language():
+    for page in PAGES:
+        languages = [found[2] for found in FENCE.finditer(read(page))]
+        assert read(page).count("```") == 2 * len(languages), page.name
+        assert set(languages) <= {"python", "yaml", "sh", "sql", "json", "mermaid", ""}, page.name
+
+
+@each_page(block.page for block in blocks("python"))
+def test_a_pages_python_runs_from_top_to_bottom(page, provider, system):
+    write_files(page)
+    names = {"__name__": "sample", **prelude(system)}
+    for block in blocks("python", [page]):
+        code = compile("\n" * (block.line - 1) + block.text, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+        if any(mark in block.text for mark in ONLY_COMPILED):
+            continue
+        if OWN_PROCESS in block.text:
+            subprocess.run([sys.executable, "-c", block.text], check=True)
+            continue
+        if (awaitable := eval(code, names)) is not None:
+            asyncio.run(awaitable)
+        if result := names.pop("result", None):
+            assert result.status == "completed", f"{block}: {result}"
+    for name, use in USES.get(page.name, {}).items():
+        use(system, names[name])
+    assert not system.sessions("failed").get(30)
+
+
+def test_each_exemption_is_needed():
+    for mark in [*ONLY_COMPILED, OWN_PROCESS]:
+        assert any(mark in block.text for block in blocks("python")), mark
+
+
+def whole(text):
+    """A fragment as a topology. It may be a graph's edges, some agents, or keys of the top level."""
+    keys = set(yaml.safe_load(text) or ())
+    if keys == {"edges"}:
+        text, keys = "main:\n  kind: graph\n" + textwrap.indent(text, "  "), {"main"}
+    if not keys <= set(Outline.__struct_fields__):
+        agents = yaml.safe_load(text)
+        edges = [edge for agent in agents.values() for edge in agent.get("edges", ())]
+        ends = [[edge["from"], edge["to"]] if isinstance(edge, dict) else edge.split(" -> ") for edge in edges]
+        nodes = "".join(f"{node}: {{kind: llm}}\n" for node in {node for each in ends for node in each} - keys)
+        # Agents that only lead to each other have no root of their own.
+        return f"root: {next(iter(agents))}\nagents:\n" + textwrap.indent(text + nodes, "  ")
+    return text if "agents" in keys else text + "agents: {main: {kind: llm}}\n"
+
+
+@pytest.mark.parametrize("block", blocks("yaml"), ids=str)
+def test_yaml_loads(block):
+    write_files(block.page)
+    Path("sample.yaml").write_text(whole(block.text), encoding="utf-8")
+    tellask.load("sample.yaml")
+
+
+def commands(pages=PAGES):
+    """The arguments of each `tellask` line in an `sh` block."""
+    lines = [line for block in blocks("sh", pages) for line in block.text.replace("\\\n", " ").splitlines()]
+    found = [re.match(r"(?:\w+=\S+ +)*(?:\S*/)?tellask (.*?)(?: [|>&].*)?$", line.strip()) for line in lines]
+    return [shlex.split(each[1], comments=True) for each in found if each]
+
+
+@pytest.mark.parametrize("arguments", commands(), ids=" ".join)
+def test_a_command_parses(arguments):
+    name, *rest = arguments
+    with suppress(click.exceptions.Exit):  # --help
+        main.commands[name].make_context(name, rest)
+
+
+def test_the_readmes_commands_work_in_turn(project, provider):  # noqa: F811
+    write_files(README)
+    for arguments in commands([README]):
+        if arguments[0] == "serve":
+            server = project.start(*arguments, "--port", "0", "--no-a2a")  # Its SDK takes a second to import.
+            server.until("sessions)")
+            address = re.search(r"http://\S+", server.heard)[0]
+            with build_opener(ProxyHandler({})).open(f"{address}/sessions/s1", timeout=30) as answer:
+                assert json.load(answer)["status"] == "completed"
+            server.signal(signal.SIGTERM)
+            ended = server.end()
+        else:
+            fewer = ["--seeds", "5"] if arguments[0] == "simulate" else []
+            ended = project.call(*arguments, *fewer, typed="Hello\n")
+        assert ended.status == 0, (arguments, ended)
+    assert len(provider.requests) == 2, "one for the file under review, and one for the chat"
+
+
+def test_each_make_target_and_extra_exists():
+    targets = re.findall(r"^([\w-]+):", read(ROOT / "Makefile"), re.MULTILINE)
+    extras = tomllib.loads(read(ROOT / "pyproject.toml"))["project"]["optional-dependencies"]
+    for page in PAGES:
+        assert set(re.findall(r"(?:^|`)make ([\w-]+)(?: *[`#]| +[A-Z]+=|$)", read(page), re.MULTILINE)) <= set(targets)
+        for named in re.findall(r"'\.\[(.*?)\]'", read(page)):
+            assert set(named.split(",")) <= set(extras), page.name
+    assert [extra for extra in extras if f"`{extra}`" not in read(README)] == []
+
+
+def prose(page):
+    return FENCE.sub("", read(page))
+
+
+def links(page):
+    targets = re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose(page)))
+    return [target for target in targets if not re.match(r"\w+:", target)]
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    slugs = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    return {f"{slug}-{before}" if (before := slugs[:n].count(slug)) else slug for n, slug in enumerate(slugs)}
+
+
+@each_page(PAGES)
+def test_links_lead_somewhere(page):
+    def resolves(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    assert [link for link in links(page) if not resolves(link)] == []
+
+
+def test_the_readme_lists_every_page():
+    assert {f"docs/{page.name}" for page in PAGES[1:]} - set(links(README)) == set()
+
+
+def test_the_page_of_events_has_every_kind_and_exactly_its_fields():
+    def fields(kind):
+        return {field.encode_name for field in msgspec.structs.fields(kind)}
+
+    page, common = read(ROOT / "docs/events.md"), fields(events.Event)
+    rows = re.findall(r"^\| `(\w+)` \| (.*?) \|", page, re.MULTILINE)
+    assert {kind: set(re.findall(r"`(\w+)`", cell)) for kind, cell in rows} == {
+        kind.__struct_config__.tag: fields(kind) - common for kind in (*get_args(events.Logged), events.Token)
+    }
+    assert all(f"`{name}`" in page.partition("|")[0] for name in common)
+
+
+def test_the_page_of_the_api_has_every_public_name():
+    named = set(re.findall(r"`(\w+)[`(]", prose(ROOT / "docs/python.md")))
+    methods = [name for kind in (tellask.System, tellask.Run) for name in vars(kind) if not name.startswith("_")]
+    assert {*tellask.__all__, *tellask.testing.__all__, *methods} - named == set()
+    assert {name for name in named if name[0].isupper()} - {*tellask.__all__, *tellask.testing.__all__} == set()
+
+
+def test_the_page_of_the_api_has_the_systems_arguments():
+    shown = re.search(r"^`System\((.*)\)`$", read(ROOT / "docs/python.md"), re.MULTILINE)[1]
+    taken = [name for name in inspect.signature(tellask.System).parameters if not name.startswith("_")]
+    assert re.findall(r"(\w+)=", shown) == taken
+
+
+def test_the_page_on_serving_has_every_route():
+    rows = re.findall(r"^\| `(\w+) (/\S*)`(?:, `(/\w+)`)?", read(ROOT / "docs/serving.md"), re.MULTILINE)
+    routes = {(method, path) for method, path, _ in rows}
+    routes |= {(method, path.rpartition("/")[0] + other) for method, path, other in rows if other}
+    assert {(each.method, each.path.replace("{session}", "ID")) for each in OPERATIONS} - routes == set()
