@@ -12,8 +12,7 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 from ...actors.content import without_images
 from ...actors.model import Image
 from ...topology.values import Json, decode
-
-_EXACT = 2**53
+from ..protobuf_json import restored
 
 
 def parts_of(content: Json) -> list[Part]:
@@ -53,18 +52,9 @@ def _bytes(data: str) -> bytes:
 
 def _value(part: Part) -> Any:
     if part.HasField("data"):
-        return _with_integers(MessageToDict(part.data))
+        return restored(MessageToDict(part.data))
     data = base64.b64encode(part.raw).decode()
     if part.media_type.startswith("image/") and (data or part.url):
         return msgspec.to_builtins(Image(part.media_type, data) if data else Image(url=part.url))
     fields = {"type": "file", "name": part.filename, "media_type": part.media_type, "url": part.url, "data": data}
     return {key: value for key, value in fields.items() if value}
-
-
-def _with_integers(value: Any) -> Any:
-    """Protobuf has only floats, and an annotation of `int` would refuse 3.0."""
-    if isinstance(value, dict):
-        return {key: _with_integers(value[key]) for key in sorted(value)}  # Its maps have no order, either.
-    if isinstance(value, list):
-        return [_with_integers(each) for each in value]
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= _EXACT else value

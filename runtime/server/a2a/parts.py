@@ -13,12 +13,11 @@ from google.protobuf.json_format import MessageToDict, ParseDict
 
 from ....actors.model import Image
 from ....topology.values import nested_deeper
+from ...protobuf_json import EXACT_INTEGER, restored
 
 TEXT, JSON = "text/plain", "application/json"
 IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
-_EXACT_INTEGER = 2**53
-"""A data part's numbers are doubles."""
 _MAX_DEPTH = 24
 """Protobuf reads 100 levels, and takes three for each level of JSON."""
 _FILE_KEYS = {"type", "url", "data", "media_type", "filename"}
@@ -63,7 +62,7 @@ def _value(part: Part, files: Sequence[str]) -> Any:
             return part.text
         case "data" if not media_type or is_json(media_type):
             try:
-                return _with_integers(MessageToDict(part.data))
+                return restored(MessageToDict(part.data))
             except ValueError:
                 raise InvalidParamsError("a data part's numbers must be finite") from None
         case "url" if media_type in IMAGES:
@@ -85,17 +84,6 @@ def _value(part: Part, files: Sequence[str]) -> Any:
     )
 
 
-def _with_integers(value: Any) -> Any:
-    match value:
-        case float() if value.is_integer() and abs(value) <= _EXACT_INTEGER:
-            return int(value)
-        case list():
-            return [_with_integers(item) for item in value]
-        case dict():  # Protobuf's own order differs between processes, and so would the prompts.
-            return {key: _with_integers(value[key]) for key in sorted(value)}
-    return value
-
-
 def _part(value: Any) -> Part:
     if isinstance(value, str):
         return text_part(value)
@@ -110,7 +98,7 @@ def _part(value: Any) -> Part:
 def _fits_protobuf(value: Any) -> bool:
     match value:
         case int():
-            return abs(value) <= _EXACT_INTEGER
+            return abs(value) <= EXACT_INTEGER
         case str():
             return value.isascii() or value.encode(errors="replace").decode() == value
         case list():
