@@ -1,7 +1,7 @@
 """A2A's operations for one topology. It keeps nothing between requests: each answer comes from the log."""
 
 from collections.abc import AsyncGenerator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import NoReturn
 
 from a2a import types
@@ -54,31 +54,29 @@ class Handler(RequestHandler):
     async def on_message_send_stream(
         self, params: types.SendMessageRequest, context: ServerCallContext
     ) -> AsyncGenerator[types.Task | Update]:
-        with Exchange.serving(context) as caller:
+        with Exchange.serving(context) as caller, ExitStack() as stack:
             message, history_length = _checked(params), _history_length(params.configuration)
-            before = await self._addressed(caller, message) if message.task_id else None
-            if before is None:
-                id, run = await self._start(caller, message)
-                try:
-                    after, subscription = 0, run.events(tokens=True)
-                except SystemClosed:
-                    yield _accepted(id)
-                    raise
-            else:
-                id, after = before.id, before.result.seq
-                _, subscription = await caller.subscribe(id.session, after, tokens=True)
-            with subscription:
-                if before is not None:
+            accepted: TaskId | None = None
+            try:
+                if message.task_id:
+                    before = await self._addressed(caller, message)
+                    after = before.result.seq
+                    _, subscription = await caller.subscribe(before.id.session, after, tokens=True)
+                    stack.enter_context(subscription)
                     await deliver(caller, before, message)
-                try:
-                    view = await self._read(caller, id)
-                except SystemClosed:
-                    yield _accepted(id)
-                    raise
-                yield _as_working(view.task(history_length))
-                until = None if view.is_working else view.result.seq
-                async for update in follow(caller, self._topology, view, subscription, after=after, until=until):
-                    yield update
+                    accepted = before.id
+                else:
+                    accepted, run = await self._start(caller, message)
+                    after, subscription = 0, stack.enter_context(run.events(tokens=True))
+                view = await self._read(caller, accepted)
+            except SystemClosed:
+                if accepted is not None:
+                    yield _accepted(accepted)
+                raise
+            yield _as_working(view.task(history_length))
+            until = None if view.is_working else view.result.seq
+            async for update in follow(caller, self._topology, view, subscription, after=after, until=until):
+                yield update
 
     async def on_subscribe_to_task(
         self, params: types.SubscribeToTaskRequest, context: ServerCallContext
