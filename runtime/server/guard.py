@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from starlette.requests import Request
-from starlette.types import Message, Receive
+from starlette.routing import BaseRoute, Match, Route
+from starlette.types import Message, Receive, Scope
 
 from ...topology.values import nested_deeper
 from .pages import asks_for_page
@@ -15,8 +16,10 @@ from .problems import Problem
 MAX_NESTING = 100
 
 _PROBES = ("/health", "/ready")
-_WITHOUT_TOKEN = ("/.well-known/agent-card.json",)
-"""A card is how a client learns that it needs a token."""
+
+
+class OpenRoute(Route):
+    """A route whose own methods need no token."""
 
 
 def is_loopback(host: str | None) -> bool:
@@ -34,14 +37,13 @@ class Guard:
         self._origins = origins
         self._max_body_bytes = max_body_bytes
 
-    async def admit(self, request: Request) -> Receive:
+    async def admit(self, request: Request, routes: Sequence[BaseRoute]) -> Receive:
         """Raises `Problem`, or gives a way to read the body again."""
-        path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
         if self._local_only:
             self._require_local(request)
         if self._token is None:
             self._require_own_origin(request)
-        elif path not in _PROBES and not path.endswith(_WITHOUT_TOKEN) and not asks_for_page(request.scope):
+        elif not _is_open(request.scope, routes):
             self._require_token(request, self._token)
         pending: list[Message] = [{"type": "http.request", "body": await self._body(request)}]
 
@@ -85,6 +87,12 @@ class Guard:
         if nested_deeper(data := bytes(body), MAX_NESTING):
             raise Problem(400, f"a request's JSON may be nested {MAX_NESTING} deep at most")
         return data
+
+
+def _is_open(scope: Scope, routes: Sequence[BaseRoute]) -> bool:
+    if scope["path"].removeprefix(scope.get("root_path", "")) in _PROBES or asks_for_page(scope):
+        return True
+    return any(isinstance(route, OpenRoute) and route.matches(scope)[0] is Match.FULL for route in routes)
 
 
 def _hostname(url: str) -> str | None:

@@ -56,7 +56,7 @@ class Web:
         try:
             request = Request(scope, receive)
             with continuing(request.headers):
-                await self._router(scope, await self._guard.admit(request), answer)
+                await self._router(scope, await self._guard.admit(request, self._router.routes), answer)
         except ClientDisconnect:
             pass
         except Exception as error:

@@ -388,6 +388,18 @@ def test_tasks_outlive_a_server_and_any_replica_serves_them(site, server, desk, 
         assert assembled(stream)[-1] == STORY
 
 
+@pytest.mark.parametrize(
+    ("method", "prefix", "status"),
+    [
+        *((method, prefix, 200) for method in ("GET", "HEAD") for prefix in ("", "/0.3", "/a2a/chat", "/a2a/chat/0.3")),
+        *((method, prefix, 401) for method in ("POST", "DELETE") for prefix in ("", "/a2a/chat")),
+        *(("GET", prefix, 401) for prefix in ("/other", "/sessions", "/sessions/s")),
+    ],
+)
+def test_only_reading_a_card_needs_no_token(tenant, method, prefix, status):
+    assert tenant.host.http.request(method, f"/agents{prefix}/.well-known/agent-card.json").status_code == status
+
+
 def test_a_mounted_card_has_its_prefix_and_names_the_token(tenant):
     card = tenant.host.http.get("/agents/.well-known/agent-card.json").json()
     assert card["supportedInterfaces"][0]["url"] == f"{tenant.host.url}/agents/"

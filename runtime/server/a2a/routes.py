@@ -14,6 +14,7 @@ from starlette.routing import BaseRoute, Route
 
 from ....topology.topology import Topology
 from ..caller import Caller
+from ..guard import OpenRoute
 from ..problems import Problem
 from ..service import Service
 from .card import card_of
@@ -68,7 +69,8 @@ def a2a_routes(
 
     return [
         *(
-            Route(prefix + infix + AGENT_CARD_WELL_KNOWN_PATH, partial(card, versions))
+            # A card is how a client learns that it needs a token.
+            OpenRoute(prefix + infix + AGENT_CARD_WELL_KNOWN_PATH, partial(card, versions), methods=["GET", "HEAD"])
             for infix, versions in _CARDS.items()
             for prefix in ("", _PREFIX)
         ),
