@@ -8,9 +8,9 @@ from ..actors.errors import Refused
 _PACKAGES = {
     "server": "starlette uvicorn",
     "a2a": "starlette uvicorn 'a2a-sdk[http-server]>=1.4,<2'",
+    "mcp": "'mcp>=2.4,<3'",
     "postgres": "'psycopg[binary]'",
     "ray": "ray",
-    "otel": "opentelemetry-api",
 }
 
 
@@ -20,6 +20,10 @@ def extra(name: str, needed_for: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise Refused(
-            f"{needed_for} needs tellask's extra `{name}` ({error}); install it with: pip install {_PACKAGES[name]}"
-        ) from None
+        raise missing_extra(name, needed_for, str(error)) from None
+
+
+def missing_extra(name: str, needed_for: str, why: str) -> Refused:
+    return Refused(
+        f"{needed_for} needs tellask's extra `{name}` ({why}); install it with: pip install {_PACKAGES[name]}"
+    )

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from ....actors.errors import AgentError, Cancelled, OutcomeUnknown, Refused, ToolError
+from ....actors.errors import AgentError, Cancelled, OutcomeUnknown, ToolError
 from ....actors.kernel.actor import Ref, ask
 from ....actors.model import Image, Text, ToolDefinition
 from ....topology.errors import ShapeError
@@ -15,11 +15,11 @@ from ....topology.tool_names import McpReference, marked_name, safe_name
 from ....topology.topology import Topology
 from ....topology.values import EMPTY_OBJECT, Json, decode
 from ....topology.wording import suggest
+from ...extras import missing_extra
 from .address import Address
 from .messages import CallTool, Fault, Listed, ListTools, Request, Returned
 
 _SDK_VERSIONS = ((2, 4), (3, 0))
-_INSTALL = "install it with: pip install 'mcp>=2.4,<3' (this is tellask's extra `mcp`)"
 
 
 def sources_of(agent: LLM, topology: Topology, hub: Ref) -> tuple["McpSource", ...]:
@@ -37,10 +37,10 @@ def sources_of(agent: LLM, topology: Topology, hub: Ref) -> tuple["McpSource", .
 
 def _require_sdk() -> None:
     if importlib.util.find_spec("mcp") is None or (version := _sdk_version()) is None:
-        raise Refused(f"MCP tools need the package `mcp`; {_INSTALL}")
+        raise missing_extra("mcp", "an MCP tool", "the package `mcp` is not installed")
     oldest, too_new = _SDK_VERSIONS
     if not oldest <= tuple(int(part) for part in version.split(".")[:2] if part.isdecimal()) < too_new:
-        raise Refused(f"MCP tools need another version of the package `mcp` than {version}; {_INSTALL}")
+        raise missing_extra("mcp", "an MCP tool", f"version {version} of the package `mcp` does not fit")
 
 
 @functools.cache
