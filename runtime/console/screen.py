@@ -8,7 +8,6 @@ cannot make it erase anything but itself.
 import io
 import re
 import sys
-import threading
 from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO, cast
 
@@ -34,7 +33,6 @@ class Screen:
         self._open = False
         self._mid_line = False
         """While a printed line is unfinished nothing is drawn or erased: the cursor may be on its last character."""
-        self._lock = threading.RLock()
 
     def room(self) -> tuple[int, int]:
         """The last column stays free, since a terminal may wrap on reaching it."""
@@ -55,10 +53,13 @@ class Screen:
             self._write(_ERASE_BELOW)
 
     def print(self, text: str) -> None:
-        with self._lock:
-            self._stream.write(_ERASE_BELOW + text if self._open and not self._mid_line else text)
-            if visible := _COLOUR.sub("", text):
-                self._mid_line = not visible.endswith("\n")
+        visible = _COLOUR.sub("", text)
+        ends_mid_line = not visible.endswith("\n")
+        # Any thread may print or draw, so no call stands between reading `_mid_line` and the write that relies on it.
+        erase = _ERASE_BELOW if self._open and not self._mid_line else ""
+        if visible:
+            self._mid_line = ends_mid_line
+        self._stream.write(erase + text)
 
     def draw(self, lines: list[Line], width: int) -> None:
         if self._open and lines:
@@ -74,7 +75,7 @@ class Screen:
         return capture.get() if self._is_unicode else capture.get().translate(ASCII)
 
     def _write(self, text: str) -> None:
-        with self._lock, suppress(OSError):  # A run outlives a terminal that has gone.
+        with suppress(OSError):  # A run outlives a terminal that has gone.
             if not self._mid_line:
                 self._stream.write(text)
             self._stream.flush()
