@@ -153,7 +153,7 @@ def resume(
     retry_failed: bool,
     **job: Any,
 ) -> None:
-    """Go on with a run that is waiting, paused, interrupted or failed."""
+    """Go on with a run that is waiting, paused, interrupted or failed, or answer one that is live elsewhere."""
     if (reason and not deny) or (to and not send):
         raise click.UsageError("--reason goes with --deny, and --to with --send")
     answers = Answers(approve=approve, deny=tuple((id, reason) for id in deny), send=send, to=to)
@@ -164,6 +164,7 @@ def resume(
 @click.argument("file")
 @click.option("--session", metavar="ID", help="Continue this session, or name a new one.")
 @_job_options
+@_cluster
 def converse(session: str | None, **job: Any) -> None:
     """Talk with the topology in FILE. Ctrl-C cancels a turn, and Ctrl-D leaves."""
     sys.exit(chat.chat(Job(**job), session))

@@ -12,7 +12,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import FrameType
 from typing import NamedTuple
@@ -25,7 +25,6 @@ from ...topology.loading import load
 from ...topology.topology import Topology
 from ...topology.values import NULL
 from ..run import FINAL, Run
-from ..stores import open_store
 from ..system import System
 from .answers import Answers, ask_for_approvals, read_line
 from .dialogue import Dialogue
@@ -68,10 +67,9 @@ def _hosted(job: Job, topology: Topology) -> Iterator[_Host]:
     async def main() -> None:
         try:
             deps = await job.make_deps()
-            with closing(open_store(job.where, create=True)) as store:
-                async with System(store, job.models(topology)) as system:
-                    ready.set(_Host(system, asyncio.get_running_loop(), deps))
-                    await leave
+            async with job.system(topology, create=True) as system:
+                ready.set(_Host(system, asyncio.get_running_loop(), deps))
+                await leave
         except Exception as error:
             (left if ready.done else ready).fail(error)
         else:
@@ -267,6 +265,6 @@ class _Chat:
             self._voice.say(self._way_back(self._last.session))
 
     def _way_back(self, session: str) -> str:
-        if self._job.where in ("memory", ":memory:"):
+        if self._job.is_in_memory:
             return "The store was in memory, so this chat cannot be continued."
         return f"To go on: {self._job.command('chat', session)}"

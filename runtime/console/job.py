@@ -5,6 +5,8 @@ import os
 import shlex
 import shutil
 import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
 from msgspec import Struct
@@ -17,8 +19,8 @@ from ...topology.specs import LLM
 from ...topology.topology import Topology
 from ..cluster.options import PerWorker
 from ..models.binding import ModelChoice, redirect
-from ..stores import without_secrets
-from ..system import DEFAULT_STORE, default_store
+from ..stores import open_store, without_secrets
+from ..system import DEFAULT_STORE, System, default_store
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -35,6 +37,18 @@ class Job(Struct, frozen=True, kw_only=True):
     @property
     def where(self) -> str:
         return default_store() if self.store is None else self.store
+
+    @property
+    def is_in_memory(self) -> bool:
+        return self.where in ("memory", ":memory:")
+
+    @asynccontextmanager
+    async def system(self, topology: Topology, *, create: bool) -> AsyncIterator[System]:
+        """A system on the running loop. A store that is missing is made only if `create`."""
+        models = self.models(topology)
+        with closing(open_store(self.where, create=create)) as store:
+            async with System(store, models, cluster=self.cluster) as system:
+                yield system
 
     def models(self, topology: Topology) -> dict[str, ModelChoice]:
         """`--model` and `--base-url` apply to every model that an agent uses."""

@@ -13,8 +13,6 @@ from ...actors.events import Event
 from ...actors.result import Result
 from ...topology.loading import load
 from ..simulation.search import NOTHING_COMPARED, Divergence, search
-from ..stores import open_store
-from ..system import System
 from .job import Job
 from .report import COMPLETED, FAILED, stdout_for_the_result
 from .text import inert, json_line
@@ -26,15 +24,10 @@ def simulate(job: Job, input: object, session: str | None, seeds: Sequence[int],
 
         async def record() -> tuple[Result, list[Event], object]:
             deps = await job.make_deps()
-            store = open_store(job.where, create=session is None)
-            try:
-                async with System(store, job.models(topology)) as system:
-                    result = await (
-                        system.status(session) if session else system.start(topology, input, deps=deps).result()
-                    )
-                    return result, await system.events(result.session), deps
-            finally:
-                store.close()
+            async with job.system(topology, create=session is None) as system:
+                stop = system.status(session) if session else system.start(topology, input, deps=deps).result()
+                result = await stop
+                return result, await system.events(result.session), deps
 
         result, log, deps = runner.run(record())
         cause = f" ({result.error})" if result.error else ""
@@ -54,7 +47,7 @@ def simulate(job: Job, input: object, session: str | None, seeds: Sequence[int],
                 "message": str(found),
             }
             click.echo(json_line(summary) if job.as_json else inert(str(found)), out)
-            if job.where not in ("memory", ":memory:"):
+            if not job.is_in_memory:
                 more = ["--seed", str(found.seed), *([] if faults else ["--no-faults"])]
                 command = replace(job, model=None, base_url=None).command("simulate", result.session, *more)
                 click.echo(inert(f"To replay it: {command}"), err=True)

@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
+from provider import Provider
 from servers import PROGRAM, Server, sse
 from support import WAIT, check_log, events, wait_for_event
 
@@ -198,3 +199,16 @@ def test_a_server_that_would_be_unsafe_or_useless_does_not_start(tmp_path, optio
 def test_a_port_that_is_taken_is_named(server, tmp_path):
     with pytest.raises(AssertionError, match=f"cannot listen on 127.0.0.1 port {server.port}"):
         serve(tmp_path, port=server.port)
+
+
+def test_the_model_its_address_and_the_deps_reach_served_runs(tmp_path):
+    (tmp_path / "greeting.py").write_text("def deps(): return 'Hello'\ndef greet(ctx, name): return [ctx.deps, name]")
+    (tmp_path / "t.yaml").write_text(
+        "agents: {main: {kind: sequence, steps: [name, greet]}, name: {kind: llm},"
+        " greet: {kind: function, run: 'greeting:greet'}}"
+    )
+    with Provider("Ada") as provider:
+        options = ("--no-a2a", "--deps", "greeting:deps", "--model", "openai/tiny", "--base-url", provider.url)
+        with Server("t.yaml", *options, cwd=tmp_path) as server:
+            start(server, "s", "Who?")
+            assert stopped(server, "s")["output"] == ["Hello", "Ada"]
