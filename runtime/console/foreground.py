@@ -16,7 +16,6 @@ from ...actors.result import Result
 from ...topology.loading import load
 from ...topology.topology import Topology
 from ..run import Run
-from ..stores import open_store
 from ..system import System
 from .answers import Answers, ask_for_approvals
 from .job import Job
@@ -40,11 +39,16 @@ def start(job: Job, input: object, session: str | None, request_id: str | None) 
 
 
 def resume(job: Job, session: str, answers: Answers, retry_failed: bool) -> int:
-    """As `start`. If an answer is wrong, the run stays as it was."""
+    """As `start`. If an answer is wrong, the run stays as it was.
+
+    A run that is live in another process gets the answers there, and is followed from here.
+    """
 
     async def begin(system: System, topology: Topology, deps: object) -> tuple[Run, Answers, int]:
         last = await system.status(session)
         checked = await answers.checked(system, topology, last)
+        if checked and last.status == "running" and not retry_failed:
+            return system.attach(topology, session, run=last.run, deps=deps), checked, last.seq
         return system.resume(topology, session, deps=deps, retry_failed=retry_failed), checked, last.seq
 
     return _see_through(job, begin, create=False)
@@ -54,19 +58,14 @@ def _see_through(job: Job, begin: Begin, *, create: bool) -> int:
     # The handlers outlast the loop, whose shutdown waits for threads that the user's code may have left blocked.
     with stdout_for_the_result() as out, ExitStack() as handlers:
         topology = load(job.file)
-        models = job.models(topology)
 
         async def main() -> int:
             deps = await job.make_deps()
-            store = open_store(job.where, create=create)
-            try:
-                async with System(store, models, cluster=job.cluster) as system:
-                    run, answers, after = await begin(system, topology, deps)
-                    foreground = _Foreground(job, system, run, out)
-                    handlers.enter_context(on_signals(foreground.hear_signal))
-                    result = await foreground.attend(answers, after)
-            finally:
-                store.close()
+            async with job.system(topology, create=create) as system:
+                run, answers, after = await begin(system, topology, deps)
+                foreground = _Foreground(job, system, run, out)
+                handlers.enter_context(on_signals(foreground.hear_signal))
+                result = await foreground.attend(answers, after)
             return foreground.conclude(result)
 
         return asyncio.run(main())

@@ -71,6 +71,13 @@ def listen(ctx, input):
     return ctx.receive().get().data
 
 
+def listen_while_live(ctx, input):
+    """A wait with a timeout keeps the run in its process."""
+    message = ctx.receive(timeout=60)
+    os.write(2, b"listening\n")
+    return message.get().data
+
+
 def chatter(ctx, input):
     print("from print")
     os.write(1, b"from a descriptor\n")

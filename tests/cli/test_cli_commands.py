@@ -5,12 +5,15 @@ import json
 import re
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from cli_support import STORE, TELLASK
 from cli_support import project as project
 from provider import Answer, Call, Provider, Status
+
+import tellask
 
 NO_USAGE = {"input_tokens": 0, "output_tokens": 0, "cost": 0, "total_tokens": 0}
 
@@ -113,6 +116,14 @@ def test_base_url_alone_moves_the_declared_model(project):
     assert ended.err.startswith("main: retrying: ")
 
 
+@pytest.mark.parametrize("command", [["run"], ["chat"], ["serve", "--port", "0", "--no-a2a"]])
+def test_the_cluster_option_reaches_the_system(project, monkeypatch, command):
+    monkeypatch.setitem(sys.modules, "tellask.runtime.cluster.dispatcher", None)
+    project.function("echo")
+    ended = project.call(*command, "t.yaml", "--cluster", "auto")
+    assert (ended.status, "a cluster needs tellask's extra `ray`" in ended.err) == (2, True)
+
+
 def test_a_waiting_run_exits_with_3_and_goes_on_with_a_message(project, monkeypatch):
     project.function("listen")
     monkeypatch.setenv("TELLASK_STORE", "my runs.db")
@@ -184,6 +195,23 @@ def test_resume_approves_and_denies(project, payments):
     ended = resume(project, "--approve", payments[0], "--deny", payments[1], "--reason", "too much")
     assert (ended.status, ended.out) == (0, "paid 5 / Error: The call was denied: too much\n")
     assert project.notes() == ["paid 5"]
+
+
+@pytest.mark.parametrize(("flag", "paid"), [("--approve", ["paid 5"]), ("--deny", [])])
+def test_resume_decides_for_a_run_that_is_live_in_another_process(project, flag, paid):
+    with Provider(Answer(calls=[Call("pay", {"amount": 5})]), "done") as provider:
+        project.write(
+            f"models: {{default: {{provider: openai, name: mock, base_url: '{provider.url}'}}}}\n"
+            "agents: {main: {kind: parallel, branches: [payer, other], join: first},"
+            " payer: {kind: llm, tools: ['steps:pay']}, other: {kind: function, run: 'steps:listen_while_live'}}"
+        )
+        owner = project.start("run", "t.yaml", "Pay.", "--session", "s")
+        owner.until("listening")
+        project.start("log", "s", "--follow", "--json", follow="stdout").until("approval_requested")
+        with tellask.System(STORE) as system:
+            [id] = [wait.id for wait in system.status("s").get().waiting if wait.kind == "approval"]
+        ended = project.run("resume", "t.yaml", "--session", "s", flag, id)
+    assert (ended.status, ended.out, owner.end().out, project.notes()) == (0, "done\n", "done\n", paid)
 
 
 def test_an_approval_may_be_repeated_but_not_reversed(project, payments):

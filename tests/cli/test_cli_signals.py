@@ -63,6 +63,15 @@ def test_after_sigkill_in_a_fan_out_nothing_that_had_finished_runs_again(project
     assert_each_item_ran_once(project, project.run("resume", "t.yaml", "--session", "s"))
 
 
+def test_resume_sends_to_a_run_that_is_live_in_another_process_and_follows_it(project):
+    project.function("listen_while_live")
+    owner = project.start("run", "t.yaml", "--session", "s")
+    owner.until("listening")
+    sent = project.run("resume", "t.yaml", "--session", "s", "--send", "hello")
+    assert (sent.status, sent.out, "listening" in sent.err) == (0, "hello\n", False)
+    assert owner.end().out == "hello\n"
+
+
 def test_a_session_that_another_process_is_running_can_be_read_but_not_written(project):
     process = held_fan_out(project)
     for command in (FAN_OUT, ["resume", "t.yaml", "--session", "s"]):
