@@ -355,7 +355,8 @@ Logged: TypeAlias = (
     | MessageReceived
 )
 
-encode_event = msgspec.json.Encoder().encode
+_encoder = msgspec.json.Encoder()
+encode_event, encode_event_into = _encoder.encode, _encoder.encode_into
 _decoder = msgspec.json.Decoder(Logged)
 
 

@@ -23,7 +23,7 @@ class Acquire(Frozen, frozen=True):
     reply: Future[Lease]
 
 
-class Commit(Frozen, frozen=True):
+class Commit(Frozen, frozen=True, gc=False):
     """Answered with `Committed`. The session's lock is released first if that is asked for, or if the commit fails."""
 
     sender: Ref
@@ -108,7 +108,8 @@ class StoreActor(BlockingActor):
         store = self._store
         match message:
             case _ if type(message) is Commit:
-                self._flush_soon()
+                if not self._commits:
+                    self._flush_soon()
                 self._commits.append(message)
             case Acquire():
                 self._flush_soon()

@@ -54,7 +54,7 @@ class AgentActor(BranchActor, Generic[S]):
         raise NotImplementedError
 
     async def live(self) -> Outcome:
-        me, retry, again = self.me, self.spec.retry, False
+        me, again = self.me, False
         while True:
             try:
                 past: Past = await self.log(Begin(self._started(), again))
@@ -71,22 +71,22 @@ class AgentActor(BranchActor, Generic[S]):
                     return await (self.attempt() if self.spec.timeout is None else self._attempt_in_time())
                 except BaseException as error:
                     past = await self._fail(error)
-            outcome = outcome_of(past)
-            failure = outcome.error
-            if (
-                failure is None
-                or retry is None
-                or past.final
-                or past.failures >= retry.attempts
-                or failure.type == _NEVER_RETRIED
-            ):
-                return outcome
-            if me.handover and failure.branch.startswith(f"{me.branch}/"):
-                return outcome  # Or the attempts of each agent in a chain of handoffs would multiply.
-            seconds = min(retry.backoff * 2 ** min(past.failures - 1, 64), retry.max_backoff)
-            await asyncio.sleep(seconds * (1 - retry.jitter * self.kernel.random.random()))
-            await self.rouse()
-            again = True
+            if not (again := await self._back_off(past)):
+                return outcome_of(past)
+
+    async def _back_off(self, past: Past) -> bool:
+        """If the agent gets another attempt, wait until that is due."""
+        failure, retry = outcome_of(past).error, self.spec.retry
+        if failure is None or retry is None or past.final:
+            return False
+        if past.failures >= retry.attempts or failure.type == _NEVER_RETRIED:
+            return False
+        if self.me.handover and failure.branch.startswith(f"{self.path}/"):
+            return False  # Or the attempts of each agent in a chain of handoffs would multiply.
+        seconds = min(retry.backoff * 2 ** min(past.failures - 1, 64), retry.max_backoff)
+        await asyncio.sleep(seconds * (1 - retry.jitter * self.kernel.random.random()))
+        await self.rouse()
+        return True
 
     def _started(self) -> AgentStarted:
         me = self.me

@@ -7,6 +7,7 @@ import asyncio
 import contextvars
 import hashlib
 import threading
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
@@ -50,7 +51,7 @@ class Context:
     """Each effect returns a future: `await` it in an async function, or `.get()` it in a plain one."""
 
     __slots__ = (
-        *("__weakref__", "_agent", "_caller", "_calls", "_fault", "_ordinal", "_outstanding", "_past", "_path"),
+        *("__weakref__", "_agent", "_backlog", "_caller", "_calls", "_fault", "_last", "_ordinal", "_past", "_path"),
         *("_recorded", "_scene", "_script", "_state", "_task", "_thread"),
     )
 
@@ -67,7 +68,9 @@ class Context:
         self._past = past
         self._recorded = past.effects
         self._ordinal = 0
-        self._outstanding: list[Future[Ack]] = []
+        self._last: Future[Ack] | None = None
+        self._backlog: deque[Future[Ack]] | None = None
+        """The appends before the last that were outstanding when another was made."""
         self._thread = 0
         self._task: asyncio.Task[Any] | None = None
         self._fault: Exception | None = None
@@ -224,7 +227,8 @@ class Context:
 
     def _adopt(self, task: "asyncio.Task[Any] | None") -> None:
         """From now on the context belongs to this thread, and on it to this task, if there is one."""
-        self._thread, self._task = threading.get_ident(), task
+        self._thread = threading.get_ident() if task is None else self._script.actor.kernel.thread
+        self._task = task
 
     def _check(self) -> None:
         if self._script.closed:
@@ -242,11 +246,13 @@ class Context:
             self._merge_calls()
         if self._fault is not None:
             raise self._fault
-        outstanding = self._outstanding
-        while outstanding and outstanding[0].done:
-            del outstanding[0]
-        if len(outstanding) >= MAX_OUTSTANDING:
-            raise ContextError(f"more than {MAX_OUTSTANDING:,} appends would be outstanding; wait for one now and then")
+        if (backlog := self._backlog) is not None:
+            while backlog and backlog[0].done:
+                backlog.popleft()
+            if len(backlog) + 1 >= MAX_OUTSTANDING:
+                raise ContextError(
+                    f"more than {MAX_OUTSTANDING:,} appends would be outstanding; wait for one now and then"
+                )
 
     def _claim(self, event: Event) -> Event | None:
         """Take the next ordinal, and give what the log holds there."""
@@ -276,7 +282,10 @@ class Context:
             return answered(Ack(recorded.seq))
         script = self._script
         future = ask(self._scene.log, Append(event)) if script.on_loop else script.append_from_thread(event)
-        self._outstanding.append(future)
+        last, self._last = self._last, future
+        if last is not None and not last.done:
+            self._backlog = self._backlog or deque()
+            self._backlog.append(last)
         return future
 
     async def _settle(self) -> tuple[int, tuple[tuple[int, int], ...]]:
@@ -287,8 +296,8 @@ class Context:
             raise self._fault
         if len(self._recorded) > max(self._ordinal, self._past.inherited):
             self._depart(max(self._ordinal, self._past.inherited), "nothing more")
-        if self._outstanding:
-            await self._outstanding[-1]
+        if (last := self._last) is not None and (last.error is not None or not last.done):
+            await last
         return self._ordinal, tuple(self._calls.merged) if self._calls else ()
 
 

@@ -67,7 +67,7 @@ class FanOut(Composite[S]):
                     raise self._too_many(f"{failures} of {count} failed, and {needed} must succeed", error)
             elif index in winners:
                 replaying -= 1
-            elif needed is None or len(winners) < needed:
+            elif needed is not None and len(winners) < needed:
                 winners.add(index)
             return not decided and len(winners) == needed and not replaying
 
@@ -80,17 +80,17 @@ class FanOut(Composite[S]):
             for agent, label in (name(index),)
         )
         await self.supervise(map(self.spawn, children), limit, on_end)
-        ended = sorted(outcomes)
+        counted = sorted(outcomes if needed is None else winners)
         if needed is not None and not decided:
             # Who won is a matter of timing, so it is logged before it has any effect.
             await self.log(
                 Append(Joined(run=self.scene.run, branch=self.path, ordinal=1, winners=tuple(sorted(winners))))
             )
             await self.dismiss_children()
-        self.join([outcomes[index] for index in sorted(winners)])
+        self.join([outcomes[index] for index in counted if not outcomes[index].error])
         if join == "settled":
-            return {index: _settled(inputs[index], outcomes[index]) for index in ended}
-        return {index: outcomes[index].output for index in (ended if needed is None else sorted(winners))}
+            return {index: _settled(inputs[index], outcomes[index]) for index in counted}
+        return {index: outcomes[index].output for index in counted}
 
     async def _begin(self, count: int, digest: int, *, tolerant: bool) -> bool:
         """Log the fan-out, or check it against the log, whose children match by position. False if those are void."""

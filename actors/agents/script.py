@@ -78,20 +78,10 @@ class Script:
                 ctx._adopt(self.actor.task)
                 result = await function(ctx, *arguments)
             else:
-                self.on_loop = False
-                result = await place.run(partial(_on_thread, function, ctx, arguments))
-                if self._receipt:  # The thread's result may have overtaken its last calls.
-                    await self._receipt
-                self.on_loop = True
-                if inspect.isawaitable(result):
-                    ctx._adopt(self.actor.task)
-                    result = await result
+                result = await self._in_the_pool(place, ctx, function, arguments)
             effects, merged = await ctx._settle()
-            # Whether a step that nobody awaited gets to finish must not depend on the schedule.
-            for step in list(self._under_way.steps.values()):
-                done: Future[None] = Future()
-                step.on_done(done.set)
-                await done
+            if self._under_way.steps:
+                await self._outwait_steps()
         except Exception as error:
             if is_teardown(error):
                 raise
@@ -100,6 +90,26 @@ class Script:
             self.close()
         del ctx, arguments
         return await then(self.actor, result, effects, merged)
+
+    async def _in_the_pool(
+        self, place: Place, ctx: Context, function: Callable[..., Any], arguments: tuple[object, ...]
+    ) -> Any:
+        self.on_loop = False
+        result = await place.run(partial(_on_thread, function, ctx, arguments))
+        if self._receipt:  # The thread's result may have overtaken its last calls.
+            await self._receipt
+        self.on_loop = True
+        if not inspect.isawaitable(result):
+            return result
+        ctx._adopt(self.actor.task)
+        return await result
+
+    async def _outwait_steps(self) -> None:
+        """Whether a step that nobody awaited gets to finish must not depend on the schedule."""
+        for step in list(self._under_way.steps.values()):
+            done: Future[None] = Future()
+            step.on_done(done.set)
+            await done
 
     def append_from_thread(self, event: Event) -> Future[Ack]:
         reply: Future[Ack] = Future()

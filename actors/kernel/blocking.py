@@ -7,7 +7,7 @@ from typing import Any
 
 from .core import Kernel
 
-MAX_GATHERED = 400
+MAX_GATHERED = 128
 """With this much in hand, the thread may as well work while the loop makes more."""
 BUSY_LOOK_SECONDS = 0.0005
 CALM_LOOK_SECONDS = 0.02
@@ -23,11 +23,9 @@ class BlockingInbox:
     """
 
     def __init__(self, kernel: Kernel) -> None:
-        """Made on the loop's thread."""
         self.closed = False
         self._kernel = kernel
         self._loop = kernel.loop
-        self._thread = threading.get_ident()
         self._queue: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
         self._gathered: list[Any] = []
         self._taken: list[Any] = []
@@ -37,11 +35,11 @@ class BlockingInbox:
         self._handed_at = self._looked_at = self._cpu_seconds = 0.0
 
     def put(self, envelope: Any) -> None:
-        if threading.get_ident() != self._thread:
+        if threading.get_ident() != self._kernel.thread or self._kernel.closed:
             self._queue.put([envelope])
             return
         self._gathered.append(envelope)
-        if not self._kernel.mail or len(self._gathered) >= MAX_GATHERED or not self._loop.is_running():
+        if not self._kernel.mail or len(self._gathered) >= MAX_GATHERED:
             self._hand_over()
         elif not self._due:
             self._due = True

@@ -69,7 +69,7 @@ class Kernel:
         self.closed = False
         self.closed_error = closed_error
         self.mail = scheduler.mail
-        self._thread: int | None = None
+        self.thread = 0
         self._claim = threading.Lock()
         self.due = True
         self._ended: Future[None] = Future()
@@ -97,7 +97,7 @@ class Kernel:
         elif not self.due:
             self.due = True
             try:
-                if threading.get_ident() == self._thread:
+                if threading.get_ident() == self.thread:
                     self.loop.call_soon(self._turn, context=self.context)
                 else:
                     self.loop.call_soon_threadsafe(self._turn, context=self.context)
@@ -115,7 +115,7 @@ class Kernel:
 
     def _attach(self) -> None:
         self.loop = asyncio.get_running_loop()
-        self._thread = threading.get_ident()
+        self.thread = threading.get_ident()
         self._waker = Waker(self.loop, self._woken)
         this_thread.wakers.append(self._waker)
         self.loop.call_soon(self._turn, context=self.context)

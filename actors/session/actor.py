@@ -125,7 +125,7 @@ class SessionActor(LoopActor):
             round = self._journal.confirm()
             if self._watchers and round.lines:
                 self._publish(round.published())
-            round.settle()
+            round.settle(self._journal.committed_seq)
             if self._runs.live is not None and self._journal.filling is None:
                 return
         else:

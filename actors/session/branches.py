@@ -11,6 +11,7 @@ from ..events import (
     AgentFinished,
     AgentStarted,
     ApprovalRequested,
+    Emitted,
     Event,
     FannedOut,
     HandedOff,
@@ -90,13 +91,13 @@ class Branches(dict[str, Branch]):
     def put(self, path: str, ordinal: int, event: Event) -> None:
         """Record an effect. One that departs from the record there ends the record: the rest followed the old one."""
         branch = self[path]
-        old = branch.effects.get(ordinal)
+        old = branch.effect(ordinal) if ordinal in branch.effects else None
         if old is not None and not (type(old) is ModelCalled and type(event) is ModelReplied):
             if effect_name(old) != effect_name(event) and branch.kind != "parallel":
                 self._truncate(branch, ordinal)
             elif isinstance(old, AgentCalled) and old.child in self:
                 self._forget(branch, self[old.child])  # It is called again, with another input.
-        branch.effects[ordinal] = event
+        branch.effects[ordinal] = event.seq if type(event) is Emitted else event
         if type(event) is FannedOut:
             branch.tolerant, branch.width = event.tolerant, event.count
 

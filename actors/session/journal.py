@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..errors import SessionBusy, StoreError
-from ..events import Event, RunFinished, RunResumed, RunStarted, RunSuspended, decode_event, encode_event
+from ..events import Event, RunFinished, RunResumed, RunStarted, RunSuspended, decode_event, encode_event_into
 from ..kernel.future import Future
 from ..result import Ack
 from ..store import Batch, Lease, Status
@@ -21,6 +21,8 @@ class Round(Struct):
     events: list[Event] = []
     """Kept only while someone watches, since a wide round would hold each value twice."""
     lines: list[bytes] = []
+    acks: list[Future[Ack] | None] = []
+    """For each line, who waits for it."""
     answers: list[tuple[Future[Any], object]] = []
     status: Status | None = None
     topology: str | None = None
@@ -32,9 +34,12 @@ class Round(Struct):
     def published(self) -> tuple[Event, ...]:
         return tuple(self.events if len(self.events) == len(self.lines) else map(decode_event, self.lines))
 
-    def settle(self) -> None:
+    def settle(self, last_seq: int) -> None:
+        for seq, ack in enumerate(self.acks, last_seq - len(self.acks) + 1):
+            if ack is not None:
+                ack.set(Ack(seq))
         for future, answer in self.answers:
-            if type(answer) is not Ack and isinstance(answer, BaseException):
+            if isinstance(answer, BaseException):
                 future.fail(answer)
             else:
                 future.set(answer)
@@ -55,6 +60,7 @@ class Journal:
         self.filling: Round | None = None
         self.committing: Round | None = None
         self.watched = False
+        self._buffer = bytearray()
         self._wanted = wanted
 
     def own(self, lease: Lease) -> None:
@@ -77,7 +83,9 @@ class Journal:
         """Give the event its place in the log, and return it as it will be stored."""
         seq = self.seq + 1
         event = replace(event, seq=seq, time=self.now() if time is None else time)
-        line = encode_event(event)
+        # By way of a buffer, since what `encode` gives keeps up to half as much again in spare room.
+        encode_event_into(event, self._buffer)
+        line = bytes(self._buffer)
         if self.history is not None:
             self.history.apply(event, len(line))
         self.seq = seq
@@ -85,8 +93,7 @@ class Journal:
         if self.watched:
             round.events.append(event)
         round.lines.append(line)
-        if ack is not None:
-            round.answers.append((ack, Ack(seq)))
+        round.acks.append(ack)
         if not event.branch:
             self._note(event, round)
         return event
@@ -98,7 +105,7 @@ class Journal:
     def take(self) -> tuple[Batch | None, bool]:
         """Begin to commit what has gathered: the batch, if there are events, and whether to release the lock."""
         round = self.committing = self.filling or Round()
-        lease, self.filling = self.lease, None
+        lease, self.filling, self._buffer = self.lease, None, bytearray()
         if round.release:
             self.lease = self.history = None
         if not round.lines or lease is None:
@@ -122,7 +129,9 @@ class Journal:
 
     def abandon(self) -> list[tuple[Future[Any], object]]:
         """Drop all that is not committed, and return the answers that were waiting for it."""
-        answers = [answer for round in (self.committing, self.filling) if round for answer in round.answers]
+        answers: list[tuple[Future[Any], object]] = []
+        for round in filter(None, (self.committing, self.filling)):
+            answers += [*((ack, None) for ack in round.acks if ack is not None), *round.answers]
         self.committing = self.filling = self.lease = self.history = None
         return answers
 

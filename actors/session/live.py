@@ -225,7 +225,7 @@ class LiveRun:
             # A call that is made afresh, after its branch was voided, needs a decision of its own.
             ended = run.decisions.get(id) if event.branch in run.branches else None
         else:
-            ended = run.branches[event.branch].effects.get(event.ordinal)
+            ended = run.branches[event.branch].effect(event.ordinal)
         if isinstance(ended, ApprovalDecided | MessageReceived):
             self._journal.answer(reply, ended)
             return

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from ...topology.topology import Topology
-from ...topology.values import NULL
 from ..conversation import NEVER_RAN, Exchange
 from ..errors import Refused
 from ..events import (
@@ -84,8 +83,9 @@ class RunRecord:
         branches = self.branches
         # The commonest are told by their type alone, since each class pattern would cost as much as a call.
         if type(event) is Emitted:
-            # Replay needs only to know that it was made, so the data is not kept.
-            branches.put(event.branch, event.ordinal or 0, Emitted(seq=event.seq, run=None, branch="", data_json=NULL))
+            ordinal = event.ordinal or 0
+            if branches[event.branch].effects.setdefault(ordinal, event.seq) != event.seq:
+                branches.put(event.branch, ordinal, event)
         elif type(event) is AgentStarted:
             branches.start(event)
         elif type(event) is AgentFinished:

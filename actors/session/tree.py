@@ -7,7 +7,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..events import AgentCalled, ApprovalRequested, Event, HandedOff, Joined, StepFinished, ToolCalled
+from ...topology.values import NULL
+from ..events import AgentCalled, ApprovalRequested, Emitted, Event, HandedOff, Joined, StepFinished, ToolCalled
 from ..failure import Failure
 from ..remote import Progress
 from ..scene import Outcome
@@ -18,7 +19,7 @@ LEAVES = ("function", "llm", "a2a")
 
 _FRESH = Past()
 _CHILDLESS: Mapping[str, Any] = MappingProxyType({})
-_by_index = attrgetter("index")
+_by_index, _by_end = attrgetter("index"), attrgetter("ended_at")
 
 
 class Branch(Struct, eq=False, gc=False):
@@ -31,7 +32,8 @@ class Branch(Struct, eq=False, gc=False):
     name: str
     kind: str
     index: int
-    effects: dict[int, Event] = {}
+    effects: dict[int, Event | int] = {}
+    """Of an emit there is only its seq, since replay needs to know no more than that it was made."""
     children: "Mapping[str, Branch]" = _CHILDLESS
     status: BranchStatus = "open"
     attempt: int = 1
@@ -72,6 +74,10 @@ class Branch(Struct, eq=False, gc=False):
         steps = [e for e in self.in_ordinal_order() if isinstance(e, StepFinished) and e.ordinal >= self.inherited]
         return next((Progress.decode(step.output_json) for step in reversed(steps) if not step.error), None)
 
+    def effect(self, ordinal: int) -> Event | None:
+        found = self.effects.get(ordinal)
+        return Emitted(seq=found, run=None, branch="", data_json=NULL) if isinstance(found, int) else found
+
     def brood(self) -> "dict[str, Branch]":
         """The children, to be changed. Most branches never have any, and so no dictionary for them."""
         if not isinstance(self.children, dict):
@@ -85,7 +91,7 @@ class Branch(Struct, eq=False, gc=False):
             return Past(self.status, outcome=self.outcome)
         void = [path for path, child in self.children.items() if child.status == "void"]
         calls = (effect for effect in self.effects.values() if isinstance(effect, AgentCalled)) if void else ()
-        succeeded = sorted((c.ended_at, c.index) for c in self.children.values() if c.status == "completed")
+        succeeded = sorted((c for c in self.children.values() if c.status == "completed"), key=_by_end)
         return Past(
             self.status,
             self._by_ordinal(),
@@ -93,15 +99,16 @@ class Branch(Struct, eq=False, gc=False):
             self.failures,
             self.outcome,
             failed_calls=tuple(call.ordinal for call in calls if call.child in void),
-            succeeded=tuple(index for _, index in succeeded),
+            succeeded=tuple(map(_by_index, succeeded)),
         )
 
     def past_call(self) -> PastCall:
         return PastCall(self.told, self.intent, self._by_ordinal() if self.kind == "tool" else ())
 
     def in_ordinal_order(self, count: int | None = None) -> list[Event]:
-        effects = self.effects
-        return [effects[ordinal] for ordinal in sorted(effects) if count is None or ordinal < count]
+        """The first `count` effects, without the emits."""
+        effects = (self.effects[ordinal] for ordinal in sorted(self.effects) if count is None or ordinal < count)
+        return [effect for effect in effects if not isinstance(effect, int)]
 
     def counted(self) -> list["Branch"]:
         """The children in declared order, without those that lost a `first` or a quorum."""
@@ -122,4 +129,4 @@ class Branch(Struct, eq=False, gc=False):
         return self.status == "failed" or (self.kind not in LEAVES and any(c.has_failures() for c in self.counted()))
 
     def _by_ordinal(self) -> tuple[Event | None, ...]:
-        return tuple(map(self.effects.get, range(max(self.effects) + 1))) if self.effects else ()
+        return tuple(map(self.effect, range(max(self.effects) + 1))) if self.effects else ()

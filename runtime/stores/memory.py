@@ -1,21 +1,17 @@
 """A store that lasts as long as the object."""
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ...actors.errors import SessionBusy
 from ...actors.store import Batch, Lease, SessionInfo, Status
-from .chunks import chunks
 from .refusals import check_form, locked, refusal, replaced
 
 
 @dataclass(slots=True)
 class _Log:
     epoch: int = 0
-    chunks: list[bytes] = field(default_factory=list)
-    ends: list[int] = field(default_factory=lambda: [0])
-    """A zero, and then the last seq of each chunk."""
+    events: list[bytes] = field(default_factory=list)
     marks: dict[str, bytes] = field(default_factory=dict)
     status: Status = "idle"
     topology: str | None = None
@@ -23,20 +19,13 @@ class _Log:
     updated: float = 0.0
 
     def lease(self) -> Lease:
-        return Lease(self.epoch, self.ends[-1])
-
-    def read(self, after: int, limit: int) -> list[bytes]:
-        first, last = bisect_right(self.ends, after) - 1, bisect_left(self.ends, after + limit)
-        lines = [line for chunk in self.chunks[first:last] for line in chunk.split(b"\n")]
-        return lines[after - self.ends[first] :][:limit]
+        return Lease(self.epoch, len(self.events))
 
     def append(self, batch: Batch) -> None:
-        if not self.chunks:
+        if not self.events:
             self.created = batch.time
         self.updated = batch.time
-        for count, lines in chunks(batch.events):
-            self.chunks.append(lines)
-            self.ends.append(self.ends[-1] + count)
+        self.events.extend(batch.events)
         self.marks.update(batch.marks)
         if batch.status is not None:
             self.status = batch.status
@@ -82,7 +71,8 @@ class MemoryStore:
 
     def read(self, session: str, after: int, limit: int) -> list[bytes]:
         log = self._logs.get(session)
-        return log.read(max(after, 0), limit) if log and limit > 0 else []
+        start = max(after, 0)
+        return log.events[start : start + max(limit, 0)] if log else []
 
     def mark(self, session: str, key: str) -> bytes | None:
         log = self._logs.get(session)
@@ -95,13 +85,13 @@ class MemoryStore:
 
     def info(self, session: str) -> SessionInfo | None:
         log = self._logs.get(session)
-        if log is None or not log.chunks:
+        if log is None or not log.events:
             return None
         return SessionInfo(
             session=session,
             status="interrupted" if log.status == "running" and session not in self._locked else log.status,
             topology=log.topology,
-            events=log.ends[-1],
+            events=len(log.events),
             created=log.created,
             updated=log.updated,
         )

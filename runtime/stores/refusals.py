@@ -1,11 +1,13 @@
 """What every store refuses, in the same words."""
 
 from collections.abc import Sequence
+from itertools import repeat
+from operator import contains
 
 from ...actors.errors import SessionBusy, StoreError
 from ...actors.store import Batch, Lease
 
-_NEWLINE = ord("\n")
+_NEWLINES = repeat(ord("\n"))
 
 
 def locked(session: str) -> SessionBusy:
@@ -30,7 +32,7 @@ def refusal(batch: Batch, latest: Lease | None) -> SessionBusy | None:
 def check_form(batches: Sequence[Batch]) -> None:
     """Raise if the caller broke the protocol in a way that would shift the seq of every later event."""
     for batch in batches:
-        if not batch.events or _NEWLINE in b"".join(batch.events):
+        if not batch.events or any(map(contains, batch.events, _NEWLINES)):
             raise StoreError(f"a batch for session {batch.session!r} must hold one or more events, each on one line")
-    if len({batch.session for batch in batches}) < len(batches):
+    if len(batches) > 1 and len({batch.session for batch in batches}) < len(batches):
         raise StoreError("a commit must hold at most one batch for each session")
