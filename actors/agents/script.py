@@ -76,7 +76,8 @@ class Script:
         try:
             if place is None:
                 ctx._adopt(self.actor.task)
-                result = await function(ctx, *arguments)
+                result, arguments = function(ctx, *arguments), ()  # Nothing is kept that a waiting agent can spare.
+                result = await result
             else:
                 result = await self._in_the_pool(place, ctx, function, arguments)
             effects, merged = await ctx._settle()
@@ -95,9 +96,11 @@ class Script:
         self, place: Place, ctx: Context, function: Callable[..., Any], arguments: tuple[object, ...]
     ) -> Any:
         self.on_loop = False
-        result = await place.run(partial(_on_thread, function, ctx, arguments))
-        if self._receipt:  # The thread's result may have overtaken its last calls.
-            await self._receipt
+        try:
+            result = await place.run(partial(_on_thread, function, ctx, arguments))
+        finally:
+            if self._receipt and place.result.done:  # The thread's result, or error, may have overtaken its last calls.
+                await self._receipt
         self.on_loop = True
         if not inspect.isawaitable(result):
             return result

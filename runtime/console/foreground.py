@@ -124,7 +124,11 @@ class _Foreground:
     async def _follow(self, seen: int, news_after: int) -> Result:
         stop = self._run.result()
         if self._job.quiet:
-            return await stop
+            while not stop.done:  # A signal that comes just before a wait begins does not interrupt it.
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(DRAW_SECONDS):
+                        await stop
+            return stop.get()
         with self._progress as progress:
 
             async def draw() -> None:

@@ -72,6 +72,14 @@ class Process:
     def signal(self, number):
         self.popen.send_signal(number)
 
+    def insist(self, number):
+        """Python misses a signal that comes just before a blocking call, as one right after another may."""
+        for _ in range(5):
+            self.signal(number)
+            with suppress(subprocess.TimeoutExpired):
+                self.popen.wait(WAIT / 5)
+                return
+
     def end(self):
         while self._read():
             pass

@@ -42,7 +42,7 @@ def test_the_second_ctrl_c_stops_code_that_never_returns(project, agent):
     process.until("at the gate")
     process.signal(signal.SIGINT)
     process.until("Pausing")
-    process.signal(signal.SIGINT)
+    process.insist(signal.SIGINT)
     stopped = process.end()
     assert (stopped.status, stopped.json["status"]) == (3, project.statuses()["s"])
     assert (stopped.err.count("To go on"), "Traceback" in stopped.err) == (1, False)

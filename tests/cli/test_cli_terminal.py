@@ -68,7 +68,7 @@ def test_quiet_shows_nothing_and_still_stops_at_a_second_ctrl_c(project):
     terminal.until("at the gate")
     terminal.signal(signal.SIGINT)
     terminal.until("Pausing")
-    terminal.signal(signal.SIGINT)
+    terminal.insist(signal.SIGINT)
     ended = terminal.end()
     assert (ended.status, "\x1b" in ended.err, ended.hint[0]) == (3, False, "resume")
 

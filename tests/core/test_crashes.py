@@ -182,7 +182,10 @@ def test_killed_after_each_append_in_turn_a_run_ends_as_an_unbroken_one_does():
         whole = events(system, "s")
     completed(expected)
     assert set(unbroken.did.values()) == {1}
-    assert {event.type for event in whole if event.kind == "agent_started"} == set(tellask.topology.specs.KINDS)
+    # An a2a agent needs a server, and is killed among its own tests.
+    assert {"a2a", *(event.type for event in whole if event.kind == "agent_started")} == set(
+        tellask.topology.specs.KINDS
+    )
     lines = store.read("s", 0, len(whole))
     once = ("emitted", "state_set", "step_finished", "model_replied", "tool_returned", "message_sent", "agent_finished")
 

@@ -262,3 +262,14 @@ def test_a_request_that_was_cancelled_in_the_recording_does_not_starve_the_one_t
     agents = topology(main=Parallel(branches=["a", "b"]), a=LLM(), b=LLM(), models=only_one)
     report = simulate(agents, seeds=10, faults=False, models={"default": model}, allow_failure=True)
     assert (report.result.error.branch, report.schedules) == ("main/a", 10)
+
+
+def test_what_a_plain_function_emitted_just_before_it_raised_is_logged_under_every_schedule():
+    def fails(ctx, input):
+        ctx.emit("last words")
+        raise ValueError
+
+    agents = topology(main=Map(agent="a", join="settled"), a=fails)
+    for seed in range(30):
+        log = simulate(agents, [0] * 5, seed=seed, faults=False).log
+        assert sum(event.kind == "emitted" for event in log) == 5
