@@ -8,11 +8,12 @@ export UV_PYTHON_DOWNLOADS := never
 export UV_PROJECT_ENVIRONMENT := .venv
 unexport VIRTUAL_ENV PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-postgres test-ray test-browser soak bench lint format install install-dev install-all
+.PHONY: help demo test test-slow test-postgres test-ray test-browser soak bench lint format install install-dev install-all
 
 help:
 	@echo "make demo     survey the standard library's source with a fan-out; needs no key"
 	@echo "make test     run the tests; ARGS='-k name' goes to pytest"
+	@echo "make test-slow   run the long searches: every crash point, and generated topologies"
 	@echo "make test-postgres, test-ray, test-browser   run the tests that need those; see CONTRIBUTING.md"
 	@echo "make soak     run the property tests long: 100,000 schedules with faults"
 	@echo "make bench    measure tellask beside its peers, and draw the chart; ARGS=--help lists the options"
@@ -26,6 +27,9 @@ demo: install
 
 test: install-dev
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-slow: install-dev
+	$(BIN)/pytest -n auto --maxprocesses 8 -m slow $(ARGS)
 
 test-postgres: install-all
 	$(BIN)/pytest -m postgres $(ARGS)

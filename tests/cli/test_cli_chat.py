@@ -79,7 +79,7 @@ def test_a_turn_that_blocks_the_loop_is_left_by_a_second_ctrl_c_and_gone_on_with
     process.until("at the gate")
     process.signal(signal.SIGINT)
     process.until("Cancelling")
-    process.signal(signal.SIGINT)
+    process.insist(signal.SIGINT)
     stopped = process.end()
     again = project.run(*stopped.hint)
     assert (stopped.status, again.status, again.out, project.notes()) == (3, 0, "through\n", ["before"])

@@ -175,6 +175,7 @@ def finished_in(log):
     return done
 
 
+@pytest.mark.slow
 def test_killed_after_each_append_in_turn_a_run_ends_as_an_unbroken_one_does():
     unbroken, store = World(), tellask.open_store("memory")
     with tellask.System(store, {"default": unbroken.model}, _scheduler=shuffled(0)) as system:

@@ -237,6 +237,7 @@ def test_importing_is_light(tmp_path):
 
 
 @pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="counts descriptors in /proc")
+@pytest.mark.slow
 def test_ten_thousand_short_sessions_leave_nothing_behind(tmp_path):
     program = """
 import gc, os, sys, threading, pykka, tellask

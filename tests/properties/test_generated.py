@@ -2,6 +2,7 @@
 
 import warnings
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from interpreter import interpret
 from leaves import scrubbed
@@ -27,5 +28,6 @@ def check(description, seeds):
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(descriptions)
+@pytest.mark.slow
 def test_a_generated_topology_gives_what_the_interpreter_says_under_every_schedule(description):
     check(description, seeds=5)

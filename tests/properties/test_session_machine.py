@@ -8,6 +8,7 @@ import asyncio
 from collections import Counter
 from dataclasses import dataclass, field
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -328,5 +329,6 @@ def explore(examples, steps, machine=Session, **options):
     run_state_machine_as_test(machine, settings=settings(max_examples=examples, stateful_step_count=steps, **options))
 
 
+@pytest.mark.slow
 def test_a_session_does_what_its_model_says_under_any_commands_and_crashes():
     explore(examples=40, steps=20, derandomize=True)

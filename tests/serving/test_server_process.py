@@ -90,6 +90,7 @@ def resident_mb(server):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_a_subscriber_that_never_reads_holds_up_nobody_and_takes_bounded_memory(server):
     start(server, "flood", ["receive", None], ["emit", 100_000], wait=True)
     before = resident_mb(server)

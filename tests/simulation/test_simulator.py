@@ -42,6 +42,7 @@ def test_a_variable_shared_across_an_await_is_caught_within_twenty_seeds_and_the
     assert (checked.returncode, checked.stdout) == (0, "the log obeys every rule\n")
 
 
+@pytest.mark.slow
 def test_its_mended_version_passes_a_thousand_seeds():
     report = simulate(tellask.load(RACE / "mended.yaml"), seeds=1000)
     assert (report.schedules, report.compared) == (1000, 1000)
@@ -182,6 +183,7 @@ def test_a_race_is_found_wherever_it_shows(kind, what, event):
 
 
 @pytest.mark.parametrize(("polls", "why"), [(False, "nothing is left that could move"), (True, "keeps polling")])
+@pytest.mark.slow
 def test_a_hang_is_reported_with_its_branch(system, polls, why):
     async def waits(ctx, input):
         await ctx.emit("about to wait")
