@@ -22,6 +22,7 @@ from .rules import (
     Template,
     Url,
 )
+from .wording import public_url
 
 Join: TypeAlias = Literal["all", "settled", "first"] | Count
 Reducer: TypeAlias = Literal["append", "sum", "merge", "last"] | abc.Callable[[Any, Any], Any]
@@ -34,14 +35,21 @@ class Spec(Struct, frozen=True, kw_only=True):
     """The base of every spec. A `Topology` checks the specs that it is given, and keeps frozen copies."""
 
 
-def _without_secrets(spec: Spec) -> list[tuple[str, Any]]:
-    """The fields that are set, without the values that may be secrets."""
-    given = {key: value for key in spec.__struct_fields__ if (value := getattr(spec, key)) is not None}
-    return [(key, dict.fromkeys(value, "...") if key in SECRET_KEYS else value) for key, value in given.items()]
+class _Discreet(Spec, frozen=True, kw_only=True):
+    """A spec that may hold credentials. Its repr, which tracebacks and test reports show, leaves them out."""
+
+    def __rich_repr__(self) -> list[tuple[str, Any]]:
+        given = ((key, getattr(self, key)) for key in self.__struct_fields__)
+        return [(key, _shown(key, value)) for key, value in given if value is not None]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in self.__rich_repr__())})"
 
 
-def _discreet_repr(spec: Spec) -> str:
-    return f"{type(spec).__name__}({', '.join(f'{key}={value!r}' for key, value in _without_secrets(spec))})"
+def _shown(key: str, value: Any) -> Any:
+    if key in SECRET_KEYS:
+        return dict.fromkeys(value, "...") if isinstance(value, abc.Mapping) else "..."
+    return public_url(str(value)) if key in ("url", "base_url") else value
 
 
 class Price(Spec, frozen=True, kw_only=True):
@@ -51,7 +59,7 @@ class Price(Spec, frozen=True, kw_only=True):
     output: Amount = 0
 
 
-class ModelSpec(Spec, frozen=True, kw_only=True):
+class ModelSpec(_Discreet, frozen=True, kw_only=True):
     """A model at a provider, and the limits on its use."""
 
     provider: Literal["openai", "anthropic", "ollama"]
@@ -77,7 +85,7 @@ class McpTool(Spec, frozen=True, kw_only=True):
     timeout: Positive | None = None
 
 
-class McpServer(Spec, frozen=True, kw_only=True):
+class McpServer(_Discreet, frozen=True, kw_only=True):
     """An MCP server: a `command` that speaks on its standard streams, or a `url` that speaks streamable HTTP.
 
     `${NAME}` in `url`, or in a value of `env` or `headers`, stands for that environment variable.
@@ -95,12 +103,6 @@ class McpServer(Spec, frozen=True, kw_only=True):
     needs_approval: bool = False
     timeout: Positive | None = None
     tools: abc.Mapping[str, McpTool] | None = None
-
-    def __rich_repr__(self) -> list[tuple[str, Any]]:
-        return _without_secrets(self)
-
-    def __repr__(self) -> str:
-        return _discreet_repr(self)
 
 
 class StateKey(Spec, frozen=True, kw_only=True):
@@ -205,7 +207,7 @@ class LLM(Agent, frozen=True, kw_only=True):
     memory: bool | Memory | None = None
 
 
-class A2A(Agent, frozen=True, kw_only=True):
+class A2A(Agent, _Discreet, frozen=True, kw_only=True):
     """Gives its input to a remote agent over the A2A protocol. `url` is that agent's base URL, or its card's.
 
     `${NAME}` in `url`, or in a value of `headers`, stands for that environment variable.
@@ -215,12 +217,6 @@ class A2A(Agent, frozen=True, kw_only=True):
 
     url: Url
     headers: abc.Mapping[str, str] | None = None
-
-    def __rich_repr__(self) -> list[tuple[str, Any]]:
-        return _without_secrets(self)
-
-    def __repr__(self) -> str:
-        return _discreet_repr(self)
 
 
 class Sequence(Agent, frozen=True, kw_only=True):

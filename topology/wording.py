@@ -1,6 +1,7 @@
 """The phrases that error messages share."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -43,3 +44,8 @@ def explain_cycle(cycle: Iterable[str]) -> str:
 def excerpt(text: str, most: int = 60) -> str:
     """Quote text on one line, cut short if it is long."""
     return repr(text if len(text) <= most else text[: most - 3] + "...")
+
+
+def public_url(url: str) -> str:
+    """A URL without the parts that may hold credentials."""
+    return re.sub(r"(?<=//)[^/]*@|[?#].*", "", url)

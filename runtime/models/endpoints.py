@@ -10,6 +10,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from ...actors.errors import Refused
 from ...topology.specs import ModelSpec
+from ...topology.wording import public_url
 
 Provider: TypeAlias = Literal["openai", "anthropic", "ollama"]
 
@@ -51,7 +52,7 @@ class Endpoint:
         return f"<Endpoint {self}>"
 
     def __str__(self) -> str:
-        return f"{self.provider}/{self.name} at {address(self.url)}"
+        return f"{self.provider}/{self.name} at {public_url(self.url)}"
 
     @property
     def official(self) -> bool:
@@ -65,11 +66,6 @@ class Endpoint:
             return ipaddress.ip_address(host).is_loopback
         except ValueError:
             return host == "localhost"
-
-
-def address(url: str) -> str:
-    """A URL without the parts that may hold credentials."""
-    return re.sub(r"(?<=//).*@", "", re.split(r"[?#]", url)[0])
 
 
 def endpoint(spec: ModelSpec) -> Endpoint:

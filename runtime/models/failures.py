@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from ...actors.errors import ModelError
-from .endpoints import address
+from ...topology.wording import public_url
 
 # An error inside a stream has no status of its own, so its type stands for one.
 _STATUS_OF_KIND = {
@@ -31,7 +31,7 @@ _OUT_OF_CREDIT = frozenset({"insufficient_quota", "billing_not_active"})
 def status_error(status: int, headers: Mapping[str, str], body: bytes, now: float) -> ModelError:
     """The error for a response that is not a success. `headers` must answer to names in lower case."""
     if 300 <= status < 400:
-        target = address(headers.get("location", "another address"))
+        target = public_url(headers.get("location", "another address"))
         return ModelError(f"HTTP {status}: it redirects to {target}; if that is right, make it the base URL")
     message, kinds = _read(body)
     verdict = headers.get("x-should-retry")

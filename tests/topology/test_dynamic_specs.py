@@ -3,10 +3,13 @@
 import pickle
 
 import pytest
+from rich.pretty import pretty_repr
 
-from tellask import LLM, Function, Loop, Map, Parallel, Sequence, Topology, TopologyError, load, tool
+from tellask import A2A, LLM, Function, Loop, Map, ModelSpec, Parallel, Sequence, Topology, TopologyError, load, tool
 from tellask.topology.specs import Edge, Graph, McpServer, McpTool
 from tellask.topology.tool_names import safe_name
+
+PRIVATE_URL = "http://me:sk-3@localhost/@team/v1?key=sk-4"
 
 
 def work(ctx, input): ...
@@ -130,10 +133,20 @@ def test_a_topologys_tools_are_only_the_functions():
     assert [each.name for each in topology.tools["main"]] == ["look"]
 
 
-def test_a_server_does_not_show_its_headers_or_its_environment():
-    shown = repr([McpServer(url="http://localhost", headers={"Key": "sk-1"}), McpServer(env={"KEY": "sk-2"})])
-    assert "sk-" not in shown
-    assert "headers={'Key': '...'}" in shown
+@pytest.mark.parametrize(
+    "spec",
+    [
+        McpServer(url=PRIVATE_URL, headers={"Key": "sk-1"}, env={"KEY": "sk-2"}),
+        A2A(url=PRIVATE_URL, headers={"Key": "sk-1"}),
+        ModelSpec(provider="openai", name="m", base_url=PRIVATE_URL, headers={"Key": "sk-1"}),
+    ],
+    ids=lambda spec: type(spec).__name__,
+)
+def test_a_spec_does_not_show_its_credentials(spec):
+    for shown in (repr(spec), pretty_repr(spec, max_width=1000)):
+        assert "sk-" not in shown
+        assert "url='http://localhost/@team/v1'" in shown
+        assert "headers={'Key': '...'}" in shown
 
 
 def test_names_that_providers_refuse_become_safe_and_stay_apart():
