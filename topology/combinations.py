@@ -4,7 +4,7 @@ from typing import Any
 
 from .frozen import FrozenDict
 from .nodes import BAD, Node, Path, Report
-from .specs import McpServer, Memory, Parallel, Spec, StateKey
+from .specs import Loop, McpServer, Memory, Parallel, Retry, Spec, StateKey
 
 _FOLDS_INTO: dict[str, tuple[str, tuple[type, ...]]] = {
     "append": ("a list", (tuple,)),
@@ -28,6 +28,10 @@ class Combination:
             self._check_default()
         elif cls is Parallel:
             self._check_quorum()
+        elif cls is Loop:
+            self._check_exhaustion()
+        elif cls is Retry:
+            self._check_backoff()
         elif cls is Memory:
             self._one_of("last_turns", "summarize_after_tokens", "; to keep every turn, write memory: true")
         elif cls is McpServer:
@@ -45,6 +49,17 @@ class Combination:
         if isinstance(join, int) and isinstance(branches, tuple) and join > len(branches):
             count = "is only 1 branch" if len(branches) == 1 else f"are only {len(branches)} branches"
             self._refuse("join", f"a quorum of {join} cannot be reached: there {count}")
+
+    def _check_exhaustion(self) -> None:
+        if self._values.get("on_exhausted") == "fail" and "until" not in self._values:
+            self._refuse("on_exhausted", "with no 'until', the loop would run all its rounds and then always fail")
+
+    def _check_backoff(self) -> None:
+        usual = Retry()
+        first, most = self._values.get("backoff", usual.backoff), self._values.get("max_backoff", usual.max_backoff)
+        # A low 'max_backoff' may be meant to cut the default short.
+        if BAD not in (first, most) and first != usual.backoff and first > most:
+            self._refuse("backoff", f"no wait is longer than 'max_backoff', which is {most:g}; raise that too")
 
     def _check_transport(self) -> None:
         match self._one_of("command", "url"):

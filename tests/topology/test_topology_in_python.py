@@ -126,9 +126,14 @@ def test_only_a_usable_annotation_gives_an_input_a_shape():
 
     runs = {"main": functools.partial(typed, 1), "unknown": unknown, "opaque": opaque, "bare": work}
     topology = Topology(agents={name: Function(run=run) for name, run in runs.items()})
-    assert {name: shape.annotation for name, shape in topology.inputs.items()} == {"main": list[int]}
+    assert {name: repr(shape) for name, shape in topology.inputs.items()} == {"main": "Shape(list[int])"}
 
 
 def test_a_long_chain_of_agents_needs_no_recursion():
     agents = {f"a{n}": Sequence(steps=[f"a{n + 1}", f"a{n + 1}"]) for n in range(1500)}
     assert Topology(agents={**agents, "a1500": LEAF}).root == "a0"
+
+
+def test_a_low_max_backoff_may_cut_the_default_backoff_short():
+    retry = Retry(max_backoff=0.1)
+    assert Topology(agents={"a": LLM(retry=retry)}).agents["a"].retry == retry
