@@ -119,11 +119,13 @@ class ModelBinder:
 
 
 def _checked(choices: Mapping[str, ModelChoice]) -> dict[str, ModelChoice]:
-    """A spec that no topology has checked could hang a run, as with `max_concurrency=0`."""
-    for name, choice in choices.items():
-        if isinstance(choice, ModelSpec):
-            report = Report()
-            # The address is checked when it is resolved, which takes more forms than a file does.
-            Reader(report, None).read(Node(replace(choice, base_url=None)), ModelSpec, ("models", name))
-            report.raise_if_any()
-    return dict(choices)
+    return {name: _read(name, each) if isinstance(each, ModelSpec) else each for name, each in choices.items()}
+
+
+def _read(name: str, spec: ModelSpec) -> ModelSpec:
+    """The frozen copy that a topology would keep. An unchecked spec could hang a run, as with `max_concurrency=0`."""
+    report = Report()
+    # The address is checked when it is resolved, which takes more forms than a file does.
+    copy: ModelSpec = Reader(report, None).read(Node(replace(spec, base_url=None)), ModelSpec, ("models", name))
+    report.raise_if_any()
+    return replace(copy, base_url=spec.base_url)

@@ -89,6 +89,16 @@ def test_a_replacing_spec_is_checked_as_a_declared_one_is(system, limit):
         system.start(AGENT, models={"default": provider.spec(**limit)})
 
 
+def test_a_replacing_spec_is_read_and_copied_as_a_declared_one_is():
+    params = {"seed": 7}
+    with Provider("Fine.") as provider:
+        spec = provider.spec("OpenAI", price={"input": 100_000}, params=params)
+        with tellask.System("memory", {"default": spec}) as system:
+            params["seed"] = 8
+            result = finish(system, AGENT)
+    assert (completed(result), result.usage.cost, provider.requests[0].body["seed"]) == ("Fine.", 1, 7)
+
+
 def test_a_cost_limit_needs_a_price(system):
     limited = topology(main=LLM(), limits=tellask.Limits(max_cost=1))
     with Provider("Fine.") as provider, pytest.raises(tellask.Refused, match="has no `price`"):
