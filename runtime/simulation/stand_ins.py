@@ -60,7 +60,8 @@ class StandIns:
                 model = lanes.setdefault(agent.model, _Model(self))
                 quota = Quota(model, spec.max_concurrency, max(spec.max_retries, FAULTS_PER_TURN), spec.rpm, spec.tpm)
                 tools = MappingProxyType(self._tools_of(name, agent, topology))
-                bindings[name] = Binding("recorded", model, quota, spec.price or Price(), EMPTY_OBJECT, tools)
+                # With no price, each reply costs what it did, also if another model replaced the declared one.
+                bindings[name] = Binding("recorded", model, quota, Price(), EMPTY_OBJECT, tools)
         return MappingProxyType(bindings)
 
     async def step(self, event: events.StepStarted, call: Any) -> events.StepFinished:

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
+from provider import Provider
 from support import WAIT, events, finish, forever, topology
 
 import tellask
-from tellask import LLM, Function, Limits, Map, ModelError, Parallel, Retry, Sequence, StateKey, tool
+from tellask import LLM, Function, Limits, Map, ModelError, Parallel, Price, Retry, Sequence, StateKey, tool
 from tellask.actors.events import encode_event
 from tellask.testing import Divergence, ScriptedModel, call, check_log, simulate
 
@@ -254,6 +255,14 @@ def test_a_topology_that_asks_for_timing_is_not_reported_falsely(name):
     agents = topology(**TIMING[name], state={"log": StateKey(reduce="append")})
     report = simulate(agents, [1, 2, 3], seeds=40, models={"default": ScriptedModel({"ask": "ok"})})
     assert report.compared < report.schedules == 40
+
+
+def test_a_reply_costs_what_it_did_and_not_what_the_replaced_model_would_have():
+    with Provider("Fine.") as provider:
+        dear, cheap = (provider.spec(price=Price(input=price)) for price in (1_000_000, 1000))
+        agents = topology(main=Sequence(steps=["a", "a"]), a=LLM(), models={"default": dear}, limits=Limits(max_cost=1))
+        report = simulate(agents, seed=1, faults=False, models={"default": cheap})
+    assert [event.usage.cost for event in report.log if event.kind == "model_replied"] == [0.01, 0.01]
 
 
 def test_recorded_failures_and_their_retries_are_replayed():
