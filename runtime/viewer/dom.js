@@ -46,7 +46,7 @@ const clock = (time) => CLOCK.format(time * 1000);
 
 function spent({ input_tokens: input = 0, output_tokens: output = 0, cost = 0 }) {
   const tokens = input || output ? `${count(input, "token")} in, ${output.toLocaleString("en")} out` : "";
-  return dotted(tokens, cost && `$${cost.toFixed(cost < 1 ? 4 : 2)}`);
+  return dotted(tokens, cost && `cost ${cost < 10 ? +cost.toPrecision(4) : cost.toFixed(2)}`);
 }
 
 const dotted = (...parts) => parts.filter(Boolean).join(" · ");

@@ -370,3 +370,10 @@ def test_ten_thousand_branches_take_a_screenful_of_rows(page, system, show):
     page.get_by_label("Show").select_option("all")
     page.get_by_label("Find a branch").fill("[4321]")
     expect(page.locator(".row .name")).to_have_text(["run 1", "main", "item[4321]"])
+
+
+def test_a_cost_has_no_currency_and_a_small_one_keeps_its_digits(page, system, show):
+    reply = tellask.Reply((tellask.Text("Hi"),), usage=tellask.Usage(3, 2, 0.000012))
+    finish(system, topology(main=tellask.LLM()), session="s", model=ScriptedModel({"main": reply}))
+    show()
+    expect(page.locator("#totals")).to_contain_text("3 tokens in, 2 out · cost 0.000012")
