@@ -7,9 +7,8 @@ from .errors import TemplateError
 from .nodes import Node, Report
 from .reader import Reading, Use
 from .rules import Role
-from .signatures import NAME
 from .specs import A2A, LLM, Function, Graph, Loop, Parallel
-from .tool_names import HANDOFF_PREFIX, LONGEST, safe_name
+from .tool_names import HANDOFF_PREFIX, LONGEST, NAME, NAME_RULE, safe_name
 from .wording import excerpt, explain_cycle, listing, suggest
 
 _EVERYWHERE = ("input", "task", "state")
@@ -105,7 +104,7 @@ class Checks:
         declared = {str(name): node for name, node in ((servers and servers.members()) or {}).items()}
         for name, node in declared.items():
             if not NAME.fullmatch(name):
-                message = f"{excerpt(name)} cannot name a server: use 1 to 64 letters, digits, _ and -"
+                message = f"{excerpt(name)} cannot name a server: use {NAME_RULE}"
                 self._report.add(node, ("mcp",), message)
         for use in self._with(Role.MCP_TOOL):
             if (name := use.value.server) not in declared:

@@ -20,12 +20,12 @@ from .nodes import BAD, Node, Path, Report
 from .rules import Form, Range, Role
 from .scalars import read_bool, read_choice, read_json, read_number, read_string
 from .shapes import Shape
-from .signatures import NAME, ToolSignature, check_call, is_async
-from .specs import KINDS, SECRET_KEYS, Agent, Edge, McpServer, Outline, Spec, split_chain
-from .tool_names import McpReference
+from .signatures import ToolSignature, check_call, is_async
+from .specs import KINDS, SECRET_KEYS, Agent, Edge, McpServer, Outline, ReducerName, Spec, split_chain
+from .tool_names import NAME, NAME_RULE, McpReference
 from .wording import closest, excerpt, explain_cycle, listing, suggest
 
-_REDUCERS = ("append", "sum", "merge", "last")
+_REDUCERS = get_args(ReducerName)
 _IMPORTED = (Role.FUNCTION, Role.TOOL, Role.REDUCER, Role.TYPE)
 
 
@@ -188,7 +188,7 @@ class Reader:
     def _agent(self, node: Node, path: Path) -> Any:
         name = str(path[-1])
         if not NAME.fullmatch(name):
-            self._report.add(node, (), f"{excerpt(name)} cannot name an agent: use 1 to 64 letters, digits, _ and -")
+            self._report.add(node, (), f"{excerpt(name)} cannot name an agent: use {NAME_RULE}")
         cls, node = self._kind(node, path)
         self.reading.kinds[name] = cls
         if cls is None:

@@ -36,10 +36,6 @@ class Shape:
         self._annotation = annotation
 
     @property
-    def annotation(self) -> Any:
-        return self._annotation
-
-    @property
     def schema(self) -> Json:
         """The JSON Schema, which has `$ref` only where the type is recursive."""
         return self._schema

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import math
-import re
 import types
 from collections.abc import Callable, Mapping
 from inspect import Parameter
@@ -17,13 +16,11 @@ from .callables import innermost, layers, resolve_annotation, signature
 from .docstrings import split_docstring
 from .errors import NotJSON, ShapeError, SignatureError
 from .shapes import Shape, annotated
+from .tool_names import NAME, NAME_RULE
 from .values import Json, decode, encode
 from .wording import listing, suggest
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-"""What providers accept as the name of a tool."""
 
 _OPTIONS = "__tellask_tool__"
 _BY_KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
@@ -235,7 +232,7 @@ def _docstring_of(fn: Any) -> str:
 def _option_faults(options: _Options, name: object) -> list[str]:
     faults = []
     if not isinstance(name, str) or not NAME.fullmatch(name):
-        faults.append(f"its name, {name!r}, must be 1 to 64 letters, digits, _ and -; set one with @tool(name=...)")
+        faults.append(f"its name, {name!r}, must be {NAME_RULE}; set one with @tool(name=...)")
     if not isinstance(options.idempotent, bool):
         faults.append("idempotent must be True or False")
     timeout = options.timeout

@@ -25,7 +25,9 @@ from .rules import (
 from .wording import public_url
 
 Join: TypeAlias = Literal["all", "settled", "first"] | Count
-Reducer: TypeAlias = Literal["append", "sum", "merge", "last"] | abc.Callable[[Any, Any], Any]
+Provider: TypeAlias = Literal["openai", "anthropic", "ollama"]
+ReducerName: TypeAlias = Literal["append", "sum", "merge", "last"]
+Reducer: TypeAlias = ReducerName | abc.Callable[[Any, Any], Any]
 
 SECRET_KEYS = ("env", "headers")
 """The keys whose values no message shows."""
@@ -62,7 +64,7 @@ class Price(Spec, frozen=True, kw_only=True):
 class ModelSpec(_Discreet, frozen=True, kw_only=True):
     """A model at a provider, and the limits on its use."""
 
-    provider: Literal["openai", "anthropic", "ollama"]
+    provider: Provider
     name: Filled
     base_url: Url | None = None
     api_key_env: Annotated[str, Form(r"\w+", "the name of an environment variable, not the key itself")] | None = None

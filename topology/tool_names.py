@@ -1,16 +1,17 @@
-"""The names by which a model knows the tools that are not functions."""
+"""The names by which a model knows its tools."""
 
 import hashlib
 import re
 from typing import NamedTuple, Self
 
-from .signatures import NAME
-
 HANDOFF_PREFIX = "transfer_to_"
 MCP_PREFIX = "mcp:"
 LONGEST = 64
 
-_UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
+NAME = re.compile(rf"[A-Za-z0-9_-]{{1,{LONGEST}}}")
+"""What providers accept as the name of a tool."""
+NAME_RULE = f"1 to {LONGEST} letters, digits, _ and -"
+NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
 class McpReference(NamedTuple):
@@ -33,11 +34,11 @@ class McpReference(NamedTuple):
 
 def safe_name(name: str) -> str:
     """A name that providers accept, which is `name` itself if they accept that."""
-    plain = _UNSAFE.sub("_", name)
+    plain = NOT_IN_A_NAME.sub("_", name)
     return plain if name.isascii() and NAME.fullmatch(plain) else marked_name(name)
 
 
 def marked_name(name: str) -> str:
     """A safe name for where what is cut off or blotted out may be all that tells two names apart."""
     digest = hashlib.blake2b(name.encode(errors="replace"), digest_size=4).hexdigest()
-    return f"{_UNSAFE.sub('_', name)[: LONGEST - len(digest) - 1]}_{digest}"
+    return f"{NOT_IN_A_NAME.sub('_', name)[: LONGEST - len(digest) - 1]}_{digest}"

@@ -47,7 +47,6 @@ def _plain_value(spelling: str) -> Any:
 
 class _Builder:
     def __init__(self, text: str, report: Report) -> None:
-        self._text = text
         self._lines = Lines(text)
         self._report = report
         self._events = yaml.parse(text, Loader=yaml.SafeLoader)

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...actors.model import Image, Message, Part, Text, ToolResult
+from ...topology.tool_names import LONGEST, NOT_IN_A_NAME
 
 BLANK = "(empty)"
 """Stands in where a provider demands text and there is none."""
@@ -14,7 +15,6 @@ BLANK = "(empty)"
 _BLANK_PROMPT = Message("user", (Text(BLANK),))
 _IMAGE_TYPES = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp"})
 _DATA_URL = re.compile(r"data:(image/[^;,]+);base64,(.+)", re.DOTALL)
-_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
 def tidy(messages: Iterable[Message]) -> list[Message]:
@@ -92,7 +92,7 @@ def has_images(content: Iterable[Part]) -> bool:
 
 def call_name(name: str) -> str:
     """A model may make up a tool name that its provider then refuses to see in the history."""
-    return _NOT_IN_A_NAME.sub("_", name)[:64] or "_"
+    return NOT_IN_A_NAME.sub("_", name)[:LONGEST] or "_"
 
 
 def overlay(body: dict[str, Any], params: dict[str, Any]) -> dict[str, Any]:

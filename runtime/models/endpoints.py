@@ -5,14 +5,11 @@ import ipaddress
 import os
 import re
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from ...actors.errors import Refused
-from ...topology.specs import ModelSpec
+from ...topology.specs import ModelSpec, Provider
 from ...topology.wording import public_url
-
-Provider: TypeAlias = Literal["openai", "anthropic", "ollama"]
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ class _Checker:
     def __init__(self) -> None:
         self._seq = 0
         self._run: str | None = None
-        self._live = self._finished = False
+        self._finished = False
         self._branches: dict[str, _Seen] = {}
         self._approvals: dict[str, bool | None] = {}
         self._letters: set[int | None] = set()

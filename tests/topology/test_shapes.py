@@ -143,4 +143,4 @@ def test_a_return_type_may_be_a_variable_of_the_closure():
 
         return step
 
-    assert [returns(closure(cls)).annotation for cls in (int, str)] == [int, str]
+    assert [repr(returns(closure(cls))) for cls in (int, str)] == [repr(Shape(int)), repr(Shape(str))]
