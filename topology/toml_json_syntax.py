@@ -17,16 +17,24 @@ _STRING = r'"(?:[^"\\\n]|\\.)*+"' + r"|'[^'\n]*+'"
 _KEY = re.compile(rf"{_STRING}|[\w-]+")
 _SCALAR = re.compile(rf'"""(?:[^\\]|\\[\s\S])*?"{{3,5}}|\'\'\'[\s\S]*?\'{{3,5}}|{_STRING}|[^,\]}}#\n]+')
 _PLACE = re.compile(r" \(at (?:line (\d+), column \d+|end of document)\)")
+_TRAILING_COMMA = re.compile(r",\s*[]}]")
 _REPEATED = ("Cannot overwrite", "Cannot declare", "Duplicate inline")
+
+
+def trailing_comma(error: json.JSONDecodeError) -> int | None:
+    """Its position, if one is the cause. Python points at the comma from 3.13 on, and before that at the bracket."""
+    comma = error.doc.rfind(",", 0, error.pos + 1)
+    found = _TRAILING_COMMA.match(error.doc, comma) if comma >= 0 else None
+    return comma if found and error.pos < found.end() else None
 
 
 def parse_json(text: str, report: Report) -> Node:
     try:
         json.loads(text)
     except json.JSONDecodeError as error:
-        lines, before, after = Lines(text), text[: error.pos].rstrip(), text[error.pos :]
-        if before.endswith(",") and after.startswith(("]", "}")):
-            report.stop(lines.at(len(before) - 1), "not valid JSON: a comma cannot come last")
+        lines, after = Lines(text), text[error.pos :]
+        if (comma := trailing_comma(error)) is not None:
+            report.stop(lines.at(comma), "not valid JSON: a comma cannot come last")
         reason = "it has no comments" if after.startswith(("//", "/*", "#")) else error.msg.removesuffix(" at")
         report.stop(lines.at(error.pos), f"not valid JSON: {reason} (column {error.colno})")
     except (RecursionError, ValueError):

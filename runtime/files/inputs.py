@@ -10,6 +10,7 @@ from typing import Any, Literal, NoReturn, TypeAlias
 
 from ...topology.errors import UnreadableFile
 from ...topology.text import read_text
+from ...topology.toml_json_syntax import trailing_comma
 from ...topology.values import MAX_DEPTH, nested_deeper
 from ...topology.wording import excerpt
 from .tables import BadTable, read_table
@@ -81,7 +82,9 @@ def _json(text: str, line: int | None = None) -> object:
         return json.loads(text, object_pairs_hook=members, parse_constant=lambda n: refuse(n, f"JSON has no {n}"))
     except json.JSONDecodeError as error:
         cause = error.msg[0].lower() + error.msg[1:].removesuffix(" at").removesuffix(" starting")
-        if error.msg == "Extra data" and line is None:
+        if (comma := trailing_comma(error)) is not None:
+            cause, error = "a comma cannot come last", json.JSONDecodeError("", text, comma)
+        elif error.msg == "Extra data" and line is None:
             cause = "a second value follows the first; for one value a line, give --input-format jsonl"
         raise _BadJson(f"line {line or error.lineno}, column {error.colno}: not valid JSON: {cause}") from None
     except ValueError:

@@ -90,7 +90,7 @@ def test_narrow_and_sparse_tables(echo, text, rows):
         ("a.csv", "city\nParis\nParis, TX\nRome\n", "line 3: it has 2 values"),
         ("a.csv", "", "the table is empty"),
         ("a.csv", "```csv\na\n```", "line 1: remove the Markdown fence"),
-        ("a.json", '{\n"a": 1,\n}', "line 3, column 1: not valid JSON"),
+        ("a.json", '{\n"a": 1,\n}', "line 2, column 7: not valid JSON: a comma cannot come last"),
         ("a.json", '{"a": 1}\n{"a": 2}', "--input-format jsonl"),
         ("a.json", "[\nNaN]", "line 2: JSON has no NaN"),
         ("a.jsonl", '{}\n\n{"a": 1, "a": 2}', "line 3: an object has the key 'a' twice"),
