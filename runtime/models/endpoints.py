@@ -10,6 +10,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from ...actors.errors import Refused
 from ...topology.specs import ModelSpec, Provider
 from ...topology.wording import public_url
+from ..variables import Variables
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,10 @@ def _variable(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
+def _filled(text: str) -> str:
+    return Variables("it", strip=True).fill(text)
+
+
 def _is_official(provider: Provider, url: SplitResult) -> bool:
     # The leading dot admits regional hosts, such as eu.api.openai.com.
     return provider != "ollama" and f".{url.hostname}".endswith(f".api.{provider}.com")
@@ -87,7 +92,8 @@ def _is_official(provider: Provider, url: SplitResult) -> bool:
 
 def _url(spec: ModelSpec) -> SplitResult:
     defaults = PROVIDERS[spec.provider]
-    text = (spec.base_url or "").strip() or _variable(defaults.url_variable) or defaults.url
+    given = (spec.base_url or "").strip()
+    text = _filled(given) or _variable(defaults.url_variable) or defaults.url
     try:
         url = _ollama_url(text) if spec.provider == "ollama" else urlsplit(text)
         valid = url.scheme in ("http", "https") and url.hostname and url.port != 0 and not re.search(r"\s", text)
@@ -96,7 +102,7 @@ def _url(spec: ModelSpec) -> SplitResult:
         valid = False
     if not valid:
         source = "the base URL" if spec.base_url else defaults.url_variable
-        shown = "" if re.search(r"[@?]", text) else f", not {text!r}"
+        shown = "" if re.search(r"[@?]", text) else f", not {given or text!r}"
         raise Refused(f"{source} must be an address such as http://127.0.0.1:8080/v1{shown}")
 
     path = url.path.rstrip("/")
@@ -137,7 +143,7 @@ def _headers(spec: ModelSpec, url: SplitResult) -> dict[str, str]:
         if not _HEADER_NAME.fullmatch(name):
             # Only the first word is shown: the usual slip is a whole header line, key and all.
             raise Refused(f"the header name that starts with {re.split('[: ]', name)[0]!r} is not valid in HTTP")
-        headers[name.lower()] = _header_value(value.strip(), f"the header {name}")
+        headers[name.lower()] = _header_value(_filled(value).strip(), f"the header {name}")
     if _is_official(spec.provider, url) and headers.keys().isdisjoint(("authorization", "x-api-key")):
         raise Refused(f"there is no API key: set {' or '.join(PROVIDERS[spec.provider].key_variables)}")
     return headers

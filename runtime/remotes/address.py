@@ -7,10 +7,10 @@ from urllib.parse import urlsplit
 
 from ...actors.errors import Refused
 from ...topology.specs import A2A
+from ...topology.wording import public_url
 from ..variables import HIDDEN, Variables
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_CREDENTIALS_AND_QUERY = re.compile(r"(?<=://)[^/]*@|[?#].*")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Address:
         if "@" in urlsplit(url).netloc:
             raise Refused(f"the url of the agent {name!r} holds credentials; give them in `headers`")
         secrets = tuple(secret for secret, _ in variables.secrets())
-        return cls(_CREDENTIALS_AND_QUERY.sub("", spec.url), url, tuple(sorted(headers.items())), secrets)
+        return cls(public_url(spec.url), url, tuple(sorted(headers.items())), secrets)
 
     @property
     def card_url(self) -> str:

@@ -80,6 +80,10 @@ def test_a_base_url_resolves_alike_from_the_spec_and_the_environment(resolve, pr
     assert resolve(provider, {**keys, variable: base_url or ""}).url == url
 
 
+def test_a_base_url_may_name_variables(resolve):
+    assert resolve("openai", {"PORT": "8080"}, base_url="http://127.0.0.1:${PORT}").url.startswith(f"{LOCAL}/v1")
+
+
 def test_the_spec_wins_over_the_environment(resolve):
     assert resolve("openai", {"OPENAI_BASE_URL": "http://other"}, base_url=LOCAL).url.startswith(LOCAL)
 
@@ -97,6 +101,7 @@ def test_the_spec_wins_over_the_environment(resolve):
         ("openai", {"OPENAI_API_KEY": "other", "MINE": KEY}, {"api_key_env": "MINE"}, BEARER),
         ("openai", {}, {"base_url": LOCAL}, {}),
         ("openai", {}, {"headers": {"Authorization": f"Bearer {KEY}"}}, BEARER),
+        ("openai", {"GATEWAY_KEY": f"{KEY}\n"}, {"headers": {"Authorization": "Bearer ${GATEWAY_KEY}"}}, BEARER),
         ("anthropic", {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_AUTH_TOKEN": "t"}, {}, {"x-api-key": KEY, **VERSION}),
         ("anthropic", {"ANTHROPIC_API_KEY": "", "ANTHROPIC_AUTH_TOKEN": KEY}, {}, {**BEARER, **VERSION}),
         (
@@ -128,6 +133,8 @@ def test_keys_come_from_the_usual_variables(resolve, provider, environment, opti
         ("openai", {}, {"base_url": "http://a..b"}, "the base URL must be an address"),
         ("ollama", {"OLLAMA_HOST": "h:port"}, {}, "OLLAMA_HOST must be an address"),
         ("ollama", {}, {"headers": {f"x-key: {KEY}": ""}}, "header name that starts with 'x-key'"),
+        ("ollama", {}, {"headers": {"x-key": "${NO_SUCH_KEY}"}}, "needs the environment variable NO_SUCH_KEY"),
+        ("ollama", {"HOST": f"a {KEY}"}, {"base_url": "http://${HOST}"}, "must be an address"),
         ("ollama", {}, {"headers": {"x-key": f"{KEY}\r\nx: y"}}, "the header x-key holds a line break"),
     ],
 )
