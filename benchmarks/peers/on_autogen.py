@@ -3,9 +3,9 @@
 It does less than tellask: the store keeps only the counted events, and nothing could resume from it. The runtime has
 no sessions and no parents, so the fan-out and the sessions are the same work.
 
-The store commits each event alone, on the loop's own thread, which blocks the loop but is faster than a thread.
-Grouping commits could at best bring it up to its rate in memory. An agent that wrote to the database itself would be
-faster still, but no event would then pass through AutoGen.
+The store groups its commits, as tellask's does: when the runtime has no more to deliver, it commits all that waits.
+It does so on the loop's own thread, which blocks the loop but is faster than a thread. An agent that wrote to the
+database itself would be faster still, but no event would then pass through AutoGen.
 """
 
 import asyncio
@@ -114,14 +114,23 @@ def _client(url: str):
 
 async def _run(trial: Trial, worker: Callable[..., Awaitable[None]]) -> list:
     kept: list[str] = []
+    committed = asyncio.Event()
 
     async def store(me: Handler, body: object, ctx: MessageContext) -> None:
+        kept.append(json.dumps(body))
         if trial.work.durable:
-            db.execute("INSERT INTO events VALUES (?)", [json.dumps(body)])
-        else:
-            kept.append(json.dumps(body))
+            await (commit() if len(kept) == 1 else committed.wait())
 
-    with closing(sqlite3.connect(trial.path, isolation_level=None, check_same_thread=False)) as db:
+    async def commit() -> None:
+        while runtime.unprocessed_messages_count:
+            await asyncio.sleep(0)
+        with db:
+            db.executemany("INSERT INTO events VALUES (?)", zip(kept))
+        kept.clear()
+        committed.set()
+        committed.clear()
+
+    with closing(sqlite3.connect(trial.path)) as db:
         db.executescript(f"{PRAGMAS} CREATE TABLE events (body TEXT)")
         runtime = SingleThreadedAgentRuntime()
         await Handler.register(runtime, "store", lambda: Handler(store))

@@ -2,6 +2,9 @@
 
 It does more than is counted: it also logs the start and end of each run and agent, each prompt, and the intent of
 each model and tool call. Its store commits all waiting appends together, and each agent waits for that commit.
+
+It does less in one way: it decodes streamed tokens and sends them to the session, but nobody subscribes to them there,
+where most peers hand each piece to a loop that drops it.
 """
 
 import asyncio

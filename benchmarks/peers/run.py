@@ -132,7 +132,7 @@ def main() -> None:
     add("--only", type=some_of(WORKS), default=WORKS, metavar="WORK,...", help=", ".join(WORKS))
     add("--systems", type=some_of(NAMES), default=NAMES, metavar="SYSTEM,...", help=", ".join(NAMES))
     add("--repeats", type=int, default=5, metavar="N", help="measurements of each system at each work (5)")
-    add("--budget", type=float, default=10, metavar="SECONDS", help="a peer repeats a work only within this (10)")
+    add("--budget", type=float, default=60, metavar="SECONDS", help="a peer repeats a work only within this (60)")
     add("--scale", type=float, default=1, help="multiplies the number of agents, or a lone agent's appends")
     add("--save", type=Path, default=HOME / "last.json", metavar="JSON", help="where results go (.bench/last.json)")
     add("--load", type=Path, metavar="JSON", help="report saved results, and measure nothing")
