@@ -84,19 +84,21 @@ async def many_sessions(system, size):
 
 
 def work_of(shape, size):
-    store, calls = HookedStore(), 0
+    store, lines = HookedStore(), 0
 
     def count(frame, event, argument):
-        nonlocal calls
-        calls += event == "call"
+        nonlocal lines
+        lines += 1
+        return count
 
     async def main():
         async with tellask.System(store) as system:
-            sys.setprofile(count)
+            before = sys.gettrace()
+            sys.settrace(count)
             try:
                 completed(await shape(system, size))
             finally:
-                sys.setprofile(None)
+                sys.settrace(before)
 
     asyncio.run(main())
     return {
@@ -104,18 +106,20 @@ def work_of(shape, size):
         "commits": len(store.commits),
         "events": sum(len(batch.events) for commit in store.commits for batch in commit),
         "events read": store.events_read,
-        "calls": calls,
+        "lines run": lines,
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape", [wide_map, long_loop, long_agent, many_calls, many_messages, many_tool_calls, long_session, many_sessions]
 )
 def test_ten_times_the_size_takes_about_ten_times_the_work(shape):
-    small, large = work_of(shape, 10), work_of(shape, 100)
-    # Anything quadratic would come to a hundred times. How appends are grouped depends on the store's thread.
-    small["commits"] = small["events"]
-    assert {what: large[what] for what in small if large[what] > 13 * small[what] + 20} == {}, small
+    # Fixed costs would hide growth, so the first run fills the caches, and the second's work is taken off the others'.
+    _, fixed, small, large = (work_of(shape, size) for size in (1, 1, 101, 1001))
+    del fixed["commits"]  # How appends are grouped depends on the store's thread.
+    grown = {what: (small[what] - base, large[what] - base) for what, base in fixed.items()}
+    assert {what: pair for what, pair in grown.items() if pair[1] > 12 * pair[0] + 20} == {}
 
 
 def test_a_wide_fan_out_shares_its_commits():
