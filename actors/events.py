@@ -12,12 +12,12 @@ from msgspec import field
 from ..topology.values import NULL, Json, decode
 from .errors import StoreError
 from .failure import Failure, Raised
-from .message import Frozen
+from .message import Readable
 from .model import Finish, Image, Opaque, Text, ToolCall, Usage
 from .state import Change
 
 
-class Event(Frozen, frozen=True, kw_only=True, tag_field="kind", omit_defaults=True, gc=False):
+class Event(Readable, frozen=True, kw_only=True, tag_field="kind", omit_defaults=True, gc=False):
     """The session gives each event its `seq` and `time`. `branch` is empty where no agent is concerned."""
 
     seq: int = 0

@@ -4,11 +4,14 @@ import sys
 import traceback
 from contextlib import suppress
 from types import TracebackType
+from typing import Any
+
+from msgspec import field
 
 from ..topology.errors import NotJSON, TellaskError
 from ..topology.values import NULL, Json, decode, encode
 from .errors import StepError
-from .message import Frozen
+from .message import Frozen, Readable
 
 MAX_TEXT = 20_000
 _PACKAGE = __name__.partition(".")[0]
@@ -39,12 +42,20 @@ class Failure(Frozen, frozen=True, omit_defaults=True):
         return cls(type(error).__name__, _storable(_message(error)), branch, trace)
 
 
-class Raised(Frozen, frozen=True):
+class Raised(Readable, frozen=True):
     """Enough of an exception to raise it again: its classes as `module:name`, nearest first, and its JSON parts."""
 
     classes: tuple[str, ...]
-    args: Json
-    attributes: Json
+    args_json: Json = field(name="args")
+    attributes_json: Json = field(name="attributes")
+
+    @property
+    def args(self) -> Any:
+        return decode(self.args_json)
+
+    @property
+    def attributes(self) -> Any:
+        return decode(self.attributes_json)
 
     @classmethod
     def of(cls, error: BaseException) -> "Raised":
@@ -67,11 +78,11 @@ class Raised(Frozen, frozen=True):
 
     def _instance(self, kind: type[Exception], message: str) -> Exception | None:
         # The constructor is never called: what it takes has no fixed relation to `args`.
-        for args in (decode(self.args), [message]):
+        for args in (self.args, [message]):
             with suppress(Exception):
                 error = kind.__new__(kind, *args)
                 error.args = tuple(args)
-                vars(error).update(decode(self.attributes))
+                vars(error).update(self.attributes)
                 if _storable(str(error)) == message:
                     return error
         return None

@@ -1,5 +1,6 @@
 """The base of everything that passes between actors."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, TypeAlias
 
 from msgspec import Struct
@@ -9,3 +10,15 @@ Foreign: TypeAlias = Annotated[Any, "the user's own object: handed back to their
 
 class Frozen(Struct, frozen=True):
     """Immutable all the way down: fields hold scalars, tuples, encoded JSON, addresses and other such structs."""
+
+
+class Readable(Frozen, frozen=True):
+    """One that reaches users and holds encoded JSON. Its repr shows each `NAME_json` as the property `NAME`."""
+
+    def __rich_repr__(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
+        for field in self.__struct_fields__:
+            name = field.removesuffix("_json")
+            yield name, getattr(self, name)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.__rich_repr__())})"

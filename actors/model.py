@@ -2,14 +2,17 @@
 
 import base64
 import re
-from collections.abc import Callable
-from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar, runtime_checkable
 
-from msgspec import DecodeError, field
+from msgspec import DecodeError, MsgspecError, field, json
 from msgspec.structs import replace
 
 from ..topology.values import EMPTY_OBJECT, NULL, Json, decode, encode
-from .message import Frozen
+from .errors import Refused
+from .message import Frozen, Readable
+
+T = TypeVar("T")
 
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"(\s*:)?')
 """With the colon, it is a key."""
@@ -52,7 +55,7 @@ class Image(Frozen, frozen=True, tag="image", omit_defaults=True):
         raise ValueError("these bytes are not a PNG, JPEG, GIF or WebP image")
 
 
-class Opaque(Frozen, frozen=True, tag="opaque"):
+class Opaque(Readable, frozen=True, tag="opaque"):
     """A part that only its own wire protocol understands, such as signed reasoning. It goes back unchanged."""
 
     protocol: str
@@ -109,7 +112,7 @@ class Message(Frozen, frozen=True):
         return tuple(part for part in self.content if isinstance(part, ToolCall))
 
 
-class ToolDefinition(Frozen, frozen=True):
+class ToolDefinition(Readable, frozen=True):
     """A tool as a model sees it. `parameters` is a JSON Schema."""
 
     name: str
@@ -138,7 +141,7 @@ class Usage(Frozen, frozen=True):
         )
 
 
-class Request(Frozen, frozen=True, kw_only=True):
+class Request(Readable, frozen=True, kw_only=True):
     """All that a model needs for one turn. The instruction already describes `output_schema` in words."""
 
     agent: str
@@ -149,6 +152,27 @@ class Request(Frozen, frozen=True, kw_only=True):
     params_json: Json = field(name="params", default=EMPTY_OBJECT)
     output_schema_json: Json = field(name="output_schema", default=NULL)
     purpose: Literal["turn", "summary"] = "turn"
+
+    def replace(
+        self,
+        *,
+        instruction: str | None = None,
+        messages: Sequence[Message] | None = None,
+        tools: Sequence[ToolDefinition] | None = None,
+        params: Mapping[str, Any] | None = None,
+    ) -> "Request":
+        """This request, with each part that is given in place of its own, whole."""
+        if not isinstance(instruction, str | None):
+            raise Refused(f"a request's `instruction` must be text, not {instruction!r:.80}")
+        if not isinstance(params, Mapping | None):
+            raise Refused(f"a request's `params` must be a mapping, not {params!r:.80}")
+        return replace(
+            self,
+            instruction=self.instruction if instruction is None else instruction,
+            messages=self.messages if messages is None else _checked(messages, Message, "messages"),
+            tools=self.tools if tools is None else _checked(tools, ToolDefinition, "tools"),
+            params_json=self.params_json if params is None else encode(params, "a request's `params`"),
+        )
 
     def map_text(self, change: Callable[[str], str]) -> "Request":
         """This request, with a change made to its instruction and to each text in its messages, calls and results."""
@@ -164,6 +188,17 @@ class Request(Frozen, frozen=True, kw_only=True):
     def output_schema(self) -> dict[str, Any] | None:
         schema: dict[str, Any] | None = decode(self.output_schema_json)
         return schema
+
+
+def _checked(items: Sequence[T], kind: type[T], name: str) -> tuple[T, ...]:
+    """A struct's constructor checks no types, so users' own pass through JSON, which also makes tuples of lists."""
+    fault = f"a request's `{name}` must be a list of {kind.__name__}s"
+    if not isinstance(items, list | tuple) or not all(isinstance(item, kind) for item in items):
+        raise Refused(f"{fault}, not {items!r:.80}")
+    try:
+        return json.decode(json.encode(items), type=tuple[kind, ...])  # type: ignore[valid-type]
+    except (TypeError, ValueError, MsgspecError) as error:
+        raise Refused(f"{fault}: {error}") from None
 
 
 Finish: TypeAlias = Literal["stop", "length", "refusal"]

@@ -1,11 +1,12 @@
 """What a caller learns about a run."""
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from ..topology.values import EMPTY_OBJECT, NULL, Json, decode
 from .events import MessageSent
 from .failure import Failure
-from .message import Frozen
+from .message import Frozen, Readable
 from .model import Usage
 from .store import Status
 
@@ -16,7 +17,7 @@ class Ack(Frozen, frozen=True, gc=False):
     seq: int
 
 
-class Wait(Frozen, frozen=True):
+class Wait(Readable, frozen=True):
     """An agent waits for a message, or a tool call for an approval."""
 
     id: str
@@ -31,7 +32,7 @@ class Wait(Frozen, frozen=True):
         return decode(self.args_json)
 
 
-class Result(Frozen, frozen=True, kw_only=True):
+class Result(Readable, frozen=True, kw_only=True):
     """A run as it stands at the event `seq`. Each property gives a copy of its own."""
 
     session: str
@@ -48,9 +49,10 @@ class Result(Frozen, frozen=True, kw_only=True):
     waits: tuple[Wait, ...] = ()
     letters: tuple[MessageSent, ...] = ()
 
-    def __repr__(self) -> str:
-        detail = f"error={str(self.error)!r}" if self.error else f"output={self.output!r}"
-        return f"Result(session={self.session!r}, status={self.status!r}, {detail})"
+    def __rich_repr__(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
+        yield "session", self.session
+        yield "status", self.status
+        yield ("error", str(self.error)) if self.error else ("output", self.output)
 
     @property
     def output(self) -> Any:

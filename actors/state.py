@@ -9,7 +9,7 @@ import msgspec
 from ..topology.specs import Reducer, StateKey
 from ..topology.values import EMPTY_OBJECT, NULL, Json, array, decode, encode, record, same
 from .errors import StateConflict, StateError
-from .message import Frozen
+from .message import Frozen, Readable
 
 MAX_LAYERS = 16
 """A snapshot this deep is flattened, which bounds the cost of a look-up."""
@@ -222,12 +222,16 @@ def _update(members: Json, updates: Iterable[Json]) -> Json:
     return record(merged)
 
 
-class Change(Frozen, frozen=True):
+class Change(Readable, frozen=True):
     """How one key differs between two states. A list or object that grew is logged by its growth alone."""
 
     key: str
     op: Literal["set", "extend", "update", "drop"]
-    value: Json = NULL
+    value_json: Json = msgspec.field(name="value", default=NULL)
+
+    @property
+    def value(self) -> Any:
+        return decode(self.value_json)
 
 
 def changes_between(old: Mapping[str, Json], new: Mapping[str, Json]) -> tuple[Change, ...]:
@@ -240,11 +244,11 @@ def changed(state: Mapping[str, Json], changes: Iterable[Change]) -> dict[str, J
     for change in changes:
         match change.op:
             case "set":
-                result[change.key] = change.value
+                result[change.key] = change.value_json
             case "extend":
-                result[change.key] = _extend(result[change.key], change.value)
+                result[change.key] = _extend(result[change.key], change.value_json)
             case "update":
-                result[change.key] = _update(result[change.key], [change.value])
+                result[change.key] = _update(result[change.key], [change.value_json])
             case "drop":
                 del result[change.key]
     return result

@@ -232,7 +232,7 @@ class Runs:
                 state.apply(outcome.writes)
                 changes = changes_between(first, state.encoded())
                 require_size(len(outcome.output), "the run's output")
-                require_size(sum(len(change.value) for change in changes), "what the run wrote to the state")
+                require_size(sum(len(change.value_json) for change in changes), "what the run wrote to the state")
             except Exception as fault:  # Those limits, or a user's reducer that is not pure.
                 error = Failure.of(fault, live.launch.topology.root)
             else:
