@@ -1,5 +1,7 @@
 """tellask runs systems of LLM agents as actors. The names here, and those of `tellask.testing`, are its public API."""
 
+import typing as _typing
+
 from .actors.agents.context import Context
 from .actors.agents.hooks import Site
 from .actors.errors import (
@@ -22,8 +24,21 @@ from .actors.errors import (
 from .actors.events import Event
 from .actors.failure import Failure
 from .actors.kernel.future import Future
-from .actors.model import Image, Message, Model, Opaque, Reply, Request, Text, ToolCall, ToolResult, Usage
+from .actors.model import (
+    Image,
+    Message,
+    Model,
+    Opaque,
+    Reply,
+    Request,
+    Text,
+    ToolCall,
+    ToolDefinition,
+    ToolResult,
+    Usage,
+)
 from .actors.result import Ack, Result, Wait
+from .actors.session.messages import Opened
 from .actors.store import Batch, Lease, SessionInfo, SharedStore, Store
 from .runtime.cluster.options import Cluster, PerWorker
 from .runtime.default import default_system
@@ -90,6 +105,7 @@ __all__ = [
     "ModelSpec",
     "NotJSON",
     "Opaque",
+    "Opened",
     "OutcomeUnknown",
     "Parallel",
     "PerWorker",
@@ -119,6 +135,7 @@ __all__ = [
     "TellaskError",
     "Text",
     "ToolCall",
+    "ToolDefinition",
     "ToolError",
     "ToolResult",
     "Topology",
@@ -131,3 +148,18 @@ __all__ = [
     "open_store",
     "tool",
 ]
+
+if _typing.TYPE_CHECKING:  # A checker that saw `__getattr__` would accept any misspelt name.
+    __version__: str
+else:
+
+    def __getattr__(name: str) -> str:
+        """`__version__` is looked up on demand, because reading a package's metadata is slow."""
+        if name == "__version__":
+            from importlib import metadata
+
+            try:
+                return metadata.version("tellask")
+            except metadata.PackageNotFoundError:  # A copy that was never installed has no version.
+                pass
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

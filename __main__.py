@@ -1,0 +1,6 @@
+"""`python -m tellask` is the `tellask` command."""
+
+from .cli import main
+
+if __name__ == "__main__":
+    main(prog_name="tellask")
