@@ -20,7 +20,7 @@ from .nodes import BAD, Node, Path, Report
 from .rules import Form, Range, Role
 from .scalars import read_bool, read_choice, read_json, read_number, read_string
 from .shapes import Shape
-from .signatures import ToolSignature, check_call, is_async
+from .signatures import ToolSignature, check_call, is_async, skipped_safeguards
 from .specs import KINDS, SECRET_KEYS, Agent, Edge, McpServer, Outline, ReducerName, Spec, split_chain
 from .tool_names import NAME, NAME_RULE, McpReference
 from .wording import closest, excerpt, explain_cycle, listing, suggest
@@ -286,6 +286,8 @@ def _prepare(value: Any, role: Role) -> Any:
         return ToolSignature.of(value)
     if role is Role.TYPE:
         return Shape(value)
+    if reason := skipped_safeguards(value):
+        raise SignatureError(reason)
     if role is Role.FUNCTION:
         check_call(value, "ctx", "input")
     else:

@@ -35,6 +35,9 @@ class _Options(Struct, frozen=True):
     name: str | None = None
 
 
+_NO_OPTIONS = _Options()
+
+
 @overload
 def tool(fn: F, /) -> F: ...
 @overload
@@ -55,6 +58,9 @@ def tool(
     name: str | None = None,
 ) -> Any:
     """Set a tool's options. The result is called just as the function is.
+
+    They apply only to a model's calls. With `needs_approval` or `timeout`, it is refused as an agent's `run`, a
+    reducer or a step.
 
     Args:
         idempotent: Whether a call whose outcome was lost in a crash may run again.
@@ -108,6 +114,28 @@ def check_call(fn: Any, *arguments: str) -> None:
         ) from None
 
 
+def skipped_safeguards(fn: Any) -> str | None:
+    """Why `fn` may only be a tool, if `@tool` gave it a safeguard that nothing else would apply."""
+    if type(fn) is types.FunctionType and not vars(fn):
+        return None
+    options = _options_of(fn)
+    if options.needs_approval is False and options.timeout is None:
+        return None
+    given = {"needs_approval": options.needs_approval is not False, "timeout": options.timeout is not None}
+    name = _name_of(fn)
+    return (
+        f"{name} has {listing(key for key in given if given[key])} from @tool, which only a model's call obeys; "
+        f"list it under an llm agent's `tools`, or give tellask.tool({name}), a copy with no options"
+    )
+
+
+def _options_of(fn: Any) -> _Options:
+    for layer in layers(fn):
+        if isinstance(options := getattr(layer, _OPTIONS, None), _Options):
+            return options
+    return _NO_OPTIONS
+
+
 def input_shape(fn: Callable[..., Any]) -> Shape | None:
     """The shape of a function agent's second parameter."""
     found = signature(fn)
@@ -136,7 +164,7 @@ class ToolSignature(Struct, frozen=True, kw_only=True):
         _check_returns_once(fn)
         if isinstance(innermost(fn), type) or (found := signature(fn)) is None:
             raise SignatureError(f"{_name_of(fn)} cannot be a tool: wrap it in a function with typed parameters")
-        options = next((getattr(each, _OPTIONS) for each in layers(fn) if hasattr(each, _OPTIONS)), _Options())
+        options = _options_of(fn)
         name = _name_of(fn) if options.name is None else options.name
         faults = _option_faults(options, name)
 

@@ -14,6 +14,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from ...topology import specs
+from ...topology.signatures import skipped_safeguards
 from ...topology.values import decode, encode
 from ..errors import Cancelled, ContextError, ReplayError
 from ..events import (
@@ -186,6 +187,8 @@ class Context:
         """Run a plain or async function and record how it ended, so that resuming does not run it again."""
         if not callable(fn):
             raise ContextError(f"ctx.step takes a function and its arguments, as in ctx.step(fetch, url), not {fn!r}")
+        if reason := skipped_safeguards(fn):
+            raise ContextError(f"ctx.step cannot run this function: {reason}")
         self._check()
         event = StepStarted(run=self._scene.run, branch=self._path, ordinal=self._ordinal, name=name_of(fn))
         recorded = self._claim(event)
