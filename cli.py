@@ -14,6 +14,7 @@ from typing import Any, TypeVar, get_args
 
 import click
 import msgspec
+from click.core import ParameterSource
 
 from .actors.store import Status
 from .runtime.bench import measure
@@ -25,7 +26,7 @@ from .runtime.console.selection import Selection
 from .runtime.files.inputs import Form, read_input
 from .runtime.files.outputs import STANDARD_OUTPUT, require_writable
 from .runtime.simulation.checker import check_log
-from .runtime.simulation.search import seeds_of
+from .runtime.simulation.search import DEFAULT_SEEDS, seeds_of
 from .runtime.starter import write_project
 from .topology import drawing
 from .topology.errors import TellaskError
@@ -173,7 +174,7 @@ def converse(session: str | None, **job: Any) -> None:
 @main.command()
 @click.argument("file")
 @_input_options
-@click.option("--seeds", type=click.IntRange(1), default=100, show_default=True, help="How many schedules to try.")
+@click.option("--seeds", type=click.IntRange(1), help=f"How many schedules to try. [default: {DEFAULT_SEEDS}]")
 @click.option("--seed", type=click.IntRange(0), help="Replay only this schedule.")
 @click.option("--session", metavar="ID", help="Take the answers of this session's last run, and run nothing for real.")
 @click.option(
@@ -182,13 +183,15 @@ def converse(session: str | None, **job: Any) -> None:
 @_job_options
 @_json
 def simulate(
-    seeds: int,
+    seeds: int | None,
     seed: int | None,
     session: str | None,
     no_faults: bool,
     **job: Any,
 ) -> None:
     """Search for races: run FILE once, then replay its answers under many schedules."""
+    if seeds is not None and seed is not None:
+        raise click.UsageError("give --seeds to search, or --seed to replay one schedule, not both")
     input = _take_input(job)
     if session and (input is not None or job["model"] or job["base_url"]):
         raise click.UsageError("the run that --session names has its input and its answers already")
@@ -216,6 +219,10 @@ def simulate(
 @_cluster
 def serve(files: tuple[str, ...], **options: Any) -> None:
     """Serve the topologies in these files over HTTP, and resume their interrupted runs."""
+    if options["public"] and options["token"] is not None:
+        inherited = click.get_current_context().get_parameter_source("token") is ParameterSource.ENVIRONMENT
+        token, remedy = ("$TELLASK_TOKEN", "unset it") if inherited else ("--token", "drop it")
+        raise click.UsageError(f"--public lets anyone call, and {token} only some; {remedy}, or drop --public")
     job = Job(file=files[0], **{key: options.pop(key) for key in ("store", "model", "base_url", "deps", "cluster")})
     serving.serve(job, files, **options)
 

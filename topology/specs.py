@@ -61,6 +61,10 @@ class Price(Spec, frozen=True, kw_only=True):
     output: Amount = 0
 
 
+class NoPrice(Price, frozen=True, kw_only=True):
+    """Stands in where no price was given. Unlike a price of 0, it does not say that tokens are free."""
+
+
 class ModelSpec(_Discreet, frozen=True, kw_only=True):
     """A model at a provider, and the limits on its use."""
 

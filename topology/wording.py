@@ -4,6 +4,8 @@ import difflib
 import re
 from collections.abc import Iterable
 
+_PARTS = re.compile(r"\d+|[A-Z]+(?![a-z])|[A-Z]?[^\W\d_A-Z]+")
+
 
 def closest(word: str, choices: Iterable[str]) -> str | None:
     """The choice that `word` is most likely a misspelling of."""
@@ -19,6 +21,30 @@ def _one_slip_apart(word: str, other: str) -> bool:
     if len(word) != len(other) or len(word) < 3:
         return False
     return sorted(word) == sorted(other) or sum(a != b for a, b in zip(word, other, strict=True)) == 1
+
+
+def is_typo(word: str, other: str) -> bool:
+    """Whether two names are so alike that one must be meant as the other. This is stricter than `closest`.
+
+    People tell names apart by a number, a tag or a word, as in `model1`, `modelB`, `fast` and `last`, or `xlarge`.
+    """
+    ours, theirs = ([part.lower() for part in _PARTS.findall(name)] for name in (word, other))
+    if len(ours) != len(theirs):
+        return "".join(ours) == "".join(theirs) and "".join(ours).isalpha()  # `v1.1` is not `v11`.
+    different = [pair for pair in zip(ours, theirs, strict=True) if pair[0] != pair[1]]
+    return not different or (len(different) == 1 and _misspelt(*different[0]))
+
+
+def _misspelt(word: str, other: str) -> bool:
+    """Two neighbours swapped, or one letter added, dropped or changed, though not the first."""
+    short, long = sorted((word, other), key=len)
+    if len(long) < 4 or not long.isalpha() or long == f"{short}r":  # As in `large` and `larger`.
+        return False
+    at = next((index for index, letter in enumerate(short) if letter != long[index]), len(short))
+    if len(short) < len(long):
+        return at > 0 and short[at:] == long[at + 1 :]
+    swapped = short[at : at + 2] == long[at : at + 2][::-1] and short[at + 2 :] == long[at + 2 :]
+    return swapped or (at > 0 and short[at + 1 :] == long[at + 1 :])
 
 
 def suggest(word: str, choices: Iterable[str], plural: str | None = None) -> str:

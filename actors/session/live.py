@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec.structs import replace
 
+from ...topology.specs import NoPrice
 from ...topology.values import NULL
 from ..errors import Cancelled, ReplayError
 from ..events import (
@@ -92,6 +93,8 @@ class LiveRun:
         if kind in _BEGINNINGS:
             self._in_flight.setdefault(event.branch, set()).add(getattr(event, "ordinal", -1))
         elif kind in _ENDINGS:
+            if self.launch.topology.limits.max_cost is not None and isinstance(event, ModelReplied | Summarized):
+                self._check_counted(event)
             self._land(event.branch, getattr(event, "ordinal", None))
         elif isinstance(event, MessageSent):
             self.notify(mail.deliver(self._journal, self.run, event.to))
@@ -278,6 +281,18 @@ class LiveRun:
             self.drain("paused", _spent("max_tokens", limits.max_tokens))
         elif limits.max_cost is not None and usage.cost >= limits.max_cost:
             self.drain("paused", _spent("max_cost", limits.max_cost))
+
+    def _check_counted(self, event: ModelReplied | Summarized) -> None:
+        """Only its reply shows whether a model object reports a cost. A hook's reply was never in flight."""
+        if event.usage.cost or not event.usage.total_tokens or event.branch not in self._in_flight:
+            return
+        agent = self.run.branches[event.branch].name
+        if isinstance((binding := self.launch.bindings[agent]).price, NoPrice):
+            message = (
+                f"`max_cost` cannot be enforced: the model of {agent!r} ({binding.label}) has no `price` and reported "
+                "no cost; declare its price under `models`, which may be 0, and resume the run"
+            )
+            self.drain("paused", Failure("Unpriced", message))
 
     def _set_alarm(self, seconds: float, reason: Literal["max_seconds", "grace", "wait"], wait: str = "") -> None:
         self._timers[reason, wait] = self._owner.tell_later(seconds, Alarm(self._serial, reason, wait))

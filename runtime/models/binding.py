@@ -1,7 +1,7 @@
 """Gives each llm agent of a topology its model, limits and tools, before the run begins."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -17,15 +17,17 @@ from ...actors.scene import Binding
 from ...actors.tool import Tool
 from ...topology.nodes import Node, Report
 from ...topology.reader import Reader
-from ...topology.specs import LLM, ModelSpec, Price
+from ...topology.specs import LLM, ModelSpec, NoPrice, Price
 from ...topology.topology import Topology
 from ...topology.values import encode
+from ...topology.wording import is_typo
 from ..remotes.directory import Directory
 from ..tools.function import FunctionTool
 from ..tools.mcp.hub import Hub
 from ..tools.mcp.messages import Close
 from ..tools.mcp.source import sources_of
 from .providers import Endpoint, connect, endpoint, parse_model
+from .scripted import ScriptedModel
 
 if TYPE_CHECKING:
     from .client import HttpModel
@@ -67,6 +69,8 @@ class ModelBinder:
         if unknown := [name for name in choices if name not in known]:
             raise Refused(f"the topology has no model {unknown[0]!r} to replace; it has {', '.join(sorted(known))}")
         choices = {**self._choices, **_checked(choices)}
+        for stray in (name for name in self._choices if name not in known):
+            _refuse_typo(stray, (agent.model for agent in agents.values() if agent.model not in choices))
         bindings = {}
         for name, agent in agents.items():
             model, lane, label, spec = self._resolve(name, agent.model, topology.models.get(agent.model), choices)
@@ -77,7 +81,7 @@ class ModelBinder:
                 label=label,
                 model=model,
                 quota=Quota(lane, spec.max_concurrency, spec.max_retries, spec.rpm, spec.tpm),
-                price=spec.price or Price(),
+                price=spec.price or (Price() if isinstance(model, ScriptedModel) else NoPrice()),
                 params_json=encode({**(spec.params or {}), **(agent.params or {})}, f"the params of {name}"),
                 tools=MappingProxyType(tools),
                 sources=sources_of(agent, topology, self._hub),
@@ -118,7 +122,19 @@ class ModelBinder:
         return choice, choice, type(choice).__name__, declared or _PLAIN
 
 
+def _refuse_typo(given: str, unreplaced: Iterable[str]) -> None:
+    """A system's model may be for another topology. But after a typo, a test would call the declared provider."""
+    for name in dict.fromkeys(unreplaced):
+        if is_typo(given, name):
+            raise Refused(
+                f"the system replaces the model {given!r}, which the topology does not have; did you mean {name!r}? "
+                f"If they are two models, give {name!r} in models= too"
+            )
+
+
 def _checked(choices: Mapping[str, ModelChoice]) -> dict[str, ModelChoice]:
+    if wrong := [name for name in choices if not isinstance(name, str)]:
+        raise Refused(f"a model's name is text, such as 'default', not {wrong[0]!r:.80}")
     return {name: _read(name, each) if isinstance(each, ModelSpec) else each for name, each in choices.items()}
 
 

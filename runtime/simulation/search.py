@@ -22,6 +22,7 @@ from .recording import Recording
 from .schedule import Subject, Trace, run_schedule
 from .timing import Timing
 
+DEFAULT_SEEDS = 100
 REFERENCE_SEED = 0
 """The schedule that the others are held to. It has no faults, and is itself held to the recorded run."""
 
@@ -48,10 +49,13 @@ class Report:
 
     def __str__(self) -> str:
         faults = ", ".join(f"{kind}: {number:,}" for kind, number in sorted(self.faults.items())) or "none"
-        lines = [f"{self.schedules:,} schedules obey the log's rules, and {self.compared:,} give the same result"]
+        obey = "schedule obeys" if self.schedules == 1 else "schedules obey"
+        give = "gives" if self.compared == 1 else "give"
+        lines = [f"{self.schedules:,} {obey} the log's rules, and {self.compared:,} {give} the same result"]
         if other := self.schedules - self.compared:
+            were = "was" if other == 1 else "were"
             lines.append(
-                f"{other:,} were compared in part: a timing decision fell otherwise, or a crash cut a tool short"
+                f"{other:,} {were} compared in part: a timing decision fell otherwise, or a crash cut a tool short"
             )
         if not self.compared:
             lines.append(NOTHING_COMPARED)
@@ -73,7 +77,7 @@ def simulate(
     topology: Topology,
     input: object = None,
     *,
-    seeds: int = 100,
+    seeds: int | None = None,
     seed: int | None = None,
     faults: bool = True,
     models: Mapping[str, ModelChoice] | None = None,
@@ -82,7 +86,7 @@ def simulate(
     recorded: tuple[System, str] | None = None,
     allow_failure: bool = False,
 ) -> Report:
-    """Run a topology once for real, then replay its answers under the seeds 1 to `seeds`, or only under `seed`.
+    """Run a topology once for real, then replay its answers under the seeds 1 to `seeds` (100), or else under `seed`.
 
     With `recorded`, a system and a session's id, that session's last run takes the place of the real one.
     Raises `Divergence` at the first schedule that differs, and otherwise `AssertionError` if the recorded run failed,
@@ -99,12 +103,11 @@ def simulate(
         system, session = recorded
         result, log = system.status(session).get(), system.events(session).get()
     else:
-        with portable_locks(), System("memory", models) as system:
-            result = (
-                system.start(topology, input, session="simulation", state=state, deps=deps, request_id="real")
-                .result()
-                .get()
+        with portable_locks(), System("memory") as system:
+            run = system.start(
+                topology, input, session="simulation", state=state, deps=deps, models=models, request_id="real"
             )
+            result = run.result().get()
             log = system.events(result.session).get()
     report = search(topology, result, log, chosen, faults=faults, deps=deps)
     if result.status == "failed" and not allow_failure:
@@ -125,8 +128,12 @@ def _in_a_loop() -> bool:
     return True
 
 
-def seeds_of(seeds: int, seed: int | None) -> Sequence[int]:
-    return range(1, count(seeds, "seeds", 1) + 1) if seed is None else [count(seed, "the seed")]
+def seeds_of(seeds: int | None, seed: int | None) -> Sequence[int]:
+    if seed is None:
+        return range(1, count(DEFAULT_SEEDS if seeds is None else seeds, "seeds", 1) + 1)
+    if seeds is not None:
+        raise Refused("give `seeds` to search, or `seed` to replay one schedule, not both")
+    return [count(seed, "the seed")]
 
 
 def search(

@@ -9,7 +9,7 @@ from support import WAIT, completed, events, finish, topology
 
 import tellask
 from tellask import LLM, ModelSpec, Reply, Text, Usage
-from tellask.testing import ScriptedModel
+from tellask.testing import ScriptedModel, simulate
 
 AGENT = topology(main=LLM())
 
@@ -59,6 +59,47 @@ def test_a_runs_models_win_over_the_systems_which_win_over_the_topologys():
     assert completed(result) == {"a": "topology", "b": "system", "c": "run"}
 
 
+@pytest.mark.parametrize(
+    ("given", "used"),
+    [
+        *((typo, "default") for typo in ("defualt", "Default", "defalt", "defaults", "dafault", "edfault")),
+        ("fast-model", "fast_model"),
+        ("fastmodel", "fast_model"),
+        ("modle1", "model1"),
+    ],
+)
+def test_a_typo_in_a_systems_models_is_refused_before_the_declared_provider_is_called(given, used):
+    with Provider("Real.") as provider, tellask.System("memory", {given: ScriptedModel({"main": "Fake."})}) as system:
+        agent = topology(main=LLM(model=used), models={used: provider.spec()})
+        with pytest.raises(tellask.Refused, match=f"replaces the model '{given}'.*did you mean '{used}'"):
+            system.start(agent)
+        assert provider.requests == []
+        assert completed(system.start(agent, models=agent.models).result().get(WAIT)) == "Real."
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        *("model1 model2", "model_a model_b", "modelA modelB", "gpt4 gpt4o", "v1.1 v11", "default2 default"),
+        *("fast last", "xlarge large", "larger large", "rewriter writer", "reviewer review", "模型一 模型二"),
+    ],
+)
+def test_a_systems_model_for_another_topology_may_have_a_similar_name(pair):
+    given, used = pair.split()
+    with Provider("Real.") as provider, tellask.System("memory", {given: ScriptedModel({})}) as system:
+        assert completed(finish(system, topology(main=LLM(model=used), models={used: provider.spec()}))) == "Real."
+
+
+def test_a_simulation_has_one_topology_so_it_refuses_any_unknown_model():
+    with Provider("Real.") as provider, pytest.raises(tellask.Refused, match="no model 'mine' to replace"):
+        simulate(topology(main=LLM(), models={"default": provider.spec()}), models={"mine": ScriptedModel({})})
+
+
+def test_a_models_name_is_text():
+    with pytest.raises(tellask.Refused, match="a model's name is text"):
+        tellask.System("memory", {None: ScriptedModel({})})
+
+
 def test_a_name_replaces_the_model_and_keeps_its_address_and_params_but_not_its_price(system):
     with Provider("Fine.") as provider:
         spec = provider.spec(params={"seed": 7}, price=tellask.Price(input=1))
@@ -103,6 +144,43 @@ def test_a_cost_limit_needs_a_price(system):
     limited = topology(main=LLM(), limits=tellask.Limits(max_cost=1))
     with Provider("Fine.") as provider, pytest.raises(tellask.Refused, match="has no `price`"):
         system.start(limited, models={"default": provider.spec()})
+
+
+def limited_pair(**models):
+    return topology(main=tellask.Sequence(steps=["a", "a"]), a=LLM(), limits=tellask.Limits(max_cost=1), models=models)
+
+
+def test_a_cost_limit_pauses_at_the_first_reply_that_it_cannot_count_and_goes_on_with_a_price(system):
+    model = Custom(Reply((Text("Hi"),), usage=Usage(10_000_000, 0)))
+    result = finish(system, limited_pair(), session="s", model=model)
+    assert (result.status, result.error.type, model.asked) == ("paused", "Unpriced", 1)
+    assert "the model of 'a' (Custom) has no `price`" in result.error.message
+    with Provider("unused") as provider:
+        free = limited_pair(default=provider.spec(price=tellask.Price()))
+        assert completed(system.resume(free, "s", models={"default": model}).result().get(WAIT)) == "Hi"
+    assert model.asked == 2
+
+
+@pytest.mark.parametrize(
+    ("model", "error"),
+    [
+        (Custom(Reply((Text("Hi"),), usage=Usage(5, 5, 0.1))), None),
+        (Custom(Reply((Text("Hi"),), usage=Usage(5, 5, 2))), "LimitReached"),
+        (ScriptedModel({"a": "Hi"}), None),
+    ],
+)
+def test_a_cost_limit_needs_no_price_of_a_model_that_reports_its_cost_or_is_scripted(system, model, error):
+    result = finish(system, limited_pair(), model=model)
+    assert (result.error and result.error.type) == error
+
+
+def test_a_hooks_reply_needs_no_price():
+    class Cache:
+        def before_model(self, site, request):
+            return Reply((Text("Kept"),), usage=Usage(5, 5))
+
+    with tellask.System("memory", hooks=[Cache()]) as system:
+        assert completed(finish(system, limited_pair(), model=Custom(None))) == "Kept"
 
 
 @pytest.mark.parametrize(

@@ -335,3 +335,10 @@ def test_the_checker_names_each_kind_of_damage(sound_log, damage, rule):
 
 def test_the_checker_finds_a_gap(sound_log):
     assert [(each.seq, "gap" in each.rule) for each in check_log(without("fanned_out")(sound_log))] == [(4, True)]
+
+
+def test_one_seed_is_one_schedule_and_takes_no_number_of_seeds():
+    agents = topology(main=lambda ctx, input: input)
+    assert str(simulate(agents, seed=3)).startswith("1 schedule obeys the log's rules, and 1 gives the same result")
+    with pytest.raises(tellask.Refused, match="`seeds` to search, or `seed` to replay one schedule, not both"):
+        simulate(agents, seed=3, seeds=100)
