@@ -136,8 +136,10 @@ class System:
         """Go on with the session's last run, or attach to it if it is live. What it has finished is not done again.
 
         `retry_failed` also reruns the failures that a join had tolerated, and all the steps after them. With
-        `if_interrupted`, a run in any other status stays as it is.
+        `if_interrupted`, a run in any other status stays as it is. The two are refused together.
         """
+        if retry_failed and if_interrupted:
+            raise Refused("`retry_failed` reopens a run that `if_interrupted` would leave alone; give one or the other")
         ticket = self._ticket(topology, deps, models)
         return self._handle(
             session, ticket, self._ask(Resume(_session_id(session), ticket, retry_failed, if_interrupted))

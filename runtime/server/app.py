@@ -36,8 +36,8 @@ class App:
         authorize: `authorize(request, action, session)` says whether that is allowed. If it answers with a name,
             that is logged as who approved or denied.
         token: A bearer token that each request must have.
-        public: Answer anyone, on any address.
-        origins: Other sites whose pages may call, such as `https://app.example.com`.
+        public: Answer anyone, on any address. It is refused beside `token`, `tenant` or `authorize`.
+        origins: Other sites whose pages may call, such as `https://app.example.com`. It is refused beside `token`.
         a2a: Whether to serve A2A too. By default it does if that extra is installed.
         url: The app's address as clients see it, for the agent card. By default it is that of the request.
         accept: The media types of files that A2A clients may send besides images, such as `application/pdf` or `*/*`.
@@ -77,6 +77,12 @@ class App:
             raise Refused("a token must be one or more ASCII characters, with no space")
         if isinstance(origins, str):
             raise Refused(f"an app's `origins` must be a list, such as [{origins!r}]")
+        origins = tuple(map(_origin, origins))
+        if origins and token:
+            raise Refused("`origins` is for an app with no `token`: with one, any page that has the token may call")
+        guarded_by = {"token": token, "tenant": tenant, "authorize": authorize}
+        if public and (guards := [name for name, given in guarded_by.items() if given]):
+            raise Refused(f"`public` lets anyone call, and `{guards[0]}` only some; give one or the other")
         self._topologies = _by_name(topologies)
         self._make_system = system
         self._deps, self._tenant, self._authorize = deps, tenant, authorize
@@ -94,7 +100,7 @@ class App:
         self._guard = Guard(
             token=token,
             local_only=not (public or token or tenant or authorize),
-            origins=tuple(origins),
+            origins=origins,
             max_body_bytes=count(max_body_bytes, "max_body_bytes", 1),
         )
         self._service: Service | None = None
@@ -207,6 +213,13 @@ class App:
         for number in (signal.SIGINT, signal.SIGTERM):
             if callable(handler := signal.getsignal(number)):
                 chain(number, handler)
+
+
+def _origin(given: object) -> str:
+    """As a browser sends it. Any other form would never match."""
+    if not isinstance(given, str) or not re.fullmatch(r"null|[\w+.-]+://[^\s/*?#@]+", given):
+        raise Refused(f"an origin is a scheme and a host with no path, such as https://app.example, not {given!r:.80}")
+    return given.lower()
 
 
 def _by_name(topologies: Sequence[Topology]) -> dict[str, Topology]:

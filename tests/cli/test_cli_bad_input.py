@@ -63,6 +63,8 @@ def frames(text):
         (["log", "nobody"], "there is no session 'nobody'"),
         (["cancel", "nobody"], "there is no session 'nobody'"),
         (["sessions", "--prune", "30"], "--prune needs an age with a unit"),
+        (["simulate", "t.yaml", "--seed", "3", "--seeds", "100"], "give --seeds to search, or --seed to replay"),
+        (["serve", "t.yaml", "--port", "0", "--public", "--token", "t0k"], "and --token only some"),
         (["bench", "--latency", "nan"], "--latency"),
     ],
 )
@@ -78,6 +80,12 @@ def test_looking_for_a_store_does_not_make_one(project, command):
     project.function("echo")
     assert STORE in the_message(project.call(*command), 2)
     assert not Path(".tellask").exists()
+
+
+def test_a_token_in_the_environment_is_named_when_it_contradicts_public(project, monkeypatch):
+    project.function("echo")
+    monkeypatch.setenv("TELLASK_TOKEN", "t0k")
+    assert "$TELLASK_TOKEN only some" in the_message(project.call("serve", "t.yaml", "--port", "0", "--public"), 2)
 
 
 def test_a_missing_key_is_named_before_any_request(project):

@@ -583,3 +583,10 @@ def test_a_repeated_message_or_decision_gets_its_first_ack_after_the_next_run_ha
     for late in (run.send("hi"), run.send("hi", request_id="new"), run.deny(wait.id)):
         with pytest.raises(tellask.Refused, match="is over"):
             late.get(WAIT)
+
+
+def test_retry_failed_is_refused_beside_if_interrupted(system):
+    agents = topology(main=lambda ctx, input: input)
+    completed(finish(system, agents, session="s"))
+    with pytest.raises(tellask.Refused, match=r"`retry_failed` .* `if_interrupted`"):
+        system.resume(agents, "s", retry_failed=True, if_interrupted=True)

@@ -201,6 +201,24 @@ def test_who_is_let_in(options, headers, status):
         assert http.get("/sessions", headers=headers).status_code == status
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"public": True, "token": "t0k"}, "`public` lets anyone call, and `token` only some"),
+        ({"public": True, "tenant": print}, "`public` lets anyone call, and `tenant` only some"),
+        ({"public": True, "authorize": print}, "`public` lets anyone call, and `authorize` only some"),
+        ({"origins": ["https://app.example"], "token": "t0k"}, "`origins` is for an app with no `token`"),
+        *(
+            ({"origins": [each]}, "an origin is a scheme and a host")
+            for each in ("*", "a.example", "http://a.example/")
+        ),
+    ],
+)
+def test_a_rule_of_access_that_would_do_nothing_is_refused(options, message):
+    with pytest.raises(tellask.Refused, match=message):
+        tellask.App(WORK, **options)
+
+
 def test_an_unprotected_app_that_is_reached_on_another_address_refuses_whatever_the_host_header_says():
     with TestClient(app(), "http://192.0.2.1") as http:  # In process: no packet is sent.
         assert http.get("/sessions", headers={"Host": "localhost"}).status_code == 403
