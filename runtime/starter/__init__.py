@@ -9,12 +9,24 @@ from ...actors.errors import Refused
 from ...topology.file_schema import file_schema
 from ...topology.wording import listing
 
+_PYTEST_SETTINGS = (
+    "pytest.ini",
+    ".pytest.ini",
+    "pytest.toml",
+    ".pytest.toml",
+    "pyproject.toml",
+    "tox.ini",
+    "setup.cfg",
+)
+
 
 def write_project(folder: Path) -> list[str]:
     """Gives the names of the new files. It overwrites nothing."""
     templates = sorted((each for each in resources.files(__name__).iterdir() if each.name.endswith(".txt")), key=str)
     files = {each.name.removesuffix(".txt"): each.read_text(encoding="utf-8") for each in templates}
     files["topology.schema.json"] = json.dumps(file_schema(), indent=2) + "\n"
+    if any(os.path.lexists(folder / name) for name in _PYTEST_SETTINGS):
+        del files["pytest.ini"]  # It would override the project's own settings.
     if taken := [name for name in files if os.path.lexists(folder / name)]:
         raise Refused(f"{folder.resolve()} has {listing(taken)} already; name a new folder, as in: tellask init demo")
     try:

@@ -14,6 +14,7 @@ from support import WAIT
 
 
 def test_a_new_project_runs_at_once_passes_its_tests_and_is_never_overwritten(project):
+    Path("pyproject.toml").write_text("[tool.pytest.ini_options]\naddopts = '--only-for-the-folder-above'")
     assert project.call("init", "shop").status == 0
     counted = project.call("run", "shop/topology.yaml", "--input-file", "shop/tickets.csv")
     assert counted.json == {"billing": 2, "shipping": 1, "other": 1}
@@ -26,6 +27,13 @@ def test_a_new_project_runs_at_once_passes_its_tests_and_is_never_overwritten(pr
     refused = project.call("init")
     assert (refused.status, "has steps.py already" in refused.err) == (2, True)
     assert (Path("steps.py").read_text(), Path("topology.yaml").exists()) == (mine, False)
+
+
+def test_init_leaves_a_project_its_own_settings_for_pytest(project):
+    Path("mine").mkdir()
+    Path("mine/pyproject.toml").touch()
+    assert project.call("init", "mine").status == 0
+    assert not Path("mine/pytest.ini").exists()
 
 
 def test_the_schema_takes_every_example_and_finds_an_editors_mistakes(project):
