@@ -44,7 +44,8 @@ class System:
     """Runs topologies, and keeps their sessions in one store.
 
     Under `async with` its actors live on the caller's loop, and otherwise on a thread of its own. Every method is
-    safe from any thread and returns at once. A wrong argument raises there and then; all else comes through a future.
+    safe from any thread and returns at once. A wrong argument or a closed system raises there and then; all else comes
+    through a future.
 
     Args:
         store: `"memory"`, the path of a SQLite file, a `postgresql://` URL, or a `Store`, which stays the caller's
