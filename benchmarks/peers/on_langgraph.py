@@ -1,11 +1,11 @@
 """LangGraph, with `durability="sync"`, so that a step's checkpoint is committed before the next step.
 
-Each agent is a thread of its own, with no parent graph, so the fan-out and the sessions are the same work. That is
-less than tellask's map does, since nothing records or joins the whole. Within one superstep no node can wait for a
-commit of its own, so each event is a superstep.
+Within one superstep no node can wait for a commit of its own, so each of an agent's events is a superstep. The fan-out
+is one thread whose agents are `Send`s and move in step, which is faster than a thread for each. For sessions and model
+turns each agent is a thread, and nothing records or joins the whole.
 
-It does more than tellask for each event: two commits, of the step's writes and of a checkpoint. The state holds only
-the latest event, to keep checkpoints small, but a conversation is stored whole in each.
+It does more than tellask for each event: it commits the node's writes, and then the superstep's checkpoint. The state
+holds only the latest events, to keep checkpoints small, but a conversation is stored whole in each.
 """
 
 import asyncio
@@ -16,17 +16,22 @@ import aiosqlite
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
+from langgraph.channels import Topic
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.graph import END, START, StateGraph
-from langgraph.types import Command
+from langgraph.types import Command, Send
 from trial import Record, Trial, entry, steps_in
 from work import ANSWER, INSTRUCTION, MODEL, PRAGMAS, PROMPT, look_up
 
 
 class Latest(TypedDict):
     event: dict
+
+
+class Round(TypedDict):
+    events: Annotated[list, Topic(dict)]
 
 
 class Conversation(TypedDict):
@@ -62,7 +67,16 @@ async def sessions(trial: Trial) -> Record:
     return steps_in(state["event"] for _, state in states if "padding" in state.get("event", ()))
 
 
-fan_out = sessions
+async def fan_out(trial: Trial) -> Record:
+    async def worker(place: tuple[int, int]) -> Command:
+        agent, step = place
+        update = {"events": await trial.event(agent, step)}
+        return Command(update=update, goto=[Send("worker", (agent, step + 1))] if trial.goes_on(step + 1) else [])
+
+    graph = StateGraph(Round).add_node("worker", worker)
+    graph.add_conditional_edges(START, lambda _: [Send("worker", (agent, 0)) for agent in range(trial.work.agents)])
+    states = await _run(trial, graph, lambda _: {"events": []}, threads=1)
+    return steps_in(event for _, state in states for event in state.get("events", ()))
 
 
 async def turns(trial: Trial) -> Record:
@@ -95,7 +109,9 @@ async def turns(trial: Trial) -> Record:
     ]
 
 
-async def _run(trial: Trial, graph: StateGraph, input_of: Callable[[int], dict]) -> list[tuple[str, dict]]:
+async def _run(
+    trial: Trial, graph: StateGraph, input_of: Callable[[int], dict], threads: int = 0
+) -> list[tuple[str, dict]]:
     """Gives each checkpoint's thread and state, oldest first."""
     async with aiosqlite.connect(trial.path) as db:
         await db.executescript(PRAGMAS)
@@ -110,7 +126,7 @@ async def _run(trial: Trial, graph: StateGraph, input_of: Callable[[int], dict])
             await app.ainvoke(input_of(agent), config, durability="sync")
 
         with trial.clock():
-            await asyncio.gather(*map(run, range(trial.work.agents)))
+            await asyncio.gather(*map(run, range(threads or trial.work.agents)))
     with SqliteSaver.from_conn_string(trial.path) as on_disk:
         saved = list((on_disk if trial.work.durable else saver).list(None))
     return [(each.config["configurable"]["thread_id"], each.checkpoint["channel_values"]) for each in reversed(saved)]
