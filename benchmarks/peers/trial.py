@@ -34,9 +34,9 @@ class Trial:
     def clock(self) -> Iterator[None]:
         # Otherwise a full collection that the imports have made due could fall inside the clock.
         gc.collect()
-        busy = asyncio.create_task(_compute()) if self.work.busy_seconds else None
         began = time.perf_counter()
         self._deadline = began + self.work.busy_seconds
+        busy = asyncio.create_task(_compute(self._deadline)) if self.work.busy_seconds else None
         yield
         self.seconds = time.perf_counter() - began
         self.peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (
@@ -85,8 +85,9 @@ def entry(text: str) -> str:
     return {ANSWER: "answer", PADDING: "result"}.get(text, text)
 
 
-async def _compute() -> None:
-    while True:
+async def _compute(deadline: float) -> None:
+    """It stops at the deadline, since a store thread that it starves of the GIL can need minutes for one event."""
+    while time.perf_counter() < deadline:
         until = time.perf_counter() + 0.001
         while time.perf_counter() < until:
             sum(range(100))

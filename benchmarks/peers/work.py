@@ -48,7 +48,7 @@ class Work:
     """No agent records anything until all have started."""
     http: bool = False
     busy_seconds: float = 0
-    """A coroutine computes on the same loop, and the agent stops early after this long."""
+    """A coroutine computes on the same loop for this long. The agent then ends with the event that it has begun."""
 
     @property
     def title(self) -> str:
