@@ -1,4 +1,5 @@
 import logging
+import signal
 
 import pytest
 from postgres import Postgres
@@ -14,6 +15,12 @@ PROVIDER_VARIABLES = [
     "OLLAMA_HOST",
     "TELLASK_STORE",
 ]
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, and so would each process that the tests start."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
