@@ -4,7 +4,11 @@ import json
 import signal
 
 import pytest
+from cli_support import STORE
 from cli_support import project as project
+from support import WAIT, forever, topology
+
+import tellask
 
 ITEMS = list(range(40))
 FAN_OUT = ["run", "t.yaml", "--input-json", json.dumps(ITEMS), "--session", "s", "--json"]
@@ -18,6 +22,12 @@ def held_fan_out(project):
     return process
 
 
+def wait_until_its_commands_are_served():
+    """A session serves commands in order, so the refusal of a later one shows that those before it are in effect."""
+    with tellask.System(STORE) as system, pytest.raises(tellask.Refused, match="nothing-asked"):
+        system.attach(topology(main=forever), "s").approve("nothing-asked").get(WAIT)
+
+
 def assert_each_item_ran_once(project, resumed):
     assert (resumed.status, resumed.json) == (0, [n * n for n in ITEMS])
     assert sorted(map(int, project.notes())) == ITEMS
@@ -28,6 +38,7 @@ def test_the_first_signal_lets_calls_finish_and_prints_a_command_that_resumes(pr
     process = held_fan_out(project)
     process.signal(number)
     process.until("Pausing")
+    wait_until_its_commands_are_served()
     process.type("....")
     paused = process.end()
     assert (paused.status, paused.json["status"]) == (3, "paused")

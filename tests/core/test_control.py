@@ -206,9 +206,12 @@ def test_a_message_that_arrives_before_an_llm_agent_finishes_gets_a_turn(moment)
         before=lambda batches: moment != "model call" and holds(batches, "model_replied") and gate.block()
     )
     with tellask.System(store, {"default": ScriptedModel(answer)}) as system:
-        run = system.start(topology(main=LLM(max_turns=1)), "the first")
+        agents = topology(main=LLM(max_turns=1))
+        run = system.start(agents, "the first")
         gate.reached()
         run.send("one more thing")
+        # A held store gives no Ack. But commands are served in order, and withdrawing a queued run needs no commit.
+        system.start(agents, session=run.session).cancel().get(WAIT)
         gate.open()
         result = run.result().get(WAIT)
     assert (completed(result), result.unread) == ("heard one more thing", [])
