@@ -5,6 +5,8 @@ from typing import Annotated, Any, TypeAlias
 
 from msgspec import Struct
 
+from ..topology.wording import keyword_repr
+
 Foreign: TypeAlias = Annotated[Any, "the user's own object: handed back to their code, never read, copied or stored"]
 
 
@@ -21,4 +23,4 @@ class Readable(Frozen, frozen=True):
             yield name, getattr(self, name)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.__rich_repr__())})"
+        return keyword_repr(self, self.__rich_repr__())

@@ -22,7 +22,7 @@ from .rules import (
     Template,
     Url,
 )
-from .wording import public_url
+from .wording import keyword_repr, public_url
 
 Join: TypeAlias = Literal["all", "settled", "first"] | Count
 Provider: TypeAlias = Literal["openai", "anthropic", "ollama"]
@@ -45,7 +45,7 @@ class _Discreet(Spec, frozen=True, kw_only=True):
         return [(key, _shown(key, value)) for key, value in given if value is not None]
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in self.__rich_repr__())})"
+        return keyword_repr(self, self.__rich_repr__())
 
 
 def _shown(key: str, value: Any) -> Any:

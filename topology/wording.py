@@ -72,6 +72,10 @@ def excerpt(text: str, most: int = 60) -> str:
     return repr(text if len(text) <= most else text[: most - 3] + "...")
 
 
+def keyword_repr(instance: object, fields: Iterable[tuple[str, object]]) -> str:
+    return f"{type(instance).__name__}({', '.join(f'{name}={value!r}' for name, value in fields)})"
+
+
 def public_url(url: str) -> str:
     """A URL without the parts that may hold credentials."""
     return re.sub(r"(?<=//)[^/]*@|[?#].*", "", url)
