@@ -119,9 +119,9 @@ def skipped_safeguards(fn: Any) -> str | None:
     if type(fn) is types.FunctionType and not vars(fn):
         return None
     options = _options_of(fn)
-    if options.needs_approval is False and options.timeout is None:
-        return None
     given = {"needs_approval": options.needs_approval is not False, "timeout": options.timeout is not None}
+    if not any(given.values()):
+        return None
     name = _name_of(fn)
     return (
         f"{name} has {listing(key for key in given if given[key])} from @tool, which only a model's call obeys; "
