@@ -1,6 +1,7 @@
 """Parts that many tests share."""
 
 import asyncio
+import json
 import random
 import threading
 from collections import deque
@@ -109,6 +110,22 @@ class HookedStore:
     def bytes_written(self):
         batches = [batch for commit in self.commits for batch in commit]
         return sum(len(data) for b in batches for data in (*b.events, *(value for _, value in b.marks)))
+
+
+def survivor(lines):
+    """The store as a kill would leave it, had it come right after these events."""
+    store = tellask.open_store("memory")
+    (lease,) = store.acquire(["s"])
+    status = next(s for line in reversed(lines) if (s := run_status(json.loads(line))))
+    store.commit(
+        [tellask.Batch(session="s", epoch=lease.epoch, first_seq=1, events=tuple(lines), time=0, status=status)]
+    )
+    store.release("s")
+    return store
+
+
+def run_status(event):
+    return event.get("status", "running") if event["kind"].startswith("run_") else None
 
 
 def holds(batches, kind):

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import json
 from collections import Counter
 from functools import partial
 
@@ -18,6 +17,7 @@ from support import (
     finish,
     forever,
     shuffled,
+    survivor,
     topology,
     wait_for_event,
 )
@@ -25,22 +25,6 @@ from support import (
 import tellask
 from tellask import LLM, Edge, Function, Graph, Loop, Map, Parallel, Retry, Route, Router, Sequence, StateKey, tool
 from tellask.testing import ScriptedModel, call
-
-
-def survivor(lines):
-    """The store as a kill would leave it, had it come right after these events."""
-    store = tellask.open_store("memory")
-    (lease,) = store.acquire(["s"])
-    status = next(s for line in reversed(lines) if (s := run_status(json.loads(line))))
-    store.commit(
-        [tellask.Batch(session="s", epoch=lease.epoch, first_seq=1, events=tuple(lines), time=0, status=status)]
-    )
-    store.release("s")
-    return store
-
-
-def run_status(event):
-    return event.get("status", "running") if event["kind"].startswith("run_") else None
 
 
 class World:

@@ -1,11 +1,25 @@
+import itertools
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 from remote_agent import RemoteAgent
 from servers import Server
-from support import WAIT, Gate, HookedStore, check_log, completed, events, finish, holds, topology, wait_for_event
+from support import (
+    WAIT,
+    Gate,
+    HookedStore,
+    check_log,
+    completed,
+    events,
+    finish,
+    holds,
+    survivor,
+    topology,
+    wait_for_event,
+)
 
 import tellask
 from tellask import A2A, Retry
@@ -123,6 +137,45 @@ def test_an_answer_that_arrived_before_a_crash_is_not_sent_again(remote):
         remote.gate.open()
         assert completed(run.result().get(WAIT)) == "hold"
     assert len(remote.messages) == 2
+
+
+def see_through(run):
+    result = run.result().get(WAIT)
+    if result.status == "waiting":
+        run.send("blue").get(WAIT)
+        result = run.result().get(WAIT)
+    return result
+
+
+def cut_short(agents, count):
+    """The first events of a conversation that gets no further, or None if it has no more than that."""
+    lines = []
+
+    def cut(batches):
+        lines.extend(line for batch in batches for line in batch.events)
+        if len(lines) > count:
+            raise tellask.StoreError("killed")
+
+    with tellask.System(HookedStore(before=cut)) as system, suppress(tellask.StoreError):
+        see_through(system.start(agents, "ask", session="s"))
+    return lines[:count] if len(lines) > count else None
+
+
+def test_killed_after_each_append_in_turn_a_conversation_ends_as_an_unbroken_one_does(remote):
+    agents = one(remote)
+    # A remote task cannot be wound back, so each cut is of a conversation of its own.
+    for count in itertools.count(1):
+        remote.reset()
+        if (lines := cut_short(agents, count)) is None:
+            break
+        with tellask.System(survivor(lines)) as system:
+            task_was_logged = bool(events(system, "s", "step_finished"))
+            assert completed(see_through(system.resume(agents, "s"))) == "blue", count
+            check_log(events(system, "s"))
+        sent = [message.parts[0].text for message in remote.messages]
+        assert sent == ["ask", "blue"] or (sent == ["ask", "ask", "blue"] and not task_was_logged), count
+        assert len({message.message_id for message in remote.messages}) == 2, count
+    assert count > 12
 
 
 def test_after_a_kill_the_run_follows_the_same_task(remote, tmp_path):
