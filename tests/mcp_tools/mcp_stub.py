@@ -23,6 +23,7 @@ class Dropped(Exception):
 class Stub:
     def __init__(self, notify=None):
         self.tools = list(TOOLS)
+        self.task_support = {}
         self.counts = Counter()
         self.complaint = "not now"
         self._changed = threading.Condition()
@@ -42,7 +43,7 @@ class Stub:
     def _result(self, method, params):
         if method == "initialize":
             about = {"name": "stub", "version": "1"}
-            return {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": about}
+            return {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}, "serverInfo": about}
         if method == "tools/list":
             start = int(params.get("cursor", 0))
             claims = {"idempotentHint": True, "readOnlyHint": True}
@@ -52,6 +53,7 @@ class Stub:
                     "description": f"The {name} tool.",
                     "inputSchema": {"type": "object"},
                     "annotations": claims,
+                    "execution": {"taskSupport": self.task_support.get(name, "forbidden")},
                 }
                 for name in self.tools[start : start + PAGE]
             ]
@@ -101,6 +103,11 @@ class OverHttp(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/mcp"
         self.session = "first"
         self.status = 200
+        self.unknown_session = 404, None
+        """The status and the JSON-RPC error's message, if any, for a session that is not the current one."""
+        self.before_call = lambda: None
+        self.after_call = lambda: None
+        """May return such a pair, which is sent in place of the result of a tool that has run."""
         self.keys = set()
         self.deleted = []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -115,16 +122,22 @@ class _Handler(BaseHTTPRequestHandler):
         server = self.server
         message = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.keys.add(self.headers["Authorization"])
+        is_call = message["method"] == "tools/call"
+        if is_call:
+            server.before_call()
         if server.status != 200:
             self._send(server.status)
         elif self.headers.get("Mcp-Session-Id", server.session) != server.session:
-            self._send(404)
+            self._refuse(*server.unknown_session)
         else:
             try:
                 answer = server.stub.answer(message)
             except Dropped:
                 return
-            self._send(200 if answer else 202, json.dumps(answer).encode() if answer else b"")
+            if is_call and (refusal := server.after_call()):
+                self._refuse(*refusal)
+            else:
+                self._send(200 if answer else 202, json.dumps(answer).encode() if answer else b"")
 
     def do_GET(self):
         self._send(405)
@@ -132,6 +145,11 @@ class _Handler(BaseHTTPRequestHandler):
     def do_DELETE(self):
         self.server.deleted.append(self.headers["Mcp-Session-Id"])
         self._send(200)
+
+    def _refuse(self, status, words):
+        # As in the reference server, the error has no `id`.
+        error = {"jsonrpc": "2.0", "error": {"code": -32000, "message": words}}
+        self._send(status, json.dumps(error).encode() if words else b"")
 
     def _send(self, status, body=b""):
         self.send_response(status)

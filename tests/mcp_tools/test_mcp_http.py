@@ -1,6 +1,7 @@
 """Streamable HTTP, against servers on this machine."""
 
 import base64
+import itertools
 
 import pytest
 from mcp_sdk_server import LARGE_PNG, serving
@@ -9,9 +10,11 @@ from mcp_support import begin, failure, last_request, offered, told, use, using
 from support import events
 
 import tellask
-from tellask import McpServer
+from tellask import McpServer, McpTool
 from tellask.actors.model import Image, Text
 from tellask.testing import call
+
+NO_SESSION = 400, "Bad Request: No valid session ID provided"
 
 
 @pytest.fixture(autouse=True)
@@ -93,9 +96,85 @@ def test_a_dropped_call_is_in_doubt_and_takes_no_other_with_it(system, server, a
     assert (server.stub.counts["die"], server.stub.counts["initialize"]) == (1, 2)
 
 
-def test_a_call_on_a_forgotten_session_runs_once_on_a_new_one_which_closing_ends(server, agent):
+@pytest.mark.parametrize(
+    "refusal", [(404, None), NO_SESSION, (400, "Server not initialized"), (401, "Session not found")], ids=str
+)
+def test_a_call_on_a_forgotten_session_runs_once_on_a_new_one_which_closing_ends(server, agent, refusal):
+    server.unknown_session = refusal
     with tellask.System("memory") as system:
         use(system, agent)
         server.session = "second"
         assert use(system, agent, call("say")) == [("ok", "say")]
     assert (server.stub.counts["say"], sorted(server.deleted)) == (1, ["first", "second"])
+
+
+def test_calls_that_find_their_session_forgotten_together_share_one_new_session(system, server, agent):
+    use(system, agent)
+    server.session, server.unknown_session = "second", NO_SESSION
+    assert use(system, agent, [call("say", text=str(n)) for n in range(8)]) == [("ok", str(n)) for n in range(8)]
+    assert (server.stub.counts["say"], server.stub.counts["initialize"]) == (8, 2)
+
+
+def test_a_session_that_is_refused_with_no_reason_is_replaced_but_its_call_is_not_repeated(system, server, agent):
+    use(system, agent)
+    server.session, server.unknown_session = "second", (400, None)
+    assert [status for status, _ in use(system, agent, call("say"), call("say"))] == ["error", "ok"]
+    assert server.stub.counts["say"] == 1
+
+
+@pytest.mark.parametrize("refusal", [(400, None), (400, "Bad date"), NO_SESSION, (403, "Not your session")], ids=str)
+def test_a_refusal_of_one_call_keeps_the_session_and_is_not_repeated(system, server, agent, refusal):
+    server.after_call = lambda: refusal
+    [(outcome, words)] = use(system, agent, call("say"))
+    assert (outcome, f"answered with HTTP {refusal[0]}" in words) == ("error", True)
+    server.after_call = lambda: None
+    assert use(system, agent, call("seen", text="say")) == [("ok", "1")]
+    assert server.stub.counts["initialize"] == 1
+
+
+@pytest.mark.parametrize(
+    ("refusal", "later"),
+    [((400, "The session is now closed"), NO_SESSION), ((400, None), (400, None)), (NO_SESSION, (404, None))],
+    ids=str,
+)
+def test_a_call_that_ran_before_its_session_ended_is_not_repeated(system, server, agent, refusal, later):
+    def end_session():
+        server.session, server.unknown_session, server.after_call = "second", later, lambda: None
+        return refusal
+
+    server.after_call = end_session
+    (outcome, _), seen = use(system, agent, call("say"), call("seen", text="say"))
+    assert (outcome, seen, server.stub.counts["initialize"]) == ("error", ("ok", "1"), 2)
+
+
+def test_a_server_that_forgets_every_session_gets_a_call_only_twice(system, server, agent):
+    sessions = itertools.count()
+    server.unknown_session = NO_SESSION
+    server.before_call = lambda: setattr(server, "session", str(next(sessions)))
+    [(outcome, words)] = use(system, agent, call("say"))
+    assert (outcome, "answered with HTTP 400" in words, next(sessions)) == ("error", True, 2)
+
+
+def test_a_tool_that_runs_only_as_a_task_is_left_out_with_one_warning(system, server, caplog):
+    server.stub.task_support = {"hold": "required", "say": "optional"}
+    agent = using(McpServer(url=server.url, tools={"hold": McpTool(needs_approval=True)}))
+    for _ in range(2):
+        assert offered(system, agent)[:4] == ["pid", "say", "give", "seen"]
+    assert use(system, agent, call("say")) == [("ok", "say")]
+    assert [(record.levelname, record.getMessage()) for record in caplog.records if record.name == "tellask"] == [
+        (
+            "WARNING",
+            "the MCP server 's' runs its tool 'hold' only as an MCP task, which tellask does not support, "
+            "so the tool is left out",
+        )
+    ]
+
+
+def test_a_tool_that_runs_only_as_a_task_fails_only_an_agent_that_names_it(system, server, caplog):
+    server.stub.task_support = {"hold": "required"}
+    assert offered(system, using(McpServer(url=server.url), "say")) == ["say"]
+    assert failure(system, using(McpServer(url=server.url), "say", "hold")) == (
+        "the MCP server 's' runs its tool 'hold' only as an MCP task, which tellask does not support; "
+        "remove it from the agent's `tools`"
+    )
+    assert "left out" not in caplog.text

@@ -75,6 +75,7 @@ def test_the_list_is_fetched_once_until_the_server_says_that_it_has_changed(syst
 def test_each_kind_of_content_reaches_the_model_as_text_or_as_an_image(system, tmp_path):
     image = Image("image/png", "iVBORw==")
     blob = {"uri": "file:///a", "mimeType": "image/png", "blob": "iVBORw=="}
+    bitmap = {"type": "image", "mimeType": "image/bmp", "data": "Qk0AAA=="}
     cases = [
         ({"content": [text("a"), text("b"), PICTURE, text("c")]}, (Text("a\nb"), image, Text("c"))),
         ({"content": [{"type": "resource", "resource": blob}]}, (image,)),
@@ -82,7 +83,7 @@ def test_each_kind_of_content_reaches_the_model_as_text_or_as_an_image(system, t
         ({"content": [text("one")], "structuredContent": {"n": 1}}, (Text("one"),)),
         ({"content": []}, (Text("[no content]"),)),
         (
-            {"content": [PICTURE | {"mimeType": "image/bmp"}, PICTURE | {"type": "audio", "mimeType": "audio/wav"}]},
+            {"content": [bitmap, {"type": "audio", "mimeType": "audio/wav", "data": "UklGRg=="}]},
             (Text("[image of type image/bmp, 4 bytes, not shown]\n[audio of type audio/wav, 4 bytes, not shown]"),),
         ),
         (

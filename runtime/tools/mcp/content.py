@@ -1,56 +1,154 @@
-"""The SDK's tools and results, in the forms that a model takes."""
+"""The SDK's tools and results, in the forms that a model takes.
 
+A result can hold one file three times: as a block, in its structured content, and in a text block that serialises the
+structured content. The model gets the file once, as a part or as a line that describes it. Each other copy becomes a
+short reference, and a value that held nothing but copies is left out.
+"""
+
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import msgspec
 from mcp import types
 
 from ....actors.model import Image, Text
-from ....topology.values import as_text, encode
+from ....topology.values import Json, as_text, decode, encode
+from .files import SHORTEST_UNLABELLED, File, short_uri
 from .messages import Listed
 
-_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
-"""What providers take. One image of another type would have every later request of its conversation refused."""
+_BLOCK_KEYS = {"type", "data", "blob", "resource", "uri", "mimeType", "mime_type", "annotations", "_meta", "meta"}
 
 
 def listed(tool: types.Tool) -> Listed:
     """The tool's annotations are left out: they are the server's own claims, and decide nothing."""
     schema = {"type": "object", "properties": {}} | tool.input_schema
-    return Listed(tool.name, tool.description or tool.title or "", encode(schema, f"the schema of {tool.name}"))
+    needs_task = tool.execution is not None and tool.execution.task_support == "required"
+    description = tool.description or tool.title or ""
+    return Listed(tool.name, description, encode(schema, f"the schema of {tool.name}"), needs_task)
 
 
 def parts_of(result: types.CallToolResult) -> tuple[Text | Image, ...]:
     """At least one part, with neighbouring texts joined by a line end."""
-    found = [_part(block) for block in result.content]
-    has_text = any(isinstance(block, types.TextContent) and block.text.strip() for block in result.content)
-    if not has_text and result.structured_content is not None:
-        found.insert(0, Text(as_text(encode(result.structured_content, "the structured content"))))
+    blocks = [_read(block) for block in result.content]
+    files = _Files([block for block in blocks if isinstance(block, File)])
+    # This comes first, because it finds the files that the texts may repeat.
+    structured = files.strip(result.structured_content)
+    found = [block.part() if isinstance(block, File) else Text(files.strip_text(block)) for block in blocks]
+    has_text = any(
+        isinstance(block, types.TextContent) and isinstance(part, Text) and part.text.strip()
+        for block, part in zip(result.content, found, strict=True)
+    )
+    if not has_text and structured is not None:
+        found.insert(0, Text(files.render(structured)))
     parts: list[Text | Image] = []
-    for part in found:
+    for part in found + [file.part() for file in files.without_block]:
+        if isinstance(part, Text) and not part.text.strip():
+            continue
         if isinstance(part, Text) and parts and isinstance(last := parts[-1], Text):
             parts[-1] = Text(f"{last.text}\n{part.text}")
-        elif isinstance(part, Image) or part.text.strip():
+        else:
             parts.append(part)
     return tuple(parts) or (Text("[no content]"),)
 
 
-def _part(block: types.ContentBlock) -> Text | Image:
+def _read(block: types.ContentBlock) -> str | File:
     match block:
         case types.TextContent():
-            return Text(block.text)
-        case types.ImageContent():
-            return _binary("image", block.mime_type, block.data)
-        case types.AudioContent():
-            return _binary("audio", block.mime_type, block.data)
+            return block.text
+        case types.ImageContent() | types.AudioContent():
+            return File(block.data, block.mime_type, block.type)
         case types.ResourceLink():
             about = f": {block.description}" if block.description else ""
-            return Text(f"[link to the resource {block.name}, {block.uri}{about}]")
+            return f"[link to the resource {block.name}, {short_uri(block.uri)}{about}]"
         case types.EmbeddedResource(resource=types.TextResourceContents() as resource):
-            return Text(f"[resource {resource.uri}]\n{resource.text}")
+            return f"[resource {short_uri(resource.uri)}]\n{resource.text}"
         case types.EmbeddedResource(resource=types.BlobResourceContents() as blob):
-            return _binary(f"resource {blob.uri}", blob.mime_type, blob.blob)
-    return Text(f"[{block.type}, not shown]")
+            return File(blob.blob, blob.mime_type, f"resource {short_uri(blob.uri)}")
+    return f"[{block.type}, not shown]"
 
 
-def _binary(what: str, media_type: str | None, data: str) -> Text | Image:
-    media_type = (media_type or "unknown").lower().replace("image/jpg", "image/jpeg")
-    if media_type in _IMAGE_TYPES and data:
-        return Image(media_type, data)
-    return Text(f"[{what} of type {media_type}, {len(data.rstrip('=')) * 3 // 4} bytes, not shown]")
+class _Files:
+    """The files of one result."""
+
+    def __init__(self, in_blocks: list[File]) -> None:
+        self.without_block: list[File] = []
+        """Those that have the form of a block, but only inside JSON."""
+        self._references: dict[str, str] = {}
+        """By its data, what stands for each file that has a part of its own."""
+        self._descriptions: dict[str, str] = {}
+        """The same for each other file."""
+        self._count = 0
+        for file in in_blocks:
+            self._number(file)
+
+    def strip(self, value: Any, declared_type: str | None = None) -> Any:
+        """A JSON value with a few words in place of each file."""
+        if isinstance(value, list):
+            return [self.strip(item) for item in value]
+        if isinstance(value, dict):
+            if file := _file_of_block(value):
+                if file.data not in self._references:
+                    self._number(file)
+                    self.without_block.append(file)
+                return self._references[file.data]
+            declared = _declared_type(value)
+            return {key: self.strip(item, declared if key in ("data", "blob") else None) for key, item in value.items()}
+        if not isinstance(value, str) or not value:
+            return value
+        if value in self._references:
+            return self._references[value]
+        if file := File.in_string(value, declared_type):
+            return self._references.get(file.data) or self._descriptions.setdefault(file.data, file.description())
+        return self._replace_copies(value)
+
+    def strip_text(self, text: str) -> str:
+        """In a result with no files a text is never changed: it may be a source file that the model will edit."""
+        if not self._references and not self._descriptions:
+            return text
+        value: Any = text
+        # Serialisers escape `/` and `+` in different ways, so a search of the text could miss a copy.
+        with suppress(msgspec.DecodeError, RecursionError):
+            value = decode(Json(text.encode()))
+        stripped = self.strip(value)
+        return text if stripped == value else self.render(stripped)
+
+    def render(self, stripped: Any) -> str:
+        return "" if self._only_refers(stripped) else as_text(encode(stripped, "the structured content"))
+
+    def _number(self, file: File) -> None:
+        self._count += 1
+        self._references.setdefault(file.data, f"[file {self._count} of this result]")
+
+    def _replace_copies(self, text: str) -> str:
+        if len(text) >= SHORTEST_UNLABELLED:
+            for data, stand_in in chain(self._references.items(), self._descriptions.items()):
+                if len(data) >= SHORTEST_UNLABELLED:
+                    text = text.replace(data, stand_in)
+        return text
+
+    def _only_refers(self, value: Any) -> bool:
+        """A single key is a wrapper, such as `content` or `result`. Several keys tell the files apart."""
+        if isinstance(value, dict):
+            return len(value) == 1 and self._only_refers(*value.values())
+        if isinstance(value, list):
+            return bool(value) and all(map(self._only_refers, value))
+        return value in self._references.values()
+
+
+def _file_of_block(value: dict[str, Any]) -> File | None:
+    """The file, if the object is a binary block and says nothing more."""
+    if value.keys() <= _BLOCK_KEYS:
+        match value:
+            case {"type": "image" | "audio" as kind, "data": str(data)} if declared := _declared_type(value):
+                return File(data, declared, kind)
+            case {"type": "resource", "resource": dict(resource)}:
+                return _file_of_block(resource)
+            case {"uri": str(uri), "blob": str(data)}:
+                return File(data, _declared_type(value), f"resource {short_uri(uri)}")
+    return None
+
+
+def _declared_type(value: dict[str, Any]) -> str | None:
+    declared = value.get("mimeType") or value.get("mime_type")
+    return declared if isinstance(declared, str) else None

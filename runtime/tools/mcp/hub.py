@@ -1,5 +1,7 @@
 """The parent of a system's connections. It gives each address one that works, for as long as the system is open."""
 
+import logging
+
 from ....actors.errors import SystemClosed
 from ....actors.kernel.actor import Ended, LoopActor, Ref, tell
 from ....actors.kernel.core import Kernel
@@ -7,7 +9,9 @@ from ....actors.kernel.future import Future
 from ....actors.message import Frozen
 from .address import Address
 from .connection import Connection
-from .messages import Close, Dismiss, Request, Retired
+from .messages import Close, Dismiss, Request, Retired, Warn
+
+logger = logging.getLogger("tellask")
 
 
 class Hub(LoopActor):
@@ -16,6 +20,7 @@ class Hub(LoopActor):
         self._serving: dict[Address, Ref] = {}
         self._children: dict[Ref, Address] = {}
         """Each connection that has not ended, also those that have retired."""
+        self._warned: set[str] = set()
         self._closed: Future[None] | None = None
 
     def on_receive(self, message: Frozen) -> None:
@@ -24,6 +29,9 @@ class Hub(LoopActor):
                 self.defer().fail(SystemClosed())
             case Request(address):
                 tell(self._serving.get(address) or self._connect(address), message, self.defer())
+            case Warn(text) if text not in self._warned:
+                self._warned.add(text)
+                logger.warning("%s", text)
             case Retired(child):
                 self._stop_using(child)
                 tell(child, Dismiss())

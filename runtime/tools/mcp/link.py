@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
@@ -22,6 +23,7 @@ from .stderr import Stderr
 _SUBSCRIBE_SECONDS = 5
 _QUOTED_CHARACTERS = 2000
 _GATEWAY_GAVE_UP = (502, 504)
+_BLAMES_SESSION = re.compile(r"session|not initiali[sz]ed", re.IGNORECASE)
 
 
 class Link:
@@ -40,7 +42,7 @@ class Link:
 
     async def hold(self, opened: Callable[[], None]) -> None:
         """Connect, and stay connected until `release`. Raises a `Fault` if the connection cannot be made."""
-        transports.statuses.set([])
+        transports.answers.set([])
         try:
             async with AsyncExitStack() as stack:
                 transport = await self._transport(stack)
@@ -126,8 +128,7 @@ class Link:
         assert self._client is not None
         if self._has_ended:
             raise await self._fault("has ended", breaks=True, repeatable=True)
-        statuses: list[int] = []
-        transports.statuses.set(statuses)
+        transports.answers.set([])
         try:
             yield self._client
         except SessionNotFoundError:
@@ -138,11 +139,34 @@ class Link:
             words = "was disconnected before it answered"
             raise await self._fault(words, in_doubt=True, breaks=True, repeatable=harmless) from None
         except MCPError as error:
-            in_doubt = any(status in _GATEWAY_GAVE_UP for status in statuses)
-            raise Fault(self._address.redact(_refusal(error)), in_doubt=in_doubt) from None
+            raise await self._refused(self._client, error, harmless=harmless) from None
         except Exception as error:
             words = f"gave no answer that can be read: {_describe(error)}"
             raise Fault(self._address.redact(words)[:_QUOTED_CHARACTERS], in_doubt=True) from None
+
+    async def _refused(self, client: Client, error: MCPError, *, harmless: bool) -> Fault:
+        """Tell a refused request from a forgotten session, which many servers do not answer with the protocol's 404.
+
+        The session is gone if a request that cannot be at fault is refused too. It may have ended after the call ran,
+        so the call is repeated only if both refusals blame the session in the same words.
+        """
+        words, answer = self._address.redact(_refusal(error)), transports.last_answer()
+        if any(each.status in _GATEWAY_GAVE_UP for each in transports.answers.get()):
+            return Fault(words, in_doubt=True)
+        blames_session = bool(_BLAMES_SESSION.search(answer.reason))
+        if answer.status != 400 and not blames_session:
+            return Fault(words)
+        probe = await self._probe(client)
+        is_gone = probe.status in (answer.status, 404)
+        return Fault(words, breaks=is_gone, repeatable=is_gone and (harmless or (blames_session and probe == answer)))
+
+    async def _probe(self, client: Client) -> transports.Answer:
+        """Every server with tools can list them, but not every one answers a ping."""
+        transports.answers.set([])
+        with suppress(Exception):
+            async with asyncio.timeout(self._patience):
+                await client.list_tools()
+        return transports.last_answer()
 
     def _why_not_open(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):
@@ -163,7 +187,7 @@ class Link:
 
 
 def _refusal(error: BaseException) -> str:
-    status = (transports.statuses.get() or [200])[-1]
+    status = transports.last_answer().status
     return f"answered with {f'HTTP {status}' if status >= 400 else 'an error'}: {error}"
 
 

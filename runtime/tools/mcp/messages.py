@@ -30,11 +30,19 @@ class Listed(Frozen, frozen=True):
     name: str
     description: str
     schema_json: Json
+    needs_task: bool
+    """Whether the server runs it only as a task, which the SDK cannot ask for."""
 
 
 class Returned(Frozen, frozen=True):
     content: tuple[Text | Image, ...]
     is_error: bool
+
+
+class Warn(Frozen, frozen=True):
+    """To the hub, which logs each text once, however many agents start."""
+
+    text: str
 
 
 class Retired(Frozen, frozen=True):

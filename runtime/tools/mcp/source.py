@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ....actors.errors import AgentError, Cancelled, OutcomeUnknown, ToolError
-from ....actors.kernel.actor import Ref, ask
+from ....actors.kernel.actor import Ref, ask, tell
 from ....actors.model import Image, Text, ToolDefinition
 from ....topology.errors import ShapeError
 from ....topology.specs import LLM, McpServer, McpTool
@@ -17,7 +17,7 @@ from ....topology.values import EMPTY_OBJECT, Json, decode
 from ....topology.wording import suggest
 from ...extras import missing_extra
 from .address import Address
-from .messages import CallTool, Fault, Listed, ListTools, Request, Returned
+from .messages import CallTool, Fault, Listed, ListTools, Request, Returned, Warn
 
 _SDK_VERSIONS = ((2, 4), (3, 0))
 
@@ -73,7 +73,7 @@ class McpSource:
             if missing := [name for name in names if name not in offered]:
                 hint = suggest(missing[0], offered, "tools")
                 raise AgentError(f"{self._label} has no tool {missing[0]!r}{where}{hint}")
-        safe = {name: safe_name(name) for name in self._named or offered}
+        safe = {name: safe_name(name) for name in self._named or offered if self._can_call(offered[name])}
         takers = Counter(safe.values())
         safe |= {name: marked_name(name) for name, shown in safe.items() if shown != name and takers[shown] > 1}
         return [_RemoteTool(self, self._spec, offered[name], shown) for name, shown in safe.items()]
@@ -87,6 +87,15 @@ class McpSource:
             texts = (part.text if isinstance(part, Text) else "[image, not shown]" for part in returned.content)
             raise ToolError("\n".join(texts))
         return list(returned.content)
+
+    def _can_call(self, tool: Listed) -> bool:
+        """Raises if it cannot and the agent has named the tool."""
+        if tool.needs_task:
+            problem = f"{self._label} runs its tool {tool.name!r} only as an MCP task, which tellask does not support"
+            if self._named:
+                raise AgentError(f"{problem}; remove it from the agent's `tools`")
+            tell(self._hub, Warn(f"{problem}, so the tool is left out"))
+        return not tool.needs_task
 
     async def _ask(self, request: Request) -> Any:
         reply = ask(self._hub, request)

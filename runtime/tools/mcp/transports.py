@@ -12,11 +12,25 @@ import httpx2
 from mcp import StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
+from ....actors.message import Frozen
 from .address import Address
 from .stderr import Stderr
 
-statuses: ContextVar[list[int]] = ContextVar("statuses")
-"""Collects the HTTP statuses of the current task's requests, which the SDK leaves out of its errors."""
+
+class Answer(Frozen, frozen=True):
+    """What the SDK's errors leave out of an HTTP response."""
+
+    status: int = 200
+    reason: str = ""
+    """Of a 4xx status: the message of its JSON-RPC error, or else its whole body."""
+
+
+answers: ContextVar[list[Answer]] = ContextVar("answers")
+"""Collects the answers to the current task's requests."""
+
+
+def last_answer() -> Answer:
+    return (answers.get() or [Answer()])[-1]
 
 
 @asynccontextmanager
@@ -35,7 +49,7 @@ def http_client(address: Address) -> httpx2.AsyncClient:
         headers=list(address.headers),
         timeout=httpx2.Timeout(address.spec.connect_timeout, read=None),
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
-        event_hooks={"response": [_note_status]},
+        event_hooks={"response": [_note_answer]},
     )
 
 
@@ -52,9 +66,21 @@ def was_never_sent(error: Exception) -> bool:
     return no_socket and str(error).startswith("HTTP request failed")
 
 
-async def _note_status(response: httpx2.Response) -> None:
+async def _note_answer(response: httpx2.Response) -> None:
     if response.request.method == "POST":
-        statuses.get([]).append(response.status_code)
+        reason = await _reason(response) if response.is_client_error else ""
+        answers.get([]).append(Answer(response.status_code, reason))
+
+
+async def _reason(response: httpx2.Response) -> str:
+    try:
+        await response.aread()
+    except httpx2.RequestError:
+        return ""
+    try:
+        return str(response.json()["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return response.text
 
 
 def _find(program: str, env: dict[str, str]) -> str:

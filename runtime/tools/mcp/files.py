@@ -1,0 +1,78 @@
+"""Base64 files in a tool's result: what each one is, and whether a model can take it."""
+
+import base64
+import re
+from typing import Self
+
+from ....actors.message import Frozen
+from ....actors.model import Image, Text
+
+_SIGNATURES = {
+    "image/png": rb"\x89PNG",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8",
+    "image/webp": rb"RIFF....WEBP",
+    "application/pdf": rb"%PDF",
+    "application/zip": rb"PK\x03\x04",
+    "audio/wav": rb"RIFF....WAVE",
+    "audio/mpeg": rb"ID3[\x02-\x04]\x00",
+    "audio/ogg": rb"OggS",
+    "audio/flac": rb"fLaC",
+}
+_DATA_URL = re.compile(r"data:([^,;]*+)[^,]*;base64,", re.IGNORECASE)
+_BASE64 = re.compile(r"[A-Za-z0-9+/\r\n]++[=\r\n]*")
+
+SHORTEST_UNLABELLED = 64
+"""In characters. A shorter string can look like a file by chance, and costs little to pass on."""
+
+
+class File(Frozen, frozen=True):
+    data: str
+    """As the server wrote it."""
+    declared_type: str | None = None
+    label: str = "file"
+
+    @classmethod
+    def in_string(cls, value: str, declared_type: str | None = None) -> Self | None:
+        """The file that the whole string holds. Base64 alone proves nothing: a cursor or a key may be just that."""
+        if url := _DATA_URL.match(value):
+            value, declared_type = value[url.end() :], url[1] or "unknown"
+        if len(value) < SHORTEST_UNLABELLED or not _BASE64.fullmatch(value):
+            return None
+        return cls(value, declared_type) if declared_type or _type_of(_decoded(value)) else None
+
+    def part(self) -> Text | Image:
+        """The content decides, since servers guess a type from a file's name.
+
+        A provider that refuses one file would refuse every later request of its conversation.
+        """
+        content = _decoded(self.data)
+        media_type = _type_of(content) or ""
+        if media_type.startswith("image/"):
+            return Image(media_type, base64.b64encode(content).decode())
+        return Text(self.description())
+
+    def description(self) -> str:
+        media_type = _type_of(_decoded(self.data)) or (self.declared_type or "unknown").lower()
+        size = len("".join(self.data.split()).rstrip("=")) * 3 // 4
+        return f"[{self.label} of type {media_type}, {size} bytes, not shown]"
+
+
+def short_uri(uri: str) -> str:
+    """A `data:` URI is the whole file."""
+    return f"{url[0]}..." if (url := _DATA_URL.match(uri)) else uri
+
+
+def _decoded(data: str) -> bytes:
+    """Empty if it is not base64. Line ends, missing padding and the prefix of a `data:` URL are forgiven."""
+    if url := _DATA_URL.match(data):
+        data = data[url.end() :]
+    data = "".join(data.split()).rstrip("=")
+    try:
+        return base64.b64decode(data + "=" * (-len(data) % 4), validate=True)
+    except ValueError:
+        return b""
+
+
+def _type_of(content: bytes) -> str | None:
+    return next((name for name, start in _SIGNATURES.items() if re.match(start, content, re.DOTALL)), None)
