@@ -25,10 +25,12 @@ from .actors.events import Event
 from .actors.failure import Failure
 from .actors.kernel.future import Future
 from .actors.model import (
+    Document,
     Image,
     Message,
     Model,
     Opaque,
+    Reasoning,
     Reply,
     Request,
     Text,
@@ -85,6 +87,7 @@ __all__ = [
     "Cluster",
     "Context",
     "ContextError",
+    "Document",
     "Edge",
     "Event",
     "Failure",
@@ -110,6 +113,7 @@ __all__ = [
     "Parallel",
     "PerWorker",
     "Price",
+    "Reasoning",
     "Refused",
     "Reply",
     "Request",

@@ -2,18 +2,30 @@
 
 import hashlib
 import string
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import msgspec
 from msgspec.structs import replace
 
 from ..topology.values import as_text
-from .events import AnswerRejected, Event, MessageReceived, ModelReplied, Nudged, Prompted, Summarized, ToolReturned
+from .content import with_files_named
+from .events import (
+    AnswerRejected,
+    Event,
+    MessageReceived,
+    ModelReplied,
+    Nudged,
+    Prompted,
+    Summarized,
+    ToolReturned,
+    Truncated,
+)
 from .message import Frozen
-from .model import Image, Message, Text, ToolCall, ToolResult
+from .model import Document, Media, Message, Text, ToolCall, ToolResult
 
 BYTES_PER_TOKEN = 4
 TOKENS_PER_IMAGE = 1000
+BASE64_PER_DOCUMENT_TOKEN = 32
 
 NEVER_RAN = (Text("The call was cancelled before it ran."),)
 
@@ -30,6 +42,13 @@ class Cut(Frozen, frozen=True):
     digest: str
 
 
+class Truncation(Frozen, frozen=True):
+    """The model is shown `limit` characters of this result. At 0, it is not shown its images and documents either."""
+
+    result: ToolResult
+    limit: int
+
+
 class Exchange(Frozen, frozen=True, omit_defaults=True):
     """One activation's part of an agent's conversation: its prompt, and all that followed."""
 
@@ -41,10 +60,13 @@ class Exchange(Frozen, frozen=True, omit_defaults=True):
     handed: bool = False
     """Whether this is only the rest of its parent's exchange."""
     cuts: tuple[Cut, ...] = ()
+    limits: tuple[tuple[str, int], ...] = ()
+    """Those of its `truncated` events, in order. They may be for the results of earlier exchanges."""
 
     def then(self, later: "Exchange") -> "Exchange":
         cuts = tuple(replace(cut, at=cut.at + len(self.messages)) for cut in later.cuts)
-        return replace(self, messages=self.messages + later.messages, cuts=self.cuts + cuts)
+        messages, limits = self.messages + later.messages, self.limits + later.limits
+        return replace(self, messages=messages, cuts=self.cuts + cuts, limits=limits)
 
 
 def messages_of(exchanges: Iterable[Exchange]) -> list[Message]:
@@ -59,6 +81,21 @@ def messages_of(exchanges: Iterable[Exchange]) -> list[Message]:
                 messages = summarised(messages, cut.text, cut.kept)
         messages += exchange.messages[done:]
     return messages
+
+
+def results_in(messages: Iterable[Message]) -> Iterator[ToolResult]:
+    for message in messages:
+        if message.role == "tool":
+            yield from (part for part in message.content if isinstance(part, ToolResult))
+
+
+def truncations_in(messages: Iterable[Message], limits: Iterable[tuple[str, int]]) -> tuple[Truncation, ...]:
+    latest = dict(limits)
+    return tuple(Truncation(r, latest[r.id]) for r in results_in(messages) if r.id in latest) if latest else ()
+
+
+def limits_of(exchanges: Iterable[Exchange]) -> Iterator[tuple[str, int]]:
+    return (limit for exchange in exchanges for limit in exchange.limits)
 
 
 def holder_of(exchanges: Sequence[Exchange]) -> str | None:
@@ -80,21 +117,27 @@ def carried(earlier: tuple[Exchange, ...], new: tuple[Exchange, ...]) -> tuple[E
     kept = earlier + new
     for agent, last in {each.agent: each for each in new if each.last_turns or each.cuts}.items():
         own = [exchange for exchange in kept if exchange.agent == agent]
-        own = (
-            own[-last.last_turns :]
-            if last.last_turns
-            else [Exchange(agent, tuple(messages_of(own)), holder=holder_of(own))]
-        )
+        own = own[-last.last_turns :] if last.last_turns else [_collapsed(agent, own)]
         kept = (*(exchange for exchange in kept if exchange.agent != agent), *own)
     return kept
+
+
+def _collapsed(agent: str, exchanges: Sequence[Exchange]) -> Exchange:
+    messages = tuple(messages_of(exchanges))
+    limits = tuple((each.result.id, each.limit) for each in truncations_in(messages, limits_of(exchanges)))
+    return Exchange(agent, messages, holder=holder_of(exchanges), limits=limits)
 
 
 def estimate_tokens(messages: Iterable[Message]) -> int:
     """A rough count that needs no tokenizer, and is the same for every provider."""
     parts = [part for message in messages for part in message.content]
     parts += [inner for part in parts if isinstance(part, ToolResult) for inner in part.content]
-    size = sum(len(msgspec.json.encode(part)) for part in parts if not isinstance(part, ToolResult | Image))
-    return size // BYTES_PER_TOKEN + TOKENS_PER_IMAGE * sum(isinstance(part, Image) for part in parts)
+    size = sum(len(msgspec.json.encode(part)) for part in parts if not isinstance(part, ToolResult | Media))
+    return size // BYTES_PER_TOKEN + sum(media_tokens(part) for part in parts if isinstance(part, Media))
+
+
+def media_tokens(part: Media) -> int:
+    return TOKENS_PER_IMAGE + (len(part.data or "") // BASE64_PER_DOCUMENT_TOKEN if isinstance(part, Document) else 0)
 
 
 def call_id(run_number: int, branch: str, index: int, call: ToolCall) -> str:
@@ -119,7 +162,9 @@ def message_of(event: Event) -> Message | None:
         case Nudged():
             text = event.text
         case MessageReceived():
-            text = (f"Message from {event.sender}: " if event.sender else "") + as_text(event.data_json)
+            text = (f"Message from {event.sender}: " if event.sender else "") + with_files_named(
+                as_text(event.data_json)
+            )
         case _:
             return None
     return Message("user", (Text(text),))
@@ -141,14 +186,19 @@ def exchange_of(agent: str, events: Sequence[Event], returned: Mapping[str, Tool
         return None
     messages: list[Message] = []
     cuts = []
+    limits: list[tuple[str, int]] = []
     for event in events:
         if isinstance(event, Summarized):
             cuts.append(Cut(len(messages), event.text, event.kept, event.digest))
+        elif isinstance(event, Truncated):
+            limits += event.limits
         elif message := message_of(event):
             messages.append(message)
             if calls := message.calls:
                 messages.append(results_of(calls, returned))
-    return Exchange(agent, tuple(messages), prompt.last_turns, handed=not prompt.content, cuts=tuple(cuts))
+    return Exchange(
+        agent, tuple(messages), prompt.last_turns, handed=not prompt.content, cuts=tuple(cuts), limits=tuple(limits)
+    )
 
 
 def _sendable(call: ToolCall) -> ToolCall:

@@ -83,13 +83,26 @@ class ModelError(TellaskError):
     """A request to a model failed.
 
     The limiter tries it again if it is `retryable`. `throttled` means that the provider asked for less traffic,
-    and holds back every request to that model, for `retry_after` seconds if the provider said how long.
+    and holds back every request to that model, for `retry_after` seconds if the provider said how long. `overflow`
+    means that the request is too long for the model, so the agent shortens its conversation and asks again.
     """
 
+    unavailable = False
+    """Whether the model serves nobody and a retry is no use, as when credit has run out. A fallback takes over."""
+    mended = False
+    """Whether the model has learned from this error, and would now send the same request in another form."""
+
     def __init__(
-        self, message: str, *, retryable: bool = False, throttled: bool = False, retry_after: float | None = None
+        self,
+        message: str,
+        *,
+        retryable: bool = False,
+        throttled: bool = False,
+        retry_after: float | None = None,
+        overflow: bool = False,
     ) -> None:
         super().__init__(message)
         self.retryable = retryable or throttled
         self.throttled = throttled
         self.retry_after = retry_after
+        self.overflow = overflow

@@ -13,7 +13,7 @@ from ..topology.values import NULL, Json, decode
 from .errors import StoreError
 from .failure import Failure, Raised
 from .message import Readable
-from .model import Finish, Image, Opaque, Text, ToolCall, Usage
+from .model import Content, Finish, Opaque, Text, ToolCall, Usage
 from .state import Change
 
 
@@ -210,7 +210,7 @@ class Prompted(Event, frozen=True, kw_only=True, tag="prompted"):
 
     ordinal: int
     instruction: str
-    content: tuple[Text | Image, ...]
+    content: tuple[Content, ...]
     """Empty if the conversation was handed to this agent."""
     memory: bool = False
     last_turns: int | None = None
@@ -226,15 +226,20 @@ class ModelReplied(Event, frozen=True, kw_only=True, tag="model_replied"):
     content: tuple[Text | Opaque | ToolCall, ...]
     finish: Finish
     usage: Usage
+    model: str = ""
 
 
 class ModelFailed(Event, frozen=True, kw_only=True, tag="model_failed"):
-    """A request failed or was cancelled. `usage` is what it is known to have spent."""
+    """A request failed or was cancelled. `usage` is what it is known to have spent.
+
+    A refusal of a request as too long is an effect: it uses up its ordinal, and what follows shortens the conversation.
+    """
 
     ordinal: int
     error: Failure
     usage: Usage
     retrying: bool = False
+    overflow: bool = False
 
 
 class AnswerRejected(Event, frozen=True, kw_only=True, tag="answer_rejected"):
@@ -263,6 +268,14 @@ class Summarized(Event, frozen=True, kw_only=True, tag="summarized"):
     kept: int
     usage: Usage
     digest: str
+    model: str = ""
+
+
+class Truncated(Event, frozen=True, kw_only=True, tag="truncated"):
+    """From here on, the model is shown only so many characters of the results of the calls with these ids."""
+
+    ordinal: int
+    limits: tuple[tuple[str, int], ...]
 
 
 class ToolCalled(_ToolIntent, frozen=True, kw_only=True, tag="tool_called"):
@@ -276,7 +289,7 @@ class ToolReturned(_ToolUse, frozen=True, kw_only=True, tag="tool_returned"):
     """What the model is told. An `invalid` or `denied` call never ran, so it has no `tool_called`."""
 
     status: ToolStatus
-    content: tuple[Text | Image, ...]
+    content: tuple[Content, ...]
     error: Failure | None = None
     effects: int = 0
 
@@ -323,6 +336,10 @@ class Token(Event, frozen=True, kw_only=True, tag="token"):
     text: str
 
 
+class ReasoningToken(Token, frozen=True, kw_only=True, tag="reasoning_token"):
+    """Streamed reasoning, for the subscribers that ask for it."""
+
+
 Logged: TypeAlias = (
     RunStarted
     | RunSuspended
@@ -337,6 +354,7 @@ Logged: TypeAlias = (
     | HandedOff
     | Nudged
     | Summarized
+    | Truncated
     | Emitted
     | StateSet
     | StepStarted
@@ -385,7 +403,7 @@ def effect_name(event: Event) -> str:
             return f"call({event.agent!r})"
         case HandedOff():
             return f"a handoff to {event.to}"
-        case ModelCalled() | ModelReplied() | Summarized():
+        case ModelCalled() | ModelReplied() | ModelFailed() | Summarized():
             return "a model turn"
         case FannedOut():
             return f"a fan-out over {event.count} items (checksum {event.digest:08x})"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 from msgspec import DecodeError, MsgspecError, field, json
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from ..topology.values import EMPTY_OBJECT, NULL, Json, decode, encode
 from .errors import Refused
@@ -22,6 +22,7 @@ _IMAGE_SIGNATURES = {
     "image/gif": rb"GIF8",
     "image/webp": rb"RIFF....WEBP",
 }
+PDF = "application/pdf"
 
 
 class Text(Frozen, frozen=True, tag="text"):
@@ -55,11 +56,47 @@ class Image(Frozen, frozen=True, tag="image", omit_defaults=True):
         raise ValueError("these bytes are not a PNG, JPEG, GIF or WebP image")
 
 
-class Opaque(Readable, frozen=True, tag="opaque"):
-    """A part that only its own wire protocol understands, such as signed reasoning. It goes back unchanged."""
+class Document(Frozen, frozen=True, tag="document", omit_defaults=True):
+    """A PDF: base64 `data`, or a `url` that the provider fetches. The model sees its `name`, if it has one.
+
+    Like an `Image`, it can be anywhere in an agent's input or in a tool's result.
+    """
+
+    media_type: str | None = None
+    data: str | None = None
+    url: str | None = None
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        if bool(self.url) == bool(self.data) or self.media_type not in (None, PDF):
+            raise ValueError(f"a document has a `url` or base64 `data`, and its `media_type` is {PDF}")
+        # Its JSON always has the type, which tells it from users' own records of kind "document".
+        force_setattr(self, "media_type", PDF)
+
+    @classmethod
+    def from_bytes(cls, content: bytes, name: str | None = None) -> "Document":
+        """From the content of a PDF file."""
+        if not isinstance(content, bytes):
+            raise TypeError(f"a document is made from a file's content as bytes, not from a {type(content).__name__}")
+        if b"%PDF-" not in content[:1024]:
+            raise ValueError("these bytes are not a PDF; give any other document as its text")
+        return cls(PDF, base64.b64encode(content).decode(), name=name)
+
+
+Media: TypeAlias = Image | Document
+Content: TypeAlias = Text | Image | Document
+"""What a prompt or a tool's result is made of."""
+
+
+class Opaque(Readable, frozen=True, tag="opaque", omit_defaults=True):
+    """A part that only its author understands, such as signed reasoning. It goes back unchanged, to that `model` alone.
+
+    The runtime fills in `model`. Where it is empty, as in an older log, the author is unknown.
+    """
 
     protocol: str
     data_json: Json = field(name="data")
+    model: str = ""
 
     @property
     def data(self) -> Any:
@@ -84,7 +121,7 @@ class ToolResult(Frozen, frozen=True, tag="tool_result"):
 
     id: str
     name: str
-    content: tuple[Text | Image, ...]
+    content: tuple[Content, ...]
     is_error: bool = False
 
     @property
@@ -92,7 +129,7 @@ class ToolResult(Frozen, frozen=True, tag="tool_result"):
         return "".join(part.text for part in self.content if isinstance(part, Text))
 
 
-Part: TypeAlias = Text | Image | Opaque | ToolCall | ToolResult
+Part: TypeAlias = Content | Opaque | ToolCall | ToolResult
 
 
 class Message(Frozen, frozen=True):
@@ -125,11 +162,18 @@ class ToolDefinition(Readable, frozen=True):
 
 
 class Usage(Frozen, frozen=True):
-    """Tokens spent. `input_tokens` includes cached ones. The runtime fills in `cost` from the model's price."""
+    """Tokens spent. The runtime fills in `cost` from the model's price.
+
+    `cached_tokens` (read from the cache) and `cache_write_tokens` are part of `input_tokens`, and `reasoning_tokens`
+    are part of `output_tokens`.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
     cost: float = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    cache_write_tokens: int = 0
 
     @property
     def total_tokens(self) -> int:
@@ -137,8 +181,16 @@ class Usage(Frozen, frozen=True):
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(
-            self.input_tokens + other.input_tokens, self.output_tokens + other.output_tokens, self.cost + other.cost
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cost + other.cost,
+            self.cached_tokens + other.cached_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
         )
+
+
+CacheScope: TypeAlias = Literal["none", "instruction", "conversation"]
 
 
 class Request(Readable, frozen=True, kw_only=True):
@@ -152,6 +204,8 @@ class Request(Readable, frozen=True, kw_only=True):
     params_json: Json = field(name="params", default=EMPTY_OBJECT)
     output_schema_json: Json = field(name="output_schema", default=NULL)
     purpose: Literal["turn", "summary"] = "turn"
+    cache: CacheScope = "none"
+    """How much of it a later request is likely to repeat. `instruction` includes the tools."""
 
     def replace(
         self,
@@ -201,11 +255,14 @@ def _checked(items: Sequence[T], kind: type[T], name: str) -> tuple[T, ...]:
         raise Refused(f"{fault}: {error}") from None
 
 
-Finish: TypeAlias = Literal["stop", "length", "refusal"]
+Finish: TypeAlias = Literal["stop", "length", "refusal", "pause"]
 
 
 class Reply(Frozen, frozen=True):
-    """A model's whole turn. `finish` is `length` if a token limit cut it off; tool calls end with `stop`."""
+    """A model's whole turn. Tool calls end with `stop`.
+
+    `finish` is `length` if a token limit cut it off, and `pause` if the model is to be asked again so that it goes on.
+    """
 
     content: tuple[Text | Opaque | ToolCall, ...]
     finish: Finish = "stop"
@@ -240,7 +297,13 @@ def _map_text(parts: tuple[Any, ...], change: Callable[[str], str]) -> tuple[Any
     return tuple(map(changed, parts))
 
 
-Report: TypeAlias = Callable[[str | Usage], None]
+class Reasoning(Frozen, frozen=True):
+    """A piece of readable reasoning, for a model to report while it works."""
+
+    text: str
+
+
+Report: TypeAlias = Callable[[str | Reasoning | Usage], None]
 
 
 @runtime_checkable
@@ -250,7 +313,7 @@ class Model(Protocol):
     async def respond(self, request: Request, report: Report) -> Reply:
         """Make one attempt, and return the whole reply or raise `ModelError`.
 
-        Meanwhile, `report` takes each piece of streamed text, and the usage so far whenever it is known, so that
-        it is counted even if the attempt then fails or is cancelled.
+        Meanwhile, `report` takes each piece of streamed text or `Reasoning`, and the usage so far whenever it is
+        known, so that it is counted even if the attempt then fails or is cancelled.
         """
         ...

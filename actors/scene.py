@@ -10,7 +10,7 @@ from msgspec import field
 from ..topology.specs import Price
 from ..topology.topology import Topology
 from ..topology.values import NULL, Json
-from .conversation import Exchange
+from .conversation import Exchange, Truncation
 from .events import StepFinished, StepStarted, ToolReturned
 from .failure import Failure
 from .kernel.actor import Ref
@@ -24,14 +24,21 @@ from .tool import Tool, ToolSource
 from .tracing import Trace, Tracer
 
 
-class Binding(Frozen, frozen=True):
-    """What one llm agent works with: its model, the terms on which it may use it, and its tools by name."""
+class BoundModel(Frozen, frozen=True):
+    """A model, and the terms on which one agent uses it. `label` is its name in the log."""
 
     label: str
     model: Model
     quota: Quota
     price: Price
     params_json: Json
+    cache: bool = False
+
+
+class Binding(Frozen, frozen=True):
+    """What one llm agent works with: its model and then that one's fallbacks, and its tools by name."""
+
+    models: tuple[BoundModel, ...]
     tools: MappingProxyType[str, Tool]
     sources: tuple[ToolSource, ...] = ()
 
@@ -74,6 +81,7 @@ class Handover(Frozen, frozen=True):
     holders: tuple[str, ...]
     remembers: bool
     summarize_after_tokens: int | None
+    truncations: tuple[Truncation, ...] = ()
 
 
 class Activation(Frozen, frozen=True, gc=False):

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from .errors import StoreError, SystemClosed
-from .events import Event, Token, decode_event
+from .events import Event, ReasoningToken, Token, decode_event
 from .kernel.actor import LoopActor, Ref, ask, tell
 from .kernel.core import Kernel
 from .kernel.errands import Errands
@@ -70,6 +70,7 @@ class Subscriber(LoopActor):
         *,
         span: Span | None = None,
         tokens: bool = False,
+        reasoning: bool = False,
         lingers: bool = False,
     ) -> None:
         """One that `lingers` has a callback, and gives it a moment to catch up when the system closes."""
@@ -84,7 +85,7 @@ class Subscriber(LoopActor):
         self._deleted = False
         self._farewell = farewell
         self._span = span
-        self._tokens = tokens
+        self._streamed = {Token: tokens, ReasoningToken: reasoning}
         self._lingers = lingers
         self._heard: deque[Event] = deque(maxlen=MAX_HEARD)
         self._readers: deque[Future[tuple[Event, ...]]] = deque()
@@ -102,7 +103,7 @@ class Subscriber(LoopActor):
 
     def on_receive(self, message: Frozen) -> Any:
         match message:
-            case Published(events) if self._tokens or not isinstance(events[0], Token):
+            case Published(events) if not isinstance(events[0], Token) or self._streamed[type(events[0])]:
                 self._heard.extend(events)
             case Next() if self._farewell.done:
                 return ()

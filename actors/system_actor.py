@@ -31,6 +31,7 @@ class Subscribe(Frozen, frozen=True):
     farewell: Future[Farewell]
     span: Span | None = None
     tokens: bool = False
+    reasoning: bool = False
     lingers: bool = False
 
 
@@ -148,6 +149,7 @@ class SystemActor(LoopActor):
             message.farewell,
             span=message.span,
             tokens=message.tokens,
+            reasoning=message.reasoning,
             lingers=message.lingers,
         )
         self._children[ref] = message.session

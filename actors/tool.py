@@ -17,7 +17,7 @@ class BoundCall(Protocol):
     def needs_approval(self) -> bool: ...
 
     def run(self, ctx: Any) -> Any:
-        """Give any JSON value, or a list of `Text` and `Image` parts. It may raise `ToolError` or `OutcomeUnknown`."""
+        """Give any JSON value, or a list of `Content` parts. It may raise `ToolError` or `OutcomeUnknown`."""
         ...
 
 
@@ -32,6 +32,16 @@ class Tool(Protocol):
 
     @property
     def timeout(self) -> float | None: ...
+
+    @property
+    def max_output(self) -> int | None:
+        """How many characters of a result the model is shown, if that is not up to the agent."""
+        ...
+
+    @property
+    def polls(self) -> bool:
+        """Whether making one call again and again is its proper use."""
+        ...
 
     def bind(self, arguments: str) -> BoundCall:
         """Check a model's arguments, or raise `ShapeError` with a message that the model can act on."""

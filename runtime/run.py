@@ -69,12 +69,15 @@ class Run:
         self._latest_stop = stop
         return stop
 
-    def events(self, *, tokens: bool = False, after: int = 0) -> Subscription:
-        """The run's events from its start, or after a seq, until it stops. With `tokens`, streamed text too."""
+    def events(self, *, tokens: bool = False, after: int = 0, reasoning: bool = False) -> Subscription:
+        """The run's events from its start, or after a seq, until it stops.
+
+        With `tokens` it also gives streamed text, and with `reasoning` the reasoning that models let be read.
+        """
         farewell: Future[Farewell] = Future()
         span = Span(self._ticket.opened, self.result())
-        subscriber = self._ask(Subscribe(self.session, arguments.count(after, "after"), farewell, span, tokens))
-        return Subscription(subscriber, farewell)
+        message = Subscribe(self.session, arguments.count(after, "after"), farewell, span, tokens, reasoning)
+        return Subscription(self._ask(message), farewell)
 
     def send(self, data: object, to: str | None = None, *, request_id: str | None = None) -> Future[Ack]:
         """Put a message in an agent's queue. `to` may be left out when only one agent can take it.

@@ -9,7 +9,20 @@ from typing import Any, TypeAlias
 import msgspec
 
 from ..actors.events import ToolCalled, ToolReturned
-from ..actors.model import Image, Part, Reply, Request, Text, ToolCall, ToolDefinition, ToolResult, Usage
+from ..actors.model import (
+    Content,
+    Document,
+    Image,
+    Media,
+    Part,
+    Reply,
+    Request,
+    Text,
+    ToolCall,
+    ToolDefinition,
+    ToolResult,
+    Usage,
+)
 from ..topology.specs import Agent
 from ..topology.values import NULL
 
@@ -24,6 +37,7 @@ _PARAMS: dict[str, tuple[str, type[int] | type[float]]] = {
     "seed": ("seed", int),
     "max_tokens": ("max_tokens", int),
     "max_completion_tokens": ("max_tokens", int),
+    "max_output_tokens": ("max_tokens", int),
 }
 
 
@@ -66,7 +80,12 @@ def of_usage(usage: Usage) -> Attributes:
     found: Attributes = {"tellask.cost": usage.cost} if usage.cost else {}
     if usage.total_tokens:
         found |= {"gen_ai.usage.input_tokens": usage.input_tokens, "gen_ai.usage.output_tokens": usage.output_tokens}
-    return found
+    parts = {
+        "cache_read.input_tokens": usage.cached_tokens,
+        "cache_creation.input_tokens": usage.cache_write_tokens,
+        "reasoning.output_tokens": usage.reasoning_tokens,
+    }
+    return found | {f"gen_ai.usage.{name}": count for name, count in parts.items() if count}
 
 
 def of_reply(reply: Reply) -> Attributes:
@@ -116,16 +135,14 @@ def _finish_reason(reply: Reply) -> str:
 
 
 def _parts(content: Iterable[Part]) -> list[dict[str, Any]]:
-    """Opaque parts and the bytes of images are left out: they are large, and nobody reads them in a trace."""
+    """Opaque parts and the bytes of files are left out: they are large, and nobody reads them in a trace."""
     parts: list[dict[str, Any]] = []
     for part in content:
         match part:
             case Text():
                 parts.append({"type": "text", "content": part.text})
-            case Image() if part.url:
-                parts.append({"type": "uri", "modality": "image", "uri": part.url})
-            case Image():
-                parts.append({"type": "blob", "modality": "image", "mime_type": part.media_type, "content": ""})
+            case Image() | Document():
+                parts.append(_media(part))
             case ToolCall():
                 parts.append({"type": "tool_call", "id": part.id or None, "name": part.name, "arguments": _value(part)})
             case ToolResult():
@@ -133,7 +150,14 @@ def _parts(content: Iterable[Part]) -> list[dict[str, Any]]:
     return parts
 
 
-def _response(content: tuple[Text | Image, ...]) -> str | list[dict[str, Any]]:
+def _media(part: Media) -> dict[str, Any]:
+    modality = "image" if isinstance(part, Image) else "document"
+    if part.url:
+        return {"type": "uri", "modality": modality, "uri": part.url}
+    return {"type": "blob", "modality": modality, "mime_type": part.media_type, "content": ""}
+
+
+def _response(content: tuple[Content, ...]) -> str | list[dict[str, Any]]:
     texts = [part.text for part in content if isinstance(part, Text)]
     return "".join(texts) if len(texts) == len(content) else _parts(content)
 

@@ -210,18 +210,24 @@ class System:
         return self._ask(Publish(_session_id(session), encode(data, "the published data")))
 
     def subscribe(
-        self, session: str, after: int = 0, callback: Callable[[Event], object] | None = None, *, tokens: bool = False
+        self,
+        session: str,
+        after: int = 0,
+        callback: Callable[[Event], object] | None = None,
+        *,
+        tokens: bool = False,
+        reasoning: bool = False,
     ) -> Subscription:
         """Follow a session from a seq on, also when another process writes it.
 
         A plain callback runs on a thread of its own and an async one on the system's loop, one event at a time.
-        With `tokens`, it also gives the text that is streamed in this process.
+        With `tokens`, it also gives the text that is streamed in this process, and with `reasoning` the reasoning.
         """
         if callback is not None and not callable(callback):
             raise Refused(f"the callback must be a function of an event, not {callback!r:.80}")
         farewell: Future[Farewell] = Future()
         message = Subscribe(
-            _session_id(session), count(after, "after"), farewell, tokens=tokens, lingers=callback is not None
+            _session_id(session), count(after, "after"), farewell, None, tokens, reasoning, lingers=callback is not None
         )
         subscription = Subscription(self._ask(message), farewell)
         if callback is not None:

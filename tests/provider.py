@@ -1,4 +1,4 @@
-"""A mock provider: a real HTTP server on loopback that speaks Chat Completions and Messages.
+"""A mock provider: a real HTTP server on loopback that speaks Chat Completions, Responses and Messages.
 
     def respond(request):
         return "It is 3." if request.results else Answer(calls=[Call("add", {"a": 1, "b": 2})])
@@ -19,20 +19,26 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from typing import Any
 
 from aiohttp import web
 
 from tellask.topology.specs import ModelSpec
 
-PROTOCOLS = ("openai", "anthropic")
+PROTOCOLS = ("openai", "responses", "anthropic")
+"""`openai` stands for Chat Completions."""
 SIGNATURE = "c2lnbmVk+/=="
 IMAGE_MAGIC = {"image/png": b"\x89PNG", "image/jpeg": b"\xff\xd8\xff", "image/gif": b"GIF8", "image/webp": b"RIFF"}
+NOT_IN_RESPONSES = {
+    *("frequency_penalty", "logit_bias", "logprobs", "max_completion_tokens", "max_tokens", "messages", "n"),
+    *("presence_penalty", "reasoning_effort", "response_format", "seed", "stop", "verbosity", "web_search_options"),
+}
 
 
 @dataclass
 class Received:
-    """One request. `body` is as it came; the properties read it alike for both protocols."""
+    """One request. `body` is as it came; the properties read it alike for all protocols."""
 
     number: int
     path: str
@@ -42,15 +48,18 @@ class Received:
 
     @property
     def protocol(self) -> str:
-        return "anthropic" if self.path.partition("?")[0].endswith("/messages") else "openai"
+        route = self.path.partition("?")[0].rpartition("/")[2]
+        return {"messages": "anthropic", "responses": "responses"}.get(route, "openai")
 
-    @property
+    @cached_property
     def messages(self) -> list[dict[str, Any]]:
-        return self.body["messages"]
+        """The items of Responses are given as Chat Completions has them."""
+        return _as_chat(self.body) if self.protocol == "responses" else self.body["messages"]
 
     @property
     def instruction(self) -> str:
-        return self.body.get("system") or "".join(m["content"] for m in self.messages if m["role"] == "system")
+        given = [{"role": "system", "content": self.body.get("system")}, *self.messages]
+        return "".join(block["text"] for m in given if m["role"] == "system" for block in _blocks(m))
 
     @property
     def prompt(self) -> str:
@@ -59,7 +68,7 @@ class Received:
 
     @property
     def tools(self) -> list[str]:
-        return [tool.get("function", tool)["name"] for tool in self.body.get("tools", ())]
+        return [tool.get("function", tool).get("name", tool.get("type")) for tool in self.body.get("tools", ())]
 
     @property
     def calls(self) -> list[tuple[str, Any]]:
@@ -75,9 +84,16 @@ class Received:
     @property
     def images(self) -> list[bytes | str]:
         """The content or the address of each image in the conversation, those in tool results included."""
+        return self._files("image", "image_url")
+
+    @property
+    def documents(self) -> list[bytes | str]:
+        return self._files("document", "file")
+
+    def _files(self, *kinds: str) -> list[bytes | str]:
         blocks = [b for m in self.messages for b in _blocks(m)]
         parts = [part for b in blocks for part in (_parts(b) if b["type"] == "tool_result" else [b])]
-        sources = [_source(part) for part in parts if part["type"] in ("image", "image_url")]
+        sources = [_source(part) for part in parts if part["type"] in kinds]
         return [source["url"] if source["type"] == "url" else base64.b64decode(source["data"]) for source in sources]
 
 
@@ -106,12 +122,17 @@ class Answer:
     output_tokens: int = 5
     cached_tokens: int = 0
     """How many of `input_tokens` came from the cache."""
+    written_tokens: int = 0
+    """How many went into it."""
+    reasoning_tokens: int = 0
+    signature: str = SIGNATURE
     piece: int = 8
     """How many characters each delta holds."""
 
     def chunks(self, protocol: str) -> list[bytes]:
         """One for each event."""
-        return [event(data) for data in (_messages_events if protocol == "anthropic" else _chat_events)(self)]
+        events = {"anthropic": _messages_events, "responses": _responses_events, "openai": _chat_events}[protocol]
+        return [event(data) for data in events(self)]
 
     def pieces(self, text: str) -> list[str]:
         return [text[start : start + self.piece] for start in range(0, len(text), self.piece)]
@@ -130,7 +151,7 @@ class Raw:
 
 @dataclass
 class Status:
-    """An error, in the shape that both protocols share, unless `body` gives another."""
+    """An error, in the shape that all protocols share, unless `body` gives another."""
 
     code: int
     message: str = "it went wrong"
@@ -188,6 +209,15 @@ class Held:
 Response = str | Answer | Raw | Status | Broken | Held
 
 
+def provider_of(protocol: str) -> str:
+    return "openai" if protocol == "responses" else protocol
+
+
+def model_spec(protocol: str, /, **options: Any) -> ModelSpec:
+    chosen = {"protocol": "responses"} if protocol == "responses" else {}
+    return ModelSpec(**{"provider": provider_of(protocol), "name": "mock", **chosen, **options})
+
+
 class Provider:
     """Serves a function of the request, or else the given responses in turn, the last of them for ever.
 
@@ -227,7 +257,7 @@ class Provider:
 
     def spec(self, provider: str = "openai", **options: Any) -> ModelSpec:
         """A model at this server."""
-        return ModelSpec(**{"provider": provider, "name": "mock", "base_url": self.url, **options})
+        return model_spec(provider, **{"base_url": self.url, **options})
 
     def wait_until(self, condition: Callable[[], object], timeout: float = 30) -> None:
         """Block until a condition on this server's records is true. From a loop, use `asyncio.to_thread`."""
@@ -269,7 +299,7 @@ class Provider:
             self._changed.notify_all()
 
     def _choose(self, request: Received) -> Response:
-        if not request.path.partition("?")[0].endswith(("/v1/messages", "/chat/completions")):
+        if not request.path.partition("?")[0].endswith(("/v1/messages", "/chat/completions", "/responses")):
             return Status(404, f"no route for {request.path}", type="not_found_error")
         try:
             if fault := fault_in(request):
@@ -312,7 +342,8 @@ async def _send(response: Response, protocol: str, http: web.BaseRequest) -> web
 def event(data: Any) -> bytes:
     """One server-sent event, named by its `type` if it has one."""
     name = f"event: {data['type']}\n" if isinstance(data, dict) and "type" in data else ""
-    return f"{name}data: {data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)}\n\n".encode()
+    text = data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
+    return f"{name}data: {text}\n\n".encode(errors="backslashreplace")  # Half of a character goes as its escape.
 
 
 def chat_chunk(finish: str | None = None, **delta: Any) -> dict[str, Any]:
@@ -324,7 +355,7 @@ def chat_chunk(finish: str | None = None, **delta: Any) -> dict[str, Any]:
 def _chat_events(answer: Answer) -> list[Any]:
     deltas: list[dict[str, Any]] = [{"role": "assistant", "content": ""}]
     if answer.thinking:  # as OpenRouter sends it
-        parts = [*({"text": piece} for piece in answer.pieces(answer.thinking)), {"signature": SIGNATURE}]
+        parts = [*({"text": piece} for piece in answer.pieces(answer.thinking)), {"signature": answer.signature}]
         deltas += ({"reasoning_details": [{"type": "reasoning.text", "index": 0, **part}]} for part in parts)
     deltas += ({"content": piece} for piece in answer.pieces(answer.text))
     for index, call in enumerate(answer.calls):
@@ -336,7 +367,8 @@ def _chat_events(answer: Answer) -> list[Any]:
         "prompt_tokens": answer.input_tokens,
         "completion_tokens": answer.output_tokens,
         "total_tokens": answer.input_tokens + answer.output_tokens,
-        "prompt_tokens_details": {"cached_tokens": answer.cached_tokens},
+        "prompt_tokens_details": {"cached_tokens": answer.cached_tokens, "cache_write_tokens": answer.written_tokens},
+        "completion_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
     }
     return [
         *(chat_chunk(**delta) for delta in deltas),
@@ -352,7 +384,7 @@ def _messages_events(answer: Answer) -> list[Any]:
 
     blocks = []
     if answer.thinking:
-        signature = {"type": "signature_delta", "signature": SIGNATURE}
+        signature = {"type": "signature_delta", "signature": answer.signature}
         opening = {"type": "thinking", "thinking": "", "signature": ""}
         blocks.append((opening, [*deltas("thinking_delta", "thinking", answer.thinking), signature]))
     if answer.text:
@@ -362,7 +394,8 @@ def _messages_events(answer: Answer) -> list[Any]:
         blocks.append((opening, deltas("input_json_delta", "partial_json", call.text)))
 
     usage = {
-        "input_tokens": answer.input_tokens - answer.cached_tokens,
+        "input_tokens": answer.input_tokens - answer.cached_tokens - answer.written_tokens,
+        "cache_creation_input_tokens": answer.written_tokens,
         "cache_read_input_tokens": answer.cached_tokens,
         "output_tokens": min(1, answer.output_tokens),
     }
@@ -374,8 +407,93 @@ def _messages_events(answer: Answer) -> list[Any]:
         events.append({"type": "content_block_stop", "index": index})
     finish = answer.finish or ("tool_use" if answer.calls else "stop")
     stop = {"stop_reason": {"stop": "end_turn", "length": "max_tokens"}.get(finish, finish)}
-    totals = {"output_tokens": answer.output_tokens}
+    totals = {
+        "output_tokens": answer.output_tokens,
+        "output_tokens_details": {"thinking_tokens": answer.reasoning_tokens},
+    }
     return [*events, {"type": "message_delta", "delta": stop, "usage": totals}, {"type": "message_stop"}]
+
+
+def responses_ending(*output: Any, status: str = "completed", **fields: Any) -> dict[str, Any]:
+    """The last event of a Responses stream."""
+    response = {"id": "resp_1", "object": "response", "model": "mock", "status": status, "output": output, **fields}
+    return {"type": f"response.{status}", "response": response}
+
+
+def _responses_events(answer: Answer) -> list[Any]:
+    """Each item opens empty, is streamed, and is given again whole, as is all of the output at the end."""
+    events: list[Any] = [responses_ending(status="in_progress") | {"type": "response.created"}]
+    output: list[dict[str, Any]] = []
+
+    def add(opening: dict[str, Any], inner: list[dict[str, Any]], **whole: Any) -> None:
+        place = {"output_index": len(output)}
+        output.append(opening | whole)
+        events.append({"type": "response.output_item.added", "item": opening, **place})
+        events.extend({"item_id": opening["id"], **place, **each} for each in inner)
+        events.append({"type": "response.output_item.done", "item": output[-1], **place})
+
+    def deltas(kind: str, text: str, **place: Any) -> list[dict[str, Any]]:
+        return [{"type": f"response.{kind}.delta", "delta": piece, **place} for piece in answer.pieces(text)]
+
+    if answer.thinking:
+        inner = deltas("reasoning_summary_text", answer.thinking, summary_index=0)
+        summary = [{"type": "summary_text", "text": answer.thinking}]
+        add(
+            {"type": "reasoning", "id": "rs_1", "summary": []},
+            inner,
+            summary=summary,
+            encrypted_content=answer.signature,
+        )
+    if answer.text:
+        part = {"type": "output_text", "text": "", "annotations": []}
+        inner = [{"type": "response.content_part.added", "content_index": 0, "part": part}]
+        inner += deltas("output_text", answer.text, content_index=0, logprobs=[])
+        opening = {"type": "message", "id": "msg_1", "role": "assistant", "status": "in_progress", "content": []}
+        add(opening, inner, status="completed", content=[part | {"text": answer.text}])
+    for index, call in enumerate(answer.calls):
+        opening = {"type": "function_call", "id": f"fc_{index}", "call_id": f"call_{index}", "name": call.name}
+        add(opening | {"arguments": ""}, deltas("function_call_arguments", call.text), arguments=call.text)
+
+    usage = {
+        "input_tokens": answer.input_tokens,
+        "input_tokens_details": {"cached_tokens": answer.cached_tokens, "cache_write_tokens": answer.written_tokens},
+        "output_tokens": answer.output_tokens,
+        "output_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
+        "total_tokens": answer.input_tokens + answer.output_tokens,
+    }
+    reason = {"stop": None, "length": "max_output_tokens", "refusal": "content_filter"}.get(
+        answer.finish, answer.finish
+    )
+    why = {"status": "incomplete", "incomplete_details": {"reason": reason}} if reason else {}
+    events.append(responses_ending(*output, usage=usage, **why))
+    return [each | {"sequence_number": number} for number, each in enumerate(events)]
+
+
+def _as_chat(body: dict[str, Any]) -> list[dict[str, Any]]:
+    def content(given: Any) -> Any:
+        return given if isinstance(given, str) else list(map(part, given))
+
+    def part(given: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "input_text": {"type": "text", "text": given.get("text")},
+            "input_image": {"type": "image_url", "image_url": {"url": given.get("image_url")}},
+            "input_file": {"type": "file", "file": given},
+        }[given["type"]]
+
+    messages = [{"role": "system", "content": body["instructions"]}] if "instructions" in body else []
+    for item in body["input"]:
+        if item["type"] == "function_call_output":
+            messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": content(item["output"])})
+        elif item.get("role") in ("user", "developer"):
+            messages.append({"role": item["role"].replace("developer", "system"), "content": content(item["content"])})
+        else:
+            if not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": ""})
+            if item["type"] == "function_call":
+                messages[-1].setdefault("tool_calls", []).append({"id": item["call_id"], "function": item})
+            elif item["type"] == "message":
+                messages[-1]["content"] += item["content"]
+    return messages
 
 
 def _blocks(message: dict[str, Any]) -> list[dict[str, Any]]:
@@ -397,13 +515,13 @@ def _parts(result: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _source(image: dict[str, Any]) -> dict[str, Any]:
-    """An image of either protocol as a Messages source."""
+    """An image or a document of any protocol as a Messages source."""
     match image:
-        case {"type": "image_url", "image_url": {"url": str(url)}}:
+        case {"image_url": {"url": str(url)}} | {"file": {"file_data": str(url)}} | {"file": {"file_url": str(url)}}:
             if inline := re.fullmatch(r"data:([^;]*);base64,(.*)", url, re.DOTALL):
                 return {"type": "base64", "media_type": inline[1], "data": inline[2]}
             return {"type": "url", "url": url}
-        case {"type": "image", "source": dict(source)}:
+        case {"type": "image" | "document", "source": dict(source)}:
             return source
     return {}
 
@@ -411,6 +529,8 @@ def _source(image: dict[str, Any]) -> dict[str, Any]:
 def _fault_in_part(part: dict[str, Any], protocol: str, *, may_be_image: bool) -> str | None:
     if part["type"] == "text":
         return "a text block is blank" if protocol == "anthropic" and not part["text"].strip() else None
+    if part["type"] in ("document", "file"):
+        return _fault_in_document(part, protocol) if may_be_image else "a document is not allowed here"
     if part["type"] not in ("image", "image_url"):
         return None
     if part["type"] != ("image" if protocol == "anthropic" else "image_url"):
@@ -431,11 +551,55 @@ def _fault_in_part(part: dict[str, Any], protocol: str, *, may_be_image: bool) -
     return "an image has no source"
 
 
+def _fault_in_document(part: dict[str, Any], protocol: str) -> str | None:
+    if part["type"] != ("document" if protocol == "anthropic" else "file"):
+        return f"there is no part of type {part['type']}"
+    match _source(part):
+        case {"type": "url"} if protocol != "openai":
+            return None
+        case {"media_type": "application/pdf", "data": str(data)} if base64.b64decode(data).startswith(b"%PDF"):
+            return None if protocol == "anthropic" or part["file"].get("filename") else "a file has no filename"
+    return "a document is not a PDF in a form that this protocol has"
+
+
+def _fault_in_schema(schema: Any, *, root: bool) -> str | None:
+    if root and (schema.get("type") != "object" or schema.keys() & {"anyOf", "oneOf", "allOf", "enum", "not"}):
+        return "schema must have type 'object' and not have 'oneOf'/'anyOf'/'allOf'/'enum'/'not' at the top level"
+    if isinstance(schema, dict) and schema.get("type") == "array" and not isinstance(schema.get("items"), dict):
+        return "array schema missing items"
+    inner = schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ()
+    return next(filter(None, (_fault_in_schema(each, root=False) for each in inner)), None)
+
+
+def _fault_in_responses(body: dict[str, Any]) -> str | None:
+    if unknown := sorted(body.keys() & NOT_IN_RESPONSES):
+        return f"Unknown parameter: '{unknown[0]}'."
+    if "include_usage" in body.get("stream_options", ()):
+        return "Unknown parameter: 'stream_options.include_usage'."
+    for item, following in zip(body["input"], [*body["input"][1:], {"role": "user"}], strict=True):
+        if item["type"] == "reasoning":
+            if not (body.get("store", True) or item.get("encrypted_content")):
+                return f"Item with id '{item['id']}' not found. Items are not persisted when `store` is set to false."
+            if following.get("role") == "user":
+                return f"Item '{item['id']}' of type 'reasoning' was provided without its required following item."
+        elif item["type"] in ("message", "function_call") and "id" in item:
+            return f"Item '{item['id']}' was provided without its required 'reasoning' item."
+    return None
+
+
 def fault_in(request: Received) -> str | None:
     """Why a real provider would refuse this request, if it would."""
     strict = request.protocol == "anthropic"
-    if not request.messages or request.messages[-1]["role"] in ("assistant", "system"):
+    if request.protocol == "responses" and (fault := _fault_in_responses(request.body)):
+        return fault
+    last = request.messages[-1] if request.messages else {"role": "system"}
+    goes_on = request.protocol == "responses" or any(block["type"] == "server_tool_use" for block in _blocks(last))
+    if last["role"] == "system" or (last["role"] == "assistant" and not goes_on):
         return "the conversation must end with the user or a tool"
+    for tool in request.body.get("tools", ()):
+        schema = tool.get("input_schema") or tool.get("function", tool).get("parameters")
+        if schema and (fault := _fault_in_schema(schema, root=True)):
+            return f"Invalid schema for function: {fault}"
     if request.body.get("tools") == []:
         return "tools must not be empty"
     if strict and "max_tokens" not in request.body:
@@ -467,9 +631,8 @@ def fault_in(request: Received) -> str | None:
                     return f"the result for {block['tool_use_id']} answers no open call"
                 unanswered.remove(block["tool_use_id"])
                 for part in () if isinstance(block["content"], str) else block["content"]:
-                    if fault := _fault_in_part(
-                        part, request.protocol, may_be_image=strict and not block.get("is_error")
-                    ):
+                    may_be_image = request.protocol != "openai" and not block.get("is_error")
+                    if fault := _fault_in_part(part, request.protocol, may_be_image=may_be_image):
                         return fault
             elif fault := _fault_in_part(block, request.protocol, may_be_image=message["role"] == "user"):
                 return fault

@@ -95,8 +95,10 @@ class Checks:
 
     def _check_models(self, models: Node | None) -> None:
         declared = [str(name) for name in (models and models.members()) or ()]
-        for use in self._with(Role.MODEL):
-            if declared and use.value not in (*declared, "default"):
+        for use in self._with(Role.MODEL, Role.FALLBACK):
+            if use.role is Role.FALLBACK and use.value == use.path[1]:
+                self._report.add(use.node, use.path, f"{excerpt(use.value)} cannot be its own fallback")
+            elif declared and use.value not in (*declared, "default"):
                 hint = suggest(use.value, declared, "models")
                 self._report.add(use.node, use.path, f"there is no model {excerpt(use.value)} under 'models'{hint}")
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from .frozen import FrozenDict
 from .nodes import BAD, Node, Path, Report
-from .specs import Loop, McpServer, Memory, Parallel, Retry, Spec, StateKey
+from .specs import Loop, McpServer, Memory, ModelSpec, Parallel, Retry, Spec, StateKey
 
 _FOLDS_INTO: dict[str, tuple[str, tuple[type, ...]]] = {
     "append": ("a list", (tuple,)),
@@ -36,6 +36,8 @@ class Combination:
             self._one_of("last_turns", "summarize_after_tokens", "; to keep every turn, write memory: true")
         elif cls is McpServer:
             self._check_transport()
+        elif cls is ModelSpec and self._values.get("provider") == "anthropic" and "protocol" in self._values:
+            self._refuse("protocol", "this chooses between OpenAI's protocols, and 'anthropic' speaks only Messages")
 
     def _check_default(self) -> None:
         reducer, default = self._values.get("reduce"), self._values.get("default", BAD)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import msgspec
 
 from .keys import hints_of, required_of
-from .rules import Range, Role
+from .rules import OneOrMore, Range, Role
 from .specs import KINDS, Agent, Outline, Spec
 
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", types.NoneType: "null"}
@@ -34,6 +34,8 @@ def _schema(hint: Any, definitions: dict[str, Any]) -> dict[str, Any]:
             if isinstance(rule, Range):
                 schema["exclusiveMinimum" if rule.open else "minimum"] = rule.low
                 schema |= {} if rule.high is None else {"maximum": rule.high}
+            elif isinstance(rule, OneOrMore):
+                schema = {"anyOf": [schema["items"], schema]}
         return schema
     if origin in (Union, types.UnionType):
         return {"anyOf": [_schema(option, definitions) for option in arguments]}

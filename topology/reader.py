@@ -17,7 +17,7 @@ from .frozen import FrozenDict
 from .imports import resolve
 from .keys import explain_unknown, fields_of, hints_of, intended, keys_of, required_of
 from .nodes import BAD, Node, Path, Report
-from .rules import Form, Range, Role
+from .rules import Form, OneOrMore, Range, Role
 from .scalars import read_bool, read_choice, read_json, read_number, read_string
 from .shapes import Shape
 from .signatures import ToolSignature, check_call, is_async, skipped_safeguards
@@ -107,6 +107,9 @@ class Reader:
             return self._mcp_tool(node, reference, path)
         if rules[0] in _IMPORTED:
             return self._imported(node, rules[0], path)
+        if isinstance(rules[0], OneOrMore) and isinstance(node.value, str):
+            name = self.read(node, get_args(hint)[0], path)
+            return BAD if name is BAD else (name,)
         value = self.read(node, hint, path)
         for rule in rules:
             if value is BAD:

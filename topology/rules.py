@@ -17,6 +17,7 @@ class Role(enum.Enum):
     LISTENER = enum.auto()
     ROOT = enum.auto()
     MODEL = enum.auto()
+    FALLBACK = enum.auto()
     TEMPLATE = enum.auto()
     EXPRESSION = enum.auto()
     FUNCTION = enum.auto()
@@ -50,6 +51,11 @@ class Form:
 
     pattern: str
     wanted: str
+
+
+@dataclass(frozen=True)
+class OneOrMore:
+    """A list of texts, for which a lone text may stand."""
 
 
 Count: TypeAlias = Annotated[int, Range(1)]

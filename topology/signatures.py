@@ -33,6 +33,8 @@ class _Options(Struct, frozen=True):
     needs_approval: bool | Callable[..., object] = False
     timeout: float | None = None
     name: str | None = None
+    max_output: int | None = None
+    polls: bool = False
 
 
 _NO_OPTIONS = _Options()
@@ -47,6 +49,8 @@ def tool(
     needs_approval: bool | Callable[..., object] = False,
     timeout: float | None = None,
     name: str | None = None,
+    max_output: int | None = None,
+    polls: bool = False,
 ) -> Callable[[F], F]: ...
 def tool(
     fn: Any = None,
@@ -56,6 +60,8 @@ def tool(
     needs_approval: bool | Callable[..., object] = False,
     timeout: float | None = None,
     name: str | None = None,
+    max_output: int | None = None,
+    polls: bool = False,
 ) -> Any:
     """Set a tool's options. The result is called just as the function is.
 
@@ -67,8 +73,10 @@ def tool(
         needs_approval: Whether a call waits for approval, or a function of its arguments that says so.
         timeout: How many seconds a call may take.
         name: What the model calls the tool, if not by the function's name.
+        max_output: How many characters of a result the model is shown. It can page through the rest, or search it.
+        polls: Whether the model may repeat a call that keeps giving the same result.
     """
-    options = _Options(idempotent, needs_approval, timeout, name)
+    options = _Options(idempotent, needs_approval, timeout, name, max_output, polls)
     return functools.partial(_with_options, options) if fn is None else _with_options(options, fn)
 
 
@@ -153,6 +161,8 @@ class ToolSignature(Struct, frozen=True, kw_only=True):
     takes_ctx: bool
     idempotent: bool
     timeout: float | None
+    max_output: int | None
+    polls: bool
     _names: tuple[str, ...]
     _required: tuple[str, ...]
     _arguments: Shape
@@ -193,6 +203,8 @@ class ToolSignature(Struct, frozen=True, kw_only=True):
             takes_ctx=takes_ctx,
             idempotent=options.idempotent,
             timeout=options.timeout,
+            max_output=options.max_output,
+            polls=options.polls,
             _names=tuple(each.name for each in offered),
             _required=tuple(each.name for each in offered if each.default is each.empty),
             _arguments=arguments,
@@ -261,8 +273,11 @@ def _option_faults(options: _Options, name: object) -> list[str]:
     faults = []
     if not isinstance(name, str) or not NAME.fullmatch(name):
         faults.append(f"its name, {name!r}, must be {NAME_RULE}; set one with @tool(name=...)")
-    if not isinstance(options.idempotent, bool):
-        faults.append("idempotent must be True or False")
+    faults += [
+        f"{key} must be True or False" for key in ("idempotent", "polls") if type(getattr(options, key)) is not bool
+    ]
+    if (most := options.max_output) is not None and not (type(most) is int and most > 0):
+        faults.append(f"max_output must be a number of characters above 0, not {most!r}")
     timeout = options.timeout
     if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < math.inf):
         faults.append(f"timeout must be a number of seconds above 0, not {timeout!r}")

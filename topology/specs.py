@@ -15,6 +15,7 @@ from .rules import (
     Expression,
     Filled,
     Form,
+    OneOrMore,
     Positive,
     Range,
     Role,
@@ -55,10 +56,12 @@ def _shown(key: str, value: Any) -> Any:
 
 
 class Price(Spec, frozen=True, kw_only=True):
-    """What a million tokens cost, in any one currency."""
+    """What a million tokens cost, in any one currency. Reading and writing the cache cost `input` if left out."""
 
     input: Amount = 0
     output: Amount = 0
+    cached_input: Amount | None = None
+    cache_write: Amount | None = None
 
 
 class NoPrice(Price, frozen=True, kw_only=True):
@@ -81,6 +84,12 @@ class ModelSpec(_Discreet, frozen=True, kw_only=True):
     tpm: Positive | None = None
     timeout: Positive = 600
     """How many seconds the provider may stay silent before a request counts as failed."""
+    protocol: Literal["responses", "chat"] | None = None
+    """Which of OpenAI's protocols to speak. If left out, the address decides, and the server may overrule that."""
+    cache: bool | None = None
+    """Whether to use the provider's prompt cache. If left out, only at Anthropic's own address."""
+    fallback: Annotated[abc.Sequence[Annotated[Filled, Role.FALLBACK]], OneOrMore()] = ()
+    """The models that take a request, in this order, when this one is down. One name needs no list."""
 
 
 class McpTool(Spec, frozen=True, kw_only=True):
@@ -89,6 +98,8 @@ class McpTool(Spec, frozen=True, kw_only=True):
     idempotent: bool | None = None
     needs_approval: bool | None = None
     timeout: Positive | None = None
+    max_output: Count | None = None
+    polls: bool | None = None
 
 
 class McpServer(_Discreet, frozen=True, kw_only=True):
@@ -109,6 +120,8 @@ class McpServer(_Discreet, frozen=True, kw_only=True):
     needs_approval: bool = False
     timeout: Positive | None = None
     tools: abc.Mapping[str, McpTool] | None = None
+    max_output: Count | None = None
+    polls: bool = False
 
 
 class StateKey(Spec, frozen=True, kw_only=True):
@@ -211,6 +224,9 @@ class LLM(Agent, frozen=True, kw_only=True):
     max_turns: Count = 20
     max_concurrency: Count = 16
     memory: bool | Memory | None = None
+    max_output: Count | None = None
+    """How many characters of a tool's result the model is shown, unless the tool has a limit of its own."""
+    on_max_turns: Literal["fail", "answer"] = "fail"
 
 
 class A2A(Agent, _Discreet, frozen=True, kw_only=True):

@@ -1,29 +1,40 @@
 """An agent that asks a model, and runs what that calls, until it answers or hands the conversation on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from ...topology import specs
 from ...topology.errors import ShapeError
-from ...topology.values import NULL, Json, as_text
-from ..content import without_images
-from ..conversation import call_id, digest_of, holder_of, messages_of, results_of
-from ..events import AnswerRejected, HandedOff, MessageReceived, ModelFailed, ModelReplied, Nudged, Prompted, Summarized
+from ...topology.values import EMPTY_OBJECT, NULL, Json, as_text
+from ..content import with_files_named, without_media
+from ..conversation import call_id, digest_of, holder_of, limits_of, messages_of, results_of, truncations_in
+from ..events import (
+    AnswerRejected,
+    HandedOff,
+    MessageReceived,
+    ModelFailed,
+    ModelReplied,
+    Nudged,
+    Prompted,
+    Summarized,
+    Truncated,
+)
 from ..failure import Failed, Failure
 from ..kernel.actor import Ref
-from ..model import Image, Reply, Request, Text, ToolCall
+from ..model import Content, Message, Reply, Request, Text, ToolCall
 from ..scene import Handover, Outcome, returned_by_id
 from ..session.messages import Append
-from . import stuck, summaries
+from . import compaction, stuck, truncation
 from .agent import AgentActor
-from .answers import output_of
+from .answers import output_of, without_thinking
 from .branch import outcome_of
-from .model_call import ModelCall
-from .tool_call import Assignment, Target, ToolCallActor, Verdict, branch_of
+from .model_call import ModelCall, Overflow
+from .tool_call import Assignment, ReadResult, Target, ToolCallActor, Verdict, branch_of
 from .toolbox import Toolbox
-from .transcript import Transcript
+from .transcript import BETWEEN_TURNS, Transcript
 
 NO_INPUT = "(no input)"
 """Providers refuse a conversation that does not open with some text from the user."""
@@ -45,44 +56,45 @@ class LlmActor(AgentActor[specs.LLM]):
             instruction=instruction,
             messages=(),
             tools=self._toolbox.definitions,
-            params_json=binding.params_json,
+            params_json=binding.models[0].params_json,
             output_schema_json=NULL if self._shape is None else self._shape.schema,
         )
         streaks, letters = stuck.Streaks(), 0
         while True:
             await self._transcript.read_mail()
-            await self._summarize(request)
+            await self._compact(request)
             if letters < self._transcript.letters:
                 streaks, letters = stuck.Streaks(), self._transcript.letters
-            if outcome := await self._take_turn(await self._ask(request), streaks):
+            reply = await self._ask(request, with_tools=streaks.turns < self.spec.max_turns)
+            if reply and (outcome := await self._take_turn(reply, streaks)):
                 return outcome
 
     async def _open(self) -> tuple[str, str | None]:
         """Log the prompt. Gives the instruction, and the agent that has this conversation, if that is another."""
         spec, me = self.spec, self.me
-        input, images = without_images(me.input)
-        instruction = self.render("instruction", spec.instruction, input) if spec.instruction else ""
+        input, media = without_media(me.input)
+        instruction = with_files_named(self.render("instruction", spec.instruction, input)) if spec.instruction else ""
         if self._shape is not None:
             wish = f"Give your final answer as JSON alone, fitting this JSON Schema:\n{as_text(self._shape.schema)}"
             instruction = f"{instruction}\n\n{wish}" if instruction else wish
-        memory = spec.memory if isinstance(spec.memory, specs.Memory) else specs.Memory()
+        memory = self._memory = spec.memory if isinstance(spec.memory, specs.Memory) else specs.Memory()
         holder = None
-        content: tuple[Text | Image, ...] = ()
+        content: tuple[Content, ...] = ()
         if handover := me.handover:
             threshold = memory.summarize_after_tokens or handover.summarize_after_tokens
-            self._terms = replace(handover, messages=(), summarize_after_tokens=threshold)
-            messages = list(handover.messages)
+            self._terms = replace(handover, messages=(), truncations=(), summarize_after_tokens=threshold)
+            messages, truncations = list(handover.messages), handover.truncations
         else:
             remembers = not me.concurrent if spec.memory is None else spec.memory is not False
             self._terms = Handover((), (), remembers, memory.summarize_after_tokens)
             earlier = [exchange for exchange in me.exchanges if exchange.agent == me.agent] if remembers else []
             messages = messages_of(earlier[-(memory.last_turns or 0) :])
-            holder = holder_of(earlier)
+            holder, truncations = holder_of(earlier), truncations_in(messages, limits_of(earlier))
             prompt = (
                 self.render("prompt", spec.prompt, input) if spec.prompt else "" if input == NULL else as_text(input)
             )
-            content = (Text(prompt if prompt.strip() else NO_INPUT), *images)
-        self._transcript = Transcript(self, self.past, messages)
+            content = (Text(with_files_named(prompt) if prompt.strip() else NO_INPUT), *media)
+        self._transcript = Transcript(self, self.past, messages, truncations)
         await self._record(
             Prompted,
             instruction=instruction,
@@ -104,35 +116,42 @@ class LlmActor(AgentActor[specs.LLM]):
 
     async def _take_turn(self, reply: ModelReplied, streaks: stuck.Streaks) -> Outcome | None:
         """Act on one reply. There is an outcome if that was the last."""
-        text, calls = self._transcript.messages[-1].text, [part for part in reply.content if isinstance(part, ToolCall)]
+        cut_off, paused = reply.finish == "length", reply.finish == "pause"
+        text = without_thinking(self._transcript.messages[-1].text, cut_off=cut_off)
+        calls = [part for part in reply.content if isinstance(part, ToolCall)]
+        empty = not (calls or paused or text.strip())
         transfer = next((call for call in calls if call.name in self._toolbox.handoffs), None)
         heir = transfer and self._toolbox.handoffs[transfer.name]
         if heir and self._terms.holders.count(heir) >= stuck.HOLDS_PER_AGENT:
             transfer = None
         if reply.finish == "refusal":
             raise self._rejection("ModelRefusal", f"the model refused to answer: {text}".rstrip(": "), reply)
-        if reply.finish == "length" and not calls and not text.strip():  # Reasoning can take all of a reply's tokens.
+        if cut_off and empty:  # Reasoning can take all of a reply's tokens.
             raise self._rejection(
                 "TokenLimit", "the model reached its token limit before it answered; raise max_tokens", reply
             )
-        if found := streaks.judge(text, calls, bool(heir and not transfer)):
+        if found := streaks.judge(calls, empty=empty, handoff_refused=bool(heir and not transfer)):
             raise self._rejection(found.reason, found.message, reply)
-        is_last = streaks.turns >= self.spec.max_turns
-        if is_last and not transfer and (calls or not text.strip()):
-            raise self._rejection("MaxTurns", f"it had no answer after max_turns: {self.spec.max_turns}", reply)
-        if calls:
-            await self._run_calls(calls, transfer, cut_off=reply.finish == "length")
+        is_last = streaks.turns >= self.spec.max_turns + (self.spec.on_max_turns == "answer")
+        if streaks.turns >= self.spec.max_turns and not transfer and (calls or paused or empty):
+            if is_last:
+                raise self._rejection("MaxTurns", f"it had no answer after max_turns: {self.spec.max_turns}", reply)
+            await self._run_calls(calls, lambda *_: Verdict.of("denied", "The tool did not run: no turns are left."))
+            await self._record(Nudged, text=stuck.LAST_NUDGE)
+        elif calls:
+            await self._run_calls(calls, partial(self._target, transfer), cut_off=cut_off)
             if heir and transfer:
                 return await self._hand_off(heir, (self.me.agent,))
-            if streaks.is_repeating(self._transcript.messages[-1]):
+            polling = all(self._toolbox.polls(call.name) for call in calls)
+            if not polling and streaks.is_repeating(self._transcript.messages[-1]):
                 await self._record(Nudged, text=stuck.REPEAT_NUDGE)
-        elif not text.strip():
+        elif empty:
             await self._record(Nudged, text=stuck.EMPTY_NUDGE)
-        else:
+        elif not paused:
             try:
                 return await self._answer(output_of(text, self._shape))
             except ShapeError as error:
-                reason = f"it was cut off by the token limit ({error})" if reply.finish == "length" else str(error)
+                reason = f"it was cut off by the token limit ({error})" if cut_off else str(error)
             streaks.rejections += 1
             if streaks.rejections > stuck.MAX_REJECTIONS or is_last:
                 raise self._rejection("InvalidOutput", f"its answer does not fit `output`: {reason}", reply)
@@ -149,47 +168,100 @@ class LlmActor(AgentActor[specs.LLM]):
                 break
         return None
 
-    async def _ask(self, request: Request) -> ModelReplied:
-        event = self._transcript.upcoming
+    async def _ask(self, request: Request, *, with_tools: bool) -> ModelReplied | None:
+        """The next reply, or None if the conversation has to be shortened first."""
+        transcript = self._transcript
+        event = transcript.upcoming
         if not isinstance(event, ModelReplied):
-            reply = await self._call_model(replace(request, messages=tuple(self._transcript.messages)))
+            tools = (*request.tools, self._toolbox.reader) if transcript.truncations else request.tools
+            request = replace(request, messages=self._shown(), tools=tools if with_tools else ())
+            # A window of turns moves on with each run, so no later request starts as this one does.
+            remembered = len(request.messages) > 1 and self._terms.remembers and not self._memory.last_turns
+            if (answer := await self._call_model(request, continues=bool(request.tools) or remembered)) is None:
+                return None
+            reply, model = answer
             content, index = list(reply.content), self._calls
             for position, part in enumerate(content):
                 if isinstance(part, ToolCall):
                     index += 1
                     content[position] = replace(part, id=call_id(self.scene.number, self.path, index, part))
-            event = ModelReplied(**self._next_place(), content=tuple(content), finish=reply.finish, usage=reply.usage)
-        await self._transcript.record(event)
+            event = ModelReplied(
+                **self._next_place(), content=tuple(content), finish=reply.finish, usage=reply.usage, model=model
+            )
+        await transcript.record(event)
         return event
 
-    async def _summarize(self, request: Request) -> None:
-        transcript, threshold = self._transcript, self._terms.summarize_after_tokens
-        if isinstance(recorded := transcript.upcoming, Summarized):
-            await transcript.record(recorded)
-        elif recorded is None and threshold and (count := summaries.older_part(transcript.messages, threshold)):
-            reply = await self._call_model(summaries.request_for(request, transcript.messages[:count]))
-            if reply.finish == "refusal" or not reply.text.strip():
-                failure = Failure("NoSummary", "the model gave no summary of the conversation", self.path)
-                await self.log(Append(ModelFailed(**self._next_place(), error=failure, usage=reply.usage)))
-                raise Failed(failure)
-            kept, digest = len(transcript.messages) - count, digest_of(transcript.messages)
-            await self._record(Summarized, text=reply.text, kept=kept, usage=reply.usage, digest=digest)
-        else:
+    def _shown(self) -> tuple[Message, ...]:
+        return truncation.shown(self._transcript.messages, self._transcript.truncations, self._toolbox.reader.name)
+
+    async def _compact(self, request: Request) -> None:
+        """Cut results and summarise turns, as the log says or else as the next request needs."""
+        transcript = self._transcript
+        while True:
+            if isinstance(recorded := transcript.upcoming, BETWEEN_TURNS):
+                await transcript.record(recorded)
+            elif recorded is not None or not (step := self._next_compaction()):
+                return
+            elif isinstance(step, compaction.Summary):
+                await self._summarize(request, step)
+            else:
+                await self._record(Truncated, limits=step)
+            await transcript.read_mail()
+
+    def _next_compaction(self) -> compaction.Summary | compaction.Limits | None:
+        transcript, toolbox, threshold = self._transcript, self._toolbox, self._terms.summarize_after_tokens
+        if not (transcript.refusals or threshold or toolbox.limits_output):
+            return None
+        messages, cut, summarised = self._shown(), transcript.truncations, transcript.just_summarised
+        if limits := compaction.planned_limits(messages, cut, toolbox.max_output, threshold, toolbox.reader.name):
+            return limits
+        if not transcript.refusals:
+            return compaction.planned_summary(messages, threshold) if threshold and not summarised else None
+        if step := compaction.after_overflow(messages, cut, len(transcript.refusals), just_summarised=summarised):
+            return step
+        cause = transcript.refusals[0].error
+        advice = "no result or earlier turn is left to shorten, so shorten the prompt, the instruction or the tools"
+        # The refusals are voided, so that a new attempt, perhaps on a larger model, asks again.
+        raise Failed(
+            replace(cause, message=f"{cause.message} ({advice})"), tuple(each.ordinal for each in transcript.refusals)
+        )
+
+    async def _summarize(self, request: Request, summary: compaction.Summary) -> None:
+        answer = await self._call_model(compaction.request_for(request, self._shown(), summary), continues=False)
+        if answer is None:
             return
-        await transcript.read_mail()
+        (reply, model), messages = answer, self._transcript.messages
+        text = without_thinking(reply.text, cut_off=reply.finish == "length")
+        if reply.finish == "refusal" or not text.strip():
+            failure = Failure("NoSummary", "the model gave no summary of the conversation", self.path)
+            await self.log(Append(ModelFailed(**self._next_place(), error=failure, usage=reply.usage)))
+            raise Failed(failure)
+        kept, digest = len(messages) - summary.count, digest_of(messages)
+        await self._record(Summarized, text=text, kept=kept, usage=reply.usage, digest=digest, model=model)
 
-    async def _call_model(self, request: Request) -> Reply:
-        return await ModelCall(self, self.scene.launch.bindings[self.me.agent], request, self._transcript.ordinal).run()
+    async def _call_model(self, request: Request, *, continues: bool) -> tuple[Reply, str] | None:
+        """The reply and the model that gave it, or None if the request was refused as too long."""
+        models = self.scene.launch.bindings[self.me.agent].models
+        call = ModelCall(self, models, request, self._transcript.ordinal, continues=continues)
+        try:
+            return await call.run(), call.answered_by
+        except Overflow as overflow:
+            self._transcript.overflowed(overflow.event)
+            return None
 
-    async def _run_calls(self, calls: list[ToolCall], transfer: ToolCall | None, *, cut_off: bool) -> None:
+    async def _run_calls(
+        self, calls: list[ToolCall], target_of: Callable[[ToolCall, str, int], Target], *, cut_off: bool = False
+    ) -> None:
+        if not calls:
+            return
         first, state = self._calls + 1, self.state.fork()
         self._calls += len(calls)
 
         def start() -> Iterator[Ref]:
             for index, call in enumerate(calls, first):
-                path = branch_of(self.path, call, index)
-                target = self._target(call, path, index, transfer)
-                job = Assignment(self.me.agent, path, index, call, cut_off and index == self._calls, state, target)
+                path, shortened = branch_of(self.path, call, index), cut_off and index == self._calls
+                target, parameters = target_of(call, path, index), self._toolbox.parameters.get(call.name, EMPTY_OBJECT)
+                job = Assignment(self.me.agent, path, index, call, shortened, state, target, parameters)
                 yield ToolCallActor.start(self.kernel, self.actor_ref, self.scene, job)
 
         outcomes = [Outcome()] * len(calls)
@@ -198,10 +270,12 @@ class LlmActor(AgentActor[specs.LLM]):
         self._exchanges += tuple(exchange for outcome in outcomes for exchange in outcome.exchanges)
         self._transcript.messages.append(results_of(calls, returned_by_id(outcomes)))
 
-    def _target(self, call: ToolCall, path: str, index: int, transfer: ToolCall | None) -> Target:
+    def _target(self, transfer: ToolCall | None, call: ToolCall, path: str, index: int) -> Target:
         toolbox = self._toolbox
         if call.name in toolbox.tools:
             return toolbox.tools[call.name]
+        if call.name == toolbox.reader.name and self._transcript.truncations:
+            return ReadResult(tuple(self._transcript.truncations.values()))
         if call.name in toolbox.calls:
             return self.child(
                 call.name, path, index, NULL, exchanges=self._exchanges, round=None, concurrent=True, call=call.id
@@ -220,7 +294,8 @@ class LlmActor(AgentActor[specs.LLM]):
     async def _hand_off(self, heir: str, holders: tuple[str, ...]) -> Outcome:
         event = HandedOff(**self._next_place(), to=heir)
         await self._transcript.record(event)
-        terms = replace(self._terms, messages=tuple(self._transcript.messages), holders=self._terms.holders + holders)
+        messages, truncations = tuple(self._transcript.messages), tuple(self._transcript.truncations.values())
+        terms = replace(self._terms, messages=messages, truncations=truncations, holders=self._terms.holders + holders)
         child = self.child(heir, event.child, self._calls + 1, self.me.input, exchanges=self._exchanges, handover=terms)
         outcome = await self.run_child(child)
         if outcome.error:
@@ -228,7 +303,9 @@ class LlmActor(AgentActor[specs.LLM]):
         self.state.apply(outcome.writes)
         return outcome_of(await self.conclude(self.final(outcome.output), self._transcript.ordinal))
 
-    async def _record(self, kind: type[Prompted | Nudged | AnswerRejected | Summarized], **fields: Any) -> None:
+    async def _record(
+        self, kind: type[Prompted | Nudged | AnswerRejected | Summarized | Truncated], **fields: Any
+    ) -> None:
         await self._transcript.record(kind(**self._next_place(), **fields))
 
     def _next_place(self) -> dict[str, Any]:

@@ -1,39 +1,58 @@
-"""One model turn: a permit, a logged intent and a request, again and again until it succeeds or may not be retried."""
+"""One model turn: a permit, a logged intent and a request, again and again until some model answers or none may."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import TypeVar
 
 import msgspec
 from msgspec.structs import astuple, replace
 
-from ..conversation import BYTES_PER_TOKEN, estimate_tokens
 from ..errors import ModelError
-from ..events import ModelCalled, ModelFailed, Token
+from ..events import ModelCalled, ModelFailed, ReasoningToken, Token
 from ..failure import Failed, Failure
 from ..kernel.actor import ask, tell
 from ..kernel.future import Future
-from ..limiter import MAX_RETRY_AFTER_SECONDS, Permit, Release, Setback
-from ..model import Reply, Request, Usage
-from ..scene import Binding
+from ..limiter import MAX_RETRY_AFTER_SECONDS, Begun, Grant, Permit, Release, Setback
+from ..model import Reasoning, Reply, Request, Usage
+from ..scene import BoundModel
 from ..session.messages import Append, Held
 from ..tracing import NO_SPAN
+from . import per_model
 from .branch import BranchActor, is_teardown
 from .hooks import Hooks
 
-T = TypeVar("T", Reply, Usage)
+T = TypeVar("T", Reply, Usage, Reasoning)
 
 _CANCELLED = Failure("Cancelled", "the request was cancelled")
+_NO_USAGE = Usage()
+
+
+class Overflow(Exception):
+    """The request was too long, as this logged event says."""
+
+    def __init__(self, event: ModelFailed) -> None:
+        self.event = event
 
 
 class ModelCall:
-    def __init__(self, actor: BranchActor, binding: Binding, request: Request, ordinal: int) -> None:
+    """`models` are tried in order. A request that `continues` is likely to be the opening of the next."""
+
+    def __init__(
+        self, actor: BranchActor, models: Sequence[BoundModel], request: Request, ordinal: int, *, continues: bool
+    ) -> None:
+        self.answered_by = ""
+        """The label of the model that gave the reply, unless a hook did."""
         self._actor = actor
-        self._binding = binding
+        self._models = models
+        self._model = models[0]
         self._request = request
         self._ordinal = ordinal
+        self._continues = continues
         self._known = Usage()
         self._tries = 0
         self._streams = True
+        self._caching = False
+        """Whether the limiter waits to hear that the reply has begun."""
         self._span = NO_SPAN
 
     async def run(self) -> Reply:
@@ -48,7 +67,7 @@ class ModelCall:
 
     def _end_span(self) -> None:
         if self._span is not NO_SPAN:
-            self._span.record(self._priced(self._known))
+            self._span.record(per_model.priced(self._known, self._model.price))
             self._span.end()
             self._span = NO_SPAN
 
@@ -73,91 +92,136 @@ class ModelCall:
         except Exception as error:
             failure = Failure.of(error, self._actor.path)
             self._span.record(failure)
-            await self._actor.log(self._failed(failure, retrying=False))
+            await self._actor.log(Append(self._failed(failure)))
             raise Failed(failure) from None
         self._report(reply.text)
         return reply
 
     def _note_cancelled(self) -> None:
         if self._actor.actor_ref.is_alive():
-            ask(self._actor.scene.log, self._failed(_CANCELLED, retrying=False))
+            ask(self._actor.scene.log, Append(self._failed(_CANCELLED)))
 
     async def _send(self) -> Reply:
-        actor, scene, quota = self._actor, self._actor.scene, self._binding.quota
-        estimate = _estimate(self._request) if quota.tpm else 0
-        called = ModelCalled(run=scene.run, branch=actor.path, ordinal=self._ordinal, model=self._binding.label)
-        reply = None
-        try:
-            while reply is None:
-                # The permit comes first, so that a pause or a spent budget also stops the calls that queue for one.
-                await ask(scene.limiter, Permit(actor.actor_ref, quota, estimate))
-                if isinstance(await actor.log(Append(called)), Held):
-                    break
-                reply = await self._try()
-        finally:
-            tell(scene.limiter, Release(actor.actor_ref, reply.usage.total_tokens if reply else None))
-        return reply or await Future[Reply]()  # Held: the run is halting, and will stop this agent.
+        for model in self._models:
+            self._model, self._tries = model, 0
+            if reply := await self._send_to(model):
+                self.answered_by = model.label
+                return per_model.signed(reply, model.label)
+        raise AssertionError("the last model has no fallback, so it answers or raises")
 
-    async def _try(self) -> Reply | None:
-        actor = self._actor
-        self._known = Usage()
-        self._tries += 1
-        if actor.scene.trace is not None:
-            self._span = actor.scene.trace.request(self._binding.label, self._request, self._tries)
+    async def _send_to(self, model: BoundModel) -> Reply | None:
+        """None if the next model is to take over."""
+        actor, limiter = self._actor, self._actor.scene.limiter
+        request = per_model.request_for(self._request, model, self._models[0])
+        if model.cache and self._continues:
+            request = replace(request, cache="conversation")
+        permit = Permit(
+            actor.actor_ref,
+            model.quota,
+            per_model.estimate(request) if model.quota.tpm else 0,
+            has_fallback=model is not self._models[-1],
+            prefixes=per_model.cacheable_prefixes(request) if model.cache else (),
+            caches=self._continues,
+        )
+        outcome: Reply | Held | float | None = None
         try:
-            with self._span:
-                reply = checked_copy(await self._binding.model.respond(self._request, self._report), Reply)
-        except (Exception, asyncio.CancelledError, SystemExit) as error:
-            if isinstance(error, asyncio.CancelledError) and is_teardown(error):
-                self._note_cancelled()
-                raise
-            failure, seconds = Failure.of(error, actor.path), None
-            self._span.record(failure)
-            self._end_span()
-            if isinstance(error, ModelError) and error.retryable:
-                seconds = await ask(actor.scene.limiter, Setback(actor.actor_ref, error.throttled, error.retry_after))
-                if seconds is None:
-                    failure = replace(failure, message=failure.message + self._why_not_again(error))
-            await actor.log(self._failed(failure, retrying=seconds is not None))
+            # The permit comes first, so that a pause or a spent budget also stops the calls that queue for one.
+            while (grant := await ask(limiter, permit)) != "down":
+                if not isinstance(outcome := await self._use_permit(request, grant), float):
+                    break
+                await asyncio.sleep(outcome)
+        finally:
+            self._caching = False
+            tell(limiter, Release(actor.actor_ref, outcome.usage.total_tokens if isinstance(outcome, Reply) else None))
+        if isinstance(outcome, Held):
+            await Future[None]()  # The run is halting, and will stop this agent.
+        return outcome if isinstance(outcome, Reply) else None
+
+    async def _use_permit(self, request: Request, grant: Grant) -> Reply | Held | float | None:
+        """The reply, or the seconds to wait before another permit, or None if the next model is to take over."""
+        actor = self._actor
+        if grant == "go and cache" and request.cache == "none":
+            request = replace(request, cache="instruction")
+        called = ModelCalled(run=actor.scene.run, branch=actor.path, ordinal=self._ordinal, model=self._model.label)
+        while not isinstance(answer := await actor.log(Append(called)), Held):
+            self._known, self._caching = Usage(), grant == "go and cache"
+            self._tries += 1
+            if actor.scene.trace is not None:
+                self._span = actor.scene.trace.request(self._model.label, request, self._tries)
+            try:
+                with self._span:
+                    reply = checked_copy(await self._model.model.respond(request, self._report), Reply)
+            except (Exception, asyncio.CancelledError, SystemExit) as error:
+                self._caching = False
+                if isinstance(error, asyncio.CancelledError) and is_teardown(error):
+                    self._note_cancelled()
+                    raise
+                failure = Failure.of(error, actor.path)
+                self._span.record(failure)
+                self._end_span()
+                cause = error if isinstance(error, ModelError) else ModelError("")
+                if not cause.mended:
+                    return await self._after_failure(failure, cause)
+                # This is no retry: it needs no wait, and is made also under `max_retries: 0`.
+                await actor.log(Append(self._failed(failure, retrying=True)))
+            else:
+                usage = self._known if reply.usage == _NO_USAGE else reply.usage
+                return replace(reply, usage=per_model.priced(usage, self._model.price))
+        return answer
+
+    async def _after_failure(self, failure: Failure, error: ModelError) -> float | None:
+        actor = self._actor
+        if error.overflow:
+            event = self._failed(failure, overflow=True)
+            await actor.log(Append(event))
+            raise Overflow(event) from None
+        seconds, retrying = None, False
+        if error.retryable or error.unavailable:
+            setback = Setback(actor.actor_ref, error.throttled, error.retry_after, error.unavailable)
+            seconds = await ask(actor.scene.limiter, setback)
+            retrying = seconds is not None or self._model is not self._models[-1]
             if seconds is None:
-                raise Failed(failure) from None
-            await asyncio.sleep(seconds)
-            return None
-        return replace(reply, usage=self._priced(self._known if reply.usage == Usage() else reply.usage))
+                failure = replace(failure, message=failure.message + self._why_not_again(error))
+        if not retrying and self._model is not self._models[0]:
+            failure = replace(failure, message=f"{failure.message} (as the fallback of {self._models[0].label})")
+        await actor.log(Append(self._failed(failure, retrying=retrying)))
+        if not retrying:
+            raise Failed(failure) from None
+        return None if seconds is None else float(seconds)
 
     def _why_not_again(self, error: ModelError) -> str:
         if (wait := error.retry_after or 0) > MAX_RETRY_AFTER_SECONDS:
             return f" (it asks for a wait of {wait:,.0f} s, and tellask waits {MAX_RETRY_AFTER_SECONDS:g} s at most)"
         return f" (gave up after {self._tries} tries)" if self._tries > 1 else ""
 
-    def _report(self, progress: str | Usage | None) -> None:
-        actor = self._actor
+    def _report(self, progress: str | Reasoning | Usage | None) -> None:
+        if self._caching:
+            self._caching = False
+            tell(self._actor.scene.limiter, Begun(self._actor.actor_ref))
         if isinstance(progress, str):
-            if progress and self._streams and self._request.purpose == "turn" and not actor.stopping:
-                token = Token(run=actor.scene.run, branch=actor.path, agent=self._request.agent, text=progress)
-                tell(actor.scene.log, token)
+            self._stream(Token, progress)
         elif isinstance(progress, Usage):
             self._known = checked_copy(progress, Usage)
+        elif isinstance(progress, Reasoning):
+            self._stream(ReasoningToken, checked_copy(progress, Reasoning).text)
         elif progress is not None:
             raise ModelError(f"the model reported a {type(progress).__name__}, which is neither text nor a Usage")
 
-    def _failed(self, failure: Failure, *, retrying: bool) -> Append:
-        run, branch, usage = self._actor.scene.run, self._actor.path, self._priced(self._known)
-        return Append(
-            ModelFailed(run=run, branch=branch, ordinal=self._ordinal, error=failure, usage=usage, retrying=retrying)
+    def _stream(self, kind: type[Token], text: str) -> None:
+        actor = self._actor
+        if text and self._streams and self._request.purpose == "turn" and not actor.stopping:
+            tell(actor.scene.log, kind(run=actor.scene.run, branch=actor.path, agent=self._request.agent, text=text))
+
+    def _failed(self, failure: Failure, *, retrying: bool = False, overflow: bool = False) -> ModelFailed:
+        return ModelFailed(
+            run=self._actor.scene.run,
+            branch=self._actor.path,
+            ordinal=self._ordinal,
+            error=failure,
+            usage=per_model.priced(self._known, self._model.price),
+            retrying=retrying,
+            overflow=overflow,
         )
-
-    def _priced(self, usage: Usage) -> Usage:
-        price = self._binding.price
-        cost = (usage.input_tokens * price.input + usage.output_tokens * price.output) / 1_000_000
-        return replace(usage, cost=cost or usage.cost)
-
-
-def _estimate(request: Request) -> int:
-    """For pacing under `tpm`, until the reply says what the request really took."""
-    return len(msgspec.json.encode(replace(request, messages=()))) // BYTES_PER_TOKEN + estimate_tokens(
-        request.messages
-    )
 
 
 def checked_copy(value: object, kind: type[T]) -> T:
@@ -166,7 +230,7 @@ def checked_copy(value: object, kind: type[T]) -> T:
         if not isinstance(value, kind):
             raise TypeError(f"it is a {type(value).__name__}")
         copy = msgspec.json.decode(msgspec.json.format(msgspec.json.encode(value), indent=-1), type=kind)
-        if min(astuple(copy.usage if isinstance(copy, Reply) else copy)) < 0:
+        if isinstance(usage := getattr(copy, "usage", copy), Usage) and min(astuple(usage)) < 0:
             raise ValueError("a count is negative")
     except (TypeError, ValueError, msgspec.MsgspecError) as error:
         raise ModelError(f"the model did not give a valid {kind.__name__}: {error}") from None

@@ -12,6 +12,7 @@ HOLDS_PER_AGENT = 2
 """How often one agent may have a conversation in one run."""
 
 EMPTY_NUDGE = "Your reply was empty. Give your answer, or call a tool."
+LAST_NUDGE = "You have no turns left, and can call no more tools. Give your final answer from what you have."
 REPEAT_NUDGE = (
     f"You have made the same call {REPEATS_BEFORE_NUDGE} times, with the same result. Do not make it again: "
     "try something else, or answer with what you have."
@@ -33,10 +34,10 @@ class Streaks:
         self._results: object = None
         self._repeats = 0
 
-    def judge(self, text: str, calls: Sequence[ToolCall], handoff_refused: bool) -> Stuck | None:
+    def judge(self, calls: Sequence[ToolCall], *, empty: bool, handoff_refused: bool) -> Stuck | None:
         """Count a reply, and say if it does again what the model was nudged for."""
         self.turns += 1
-        was_empty, self._empty = self._empty, not calls and not text.strip()
+        was_empty, self._empty = self._empty, empty
         if was_empty and self._empty:
             return Stuck("EmptyAnswer", "the model answered with nothing, and again when it was told so")
         if handoff_refused and self._refused_handoff:

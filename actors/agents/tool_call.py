@@ -10,8 +10,10 @@ from msgspec import DecodeError
 from msgspec.structs import replace
 
 from ...topology.errors import ShapeError
+from ...topology.repair import repaired
 from ...topology.values import EMPTY_OBJECT, Json, decode, encode
 from ..content import parts_of, parts_of_result
+from ..conversation import Truncation
 from ..errors import Blocked, OutcomeUnknown, ToolError
 from ..events import ApprovalDecided, ApprovalRequested, ToolCalled, ToolReturned, ToolStatus
 from ..failure import Failed, Failure
@@ -20,12 +22,13 @@ from ..kernel.core import Kernel
 from ..kernel.future import Future
 from ..kernel.pool import Place
 from ..message import Frozen
-from ..model import Image, Text, ToolCall, ToolResult
+from ..model import Content, Text, ToolCall, ToolResult
 from ..scene import Activation, Outcome, Scene
 from ..session.messages import Append, Await, Conclude, Held, Past, PastCall, Recall
 from ..state import Snapshot, Workspace
 from ..tool import BoundCall, Tool
 from ..tracing import NO_SPAN
+from . import truncation
 from .branch import BranchActor, is_teardown, outcome_of
 from .hooks import Hooks
 from .script import Script
@@ -40,7 +43,7 @@ class Verdict(Frozen, frozen=True):
     """What a model is told."""
 
     status: ToolStatus
-    content: tuple[Text | Image, ...]
+    content: tuple[Content, ...]
     error: Failure | None = None
     effects: int = 0
 
@@ -49,8 +52,14 @@ class Verdict(Frozen, frozen=True):
         return cls(status, (Text(text),), error)
 
 
-Target: TypeAlias = Tool | Activation | Verdict
-"""A tool to run, an agent to run once it is given its input, or an answer that needs neither."""
+class ReadResult(Frozen, frozen=True):
+    """A call to the tool that reads these cut results."""
+
+    truncations: tuple[Truncation, ...]
+
+
+Target: TypeAlias = Tool | Activation | ReadResult | Verdict
+"""A tool to run, an agent to run once it is given its input, results to read, or an answer that needs none of them."""
 
 
 class Assignment(Frozen, frozen=True):
@@ -63,6 +72,8 @@ class Assignment(Frozen, frozen=True):
     cut_off: bool
     state: Snapshot
     target: Target
+    parameters_json: Json
+    """The schema that the model was given for its arguments."""
 
 
 def branch_of(parent: str, call: ToolCall, index: int) -> str:
@@ -90,6 +101,8 @@ class ToolCallActor(BranchActor):
             verdict = target
         elif isinstance(target, Activation):
             verdict = await self._call_agent(target)
+        elif isinstance(target, ReadResult):
+            verdict = self._read_result(target)
         else:
             verdict = await self._call_tool(target, past)
         event = ToolReturned(
@@ -119,6 +132,12 @@ class ToolCallActor(BranchActor):
             return Verdict.of("invalid", f"The agent did not run: {error}")
         outcome = await self.run_child(replace(child, input=encode(arguments["input"])))
         return Verdict.of("error", outcome.error.cause) if outcome.error else Verdict("ok", parts_of(outcome.output))
+
+    def _read_result(self, target: ReadResult) -> Verdict:
+        try:
+            return Verdict.of("ok", truncation.read(target.truncations, self._arguments()))
+        except ShapeError as error:
+            return Verdict.of("invalid", f"The tool did not run: {error}")
 
     async def _call_tool(self, tool: Tool, past: PastCall) -> Verdict:
         hooks = Hooks(self, self._job.agent)
@@ -165,11 +184,12 @@ class ToolCallActor(BranchActor):
         return Verdict.of("error", f"{what}: {failure.cause}", failure)
 
     def _arguments(self) -> Json:
+        """They are repaired here, so that hooks, approvals and the log all see what the tool will get."""
         text = self._job.call.arguments
         if text.strip() in ("", "null") and not self._job.cut_off:
             return EMPTY_OBJECT
         try:
-            return encode(decode(Json(text.encode())))
+            return repaired(encode(decode(Json(text.encode()))), self._job.parameters_json)
         except (ValueError, TypeError, RecursionError, DecodeError) as error:
             cause = "were cut off by the token limit" if self._job.cut_off else f"are not valid JSON ({error})"
             raise ShapeError(f"its arguments {cause}: {text[:_QUOTED_CHARACTERS]}") from None

@@ -9,6 +9,7 @@ from ..errors import AgentError
 from ..model import ToolDefinition
 from ..scene import Binding
 from ..tool import Tool
+from .truncation import reader
 
 TRANSFER = "transfer_to_"
 
@@ -32,6 +33,11 @@ class Toolbox:
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
             raise AgentError(f"it has two tools named {twice!r}; name only the tools that it needs from each server")
+        self.reader = reader(names)
+        """Offered besides `definitions`, once a result has been cut."""
+        self.parameters = {each.name: each.parameters_json for each in (*self.definitions, self.reader)}
+        self.limits_output = bool(spec.max_output) or any(tool.max_output for tool in tools)
+        self._max_output = spec.max_output
 
     @classmethod
     async def open(cls, agent: str, spec: specs.LLM, topology: Topology, binding: Binding) -> Self:
@@ -39,6 +45,12 @@ class Toolbox:
         for source in binding.sources:
             tools += await source.tools()
         return cls(agent, spec, topology, tools)
+
+    def max_output(self, name: str) -> int | None:
+        return (self.tools[name].max_output if name in self.tools else None) or self._max_output
+
+    def polls(self, name: str) -> bool:
+        return name in self.tools and self.tools[name].polls
 
     def refusal(self, name: str) -> str:
         offered = ", ".join(definition.name for definition in self.definitions) or "none"

@@ -1,17 +1,37 @@
 """An llm agent's conversation and its place in the log. Effects match by position, so prompts may be edited."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
-from ..conversation import message_of, summarised
-from ..events import Event, HandedOff, MessageReceived, ModelCalled, ModelReplied, Summarized
+from ..conversation import Truncation, message_of, summarised, truncations_in
+from ..events import (
+    Event,
+    HandedOff,
+    MessageReceived,
+    ModelCalled,
+    ModelFailed,
+    ModelReplied,
+    Nudged,
+    Summarized,
+    Truncated,
+)
 from ..model import Message
 from ..session.messages import Append, Collect, Past
 from .branch import BranchActor
 
+BETWEEN_TURNS = (Summarized, Truncated, ModelFailed, Nudged)
+"""The effects that shape the next request. Replay takes them from the log, whatever the topology says by now."""
+
 
 class Transcript:
-    def __init__(self, actor: BranchActor, past: Past, earlier: list[Message]) -> None:
+    def __init__(self, actor: BranchActor, past: Past, earlier: list[Message], cut: Iterable[Truncation]) -> None:
         self.messages = earlier
+        self.truncations = {each.result.id: each for each in cut}
+        """By call id. A result stays here, and can be read, after a summary has replaced its message."""
+        self.refusals: tuple[ModelFailed, ...] = ()
+        """The requests that were too long, since the conversation last changed."""
+        self.just_summarised = False
         self.ordinal = 0
         self.letters = 0
         self._actor = actor
@@ -32,11 +52,16 @@ class Transcript:
             await self._actor.log(Append(event))
         self._advance(event)
 
+    def overflowed(self, event: ModelFailed) -> None:
+        """Take in a refusal that has just been logged."""
+        self._recorded = ()
+        self._advance(event)
+
     async def read_mail(self) -> bool:
         before = self.ordinal
         while isinstance(recorded := self.upcoming, MessageReceived):
             self._advance(recorded)
-        if not isinstance(recorded, ModelReplied | Summarized | HandedOff):
+        if not isinstance(recorded, (ModelReplied, HandedOff, *BETWEEN_TURNS)):
             for received in await self._actor.log(Collect(self._actor.path, self.ordinal)):
                 self._recorded = ()
                 self._advance(received)
@@ -45,7 +70,11 @@ class Transcript:
     def _advance(self, event: Event) -> None:
         self.ordinal += 1
         self.letters += isinstance(event, MessageReceived)
-        if isinstance(event, Summarized):
-            self.messages = summarised(self.messages, event.text, event.kept)
-        elif message := message_of(event):
+        self.refusals = (*self.refusals, event) if isinstance(event, ModelFailed) else ()
+        if message := message_of(event):
             self.messages.append(message)
+            self.just_summarised &= message.role != "assistant"
+        elif isinstance(event, Summarized):
+            self.messages, self.just_summarised = summarised(self.messages, event.text, event.kept), True
+        elif isinstance(event, Truncated):
+            self.truncations |= {each.result.id: each for each in truncations_in(self.messages, event.limits)}

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ..errors import SessionBusy, StoreError
-from ..events import Event, Token
+from ..events import Event, ReasoningToken, Token
 from ..failure import Failure
 from ..kernel.actor import Ended, LoopActor, Ref, tell
 from ..kernel.core import Kernel
@@ -67,7 +67,7 @@ class SessionActor(LoopActor):
             # The commonest are told by their type alone, since each class pattern would cost as much as a call.
             case _ if type(message) is Append and live is not None:
                 live.append(message.event, self.defer())
-            case _ if type(message) is Token:
+            case _ if type(message) is Token or type(message) is ReasoningToken:
                 if self._watchers:
                     self._publish((replace(message, seq=self._journal.committed_seq, time=self.kernel.now()),))
             case _ if type(message) is _Flush:

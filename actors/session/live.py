@@ -287,9 +287,10 @@ class LiveRun:
         if event.usage.cost or not event.usage.total_tokens or event.branch not in self._in_flight:
             return
         agent = self.run.branches[event.branch].name
-        if isinstance((binding := self.launch.bindings[agent]).price, NoPrice):
+        models = self.launch.bindings[agent].models
+        if any(model.label == event.model and isinstance(model.price, NoPrice) for model in models):
             message = (
-                f"`max_cost` cannot be enforced: the model of {agent!r} ({binding.label}) has no `price` and reported "
+                f"`max_cost` cannot be enforced: the model of {agent!r} ({event.model}) has no `price` and reported "
                 "no cost; declare its price under `models`, which may be 0, and resume the run"
             )
             self.drain("paused", Failure("Unpriced", message))

@@ -38,6 +38,7 @@ from ..events import (
     Summarized,
     ToolCalled,
     ToolReturned,
+    Truncated,
 )
 from ..failure import Failure
 from ..model import Text, Usage
@@ -48,7 +49,7 @@ from .outcomes import remembered
 from .tree import LEAVES, Branch
 
 _PLAIN_EFFECTS = {StateSet, StepStarted, StepFinished, Prompted, ModelCalled, AnswerRejected, Nudged}
-_PLAIN_EFFECTS |= {FannedOut, Joined, Skipped, AgentCalled, HandedOff}
+_PLAIN_EFFECTS |= {FannedOut, Joined, Skipped, AgentCalled, HandedOff, Truncated}
 _CUT_SHORT = (
     Text("The call was cancelled while it ran. Its outcome is unknown: it may or may not have taken effect."),
 )
@@ -115,6 +116,8 @@ class RunRecord:
                 self.status, self.error, self._seconds = event.status, event.error, event.seconds
                 self.finished = event if isinstance(event, RunFinished) else None
             case ModelFailed():
+                if event.overflow:
+                    branches.put(event.branch, event.ordinal, event)
                 self.usage += event.usage
             case ApprovalRequested():
                 branches.use_tool(event)

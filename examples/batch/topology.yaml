@@ -11,7 +11,7 @@
 name: batch
 
 models:
-  default: {provider: openai, name: gpt-5-mini, rpm: 600, max_concurrency: 16}
+  default: {provider: openai, name: gpt-5.4-mini, rpm: 600, max_concurrency: 16}
 
 limits: {max_tokens: 100000}
 

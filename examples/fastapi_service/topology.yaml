@@ -2,7 +2,7 @@
 name: support
 
 models:
-  default: {provider: openai, name: gpt-5-mini}
+  default: {provider: openai, name: gpt-5.4-mini}
 
 agents:
   support:

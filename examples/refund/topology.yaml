@@ -10,7 +10,7 @@
 name: refund
 
 models:
-  default: {provider: openai, name: gpt-5-mini}
+  default: {provider: openai, name: gpt-5.4-mini}
 
 agents:
   support:

@@ -8,7 +8,7 @@
 name: research
 
 models:
-  default: {provider: openai, name: gpt-5-mini, max_concurrency: 8}
+  default: {provider: openai, name: gpt-5.4-mini, max_concurrency: 8}
 
 state:
   sources: {reduce: append, scope: run}  # the topics that were read, in the order of the calls

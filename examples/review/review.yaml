@@ -3,18 +3,19 @@
 #   export OPENAI_API_KEY=...
 #   tellask run examples/review/review.yaml "click pyyaml aiohttp"
 #
-# With another provider, or with a server of your own that speaks either protocol:
+# With another provider, or with a server of your own that speaks any of the three protocols:
 #
 #   tellask run examples/review/review.yaml "click pyyaml" --model anthropic/claude-haiku-4-5
 #   tellask run examples/review/review.yaml "click pyyaml" --model openai/local --base-url http://127.0.0.1:8080
+#   tellask run examples/review/review.yaml "click pyyaml" --model openai/local --base-url http://127.0.0.1:8080/v1/responses
 #   tellask run examples/review/review.yaml "click pyyaml" --model anthropic/local --base-url http://127.0.0.1:8080
 #
-# The params suit a small model. A reasoning model needs far more tokens, and may refuse a temperature.
+# The params suit a small model. One that reasons unasked needs far more tokens, and may refuse a temperature.
 name: review
 models:
   default:
     provider: openai
-    name: gpt-4.1-mini
+    name: gpt-5.4-mini
     max_concurrency: 8
     params: {temperature: 0, max_tokens: 60}
 state:

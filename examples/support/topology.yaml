@@ -14,7 +14,7 @@ name: support
 root: triage
 
 models:
-  default: {provider: openai, name: gpt-5-mini}
+  default: {provider: openai, name: gpt-5.4-mini}
 
 state:
   plans: {reduce: merge}  # the plans that were changed, by account

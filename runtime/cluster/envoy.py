@@ -19,9 +19,9 @@ from ...actors.failure import Failure
 from ...actors.kernel.actor import LoopActor, Ref, ask, tell
 from ...actors.kernel.core import Kernel
 from ...actors.kernel.future import Future, answered
-from ...actors.limiter import Holder, Permit, Release, Setback
+from ...actors.limiter import Begun, Holder, Release, Setback
 from ...actors.message import Frozen
-from ...actors.model import Reply, Usage
+from ...actors.model import Reasoning, Reply, Usage
 from ...actors.scene import Activation, Idle, Rouse, Scene, Stop
 from ...actors.session.messages import Append, Conclude, Vanished
 from ...actors.session.tree import LEAVES
@@ -44,6 +44,7 @@ MAX_DEATHS = 3
 """In a row with no progress. A branch that kills its worker would otherwise do so for ever."""
 
 _REPEATED = (StepStarted, ModelCalled, ModelFailed, ToolCalled)
+_ADVICE = ("retryable", "throttled", "retry_after", "overflow", "unavailable", "mended")
 
 
 class _Seek(Frozen, frozen=True):
@@ -126,9 +127,12 @@ class Envoy(LoopActor):
                 tell(self.parent, Idle(self.actor_ref, waits))
             case Roused():
                 self._pass_back(self._rouse(), letter)
-            case WantPermit(holder, agent, tokens):
-                self._holders.add(holder)
-                self._pass_back(ask(scene.limiter, Permit(holder, scene.launch.bindings[agent].quota, tokens)), letter)
+            case WantPermit(agent, position, permit):
+                self._holders.add(permit.holder)
+                quota = scene.launch.bindings[agent].models[position].quota
+                self._pass_back(ask(scene.limiter, replace(permit, quota=quota)), letter)
+            case Begun():
+                tell(scene.limiter, message)
             case Setback():
                 self._pass_back(ask(scene.limiter, message), letter)
             case Release(holder):
@@ -182,13 +186,15 @@ class Envoy(LoopActor):
         self._seat, self._requests, self._holders = None, {}, set()
 
     async def _respond(self, message: Respond, letter: Letter) -> None:
-        def report(progress: str | Usage | None) -> None:
-            if progress:
+        def report(progress: str | Reasoning | Usage | None) -> None:
+            if isinstance(progress, Reasoning):
+                self._answer(letter, Streamed(checked_copy(progress, Reasoning)))
+            elif progress:
                 self._answer(
                     letter, Streamed(str(progress) if isinstance(progress, str) else checked_copy(progress, Usage))
                 )
 
-        model, requests = self._scene.launch.bindings[message.agent].model, self._requests
+        model, requests = self._scene.launch.bindings[message.agent].models[message.position].model, self._requests
         answer: Reply | ModelFault
         try:
             answer = checked_copy(await model.respond(message.request, report), Reply)
@@ -197,6 +203,6 @@ class Envoy(LoopActor):
                 raise
             answer = ModelFault(Failure.of(error, message.request.branch))
             if isinstance(error, ModelError):
-                answer = ModelFault(answer.failure, error.retryable, error.throttled, error.retry_after)
+                answer = ModelFault(answer.failure, tuple((name, getattr(error, name)) for name in _ADVICE))
         requests.pop(letter.call or 0, None)
         self._answer(letter, Answer(answer))

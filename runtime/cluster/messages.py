@@ -4,8 +4,9 @@ A seat is one stay of a placed activation on one worker. It has an envoy on the 
 """
 
 from ...actors.failure import Failure
+from ...actors.limiter import Permit
 from ...actors.message import Foreign, Frozen
-from ...actors.model import Request, Usage
+from ...actors.model import Reasoning, Request, Usage
 from ...actors.scene import Activation, Outcome
 
 
@@ -47,19 +48,18 @@ class Answer(Frozen, frozen=True):
 
 
 class Streamed(Frozen, frozen=True):
-    progress: str | Usage
+    progress: str | Reasoning | Usage
 
 
 class ModelFault(Frozen, frozen=True):
     """A model's exception as data, since it may not pickle."""
 
     failure: Failure
-    retryable: bool = False
-    throttled: bool = False
-    retry_after: float | None = None
+    attributes: tuple[tuple[str, bool | float | None], ...] = ()
+    """If it is a `ModelError`, those that say what to do about it."""
 
 
-# To the driver. An envoy also gets `Setback`, `Release` and all that agents say to a session.
+# To the driver. An envoy also gets `Begun`, `Setback`, `Release` and all that agents say to a session.
 
 
 class Idled(Frozen, frozen=True):
@@ -81,15 +81,18 @@ class Stranded(Frozen, frozen=True):
 
 
 class WantPermit(Frozen, frozen=True):
-    holder: str
+    """A `Permit` for the model at this position among an agent's. The driver has its real quota."""
+
     agent: str
-    tokens: int
+    position: int
+    permit: Permit
 
 
 class Respond(Frozen, frozen=True):
     """Ask an agent's model. Answered with a `Reply` or a `ModelFault`, after any `Streamed`."""
 
     agent: str
+    position: int
     request: Request
 
 

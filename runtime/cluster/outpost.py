@@ -13,7 +13,7 @@ from ...actors.failure import Failure
 from ...actors.kernel.actor import Ended, LoopActor, Ref, tell
 from ...actors.kernel.core import Kernel
 from ...actors.kernel.future import Future
-from ...actors.limiter import Holder, Permit, Release, Setback
+from ...actors.limiter import Begun, Holder, Permit, Quota, Release, Setback
 from ...actors.message import Frozen
 from ...actors.model import Report
 from ...actors.scene import Activation, Idle, Launch, Outcome, Rouse, Scene, Stop
@@ -71,12 +71,11 @@ class Outpost(LoopActor):
                 self._tell(Idled(waits))
             case Rouse():
                 self._ask(Roused())
-            case Permit(holder, quota, tokens):
-                assert isinstance(quota.model, RelayedModel)
-                self._ask(WantPermit(self._name(holder), quota.model.agent, tokens))
+            case Permit(holder, Quota(model=RelayedModel(agent=agent, position=position))):
+                self._ask(WantPermit(agent, position, replace(message, holder=self._name(holder))))
             case Setback(holder):
                 self._ask(replace(message, holder=self._name(holder)))
-            case Release(holder):
+            case Begun(holder) | Release(holder):
                 self._tell(replace(message, holder=self._name(holder)))
             case Consult(question, report):
                 self._reports[self._ask(question)] = report
@@ -93,7 +92,10 @@ class Outpost(LoopActor):
 
     def _begin(self, launch: Launch) -> None:
         me, order = self.actor_ref, self._order
-        bindings = {name: replace(each, model=RelayedModel(name, me)) for name, each in launch.bindings.items()}
+        bindings = {}
+        for name, binding in launch.bindings.items():
+            models = (replace(each, model=RelayedModel(name, n, me)) for n, each in enumerate(binding.models))
+            bindings[name] = replace(binding, models=tuple(models))
         launch = replace(launch, bindings=MappingProxyType(bindings))
         scene = Scene(launch, order.session, order.run, order.number, self._task, me, me, start_here)
         self._root = start_here(self.kernel, me, scene, self._me)

@@ -21,7 +21,7 @@ from ...topology.imports import meaning_of
 from ...topology.specs import A2A, LLM, Agent, Function
 from ...topology.tool_names import McpReference
 from ...topology.topology import Topology
-from .parcel import Parcel, Terms, elsewhere
+from .parcel import Parcel, elsewhere, relayed
 from .sources import Sources
 
 MAX_RECIPES = 256
@@ -52,10 +52,8 @@ class Packer:
                 ("the factory of deps", recipe),
             ]
             raise _refusal(suspects, placed[0], error) from None
-        terms = (
-            Terms(name, each.label, each.price, each.params_json, each.quota.tpm) for name, each in bindings.items()
-        )
-        return pickle.dumps(Parcel(sources, code, deps, tuple(terms)))
+        models = tuple((name, relayed(name, binding)) for name, binding in bindings.items())
+        return pickle.dumps(Parcel(sources, code, deps, models))
 
     def _dump_once(self, recipe: object, modules: set[str]) -> bytes:
         """A worker knows a recipe by its bytes, which would change with the globals of a script's factory."""

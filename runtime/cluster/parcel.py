@@ -8,23 +8,12 @@ from msgspec.structs import replace
 
 from ...actors.limiter import Quota
 from ...actors.message import Frozen
-from ...actors.scene import Launch
-from ...topology.specs import LLM, Price
+from ...actors.scene import Binding, BoundModel, Launch
+from ...topology.specs import LLM
 from ...topology.topology import Topology
-from ...topology.values import Json
 from ..models.binding import ModelBinder
 from .relayed_model import RelayedModel
 from .sources import Source
-
-
-class Terms(Frozen, frozen=True):
-    """What an llm agent knows of its model, which stays on the driver."""
-
-    agent: str
-    label: str
-    price: Price
-    params_json: Json
-    tpm: float | None
 
 
 class Parcel(Frozen, frozen=True):
@@ -33,7 +22,17 @@ class Parcel(Frozen, frozen=True):
     sources: tuple[Source, ...]
     outline_and_hooks: bytes
     recipe: bytes | None
-    terms: tuple[Terms, ...]
+    models: tuple[tuple[str, tuple[BoundModel, ...]], ...]
+    """Those of each llm agent, as `relayed` leaves them."""
+
+
+def relayed(agent: str, binding: Binding) -> tuple[BoundModel, ...]:
+    """What an agent needs to know of its models, which stay on the driver."""
+    models = []
+    for position, each in enumerate(binding.models):
+        model = RelayedModel(agent, position)
+        models.append(replace(each, model=model, quota=Quota(model, 1, 0, tpm=each.quota.tpm)))
+    return tuple(models)
 
 
 def elsewhere(ctx: object, input: object) -> None:
@@ -45,18 +44,9 @@ def unpack(parcel: Parcel, binder: ModelBinder) -> Launch:
     """A launch with no `deps` yet, and with models that no outpost has been given to."""
     outline, hooks = pickle.loads(parcel.outline_and_hooks)
     topology = Topology(**outline)
-    names = {spec.model for spec in topology.agents.values() if isinstance(spec, LLM)}
-    tooled = binder.bind(topology, dict.fromkeys(names, RelayedModel("")))
-    bindings = {
-        terms.agent: replace(
-            tooled[terms.agent],
-            label=terms.label,
-            quota=Quota(RelayedModel(terms.agent), 1, 0, tpm=terms.tpm),
-            price=terms.price,
-            params_json=terms.params_json,
-        )
-        for terms in parcel.terms
-    }
+    names = {*topology.models, *(spec.model for spec in topology.agents.values() if isinstance(spec, LLM))}
+    tooled = binder.bind(topology, dict.fromkeys(names, RelayedModel("", 0)))
+    bindings = {agent: replace(tooled[agent], models=models) for agent, models in parcel.models}
     return Launch(
         topology, MappingProxyType(bindings), None, contextvars.Context(), hooks, remotes=binder.remotes(topology)
     )

@@ -22,20 +22,22 @@ class Withdraw(Frozen, frozen=True):
 
 
 class RelayedModel:
-    def __init__(self, agent: str, outpost: Ref | None = None) -> None:
+    def __init__(self, agent: str, position: int, outpost: Ref | None = None) -> None:
         self.agent = agent
+        self.position = position
         self._outpost = outpost
 
     async def respond(self, request: Request, report: Report) -> Reply:
         assert self._outpost is not None
+        question = Respond(self.agent, self.position, request)
         try:
-            answer: Reply | ModelFault = await ask(self._outpost, Consult(Respond(self.agent, request), report))
+            answer: Reply | ModelFault = await ask(self._outpost, Consult(question, report))
         finally:
             tell(self._outpost, Withdraw(report))
         if isinstance(answer, Reply):
             return answer
-        if not answer.retryable:
+        if not any(value for _, value in answer.attributes):
             raise Failed(answer.failure)
-        raise ModelError(
-            answer.failure.message, retryable=True, throttled=answer.throttled, retry_after=answer.retry_after
-        )
+        error = ModelError(answer.failure.message)
+        vars(error).update(answer.attributes)
+        raise error

@@ -35,7 +35,7 @@ def _kinds_named(word: str) -> Iterable[type[Event]]:
     name = word.lower().replace("-", "_")
     if found := [kind for tag, kind in _KINDS.items() if re.fullmatch(_pattern(name), tag)]:
         return found
-    if name == "token":
+    if name in ("token", "reasoning_token"):
         raise Refused("tokens are never logged; the whole text is in the kind 'model_replied'")
     guess = f"{name}_*" if any(tag.startswith(f"{name}_") for tag in _KINDS) else closest(name, _KINDS)
     hint = f"did you mean {guess!r}?" if guess else f"the kinds are {', '.join(sorted(_KINDS))}"

@@ -111,6 +111,8 @@ class Tally:
                 return "the reply was cut off by the token limit" if event.finish == "length" else None
             case events.ModelFailed():
                 self._spend(event.branch, event.usage)
+                if event.overflow:
+                    return f"too long: {event.error.message}"
                 return f"retrying: {event.error.message}" if event.retrying else None
             case events.Summarized():
                 self._spend(event.branch, event.usage)

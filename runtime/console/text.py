@@ -50,7 +50,8 @@ def duration(seconds: float) -> str:
 
 def usage_line(usage: Usage) -> str:
     cost = f", cost {usage.cost:{',.2f' if usage.cost >= 10 else '.4g'}}" if usage.cost else ""
-    return f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out{cost}"
+    cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
+    return f"{usage.input_tokens:,} tokens in{cached}, {usage.output_tokens:,} out{cost}"
 
 
 def wait_line(wait: Wait) -> str:
@@ -128,6 +129,8 @@ def event_detail(event: events.Event) -> str:
             return f"to {event.to}"
         case events.Nudged() | events.Summarized():
             return event.text
+        case events.Truncated():
+            return ", ".join(f"{id} to {limit:,} characters" for id, limit in event.limits)
         case events.Emitted():
             return _json(event.data_json)
         case events.StateSet():
@@ -139,13 +142,14 @@ def event_detail(event: events.Event) -> str:
         case events.Prompted() | events.ModelReplied() if message := message_of(event):
             return " ".join([message.text, *(f"{call.name}({call.arguments})" for call in message.calls)]).strip()
         case events.ModelFailed():
-            return ("retrying: " if event.retrying else "") + event.error.message
+            return ("retrying: " if event.retrying else "too long: " if event.overflow else "") + event.error.message
         case events.AnswerRejected():
             return event.reason
         case events.ToolCalled():
             return _json(event.args_json)
         case events.ToolReturned():
-            return f"{event.status} {''.join(getattr(part, 'text', '[image]') for part in event.content)}"
+            texts = (getattr(part, "text", f"[{type(part).__name__.lower()}]") for part in event.content)
+            return f"{event.status} {''.join(texts)}"
         case events.ApprovalRequested():
             return f"{event.id} {_json(event.args_json)}"
         case events.ApprovalDecided():

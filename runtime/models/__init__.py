@@ -1,1 +1,1 @@
-"""Models: two wire protocols over HTTP, and a scripted one for tests."""
+"""Models: three wire protocols over HTTP, and a scripted one for tests."""

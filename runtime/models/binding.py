@@ -1,7 +1,7 @@
 """Gives each llm agent of a topology its model, limits and tools, before the run begins."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -13,7 +13,7 @@ from ...actors.kernel.core import Kernel
 from ...actors.limiter import Quota
 from ...actors.model import Model
 from ...actors.remote import Remote
-from ...actors.scene import Binding
+from ...actors.scene import Binding, BoundModel
 from ...actors.tool import Tool
 from ...topology.nodes import Node, Report
 from ...topology.reader import Reader
@@ -27,6 +27,7 @@ from ..tools.mcp.hub import Hub
 from ..tools.mcp.messages import Close
 from ..tools.mcp.source import sources_of
 from .providers import Endpoint, connect, endpoint, parse_model
+from .quirks import PROVIDERS
 from .scripted import ScriptedModel
 
 if TYPE_CHECKING:
@@ -44,9 +45,17 @@ def redirect(spec: ModelSpec | None, model: str, base_url: str | None = None) ->
     if spec is None:
         return new
     if spec.provider != new.provider:
-        spec = replace(spec, base_url=None, api_key_env=None, headers=None)
+        spec = replace(spec, base_url=None, api_key_env=None, headers=None, protocol=None, cache=None)
     price = spec.price if spec.name == new.name else None
     return replace(spec, provider=new.provider, name=new.name, base_url=base_url or spec.base_url, price=price)
+
+
+def fallback_chain(name: str, fallbacks: Callable[[str], Sequence[str]]) -> list[str]:
+    """A model, then its fallbacks in order, then theirs. Each comes once, so two may fall back on each other."""
+    chain = [name]
+    for each in chain:
+        chain += [fallback for fallback in dict.fromkeys(fallbacks(each)) if fallback not in chain]
+    return chain
 
 
 class ModelBinder:
@@ -61,31 +70,26 @@ class ModelBinder:
         self._remotes = Directory()
         self._clients: dict[Endpoint, HttpModel] = {}
         self._lanes: dict[Endpoint, HttpModel] = {}
-        """For the limiter, one client stands for all that differ only in their timeout."""
+        """For the limiter, one client stands for all that differ only in their timeout or protocol."""
 
     def bind(self, topology: Topology, choices: Mapping[str, ModelChoice]) -> MappingProxyType[str, Binding]:
         agents = {name: spec for name, spec in topology.agents.items() if isinstance(spec, LLM)}
-        known = {"default", *topology.models, *(agent.model for agent in agents.values())}
-        if unknown := [name for name in choices if name not in known]:
+        given, choices = choices, {**self._choices, **_checked(choices)}
+        chains = {
+            name: fallback_chain(name, lambda name: _fallbacks(name, topology.models.get(name), choices))
+            for name in dict.fromkeys(agent.model for agent in agents.values())
+        }
+        used = [name for chain in chains.values() for name in chain]
+        known = {"default", *topology.models, *used}
+        if unknown := [name for name in given if name not in known]:
             raise Refused(f"the topology has no model {unknown[0]!r} to replace; it has {', '.join(sorted(known))}")
-        choices = {**self._choices, **_checked(choices)}
         for stray in (name for name in self._choices if name not in known):
-            _refuse_typo(stray, (agent.model for agent in agents.values() if agent.model not in choices))
+            _refuse_typo(stray, (name for name in used if name not in choices))
         bindings = {}
         for name, agent in agents.items():
-            model, lane, label, spec = self._resolve(name, agent.model, topology.models.get(agent.model), choices)
-            if topology.limits.max_cost is not None and spec.price is None and model in self._clients.values():
-                raise Refused(f"`max_cost` cannot be enforced: the model {agent.model!r} ({label}) has no `price`")
+            models = tuple(self._bind_model(topology, name, agent, each, choices) for each in chains[agent.model])
             tools: dict[str, Tool] = {each.name: FunctionTool(each) for each in topology.tools.get(name, ())}
-            bindings[name] = Binding(
-                label=label,
-                model=model,
-                quota=Quota(lane, spec.max_concurrency, spec.max_retries, spec.rpm, spec.tpm),
-                price=spec.price or (Price() if isinstance(model, ScriptedModel) else NoPrice()),
-                params_json=encode({**(spec.params or {}), **(agent.params or {})}, f"the params of {name}"),
-                tools=MappingProxyType(tools),
-                sources=sources_of(agent, topology, self._hub),
-            )
+            bindings[name] = Binding(models, MappingProxyType(tools), sources_of(agent, topology, self._hub))
         return MappingProxyType(bindings)
 
     def remotes(self, topology: Topology) -> MappingProxyType[str, Remote]:
@@ -96,6 +100,21 @@ class ModelBinder:
         await self._remotes.close()
         for client in list(self._clients.values()):
             await client.close()
+
+    def _bind_model(
+        self, topology: Topology, agent: str, user: LLM, name: str, choices: Mapping[str, ModelChoice]
+    ) -> BoundModel:
+        model, lane, label, spec = self._resolve(agent, name, topology.models.get(name), choices)
+        if topology.limits.max_cost is not None and spec.price is None and model in self._clients.values():
+            raise Refused(f"`max_cost` cannot be enforced: the model {name!r} ({label}) has no `price`")
+        return BoundModel(
+            label=label,
+            model=model,
+            quota=Quota(lane, spec.max_concurrency, spec.max_retries, spec.rpm, spec.tpm),
+            price=spec.price or (Price() if isinstance(model, ScriptedModel) else NoPrice()),
+            params_json=encode({**(spec.params or {}), **(user.params or {})}, f"the params of {agent}"),
+            cache=bool(spec.cache),
+        )
 
     def _resolve(
         self, agent: str, name: str, declared: ModelSpec | None, choices: Mapping[str, ModelChoice]
@@ -113,13 +132,22 @@ class ModelBinder:
             address = endpoint(choice)
             # Threads may race here. `setdefault` lets one client win, and the others have opened nothing yet.
             client = self._clients.get(address) or self._clients.setdefault(address, connect(address))
-            lane = self._lanes.setdefault(dataclasses.replace(address, timeout=0), client)
+            lane = self._lanes.setdefault(dataclasses.replace(address, timeout=0, protocol=None), client)
+            if choice.cache is None and address.official:
+                choice = replace(choice, cache=PROVIDERS[choice.provider].own_cache)
             return client, lane, f"{choice.provider}/{choice.name}", choice
         if isinstance(choice, type):
             raise Refused(f"the model {name!r} is the class {choice.__name__}; give an instance of it")
         if not isinstance(choice, Model):
             raise Refused(f"the model {name!r} is a {type(choice).__name__}, which has no `respond` method")
         return choice, choice, type(choice).__name__, declared or _PLAIN
+
+
+def _fallbacks(name: str, declared: ModelSpec | None, choices: Mapping[str, ModelChoice]) -> Sequence[str]:
+    choice = choices.get(name)
+    names = (choice if isinstance(choice, ModelSpec) else declared or _PLAIN).fallback
+    # A test that scripts a model must need no key for its fallback, and never call a provider.
+    return [each for each in names if each in choices] if isinstance(choice, ScriptedModel) else names
 
 
 def _refuse_typo(given: str, unreplaced: Iterable[str]) -> None:

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from ...actors.errors import ModelError
 from ...actors.model import Opaque, ToolCall
-from ...topology.values import encode
+from .surrogates import encode_joined, joined
 
 PROTOCOL = "openai"
 
@@ -31,6 +31,12 @@ class Fragment(Struct, gc=False):
     function: Function | None = None
     extra_content: Any = None
 
+    @property
+    def size(self) -> int:
+        """About how much of it is kept."""
+        function = self.function or Function()
+        return len(f"{self.id or ''}{function.name or ''}{function.arguments or ''}{self.extra_content or ''}")
+
 
 @dataclass(slots=True)
 class _Call:
@@ -43,7 +49,7 @@ class _Call:
 
     @property
     def arguments(self) -> str:
-        return "".join(self.pieces)
+        return joined(self.pieces)
 
     @property
     def is_whole(self) -> bool:
@@ -92,7 +98,7 @@ class CallAssembler:
         if function.arguments is not None and function.arguments != "":
             text = function.arguments
             if not isinstance(text, str):
-                text = bytes(encode(text)).decode()
+                text = bytes(encode_joined(text)).decode()
             if call.pieces == ["{}"] and text.startswith("{"):  # an empty object held the arguments' place
                 call.pieces.clear()
             call.pieces.append(text)
@@ -107,8 +113,8 @@ class CallAssembler:
             if not call.name:
                 raise ModelError("the reply holds a tool call that has no name", retryable=True)
             extra = call.extra_content
-            opaque = None if extra is None else Opaque(PROTOCOL, encode({"extra_content": extra}))
-            whole.append(ToolCall(call.name, call.arguments, call.id, opaque))
+            opaque = None if extra is None else Opaque(PROTOCOL, encode_joined({"extra_content": extra}))
+            whole.append(ToolCall(joined([call.name]), call.arguments, call.id, opaque))
         return whole
 
     def _start(self, id: str, name: str, follows: _Call | None = None) -> _Call:

@@ -1,4 +1,4 @@
-"""The one class that has a socket. It carries either protocol's bytes, and keeps keys out of its errors."""
+"""The one class that has a socket. It carries each protocol's bytes, and keeps keys out of its errors."""
 
 import asyncio
 import base64
@@ -7,26 +7,37 @@ import re
 import ssl
 import time
 import urllib.request
+from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import aiohttp
-import msgspec
 
 from ...actors.errors import ModelError
-from ...actors.model import Reply, Report, Request
-from ...topology.values import Json
-from . import anthropic, openai
+from ...actors.model import Reply, Report, Request, Text
+from .anthropic import MessagesDecoder
 from .decoder import Decoder
 from .endpoints import Endpoint
-from .failures import status_error
-from .schemas import portable
+from .failures import ProviderError, status_error
+from .mends import Draft, Mender, Wire
+from .openai import ChatDecoder
+from .quirks import MENDABLE_STATUSES, PROVIDERS, Mend, Protocol
+from .responses import ResponsesDecoder
+
+KEEP_ALIVE_TIMEOUTS = 6
+"""For how many times its `timeout` a provider may send keep-alives and no content. Models think in silence."""
+MAX_REPLY_SECONDS = 3600.0
+"""For a whole reply, unless the time that keep-alives get is longer."""
 
 _CONNECT_SECONDS = 30
 _DRAIN_SECONDS = 0.25
 _ERROR_BODY_BYTES = 65536
 _MESSAGE_CHARACTERS = 600
-_ABOUT_THE_CONSTRAINT = re.compile(r"response_format|output_config|output.format|schema|grammar", re.IGNORECASE)
+_DECODERS: dict[Protocol, Callable[[Report], Decoder]] = {
+    "chat": ChatDecoder,
+    "responses": ResponsesDecoder,
+    "messages": MessagesDecoder,
+}
 
 
 class HttpModel:
@@ -34,33 +45,47 @@ class HttpModel:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        native = endpoint.provider == "anthropic"
-        self._request_body = anthropic.request_body if native else openai.request_body
-        self._decoder = anthropic.MessagesDecoder if native else openai.ChatDecoder
+        self._urls = {protocol: endpoint.url_for(protocol) for protocol in PROVIDERS[endpoint.provider].protocols}
         # These go with each request. As the session's defaults they would also go to a proxy, in its CONNECT.
         self._headers = {"content-type": "application/json", "user-agent": "tellask", **dict(endpoint.headers)}
         self._proxy = proxy_for(endpoint)
         self._session: aiohttp.ClientSession | None = None
-        self._refused_schemas: set[bytes] = set()
+        self._mender = Mender(endpoint)
 
     def __repr__(self) -> str:
         return f"<HttpModel {self.endpoint}>"
 
     async def respond(self, request: Request, report: Report) -> Reply:
         """Make one attempt. Cancelling it closes its connection."""
+        protocol, remark = None, ""
         try:
-            return await self._attempt(request, report)
+            draft = self._mender.draft(request)
+            protocol = draft.wire.protocol
+            return await self._attempt(draft.wire, report)
+        except ProviderError as error:
+            if error.by_policy:
+                return Reply((Text(self._fit_to_store(error.words)),), "refusal")
+            failure: ModelError = error
+            remark = self._learn(draft, error)
         except ModelError as error:
             failure = error
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-            failure = ModelError(self._describe(error), retryable=not isinstance(error, aiohttp.InvalidURL))
+            untrusted = isinstance(error, aiohttp.ClientConnectorCertificateError) or _is_not_tls(error)
+            failure = ModelError(
+                self._describe(error), retryable=not (untrusted or isinstance(error, aiohttp.InvalidURL))
+            )
+            failure.unavailable = untrusted
         # Raised out here so that it has no context: aiohttp's errors carry the request's headers.
-        raise ModelError(
-            f"{self.endpoint}: {self._fit_to_store(str(failure))}",
+        where = self.endpoint.described(protocol or self.endpoint.usual_protocol)
+        public = ModelError(
+            f"{where}: {self._fit_to_store(str(failure))}{remark}",
             retryable=failure.retryable,
             throttled=failure.throttled,
             retry_after=failure.retry_after,
+            overflow=failure.overflow,
         )
+        public.unavailable, public.mended = failure.unavailable, failure.mended
+        raise public
 
     async def close(self) -> None:
         """Close every connection. It may be called twice, or before any request."""
@@ -68,21 +93,32 @@ class HttpModel:
         if session is not None:
             await session.close()
 
-    async def _attempt(self, request: Request, report: Report) -> Reply:
-        schema = self._constraint(request)
-        try:
-            data = msgspec.json.encode(self._request_body(request, self.endpoint, schema))
-        except UnicodeEncodeError as error:
-            raise ModelError(f"the request holds text that is not valid Unicode: {error}") from None
+    def _learn(self, draft: Draft, error: ProviderError) -> str:
+        """Mend later requests as a refusal asks. Gives what to add to its message."""
+        if error.status not in MENDABLE_STATUSES or error.overflow:
+            return ""
+        if mend := self._mender.learn(draft, error.words):
+            error.mended = error.retryable = True
+            return f" (asking again {mend.value})"
+        if error.status == 404:  # If it named Responses and has none, the requests that it did take must go on.
+            self._mender.forget(Mend.RESPONSES)
+        if draft.wire.protocol == "chat" and "v1/responses" in error.words:
+            return " (set `protocol: responses` on the model)"
+        return ""
+
+    async def _attempt(self, wire: Wire, report: Report) -> Reply:
+        headers = self._headers
+        if wire.beta and wire.beta not in (given := headers.get("anthropic-beta", "")):
+            headers = headers | {"anthropic-beta": f"{given},{wire.beta}".lstrip(",")}
         # aiohttp's own clock starts only once the body is sent, and a server may never read it.
         async with asyncio.timeout(self.endpoint.timeout):
             response = await self._open().post(
-                self.endpoint.url, data=data, headers=self._headers, proxy=self._proxy, allow_redirects=False
+                self._urls[wire.protocol], data=wire.data, headers=headers, proxy=self._proxy, allow_redirects=False
             )
         try:
             if response.status >= 300:
-                raise await self._rejection(response, schema)
-            return await _read_reply(response.content, self._decoder(report))
+                raise await self._rejection(response)
+            return await _read_reply(response.content, _DECODERS[wire.protocol](report), self.endpoint.timeout)
         finally:
             # A body that was read to its end has already given its connection back, so this closes only the others.
             response.close()
@@ -98,28 +134,20 @@ class HttpModel:
             )
         return self._session
 
-    def _constraint(self, request: Request) -> Json | None:
-        """The schema for the provider to enforce, where that is known to be safe."""
-        schema = portable(bytes(request.output_schema_json))
-        if schema is None or bytes(schema) in self._refused_schemas:
-            return None
-        # Self-hosted servers enforce a schema from the first token, which leaves the model no way to call a tool.
-        self_hosted = self.endpoint.provider == "ollama" or self.endpoint.local
-        return schema if self.endpoint.official or (self_hosted and not request.tools) else None
-
-    async def _rejection(self, response: aiohttp.ClientResponse, schema: Json | None) -> ModelError:
+    async def _rejection(self, response: aiohttp.ClientResponse) -> ModelError:
         body = b""
         with suppress(aiohttp.ClientError, OSError):  # the status says enough
-            while len(body) < _ERROR_BODY_BYTES and (chunk := await response.content.readany()):
-                body += chunk
-        error = status_error(response.status, response.headers, body, time.time())
-        # No list of the models that take a constraint stays true, so one that refuses it is asked again without.
-        if schema is not None and response.status in (400, 422) and _ABOUT_THE_CONSTRAINT.search(str(error)):
-            self._refused_schemas.add(bytes(schema))
-            error.retryable = True
-        return error
+            async with asyncio.timeout(self.endpoint.timeout):
+                while len(body) < _ERROR_BODY_BYTES and (chunk := await response.content.readany()):
+                    body += chunk
+        return status_error(response.status, response.headers, body, time.time())
 
     def _describe(self, error: Exception) -> str:
+        if isinstance(error, aiohttp.ClientConnectorCertificateError):
+            reason = getattr(error.certificate_error, "verify_message", error.certificate_error)
+            return f"its certificate is not trusted: {reason}; for a private authority, set SSL_CERT_FILE"
+        if _is_not_tls(error):
+            return "it does not speak TLS; its address probably starts with http://"
         if isinstance(error, aiohttp.ClientConnectorError):
             cause = error.os_error
             known = isinstance(cause, ConnectionError) and not isinstance(error, ssl.SSLError)
@@ -149,9 +177,31 @@ class HttpModel:
         return line if len(line) <= _MESSAGE_CHARACTERS else f"{line[:_MESSAGE_CHARACTERS]}..."
 
 
-async def _read_reply(body: aiohttp.StreamReader, decoder: Decoder) -> Reply:
+def _is_not_tls(error: Exception) -> bool:
+    reason = getattr(error.os_error, "reason", None) if isinstance(error, aiohttp.ClientConnectorSSLError) else None
+    return reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
+
+
+async def _read_reply(body: aiohttp.StreamReader, decoder: Decoder, timeout: float) -> Reply:
+    """The clock is read as chunks come, since the socket's own timeout ends a wait for the next."""
+    clock, patience = asyncio.get_running_loop().time, KEEP_ALIVE_TIMEOUTS * timeout
+    began = grown_at = clock()
+    size = 0
     while not decoder.done and (chunk := await body.readany()):
         decoder.feed(chunk)
+        now = clock()
+        if decoder.size > size:
+            size, grown_at = decoder.size, now
+        if decoder.done:
+            break
+        if now - grown_at > patience:
+            error = ModelError(
+                f"it sent only keep-alives for {patience:g} s, which is {KEEP_ALIVE_TIMEOUTS} times `timeout`"
+            )
+            error.unavailable = True
+            raise error
+        if now - began > (most := max(MAX_REPLY_SECONDS, patience)):
+            raise ModelError(f"the reply passed the limit of {most:g} s without ending")
     if not body.is_eof():
         # The connection can be used again only if the body ends, but a whole reply should not wait long for that.
         with suppress(aiohttp.ClientError, OSError):

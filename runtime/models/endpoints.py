@@ -11,23 +11,7 @@ from ...actors.errors import Refused
 from ...topology.specs import ModelSpec, Provider
 from ...topology.wording import public_url
 from ..variables import Variables
-
-
-@dataclass(frozen=True)
-class _Defaults:
-    url: str
-    url_variable: str
-    route: str
-    key_variables: tuple[str, ...] = ()
-
-
-PROVIDERS: dict[Provider, _Defaults] = {
-    "openai": _Defaults("https://api.openai.com", "OPENAI_BASE_URL", "/chat/completions", ("OPENAI_API_KEY",)),
-    "anthropic": _Defaults(
-        "https://api.anthropic.com", "ANTHROPIC_BASE_URL", "/messages", ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
-    ),
-    "ollama": _Defaults("127.0.0.1", "OLLAMA_HOST", "/chat/completions"),
-}
+from .quirks import PROVIDERS, ROUTES, Protocol
 
 # Later versions drop `temperature`, and compatible servers implement this one.
 _ANTHROPIC_VERSION = "2023-06-01"
@@ -45,12 +29,27 @@ class Endpoint:
     url: str
     headers: tuple[tuple[str, str], ...]
     timeout: float
+    protocol: Protocol | None = None
+    """The one that the user chose, if any."""
 
     def __repr__(self) -> str:
         return f"<Endpoint {self}>"
 
     def __str__(self) -> str:
-        return f"{self.provider}/{self.name} at {public_url(self.url)}"
+        return self.described(self.usual_protocol)
+
+    def described(self, protocol: Protocol) -> str:
+        return f"{self.provider}/{self.name} at {public_url(self.url_for(protocol))}"
+
+    def url_for(self, protocol: Protocol) -> str:
+        """`url` itself has the route of the provider's first protocol."""
+        url, first = urlsplit(self.url), PROVIDERS[self.provider].protocols[0]
+        return url._replace(path=url.path.removesuffix(ROUTES[first]) + ROUTES[protocol]).geturl()
+
+    @property
+    def usual_protocol(self) -> Protocol:
+        defaults = PROVIDERS[self.provider]
+        return self.protocol or (defaults.own_protocol if self.official else None) or defaults.protocols[0]
 
     @property
     def official(self) -> bool:
@@ -69,12 +68,13 @@ class Endpoint:
 def endpoint(spec: ModelSpec) -> Endpoint:
     """Resolve a spec against the environment as it is now, or raise `Refused`."""
     try:
-        url = _url(spec)
+        url, routed = _url(spec)
         headers = _headers(spec, url)
     except Refused as error:
         raise Refused(f"{spec.provider}/{spec.name}: {error}") from None
     url = url._replace(netloc=url.netloc.rpartition("@")[2], fragment="")
-    return Endpoint(spec.provider, spec.name, url.geturl(), tuple(sorted(headers.items())), spec.timeout)
+    protocol = spec.protocol or ("responses" if routed == "responses" else None)
+    return Endpoint(spec.provider, spec.name, url.geturl(), tuple(sorted(headers.items())), spec.timeout, protocol)
 
 
 def _variable(name: str) -> str:
@@ -90,7 +90,8 @@ def _is_official(provider: Provider, url: SplitResult) -> bool:
     return provider != "ollama" and f".{url.hostname}".endswith(f".api.{provider}.com")
 
 
-def _url(spec: ModelSpec) -> SplitResult:
+def _url(spec: ModelSpec) -> tuple[SplitResult, Protocol | None]:
+    """The address of the provider's first protocol, and the protocol whose route the user wrote, if any."""
     defaults = PROVIDERS[spec.provider]
     given = (spec.base_url or "").strip()
     text = _filled(given) or _variable(defaults.url_variable) or defaults.url
@@ -106,11 +107,13 @@ def _url(spec: ModelSpec) -> SplitResult:
         raise Refused(f"{source} must be an address such as http://127.0.0.1:8080/v1{shown}")
 
     path = url.path.rstrip("/")
-    if not path.endswith(defaults.route):
-        # Services that speak OpenAI's protocol put it under paths of their own, such as /v1beta/openai.
-        versioned = bool(path) if spec.provider == "openai" else path.endswith("/v1")
-        path += defaults.route if versioned else f"/v1{defaults.route}"
-    return url._replace(path=path)
+    routed = next((each for each in defaults.protocols if path.endswith(ROUTES[each])), None)
+    if routed:
+        path = path.removesuffix(ROUTES[routed])
+    # Services that speak OpenAI's protocols put them under paths of their own, such as /v1beta/openai.
+    elif not (path if spec.provider == "openai" else path.endswith("/v1")):
+        path += "/v1"
+    return url._replace(path=path + ROUTES[defaults.protocols[0]]), routed
 
 
 def _ollama_url(text: str) -> SplitResult:

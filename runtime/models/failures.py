@@ -1,6 +1,7 @@
 """What a provider's error means: its message, and whether and when to try again."""
 
 import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
@@ -10,22 +11,35 @@ import msgspec
 
 from ...actors.errors import ModelError
 from ...topology.wording import public_url
+from . import quirks
 
-# An error inside a stream has no status of its own, so its type stands for one.
-_STATUS_OF_KIND = {
-    "invalid_request_error": 400,
-    "context_length_exceeded": 400,
-    "authentication_error": 401,
-    "billing_error": 402,
-    "permission_error": 403,
-    "not_found_error": 404,
-    "request_too_large": 413,
-    "rate_limit_error": 429,
-    "rate_limit_exceeded": 429,
-    "overloaded_error": 529,
-}
-# These come as a 429, but no wait will help.
-_OUT_OF_CREDIT = frozenset({"insufficient_quota", "billing_not_active"})
+_DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(ms|milli|s|m|h)", re.IGNORECASE)
+_SECONDS = {"ms": 0.001, "milli": 0.001, "s": 1, "m": 60, "h": 3600}
+
+
+class ProviderError(ModelError):
+    """An error in the provider's own `words`. It never leaves the client, which may still mend the request."""
+
+    def __init__(self, prefix: str, status: int, body: bytes, verdict: str | None = None) -> None:
+        """A `status` of 0 is for an error inside a stream. `verdict` is the header x-should-retry."""
+        self.words, kinds = _read(body)
+        self.status = status = status or _status_of(kinds)
+        self.by_policy = status != 429 and bool(
+            quirks.POLICY.search(self.words) or any(map(quirks.POLICY_KINDS.search, kinds))
+        )
+        overflow = status == 413 or (status != 429 and bool(quirks.TOO_LONG.search(" ".join([*kinds, self.words]))))
+        self.unavailable = bool(
+            status == 402 or quirks.OUT_OF_CREDIT_KINDS.intersection(kinds) or quirks.OUT_OF_CREDIT.search(self.words)
+        )
+        transient = (status in (408, 409, 429) or status >= 500) and status != 501
+        retryable = verdict == "true" or (verdict != "false" and transient and not (overflow or self.unavailable))
+        super().__init__(
+            f"{prefix}: {self.words}" if self.words else prefix,
+            retryable=retryable,
+            throttled=retryable and status in (429, 529),
+            retry_after=_wait_in(body) if retryable else None,
+            overflow=overflow,
+        )
 
 
 def status_error(status: int, headers: Mapping[str, str], body: bytes, now: float) -> ModelError:
@@ -33,33 +47,32 @@ def status_error(status: int, headers: Mapping[str, str], body: bytes, now: floa
     if 300 <= status < 400:
         target = public_url(headers.get("location", "another address"))
         return ModelError(f"HTTP {status}: it redirects to {target}; if that is right, make it the base URL")
-    message, kinds = _read(body)
-    verdict = headers.get("x-should-retry")
-    retryable = verdict == "true" or (verdict != "false" and _is_transient(status, kinds))
-    wait = _retry_after(headers, now) if retryable else None
-    return ModelError(
-        f"HTTP {status}: {message}" if message else f"HTTP {status}",
-        retryable=retryable,
-        throttled=retryable and (status in (429, 529) or (status == 503 and wait is not None)),
-        retry_after=wait,
-    )
+    error = ProviderError(f"HTTP {status}", status, body, headers.get("x-should-retry"))
+    if error.retryable:
+        wait = _retry_after(headers, now)
+        error.retry_after = error.retry_after if wait is None else wait
+        error.throttled |= status == 503 and error.retry_after is not None
+    return error
 
 
 def stream_error(data: bytes) -> ModelError:
-    """The error for one that came after a 200. It is the server's own fault unless it says otherwise."""
-    message, kinds = _read(data)
-    statuses = (int(kind) if kind.isdecimal() and len(kind) == 3 else _STATUS_OF_KIND.get(kind, 0) for kind in kinds)
-    status = next((status for status in statuses if status >= 400), 500)
-    retryable = _is_transient(status, kinds)
-    return ModelError(
-        f"the reply broke off with an error: {message}",
-        retryable=retryable,
-        throttled=retryable and status in (429, 529),
-    )
+    """The error for one that came after a 200."""
+    return ProviderError("the reply broke off with an error", 0, data)
 
 
-def _is_transient(status: int, kinds: list[str]) -> bool:
-    return (status in (408, 409, 429) or status >= 500) and _OUT_OF_CREDIT.isdisjoint(kinds)
+def _status_of(kinds: list[str]) -> int:
+    """It is the server's own fault unless the error says otherwise."""
+    for kind in kinds:
+        status = int(kind) if kind.isdecimal() and len(kind) == 3 else quirks.STATUS_OF_KIND.get(kind, 0)
+        if status >= 400 or quirks.BAD_INPUT_KINDS.search(kind):
+            return max(status, 400)
+    return 500
+
+
+def _wait_in(body: bytes) -> float | None:
+    found = quirks.WAIT.search(body.decode(errors="replace"))
+    parts = _DURATION.findall(found[1]) if found else []
+    return sum(float(number) * _SECONDS[unit.lower()] for number, unit in parts) if parts else None
 
 
 def _read(body: bytes) -> tuple[str, list[str]]:

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from ...actors.errors import Refused
 from ...topology.specs import ModelSpec
-from .endpoints import PROVIDERS, Endpoint, endpoint
+from .endpoints import Endpoint, endpoint
+from .quirks import PROVIDERS
 
 if TYPE_CHECKING:
     from .client import HttpModel

@@ -1,20 +1,29 @@
-"""The part of JSON Schema that every provider can enforce while its model writes.
+"""JSON Schemas in the forms that every provider takes: to constrain an answer, and to describe a tool.
 
-The runtime validates each answer against the full schema, so bounds and patterns can be left out here. A shape
-that some provider would refuse gets no constraint at all.
+Answers and arguments are validated against the full schema afterwards, so what a provider would refuse can be left
+out here.
 """
 
+import re
 from collections import Counter
 from functools import lru_cache
 from typing import Any
 
+from ...actors.model import ToolDefinition
+from ...topology.repair import alternatives
 from ...topology.values import Json, decode, encode
+from .quirks import Mend
 
 # No higher than either vendor allows. The bound on depth also ends the walk of a recursive schema.
 _MOST = {"properties": 100, "unions": 16, "choices": 250}
 _MOST_LEVELS = 5
 _MOST_REFERENCES = 20
 _SCALAR_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+
+_NOT_AT_THE_ROOT = ("anyOf", "oneOf", "allOf", "enum", "const", "not", "$ref")
+_HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf", "not", "propertyNames")
+_HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_ANY_TYPE = {"anyOf": [{"type": name} for name in ("string", "number", "boolean", "object")]}
 
 
 class _Unsupported(Exception):
@@ -81,3 +90,70 @@ class _Rewriter:
         self._used[what] += count
         if self._used[what] > _MOST[what]:
             raise _Unsupported
+
+
+def tool_schema(tool: ToolDefinition, mends: frozenset[Mend]) -> Json:
+    """One tool whose schema is refused would have every request of its agent refused."""
+    return _tool_schema(bytes(tool.parameters_json), Mend.TYPED_ITEMS in mends)
+
+
+@lru_cache(maxsize=1024)
+def _tool_schema(schema: bytes, typed_items: bool) -> Json:
+    root = decode(Json(schema))
+    root = _one_object(root) if any(key in root for key in _NOT_AT_THE_ROOT) else root
+    root = root | {"type": "object", "properties": root.get("properties", {})}
+    _mend_parts(root, _ANY_TYPE if typed_items else {})
+    return encode(root)
+
+
+def _one_object(root: dict[str, Any]) -> dict[str, Any]:
+    """An object with the fields of all the root's alternatives. Its description says which go together."""
+
+    def resolved(parts: Any) -> list[dict[str, Any]]:
+        return [each for part in (parts if isinstance(parts, list) else []) for each in alternatives(part, root)]
+
+    def required(part: dict[str, Any]) -> list[str]:
+        return [str(name) for name in part["required"]] if isinstance(part.get("required"), list) else []
+
+    always = [root, *resolved(root.get("allOf"))]
+    options = resolved([{"$ref": root["$ref"]}] if "$ref" in root else root.get("anyOf") or root.get("oneOf"))
+    forms: dict[str, list[Any]] = {}
+    for part in (*always, *options):
+        for name, form in part["properties"].items() if isinstance(part.get("properties"), dict) else ():
+            forms[name] = forms.get(name, []) + [form] * (form not in forms.get(name, ()))
+    in_all = [name for each in options[:1] for name in required(each) if all(name in required(o) for o in options)]
+    merged = {key: value for key, value in root.items() if key not in _NOT_AT_THE_ROOT}
+    merged["properties"] = {name: each[0] if len(each) == 1 else {"anyOf": each} for name, each in forms.items()}
+    merged["required"] = list(dict.fromkeys([*(name for part in always for name in required(part)), *in_all]))
+    if len(groups := list(dict.fromkeys(f"({', '.join(required(each))})" for each in options))) > 1:
+        hint = f"Give one of these sets of arguments: {' or '.join(groups)}."
+        merged["description"] = f"{root.get('description', '')} {hint}".strip()
+    return merged
+
+
+def _mend_parts(node: Any, any_item: dict[str, Any]) -> None:
+    """Give each array its `items`, and drop each pattern that providers cannot compile."""
+    if isinstance(node, list):
+        for each in node:
+            _mend_parts(each, any_item)
+    if not isinstance(node, dict):
+        return
+    for key in _HOLD_SCHEMAS:
+        _mend_parts(node.get(key), any_item)
+    for key in _HOLD_NAMED_SCHEMAS:
+        _mend_parts(list(node[key].values()) if isinstance(node.get(key), dict) else None, any_item)
+    if isinstance(node.get("items"), list):  # An older draft's form of a tuple.
+        node["prefixItems"] = node.pop("items")
+    kinds = node.get("type")
+    if "array" in (kinds if isinstance(kinds, list) else [kinds]) and node.get("items") in (None, True, False, {}):
+        node["items"] = {"anyOf": node["prefixItems"]} if node.get("prefixItems") else any_item
+    if isinstance(node.get("pattern"), str) and not _compiles(node["pattern"]):
+        del node["pattern"]
+
+
+def _compiles(pattern: str) -> bool:
+    try:
+        re.compile(pattern)
+    except (re.error, RecursionError, OverflowError):
+        return False
+    return True

@@ -9,19 +9,19 @@ import msgspec
 from a2a.types import Part
 from google.protobuf.json_format import MessageToDict, ParseDict
 
-from ...actors.content import without_images
-from ...actors.model import Image
+from ...actors.content import without_media
+from ...actors.model import Document, Image, Media
 from ...topology.values import Json, decode
 from ..protobuf_json import restored
 
 
 def parts_of(content: Json) -> list[Part]:
-    rest, images = without_images(content)
+    rest, media = without_media(content, pdf_files=False)
     value = decode(rest)
-    if images and value == "[image 1]":
-        return [_image_part(images[0])]
+    if media and value in ("[image 1]", "[document 1]"):
+        return [_file_part(media[0])]
     first = Part(text=value) if isinstance(value, str) else ParseDict({"data": value}, Part())
-    return [first, *map(_image_part, images)]
+    return [first, *map(_file_part, media)]
 
 
 def value_of(groups: Iterable[Iterable[Part]]) -> Any:
@@ -37,13 +37,14 @@ def value_of(groups: Iterable[Iterable[Part]]) -> Any:
     return values[0] if len(values) == 1 else values or None
 
 
-def _image_part(image: Image) -> Part:
-    if image.data:
-        return Part(raw=_bytes(image.data), media_type=image.media_type)
-    head, _, data = (image.url or "").partition(";base64,")
+def _file_part(media: Media) -> Part:
+    name = media.name if isinstance(media, Document) else None
+    if media.data:
+        return Part(raw=_bytes(media.data), media_type=media.media_type, filename=name)
+    head, _, data = (media.url or "").partition(";base64,")
     if data and head.lower().startswith("data:"):
-        return Part(raw=_bytes(data), media_type=head[len("data:") :])
-    return Part(url=image.url, media_type="image/*")
+        return Part(raw=_bytes(data), media_type=head[len("data:") :], filename=name)
+    return Part(url=media.url, media_type=media.media_type or "image/*", filename=name)
 
 
 def _bytes(data: str) -> bytes:

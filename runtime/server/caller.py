@@ -109,10 +109,12 @@ class Caller:
     async def events(self, session: str, after: int, limit: int) -> list[Event]:
         return await self._system.events((await self.info(session)).session, after, limit)
 
-    async def subscribe(self, session: str, after: int, *, tokens: bool) -> tuple[SessionInfo, Subscription]:
+    async def subscribe(
+        self, session: str, after: int, *, tokens: bool, reasoning: bool = False
+    ) -> tuple[SessionInfo, Subscription]:
         """Also gives the session as it was just before."""
         info = await self.info(session)
-        return info, self._system.subscribe(info.session, after, tokens=tokens)
+        return info, self._system.subscribe(info.session, after, tokens=tokens, reasoning=reasoning)
 
     async def send(
         self, session: str, data: object, to: str | None, run: str | None = None, key: str | None = None

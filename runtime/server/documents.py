@@ -5,7 +5,7 @@ import re
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from ...actors.events import Event, StepFinished, ToolReturned, encode_event
 from ...actors.failure import Failure
@@ -67,6 +67,7 @@ class WaitQuery(Given, frozen=True, kw_only=True):
 class StartQuery(WaitQuery, frozen=True, kw_only=True):
     stream: Annotated[bool, Meta(description="Answer with the run's events as they come, until it stops.")] = False
     tokens: Annotated[bool, Meta(description="Stream the events, and streamed text too.")] = False
+    reasoning: Annotated[bool, Meta(description="Stream the events, and streamed reasoning too.")] = False
 
 
 class SessionsQuery(Given, frozen=True, kw_only=True):
@@ -84,6 +85,7 @@ class EventsQuery(Given, frozen=True, kw_only=True):
 class StreamQuery(Given, frozen=True, kw_only=True):
     after: Annotated[Seq, Meta(description="The header Last-Event-ID takes its place.")] = 0
     tokens: Annotated[bool, Meta(description="Also give streamed text, in events that have no id.")] = False
+    reasoning: Annotated[bool, Meta(description="Also give streamed reasoning, in events that have no id.")] = False
     until: Literal["finished", "stopped", "never"] = "finished"
 
 
@@ -102,6 +104,9 @@ class Spent(Struct, frozen=True):
     output_tokens: int
     total_tokens: int
     cost: float
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    cache_write_tokens: int = 0
 
 
 class Waiting(Struct, frozen=True):
@@ -139,7 +144,7 @@ class RunStatus(Struct, frozen=True, kw_only=True):
             output=public_json(result.output_json),
             state=public_json(result.state_json),
             error=Error(error.type, error.message, error.branch) if error else None,
-            usage=Spent(usage.input_tokens, usage.output_tokens, usage.total_tokens, usage.cost),
+            usage=Spent(total_tokens=usage.total_tokens, **asdict(usage)),
             waiting=[Waiting(w.id, w.kind, w.branch, w.agent, w.tool, w.args_json) for w in result.waits],
         )
 

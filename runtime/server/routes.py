@@ -105,8 +105,8 @@ async def start(
 ) -> RunStatus | Response:
     """Start a run. The answer comes once it is in the log. A repeated Idempotency-Key gives the run it first made."""
     run = await caller.start(body.topology, body.input, body.session, request.headers.get("idempotency-key"))
-    if query.stream or query.tokens:
-        return await stream.respond_with_run(caller, run, tokens=query.tokens)
+    if query.stream or query.tokens or query.reasoning:
+        return await stream.respond_with_run(caller, run, tokens=query.tokens, reasoning=query.reasoning)
     return await _status(caller, run, wait=query.wait)
 
 

@@ -23,7 +23,7 @@ _HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
 
 async def respond(caller: Caller, session: str, query: StreamQuery) -> Response:
-    info, subscription = await caller.subscribe(session, query.after, tokens=query.tokens)
+    info, subscription = await caller.subscribe(session, query.after, tokens=query.tokens, reasoning=query.reasoning)
     ends_at = _ENDS_AT[query.until]
     if info.status in ends_at and query.after >= info.events:
         subscription.close()
@@ -38,11 +38,11 @@ async def respond(caller: Caller, session: str, query: StreamQuery) -> Response:
     return StreamingResponse(frames, headers=_HEADERS, media_type="text/event-stream")
 
 
-async def respond_with_run(caller: Caller, run: Run, *, tokens: bool) -> Response:
+async def respond_with_run(caller: Caller, run: Run, *, tokens: bool, reasoning: bool) -> Response:
     """The header says which session to come back to, which the client may not have named."""
     headers = _HEADERS | {"Tellask-Session": quote(caller.name_of(run))}
     try:
-        frames = _frames(run.events(tokens=tokens), lambda _: False)
+        frames = _frames(run.events(tokens=tokens, reasoning=reasoning), lambda _: False)
     except SystemClosed:  # The run is accepted, so a refusal would have its client start a second one.
         return Response(_OPENING, headers=headers, media_type="text/event-stream")
     return StreamingResponse(frames, headers=headers, media_type="text/event-stream")

@@ -13,6 +13,7 @@ _ONCE_IN_AN_ATTEMPT = (
     events.MessageSent,
     events.MessageReceived,
     events.ModelReplied,
+    events.Truncated,
 )
 
 
@@ -186,11 +187,13 @@ class _Checker:
                 seen.unanswered |= ids
                 for id in ids:
                     self._approvals.pop(id, None)
+            case events.Truncated():
+                _require(not seen.unanswered, "results are cut before each of the model's calls has one")
             case events.MessageSent():
                 self._letters.add(event.seq)
             case events.MessageReceived() if event.sent is not None:
                 _require(event.sent in self._letters, "it takes a message that was never sent, or was taken before")
                 self._letters.remove(event.sent)
-        if isinstance(event, _ONCE_IN_AN_ATTEMPT):
+        if isinstance(event, _ONCE_IN_AN_ATTEMPT) or (isinstance(event, events.ModelFailed) and event.overflow):
             _require(ordinal not in seen.done, f"the effect at ordinal {ordinal} happens twice in one attempt")
             seen.done.add(ordinal)

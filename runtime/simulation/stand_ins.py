@@ -13,17 +13,20 @@ from ...actors.failure import Failed
 from ...actors.kernel.future import Future
 from ...actors.limiter import Quota
 from ...actors.model import Reply, Report, Request, Text, ToolDefinition
-from ...actors.scene import Binding
+from ...actors.scene import Binding, BoundModel
 from ...actors.tool import BoundCall, Tool
 from ...topology.errors import NotJSON
-from ...topology.specs import LLM, ModelSpec, Price
+from ...topology.specs import LLM, McpServer, McpTool, ModelSpec, Price
+from ...topology.tool_names import McpReference, safe_name
 from ...topology.topology import Topology
 from ...topology.values import EMPTY_OBJECT, Json, encode
+from ..models.binding import fallback_chain
 from ..tools.function import FunctionTool
 from .recording import Recording, nth
 from .scheduling import VirtualLoop
 
 FAULTS_PER_TURN = 2
+_UNDECLARED = ModelSpec(provider="openai", name="recorded")
 
 Given = Request | dict[int | str, Json]
 """A model's request, or those of a step's arguments that are JSON."""
@@ -56,12 +59,17 @@ class StandIns:
         bindings, lanes = {}, dict[str, _Model]()
         for name, agent in topology.agents.items():
             if isinstance(agent, LLM):
-                spec = topology.models.get(agent.model) or ModelSpec(provider="openai", name="recorded")
-                model = lanes.setdefault(agent.model, _Model(self))
-                quota = Quota(model, spec.max_concurrency, max(spec.max_retries, FAULTS_PER_TURN), spec.rpm, spec.tpm)
-                tools = MappingProxyType(self._tools_of(name, agent, topology))
-                # With no price, each reply costs what it did, also if another model replaced the declared one.
-                bindings[name] = Binding("recorded", model, quota, Price(), EMPTY_OBJECT, tools)
+                models = []
+                for each in fallback_chain(agent.model, lambda name: topology.models.get(name, _UNDECLARED).fallback):
+                    spec, model = topology.models.get(each, _UNDECLARED), lanes.setdefault(each, _Model(self))
+                    retries = max(spec.max_retries, FAULTS_PER_TURN)
+                    quota = Quota(model, spec.max_concurrency, retries, spec.rpm, spec.tpm)
+                    # With no price, each reply costs what it did, also if another model replaced the declared one.
+                    models.append(BoundModel("recorded", model, quota, Price(), EMPTY_OBJECT))
+                bindings[name] = Binding(tuple(models), MappingProxyType(self._tools_of(name, agent, topology)))
+        last = {binding.models[-1].model for binding in bindings.values()}
+        for model in lanes.values():
+            model.may_go_down = model not in last
         return MappingProxyType(bindings)
 
     async def step(self, event: events.StepStarted, call: Any) -> events.StepFinished:
@@ -81,7 +89,7 @@ class StandIns:
         await asyncio.sleep(self._loop.latency())
         return answer
 
-    async def respond(self, request: Request, report: Report) -> Reply:
+    async def respond(self, request: Request, report: Report, may_go_down: bool) -> Reply:
         branch = request.branch
         intent = self._announced(branch, None, "a model request")
         ordinal = getattr(intent, "ordinal", 0)
@@ -92,10 +100,13 @@ class StandIns:
         await asyncio.sleep(self._loop.latency())
         if self._tries[branch, turn, given] < FAULTS_PER_TURN and self._loop.chance.random() < self._rate:
             self._tries[branch, turn, given] += 1
-            self._fail(report)
+            self._fail(report, may_go_down)
         answer = nth(real[sorted(real)[turn]] if turn < len(real) else None, given)
         if answer is None:
             await self._never(branch, f"model turn {turn + 1}")
+        if isinstance(answer, events.ModelFailed) and answer.overflow:
+            report(answer.usage)
+            raise ModelError(answer.error.message, overflow=True)
         if isinstance(answer, events.ModelFailed):
             raise Failed(answer.error)
         if isinstance(answer, events.Summarized):
@@ -127,8 +138,9 @@ class StandIns:
         if len(tools) < len(agent.tools):  # No MCP server is started, so its tools are known only from the log.
             used = [e for e in self._real.log if isinstance(e, events.ToolCalled | events.ApprovalRequested)]
             approved = {event.tool for event in used if isinstance(event, events.ApprovalRequested)}
+            servers = [topology.mcp[each.server] for each in map(McpReference.parse, agent.tools) if each]
             for unknown in sorted({event.tool for event in used} - {*tools, *agent.calls}):
-                tools[unknown] = _Tool(self, _Remote(unknown, unknown in approved))
+                tools[unknown] = _Tool(self, _Remote(unknown, unknown in approved, servers))
         return tools
 
     def _announced(self, branch: str, ordinal: int | None, what: str) -> events.Event | None:
@@ -137,7 +149,12 @@ class StandIns:
             self.violations.append((branch, f"{what} began before its intent was committed"))
         return intent
 
-    def _fail(self, report: Report) -> NoReturn:
+    def _fail(self, report: Report, may_go_down: bool) -> NoReturn:
+        if may_go_down and self._loop.chance.random() < 0.5:
+            self._faults["outage"] += 1
+            error = ModelError("the model is down")
+            error.unavailable = True
+            raise error
         if self._loop.chance.random() < 0.5:
             self._faults["429"] += 1
             raise ModelError("429: too many requests", throttled=True, retry_after=self._loop.latency())
@@ -157,17 +174,27 @@ class StandIns:
 class _Model:
     """One for each of the topology's models, so that each has its own lane in the limiter."""
 
+    may_go_down = False
+    """Whether every agent that uses it has a fallback for it."""
+
     def __init__(self, stand_ins: StandIns) -> None:
         self._stand_ins = stand_ins
 
     async def respond(self, request: Request, report: Report) -> Reply:
-        return await self._stand_ins.respond(request, report)
+        return await self._stand_ins.respond(request, report, self.may_go_down)
 
 
 class _Remote:
     idempotent, timeout, is_async = False, None, True
 
-    def __init__(self, name: str, asks: bool) -> None:
+    def __init__(self, name: str, asks: bool, servers: list[McpServer]) -> None:
+        """The log does not name a tool's server, so it is the first that has options for the tool, if any has."""
+        known = [
+            (server, own) for server in servers for key, own in (server.tools or {}).items() if safe_name(key) == name
+        ]
+        server, own = known[0] if known else (servers[0], McpTool())
+        self.max_output = own.max_output or server.max_output
+        self.polls = server.polls if own.polls is None else own.polls
         self.definition = ToolDefinition(name, "", EMPTY_OBJECT)
         self._asks = asks
 
@@ -188,6 +215,7 @@ class _Tool:
 
     def __init__(self, stand_ins: StandIns, real: Tool, bound: BoundCall | None = None) -> None:
         self.definition, self.idempotent = real.definition, real.idempotent
+        self.max_output, self.polls = real.max_output, real.polls
         self._stand_ins, self._real, self._bound = stand_ins, real, bound
 
     def bind(self, arguments: str) -> "_Tool":

@@ -12,6 +12,8 @@ class FunctionTool:
         self.definition = ToolDefinition(signature.name, signature.description, signature.parameters)
         self.idempotent = signature.idempotent
         self.timeout = signature.timeout
+        self.max_output = signature.max_output
+        self.polls = signature.polls
 
     def bind(self, arguments: str) -> "_FunctionCall":
         return _FunctionCall(self._signature, self._signature.bind(arguments))

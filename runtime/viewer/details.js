@@ -33,6 +33,7 @@ function contentField(title, parts) {
   const blocks = parts.map((part) => {
     if (part.type === "text") return field(title, part.text);
     if (part.type === "tool_call") return titled(`Calls ${part.name}`, textBlock(part.arguments));
+    if (part.type === "document") return field("Document", part.name ?? part.url?.slice(0, 200) ?? part.media_type);
     if (part.type !== "image") return note(`A part that only ${part.protocol} reads`);
     const source = part.url ?? `data:${part.media_type};base64,${part.data}`;
     // Fetching an address that a model or a tool chose would tell its owner who reads this page.
@@ -69,12 +70,13 @@ const TELLINGS = {
   model_replied: (e) => ["model", "Replied", contentField("Answer", e.content), note(dotted(spent(e.usage), e.finish))],
   model_failed: (e) => [
     "failure",
-    e.retrying ? "The request failed, and is retried" : "The request failed",
+    e.overflow ? "The request was too long" : e.retrying ? "The request failed, and is retried" : "The request failed",
     errorField(e.error),
     note(spent(e.usage)),
   ],
   answer_rejected: (e) => ["failure", "The answer was sent back", field("Reason", e.reason)],
   nudged: (e) => ["", "Nudged", textBlock(e.text)],
+  truncated: (e) => ["", "Cut results", ...e.limits.map(([id, limit]) => note(`${id}: ${count(limit, "character")}`))],
   summarized: (e) => ["model", "Summarized", textBlock(e.text), note(spent(e.usage))],
   tool_called: (e) => ["tool", `Called ${e.tool}`, field("Arguments", e.args)],
   tool_returned: (e) => [

@@ -164,6 +164,7 @@ class Fold {
         break;
       case "prompted":
       case "nudged":
+      case "truncated":
       case "summarized":
         this.close(lane, "model", event);
         this.queue(lane, event);

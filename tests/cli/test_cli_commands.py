@@ -16,6 +16,7 @@ from provider import Answer, Call, Provider, Status
 import tellask
 
 NO_USAGE = {"input_tokens": 0, "output_tokens": 0, "cost": 0, "total_tokens": 0}
+NO_USAGE |= {"cached_tokens": 0, "cache_write_tokens": 0, "reasoning_tokens": 0}
 
 
 def test_version_is_that_of_the_installed_package(project):

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections import Counter
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 import cluster_steps as steps
@@ -264,6 +265,39 @@ def test_tokens_stream_and_a_retryable_error_is_retried(wide):
             seen.append(event)
     assert "".join(event.text for event in seen if event.kind == "token") == "one two three"
     assert [event.retrying for event in seen if event.kind == "model_failed"] == [True]
+
+
+def test_fallback_caching_reasoning_and_a_request_that_is_too_long_work_on_a_worker(wide):
+    class Backup:
+        def __init__(self):
+            self.requests = []
+
+        async def respond(self, request, report):
+            self.requests.append(request)
+            report(tellask.Reasoning("Hm."))
+            if len(request.messages) == 1:
+                return tellask.Reply((call("echo", input="x" * 50_000),))
+            if len(request.messages[-1].text) > 20_000:
+                raise tellask.ModelError("too long", overflow=True)
+            return tellask.Reply((tellask.Text("Done."),), usage=tellask.Usage(10, 0, cached_tokens=10))
+
+    price = tellask.Price(input=1e6, cached_input=1e5)
+    specs = {
+        "default": tellask.ModelSpec(provider="openai", name="a", fallback="backup", max_retries=0),
+        "backup": tellask.ModelSpec(provider="openai", name="b", cache=True, price=price),
+    }
+    agents = topology(
+        main=LLM(instruction="Be long. " * 999, calls=["echo"], **RAY), echo=lambda ctx, input: input, models=specs
+    )
+    models = {"default": ScriptedModel({"main": tellask.ModelError("down", retryable=True)}), "backup": Backup()}
+    with wide.subscribe("s", reasoning=True) as subscription:
+        wide.publish("s", "ready")
+        next(subscription)
+        result = wide.start(agents, session="s", models=models).result().get(WAIT)
+        assert (completed(result), result.usage.cost) == ("Done.", 1)
+        kinds = [event.kind for event in takewhile(lambda event: event.seq < result.seq, subscription)]
+    assert (kinds.count("reasoning_token"), kinds.count("truncated")) == (3, 1)
+    assert [request.cache for request in models["backup"].requests] == ["conversation"] * 3
 
 
 def test_a_models_own_exception_fails_the_agent_as_locally(wide, system):

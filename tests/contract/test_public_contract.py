@@ -20,7 +20,7 @@ from starlette.testclient import TestClient
 
 import tellask
 import tellask.testing
-from tellask.actors.events import Logged, Token
+from tellask.actors.events import Logged, ReasoningToken, Token
 from tellask.actors.failure import Raised
 from tellask.actors.model import Part
 from tellask.actors.state import Change
@@ -38,7 +38,7 @@ EXPORTED = {
     for module in (tellask, tellask.testing)
     for name in module.__all__
 }
-EVENTS = (*typing.get_args(Logged), Token)
+EVENTS = (*typing.get_args(Logged), Token, ReasoningToken)
 UNNAMED = {"tellask.TopologyError.problems[]": Problem}
 """Types that users read and never need to name. Those inside events are covered by their stored fields."""
 
@@ -48,6 +48,7 @@ INTERNAL = {
     "Future": {"__iter__", "done", "error", "fail", "on_done", "pipe", "set", "set_exception", "set_get_hook"},
     "Graph": {"links"},
     "HandedOff": {"child"},
+    "ModelError": {"mended", "unavailable"},
     "PerWorker": {"args", "factory", "local"},
     "Raised": {"of", "rebuild"},
     "Report": {"log"},
@@ -68,6 +69,7 @@ NOT_ERROR_TYPES = {
     *("BadModule", "BadReference", "SignatureError", "TopologyError", "UnreadableFile"),  # of loading
     *("Refused", "SystemClosed", "UnknownSession"),  # of a caller's calls
     "CallError",  # The called agent's own failure takes its place.
+    "ProviderError",  # It becomes a plain ModelError before it leaves the client.
 }
 
 

@@ -235,7 +235,8 @@ def test_the_page_of_events_has_every_kind_and_exactly_its_fields():
     page, common = read(ROOT / "docs/events.md"), fields(events.Event)
     rows = re.findall(r"^\| `(\w+)` \| (.*?) \|", page, re.MULTILINE)
     assert {kind: set(re.findall(r"`(\w+)`", cell)) for kind, cell in rows} == {
-        kind.__struct_config__.tag: fields(kind) - common for kind in (*get_args(events.Logged), events.Token)
+        kind.__struct_config__.tag: fields(kind) - common
+        for kind in (*get_args(events.Logged), events.Token, events.ReasoningToken)
     }
     assert all(f"`{name}`" in page.partition("|")[0] for name in common)
 

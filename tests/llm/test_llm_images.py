@@ -3,6 +3,7 @@
 import base64
 import json
 from dataclasses import dataclass
+from itertools import permutations
 
 import pytest
 from provider import PROTOCOLS, Answer, Call, Provider
@@ -96,6 +97,9 @@ def test_each_image_from_a_turn_of_several_calls_is_tied_to_its_call(sent, proto
         assert request.results == ["[image 1]", "2", "FrontBack"]
         assert [part["type"] for part in last[0]["content"]] == ["text", "image"]
         assert [part["type"] for part in last[2]["content"]] == ["text", "image", "text", "image"]
+    elif protocol == "responses":
+        assert request.results == ["[image 1]", "2", "FrontBack"]
+        assert [part["type"] for part in last] == ["text", "image_url", "text", "image_url"]
     else:
         assert request.results == ["[image 1]", "2", "Front\nBack"]
         assert [message["role"] for message in request.messages[2:]] == ["tool", "tool", "tool", "user"]
@@ -119,7 +123,7 @@ def test_images_go_with_a_conversation_that_is_handed_off(sent):
     assert (request.instruction, request.images) == ("Judge.", [PNG, JPEG, ADDRESS])
 
 
-@pytest.mark.parametrize(("before", "after"), [PROTOCOLS, PROTOCOLS[::-1]])
+@pytest.mark.parametrize(("before", "after"), list(permutations(PROTOCOLS, 2)))
 def test_memory_keeps_images_across_a_restart_and_a_change_of_protocol(tmp_path, before, after):
     agent = topology(main=LLM(tools=[pages]))
     with Provider(Answer(calls=[Call("pages")]), "Seen.") as provider:

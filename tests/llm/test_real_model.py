@@ -1,30 +1,30 @@
-"""The review example on a real model, at the server whose root TELLASK_TEST_MODEL_URL names.
+"""The review example and the README's topology on a real model, at the server whose root TELLASK_TEST_MODEL_URL names.
 
 The model may be tiny, so these tests judge the exchange and not the quality of its answers.
 """
 
 import asyncio
 import os
+import re
 from pathlib import Path
 
 import pytest
-from msgspec.structs import replace
-from provider import PROTOCOLS
-from support import check_log, completed
+from provider import PROTOCOLS, model_spec
+from support import check_log, completed, events
 
 import tellask
 
 URL = os.environ.get("TELLASK_TEST_MODEL_URL")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "review" / "review.yaml"
 
-pytestmark = pytest.mark.skipif(not URL, reason="TELLASK_TEST_MODEL_URL is not set")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not URL, reason="TELLASK_TEST_MODEL_URL is not set")]
 
 
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_a_real_model_calls_the_tool_and_answers_from_its_result(protocol):
     review = tellask.load(EXAMPLE)
-    model = replace(review.models["default"], provider=protocol, name="local", base_url=URL)
+    model = model_spec(protocol, base_url=URL, params=review.models["default"].params)
 
     async def main():
         async with tellask.System("memory", {"default": model}) as system:
@@ -56,3 +56,21 @@ def test_a_real_model_calls_the_tool_and_answers_from_its_result(protocol):
         assert min(first.output_tokens, last.output_tokens) > 1
 
     assert result.usage == sum((event.usage for event in heard if event.kind == "model_replied"), tellask.Usage())
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_the_readmes_topology_runs_to_the_end_with_its_tool(system, tmp_path, monkeypatch, protocol):
+    readme = (EXAMPLE.parents[2] / "README.md").read_text(encoding="utf-8")
+    for name, text in re.findall(r"^# (review.yaml|steps.py)\n(.*?)^```", readme, re.MULTILINE | re.DOTALL):
+        (tmp_path / name).write_text(text)
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src" / "mean.py").write_text("def mean(xs):\n    return sum(xs) / 0\n")
+    monkeypatch.chdir(tmp_path)
+
+    model = model_spec(protocol, base_url=URL, params={"temperature": 0, "max_tokens": 40})
+    result = system.start(tellask.load("review.yaml"), "src", models={"default": model}).result().get(300)
+    (finding,) = completed(result)
+    assert finding.strip()
+    returned = events(system, result.session, "tool_returned")[0]
+    assert (returned.tool, returned.status, "/ 0" in returned.content[0].text) == ("read_file", "ok", True)

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from provider import PROTOCOLS, Answer, Call, Provider
+from provider import PROTOCOLS, Answer, Call, Provider, provider_of
 from support import WAIT
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "review" / "review.yaml"
@@ -19,9 +19,10 @@ def respond(request):
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_the_report_has_each_package_with_what_the_tool_found_and_the_verdict(tmp_path, protocol):
+    route, limit = ("/v1/responses", "max_output_tokens") if protocol == "responses" else ("", "max_tokens")
     with Provider(respond) as provider:
         command = [sys.executable, "-c", "from tellask.cli import main; main()", "run", EXAMPLE, "Pykka, absent click"]
-        options = ["--model", f"{protocol}/local", "--base-url", provider.url]
+        options = ["--model", f"{provider_of(protocol)}/local", "--base-url", provider.url + route]
         done = subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, text=True, timeout=WAIT)
     assert done.returncode == 0, done.stderr
     header, _, absent, click, pykka = (line.strip("| ").split(" | ") for line in done.stdout.splitlines())
@@ -29,5 +30,5 @@ def test_the_report_has_each_package_with_what_the_tool_found_and_the_verdict(tm
     assert absent == ["absent", "not found", "I cannot tell."]
     assert (click[0], click[1][:3], click[2]) == ("click", "BSD", "It allows commercial use.")
     assert (pykka[0], pykka[1][:6], pykka[2]) == ("pykka", "Apache", "It allows commercial use.")
-    sent = [(each.protocol, each.body["model"], each.body["max_tokens"], each.tools) for each in provider.requests]
+    sent = [(each.protocol, each.body["model"], each.body[limit], each.tools) for each in provider.requests]
     assert sent == [(protocol, "local", 60, ["get_license"])] * 6

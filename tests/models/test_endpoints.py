@@ -33,8 +33,8 @@ def resolve(monkeypatch):
 @pytest.mark.parametrize(
     ("text", "provider", "name"),
     [
-        ("openai/gpt-5-mini", "openai", "gpt-5-mini"),
-        ("anthropic/claude-haiku-4-5", "anthropic", "claude-haiku-4-5"),
+        ("openai/gpt-5.4-mini", "openai", "gpt-5.4-mini"),
+        ("anthropic/claude-haiku-5-5", "anthropic", "claude-haiku-5-5"),
         ("ollama/hf.co/org/model:Q4", "ollama", "hf.co/org/model:Q4"),
     ],
 )

@@ -6,7 +6,7 @@ import time
 from email.utils import formatdate
 
 import pytest
-from provider import PROTOCOLS, Answer, Broken, Call, Gate, Held, Provider, Raw, Status
+from provider import PROTOCOLS, Answer, Broken, Call, Gate, Held, Provider, Raw, Status, provider_of
 from wire import ADD, ask, request, user, using
 
 from tellask.actors.errors import ModelError
@@ -14,7 +14,7 @@ from tellask.actors.model import Message, Model, Text, ToolCall, ToolResult, Usa
 from tellask.runtime.models.providers import connect, endpoint
 from tellask.topology.specs import ModelSpec
 
-both = pytest.mark.parametrize("protocol", PROTOCOLS)
+each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
 KEY = "sk-not-a-real-key"
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
 
@@ -86,19 +86,19 @@ def test_an_error_is_one_line_with_the_model_the_address_and_the_providers_words
         assert str(failure(provider.spec())) == f"openai/mock at {provider.url}/v1/chat/completions: {ending}"
 
 
-@both
+@each_protocol
 def test_a_key_reaches_the_provider_and_never_the_error(protocol, monkeypatch):
     monkeypatch.setenv("THE_KEY", KEY)
     with Provider(Status(401, f"Neither {KEY} nor pass-word nor query-key nor x exists.")) as provider:
         url = f"{provider.url}?key=query-key"
         if protocol == "anthropic":
             url = url.replace("//", "//me:pass-word@")
-        headers = {"X-Short": "x", "X-Other": "pass-word" if protocol == "openai" else "unused"}
+        headers = {"X-Short": "x", "X-Other": "pass-word" if protocol != "anthropic" else "unused"}
         error = failure(provider.spec(protocol, base_url=url, api_key_env="THE_KEY", headers=headers))
     sent = provider.requests[0]
     assert sent.headers.get("x-api-key", sent.headers["authorization"].removeprefix("Bearer ")) == KEY
     assert str(error) == (
-        f"{protocol}/mock at {provider.url}{sent.path.removesuffix('?key=query-key')}: "
+        f"{provider_of(protocol)}/mock at {provider.url}{sent.path.removesuffix('?key=query-key')}: "
         "HTTP 401: Neither [hidden] nor [hidden] nor [hidden] nor [hidden] exists."
     )
     assert error.__context__ is None
@@ -133,7 +133,7 @@ def test_text_that_is_not_unicode_is_a_clear_failure():
         assert "not valid Unicode" in str(failure(provider.spec(), request(user("\ud800"))))
 
 
-@both
+@each_protocol
 def test_text_is_reported_as_it_comes_and_cancelling_closes_the_stream(protocol):
     reports = []
 
@@ -155,17 +155,17 @@ def test_text_is_reported_as_it_comes_and_cancelling_closes_the_stream(protocol)
 
     with Provider(Held(Answer("One two three"), after=2 if protocol == "openai" else 4), "Next.") as provider:
         assert using(provider.spec(protocol), work).content == (Text("Next."),)
-    assert reports == (["One two "] if protocol == "openai" else [Usage(10, 1), "One two "])
+    assert reports == ([Usage(10, 1), "One two "] if protocol == "anthropic" else ["One two "])
 
 
-@both
+@each_protocol
 @pytest.mark.parametrize("ending", [Held, Broken])
 def test_a_whole_reply_stands_if_the_connection_then_hangs_or_breaks(protocol, ending):
     with Provider(ending(Answer("Done."), after=1000)) as provider:
         assert ask(provider.spec(protocol)).content == (Text("Done."),)
 
 
-@both
+@each_protocol
 def test_requests_in_turn_share_a_connection_even_after_an_error(protocol):
     async def work(model):
         with pytest.raises(ModelError):
@@ -221,10 +221,10 @@ def test_requests_go_through_the_proxy_that_the_environment_names(through):
 
 
 def constrained(received):
-    return "response_format" in received.body or "output_config" in received.body
+    return not received.body.keys().isdisjoint(("response_format", "output_config", "text"))
 
 
-@both
+@each_protocol
 def test_a_self_hosted_model_is_constrained_only_when_it_has_no_tool_to_call(protocol):
     with Provider("{}") as provider:
         for asked in (request(schema=SCHEMA), request(schema=SCHEMA, tools=[ADD]), request()):
@@ -239,7 +239,7 @@ def test_a_service_that_is_not_known_to_take_a_constraint_gets_none(through):
     assert [constrained(received) for received in provider.requests] == [False, True]
 
 
-@both
+@each_protocol
 def test_a_constraint_that_is_refused_is_left_out_from_then_on(protocol):
     async def work(model):
         with pytest.raises(ModelError) as caught:
@@ -256,7 +256,7 @@ CALLED = Message("assistant", (ToolCall("add", "{}", "a1"),))
 ANSWERED = Message("tool", (ToolResult("a1", "add", (Text("1"),)),))
 
 
-@both
+@each_protocol
 @pytest.mark.parametrize(
     ("history", "fault"),
     [

@@ -5,14 +5,27 @@ import socket
 from collections import Counter
 
 import pytest
-from provider import PROTOCOLS, SIGNATURE, Answer, Broken, Call, Held, Provider, Raw, Status, chat_chunk
+from provider import (
+    PROTOCOLS,
+    SIGNATURE,
+    Answer,
+    Broken,
+    Call,
+    Held,
+    Provider,
+    Raw,
+    Status,
+    chat_chunk,
+    model_spec,
+    provider_of,
+)
 from support import WAIT, Gate, check_log, completed, events, finish, topology, wait_for_event
 
 import tellask
 from tellask import LLM
 from tellask.testing import ScriptedModel
 
-both = pytest.mark.parametrize("protocol", PROTOCOLS)
+each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
 KEY = "sk-test-4f9a1c7e2b8d"
 
 
@@ -87,7 +100,7 @@ def test_oddly_streamed_calls_each_run_whole_and_get_their_own_result(system, ad
     assert requests[1].results == ["3", "7"]
 
 
-@both
+@each_protocol
 @pytest.mark.parametrize(
     ("said", "cut", "told"),
     [
@@ -106,7 +119,7 @@ def test_a_cut_off_call_never_runs_and_the_whole_one_beside_it_does(system, adde
     assert f"The tool did not run: its arguments {told}" in requests[1].results[1]
 
 
-@both
+@each_protocol
 @pytest.mark.parametrize("said", ["stop", "length"])
 def test_a_whole_call_runs_whatever_the_finish_reason(system, adder, added, protocol, said):
     result, requests = converse(
@@ -115,7 +128,7 @@ def test_a_whole_call_runs_whatever_the_finish_reason(system, adder, added, prot
     assert (completed(result), added, requests[1].results) == ("5.", [(5, 0)], ["5"])
 
 
-@both
+@each_protocol
 @pytest.mark.parametrize("text", ["{'a': 1}", '{"a": 1}}', '{"a": NaN}', "[1, 2]", '"{}"', '{"a": "\\ud800"}'])
 def test_malformed_arguments_go_back_as_an_error_and_later_requests_carry_valid_json(
     system, adder, added, protocol, text
@@ -134,7 +147,7 @@ def spoiled(protocol, how):
     return {"ends": Raw(opening), "breaks": Broken(answer, len(opening)), "errs": Raw([*opening, error, "[DONE]"])}[how]
 
 
-@both
+@each_protocol
 @pytest.mark.parametrize("how", ["ends", "breaks", "errs"])
 def test_a_spoiled_stream_is_retried_and_nothing_of_it_is_used(system, adder, added, protocol, how):
     result, requests = converse(system, adder, protocol, spoiled(protocol, how), "Right.")
@@ -143,14 +156,14 @@ def test_a_spoiled_stream_is_retried_and_nothing_of_it_is_used(system, adder, ad
     assert [event.retrying for event in events(system, result.session, "model_failed")] == [True]
 
 
-@both
+@each_protocol
 def test_a_stream_that_is_always_spoiled_fails_the_run(system, adder, added, protocol):
     result, requests = converse(system, adder, protocol, spoiled(protocol, "errs"), max_retries=1)
     assert (result.status, result.output, added, len(requests)) == ("failed", None, [], 2)
     assert result.error.message.endswith("it fell over (gave up after 2 tries)")
 
 
-@both
+@each_protocol
 def test_signed_reasoning_goes_back_unchanged_also_after_a_restart(store, adder, protocol):
     thought = 'Hm, "é" \\ 世界\n  so add.'
     with Provider(Answer(thinking=thought, calls=[Call("add", {"a": 1})]), "1.") as provider:
@@ -163,12 +176,16 @@ def test_signed_reasoning_goes_back_unchanged_also_after_a_restart(store, adder,
         if protocol == "anthropic":
             assert turn["content"][0] == {"type": "thinking", "thinking": thought, "signature": SIGNATURE}
             assert turn["content"][1]["type"] == "tool_use"
+        elif protocol == "responses":
+            summary = [{"type": "summary_text", "text": thought}]
+            item = {"type": "reasoning", "id": "rs_1", "summary": summary, "encrypted_content": SIGNATURE}
+            assert request.body["input"][1] == item
         else:
             detail = {"type": "reasoning.text", "index": 0, "text": thought, "signature": SIGNATURE}
             assert turn["reasoning_details"] == [detail]
 
 
-@both
+@each_protocol
 def test_fifty_branches_finish_without_a_storm_when_the_provider_takes_five_at_once(system, protocol):
     retry_after, accepted, throttled = 0.1, [], {}
 
@@ -206,7 +223,7 @@ def test_fifty_branches_finish_without_a_storm_when_the_provider_takes_five_at_o
     assert tries.total() == len(provider.requests)
 
 
-@both
+@each_protocol
 def test_eight_hundred_calls_in_one_turn_run_under_the_cap(system, protocol):
     gate, running, peak = Gate(), set(), []
 
@@ -228,7 +245,7 @@ def test_eight_hundred_calls_in_one_turn_run_under_the_cap(system, protocol):
     assert provider.requests[1].results == [str(n * n) for n in range(800)]
 
 
-@both
+@pytest.mark.parametrize("protocol", ["openai", "anthropic"])  # Responses gives no usage before its end.
 def test_after_twenty_runs_are_cancelled_mid_stream_the_next_works_and_known_usage_is_counted(system, protocol):
     usage = {
         "openai": {**chat_chunk(), "choices": [], "usage": {"prompt_tokens": 10, "completion_tokens": 1}},
@@ -278,7 +295,7 @@ def test_runs_that_are_cancelled_while_they_queue_for_a_connection_send_nothing(
     assert len(provider.requests) == 3
 
 
-@both
+@each_protocol
 @pytest.mark.parametrize("finished", [0, 1, 3])
 @pytest.mark.parametrize("at_once", [1, 3])
 def test_a_conversation_cancelled_among_its_tool_calls_is_accepted_and_keeps_its_results(
@@ -320,37 +337,39 @@ def test_a_conversation_cancelled_among_its_tool_calls_is_accepted_and_keeps_its
     check_log(events(system, run.session))
 
 
-@both
+@each_protocol
 def test_an_unreachable_model_gives_one_line_with_its_address(system, protocol):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
-        model = tellask.ModelSpec(provider=protocol, name="mock", base_url=url, max_retries=1)
+        model = model_spec(protocol, base_url=url, max_retries=1)
         error = finish(system, topology(main=LLM()), model=model).error
     assert (error.type, error.branch, error.traceback) == ("ModelError", "main", None)
-    assert error.message.startswith(f"{protocol}/mock at {url}/v1/")
+    assert error.message.startswith(f"{provider_of(protocol)}/mock at {url}/v1/")
     assert error.message.endswith(": cannot connect: Connection refused (gave up after 2 tries)")
 
 
-@both
+@each_protocol
 def test_a_missing_key_is_named_before_anything_is_sent_or_stored(system, protocol, monkeypatch):
     monkeypatch.delenv("MOCK_KEY", raising=False)
     with Provider("Hello.") as provider, pytest.raises(tellask.Refused) as caught:
         system.start(topology(main=LLM()), models={"default": provider.spec(protocol, api_key_env="MOCK_KEY")})
-    assert str(caught.value) == f"{protocol}/mock: there is no API key: set MOCK_KEY, which api_key_env names"
+    assert (
+        str(caught.value) == f"{provider_of(protocol)}/mock: there is no API key: set MOCK_KEY, which api_key_env names"
+    )
     assert (provider.requests, system.sessions().get(WAIT)) == ([], [])
 
 
-@both
+@each_protocol
 def test_a_refused_key_gives_one_line_and_is_not_tried_again(system, adder, protocol):
     result, requests = converse(system, adder, protocol, Status(401, "Incorrect API key provided."))
     assert (result.error.type, result.error.traceback, len(requests)) == ("ModelError", None, 1)
     assert result.error.message.endswith(": HTTP 401: Incorrect API key provided.")
 
 
-@both
+@each_protocol
 def test_no_key_reaches_the_store_even_if_the_provider_repeats_it(tmp_path, monkeypatch, adder, protocol):
-    monkeypatch.setenv(f"{protocol.upper()}_API_KEY", KEY)
+    monkeypatch.setenv(f"{provider_of(protocol).upper()}_API_KEY", KEY)
     script = (
         Answer(calls=[Call("add", {"a": 1})]),
         Raw([{"type": "error", "error": {"message": f"{KEY} broke it"}}]),

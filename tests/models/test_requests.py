@@ -6,23 +6,24 @@ import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from provider import PROTOCOLS, Received, chat_chunk, event, fault_in
+from provider import PROTOCOLS, Received, chat_chunk, event, fault_in, provider_of
 from wire import ADD, read, request, user
 
 from tellask.actors.model import Image, Message, Opaque, Text, ToolCall, ToolResult
-from tellask.runtime.models import anthropic, openai
+from tellask.runtime.models import anthropic, openai, responses
 from tellask.runtime.models.providers import Endpoint
 from tellask.runtime.models.schemas import portable
 from tellask.topology.values import decode, encode
 
-both = pytest.mark.parametrize("protocol", PROTOCOLS)
+each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
 THINKING = Opaque("anthropic", encode({"type": "thinking", "thinking": "Hm.", "signature": "s"}))
 REASONING = Opaque("openai", encode({"reasoning_content": "Hm."}))
+ENCRYPTED = Opaque("responses", encode({"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "e"}))
 
 
 def body(protocol, asked, *, url="http://h/v1", name="m", schema=None):
-    encoder = anthropic if protocol == "anthropic" else openai
-    made = encoder.request_body(asked, Endpoint(protocol, name, url, (), 1), schema and encode(schema))
+    encoder = {"anthropic": anthropic, "responses": responses, "openai": openai}[protocol]
+    made = encoder.request_body(asked, Endpoint(provider_of(protocol), name, url, (), 1), schema and encode(schema))
     return json.loads(msgspec.json.encode(made))
 
 
@@ -99,7 +100,7 @@ def conversations(draw):
             continue
         names = draw(st.lists(st.sampled_from(["add", "made.up name"]), max_size=2))
         calls = [ToolCall(name, "{}", f"c{turn}{index}") for index, name in enumerate(names)]
-        reasoning = draw(st.lists(st.sampled_from([THINKING, REASONING]), max_size=1))
+        reasoning = draw(st.lists(st.sampled_from([THINKING, REASONING, ENCRYPTED]), max_size=1))
         messages.append(assistant(*reasoning, *draw(st.lists(texts, max_size=2)), *calls))
         if calls:
             answers = (ToolResult(call.id, call.name, draw(contents), draw(st.booleans())) for call in calls)
@@ -107,12 +108,12 @@ def conversations(draw):
     return messages
 
 
-@both
+@each_protocol
 @settings(derandomize=True, deadline=None, database=None, max_examples=150)
 @given(messages=conversations(), tools=st.sampled_from([[], [ADD]]))
 def test_every_conversation_is_one_that_a_provider_accepts(protocol, messages, tools):
     sent = body(protocol, request(*messages, tools=tools))
-    received = Received(0, "/v1/messages" if protocol == "anthropic" else "/v1/chat/completions", {}, sent)
+    received = Received(0, {"anthropic": "/v1/messages"}.get(protocol, f"/v1/{protocol}"), {}, sent)
     roles = [message["role"] for message in received.messages]
     assert fault_in(received) is None
     assert roles[0] == "user"
@@ -146,7 +147,7 @@ def test_reasoning_content_goes_back_and_is_then_on_every_assistant_message():
     chunks = [chat_chunk(reasoning_content="Hm"), chat_chunk(reasoning_content="m."), chat_chunk("stop", content="A")]
     reply = read("openai", map(event, chunks))
     sent = body("openai", request(user("1"), assistant(*reply.content), user("2"), assistant(Text("B")), user("3")))
-    assert [message.get("reasoning_content") for message in sent["messages"]] == [None, "Hmm.", None, "", None]
+    assert [message.get("reasoning_content") for message in sent["messages"]] == [None, "Hmm.", None, " ", None]
 
 
 FORMAT = {"format": {"type": "json_schema", "schema": {"type": "object"}}}
@@ -163,6 +164,36 @@ THINK = {"type": "enabled", "budget_tokens": 10000}
         ("openai", {"parallel_tool_calls": False}, "parallel_tool_calls", "absent"),
         ("openai", {"response_format": None}, "response_format", "absent"),
         ("openai", {"response_format": {"type": "json_object"}}, "response_format", {"type": "json_object"}),
+        ("responses", {}, "store", False),
+        ("responses", {"max_tokens": 50}, "max_output_tokens", 50),
+        ("responses", {"max_completion_tokens": 50, "max_tokens": 60}, "max_output_tokens", 50),
+        (
+            "responses",
+            {"reasoning_effort": "low", "reasoning": {"summary": "auto"}},
+            "reasoning",
+            {"effort": "low", "summary": "auto"},
+        ),
+        ("responses", {"reasoning_effort": None}, "reasoning", "absent"),
+        ("responses", {"response_format": None, "verbosity": "low"}, "text", {"verbosity": "low"}),
+        ("responses", {"response_format": None}, "text", "absent"),
+        ("responses", {"response_format": {"type": "json_object"}}, "text", {"format": {"type": "json_object"}}),
+        (
+            "responses",
+            {"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": {}}}},
+            "text",
+            {"format": {"type": "json_schema", "name": "n", "schema": {}}},
+        ),
+        ("responses", {"stream_options": {"include_usage": True}}, "stream_options", "absent"),
+        ("responses", {"n": 1}, "n", "absent"),
+        ("responses", {"include": ["x"]}, "include", ["x", "reasoning.encrypted_content"]),
+        ("responses", {"include": None}, "include", "absent"),
+        ("responses", {"web_search_options": {}}, "tools", [{"type": "web_search"}]),
+        (
+            "responses",
+            {"tools": [{"type": "web_search"}], "tool_choice": {"type": "function", "function": {"name": "f"}}},
+            "tool_choice",
+            {"type": "function", "name": "f"},
+        ),
         ("anthropic", {}, "max_tokens", 8192),
         ("anthropic", {"thinking": THINK}, "max_tokens", 18192),
         ("anthropic", {"thinking": THINK, "max_tokens": 12000}, "max_tokens", 12000),

@@ -11,7 +11,7 @@ from wire import read
 from tellask.actors.errors import ModelError
 from tellask.actors.model import Opaque, Reply, Text, ToolCall, Usage
 
-both = pytest.mark.parametrize("protocol", PROTOCOLS)
+each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
 RICH = Answer("Grüße, 世界 🌍\u2028\x85", thinking="Hm, é.", calls=[Call("f", {"a": "ü"}), Call("g")], piece=4)
 
 
@@ -106,7 +106,7 @@ def test_a_call_with_no_name_is_a_failure_to_retry():
     assert caught.value.retryable
 
 
-@both
+@each_protocol
 @pytest.mark.parametrize(("said", "finish"), [("stop", "stop"), (None, "stop"), ("length", "length")])
 def test_arguments_are_passed_on_as_written_whatever_the_finish(protocol, said, finish):
     reply = read(protocol, Answer(calls=[Call("f", A), Call("g", '{"b": "cut')], finish=said).chunks(protocol))
@@ -126,7 +126,7 @@ def test_content_may_be_a_list_of_parts():
     assert chat({"content": parts}).content == (Text("Hi"),)
 
 
-@both
+@each_protocol
 def test_a_stream_cut_anywhere_before_its_finish_is_a_failure_to_retry(protocol):
     chunks = Answer("Hi", calls=[Call("f")]).chunks(protocol)
     # In Chat Completions only the usage and [DONE] follow the finish reason.
@@ -138,18 +138,18 @@ def test_a_stream_cut_anywhere_before_its_finish_is_a_failure_to_retry(protocol)
         assert caught.value.retryable
 
 
-@both
+@each_protocol
 def test_a_closing_event_with_no_finish_reason_is_a_failure_to_retry(protocol):
     chunks = Answer("Half an ans").chunks(protocol)
     with pytest.raises(ModelError, match="ended before"):
-        read(protocol, [*chunks[:3], chunks[-1]])
+        read(protocol, [*chunks[:3], event("[DONE]") if protocol == "responses" else chunks[-1]])
 
 
 def failure(type, **fields):
     return {"type": "error", "error": {"type": type, "message": "why", **fields}}
 
 
-@both
+@each_protocol
 @pytest.mark.parametrize(
     ("chunk", "retryable", "throttled"),
     [
@@ -186,8 +186,8 @@ def test_a_finish_reason_that_means_failure_is_retried(protocol, reason):
     assert caught.value.retryable
 
 
-@both
-@pytest.mark.parametrize("data", [b"{oops", b"[1]", b'{"choices": 1, "delta": 1}', b'{"error": "\xff"}'])
+@each_protocol
+@pytest.mark.parametrize("data", [b"{oops", b"[1]", b'{"choices": 1, "delta": 1, "item": 1}', b'{"error": "\xff"}'])
 def test_an_event_that_cannot_be_read_is_a_failure_to_retry(protocol, data):
     with pytest.raises(ModelError, match="cannot be read") as caught:
         read(protocol, [b"data: " + data + b"\n\n"])
@@ -204,12 +204,14 @@ def test_cumulative_usage_is_reported_as_it_grows_and_counts_the_cache():
     reports = []
     with pytest.raises(ModelError):
         read("anthropic", map(event, events), reports)
-    assert reports == [Usage(321, 1), Usage(321, 4), Usage(322, 9)]
+    assert reports == [
+        Usage(*totals, cached_tokens=20, cache_write_tokens=300) for totals in ((321, 1), (321, 4), (322, 9))
+    ]
 
 
 def test_reasoning_that_is_counted_only_in_the_total_is_output():
     usage = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 115}
-    assert read("openai", [event({**chat_chunk("stop"), "usage": usage})]).usage == Usage(10, 105)
+    assert read("openai", [event({**chat_chunk("stop"), "usage": usage})]).usage == Usage(10, 105, reasoning_tokens=100)
 
 
 def test_reasoning_details_are_joined_block_by_block():
@@ -248,6 +250,15 @@ def test_blocks_and_events_of_unknown_types_do_no_harm():
 
 
 WHOLE = {
+    "responses": {
+        "output": [
+            {"type": "message", "content": [{"type": "output_text", "text": "Hi"}]},
+            *[{"type": "function_call", "name": "f", "arguments": A}] * 2,
+        ],
+        "status": "incomplete",
+        "incomplete_details": {"reason": "max_output_tokens"},
+        "usage": {"input_tokens": 3, "output_tokens": 4},
+    },
     "openai": {
         "choices": [{"message": {"content": "Hi", "tool_calls": [piece("f", A)] * 2}, "finish_reason": "length"}],
         "usage": {"prompt_tokens": 3, "completion_tokens": 4},
@@ -260,7 +271,7 @@ WHOLE = {
 }
 
 
-@both
+@each_protocol
 def test_a_server_that_ignores_stream_is_understood(protocol):
     body, reports = json.dumps(WHOLE[protocol], indent=2).encode(), []
     reply = read(protocol, [b"\n\n", body[:9], body[9:]], reports)
@@ -268,7 +279,7 @@ def test_a_server_that_ignores_stream_is_understood(protocol):
     assert reports == [Usage(3, 4), "Hi"]
 
 
-@both
+@each_protocol
 @pytest.mark.parametrize("body", ["<html>Sign in</html>", "OK", '{"status": "up"}', '{"choices": 1, "content": 1}'])
 def test_a_body_that_is_no_reply_is_quoted_and_not_retried(protocol, body):
     with pytest.raises(ModelError) as caught:
@@ -277,7 +288,7 @@ def test_a_body_that_is_no_reply_is_quoted_and_not_retried(protocol, body):
     assert not caught.value.retryable
 
 
-@both
+@each_protocol
 @settings(derandomize=True, deadline=None, database=None, max_examples=100)
 @given(data=st.data(), newline=st.sampled_from([b"\n", b"\r\n", b"\r"]), opening=st.sampled_from(["", "\ufeff", ":\n"]))
 def test_the_reply_is_the_same_however_the_bytes_are_split(protocol, data, newline, opening):
@@ -289,7 +300,7 @@ def test_the_reply_is_the_same_however_the_bytes_are_split(protocol, data, newli
     assert (read(protocol, chunks, reports), reports) == (plain, plain_reports)
 
 
-@both
+@each_protocol
 def test_a_stream_may_come_a_byte_at_a_time_with_events_over_several_lines(protocol):
     body = b"".join(RICH.chunks(protocol)).replace(b'"index":', b'"index":\ndata:').replace(b"\n", b"\r\n")
     reasoning, *rest = read(protocol, [bytes([byte]) for byte in body]).content

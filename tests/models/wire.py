@@ -6,6 +6,7 @@ from tellask.actors.model import Message, Request, Text, ToolDefinition
 from tellask.runtime.models.anthropic import MessagesDecoder
 from tellask.runtime.models.openai import ChatDecoder
 from tellask.runtime.models.providers import connect, endpoint
+from tellask.runtime.models.responses import ResponsesDecoder
 from tellask.topology.values import encode
 
 ADD = ToolDefinition("add", "Add two numbers.", encode({"type": "object", "properties": {"a": {"type": "integer"}}}))
@@ -45,7 +46,8 @@ def ask(spec, asked=None, reports=None):
 
 
 def read(protocol, chunks, reports=None):
-    decoder = (MessagesDecoder if protocol == "anthropic" else ChatDecoder)(([] if reports is None else reports).append)
+    kind = {"anthropic": MessagesDecoder, "responses": ResponsesDecoder, "openai": ChatDecoder}[protocol]
+    decoder = kind(([] if reports is None else reports).append)
     for chunk in chunks:
         decoder.feed(chunk)
     return decoder.finish()

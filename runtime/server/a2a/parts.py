@@ -11,7 +11,7 @@ from a2a.types import Message, Part
 from a2a.utils.errors import ContentTypeNotSupportedError, InvalidParamsError
 from google.protobuf.json_format import MessageToDict, ParseDict
 
-from ....actors.model import Image
+from ....actors.model import PDF, Image
 from ....topology.values import nested_deeper
 from ...protobuf_json import EXACT_INTEGER, restored
 
@@ -110,6 +110,8 @@ def _fits_protobuf(value: Any) -> bool:
 
 def _file_part(value: Any) -> Part | None:
     """Users' own data can come close to this shape. Whatever does not fit it exactly stays data."""
+    if isinstance(value, dict) and (value.get("type"), value.get("media_type")) == ("document", PDF):
+        value = {"filename" if key == "name" else key: each for key, each in value.items()} | {"type": "file"}
     if not (isinstance(value, dict) and value.get("type") in ("image", "file") and value.keys() <= _FILE_KEYS):
         return None
     if not all(isinstance(each, str) for each in value.values()) or ("url" in value) == ("data" in value):

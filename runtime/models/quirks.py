@@ -1,0 +1,222 @@
+"""All that differs from one provider to the next, as data: addresses, limits, and the words of their errors.
+
+No list of models stays true, so few rules name one. A request goes out in its protocol's plain form, and a provider
+that wants another says so in a refusal, which `MENDS` maps to the change that it asks for.
+"""
+
+import enum
+import re
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from ...topology.specs import Provider
+
+Protocol: TypeAlias = Literal["chat", "responses", "messages"]
+
+ROUTES: dict[Protocol, str] = {"chat": "/chat/completions", "responses": "/responses", "messages": "/messages"}
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """The last two fields are for the vendor's own address."""
+
+    url: str
+    url_variable: str
+    protocols: tuple[Protocol, ...]
+    """The first is the one that any server is likely to speak."""
+    key_variables: tuple[str, ...] = ()
+    own_protocol: Protocol | None = None
+    own_cache: bool = False
+
+
+PROVIDERS: dict[Provider, Defaults] = {
+    "openai": Defaults(
+        "https://api.openai.com", "OPENAI_BASE_URL", ("chat", "responses"), ("OPENAI_API_KEY",), "responses"
+    ),
+    "anthropic": Defaults(
+        "https://api.anthropic.com",
+        "ANTHROPIC_BASE_URL",
+        ("messages",),
+        ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
+        own_cache=True,
+    ),
+    "ollama": Defaults("127.0.0.1", "OLLAMA_HOST", ("chat", "responses")),
+}
+
+
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE)
+
+
+# Models that are known by name, wherever they are served.
+
+NO_USER_AFTER_TOOL = _any_of("[sx]tral")
+"""Mistral's refuse a user message straight after a tool's."""
+TAKES_CACHE_CONTROL = _any_of("claude")
+"""Gateways pass Anthropic's cache marks on from Chat Completions."""
+
+# Params.
+
+CHAT_ONLY_PARAMS: dict[str, object] = {
+    **dict.fromkeys(("audio", "function_call", "functions", "messages", "prediction", "seed")),
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "logit_bias": {},
+    "logprobs": False,
+    "modalities": ["text"],
+    "n": 1,
+    "stop": [],
+}
+"""Responses has nothing like these. Each has the value, if any, at which it changes nothing and can be left out."""
+FEWEST_OUTPUT_TOKENS = 16
+"""OpenAI refuses a lower limit over Responses."""
+MESSAGES_MAX_TOKENS = 8192
+ANTHROPIC_MAX_TOKENS = 32_000
+"""Messages demands a limit. Anthropic's own models think unasked, out of the same allowance, so they get more."""
+DROP_BLOCK_BETA = "thinking-binding-controls-2026-08-01"
+NO_REASONING = " "
+"""The least that DeepSeek and Kimi take for `reasoning_content`."""
+NO_THOUGHT_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+"""What Gemini takes on a call that it did not make."""
+
+# How a reply ends.
+
+STOP_REASONS = frozenset({"stop", "tool_calls", "end_turn", "tool_use"})
+CUT_OFF_REASONS = frozenset({"length", "max_tokens", "max_output_tokens"})
+FULL_CONTEXT_REASONS = frozenset({"model_context_window_exceeded", "model_length"})
+PAUSE_REASONS = frozenset({"pause_turn", "compaction"})
+REFUSAL_REASONS = _any_of(
+    "content_filter", "refusal", "sensitive", "safety", "recitation", "prohibited_content", "guardrail_intervened"
+)
+FAILURE_REASONS = _any_of("^(network_)?error$", "^abort$", "insufficient_system_resource", "malformed_function_call")
+
+# Errors, by their `code` or `type`.
+
+STATUS_OF_KIND = {
+    **dict.fromkeys(("invalid_request_error", "context_length_exceeded", "invalid_prompt"), 400),
+    **dict.fromkeys(("invalid_encrypted_content", "data_residency_mismatch"), 400),
+    **dict.fromkeys(("authentication_error", "invalid_api_key"), 401),
+    "billing_error": 402,
+    "permission_error": 403,
+    **dict.fromkeys(("not_found_error", "model_not_found"), 404),
+    "request_too_large": 413,
+    **dict.fromkeys(("rate_limit_error", "rate_limit_exceeded", "resource_unavailable", "flex_unavailable"), 429),
+    **dict.fromkeys(("overloaded_error", "server_is_overloaded"), 529),
+}
+"""An error inside a stream has no status of its own, so its kind stands for one."""
+BAD_INPUT_KINDS = _any_of("image")
+OUT_OF_CREDIT_KINDS = frozenset({"insufficient_quota", "billing_not_active", "billing_error"})
+"""These may come as a 429, but no wait will help."""
+POLICY_KINDS = _any_of("^content_filter$", "_policy(_violation)?$")
+
+# Errors, by their message.
+
+POLICY = _any_of("content management policy", "violating our usage polic", "result of our safety system")
+OUT_OF_CREDIT = _any_of("credit balance is too low")
+TOO_LONG = _any_of(
+    "context_length_exceeded",
+    "(prompt|input) (is )?too long",
+    r"exceeds? (the )?(available |maximum |max |model's )*context (window|limit|size|length)",
+    "maximum (context|prompt|model|input) (length|limit)",
+    "than the (model's )?context length",
+    "context window exceeds",
+    "exceeds the maximum number of tokens",
+    "input tokens exceed",
+    "reduce the length of the messages",
+    "exceeded model token limit",
+    "too many total text bytes",
+    "range of input length",
+    r"'(input|messages)\[\d+\]\.(content|output)\S*': string too long",
+    "'(input|messages)': array too long",
+)
+WAIT = re.compile(r"""(?:retryDelay["']: ?["']|(?:retry|try again) (?:in|after) )((?:[\d.]+ ?[a-z]+ ?)+)""", re.I)
+"""A wait that only the body gives, such as `35s`, `1m43.2s` or `8 seconds`."""
+
+
+class Mend(enum.Enum):
+    """A change to requests. The value says what it does, after "asking again"."""
+
+    RESPONSES = "over Responses"
+    NO_CONSTRAINT = "without the constraint on its answer"
+    NEW_TOKEN_PARAM = "with max_completion_tokens"
+    NO_CACHE_MARKS = "without cache marks"
+    TYPED_ITEMS = "with types for the items of untyped lists"
+    DROP_BLOCK = "with leave to drop such thinking"
+    NO_DROP_BLOCK = "without block_binding"
+    NO_THINKING = "without thinking, until this turn is over"
+    NO_INCLUDE = "without asking for encrypted reasoning"
+    NO_HOSTED_CALLS = "without the calls to the provider's own tools"
+    BLANK_REASONING = "with blank reasoning where there is none"
+    NO_SIGNATURE = "with a stand-in for each missing signature"
+    NO_REASONING_CONTENT = "without `reasoning_content`"
+    NO_REASONING_DETAILS = "without `reasoning_details`"
+    NO_REASONING_FIELD = "without `reasoning`"
+    OMIT_REASONING = "without the reasoning so far"
+    OMIT_DOCUMENTS = "with a note in place of each earlier document"
+    OMIT_MEDIA = "with a note in place of each earlier image and document"
+
+
+class Rule(NamedTuple):
+    refusal: re.Pattern[str]
+    mends: tuple[Mend, ...]
+
+
+def _forbids(field: str) -> re.Pattern[str]:
+    no = "unsupported|not supported|not permitted|not allowed|forbidden|unknown|unrecogni[sz]ed|unexpected"
+    return _any_of(rf"\b{field}\b.{{0,200}}({no})", rf"({no}).{{0,200}}\b{field}\b")
+
+
+_NO_SUCH_PART = (
+    r"unsupported content\[\]\.type",
+    "(unsupported|unknown).{0,30}(part type|variant)",
+    "invalid (message format|content type)",
+    "content must be a string",
+    "multimodal",
+)
+
+
+def _refuses(what: str) -> tuple[str, ...]:
+    return (
+        rf"({what}).{{0,80}}(not supported|only supported|exceeds|too large|invalid|not valid)",
+        rf"(invalid|unsupported|support|not process|required for|to download|downloading|maximum of).{{0,40}}({what})",
+    )
+
+
+MENDS = (
+    Rule(_any_of("v1/responses"), (Mend.RESPONSES,)),
+    Rule(_any_of("use .?max_completion_tokens"), (Mend.NEW_TOKEN_PARAM,)),
+    Rule(_any_of("cache_control", "prompt_cache_breakpoint"), (Mend.NO_CACHE_MARKS,)),
+    Rule(_any_of(r"\.items: missing field"), (Mend.TYPED_ITEMS,)),
+    Rule(_any_of("bound to a different conversation"), (Mend.DROP_BLOCK,)),
+    Rule(_any_of(_forbids("block_binding").pattern, "unexpected value.*anthropic-beta"), (Mend.NO_DROP_BLOCK,)),
+    Rule(_any_of("must start with a thinking block", "expected .?thinking.? or"), (Mend.NO_THINKING,)),
+    Rule(_any_of("encrypted content is not supported"), (Mend.NO_INCLUDE,)),
+    Rule(_any_of("item with id '(?!rs_).*not found"), (Mend.NO_HOSTED_CALLS,)),
+    Rule(_any_of("must be passed back", "reasoning.content.{0,40}(missing|required)"), (Mend.BLANK_REASONING,)),
+    Rule(_any_of("(missing|required).{0,40}reasoning.content"), (Mend.BLANK_REASONING,)),
+    Rule(_any_of("missing.{0,10}thought.signature"), (Mend.NO_SIGNATURE,)),
+    Rule(_forbids("reasoning_content"), (Mend.NO_REASONING_CONTENT,)),
+    Rule(_forbids("reasoning_details"), (Mend.NO_REASONING_DETAILS,)),
+    Rule(_forbids("reasoning"), (Mend.NO_REASONING_FIELD,)),
+    Rule(
+        _any_of(
+            "thinking.{0,80}(signature|cannot be modified|must contain)",
+            "signature.{0,40}thinking",
+            "thought.signature",
+            "bound to a different conversation",
+            "encrypted.content",
+            "provided without its required",
+            "item with id .*not found",
+        ),
+        # What is left must not be refused in its turn, for the reasoning that it now lacks.
+        (Mend.OMIT_REASONING, Mend.NO_THINKING),
+    ),
+    Rule(_any_of(*_NO_SUCH_PART, *_refuses(r"pdf|document|\bfile")), (Mend.OMIT_DOCUMENTS,)),
+    Rule(_any_of(*_NO_SUCH_PART, *_refuses("image|vision")), (Mend.OMIT_MEDIA,)),
+    Rule(
+        _any_of("response_format", "output_config", "(output|text).format", "schema", "grammar"), (Mend.NO_CONSTRAINT,)
+    ),
+)
+"""The first rule that fits a refusal, and that changes the request, is applied and remembered."""
+MENDABLE_STATUSES = frozenset({400, 404, 415, 422, 500, 501})
+"""Self-hosted servers answer 500 or 501 to a part that they do not know."""

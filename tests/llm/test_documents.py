@@ -1,0 +1,123 @@
+"""PDFs, and files that a model cannot take: they are refused or named, and never sent as base64 text."""
+
+import base64
+import json
+
+import pytest
+from provider import PROTOCOLS, Answer, Call, Provider, Status
+from support import WAIT, Gate, completed, events, finish, topology
+
+import tellask
+from tellask import LLM, Document, Image
+from tellask.testing import ScriptedModel
+
+each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
+PDF, PNG = b"%PDF-1.7 a contract", b"\x89PNG\r\n\x1a\n a picture"
+BASE64 = base64.b64encode(PDF).decode()
+CONTRACT, ADDRESS = Document.from_bytes(PDF, "contract"), "https://example.com/terms.pdf"
+
+
+async def fetch() -> dict:
+    """Fetch the files."""
+    return {"signed": CONTRACT, "photo": Image.from_bytes(PNG)}
+
+
+@each_protocol
+def test_a_document_reaches_the_model_from_the_input_and_from_a_tool_and_is_remembered(store, protocol):
+    with Provider(Answer(calls=[Call("fetch")]), "Read.") as provider:
+        for input in ({"draft": CONTRACT}, "Again."):
+            with tellask.System(store) as system:
+                agents = topology(main=LLM(tools=[fetch]))
+                assert completed(finish(system, agents, input, session="s", model=provider.spec(protocol))) == "Read."
+    first, _, last = provider.requests
+    assert (first.prompt, first.documents, "contract" in str(first.body)) == ('{"draft":"[document 1]"}', [PDF], True)
+    assert last.results == ['{"signed":"[document 1]","photo":"[image 1]"}']
+    assert (last.documents, last.images, provider.rejections) == ([PDF, PDF], [PNG], [])
+
+
+@each_protocol
+def test_a_document_at_an_address_is_fetched_by_the_provider_or_named(system, protocol):
+    with Provider("Read.") as provider:
+        completed(finish(system, topology(main=LLM()), Document(url=ADDRESS), model=provider.spec(protocol)))
+    (sent,) = provider.requests
+    named = protocol == "openai"
+    assert (sent.documents, sent.prompt) == (
+        ([], f"[document at {ADDRESS}, not shown]") if named else ([ADDRESS], "[document 1]")
+    )
+
+
+def text_only(request):
+    if request.documents:
+        return Status(400, "unsupported content[].type")
+    if request.images:
+        return Status(500, "image input is not supported - hint: you may need to provide the mmproj")
+    return "Read." if request.results else Answer(calls=[Call("fetch")])
+
+
+def test_a_tools_files_that_the_model_refuses_are_named_and_the_conversation_goes_on(system):
+    with Provider(text_only) as provider:
+        for _ in range(2):
+            result = finish(system, topology(main=LLM(tools=[fetch])), session="s", model=provider.spec(max_retries=0))
+            assert completed(result) == "Read."
+    assert len(events(system, "s", "model_failed")) == 2
+    (told,) = provider.requests[-1].results
+    assert "[document contract of type application/pdf, not shown: the model cannot take it][image of" in told
+
+
+def test_a_file_in_the_prompt_that_the_model_refuses_fails_the_agent(system):
+    with Provider(text_only) as provider:
+        error = finish(system, topology(main=LLM()), CONTRACT, model=provider.spec()).error
+    assert (error.type, "unsupported content" in error.message, len(provider.requests)) == ("ModelError", True, 1)
+
+
+def first_request(system, input, **agent):
+    model = ScriptedModel({"main": "Read."})
+    completed(finish(system, topology(main=LLM(**agent)), input, model=model, state={"kept": CONTRACT}))
+    return model.requests[0]
+
+
+def test_a_file_in_the_task_or_the_state_is_named(system):
+    asked = first_request(system, [Image.from_bytes(PNG)], instruction="{{ state.kept }}", prompt="{{ task }}")
+    assert json.loads(asked.instruction)["data"] == f"[{len(PDF)} bytes, not shown]"
+    assert json.loads(asked.messages[0].text)[0]["data"] == f"[{len(PNG)} bytes, not shown]"
+
+
+def test_a_file_in_a_message_is_named(system):
+    gate = Gate()
+
+    async def reply(request):
+        await gate.wait()
+        return request.messages[-1].text
+
+    run = system.start(topology(main=LLM()), models={"default": ScriptedModel(reply)})
+    gate.reached()
+    run.send(CONTRACT).get(WAIT)
+    gate.open()
+    assert json.loads(completed(run.result().get(WAIT)))["data"] == f"[{len(PDF)} bytes, not shown]"
+
+
+def test_a_file_from_a2a_is_attached_if_it_is_a_pdf_and_else_named(system):
+    files = [
+        {"type": "file", "media_type": kind, "filename": "a", "data": BASE64}
+        for kind in ("application/pdf", "audio/wav")
+    ]
+    (prompt,) = first_request(system, files).messages
+    assert [each["data"] for each in json.loads(prompt.text)] == ["[document 1]", f"[{len(PDF)} bytes, not shown]"]
+    assert prompt.content[1:] == (Document.from_bytes(PDF, "a"),)
+
+
+@pytest.mark.parametrize(
+    "record", [{"type": "document", "url": ADDRESS}, {"type": "file", "media_type": "x", "data": "a b"}]
+)
+def test_a_users_own_record_of_a_like_shape_stays_data(system, record):
+    (prompt,) = first_request(system, record).messages
+    assert (json.loads(prompt.text), len(prompt.content)) == (record, 1)
+
+
+def test_what_is_not_a_pdf_is_refused():
+    with pytest.raises(ValueError, match="not a PDF"):
+        Document.from_bytes(b"PK\x03\x04")
+    with pytest.raises(TypeError, match="as bytes"):
+        Document.from_bytes("contract.pdf")
+    with pytest.raises(ValueError, match="application/pdf"):
+        Document("text/plain", BASE64)
