@@ -6,7 +6,7 @@ import json
 import pytest
 from mcp_support import last_request, stub, using
 
-from tellask.actors.model import Image, Text
+from tellask.actors.model import Document, Image, Text
 from tellask.testing import call
 
 
@@ -56,8 +56,9 @@ def shown(system, tmp_path):
         (picture(), IMAGE),
         ({"type": "audio", "mimeType": "audio/wav", "data": WAV}, Text(described("audio", "audio/wav"))),
         (blob(OTHER), Text(described("resource file:///a", "application/octet-stream"))),
+        (blob(PDF, "application/pdf"), Document("application/pdf", PDF)),
     ],
-    ids=["image", "audio", "blob"],
+    ids=["image", "audio", "blob", "pdf"],
 )
 def test_a_file_is_given_once_wherever_the_result_repeats_it(shown, block, part):
     structured = {"content": [block]}
@@ -118,6 +119,14 @@ def test_a_files_content_decides_its_type(shown):
     assert shown(picture("!" * 400)) == [Text(described("image", "image/png"))]
 
 
+def test_a_pdf_is_a_document_whatever_it_is_called_and_nothing_else_is(shown):
+    late = encoded(b"\r\n%PDF-1.4")
+    assert shown(blob(PDF)) == [Document("application/pdf", PDF)]
+    assert shown(blob(late, "application/pdf")) == [Document("application/pdf", late)]
+    assert shown(blob(late, "text/plain")) == [Text(described("resource file:///a", "text/plain"))]
+    assert shown(blob(OTHER, "application/pdf")) == [Text(described("resource file:///a", "application/pdf"))]
+
+
 def test_an_error_names_its_files(shown):
-    [part] = shown(picture(), structured={"content": [picture()]}, isError=True)
-    assert part == Text("[image, not shown]")
+    [part] = shown(picture(), blob(PDF), structured={"content": [picture()]}, isError=True)
+    assert part == Text("[image, not shown]\n[document, not shown]")

@@ -124,6 +124,28 @@ def test_a_tools_own_needs_approval_overrides_the_servers(system, tmp_path):
     assert told(system, run) == [("ok", "hello")]
 
 
+def test_a_tools_own_max_output_overrides_the_servers(system, tmp_path):
+    agent = using(stub(tmp_path, max_output=1000, tools={"say": McpTool(max_output=5000)}))
+    long = "x" * 3000
+    request = last_request(system, agent, [call("say", text=long), call("a_b", text=long)])
+    whole, cut = request.messages[-1].content
+    assert (whole.text, "of 3000 are not shown" in cut.text) == (long, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "status"),
+    [
+        ({}, "failed"),
+        ({"polls": True}, "completed"),
+        ({"tools": {"say": McpTool(polls=True)}}, "completed"),
+        ({"polls": True, "tools": {"say": McpTool(polls=False)}}, "failed"),
+    ],
+)
+def test_only_a_tool_that_polls_may_be_called_again_and_again(system, tmp_path, options, status):
+    run = begin(system, using(stub(tmp_path, **options)), *[call("say")] * 5)
+    assert run.result().get(WAIT).status == status
+
+
 def test_a_call_that_times_out_is_cancelled_at_the_server_and_harms_no_other(system, tmp_path):
     agent = using(stub(tmp_path, timeout=WAIT, tools={"hold": McpTool(timeout=0.1)}))
     turn = [call("hold"), call("seen", text="notifications/cancelled", times=1)]

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from mcp import types
 
-from ....actors.model import Image, Text
+from ....actors.model import Content, Text
 from ....topology.values import Json, as_text, decode, encode
 from .files import SHORTEST_UNLABELLED, File, short_uri
 from .messages import Listed
@@ -28,7 +28,7 @@ def listed(tool: types.Tool) -> Listed:
     return Listed(tool.name, description, encode(schema, f"the schema of {tool.name}"), needs_task)
 
 
-def parts_of(result: types.CallToolResult) -> tuple[Text | Image, ...]:
+def parts_of(result: types.CallToolResult) -> tuple[Content, ...]:
     """At least one part, with neighbouring texts joined by a line end."""
     blocks = [_read(block) for block in result.content]
     files = _Files([block for block in blocks if isinstance(block, File)])
@@ -41,7 +41,7 @@ def parts_of(result: types.CallToolResult) -> tuple[Text | Image, ...]:
     )
     if not has_text and structured is not None:
         found.insert(0, Text(files.render(structured)))
-    parts: list[Text | Image] = []
+    parts: list[Content] = []
     for part in found + [file.part() for file in files.without_block]:
         if isinstance(part, Text) and not part.text.strip():
             continue

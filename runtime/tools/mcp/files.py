@@ -5,14 +5,14 @@ import re
 from typing import Self
 
 from ....actors.message import Frozen
-from ....actors.model import Image, Text
+from ....actors.model import PDF, Content, Document, Image, Text
 
 _SIGNATURES = {
     "image/png": rb"\x89PNG",
     "image/jpeg": rb"\xff\xd8\xff",
     "image/gif": rb"GIF8",
     "image/webp": rb"RIFF....WEBP",
-    "application/pdf": rb"%PDF",
+    PDF: rb"%PDF-",
     "application/zip": rb"PK\x03\x04",
     "audio/wav": rb"RIFF....WAVE",
     "audio/mpeg": rb"ID3[\x02-\x04]\x00",
@@ -41,7 +41,7 @@ class File(Frozen, frozen=True):
             return None
         return cls(value, declared_type) if declared_type or _type_of(_decoded(value)) else None
 
-    def part(self) -> Text | Image:
+    def part(self) -> Content:
         """The content decides, since servers guess a type from a file's name.
 
         A provider that refuses one file would refuse every later request of its conversation.
@@ -50,6 +50,9 @@ class File(Frozen, frozen=True):
         media_type = _type_of(content) or ""
         if media_type.startswith("image/"):
             return Image(media_type, base64.b64encode(content).decode())
+        # A PDF may have other bytes before its header, but so may a text that only mentions one.
+        if media_type == PDF or ((self.declared_type or "").lower().startswith(PDF) and b"%PDF-" in content[:1024]):
+            return Document(PDF, base64.b64encode(content).decode())
         return Text(self.description())
 
     def description(self) -> str:

@@ -2,7 +2,7 @@
 
 from ....actors.kernel.actor import Ref
 from ....actors.message import Frozen
-from ....actors.model import Image, Text
+from ....actors.model import Content
 from ....topology.values import Json
 from .address import Address
 
@@ -35,7 +35,7 @@ class Listed(Frozen, frozen=True):
 
 
 class Returned(Frozen, frozen=True):
-    content: tuple[Text | Image, ...]
+    content: tuple[Content, ...]
     is_error: bool
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ....actors.errors import AgentError, Cancelled, OutcomeUnknown, ToolError
 from ....actors.kernel.actor import Ref, ask, tell
-from ....actors.model import Image, Text, ToolDefinition
+from ....actors.model import Content, Image, Text, ToolDefinition
 from ....topology.errors import ShapeError
 from ....topology.specs import LLM, McpServer, McpTool
 from ....topology.tool_names import McpReference, marked_name, safe_name
@@ -78,14 +78,13 @@ class McpSource:
         safe |= {name: marked_name(name) for name, shown in safe.items() if shown != name and takers[shown] > 1}
         return [_RemoteTool(self, self._spec, offered[name], shown) for name, shown in safe.items()]
 
-    async def call(self, tool: str, arguments: Json) -> list[Text | Image]:
+    async def call(self, tool: str, arguments: Json) -> list[Content]:
         try:
             returned: Returned = await self._ask(CallTool(self._address, tool, arguments))
         except Fault as fault:
             raise (OutcomeUnknown if fault.in_doubt else ToolError)(f"{self._label} {fault}") from None
         if returned.is_error:
-            texts = (part.text if isinstance(part, Text) else "[image, not shown]" for part in returned.content)
-            raise ToolError("\n".join(texts))
+            raise ToolError("\n".join(map(_in_words, returned.content)))
         return list(returned.content)
 
     def _can_call(self, tool: Listed) -> bool:
@@ -106,6 +105,12 @@ class McpSource:
                 reply.fail(Cancelled("the answer is no longer wanted"))
 
 
+def _in_words(part: Content) -> str:
+    if isinstance(part, Text):
+        return part.text
+    return f"[{'image' if isinstance(part, Image) else 'document'}, not shown]"
+
+
 class _RemoteTool:
     def __init__(self, source: McpSource, spec: McpServer, listed: Listed, shown: str) -> None:
         own = (spec.tools or {}).get(listed.name, McpTool())
@@ -115,6 +120,8 @@ class _RemoteTool:
         self.idempotent = spec.idempotent if own.idempotent is None else own.idempotent
         self.needs_approval = spec.needs_approval if own.needs_approval is None else own.needs_approval
         self.timeout = spec.timeout if own.timeout is None else own.timeout
+        self.max_output = spec.max_output if own.max_output is None else own.max_output
+        self.polls = spec.polls if own.polls is None else own.polls
 
     def bind(self, arguments: str) -> "_RemoteCall":
         """Only the server can tell whether an object fits its schema."""
@@ -135,5 +142,5 @@ class _RemoteCall:
     def needs_approval(self) -> bool:
         return self._tool.needs_approval
 
-    async def run(self, ctx: Any) -> list[Text | Image]:
+    async def run(self, ctx: Any) -> list[Content]:
         return await self._tool.source.call(self._tool.name, self._arguments)
