@@ -12,7 +12,9 @@ _KINDS: dict[str, type[Media]] = {"image": Image, "document": Document}
 _ADDRESS = re.compile(rf"https?://|data:image/|data:{PDF}", re.IGNORECASE)
 _BASE64 = re.compile(r"[A-Za-z0-9+/\r\n]++={0,2}\s*")
 _MAY_HOLD_MEDIA = re.compile(rb'"type":"(?:image|document|file)"')
-_FLAT_OBJECT = re.compile(r"\{[^{}]*+\}")
+_FLAT_OBJECT = re.compile(r'\{\s*+(?=")(?:"(?:[^"\\]++|\\.)*+"|[^{}"]++)*+\}')
+_SHORTEST_FILE = 64
+"""In characters of base64. Any word or number is base64 too, and may be a user's own data."""
 
 
 def without_media(value: Json, *, pdf_files: bool = True) -> tuple[Json, tuple[Media, ...]]:
@@ -55,7 +57,9 @@ def with_files_named(text: str) -> str:
         except (msgspec.DecodeError, RecursionError):
             return match[0]
         data = item.get("data") if "media_type" in item else str(item.get("url")).partition(";base64,")[2]
-        if item.get("type") not in (*_KINDS, "file") or not isinstance(data, str) or not _BASE64.fullmatch(data):
+        if item.get("type") not in (*_KINDS, "file") or not isinstance(data, str):
+            return match[0]
+        if len(data) < _SHORTEST_FILE or not _BASE64.fullmatch(data):
             return match[0]
         note = f"[{len(data.rstrip('=')) * 3 // 4} bytes, not shown]"
         return as_text(encode(item | {"data" if "media_type" in item else "url": note}))

@@ -191,10 +191,10 @@ class Limiter(LoopActor):
         match message:
             case Permit():
                 self._enqueue(message)
-            case Setback():
-                return self._set_back(message)
             case Release():
                 self._release(message)
+            case Setback():
+                return self._set_back(message)
             case Begun(holder):
                 ticket = self._tickets[holder]
                 self._lanes[ticket.request.quota.lane].settle(ticket, self.kernel.loop.time(), answered=True)
@@ -248,8 +248,9 @@ class Limiter(LoopActor):
         bearable = seconds <= MAX_RETRY_AFTER_SECONDS and not setback.unavailable
         spent = not bearable or ticket.setbacks > quota.max_retries
         if setback.throttled and bearable:
-            # A long guess is for this request's retry. With none to come, others should not wait it out.
-            lane.throttle(now, FIRST_THROTTLED_SECONDS if spent and setback.retry_after is None else seconds)
+            # A long guess is this request's own wait. If it held back the others, their guesses would add up.
+            guess = min(seconds, _backoff(ticket.setbacks, throttled=False))
+            lane.throttle(now, guess if setback.retry_after is None else seconds)
         lane.failures_in_a_row += not setback.throttled
         outage = lane.failures_in_a_row >= max(FAILURES_OF_AN_OUTAGE, quota.max_retries + 1)
         if outage or not bearable or (spent and not others_succeed) or lane.down_until is not None:

@@ -126,10 +126,11 @@ class ToolResult(Frozen, frozen=True, tag="tool_result"):
 
     @property
     def text(self) -> str:
-        return "".join(part.text for part in self.content if isinstance(part, Text))
+        return "".join([part.text for part in self.content if isinstance(part, Text)])
 
 
 Part: TypeAlias = Content | Opaque | ToolCall | ToolResult
+_WITH_TEXT = (Text, ToolResult)
 
 
 class Message(Frozen, frozen=True):
@@ -142,7 +143,7 @@ class Message(Frozen, frozen=True):
     def text(self) -> str:
         """The message's text, or that of its tool results, one to a line."""
         gap = "\n" if self.role == "tool" else ""
-        return gap.join(part.text for part in self.content if isinstance(part, Text | ToolResult))
+        return gap.join([part.text for part in self.content if isinstance(part, _WITH_TEXT)])
 
     @property
     def calls(self) -> tuple[ToolCall, ...]:

@@ -15,11 +15,13 @@ _THINK_START = re.compile(r"\s*<think>")
 _THINK_END = "</think>"
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 _JSON_BLOCK = re.compile(r"^```json$(.*?)^```", re.DOTALL | re.IGNORECASE | re.MULTILINE)
-_JSON_START = re.compile(r"""\{\s*+["'}]|\[\s*+(?:["'\[\]{\d-]|true|false|null)""")
+_JSON_START = re.compile(r"""\{\s*+(?:["'}#]|/[/*]|\w+\s*:)|\[\s*+(?:["'\[\]{\d-]|true|false|null)""")
+"""It also takes what only tries to be JSON, so that no part of that passes for the answer."""
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
-_LIKE_PROSE = re.compile(r"\[\s*\d*\s*\]|\{\s*\}")
-"""A citation or a check box, which is also JSON. It counts as a value only if it is set apart from the sentence."""
-_AFTER_A_BREAK = re.compile(r"(?:^|[:\n])[ \t`*]*\Z")
+_HAS_KEYS = re.compile(r"[\[\s]*+\{\s*+[^}]")
+_CITATION = re.compile(r"\[\d+\]")
+_LINE_START = re.compile(r"(?:^|\n|```(?:json)?)[ \t`*]*\Z")
+_AFTER_A_COLON = re.compile(r":[ \t`*]*\Z")
 _LINE_END = re.compile(r"[ \t\r`*.]*+(?:\n|\Z)")
 
 
@@ -31,23 +33,37 @@ def without_thinking(text: str, *, cut_off: bool) -> str:
     return rest.lstrip() if closed or cut_off else text
 
 
-def output_of(text: str, shape: Shape | None) -> Json:
+def output_of(text: str, shape: Shape | None, *, cut_off: bool) -> Json:
     if shape is None:
         return encode(text)
     with suppress(ShapeError):
         return _fitted(text, shape)
-    if _THINK_START.match(text):
-        raise ShapeError("it ends inside its <think> block")
-    # Some chat templates put the opening tag in the prompt. One inside a JSON string is not such a tag.
-    before, closed, after = text.partition(_THINK_END)
-    if closed and not any(start < len(before) < end <= len(text) for start, end in _json_spans(text)):
-        text = after
+    # Some chat templates put the opening tag in the prompt. A tag that can be part of the answer stays.
+    if (_THINK_START.match(text) or _THINK_END in text) and not _fits_as_text(text, shape):
+        text = _after_thinking(text)
     # Models leave the quotes off an answer that is a single string, and put a code fence or a sentence around others.
     fenced, values = _JSON_BLOCK.findall(text) or _FENCED.findall(text), list(_values_in(text))
     for reading in (text, *(fenced if len(fenced) == 1 and len(values) < 2 else ()), encode(text.strip())):
         with suppress(ShapeError):
             return _fitted(reading, shape)
-    return _only_fit(values or fenced or [text], shape)
+    if values and not cut_off:  # A sentence that was cut off may have been about to take its value back.
+        return _only_fit(values, shape)
+    return _fitted(fenced[0] if len(fenced) == 1 and not values else text, shape)
+
+
+def _fits_as_text(text: str, shape: Shape) -> bool:
+    try:
+        shape.decode(encode(text))
+    except ShapeError:
+        return False
+    return True
+
+
+def _after_thinking(text: str) -> str:
+    before, closed, after = text.partition(_THINK_END)
+    if not closed:
+        raise ShapeError("it ends inside its <think> block")
+    return text if any(start < len(before) < end <= len(text) for start, end in _json_spans(text)) else after
 
 
 def _only_fit(readings: list[str], shape: Shape) -> Json:
@@ -55,7 +71,7 @@ def _only_fit(readings: list[str], shape: Shape) -> Json:
     misfits: list[tuple[str, ShapeError]] = []
     for reading in readings:
         try:
-            fitting.append(_fitted(reading, shape))
+            fitting.append(_fitted_whole(reading, shape))
         except ShapeError as error:
             misfits.append((reading, error))
     if not fitting:
@@ -65,15 +81,27 @@ def _only_fit(readings: list[str], shape: Shape) -> Json:
     # The one that fits may be only an example, beside an answer that has a mistake.
     value = decode(fitting[0])
     for reading, fault in misfits:
-        if any(key in reading for key in value) if isinstance(value, dict) else reading.lstrip().startswith("["):
+        if any(key in reading for key in value) if isinstance(value, dict) else reading.startswith("["):
             raise fault
     return fitting[0]
 
 
+def _fitted_whole(reading: str, shape: Shape) -> Json:
+    """Any object that a sentence quotes fits a type whose fields have defaults, if its own keys are ignored."""
+    fitted = _fitted(reading, shape)
+    given, kept = decode(Json(reading)), decode(fitted)
+    if isinstance(given, dict) and isinstance(kept, dict) and (unknown := [key for key in given if key not in kept]):
+        raise ShapeError(f"the object in it has the unknown field {unknown[0]!r:.80}")
+    return fitted
+
+
 def _values_in(text: str) -> Iterator[str]:
+    """A list of plain values can also be a citation, a range or an index, so it counts only if it is set apart."""
     for start, end in _json_spans(text):
-        set_apart = _AFTER_A_BREAK.search(text, max(0, start - 20), start) and _LINE_END.match(text, end)
-        if set_apart or not _LIKE_PROSE.fullmatch(text, start, end):
+        before = (max(0, start - 20), start)
+        introduced = _AFTER_A_COLON.search(text, *before) and not _CITATION.fullmatch(text, start, end)
+        set_apart = (introduced or _LINE_START.search(text, *before)) and _LINE_END.match(text, end)
+        if set_apart or _HAS_KEYS.match(text, start):
             yield text[start:end]
 
 

@@ -81,14 +81,18 @@ def after_overflow(
     if (count < 2 or older < total // 4) and (limits := _halved(results, cut)):
         return limits
     if not count or (count == 1 and (just_summarised or older < total // 4)):
-        return None
-    # Each refusal after the first was that of a request for a summary.
-    tokens = older >> (refusals - 1)
+        # The model's own latest turn can be what does not fit. A prompt that has yet to be answered is kept whole.
+        if messages[-1].role == "user" or total < SMALLEST_SUMMARY_TOKENS:
+            return None
+        count, older = len(messages), total
     if refusals == 1:
         return Summary(count)
-    if tokens < SMALLEST_SUMMARY_TOKENS:
+    # Each refusal after the first was that of a request for a summary.
+    if (tokens := older >> (refusals - 1)) < SMALLEST_SUMMARY_TOKENS:
         return None
-    return Summary(_leading_part(messages[: count + 1], tokens), tokens * BYTES_PER_TOKEN)
+    if count < len(messages):
+        count = _leading_part(messages[: count + 1], tokens)
+    return Summary(count, tokens * BYTES_PER_TOKEN)
 
 
 def request_for(request: Request, messages: Sequence[Message], summary: Summary) -> Request:

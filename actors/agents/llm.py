@@ -120,6 +120,13 @@ class LlmActor(AgentActor[specs.LLM]):
         text = without_thinking(self._transcript.messages[-1].text, cut_off=cut_off)
         calls = [part for part in reply.content if isinstance(part, ToolCall)]
         empty = not (calls or paused or text.strip())
+        # What the log shows to have come of an answer stands, even if it would be read otherwise by now.
+        if not calls and isinstance(recorded := self._transcript.upcoming, AnswerRejected | MessageReceived):
+            streaks.judge(calls, empty=False, handoff_refused=False)
+            if isinstance(recorded, AnswerRejected):
+                streaks.rejections += 1
+                await self._transcript.record(recorded)
+            return None
         transfer = next((call for call in calls if call.name in self._toolbox.handoffs), None)
         heir = transfer and self._toolbox.handoffs[transfer.name]
         if heir and self._terms.holders.count(heir) >= stuck.HOLDS_PER_AGENT:
@@ -142,14 +149,14 @@ class LlmActor(AgentActor[specs.LLM]):
             await self._run_calls(calls, partial(self._target, transfer), cut_off=cut_off)
             if heir and transfer:
                 return await self._hand_off(heir, (self.me.agent,))
-            polling = all(self._toolbox.polls(call.name) for call in calls)
+            polling = self._toolbox.polling and all(call.name in self._toolbox.polling for call in calls)
             if not polling and streaks.is_repeating(self._transcript.messages[-1]):
                 await self._record(Nudged, text=stuck.REPEAT_NUDGE)
         elif empty:
             await self._record(Nudged, text=stuck.EMPTY_NUDGE)
         elif not paused:
             try:
-                return await self._answer(output_of(text, self._shape))
+                return await self._answer(output_of(text, self._shape, cut_off=cut_off))
             except ShapeError as error:
                 reason = f"it was cut off by the token limit ({error})" if cut_off else str(error)
             streaks.rejections += 1
@@ -198,7 +205,7 @@ class LlmActor(AgentActor[specs.LLM]):
         """Cut results and summarise turns, as the log says or else as the next request needs."""
         transcript = self._transcript
         while True:
-            if isinstance(recorded := transcript.upcoming, BETWEEN_TURNS):
+            if (recorded := transcript.upcoming) and type(recorded) in BETWEEN_TURNS:
                 await transcript.record(recorded)
             elif recorded is not None or not (step := self._next_compaction()):
                 return

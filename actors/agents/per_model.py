@@ -24,8 +24,11 @@ def request_for(request: Request, model: BoundModel, first: BoundModel) -> Reque
         params |= {key: value for key, value in given.items() if key not in before or before[key] != value}
         request = replace(request, params_json=encode(params))
     for message in request.messages:
-        if message.role == "assistant" and any(_is_foreign(part, model.label) for part in message.content):
-            return replace(request, messages=tuple(_without_foreign(each, model.label) for each in request.messages))
+        for part in message.content if message.role == "assistant" else ():
+            if _is_foreign(part, model.label):
+                return replace(
+                    request, messages=tuple(_without_foreign(each, model.label) for each in request.messages)
+                )
     return request
 
 

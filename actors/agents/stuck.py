@@ -12,7 +12,7 @@ HOLDS_PER_AGENT = 2
 """How often one agent may have a conversation in one run."""
 
 EMPTY_NUDGE = "Your reply was empty. Give your answer, or call a tool."
-LAST_NUDGE = "You have no turns left, and can call no more tools. Give your final answer from what you have."
+LAST_NUDGE = "You have no turns left for this answer. Give it now, from what you have, without calling a tool."
 REPEAT_NUDGE = (
     f"You have made the same call {REPEATS_BEFORE_NUDGE} times, with the same result. Do not make it again: "
     "try something else, or answer with what you have."

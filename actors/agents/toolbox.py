@@ -37,6 +37,7 @@ class Toolbox:
         """Offered besides `definitions`, once a result has been cut."""
         self.parameters = {each.name: each.parameters_json for each in (*self.definitions, self.reader)}
         self.limits_output = bool(spec.max_output) or any(tool.max_output for tool in tools)
+        self.polling = {tool.definition.name for tool in tools if tool.polls}
         self._max_output = spec.max_output
 
     @classmethod
@@ -48,9 +49,6 @@ class Toolbox:
 
     def max_output(self, name: str) -> int | None:
         return (self.tools[name].max_output if name in self.tools else None) or self._max_output
-
-    def polls(self, name: str) -> bool:
-        return name in self.tools and self.tools[name].polls
 
     def refusal(self, name: str) -> str:
         offered = ", ".join(definition.name for definition in self.definitions) or "none"

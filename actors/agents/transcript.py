@@ -41,7 +41,7 @@ class Transcript:
     def upcoming(self) -> Event | None:
         """What the log holds next. A request that got no reply counts as nothing."""
         event = self._recorded[self.ordinal] if self.ordinal < len(self._recorded) else None
-        return None if isinstance(event, ModelCalled) else event
+        return None if type(event) is ModelCalled else event
 
     async def record(self, event: Event) -> None:
         """Log the next effect, unless the log has it."""
@@ -61,7 +61,7 @@ class Transcript:
         before = self.ordinal
         while isinstance(recorded := self.upcoming, MessageReceived):
             self._advance(recorded)
-        if not isinstance(recorded, (ModelReplied, HandedOff, *BETWEEN_TURNS)):
+        if recorded is None or not isinstance(recorded, (ModelReplied, HandedOff, *BETWEEN_TURNS)):
             for received in await self._actor.log(Collect(self._actor.path, self.ordinal)):
                 self._recorded = ()
                 self._advance(received)
@@ -69,8 +69,8 @@ class Transcript:
 
     def _advance(self, event: Event) -> None:
         self.ordinal += 1
-        self.letters += isinstance(event, MessageReceived)
-        self.refusals = (*self.refusals, event) if isinstance(event, ModelFailed) else ()
+        self.letters += type(event) is MessageReceived
+        self.refusals = (*self.refusals, event) if type(event) is ModelFailed else ()
         if message := message_of(event):
             self.messages.append(message)
             self.just_summarised &= message.role != "assistant"

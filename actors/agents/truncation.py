@@ -97,5 +97,6 @@ def _search(text: str, wanted: str, offset: int, size: int) -> str:
         if size < 0 and lines:
             return "\n".join([*lines, f"[There are more matches from the offset {match.start()} on.]"])
         lines.append(line)
-        offset = end
+        # A line that was shown to its end is done. In a longer one, each match gets its own surroundings.
+        offset = match.end() if line_end < 0 else end
     return "\n".join(lines) or "[No match.]"

@@ -189,7 +189,7 @@ class Envoy(LoopActor):
         def report(progress: str | Reasoning | Usage | None) -> None:
             if isinstance(progress, Reasoning):
                 self._answer(letter, Streamed(checked_copy(progress, Reasoning)))
-            elif progress:
+            elif progress is not None:
                 self._answer(
                     letter, Streamed(str(progress) if isinstance(progress, str) else checked_copy(progress, Usage))
                 )

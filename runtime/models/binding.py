@@ -85,9 +85,9 @@ class ModelBinder:
             raise Refused(f"the topology has no model {unknown[0]!r} to replace; it has {', '.join(sorted(known))}")
         for stray in (name for name in self._choices if name not in known):
             _refuse_typo(stray, (name for name in used if name not in choices))
-        bindings = {}
+        bindings, labels = {}, _labels({name: choices[name] for name in used if name in choices})
         for name, agent in agents.items():
-            models = tuple(self._bind_model(topology, name, agent, each, choices) for each in chains[agent.model])
+            models = tuple(self._bind_model(topology, name, each, choices, labels) for each in chains[agent.model])
             tools: dict[str, Tool] = {each.name: FunctionTool(each) for each in topology.tools.get(name, ())}
             bindings[name] = Binding(models, MappingProxyType(tools), sources_of(agent, topology, self._hub))
         return MappingProxyType(bindings)
@@ -102,9 +102,10 @@ class ModelBinder:
             await client.close()
 
     def _bind_model(
-        self, topology: Topology, agent: str, user: LLM, name: str, choices: Mapping[str, ModelChoice]
+        self, topology: Topology, agent: str, name: str, choices: Mapping[str, ModelChoice], labels: Mapping[int, str]
     ) -> BoundModel:
         model, lane, label, spec = self._resolve(agent, name, topology.models.get(name), choices)
+        label, params = labels.get(id(model), label), getattr(topology.agents[agent], "params", None)
         if topology.limits.max_cost is not None and spec.price is None and model in self._clients.values():
             raise Refused(f"`max_cost` cannot be enforced: the model {name!r} ({label}) has no `price`")
         return BoundModel(
@@ -112,7 +113,7 @@ class ModelBinder:
             model=model,
             quota=Quota(lane, spec.max_concurrency, spec.max_retries, spec.rpm, spec.tpm),
             price=spec.price or (Price() if isinstance(model, ScriptedModel) else NoPrice()),
-            params_json=encode({**(spec.params or {}), **(user.params or {})}, f"the params of {agent}"),
+            params_json=encode({**(spec.params or {}), **(params or {})}, f"the params of {agent}"),
             cache=bool(spec.cache),
         )
 
@@ -148,6 +149,16 @@ def _fallbacks(name: str, declared: ModelSpec | None, choices: Mapping[str, Mode
     names = (choice if isinstance(choice, ModelSpec) else declared or _PLAIN).fallback
     # A test that scripts a model must need no key for its fallback, and never call a provider.
     return [each for each in names if each in choices] if isinstance(choice, ScriptedModel) else names
+
+
+def _labels(choices: Mapping[str, ModelChoice]) -> dict[int, str]:
+    """By id, for each model object after the first of its class. Reasoning goes back by label, so no two share one."""
+    firsts: dict[type, object] = {}
+    labels: dict[int, str] = {}
+    for name, choice in choices.items():
+        if firsts.setdefault(type(choice), choice) is not choice:
+            labels.setdefault(id(choice), f"{type(choice).__name__}:{name}")
+    return labels
 
 
 def _refuse_typo(given: str, unreplaced: Iterable[str]) -> None:

@@ -31,12 +31,6 @@ class Fragment(Struct, gc=False):
     function: Function | None = None
     extra_content: Any = None
 
-    @property
-    def size(self) -> int:
-        """About how much of it is kept."""
-        function = self.function or Function()
-        return len(f"{self.id or ''}{function.name or ''}{function.arguments or ''}{self.extra_content or ''}")
-
 
 @dataclass(slots=True)
 class _Call:
@@ -77,8 +71,15 @@ class CallAssembler:
         self._by_index: dict[int | None, _Call] = {}
         self._by_id: dict[tuple[int | None, str], _Call] = {}
 
-    def add(self, fragment: Fragment) -> None:
+    def add(self, fragment: Fragment) -> int:
+        """Gives about how many characters of the fragment are kept."""
         function = fragment.function or Function()
+        piece, open_call = function.arguments, self._by_index.get(fragment.index)
+        # Nearly every fragment is only a further piece of the last call's arguments.
+        is_plain = piece and type(piece) is str and not (fragment.id or function.name or fragment.extra_content)
+        if is_plain and open_call and open_call is self._by_index[None] and piece[0] != "{":
+            open_call.pieces.append(piece)
+            return len(piece)
         name, id, index = function.name or "", str(fragment.id or ""), fragment.index
         call = self._by_id.get((index, id)) or self._by_index.get(index)
         if call is None and not (id or name) and self._calls and not self._calls[-1].is_whole:
@@ -104,6 +105,7 @@ class CallAssembler:
             call.pieces.append(text)
         if fragment.extra_content is not None:
             call.extra_content = fragment.extra_content
+        return len(f"{id}{name}{piece or ''}{fragment.extra_content or ''}")
 
     def calls(self) -> list[ToolCall]:
         whole = []

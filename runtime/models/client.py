@@ -9,6 +9,7 @@ import time
 import urllib.request
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import aiohttp
@@ -61,7 +62,7 @@ class HttpModel:
         try:
             draft = self._mender.draft(request)
             protocol = draft.wire.protocol
-            return await self._attempt(draft.wire, report)
+            return await self._attempt(draft.wire, report, caches=request.cache != "none")
         except ProviderError as error:
             if error.by_policy:
                 return Reply((Text(self._fit_to_store(error.words)),), "refusal")
@@ -106,7 +107,7 @@ class HttpModel:
             return " (set `protocol: responses` on the model)"
         return ""
 
-    async def _attempt(self, wire: Wire, report: Report) -> Reply:
+    async def _attempt(self, wire: Wire, report: Report, *, caches: bool) -> Reply:
         headers = self._headers
         if wire.beta and wire.beta not in (given := headers.get("anthropic-beta", "")):
             headers = headers | {"anthropic-beta": f"{given},{wire.beta}".lstrip(",")}
@@ -118,7 +119,10 @@ class HttpModel:
         try:
             if response.status >= 300:
                 raise await self._rejection(response)
-            return await _read_reply(response.content, _DECODERS[wire.protocol](report), self.endpoint.timeout)
+            decoder = _DECODERS[wire.protocol](report)
+            # The limiter hears from the first report that the cache is written, and a tool call makes none.
+            begun = partial(report, "") if caches else None
+            return await _read_reply(response.content, decoder, self.endpoint.timeout, begun)
         finally:
             # A body that was read to its end has already given its connection back, so this closes only the others.
             response.close()
@@ -182,7 +186,9 @@ def _is_not_tls(error: Exception) -> bool:
     return reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")
 
 
-async def _read_reply(body: aiohttp.StreamReader, decoder: Decoder, timeout: float) -> Reply:
+async def _read_reply(
+    body: aiohttp.StreamReader, decoder: Decoder, timeout: float, begun: Callable[[], None] | None = None
+) -> Reply:
     """The clock is read as chunks come, since the socket's own timeout ends a wait for the next."""
     clock, patience = asyncio.get_running_loop().time, KEEP_ALIVE_TIMEOUTS * timeout
     began = grown_at = clock()
@@ -191,6 +197,8 @@ async def _read_reply(body: aiohttp.StreamReader, decoder: Decoder, timeout: flo
         decoder.feed(chunk)
         now = clock()
         if decoder.size > size:
+            if begun and not size:
+                begun()
             size, grown_at = decoder.size, now
         if decoder.done:
             break

@@ -75,7 +75,7 @@ class Decoder(ABC):
             chunk = bytes(self._held).removeprefix(BOM_UTF8).lstrip()
         try:
             self._take(self._events.feed(chunk))
-            require_size(self._events.unfinished_bytes)
+            require_size(max(self.size, self._events.unfinished_bytes))
         except _UNREADABLE as error:
             raise ModelError(f"the stream holds an event that cannot be read: {error}", retryable=True) from None
 
@@ -122,9 +122,8 @@ class Decoder(ABC):
             return decode_halves(data, decoder, error)
 
     def _grow(self, size: int) -> None:
-        """Count a piece of the reply."""
-        self.size += max(size, _LEAST_PIECE_BYTES)
-        require_size(self.size)
+        """Count a piece of the reply. The limit is checked after each chunk."""
+        self.size += size if size > _LEAST_PIECE_BYTES else _LEAST_PIECE_BYTES
 
     def _say(self, piece: str) -> None:
         if piece:

@@ -1,12 +1,12 @@
 """What the encoders of all protocols share: a conversation that every provider accepts, and the use of `params`."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
-from ...actors.model import PDF, Content, Document, Image, Media, Message, Opaque, Part, Text, ToolResult
+from ...actors.model import PDF, Content, Document, Image, Media, Message, Opaque, Part, Text, ToolCall, ToolResult
 from ...topology.tool_names import LONGEST, NOT_IN_A_NAME
 from ...topology.values import Json
 
@@ -17,6 +17,7 @@ PAUSED = Json(b'{"type":"paused"}')
 
 _BLANK_PROMPT = Message("user", (Text(BLANK),))
 _IMAGE_TYPES = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp"})
+_MEDIA_TYPES = frozenset({Image, Document})
 _DATA_URL = re.compile(r"data:([^;,]+);base64,(.+)", re.DOTALL)
 
 
@@ -33,7 +34,7 @@ def tidy(messages: Iterable[Message], protocol: str) -> list[Message]:
                 message = Message("assistant", kept.pop().content[:-1] + message.content)
             paused = _is_paused(message, protocol)
             # Reasoning that led to nothing goes too: providers refuse a message that holds nothing else.
-            if message.calls or message.text.strip() or paused:
+            if ToolCall in map(type, message.content) or message.text.strip() or paused:
                 kept += (_BLANK_PROMPT, message) if not kept or kept[-1].role == "assistant" else (message,)
         elif message.role == "tool":
             kept.append(message)
@@ -54,11 +55,13 @@ def tidy(messages: Iterable[Message], protocol: str) -> list[Message]:
 
 def _is_paused(message: Message, protocol: str) -> bool:
     last = message.content[-1] if message.content else None
-    return isinstance(last, Opaque) and last.protocol == protocol and last.data_json == PAUSED
+    return type(last) is Opaque and last.protocol == protocol and last.data_json == PAUSED
 
 
-def sendable(content: Iterable[Part]) -> tuple[Content, ...]:
+def sendable(content: Sequence[Part]) -> tuple[Content, ...]:
     """Texts and files in their order, with neighbouring texts joined and blank ones left out."""
+    if len(content) == 1 and type(only := content[0]) is Text:
+        return (only,) if only.text.strip() else ()
     parts: list[Content] = []
     for given in content:
         part = _media(given) if isinstance(given, Media) else given
@@ -102,7 +105,7 @@ def file_name(document: Document) -> str:
 def media_after_results(messages: Iterable[Message], *, errors_only: bool = False) -> Iterator[Message]:
     """Move tool results' files to a user message that follows all of the turn's results, and names the calls."""
     for message in messages:
-        if message.role != "tool":
+        if message.role != "tool" or not any(has_media(getattr(part, "content", ())) for part in message.content):
             yield message
             continue
         results: list[Part] = []
@@ -123,7 +126,7 @@ def media_after_results(messages: Iterable[Message], *, errors_only: bool = Fals
 
 
 def has_media(content: Iterable[Part]) -> bool:
-    return any(isinstance(part, Media) for part in content)
+    return not _MEDIA_TYPES.isdisjoint(map(type, content))
 
 
 def result_text(result: ToolResult) -> str:

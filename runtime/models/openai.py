@@ -81,8 +81,11 @@ def _messages(request: Request, endpoint: Endpoint) -> list[dict[str, Any]]:
         if message.role == "assistant":
             sent.append(_assistant(message))
         elif message.role == "tool":
-            results = (part for part in message.content if isinstance(part, ToolResult))
-            sent += ({"role": "tool", "tool_call_id": each.id, "content": result_text(each)} for each in results)
+            sent += [
+                {"role": "tool", "tool_call_id": part.id, "content": result_text(part)}
+                for part in message.content
+                if type(part) is ToolResult
+            ]
         else:
             if sent and sent[-1]["role"] == "tool" and quirks.NO_USER_AFTER_TOOL.search(endpoint.name):
                 sent.append({"role": "assistant", "content": BLANK})
@@ -131,9 +134,9 @@ def _user(message: Message) -> dict[str, Any]:
 def _assistant(message: Message) -> dict[str, Any]:
     sent: dict[str, Any] = {"role": "assistant", "content": message.text or None}
     for part in message.content:
-        if isinstance(part, Opaque):
+        if type(part) is Opaque:
             sent |= _own_fields(part)
-        elif isinstance(part, ToolCall):
+        elif type(part) is ToolCall:
             function = {"name": call_name(part.name), "arguments": part.arguments or "{}"}
             call = {"id": part.id, "type": "function", "function": function, **_own_fields(part.opaque)}
             sent.setdefault("tool_calls", []).append(call)
@@ -225,10 +228,11 @@ class ChatDecoder(Decoder):
         self._reason = ""
 
     def _read_event(self, data: bytes) -> None:
-        if data.startswith(b"[DONE]"):
+        if data[:6] == b"[DONE]":
             self.done = True
         elif choice := self._choice(data):
-            self._add(choice.delta)
+            if choice.delta is not None:
+                self._add(choice.delta)
             if choice.finish_reason:
                 self._end(choice.finish_reason)
 
@@ -263,9 +267,7 @@ class ChatDecoder(Decoder):
         if self._reason not in quirks.FULL_CONTEXT_REASONS:  # Such a reply is billed, so its usage is waited for.
             finish_of(self._reason)
 
-    def _add(self, delta: _Delta | None) -> None:
-        if delta is None:
-            return
+    def _add(self, delta: _Delta) -> None:
         if delta.reasoning_content is not None or delta.reasoning or delta.reasoning_details:
             self._add_reasoning(delta)
         text = delta.content
@@ -280,9 +282,9 @@ class ChatDecoder(Decoder):
         if text:
             self._text.append(text)
             self._say(text)
-        for fragment in delta.tool_calls or ():
-            self._grow(fragment.size)
-            self._calls.add(fragment)
+        if delta.tool_calls:
+            for fragment in delta.tool_calls:
+                self._grow(self._calls.add(fragment))
 
     def _add_reasoning(self, delta: _Delta) -> None:
         """Some servers send the same text in two fields, so it is reported from one."""

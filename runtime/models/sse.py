@@ -14,7 +14,7 @@ class EventReader:
         self._after_cr = False
         self._name = b""
         self._data: list[bytes] = []
-        self._data_bytes = 0
+        self._data_lines = self._data_bytes = 0
 
     @property
     def unfinished_bytes(self) -> int:
@@ -36,20 +36,22 @@ class EventReader:
         if rest:
             self._partial_line += rest
 
-        events = []
+        events, data, size = [], self._data, self._data_bytes
         for line in lines:
             if not line:
-                if data := b"\n".join(self._data):
-                    events.append((self._name, data))
-                self._name, self._data_bytes = b"", 0
-                self._data.clear()
-                continue
-            field, _, value = line.partition(b":")
-            if field == b"data":
-                self._data.append(value.removeprefix(b" "))
-                self._data_bytes += len(line)
-            elif field == b"event":
-                self._name = value.strip()
+                if data and (whole := b"\n".join(data)):
+                    events.append((self._name, whole))
+                self._name, data, size = b"", [], 0
+            elif line[:6] == b"data: ":
+                data.append(line[6:])
+            elif line[:5] == b"data:" or line == b"data":
+                data.append(line[5:])
+            elif line[:6] == b"event:":
+                self._name = line[6:].strip()
+        # Only what this chunk has added is measured, so that a long event takes linear time.
+        known = self._data_lines if data is self._data else 0
+        self._data, self._data_lines = data, len(data)
+        self._data_bytes = size + sum(len(line) + 1 for line in data[known:]) if data else 0
         return events
 
     def flush(self) -> list[Event]:

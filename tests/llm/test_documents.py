@@ -12,7 +12,7 @@ from tellask import LLM, Document, Image
 from tellask.testing import ScriptedModel
 
 each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
-PDF, PNG = b"%PDF-1.7 a contract", b"\x89PNG\r\n\x1a\n a picture"
+PDF, PNG = b"%PDF-1.7 a contract" * 3, b"\x89PNG\r\n\x1a\n a picture" * 3
 BASE64 = base64.b64encode(PDF).decode()
 CONTRACT, ADDRESS = Document.from_bytes(PDF, "contract"), "https://example.com/terms.pdf"
 
@@ -107,11 +107,16 @@ def test_a_file_from_a2a_is_attached_if_it_is_a_pdf_and_else_named(system):
 
 
 @pytest.mark.parametrize(
-    "record", [{"type": "document", "url": ADDRESS}, {"type": "file", "media_type": "x", "data": "a b"}]
+    "record", [{"type": "document", "url": ADDRESS}, {"type": "file", "media_type": "x", "data": "approved"}]
 )
 def test_a_users_own_record_of_a_like_shape_stays_data(system, record):
     (prompt,) = first_request(system, record).messages
     assert (json.loads(prompt.text), len(prompt.content)) == (record, 1)
+
+
+def test_a_file_is_named_whatever_its_name_holds(system):
+    file = {"type": "file", "filename": 'a{1}".zip', "media_type": "application/zip", "data": BASE64}
+    assert json.loads(first_request(system, file).messages[0].text) == file | {"data": f"[{len(PDF)} bytes, not shown]"}
 
 
 def test_what_is_not_a_pdf_is_refused():

@@ -207,3 +207,10 @@ def test_a_new_model_inherits_no_wait_from_one_that_is_gone():
             return asyncio.get_running_loop().time()
 
     assert in_virtual_time(main()) == 0
+
+
+def test_the_long_waits_of_requests_that_are_always_throttled_do_not_add_up():
+    model = Timed(lambda request: ModelError("slow down", throttled=True))
+    results = simulate(model, *[(limited(), 1)] * 100)
+    assert ({result.status for result in results}, len(model.times)) == ({"failed"}, 500)
+    assert 60 < model.times[-1] < 900

@@ -29,9 +29,8 @@ def id_in(text):
 
 def size_of(request):
     parts = [inner for m in request.messages for part in m.content for inner in getattr(part, "content", [part])]
-    return len(request.instruction) + sum(
-        len(getattr(part, "text", None) or getattr(part, "data", "")) for part in parts
-    )
+    texts = (getattr(part, name, None) or "" for part in parts for name in ("text", "data", "arguments"))
+    return len(request.instruction) + sum(map(len, texts))
 
 
 def limited(characters, reply):
@@ -153,6 +152,11 @@ def test_a_search_is_plain_text_and_says_where_to_go_on(system):
     assert in_one_line == f"[At 8850] {'é' * 150}pin{'é' * 150}"
 
 
+def test_matches_that_lie_close_in_one_long_line_are_each_shown(system):
+    (found,) = reading(system, {"search": "error"}, text=f"ERROR 1{'.' * 142}ERROR 2 disk full{'.' * 2000}")
+    assert (found.count("[At "), "disk full" in found) == (2, True)
+
+
 def test_a_wrong_call_to_the_reader_is_told_what_to_mend(system):
     unknown, late, negative = reading(system, {"id": "x"}, {"offset": 5000}, {"offset": -1})
     assert re.search(r"no cut result has the id 'x'; the ids are \w+ \(from big\)", unknown)
@@ -184,6 +188,15 @@ def test_many_results_of_one_turn_are_cut_until_they_fit(system):
     model = limited(30_000, lambda r: "Done." if r.messages[1:] else [call("dump", count=200 + n) for n in range(20)])
     assert completed(finish(system, topology(main=LLM(tools=[dump])), model=model)) == "Done."
     assert [part.text[:50] for part in model.requests[-1].messages[-1].content] == [lines(9)[:50]] * 20
+
+
+def test_a_call_whose_own_arguments_do_not_fit_is_summarised(system):
+    async def write(text: str) -> str:
+        """Write a text."""
+        return "Written."
+
+    model = limited(20_000, lambda r: "Done." if "summary" in r.messages[0].text else call("write", text="x" * 19_000))
+    assert completed(finish(system, topology(main=LLM(tools=[write])), "y" * 2000, model=model)) == "Done."
 
 
 def test_a_file_that_does_not_fit_is_named(system):

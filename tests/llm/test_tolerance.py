@@ -19,6 +19,11 @@ class Label:
     tags: list[str] = field(default_factory=list)
 
 
+@dataclass
+class Review:
+    problems: list[str] = field(default_factory=list)
+
+
 def first_answer(system, text, output):
     return finish(system, topology(main=LLM(output=output, max_turns=1)), model=ScriptedModel({"main": text}))
 
@@ -38,8 +43,11 @@ def first_answer(system, text, output):
         ),
         (Label, '{"label": "spam", "tags": null}', SPAM),
         (Label, '{"label": "spam", "tags": "[\\"a\\"]"}', SPAM | {"tags": ["a"]}),
-        (list[int], "As rule [2] says, they are [3, 5].", [3, 5]),
-        (list[int], "By rule [2], only one: [3]", [3]),
+        (list[int], "As rule [2] says, they are: [3, 5].", [3, 5]),
+        (list[int], "By rule [2], only one:\n[3]", [3]),
+        (list[int], "For [1, 2] the squares are:\n```json\n[1, 4]\n```", [1, 4]),
+        (list[Label], 'I found [{"label": "spam"}] in it.', [SPAM]),
+        (str, "Close it with </think> and answer.", "Close it with </think> and answer."),
         (Literal["ham", "spam"], "<think>ham?</think>\nspam", "spam"),
         (None, "<think>Be kind.</think>\n\nHello.", "Hello."),
         (None, "Use <think>a</think> tags.", "Use <think>a</think> tags."),
@@ -62,6 +70,15 @@ def test_an_answer_that_can_mean_only_one_thing_is_taken(system, output, text, v
         (Label, 'Here: {"result": {"label": "ham"}}', "missing required field"),
         (Label, '<think>Perhaps {"label": "ham"}', "inside its <think> block"),
         (list[int], "I cannot tell; see [2] for why.", "not valid JSON"),
+        (list[int], "No outliers: all lie in [0, 100].", "not valid JSON"),
+        (list[int], "The ids are 4 and 8.\nSource: [1]", "not valid JSON"),
+        (list[str], 'No names; row["author"] is empty.', "not valid JSON"),
+        (Review, 'The setting {"debug": true} is unsafe.', "unknown field 'debug'"),
+        (Review, "It returns {} for all of them.", "not valid JSON"),
+        (Label, 'So: {kind: "outer", inner: {"label": "ham"}}', "not valid JSON"),
+        (Label, '```json\n{ // mine\n"inner": {"label": "ham"}}\n```', "not valid JSON"),
+        (Label, 'Not {"label": "ham"} but {label: "spam"}', "not valid JSON"),
+        (Label, tellask.Reply((tellask.Text('Perhaps {"label": "ham"}, but it is'),), "length"), "cut off"),
         (Label, '{"label": null}', "got `null`"),
     ],
 )

@@ -202,3 +202,15 @@ def test_cancelling_the_writers_run_frees_the_requests_of_another():
         return completed(await runs[2].result())
 
     assert (virtual_time(main), model.times) == ("Done.", [0, 3])
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_the_hold_ends_when_a_reply_of_only_tool_calls_begins(system, monkeypatch, protocol):
+    monkeypatch.setattr("tellask.actors.prefixes.HOLD_SECONDS", 3600)
+    first = Held(Answer(calls=[Call("look", {"n": 1})], piece=1), after=4)
+    agents = topology(main=Map(agent="ask"), ask=LLM(instruction=LONG, tools=[look]))
+    with Provider(first, "Done.") as provider:
+        run = system.start(agents, [1, 2], models={"default": caching(provider, protocol)})
+        provider.wait_until(lambda: len(provider.requests) == 2)
+        first.gate.open()
+        assert completed(run.result().get(WAIT)) == ["Done."] * 2

@@ -4,6 +4,7 @@ import json
 import re
 from itertools import permutations
 
+import msgspec
 import pytest
 from provider import PROTOCOLS, SIGNATURE, Answer, Call, Held, Provider
 from support import WAIT, check_log, completed, events, finish, survivor, topology
@@ -11,7 +12,7 @@ from vendors import Claude, chat_stream, deepseek, gemini, mistral, refusal, rep
 
 import tellask
 from tellask import LLM, Memory
-from tellask.testing import ScriptedModel
+from tellask.testing import ScriptedModel, call
 
 
 async def look(n: int = 0) -> str:
@@ -209,3 +210,13 @@ def test_reasoning_is_streamed_only_to_those_who_ask(system, protocol, tokens, r
     said = ["".join(event.text for event in heard if event.kind == kind) for kind in ("token", "reasoning_token")]
     assert said == ["The answer." * tokens, "Let me think about it." * reasoning]
     assert events(system, run.session, "reasoning_token") == []
+
+
+def test_two_model_objects_of_one_class_are_told_apart(system):
+    thought = tellask.Opaque("own", msgspec.Raw(b"1"))
+    first, second = ScriptedModel({"main": (thought, call("transfer_to_heir"))}), ScriptedModel({"heir": "Done."})
+    agents = topology(main=LLM(hands_off_to=["heir"]), heir=LLM(model="other"))
+    run = system.start(agents, models={"default": first, "other": second})
+    completed(run.result().get(WAIT))
+    assert [type(part) for part in second.requests[0].messages[1].content] == [tellask.ToolCall]
+    assert [e.model for e in events(system, run.session, "model_replied")] == ["ScriptedModel", "ScriptedModel:other"]
