@@ -207,6 +207,8 @@ class Request(Readable, frozen=True, kw_only=True):
     purpose: Literal["turn", "summary"] = "turn"
     cache: CacheScope = "none"
     """How much of it a later request is likely to repeat. `instruction` includes the tools."""
+    remembered: int = 0
+    """How many of the messages are from earlier runs and rounds, before the prompt that is being answered."""
 
     def replace(
         self,
@@ -225,6 +227,7 @@ class Request(Readable, frozen=True, kw_only=True):
             self,
             instruction=self.instruction if instruction is None else instruction,
             messages=self.messages if messages is None else _checked(messages, Message, "messages"),
+            remembered=self.remembered if messages is None else 0,
             tools=self.tools if tools is None else _checked(tools, ToolDefinition, "tools"),
             params_json=self.params_json if params is None else encode(params, "a request's `params`"),
         )

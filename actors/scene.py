@@ -82,6 +82,7 @@ class Handover(Frozen, frozen=True):
     remembers: bool
     summarize_after_tokens: int | None
     truncations: tuple[Truncation, ...] = ()
+    remembered: int = 0
 
 
 class Activation(Frozen, frozen=True, gc=False):

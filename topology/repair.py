@@ -27,16 +27,21 @@ def repaired(value: Json, schema: Json) -> Json:
     return value
 
 
-def alternatives(schema: Any, root: Any, references: int = 0) -> list[dict[str, Any]]:
+def referred(reference: str, root: Any) -> Any:
+    """What a `$ref` within a schema points at, or None."""
+    target = root if reference.startswith("#") else None
+    for key in reference.split("/")[1:]:
+        target = target.get(key) if isinstance(target, dict) else None
+    return target
+
+
+def _alternatives(schema: Any, root: Any, references: int = 0) -> list[dict[str, Any]]:
     """The plain schemas that a union or a reference stands for. `{}` stands for whatever is not understood."""
     match schema:
-        case {"$ref": str(path)} if path.startswith("#") and references < _MOST_REFERENCES:
-            target = root
-            for key in path.split("/")[1:]:
-                target = target.get(key) if isinstance(target, dict) else None
-            return alternatives(target, root, references + 1)
+        case {"$ref": str(path)} if references < _MOST_REFERENCES:
+            return _alternatives(referred(path, root), root, references + 1)
         case {"anyOf": list(options)} | {"oneOf": list(options)} if "properties" not in schema:
-            return [each for option in options for each in alternatives(option, root, references)]
+            return [each for option in options for each in _alternatives(option, root, references)]
     return [schema if isinstance(schema, dict) else {}]
 
 
@@ -85,4 +90,4 @@ def _allowing(value: Any, schema: Any, root: Any) -> list[dict[str, Any]]:
                 return type(value) in map(type, choices)
         return True
 
-    return list(filter(allows, alternatives(schema, root)))
+    return list(filter(allows, _alternatives(schema, root)))

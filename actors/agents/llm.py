@@ -94,7 +94,9 @@ class LlmActor(AgentActor[specs.LLM]):
                 self.render("prompt", spec.prompt, input) if spec.prompt else "" if input == NULL else as_text(input)
             )
             content = (Text(with_files_named(prompt) if prompt.strip() else NO_INPUT), *media)
-        self._transcript = Transcript(self, self.past, messages, truncations)
+        self._transcript = Transcript(
+            self, self.past, messages, truncations, handover.remembered if handover else len(messages)
+        )
         await self._record(
             Prompted,
             instruction=instruction,
@@ -181,10 +183,12 @@ class LlmActor(AgentActor[specs.LLM]):
         event = transcript.upcoming
         if not isinstance(event, ModelReplied):
             tools = (*request.tools, self._toolbox.reader) if transcript.truncations else request.tools
-            request = replace(request, messages=self._shown(), tools=tools if with_tools else ())
+            request = replace(
+                request, messages=self._shown(), tools=tools if with_tools else (), remembered=transcript.remembered
+            )
             # A window of turns moves on with each run, so no later request starts as this one does.
-            remembered = len(request.messages) > 1 and self._terms.remembers and not self._memory.last_turns
-            if (answer := await self._call_model(request, continues=bool(request.tools) or remembered)) is None:
+            chats = len(request.messages) > 1 and self._terms.remembers and not self._memory.last_turns
+            if (answer := await self._call_model(request, continues=bool(request.tools) or chats)) is None:
                 return None
             reply, model = answer
             content, index = list(reply.content), self._calls
@@ -301,8 +305,13 @@ class LlmActor(AgentActor[specs.LLM]):
     async def _hand_off(self, heir: str, holders: tuple[str, ...]) -> Outcome:
         event = HandedOff(**self._next_place(), to=heir)
         await self._transcript.record(event)
-        messages, truncations = tuple(self._transcript.messages), tuple(self._transcript.truncations.values())
-        terms = replace(self._terms, messages=messages, truncations=truncations, holders=self._terms.holders + holders)
+        terms = replace(
+            self._terms,
+            messages=tuple(self._transcript.messages),
+            holders=self._terms.holders + holders,
+            truncations=tuple(self._transcript.truncations.values()),
+            remembered=self._transcript.remembered,
+        )
         child = self.child(heir, event.child, self._calls + 1, self.me.input, exchanges=self._exchanges, handover=terms)
         outcome = await self.run_child(child)
         if outcome.error:

@@ -25,8 +25,12 @@ BETWEEN_TURNS = (Summarized, Truncated, ModelFailed, Nudged)
 
 
 class Transcript:
-    def __init__(self, actor: BranchActor, past: Past, earlier: list[Message], cut: Iterable[Truncation]) -> None:
+    def __init__(
+        self, actor: BranchActor, past: Past, earlier: list[Message], cut: Iterable[Truncation], remembered: int
+    ) -> None:
         self.messages = earlier
+        self.remembered = remembered
+        """How many of the messages come before the prompt."""
         self.truncations = {each.result.id: each for each in cut}
         """By call id. A result stays here, and can be read, after a summary has replaced its message."""
         self.refusals: tuple[ModelFailed, ...] = ()
@@ -75,6 +79,7 @@ class Transcript:
             self.messages.append(message)
             self.just_summarised &= message.role != "assistant"
         elif isinstance(event, Summarized):
+            self.remembered = max(0, self.remembered + event.kept + 1 - len(self.messages))
             self.messages, self.just_summarised = summarised(self.messages, event.text, event.kept), True
         elif isinstance(event, Truncated):
             self.truncations |= {each.result.id: each for each in truncations_in(self.messages, event.limits)}

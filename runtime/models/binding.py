@@ -133,7 +133,7 @@ class ModelBinder:
             address = endpoint(choice)
             # Threads may race here. `setdefault` lets one client win, and the others have opened nothing yet.
             client = self._clients.get(address) or self._clients.setdefault(address, connect(address))
-            lane = self._lanes.setdefault(dataclasses.replace(address, timeout=0, protocol=None), client)
+            lane = self._lanes.setdefault(dataclasses.replace(address, timeout=0, protocol=None, routed=None), client)
             if choice.cache is None and address.official:
                 choice = replace(choice, cache=PROVIDERS[choice.provider].own_cache)
             return client, lane, f"{choice.provider}/{choice.name}", choice

@@ -13,6 +13,7 @@ from functools import partial
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import aiohttp
+from msgspec.structs import replace
 
 from ...actors.errors import ModelError
 from ...actors.model import Reply, Report, Request, Text
@@ -22,7 +23,7 @@ from .endpoints import Endpoint
 from .failures import ProviderError, status_error
 from .mends import Draft, Mender, Wire
 from .openai import ChatDecoder
-from .quirks import MENDABLE_STATUSES, PROVIDERS, Mend, Protocol
+from .quirks import PROVIDERS, Protocol
 from .responses import ResponsesDecoder
 
 KEEP_ALIVE_TIMEOUTS = 6
@@ -96,13 +97,11 @@ class HttpModel:
 
     def _learn(self, draft: Draft, error: ProviderError) -> str:
         """Mend later requests as a refusal asks. Gives what to add to its message."""
-        if error.status not in MENDABLE_STATUSES or error.overflow:
+        if error.overflow or error.unavailable:
             return ""
-        if mend := self._mender.learn(draft, error.words):
+        if mend := self._mender.learn(draft, error.status, error.words):
             error.mended = error.retryable = True
             return f" (asking again {mend.value})"
-        if error.status == 404:  # If it named Responses and has none, the requests that it did take must go on.
-            self._mender.forget(Mend.RESPONSES)
         if draft.wire.protocol == "chat" and "v1/responses" in error.words:
             return " (set `protocol: responses` on the model)"
         return ""
@@ -122,10 +121,13 @@ class HttpModel:
             decoder = _DECODERS[wire.protocol](report)
             # The limiter hears from the first report that the cache is written, and a tool call makes none.
             begun = partial(report, "") if caches else None
-            return await _read_reply(response.content, decoder, self.endpoint.timeout, begun)
+            reply = await _read_reply(response.content, decoder, self.endpoint.timeout, begun)
         finally:
             # A body that was read to its end has already given its connection back, so this closes only the others.
             response.close()
+        if reply.finish == "stop" and reply.usage.output_tokens == wire.max_output_tokens:
+            return replace(reply, finish="length")  # llama.cpp calls such a response complete.
+        return reply
 
     def _open(self) -> aiohttp.ClientSession:
         if self._session is None:

@@ -31,6 +31,8 @@ class Endpoint:
     timeout: float
     protocol: Protocol | None = None
     """The one that the user chose, if any."""
+    routed: Protocol | None = None
+    """The one whose route ends the base URL. Unlike a choice, it gives way if the server asks for another."""
 
     def __repr__(self) -> str:
         return f"<Endpoint {self}>"
@@ -49,7 +51,8 @@ class Endpoint:
     @property
     def usual_protocol(self) -> Protocol:
         defaults = PROVIDERS[self.provider]
-        return self.protocol or (defaults.own_protocol if self.official else None) or defaults.protocols[0]
+        own = defaults.own_protocol if self.official else None
+        return self.protocol or self.routed or own or defaults.protocols[0]
 
     @property
     def official(self) -> bool:
@@ -74,7 +77,9 @@ def endpoint(spec: ModelSpec) -> Endpoint:
         raise Refused(f"{spec.provider}/{spec.name}: {error}") from None
     url = url._replace(netloc=url.netloc.rpartition("@")[2], fragment="")
     protocol = spec.protocol or ("responses" if routed == "responses" else None)
-    return Endpoint(spec.provider, spec.name, url.geturl(), tuple(sorted(headers.items())), spec.timeout, protocol)
+    return Endpoint(
+        spec.provider, spec.name, url.geturl(), tuple(sorted(headers.items())), spec.timeout, protocol, routed
+    )
 
 
 def _variable(name: str) -> str:

@@ -22,7 +22,7 @@ _ENCODERS: dict[Protocol, _Encoder] = {
     "responses": responses.request_body,
     "messages": anthropic.request_body,
 }
-_OMISSIONS = frozenset({Mend.OMIT_REASONING, Mend.OMIT_DOCUMENTS, Mend.OMIT_MEDIA})
+_OMISSIONS = frozenset({Mend.OMIT_REASONING, Mend.OMIT_DOCUMENTS, Mend.OMIT_IMAGES})
 """These hold for the messages of the refused request alone. Later messages, and others', may be sound."""
 _MOST_OMISSIONS = 100_000
 _SEARCHED_CHARACTERS = 4000
@@ -34,6 +34,7 @@ class Wire(NamedTuple):
     protocol: Protocol
     data: bytes
     beta: str | None
+    max_output_tokens: object
 
 
 class Draft(NamedTuple):
@@ -62,10 +63,10 @@ class Mender:
             mended = _omitting(request, lambda message: self._omitted.get(_digest(message), frozenset()))
         return Draft(self._write(mended, mends), request, mended, mends)
 
-    def learn(self, draft: Draft, refusal: str) -> Mend | None:
+    def learn(self, draft: Draft, status: int, refusal: str) -> Mend | None:
         """Remember the mend that a refusal asks for, if there is one that the request did not have."""
         for rule in MENDS:
-            if not rule.refusal.search(refusal, 0, _SEARCHED_CHARACTERS):
+            if status not in rule.statuses or not rule.refusal.search(refusal, 0, _SEARCHED_CHARACTERS):
                 continue
             mends = frozenset(rule.mends)
             omissions = mends & _OMISSIONS
@@ -78,10 +79,13 @@ class Mender:
             changed = zip(draft.request.messages, draft.mended.messages, trial.messages, strict=True)
             self._omit((given for given, before, after in changed if before != after), omissions)
             return rule.mends[0]
+        if status in (400, 415, 422):  # What was left out was not the cause, and other requests may need it.
+            for given, sent in zip(draft.request.messages, draft.mended.messages, strict=True):
+                if given != sent:
+                    self._omitted.pop(_digest(given), None)
+        elif status == 404:  # If it named Responses and has none, the requests that it did take must go on.
+            self._mends -= {Mend.RESPONSES}
         return None
-
-    def forget(self, mend: Mend) -> None:
-        self._mends -= {mend}
 
     def _omit(self, messages: Iterable[Message], omissions: frozenset[Mend]) -> None:
         # Room is made first, so that the mended request has all of its own.
@@ -103,12 +107,14 @@ class Mender:
         binds = (
             protocol == "messages" and isinstance(body.get("thinking"), dict) and "block_binding" in body["thinking"]
         )
-        return Wire(protocol, data, DROP_BLOCK_BETA if binds else None)
+        return Wire(protocol, data, DROP_BLOCK_BETA if binds else None, body.get("max_output_tokens"))
 
     def _protocol(self, request: Request, mends: frozenset[Mend]) -> Protocol:
         if self._endpoint.protocol:
             return self._endpoint.protocol
         told = Mend.RESPONSES in mends and "responses" in PROVIDERS[self._endpoint.provider].protocols
+        if Mend.CHAT in mends:
+            return "chat"
         if self._usual != "responses" and not told:
             return self._usual
         # It is tools that such servers refuse, so an agent without any can keep the params that Responses lacks.
@@ -129,17 +135,11 @@ def _digest(message: Message) -> bytes:
 
 def _omitting(request: Request, omissions: Callable[[Message], frozenset[Mend]]) -> Request:
     """The files of the prompt that is being answered always stay: an answer without them would be a wrong one."""
-    messages = request.messages
-    answered = max((n for n, each in enumerate(messages) if each.role == "assistant" and not each.calls), default=-1)
-    return replace(
-        request,
-        messages=tuple(
-            each
-            if each.role == "user" and n > answered
-            else Message(each.role, _without(each.content, omissions(each)))
-            for n, each in enumerate(messages)
-        ),
-    )
+    messages = list(request.messages)
+    for position, message in enumerate(messages):
+        if message.role != "user" or position < request.remembered:
+            messages[position] = Message(message.role, _without(message.content, omissions(message)))
+    return replace(request, messages=tuple(messages))
 
 
 def _without(content: Sequence[Part], omissions: frozenset[Mend]) -> tuple[Any, ...]:
@@ -148,7 +148,7 @@ def _without(content: Sequence[Part], omissions: frozenset[Mend]) -> tuple[Any, 
         if isinstance(part, ToolResult):
             part = replace(part, content=_without(part.content, omissions))
         elif isinstance(part, Media):
-            if Mend.OMIT_MEDIA in omissions or (Mend.OMIT_DOCUMENTS in omissions and isinstance(part, Document)):
+            if (Mend.OMIT_DOCUMENTS if isinstance(part, Document) else Mend.OMIT_IMAGES) in omissions:
                 part = Text(f"[{named(part)}, not shown: the model cannot take it]")
         elif Mend.OMIT_REASONING in omissions:
             if isinstance(part, Opaque):

@@ -45,7 +45,7 @@ PROVIDERS: dict[Provider, Defaults] = {
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
-    return re.compile("|".join(patterns), re.IGNORECASE)
+    return re.compile("|".join(patterns), re.IGNORECASE | re.DOTALL)
 
 
 # Models that are known by name, wherever they are served.
@@ -58,7 +58,7 @@ TAKES_CACHE_CONTROL = _any_of("claude")
 # Params.
 
 CHAT_ONLY_PARAMS: dict[str, object] = {
-    **dict.fromkeys(("audio", "function_call", "functions", "messages", "prediction", "seed")),
+    **dict.fromkeys(("audio", "function_call", "functions", "messages", "prediction", "seed", "web_search_options")),
     "frequency_penalty": 0,
     "presence_penalty": 0,
     "logit_bias": {},
@@ -67,7 +67,10 @@ CHAT_ONLY_PARAMS: dict[str, object] = {
     "n": 1,
     "stop": [],
 }
-"""Responses has nothing like these. Each has the value, if any, at which it changes nothing and can be left out."""
+"""Responses has nothing like these, or not for the models that take them.
+
+Each has the value, if any, at which it changes nothing and can be left out.
+"""
 FEWEST_OUTPUT_TOKENS = 16
 """OpenAI refuses a lower limit over Responses."""
 MESSAGES_MAX_TOKENS = 8192
@@ -126,6 +129,10 @@ TOO_LONG = _any_of(
     "exceeded model token limit",
     "too many total text bytes",
     "range of input length",
+    "prompt exceeds max length",
+    r"prompt token count of \d+ exceeds",
+    "max_new_tokens.? must be",
+    r"current length is \d+ while limit",
     r"'(input|messages)\[\d+\]\.(content|output)\S*': string too long",
     "'(input|messages)': array too long",
 )
@@ -137,6 +144,7 @@ class Mend(enum.Enum):
     """A change to requests. The value says what it does, after "asking again"."""
 
     RESPONSES = "over Responses"
+    CHAT = "over Chat Completions"
     NO_CONSTRAINT = "without the constraint on its answer"
     NEW_TOKEN_PARAM = "with max_completion_tokens"
     NO_CACHE_MARKS = "without cache marks"
@@ -153,12 +161,13 @@ class Mend(enum.Enum):
     NO_REASONING_FIELD = "without `reasoning`"
     OMIT_REASONING = "without the reasoning so far"
     OMIT_DOCUMENTS = "with a note in place of each earlier document"
-    OMIT_MEDIA = "with a note in place of each earlier image and document"
+    OMIT_IMAGES = "with a note in place of each earlier image"
 
 
 class Rule(NamedTuple):
     refusal: re.Pattern[str]
     mends: tuple[Mend, ...]
+    statuses: tuple[int, ...] = (400, 404, 422)
 
 
 def _forbids(field: str) -> re.Pattern[str]:
@@ -166,23 +175,12 @@ def _forbids(field: str) -> re.Pattern[str]:
     return _any_of(rf"\b{field}\b.{{0,200}}({no})", rf"({no}).{{0,200}}\b{field}\b")
 
 
-_NO_SUCH_PART = (
-    r"unsupported content\[\]\.type",
-    "(unsupported|unknown).{0,30}(part type|variant)",
-    "invalid (message format|content type)",
-    "content must be a string",
-    "multimodal",
-)
-
-
-def _refuses(what: str) -> tuple[str, ...]:
-    return (
-        rf"({what}).{{0,80}}(not supported|only supported|exceeds|too large|invalid|not valid)",
-        rf"(invalid|unsupported|support|not process|required for|to download|downloading|maximum of).{{0,40}}({what})",
-    )
-
+_NO_SUCH_PART = _any_of(r"unsupported content\[\]\.type", "(unsupported|unknown).{0,30}part type")
+_NO_IMAGES = _any_of("(support|for) image input", "image input is not supported", "not a multimodal")
+_ANY_REFUSAL = _any_of("")
 
 MENDS = (
+    Rule(_any_of("not supported (with|by|in|on) the responses api"), (Mend.CHAT,)),
     Rule(_any_of("v1/responses"), (Mend.RESPONSES,)),
     Rule(_any_of("use .?max_completion_tokens"), (Mend.NEW_TOKEN_PARAM,)),
     Rule(_any_of("cache_control", "prompt_cache_breakpoint"), (Mend.NO_CACHE_MARKS,)),
@@ -201,6 +199,7 @@ MENDS = (
     Rule(
         _any_of(
             "thinking.{0,80}(signature|cannot be modified|must contain)",
+            "signature: field required",
             "signature.{0,40}thinking",
             "thought.signature",
             "bound to a different conversation",
@@ -211,12 +210,15 @@ MENDS = (
         # What is left must not be refused in its turn, for the reasoning that it now lacks.
         (Mend.OMIT_REASONING, Mend.NO_THINKING),
     ),
-    Rule(_any_of(*_NO_SUCH_PART, *_refuses(r"pdf|document|\bfile")), (Mend.OMIT_DOCUMENTS,)),
-    Rule(_any_of(*_NO_SUCH_PART, *_refuses("image|vision")), (Mend.OMIT_MEDIA,)),
     Rule(
         _any_of("response_format", "output_config", "(output|text).format", "schema", "grammar"), (Mend.NO_CONSTRAINT,)
     ),
+    # Self-hosted servers and gateways refuse a file with a status that otherwise means something else.
+    Rule(_NO_SUCH_PART, (Mend.OMIT_DOCUMENTS,), (500, 501)),
+    Rule(_any_of(_NO_IMAGES.pattern, _NO_SUCH_PART.pattern), (Mend.OMIT_IMAGES,), (404, 500, 501)),
+    # Files are refused in more words than can be listed. If leaving them out does not help, that is undone.
+    Rule(_any_of("image"), (Mend.OMIT_IMAGES,), (400, 415, 422)),
+    Rule(_ANY_REFUSAL, (Mend.OMIT_DOCUMENTS,), (400, 415, 422)),
+    Rule(_ANY_REFUSAL, (Mend.OMIT_IMAGES,), (400, 415, 422)),
 )
 """The first rule that fits a refusal, and that changes the request, is applied and remembered."""
-MENDABLE_STATUSES = frozenset({400, 404, 415, 422, 500, 501})
-"""Self-hosted servers answer 500 or 501 to a part that they do not know."""

@@ -74,18 +74,28 @@ def request_body(
             for tool in request.tools
         ],
     }
-    if request.instruction.strip() and request.cache != "none":
-        # The server's own breakpoint is at the end of a request, where another prompt's cannot match it.
-        marked = {"type": "input_text", "text": request.instruction, "prompt_cache_breakpoint": {"mode": "explicit"}}
-        body["input"].insert(0, {"type": "message", "role": "developer", "content": [marked]})
-    elif request.instruction.strip():
-        body["instructions"] = request.instruction
+    if request.instruction.strip():
+        _add_instruction(body, request, params)
     if Mend.NO_INCLUDE not in mends and isinstance(given := params.get("include", []), list):
         params["include"] = list(dict.fromkeys([*map(str, given), "reasoning.encrypted_content"]))
     if isinstance(given := params.get("text", {}), dict):
         constraint = {"format": {"type": "json_schema", "name": "output", "strict": True, "schema": schema}}
         params["text"] = overlay({} if schema is None else constraint, given) or None
     return overlay(body, params)
+
+
+def _add_instruction(body: dict[str, Any], request: Request, params: dict[str, Any]) -> None:
+    part: dict[str, Any] = {"type": "input_text", "text": request.instruction}
+    match params:
+        case _ if request.cache != "none":
+            # The server's own breakpoint is at the end of a request, where another prompt's cannot match it.
+            part["prompt_cache_breakpoint"] = {"mode": "explicit"}
+        case {"text": {"format": {"type": "json_object"}}}:
+            pass  # The server demands the word "JSON", and looks for it only in the input.
+        case _:
+            body["instructions"] = request.instruction
+            return
+    body["input"].insert(0, {"type": "message", "role": "developer", "content": [part]})
 
 
 def _translated(params: dict[str, Any]) -> dict[str, Any]:
@@ -228,7 +238,7 @@ class ResponsesDecoder(Decoder):
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self._items: list[dict[str, Any]] = []
-        self._item_bytes = 0
+        self._item_bytes = self._calls_begun = 0
         self._open_text: list[str] = []
         """Of a message that has not finished, which a token limit can leave so."""
         self._reason = ""
@@ -251,9 +261,11 @@ class ResponsesDecoder(Decoder):
                 self._item_bytes += len(data)
                 require_size(self._item_bytes)
                 self._items.append(event.item)
-                if event.item.get("type") == "message":
+                if _text_of(event.item):
                     self._open_text.clear()
                 self._grow(0)
+            case "output_item.added" if event.item and event.item.get("type") == "function_call":
+                self._calls_begun += 1
             case "completed" | "incomplete" | "failed" as status if event.response:
                 self._end(event.response, status)
             case _ if event.delta:
@@ -283,14 +295,17 @@ class ResponsesDecoder(Decoder):
         self._reason = self._reason or "stop"
         if len(response.output or ()) > len(self._items):
             self._items, self._open_text = response.output or [], []
+        calls = sum(item.get("type") == "function_call" for item in self._items)
+        if status == "completed" and calls < self._calls_begun:
+            raise ModelError("the response ended in the middle of a tool call", retryable=True)
         self.done = True
 
     def _reply(self) -> Reply | None:
         if not self.done:
             return None
         self._refuse_client_calls()
-        phases = {item.get("phase") for item in self._items if _text_of(item)}
-        parts = [part for item in self._items for part in _parts(item, answered="final_answer" in phases)]
+        phases = {str(item.get("phase")) for item in self._items if _text_of(item)}
+        parts = [part for item in self._items for part in _parts(item, answered=phases != {"commentary"})]
         if self._open_text:
             parts.append(Text(joined(self._open_text)))
         finish: Finish = finish_of(self._reason)

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from ...actors.model import ToolDefinition
-from ...topology.repair import alternatives
+from ...topology.repair import referred
 from ...topology.values import Json, decode, encode
 from .quirks import Mend
 
@@ -107,28 +107,44 @@ def _tool_schema(schema: bytes, typed_items: bool) -> Json:
 
 
 def _one_object(root: dict[str, Any]) -> dict[str, Any]:
-    """An object with the fields of all the root's alternatives. Its description says which go together."""
-
-    def resolved(parts: Any) -> list[dict[str, Any]]:
-        return [each for part in (parts if isinstance(parts, list) else []) for each in alternatives(part, root)]
-
-    def required(part: dict[str, Any]) -> list[str]:
-        return [str(name) for name in part["required"]] if isinstance(part.get("required"), list) else []
-
-    always = [root, *resolved(root.get("allOf"))]
-    options = resolved([{"$ref": root["$ref"]}] if "$ref" in root else root.get("anyOf") or root.get("oneOf"))
+    """An object with the fields of all the root's parts. Its description says which go together."""
     forms: dict[str, list[Any]] = {}
-    for part in (*always, *options):
-        for name, form in part["properties"].items() if isinstance(part.get("properties"), dict) else ():
-            forms[name] = forms.get(name, []) + [form] * (form not in forms.get(name, ()))
-    in_all = [name for each in options[:1] for name in required(each) if all(name in required(o) for o in options)]
+    groups = _required_sets(root, root, forms, 0)
     merged = {key: value for key, value in root.items() if key not in _NOT_AT_THE_ROOT}
     merged["properties"] = {name: each[0] if len(each) == 1 else {"anyOf": each} for name, each in forms.items()}
-    merged["required"] = list(dict.fromkeys([*(name for part in always for name in required(part)), *in_all]))
-    if len(groups := list(dict.fromkeys(f"({', '.join(required(each))})" for each in options))) > 1:
-        hint = f"Give one of these sets of arguments: {' or '.join(groups)}."
+    merged["required"] = [name for name in groups[0] if all(name in group for group in groups)]
+    if len(listed := list(dict.fromkeys(f"({', '.join(group)})" for group in groups))) > 1:
+        hint = f"Give one of these sets of arguments: {' or '.join(listed)}."
         merged["description"] = f"{root.get('description', '')} {hint}".strip()
-    return merged
+    text = bytes(encode(merged)).decode()
+    if moved := [key for key in _NOT_AT_THE_ROOT if f'"$ref":"#/{key}/' in text]:  # Other parts refer to these.
+        merged["$defs"] = {**root.get("$defs", {}), "root": {key: root[key] for key in moved if key in root}}
+        text = re.sub(
+            rf'"\$ref":"#/(?=(?:{"|".join(moved)})/)', '"$ref":"#/$defs/root/', bytes(encode(merged)).decode()
+        )
+    return dict(decode(Json(text)))
+
+
+def _required_sets(node: Any, root: Any, forms: dict[str, list[Any]], depth: int) -> list[list[str]]:
+    """The names that each way to satisfy a schema requires. Each field's forms are added to `forms` on the way."""
+    if not isinstance(node, dict) or depth > _MOST_LEVELS:
+        return [[]]
+
+    def parts(key: str) -> list[list[list[str]]]:
+        given = node[key] if isinstance(node.get(key), list) else []
+        return [_required_sets(each, root, forms, depth + 1) for each in given]
+
+    for name, form in node["properties"].items() if isinstance(node.get("properties"), dict) else ():
+        forms[name] = forms.get(name, []) + [form] * (form not in forms.get(name, ()))
+    factors = [*parts("allOf"), *([group for each in parts(key) for group in each] for key in ("anyOf", "oneOf"))]
+    if isinstance(node.get("$ref"), str):
+        factors.append(_required_sets(referred(node["$ref"], root), root, forms, depth + 1))
+    groups = [list(map(str, node["required"])) if isinstance(node.get("required"), list) else []]
+    for factor in filter(None, factors):
+        if len(groups) * len(factor) > _MOST["unions"]:  # Too many to list: keep what they all require.
+            factor = [[name for name in factor[0] if all(name in each for each in factor)]]
+        groups = [list(dict.fromkeys(group + more)) for group in groups for more in factor]
+    return groups
 
 
 def _mend_parts(node: Any, any_item: dict[str, Any]) -> None:

@@ -70,6 +70,39 @@ def test_a_file_in_the_prompt_that_the_model_refuses_fails_the_agent(system):
     assert (error.type, "unsupported content" in error.message, len(provider.requests)) == ("ModelError", True, 1)
 
 
+@pytest.mark.parametrize(
+    "words", ["Output of tool call should be 'Input text'", "At least one of the image dimensions exceed 8000 pixels"]
+)
+def test_a_refusal_of_a_file_in_any_words_is_mended(system, words):
+    with Provider(lambda request: Status(400, words) if request.images else text_only(request)) as provider:
+        assert completed(finish(system, topology(main=LLM(tools=[fetch])), model=provider.spec())) == "Read."
+
+
+def test_the_prompts_file_is_not_left_out_after_a_corrected_answer(system):
+    with Provider("no JSON", text_only, "[1]") as provider:
+        result = finish(system, topology(main=LLM(output=list[int])), CONTRACT, model=provider.spec())
+    assert (result.status, len(provider.requests)) == ("failed", 2)
+
+
+def test_files_that_were_not_the_cause_of_a_refusal_are_sent_again(system):
+    with Provider(
+        lambda request: Status(400, "Could not process image") if b"GIF8" in request.images else "Seen."
+    ) as provider:
+        inputs = Image.from_bytes(PNG), Image.from_bytes(b"GIF8"), "And the first?"
+        results = [finish(system, topology(main=LLM()), each, session="s", model=provider.spec()) for each in inputs]
+    assert ([result.status for result in results], provider.requests[-1].images) == (
+        ["completed", "failed", "completed"],
+        [PNG],
+    )
+
+
+def test_the_file_of_an_earlier_run_is_named_for_a_model_that_cannot_take_it(system):
+    with Provider("Read.", lambda request: text_only(request) if request.documents else "Fine.") as provider:
+        for input in (CONTRACT, "And now?"):
+            completed(finish(system, topology(main=LLM()), input, session="s", model=provider.spec()))
+    assert "not shown" in provider.requests[-1].messages[0]["content"]
+
+
 def first_request(system, input, **agent):
     model = ScriptedModel({"main": "Read."})
     completed(finish(system, topology(main=LLM(**agent)), input, model=model, state={"kept": CONTRACT}))

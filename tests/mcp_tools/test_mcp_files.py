@@ -101,6 +101,11 @@ def test_a_file_that_is_only_a_string_in_structured_content_is_described(shown):
 
 def test_base64_that_is_no_file_and_the_text_of_a_source_file_are_unchanged(shown):
     structured = {"cursor": OTHER, "genes": "ACGT" * 500, "note": {"mimeType": "text/plain", "data": "Hello"}}
+    structured |= {
+        "git": {"uri": "file:///a.py", "blob": "9f" * 20},
+        "remote": picture("https://example.com/a.png"),
+        "words": {"mimeType": "text/plain", "data": "apple\nbanana\n" * 20},
+    }
     assert shown(structured=structured) == [compact(structured)]
     notebook = json.dumps({"outputs": [{"image/png": PNG}]}, indent=1)
     assert shown(text(notebook), structured={"content": notebook}) == [Text(notebook)]

@@ -151,6 +151,14 @@ TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
         ({"allOf": [closed(a=TEXT), closed(b=TEXT)]}, closed(a=TEXT, b=TEXT)),
         (closed(a=TEXT) | {"oneOf": [{"required": ["a"]}], "not": {}}, closed(a=TEXT)),
         (closed(name=TEXT | {"pattern": r"\p{L}+"}, pattern=TEXT), closed(name=TEXT, pattern=TEXT)),
+        (
+            {"allOf": [closed(repo=TEXT), {"oneOf": [closed(id=NUMBER), {"allOf": [closed(name=TEXT)]}]}]},
+            {"properties": {"repo": TEXT, "id": NUMBER, "name": TEXT}, "required": ["repo"]},
+        ),
+        (
+            {"anyOf": [closed(a=TEXT, b={"$ref": "#/anyOf/0/properties/a"})]},
+            closed(a=TEXT, b={"$ref": "#/$defs/root/anyOf/0/properties/a"}),
+        ),
         ({}, {"type": "object", "properties": {}}),
     ],
 )

@@ -4,10 +4,10 @@ import json
 from typing import TypedDict
 
 import pytest
-from provider import Answer, Call, Provider, Raw, responses_ending
+from provider import Answer, Call, Provider, Raw, event, responses_ending
 from support import completed, events, finish, topology
 from vendors import refusal
-from wire import ADD, request
+from wire import ADD, read, request
 
 import tellask
 from tellask import LLM, Map, ModelSpec
@@ -40,7 +40,9 @@ def current_gpt(request):
         ({}, {"seed": 0}, "chat"),
         ({}, {"stop": ["\n"]}, "chat"),
         ({}, {"max_tokens": 1}, "chat"),
+        ({}, {"web_search_options": {}}, "chat"),
         ({"protocol": "chat"}, {}, "chat"),
+        ({"base_url": "https://api.openai.com/v1/chat/completions"}, {}, "chat"),
         ({"base_url": "https://example.com/v1"}, {}, "chat"),
         ({"base_url": "https://example.com/v1/responses"}, {}, "responses"),
         ({"base_url": "https://example.com/v1/chat/completions", "protocol": "responses"}, {"seed": 1}, "responses"),
@@ -79,6 +81,39 @@ def test_a_chosen_protocol_is_kept_and_the_error_says_what_to_set(system):
         result = finish(system, topology(main=LLM(tools=[look])), model=provider.spec(protocol="chat"))
     assert len(provider.requests) == 1
     assert result.error.message.endswith("(set `protocol: responses` on the model)")
+
+
+def test_a_model_that_responses_lacks_goes_back_to_chat_completions(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "unused")
+    mender = Mender(endpoint(ModelSpec(provider="openai", name="m")))
+    assert mender.learn(
+        mender.draft(request()), 400, "The requested model 'm' is not supported with the Responses API."
+    )
+    assert mender.draft(request()).wire.protocol == "chat"
+    assert not mender.learn(mender.draft(request()), 400, NO_TOOLS_HERE)
+
+
+def test_under_json_mode_the_instruction_is_part_of_the_input(system):
+    agent = LLM(instruction="Answer in JSON.", params={"response_format": {"type": "json_object"}})
+    with Provider("{}") as provider:
+        completed(finish(system, topology(main=agent), model=provider.spec("responses")))
+    assert "JSON" in json.dumps(provider.requests[0].body["input"])
+
+
+def test_a_reply_that_takes_all_its_tokens_is_cut_off_whatever_the_server_says(system):
+    with Provider(Answer("One, two,", output_tokens=40)) as provider:
+        result = finish(system, topology(main=LLM(params={"max_tokens": 40})), model=provider.spec("responses"))
+    assert events(system, result.session, "model_replied")[0].finish == "length"
+
+
+def test_nothing_that_was_streamed_is_lost_to_an_ending_that_lacks_it():
+    def item(stage, **fields):
+        return event({"type": f"response.output_item.{stage}", "item": fields})
+
+    said, ending = event({"type": "response.output_text.delta", "delta": "Hi"}), event(responses_ending())
+    assert read("responses", [said, item("done", type="message", content=[]), ending]).text == "Hi"
+    with pytest.raises(tellask.ModelError, match="middle of a tool call"):
+        read("responses", [said, item("added", type="function_call", name="f"), ending])
 
 
 def test_a_model_with_no_reasoning_to_encrypt_is_not_asked_for_it_again(system):

@@ -87,7 +87,7 @@ class _Files:
         if isinstance(value, list):
             return [self.strip(item) for item in value]
         if isinstance(value, dict):
-            if file := _file_of_block(value):
+            if (file := _file_of_block(value)) and (file.data in self._references or file.is_plausible):
                 if file.data not in self._references:
                     self._number(file)
                     self.without_block.append(file)

@@ -37,9 +37,15 @@ class File(Frozen, frozen=True):
         """The file that the whole string holds. Base64 alone proves nothing: a cursor or a key may be just that."""
         if url := _DATA_URL.match(value):
             value, declared_type = value[url.end() :], url[1] or "unknown"
-        if len(value) < SHORTEST_UNLABELLED or not _BASE64.fullmatch(value):
+        if len(value) < SHORTEST_UNLABELLED or not _is_base64(value):
             return None
         return cls(value, declared_type) if declared_type or _type_of(_decoded(value)) else None
+
+    @property
+    def is_plausible(self) -> bool:
+        """JSON can have a block's form with other data in it, such as a URL or the hash of a git blob."""
+        data = self.data[url.end() :] if (url := _DATA_URL.match(self.data)) else self.data
+        return _is_base64(data) and (len(data) > SHORTEST_UNLABELLED or _type_of(_decoded(data)) is not None)
 
     def part(self) -> Content:
         """The content decides, since servers guess a type from a file's name.
@@ -64,6 +70,11 @@ class File(Frozen, frozen=True):
 def short_uri(uri: str) -> str:
     """A `data:` URI is the whole file."""
     return f"{url[0]}..." if (url := _DATA_URL.match(uri)) else uri
+
+
+def _is_base64(text: str) -> bool:
+    """Its lines are all of one length, unlike those of a list of words."""
+    return _BASE64.fullmatch(text) is not None and len(set(map(len, text.split()[:-1]))) <= 1
 
 
 def _decoded(data: str) -> bytes:
