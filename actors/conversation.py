@@ -153,10 +153,10 @@ def call_id(run_number: int, branch: str, index: int, call: ToolCall) -> str:
 def message_of(event: Event) -> Message | None:
     """What an llm agent's event adds to its conversation."""
     match event:
+        case ModelReplied():
+            return Message("assistant", tuple([_sendable(p) if type(p) is ToolCall else p for p in event.content]))
         case Prompted() if event.content:
             return Message("user", event.content)
-        case ModelReplied():
-            return Message("assistant", tuple(_sendable(p) if isinstance(p, ToolCall) else p for p in event.content))
         case AnswerRejected():
             text = f"That answer cannot be used: {event.reason}\nAnswer again, with only the corrected JSON."
         case Nudged():

@@ -117,6 +117,8 @@ class Outcome(Frozen, frozen=True, gc=False):
     error: Failure | None = None
     returned: ToolReturned | None = None
     """For a tool call, what the model is told."""
+    no_mail: bool = False
+    """For a tool call that has just ended, that no message was then waiting for any agent."""
 
 
 def returned_by_id(outcomes: Iterable[Outcome | None]) -> dict[str, ToolReturned]:

@@ -46,6 +46,7 @@ class LlmActor(AgentActor[specs.LLM]):
         self._shape = topology.outputs.get(self.me.agent)
         self._exchanges = self.me.exchanges
         self._calls = 0
+        self._no_mail = False
         instruction, holder = await self._open()
         if holder is not None:
             return await self._hand_off(holder, ())
@@ -61,7 +62,9 @@ class LlmActor(AgentActor[specs.LLM]):
         )
         streaks, letters = stuck.Streaks(), 0
         while True:
-            await self._transcript.read_mail()
+            if not self._no_mail:
+                await self._transcript.read_mail()
+            self._no_mail = False
             await self._compact(request)
             if letters < self._transcript.letters:
                 streaks, letters = stuck.Streaks(), self._transcript.letters
@@ -123,7 +126,11 @@ class LlmActor(AgentActor[specs.LLM]):
         calls = [part for part in reply.content if isinstance(part, ToolCall)]
         empty = not (calls or paused or text.strip())
         # What the log shows to have come of an answer stands, even if it would be read otherwise by now.
-        if not calls and isinstance(recorded := self._transcript.upcoming, AnswerRejected | MessageReceived):
+        if (
+            (recorded := self._transcript.upcoming)
+            and not calls
+            and type(recorded) in (AnswerRejected, MessageReceived)
+        ):
             streaks.judge(calls, empty=False, handoff_refused=False)
             if isinstance(recorded, AnswerRejected):
                 streaks.rejections += 1
@@ -272,7 +279,9 @@ class LlmActor(AgentActor[specs.LLM]):
             for index, call in enumerate(calls, first):
                 path, shortened = branch_of(self.path, call, index), cut_off and index == self._calls
                 target, parameters = target_of(call, path, index), self._toolbox.parameters.get(call.name, EMPTY_OBJECT)
-                job = Assignment(self.me.agent, path, index, call, shortened, state, target, parameters)
+                job = Assignment(
+                    self.me.agent, path, index, call, shortened, state, target, parameters, not self.past.effects
+                )
                 yield ToolCallActor.start(self.kernel, self.actor_ref, self.scene, job)
 
         outcomes = [Outcome()] * len(calls)
@@ -280,6 +289,7 @@ class LlmActor(AgentActor[specs.LLM]):
         self.state.join([outcome.writes for outcome in outcomes])
         self._exchanges += tuple(exchange for outcome in outcomes for exchange in outcome.exchanges)
         self._transcript.messages.append(results_of(calls, returned_by_id(outcomes)))
+        self._no_mail = all(outcome.no_mail for outcome in outcomes) and not self.past.effects
 
     def _target(self, transfer: ToolCall | None, call: ToolCall, path: str, index: int) -> Target:
         toolbox = self._toolbox

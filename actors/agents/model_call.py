@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import astuple, replace
@@ -25,6 +25,9 @@ T = TypeVar("T", Reply, Usage, Reasoning)
 
 _CANCELLED = Failure("Cancelled", "the request was cancelled")
 _NO_USAGE = Usage()
+_DECODERS: dict[type, msgspec.json.Decoder[Any]] = {
+    kind: msgspec.json.Decoder(kind) for kind in (Reply, Usage, Reasoning)
+}
 
 
 class Overflow(Exception):
@@ -48,7 +51,7 @@ class ModelCall:
         self._request = request
         self._ordinal = ordinal
         self._continues = continues
-        self._known = Usage()
+        self._known = _NO_USAGE
         self._tries = 0
         self._streams = True
         self._caching = False
@@ -58,7 +61,7 @@ class ModelCall:
     async def run(self) -> Reply:
         """The reply, as the system's hooks leave it."""
         try:
-            reply = await self._between_hooks()
+            reply = await (self._between_hooks() if self._actor.scene.launch.hooks else self._send())
             self._known = reply.usage
             self._span.record(reply)
             return reply
@@ -133,7 +136,7 @@ class ModelCall:
         finally:
             self._caching = False
             tell(limiter, Release(actor.actor_ref, outcome.usage.total_tokens if isinstance(outcome, Reply) else None))
-        if isinstance(outcome, Held):
+        if type(outcome) is Held:
             await Future[None]()  # The run is halting, and will stop this agent.
         return outcome if isinstance(outcome, Reply) else None
 
@@ -144,7 +147,7 @@ class ModelCall:
             request = replace(request, cache="instruction")
         called = ModelCalled(run=actor.scene.run, branch=actor.path, ordinal=self._ordinal, model=self._model.label)
         while not isinstance(answer := await actor.log(Append(called)), Held):
-            self._known, self._caching = Usage(), grant == "go and cache"
+            self._known, self._caching = _NO_USAGE, grant == "go and cache"
             self._tries += 1
             if actor.scene.trace is not None:
                 self._span = actor.scene.trace.request(self._model.label, request, self._tries)
@@ -229,8 +232,8 @@ def checked_copy(value: object, kind: type[T]) -> T:
     try:
         if not isinstance(value, kind):
             raise TypeError(f"it is a {type(value).__name__}")
-        copy = msgspec.json.decode(msgspec.json.format(msgspec.json.encode(value), indent=-1), type=kind)
-        if isinstance(usage := getattr(copy, "usage", copy), Usage) and min(astuple(usage)) < 0:
+        copy: T = _DECODERS[kind].decode(msgspec.json.format(msgspec.json.encode(value), indent=-1))
+        if type(usage := getattr(copy, "usage", copy)) is Usage and min(astuple(usage)) < 0:
             raise ValueError("a count is negative")
     except (TypeError, ValueError, msgspec.MsgspecError) as error:
         raise ModelError(f"the model did not give a valid {kind.__name__}: {error}") from None

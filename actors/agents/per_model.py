@@ -74,6 +74,8 @@ def estimate(request: Request) -> int:
 
 def priced(usage: Usage, price: Price) -> Usage:
     """With no price, the cost that the model reported stands."""
+    if not (price.input or price.output or price.cached_input or price.cache_write):
+        return usage
     read, written = usage.cached_tokens, usage.cache_write_tokens
     cost = (
         max(0, usage.input_tokens - read - written) * price.input

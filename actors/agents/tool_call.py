@@ -37,6 +37,7 @@ Intent = TypeVar("Intent", ToolCalled, ApprovalRequested)
 
 _UNKNOWN = "Its outcome is unknown: it may or may not have taken effect."
 _QUOTED_CHARACTERS = 500
+_NO_PAST = PastCall()
 
 
 class Verdict(Frozen, frozen=True):
@@ -74,6 +75,8 @@ class Assignment(Frozen, frozen=True):
     target: Target
     parameters_json: Json
     """The schema that the model was given for its arguments."""
+    is_new: bool
+    """Whether the agent began with nothing in the log, so that there is no need to ask about this call."""
 
 
 def branch_of(parent: str, call: ToolCall, index: int) -> str:
@@ -90,7 +93,7 @@ class ToolCallActor(BranchActor):
 
     async def live(self) -> Outcome:
         job, target = self._job, self._job.target
-        past: PastCall = await self.log(Recall(self.path))
+        past: PastCall = _NO_PAST if job.is_new else await self.log(Recall(self.path))
         may_run = not isinstance(past.intent, ToolCalled) or getattr(target, "idempotent", False)
         told = past.outcome and past.outcome.returned
         if told and not (told.status == "cancelled" and may_run):
@@ -117,7 +120,8 @@ class ToolCallActor(BranchActor):
             effects=verdict.effects,
         )
         self._span.record(event)
-        return outcome_of(await self.log(Conclude(event)))
+        past = await self.log(Conclude(event))
+        return replace(outcome_of(past), no_mail=past.no_mail)
 
     def on_stop(self) -> None:
         super().on_stop()

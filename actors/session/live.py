@@ -108,12 +108,12 @@ class LiveRun:
                 self._begin(message, reply)
             case Conclude():
                 self._conclude(message, reply)
+            case Collect():
+                self._collect(message, reply)
             case Recall(path) if path in self.run.branches:
                 self._journal.answer(reply, self.run.branches[path].past_call())
             case Recall():
                 reply.set(PastCall())
-            case Collect():
-                self._collect(message, reply)
             case Await():
                 self._await(message, reply)
             case Vanished():
@@ -208,7 +208,9 @@ class LiveRun:
         if self.launch.remotes:
             release(journal, self.run, self.launch, event)
         branch = self.run.branches[event.branch]
-        journal.answer(reply, branch.past() if isinstance(event, AgentFinished) else branch.past_call())
+        journal.answer(
+            reply, branch.past() if isinstance(event, AgentFinished) else branch.past_call(no_mail=not self.run.queues)
+        )
         self._land(event.branch, None)
 
     def _collect(self, message: Collect, reply: Future[Any]) -> None:

@@ -52,6 +52,8 @@ class PastCall(Frozen, frozen=True):
     intent: ToolCalled | ApprovalRequested | None = None
     """How far it had come, and with which arguments."""
     effects: tuple[Event | None, ...] = ()
+    no_mail: bool = False
+    """In the answer to `Conclude`: no message was waiting in the run, so the agent need not ask for its own."""
 
 
 class Append(Frozen, frozen=True, gc=False):

@@ -102,8 +102,8 @@ class Branch(Struct, eq=False, gc=False):
             succeeded=tuple(map(_by_index, succeeded)),
         )
 
-    def past_call(self) -> PastCall:
-        return PastCall(self.told, self.intent, self._by_ordinal() if self.kind == "tool" else ())
+    def past_call(self, *, no_mail: bool = False) -> PastCall:
+        return PastCall(self.told, self.intent, self._by_ordinal() if self.kind == "tool" else (), no_mail)
 
     def in_ordinal_order(self, count: int | None = None) -> list[Event]:
         """The first `count` effects, without the emits."""

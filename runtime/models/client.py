@@ -33,6 +33,8 @@ MAX_REPLY_SECONDS = 3600.0
 
 _CONNECT_SECONDS = 30
 _DRAIN_SECONDS = 0.25
+_SLACK = 1.01
+"""The timer for silence is set this much too long, so that few chunks have to move it."""
 _ERROR_BODY_BYTES = 65536
 _MESSAGE_CHARACTERS = 600
 _DECODERS: dict[Protocol, Callable[[Report], Decoder]] = {
@@ -110,21 +112,28 @@ class HttpModel:
         headers = self._headers
         if wire.beta and wire.beta not in (given := headers.get("anthropic-beta", "")):
             headers = headers | {"anthropic-beta": f"{given},{wire.beta}".lstrip(",")}
-        # aiohttp's own clock starts only once the body is sent, and a server may never read it.
-        async with asyncio.timeout(self.endpoint.timeout):
-            response = await self._open().post(
-                self._urls[wire.protocol], data=wire.data, headers=headers, proxy=self._proxy, allow_redirects=False
-            )
+        decoder, timeout = _DECODERS[wire.protocol](report), self.endpoint.timeout
+        # The limiter hears from the first report that the cache is written, and a tool call makes none.
+        begun = partial(report, "") if caches else None
+        response = None
         try:
+            # One timer serves throughout. aiohttp's own would start only once the body is sent, which a server may
+            # never read, and would be made anew for each chunk.
+            async with asyncio.timeout(timeout * _SLACK) as silence:
+                response = await self._open().post(
+                    self._urls[wire.protocol], data=wire.data, headers=headers, proxy=self._proxy, allow_redirects=False
+                )
+                if response.status < 300:
+                    await _read_reply(response.content, decoder, silence, timeout, begun)
             if response.status >= 300:
                 raise await self._rejection(response)
-            decoder = _DECODERS[wire.protocol](report)
-            # The limiter hears from the first report that the cache is written, and a tool call makes none.
-            begun = partial(report, "") if caches else None
-            reply = await _read_reply(response.content, decoder, self.endpoint.timeout, begun)
+            if not response.content.is_eof():
+                await _drain(response.content)
         finally:
             # A body that was read to its end has already given its connection back, so this closes only the others.
-            response.close()
+            if response is not None:
+                response.close()
+        reply = decoder.finish()
         if reply.finish == "stop" and reply.usage.output_tokens == wire.max_output_tokens:
             return replace(reply, finish="length")  # llama.cpp calls such a response complete.
         return reply
@@ -136,7 +145,7 @@ class HttpModel:
             self._session = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=0),
                 cookie_jar=aiohttp.DummyCookieJar(),
-                timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=self.endpoint.timeout),
+                timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
             )
         return self._session
 
@@ -189,13 +198,21 @@ def _is_not_tls(error: Exception) -> bool:
 
 
 async def _read_reply(
-    body: aiohttp.StreamReader, decoder: Decoder, timeout: float, begun: Callable[[], None] | None = None
-) -> Reply:
-    """The clock is read as chunks come, since the socket's own timeout ends a wait for the next."""
+    body: aiohttp.StreamReader,
+    decoder: Decoder,
+    silence: asyncio.Timeout,
+    timeout: float,
+    begun: Callable[[], None] | None = None,
+) -> None:
+    """The longer limits of time are checked as chunks come, since `silence` ends a wait for the next."""
     clock, patience = asyncio.get_running_loop().time, KEEP_ALIVE_TIMEOUTS * timeout
-    began = grown_at = clock()
+    now = began = grown_at = clock()
     size = 0
-    while not decoder.done and (chunk := await body.readany()):
+    while True:
+        if (silence.when() or 0) < now + timeout:
+            silence.reschedule(now + timeout * _SLACK)
+        if not (chunk := await body.readany()):
+            return
         decoder.feed(chunk)
         now = clock()
         if decoder.size > size:
@@ -203,7 +220,7 @@ async def _read_reply(
                 begun()
             size, grown_at = decoder.size, now
         if decoder.done:
-            break
+            return
         if now - grown_at > patience:
             error = ModelError(
                 f"it sent only keep-alives for {patience:g} s, which is {KEEP_ALIVE_TIMEOUTS} times `timeout`"
@@ -212,13 +229,14 @@ async def _read_reply(
             raise error
         if now - began > (most := max(MAX_REPLY_SECONDS, patience)):
             raise ModelError(f"the reply passed the limit of {most:g} s without ending")
-    if not body.is_eof():
-        # The connection can be used again only if the body ends, but a whole reply should not wait long for that.
-        with suppress(aiohttp.ClientError, OSError):
-            async with asyncio.timeout(_DRAIN_SECONDS):
-                while await body.readany():
-                    pass
-    return decoder.finish()
+
+
+async def _drain(body: aiohttp.StreamReader) -> None:
+    """The connection can be used again only if the body ends, but a whole reply should not wait long for that."""
+    with suppress(aiohttp.ClientError, OSError):
+        async with asyncio.timeout(_DRAIN_SECONDS):
+            while await body.readany():
+                pass
 
 
 def proxy_for(endpoint: Endpoint) -> str | None:

@@ -105,7 +105,7 @@ def file_name(document: Document) -> str:
 def media_after_results(messages: Iterable[Message], *, errors_only: bool = False) -> Iterator[Message]:
     """Move tool results' files to a user message that follows all of the turn's results, and names the calls."""
     for message in messages:
-        if message.role != "tool" or not any(has_media(getattr(part, "content", ())) for part in message.content):
+        if message.role != "tool" or not has_media([p for r in message.content for p in getattr(r, "content", ())]):
             yield message
             continue
         results: list[Part] = []

@@ -229,7 +229,8 @@ def test_a_reply_that_never_ends_is_given_up_at_its_limit_of_time(chunk, timeout
 
     async def main():
         with pytest.raises(ModelError, match=words):
-            await client._read_reply(Trickle(), ChatDecoder(lambda _: None), timeout)
+            async with asyncio.timeout(timeout) as silence:
+                await client._read_reply(Trickle(), ChatDecoder(lambda _: None), silence, timeout)
         return asyncio.get_running_loop().time()
 
     assert in_virtual_time(main()) == seconds
