@@ -281,6 +281,7 @@ class Worker:
         return call("dump", count=100 + len(last.text) % 7)
 
 
+@pytest.mark.slow
 def test_killed_after_each_append_in_turn_a_shortened_conversation_ends_as_an_unbroken_one_does():
     unbroken, store = Worker(), tellask.open_store("memory")
     with tellask.System(store, {"default": unbroken.model}) as system:
