@@ -9,7 +9,10 @@ from support import WAIT, Gate, completed, events, finish, topology
 
 import tellask
 from tellask import LLM, Document, Image
+from tellask.runtime.remotes import parts as calling
+from tellask.runtime.server.a2a import parts as serving
 from tellask.testing import ScriptedModel
+from tellask.topology.values import decode, encode
 
 each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
 PDF, PNG = b"%PDF-1.7 a contract" * 3, b"\x89PNG\r\n\x1a\n a picture" * 3
@@ -150,6 +153,15 @@ def test_a_users_own_record_of_a_like_shape_stays_data(system, record):
 def test_a_file_is_named_whatever_its_name_holds(system):
     file = {"type": "file", "filename": 'a{1}".zip', "media_type": "application/zip", "data": BASE64}
     assert json.loads(first_request(system, file).messages[0].text) == file | {"data": f"[{len(PDF)} bytes, not shown]"}
+
+
+def test_a_document_goes_over_a2a_as_a_file():
+    marker, sent = calling.parts_of(encode({"signed": CONTRACT}))
+    (served,) = serving.parts_of(decode(encode(CONTRACT)))
+    assert marker.HasField("data")
+    assert {(part.raw, part.media_type, part.filename) for part in (sent, served)} == {
+        (PDF, "application/pdf", "contract")
+    }
 
 
 def test_what_is_not_a_pdf_is_refused():

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from msgspec.structs import replace
 from provider import PROTOCOLS, Answer, Call, Provider, Status
 from support import WAIT, check_conversation, check_log, completed, events, finish, survivor, topology
 from vendors import windowed
@@ -295,6 +296,15 @@ def test_killed_after_each_append_in_turn_a_shortened_conversation_ends_as_an_un
             check_log(events(system, "s"))
         ended = sum(event.kind in ("model_replied", "model_failed", "summarized") for event in whole[:count])
         assert worker.model.requests == unbroken.model.requests[ended:], count
+
+
+@pytest.mark.parametrize("kind", ["truncated", "model_failed"])
+def test_the_checker_finds_a_cut_or_a_refusal_that_is_logged_twice(system, kind):
+    worker = Worker()
+    finish(system, worker.topology, "Go.", session="s", model=worker.model)
+    log, first = events(system, "s"), events(system, "s", kind)[0]
+    damaged = [replace(event, seq=seq) for seq, event in enumerate([*log[: first.seq], *log[first.seq - 1 :]], 1)]
+    assert "happens twice" in str(tellask.testing.check_log(damaged)[0])
 
 
 def test_the_simulator_replays_a_shortened_conversation():

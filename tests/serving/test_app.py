@@ -128,6 +128,18 @@ def test_a_run_can_be_started_as_a_stream_that_has_its_first_tokens():
     assert "".join(event.get("text", "") for event in seen) == seen[-1]["output"] == "one two three"
 
 
+@pytest.mark.parametrize(("query", "expected"), [("reasoning", ["reasoning_token"]), ("tokens", ["token"])])
+def test_a_stream_has_reasoning_only_on_request(query, expected):
+    class Thinker:
+        async def respond(self, request, report):
+            report(tellask.Reasoning("Hm."))
+            report("Yes.")
+            return tellask.Reply((tellask.Text("Yes."),))
+
+    with TestClient(tellask.App(SHOP, system=tellask.System("memory", {"default": Thinker()}), a2a=False)) as http:
+        assert [event["kind"] for id, event in sse(http.post(f"/runs?{query}=true")) if id is None] == expected
+
+
 def test_a_message_that_is_repeated_with_its_key_arrives_once():
     with TestClient(app()) as http:
         run(http, ["receive", None], ["receive", None])

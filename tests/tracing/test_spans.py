@@ -387,3 +387,13 @@ def test_a_served_run_joins_the_trace_that_its_request_names(host):
         http.post("/runs?wait=true", headers={"traceparent": f"00-{7:032x}-{9:016x}-01"})
     (run,) = host.spans("invoke_workflow")
     assert (run.context.trace_id, run.parent.span_id) == (7, 9)
+
+
+def test_a_requests_span_has_the_parts_of_its_usage(host, system):
+    usage = tellask.Usage(100, 20, cached_tokens=70, cache_write_tokens=10, reasoning_tokens=5)
+    finish(
+        system, topology(main=LLM()), model=ScriptedModel({"main": tellask.Reply((tellask.Text("Hi"),), usage=usage)})
+    )
+    (span,) = host.spans("chat")
+    names = ("cache_read.input_tokens", "cache_creation.input_tokens", "reasoning.output_tokens")
+    assert [span.attributes[f"gen_ai.usage.{name}"] for name in names] == [70, 10, 5]
