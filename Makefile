@@ -29,7 +29,7 @@ test: install-dev
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-slow: install-dev
-	$(BIN)/pytest -n auto --maxprocesses 8 -m slow $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup -m slow $(ARGS)
 
 test-postgres: install-all
 	$(BIN)/pytest -m postgres $(ARGS)

@@ -17,7 +17,12 @@ import tellask
 URL = os.environ.get("TELLASK_TEST_MODEL_URL")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "review" / "review.yaml"
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not URL, reason="TELLASK_TEST_MODEL_URL is not set")]
+# They take turns, since requests that the server batches together get other answers.
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("model"),
+    pytest.mark.skipif(not URL, reason="TELLASK_TEST_MODEL_URL is not set"),
+]
 
 
 @pytest.mark.timeout(300)
