@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from .actors.agents.context import Context
+from .actors.agents.function.context import Context
 from .actors.agents.hooks import Site
 from .actors.errors import (
     Blocked,
@@ -21,10 +21,11 @@ from .actors.errors import (
     ToolError,
     UnknownSession,
 )
-from .actors.events import Event
-from .actors.failure import Failure
 from .actors.kernel.future import Future
-from .actors.model import (
+from .actors.log.events import Event
+from .actors.log.failure import Failure
+from .actors.log.result import Ack, Result, Wait
+from .actors.ports.model import (
     Document,
     Image,
     Message,
@@ -39,9 +40,8 @@ from .actors.model import (
     ToolResult,
     Usage,
 )
-from .actors.result import Ack, Result, Wait
+from .actors.ports.store import Batch, Lease, SessionInfo, SharedStore, Store
 from .actors.session.messages import Opened
-from .actors.store import Batch, Lease, SessionInfo, SharedStore, Store
 from .runtime.cluster.options import Cluster, PerWorker
 from .runtime.default import default_system
 from .runtime.run import Run
@@ -50,8 +50,8 @@ from .runtime.stores import open_store
 from .runtime.subscription import Subscription
 from .runtime.system import System
 from .topology.errors import NotJSON, TellaskError, TopologyError
-from .topology.loading import load
-from .topology.signatures import tool
+from .topology.functions.signatures import tool
+from .topology.load.files import load
 from .topology.specs import (
     A2A,
     LLM,

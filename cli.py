@@ -16,10 +16,11 @@ import click
 import msgspec
 from click.core import ParameterSource
 
-from .actors.store import Status
+from .actors.ports.store import Status
 from .runtime.bench import measure
-from .runtime.console import archive, chat, foreground, listing, serving, simulating, text
+from .runtime.console import archive, foreground, listing, serving, simulating, text
 from .runtime.console.answers import Answers
+from .runtime.console.chat import command as chat
 from .runtime.console.job import Job
 from .runtime.console.report import FAILED, WRONG_CALL
 from .runtime.console.selection import Selection
@@ -28,10 +29,10 @@ from .runtime.files.outputs import STANDARD_OUTPUT, require_writable
 from .runtime.simulation.checker import check_log
 from .runtime.simulation.search import DEFAULT_SEEDS, seeds_of
 from .runtime.starter import write_project
-from .topology import drawing
 from .topology.errors import TellaskError
-from .topology.file_schema import file_schema
-from .topology.loading import load
+from .topology.export import drawing
+from .topology.export.file_schema import file_schema
+from .topology.load.files import load
 
 F = TypeVar("F", bound=Callable[..., Any])
 

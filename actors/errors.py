@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from ..topology.errors import TellaskError
 
 if TYPE_CHECKING:
-    from .failure import Failure
+    from .log.failure import Failure
 
 
 class SystemClosed(TellaskError):

@@ -14,7 +14,7 @@ from pathlib import Path
 import tellask
 from tellask import Function, Map, System, Topology
 
-sys.path.append(str(Path(__file__).parents[1] / "tests" / "cluster"))
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "runtime" / "cluster"))
 from local_ray import local_ray
 
 APPENDS_PER_AGENT = 10

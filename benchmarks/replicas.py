@@ -27,10 +27,10 @@ import tellask
 TESTS = Path(__file__).resolve().parent.parent / "tests"
 sys.path.insert(0, str(TESTS))
 
-from postgres import Postgres  # noqa: E402
-from servers import Server  # noqa: E402
+from support.postgres import Postgres  # noqa: E402
+from support.servers import Server  # noqa: E402
 
-FILE = TESTS / "replicas" / "replicated.yaml"
+FILE = TESTS / "runtime" / "stores" / "replicas" / "replicated.yaml"
 PADDING = "x" * 200
 MESSAGES = 30
 

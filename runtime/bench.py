@@ -11,8 +11,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ..actors.agents.context import Context
-from ..actors.events import Emitted
+from ..actors.agents.function.context import Context
+from ..actors.log.events import Emitted
 from ..topology.errors import TellaskError
 from ..topology.specs import Function, Map
 from ..topology.topology import Topology

@@ -5,11 +5,11 @@ from typing import Any
 
 from ..actors.errors import SystemClosed
 from ..actors.kernel.future import Future
+from ..actors.log.result import Ack, Result
 from ..actors.message import Frozen
-from ..actors.result import Ack, Result
+from ..actors.services.subscriber import FinalPage, Span
+from ..actors.services.system import Subscribe
 from ..actors.session.messages import AwaitStop, Cancel, Decide, Opened, Pause, Send, Ticket
-from ..actors.subscriber import Farewell, Span
-from ..actors.system_actor import Subscribe
 from ..topology.values import encode
 from . import arguments
 from .subscription import Subscription
@@ -74,7 +74,7 @@ class Run:
 
         With `tokens` it also gives streamed text, and with `reasoning` the reasoning that models let be read.
         """
-        farewell: Future[Farewell] = Future()
+        farewell: Future[FinalPage] = Future()
         span = Span(self._ticket.opened, self.result())
         message = Subscribe(self.session, arguments.count(after, "after"), farewell, span, tokens, reasoning)
         return Subscription(self._ask(message), farewell)
@@ -127,7 +127,7 @@ def _keeping_the_cause(stop: Future[Result], known: Result) -> Future[Result]:
     kept: Future[Result] = Future()
 
     def choose() -> None:
-        kept.set(known if stop.error or stop.get().status == "interrupted" else stop.get())
+        kept.resolve(known if stop.error or stop.get().status == "interrupted" else stop.get())
 
     stop.on_done(choose)
     return kept

@@ -12,12 +12,11 @@ from typing import Any, Self
 import pykka
 
 from ..actors.errors import Refused, SystemClosed
-from ..actors.events import Event
-from ..actors.kernel.actor import Ref, logger, tell
-from ..actors.kernel.core import Kernel
+from ..actors.kernel.actor import Ref, Stop, logger, tell
+from ..actors.kernel.dispatcher import Kernel
 from ..actors.kernel.future import Future
-from ..actors.session.messages import Dismiss
-from ..actors.subscriber import Farewell, Next
+from ..actors.log.events import Event
+from ..actors.services.subscriber import FinalPage, Next
 
 
 class Subscription:
@@ -27,7 +26,7 @@ class Subscription:
     last case it first gives what it had not given yet, and raises `SystemClosed` if that was too much to keep.
     """
 
-    def __init__(self, subscriber: Future[Ref], farewell: Future[Farewell]) -> None:
+    def __init__(self, subscriber: Future[Ref], farewell: Future[FinalPage]) -> None:
         self._subscriber = subscriber
         self._farewell = farewell
         self._ready: deque[Event] = deque()
@@ -37,7 +36,7 @@ class Subscription:
         self._took_leave = False
         self._pumped = False
         # An iterator that is dropped, as by `break`, must not leave its actor behind.
-        self._dismiss = weakref.finalize(self, _send, subscriber, Dismiss(), None)
+        self._dismiss = weakref.finalize(self, _send, subscriber, Stop(), None)
         self._dismiss.atexit = False
 
     def close(self) -> None:
@@ -150,7 +149,7 @@ def _call_back(callback: Callable[[Event], object], event: Event, kernel: Kernel
         logger.exception("a subscriber's callback failed on event %d", event.seq)
 
 
-def _send(subscriber: Future[Ref], message: Next | Dismiss, reply: Future[Any] | None) -> None:
+def _send(subscriber: Future[Ref], message: Next | Stop, reply: Future[Any] | None) -> None:
     def send() -> None:
         if subscriber.error is None:
             tell(subscriber.get(), message, reply)

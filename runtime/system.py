@@ -4,34 +4,33 @@ import contextvars
 import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from types import MappingProxyType
 from typing import Any, Self, get_args
 
+from ..actors.agents.activation import RunConfig
 from ..actors.agents.hooks import checked_hooks
 from ..actors.errors import Refused, SystemClosed
-from ..actors.events import Event
 from ..actors.kernel.actor import ask, tell
-from ..actors.kernel.core import Kernel, Scheduler
-from ..actors.kernel.future import Future, answered
+from ..actors.kernel.dispatcher import Kernel, Scheduler
+from ..actors.kernel.future import Future, answered, copy_of
+from ..actors.log.events import Event
+from ..actors.log.result import Ack, Result
 from ..actors.message import Frozen
-from ..actors.result import Ack, Result
-from ..actors.scene import Launch
+from ..actors.ports.store import SessionInfo, Status, Store
+from ..actors.services.store import GetInfo
+from ..actors.services.subscriber import FinalPage
+from ..actors.services.system import GetEvents, GetSessions, Shutdown, Subscribe, SystemActor
 from ..actors.session.messages import Attach, Cancel, CopyFrom, Delete, GetStatus, Publish, Resume, Start, Ticket
-from ..actors.store import SessionInfo, Status, Store
-from ..actors.store_actor import Describe
-from ..actors.subscriber import Farewell
-from ..actors.system_actor import GetEvents, GetSessions, Shutdown, Subscribe, SystemActor
 from ..topology.topology import Topology
 from ..topology.values import encode
 from .arguments import count, identifier, seconds, text
 from .cluster.options import Cluster
-from .cluster.placer import Placer
-from .models.binding import ModelBinder, ModelChoice
+from .cluster.placer import Placer, checked_cluster
+from .resources import ModelChoice, Resources, checked_models
 from .run import Run
 from .stores import open_store
 from .subscription import Subscription
-from .tracing import HostTracer
+from .tracing.host import HostTracer
 
 DEFAULT_STORE = ".tellask/sessions.db"
 
@@ -73,16 +72,15 @@ class System:
         self._hooks = checked_hooks(hooks)
         self._tracer = HostTracer(trace_content)
         self._kernel = Kernel(_scheduler or Scheduler(), count(threads, "threads", 1), SystemClosed)
-        self._binder = ModelBinder(_choices(models), self._kernel)
-        self._placer = Placer(self._kernel, cluster, threads)
+        choices, cluster = checked_models(models), checked_cluster(cluster)
         where = default_store() if store is None else store
         if not isinstance(where, str | os.PathLike | Store):
             raise Refused(f"the store must be 'memory', a path, a URL or a Store, not {where!r:.80}")
         opened = open_store(where) if isinstance(where, str | os.PathLike) else where
         self._closing = False
-        self._closed: Future[None] = Future()
-        clean_up = partial(_clean_up, self._placer, self._binder)
-        self._root = SystemActor.start(self._kernel, opened, opened is not where, clean_up, self._closed)
+        self._root = SystemActor.start(self._kernel, opened, opened is not where)
+        self._resources = Resources(self._kernel, self._root, choices)
+        self._placer = Placer(self._kernel, self._root, cluster, threads)
 
     def __enter__(self) -> Self:
         self._kernel.run_on_thread()
@@ -176,7 +174,7 @@ class System:
 
     def info(self, session: str) -> Future[SessionInfo | None]:
         """What `sessions` says of one session, or None if there is no such session. This reads no events."""
-        return self._ask(Describe(_session_id(session)))
+        return self._ask(GetInfo(_session_id(session)))
 
     def sessions(self, status: Status | None = None, prefix: str = "") -> Future[list[SessionInfo]]:
         """The store's sessions, most recently updated first."""
@@ -225,7 +223,7 @@ class System:
         """
         if callback is not None and not callable(callback):
             raise Refused(f"the callback must be a function of an event, not {callback!r:.80}")
-        farewell: Future[Farewell] = Future()
+        farewell: Future[FinalPage] = Future()
         message = Subscribe(
             _session_id(session), count(after, "after"), farewell, None, tokens, reasoning, lingers=callback is not None
         )
@@ -245,7 +243,7 @@ class System:
             return answered(None)
         self._kernel.run_on_thread()
         tell(self._root, Shutdown(grace))
-        return self._closed
+        return copy_of(self._kernel.ended)
 
     @property
     def closed(self) -> bool:
@@ -261,10 +259,19 @@ class System:
     def _ticket(self, topology: Topology, deps: object, models: Mapping[str, ModelChoice] | None) -> Ticket:
         if not isinstance(topology, Topology):
             raise Refused(f"a Topology is needed, such as tellask.load gives, not {topology!r:.80}")
-        bindings = self._binder.bind(topology, _choices(models))
-        context, remotes = contextvars.copy_context(), self._binder.remotes(topology)
-        launch = Launch(topology, bindings, deps, context, self._hooks, remotes=remotes, tracer=self._tracer)
-        return Ticket(self._placer.arrange(launch), Future())
+        bindings = self._resources.bind(topology, checked_models(models))
+        context, remotes = contextvars.copy_context(), self._resources.remotes(topology)
+        config = RunConfig(
+            topology,
+            bindings,
+            deps,
+            context,
+            self._hooks,
+            remotes=remotes,
+            clients=self._resources.clients,
+            tracer=self._tracer,
+        )
+        return Ticket(self._placer.arrange(config), Future())
 
     def _handle(self, session: str, ticket: Ticket, stop: Future[Result]) -> Run:
         # A command that never reaches the session, because the system is closing, leaves the ticket to us.
@@ -275,22 +282,9 @@ class System:
         return f"{self._kernel.random.getrandbits(64):016x}"
 
 
-async def _clean_up(placer: Placer, binder: ModelBinder) -> None:
-    try:
-        await placer.close()
-    finally:
-        await binder.close()
-
-
 def run_id(request_id: str) -> str:
     return hashlib.blake2b(identifier(request_id, "a request id").encode(), digest_size=12).hexdigest()
 
 
 def _session_id(value: object) -> str:
     return identifier(value, "a session id")
-
-
-def _choices(models: Mapping[str, ModelChoice] | None) -> Mapping[str, ModelChoice]:
-    if not isinstance(models, Mapping | None):
-        raise Refused(f"models must be a mapping by name, such as {{'default': model}}, not {models!r:.80}")
-    return models or {}

@@ -2,7 +2,7 @@ import logging
 import signal
 
 import pytest
-from postgres import Postgres
+from support.postgres import Postgres
 
 import tellask
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from msgspec import UNSET, Struct, field
 
-from . import digraphs
+from .check import digraphs
 from .rules import (
     AgentName,
     Amount,

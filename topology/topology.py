@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-from .checks import Checks
+from .check.whole import Checks
 from .frozen import FrozenDict
-from .layout import straighten
-from .nodes import Node, Report
-from .reader import Reader
+from .functions.shapes import Shape
+from .functions.signatures import ToolSignature, input_shape
+from .load.indentation import straighten
+from .load.nodes import Node, Report
+from .load.reader import Reader
 from .rules import Role
-from .shapes import Shape
-from .signatures import ToolSignature, input_shape
 from .specs import LLM, Agent, Limits, McpServer, ModelSpec, Outline, StateKey
 
 _NONE: Mapping[str, Any] = FrozenDict()

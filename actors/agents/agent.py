@@ -12,14 +12,14 @@ from ...topology.errors import TemplateError
 from ...topology.specs import Agent
 from ...topology.values import NULL, Json, decode, encode, require_size
 from ..errors import ReplayError
-from ..events import AgentFinished, AgentStarted
-from ..failure import Failed, Failure
 from ..kernel.actor import Ref
-from ..kernel.core import Kernel
-from ..scene import Activation, Outcome, Scene
-from ..session.messages import Begin, Conclude, Past
-from ..state import Workspace, Write
-from ..tracing import Trace
+from ..kernel.dispatcher import Kernel
+from ..log.events import AgentFinished, AgentStarted
+from ..log.failure import Failed, Failure
+from ..log.state import Workspace, Write
+from ..ports.tracing import Trace
+from ..session.messages import BranchHistory, FinishBranch, StartBranch
+from .activation import Activation, Outcome, RunContext
 from .branch import BranchActor, is_teardown, outcome_of
 
 S = TypeVar("S", bound=Agent)
@@ -29,26 +29,26 @@ _NEVER_RETRIED = ReplayError.__name__
 
 
 class AgentActor(BranchActor, Generic[S]):
-    """A kind of agent implements `attempt`, and ends it by calling `conclude`."""
+    """A kind of agent implements `attempt`, and ends it by calling `finish`."""
 
     records_output: ClassVar[bool] = True
     """If not, a finished agent is replayed through its children, so that no output is stored once for each level."""
 
     spec: S
     state: Workspace
-    past: Past
+    history: BranchHistory
     last_round: int | None = None
     """A loop's own round, which its `until` and `result` see."""
     ran: list[str] | None = None
     """The branches that a loop, router or graph has run in this attempt, which depend on its expressions."""
     _clock: asyncio.Timeout | None = None
 
-    def __init__(self, kernel: Kernel, parent: Ref, scene: Scene, me: Activation) -> None:
-        super().__init__(kernel, parent, scene, me.branch)
+    def __init__(self, kernel: Kernel, parent: Ref, run: RunContext, me: Activation) -> None:
+        super().__init__(kernel, parent, run, me.branch)
         self.me = me
-        self.spec = scene.launch.topology.agents[me.agent]  # type: ignore[assignment]
+        self.spec = run.config.topology.agents[me.agent]  # type: ignore[assignment]
         self.timed = self.spec.timeout is not None
-        self.past = self.state = None  # type: ignore[assignment]
+        self.history = self.state = None  # type: ignore[assignment]
 
     def attempt(self) -> Awaitable[Outcome]:
         raise NotImplementedError
@@ -57,41 +57,41 @@ class AgentActor(BranchActor, Generic[S]):
         me, again = self.me, False
         while True:
             try:
-                past: Past = await self.log(Begin(self._started(), again))
+                history: BranchHistory = await self.ask_session(StartBranch(self._started(), again))
             except ReplayError as error:
                 return Outcome(error=Failure.of(error, me.branch))
-            if past.status == "open" or (past.status == "completed" and not self.records_output):
-                self.past = past
-                self.state = Workspace(me.state, self.scene.launch.topology.state)
+            if history.status == "open" or (history.status == "completed" and not self.records_output):
+                self.history = history
+                self.state = Workspace(me.state, self.run.config.topology.state)
                 try:
-                    if me.depth > (limit := self.scene.launch.topology.limits.max_depth):
+                    if me.depth > (limit := self.run.config.topology.limits.max_depth):
                         raise Failed(Failure("TooDeep", f"it is nested deeper than max_depth: {limit}", me.branch))
-                    if self.scene.trace is not None and past.status == "open":
-                        return await self._attempt_in_span(self.scene.trace)
+                    if self.run.trace is not None and history.status == "open":
+                        return await self._attempt_in_span(self.run.trace)
                     return await (self.attempt() if self.spec.timeout is None else self._attempt_in_time())
                 except BaseException as error:
-                    past = await self._fail(error)
-            if not (again := await self._back_off(past)):
-                return outcome_of(past)
+                    history = await self._fail(error)
+            if not (again := await self._back_off(history)):
+                return outcome_of(history)
 
-    async def _back_off(self, past: Past) -> bool:
+    async def _back_off(self, history: BranchHistory) -> bool:
         """If the agent gets another attempt, wait until that is due."""
-        failure, retry = outcome_of(past).error, self.spec.retry
-        if failure is None or retry is None or past.final:
+        failure, retry = outcome_of(history).error, self.spec.retry
+        if failure is None or retry is None or history.final:
             return False
-        if past.failures >= retry.attempts or failure.type == _NEVER_RETRIED:
+        if history.failures >= retry.attempts or failure.type == _NEVER_RETRIED:
             return False
-        if self.me.handover and failure.branch.startswith(f"{self.path}/"):
+        if self.me.handoff and failure.branch.startswith(f"{self.path}/"):
             return False  # Or the attempts of each agent in a chain of handoffs would multiply.
-        seconds = min(retry.backoff * 2 ** min(past.failures - 1, 64), retry.max_backoff)
+        seconds = min(retry.backoff * 2 ** min(history.failures - 1, 64), retry.max_backoff)
         await asyncio.sleep(seconds * (1 - retry.jitter * self.kernel.random.random()))
-        await self.rouse()
+        await self.acquire_slot()
         return True
 
     def _started(self) -> AgentStarted:
         me = self.me
         return AgentStarted(
-            run=self.scene.run,
+            run=self.run.id,
             branch=me.branch,
             agent=me.agent,
             type=self.spec.kind,
@@ -106,18 +106,18 @@ class AgentActor(BranchActor, Generic[S]):
         source = self.spec.result
         return output if source is None else encode(self.evaluate("result", source, output), "the value of `result`")
 
-    def conclude(
+    def finish(
         self, output: Json, effects: int, *, unless_mail: bool = False, merged: tuple[tuple[int, int], ...] = ()
-    ) -> Awaitable[Past | None]:
+    ) -> Awaitable[BranchHistory | None]:
         """Apply `save_as` to the `final` output, and log the end. It gives None if mail came first."""
         spec = self.spec
         if spec.save_as is not None:
             require_size(len(output), "its output")
             # Only a trial, so that a value which the reducer refuses fails this agent.
-            trial = Workspace(self.state.fork(), self.scene.launch.topology.state)
+            trial = Workspace(self.state.fork(), self.run.config.topology.state)
             trial.apply([Write(spec.save_as, output, self.path)])
         event = AgentFinished(
-            run=self.scene.run,
+            run=self.run.id,
             branch=self.path,
             agent=self.me.agent,
             status="completed",
@@ -126,19 +126,19 @@ class AgentActor(BranchActor, Generic[S]):
             effects=effects,
             merged=merged,
         )
-        end = Conclude(event, unless_mail, tuple(self.ran) if self.ran else None)
-        return self.log(end) if self._clock is None else self._conclude_in_time(end, self._clock)
+        end = FinishBranch(event, unless_mail, tuple(self.ran) if self.ran else None)
+        return self.ask_session(end) if self._clock is None else self._conclude_in_time(end, self._clock)
 
-    async def _conclude_in_time(self, end: Conclude, clock: asyncio.Timeout) -> Past | None:
+    async def _conclude_in_time(self, end: FinishBranch, clock: asyncio.Timeout) -> BranchHistory | None:
         if clock.expired():  # The user's code swallowed the cancellation.
             raise asyncio.CancelledError
         # An attempt has one end, so its time must not run out while that end is being committed.
         deadline = clock.when()
         clock.reschedule(None)
-        past: Past | None = await self.log(end)
-        if past is None:
+        history: BranchHistory | None = await self.ask_session(end)
+        if history is None:
             clock.reschedule(deadline)
-        return past
+        return history
 
     def child(self, agent: str, path: str, index: int, input: Json, **differences: Any) -> Activation:
         """An activation one level down, which sees this agent's state as it is now unless it is told otherwise."""
@@ -159,7 +159,7 @@ class AgentActor(BranchActor, Generic[S]):
     def _variables(
         self, key: str, source: str, input: Json, output: Json, state: Workspace | None, *, expression: bool
     ) -> Iterator[dict[str, Any]]:
-        encoded = {"input": input, "task": self.scene.task, "output": output}
+        encoded = {"input": input, "task": self.run.task, "output": output}
         used = templates.names(source, expression=expression)
         variables: dict[str, Any] = {name: decode(value) for name, value in encoded.items() if name in used}
         variables["state"] = self.state if state is None else state
@@ -171,7 +171,7 @@ class AgentActor(BranchActor, Generic[S]):
             raise TemplateError(f"in `{key}`: {error}") from None
 
     async def _attempt_in_span(self, trace: Trace) -> Outcome:
-        span = trace.agent(self.me.agent, self.spec, self.path, self.past.failures + 1)
+        span = trace.agent(self.me.agent, self.spec, self.path, self.history.failures + 1)
         try:
             with span:
                 outcome = await (self.attempt() if self.spec.timeout is None else self._attempt_in_time())
@@ -195,13 +195,13 @@ class AgentActor(BranchActor, Generic[S]):
             failure = Failure("TimeoutError", f"it took longer than its timeout of {self.spec.timeout:g} s", self.path)
             raise Failed(failure) from None
 
-    async def _fail(self, error: BaseException) -> Past:
+    async def _fail(self, error: BaseException) -> BranchHistory:
         if self.stopping or is_teardown(error):
             raise error
         failed = error if isinstance(error, Failed) else Failed(Failure.of(error, self.path))
         await self.dismiss_children()
         event = AgentFinished(
-            run=self.scene.run,
+            run=self.run.id,
             branch=self.path,
             agent=self.me.agent,
             status="failed",
@@ -209,5 +209,5 @@ class AgentActor(BranchActor, Generic[S]):
             uncaught=failed.uncaught,
             unseen=failed.unseen,
         )
-        past: Past = await self.log(Conclude(event))
-        return past
+        history: BranchHistory = await self.ask_session(FinishBranch(event))
+        return history

@@ -13,13 +13,13 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 from msgspec import field
 
 from ..errors import Cancelled
-from ..kernel.actor import Ended, LoopActor, Ref, ask, tell
-from ..kernel.core import Kernel
-from ..kernel.errands import Errands
+from ..kernel.actor import LoopActor, Ref, Stop, Terminated, ask, tell
+from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future
+from ..kernel.tasks import TaskSet
 from ..message import Frozen
-from ..scene import Activation, Idle, Outcome, Rouse, Scene, Stop
-from ..session.messages import Past, PastCall
+from ..session.messages import BranchHistory, CallHistory
+from .activation import AcquireSlot, Activation, Idle, Outcome, RunContext
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ class _GiveUp(Frozen, frozen=True):
     pass
 
 
-_Item: TypeAlias = tuple[Ended | Idle | Rouse, int, Future[None] | None]
+_Item: TypeAlias = tuple[Terminated | Idle | AcquireSlot, int, Future[None] | None]
 
 
 class _News:
@@ -56,9 +56,9 @@ class _News:
         self.arrived: Future[None] = Future()
         self._items: list[_Item] = []
 
-    def add(self, message: Ended | Idle | Rouse, position: int, reply: Future[None] | None) -> None:
+    def add(self, message: Terminated | Idle | AcquireSlot, position: int, reply: Future[None] | None) -> None:
         self._items.append((message, position, reply))
-        self.arrived.set()
+        self.arrived.resolve()
 
     def take(self) -> list[_Item]:
         items, self._items, self.arrived = self._items, [], Future()
@@ -74,7 +74,7 @@ class Idler(Protocol):
 
     def report_idle(self, waits: tuple[str, ...]) -> None: ...
 
-    async def rouse(self) -> None: ...
+    async def acquire_slot(self) -> None: ...
 
 
 class Closable(Protocol):
@@ -89,15 +89,15 @@ class BranchActor(LoopActor):
     _childless: Future[None] | None = None
     _deadline: asyncio.TimerHandle | None = None
 
-    def __init__(self, kernel: Kernel, parent: Ref, scene: Scene, path: str) -> None:
+    def __init__(self, kernel: Kernel, parent: Ref, run: RunContext, path: str) -> None:
         super().__init__(kernel, parent)
-        self.scene = scene
+        self.run = run
         self.path = path
         # Whatever every agent comes to have is set here. Set later, it would cost each a dictionary of its own.
         self.stopping = False
         self.task: asyncio.Task[Outcome] | None = None
-        self.script: Closable | None = None
-        self._errands: Errands | None = None
+        self.execution: Closable | None = None
+        self._tasks: TaskSet | None = None
         self._children = _CHILDLESS
 
     async def live(self) -> Outcome:
@@ -110,15 +110,15 @@ class BranchActor(LoopActor):
 
     def on_receive(self, message: Frozen) -> Any:
         match message:
-            case Ended(child):
+            case Terminated(child):
                 news, position = self._children.pop(child)
                 news.add(message, position, None)
                 if self._childless and not self._children:
-                    self._childless.set()
+                    self._childless.resolve()
                 self.end_if_done()
-            case Idle(child) | Rouse(child):
+            case Idle(child) | AcquireSlot(child):
                 news, position = self._children[child]
-                news.add(message, position, self.defer() if isinstance(message, Rouse) else None)
+                news.add(message, position, self.defer() if isinstance(message, AcquireSlot) else None)
             case Invoke(action, context):
                 context.run(action)
             case Stop() if not self.stopping:
@@ -130,39 +130,39 @@ class BranchActor(LoopActor):
             case _GiveUp() if self._children:
                 self._deadline = self.tell_later(UNWIND_SECONDS, _GiveUp())
             case _GiveUp():
-                self.end()
+                self.terminate()
         return None
 
-    def on_stop(self) -> None:
-        self._errands = None
+    def clean_up(self) -> None:
+        self._tasks = None
         if self._deadline:
             self._deadline.cancel()
 
     def abort(self) -> None:
         """Tell all that this branch has started to stop."""
-        if self.script is not None:
-            self.script.close()
+        if self.execution is not None:
+            self.execution.close()
         for child in self._children:
             tell(child, Stop())
 
     def end_if_done(self) -> None:
-        if self.task is None and not self._children and not self._errands:
-            self.end()
+        if self.task is None and not self._children and not self._tasks:
+            self.terminate()
 
     def start_errand(self, work: Coroutine[Any, Any, T], reply: Future[T], context: contextvars.Context | None) -> None:
-        if self._errands is None:
-            self._errands = Errands(partial(Cancelled, "the agent has ended or was cancelled"), self.end_if_done)
-        self._errands.start(self, work, reply, context)
+        if self._tasks is None:
+            self._tasks = TaskSet(partial(Cancelled, "the agent has ended or was cancelled"), self.end_if_done)
+        self._tasks.start(self, work, reply, context)
 
     def cancel_errands(self) -> None:
-        if self._errands:
-            self._errands.cancel()
+        if self._tasks:
+            self._tasks.cancel()
 
-    def log(self, message: Frozen) -> Future[Any]:
+    def ask_session(self, message: Frozen) -> Future[Any]:
         """Ask the session. A branch that has been stopped records nothing more, even if its code goes on."""
         if self.stopping:
             raise asyncio.CancelledError
-        return ask(self.scene.log, message)
+        return ask(self.run.session, message)
 
     async def supervise(
         self,
@@ -186,7 +186,7 @@ class BranchActor(LoopActor):
             while roused and live - len(idle) < limit:
                 position = next(iter(roused))
                 del idle[position]
-                roused.pop(position).set()
+                roused.pop(position).resolve()
             while live - len(idle) < limit and (child := next(children, None)):
                 self._children[child] = (news, started)
                 started += 1
@@ -196,15 +196,15 @@ class BranchActor(LoopActor):
             if live == len(idle):
                 idler.report_idle(tuple(wait for waits in idle.values() for wait in waits))
             await news.arrived
-            await idler.rouse()
+            await idler.acquire_slot()
             for message, position, reply in news.take():
                 if position in roused:  # It went on without its slot, so what it says now replaces its request.
-                    roused.pop(position).set()
+                    roused.pop(position).resolve()
                 if isinstance(message, Idle):
                     idle[position] = message.waits
                 elif reply is not None:
                     roused[position] = reply
-                elif isinstance(message, Ended) and isinstance(message.outcome, Outcome):
+                elif isinstance(message, Terminated) and isinstance(message.outcome, Outcome):
                     live -= 1
                     idle.pop(position, None)
                     if on_end(position, message.outcome):
@@ -218,7 +218,7 @@ class BranchActor(LoopActor):
         return outcomes[0]
 
     def spawn(self, child: Activation) -> Ref:
-        return self.scene.spawn(self.kernel, self.actor_ref, self.scene, child)
+        return self.run.spawn(self.kernel, self.actor_ref, self.run, child)
 
     async def dismiss_children(self) -> None:
         """Stop what is left of an attempt, and wait until it has ended."""
@@ -226,18 +226,18 @@ class BranchActor(LoopActor):
         if self._children:
             self._childless = Future()
             await self._childless
-        if self._errands:
-            await self._errands.unwound(UNWIND_SECONDS)
+        if self._tasks:
+            await self._tasks.join(UNWIND_SECONDS)
 
     def report_idle(self, waits: tuple[str, ...]) -> None:
         self.idle = True
         tell(self.parent, Idle(self.actor_ref, (*waits, TIMED) if self.timed else waits))
 
-    async def rouse(self) -> None:
+    async def acquire_slot(self) -> None:
         """If this branch has said that it is idle, wait until its parent has room for it again."""
         if self.idle:
             self.idle = False
-            self._slot = ask(self.parent, Rouse(self.actor_ref))
+            self._slot = ask(self.parent, AcquireSlot(self.actor_ref))
         if self._slot:
             await self._slot
 
@@ -247,16 +247,16 @@ class BranchActor(LoopActor):
         if not task.cancelled() and task.exception() is None:
             self.outcome = task.result()
         self.abort()
-        if self._errands and not self._deadline:
+        if self._tasks and not self._deadline:
             self._deadline = self.tell_later(UNWIND_SECONDS, _GiveUp())
         self.end_if_done()
 
 
-def outcome_of(past: Past | PastCall | None) -> Outcome:
+def outcome_of(history: BranchHistory | CallHistory | None) -> Outcome:
     """A branch that has ended takes its outcome from the log, so that live and replayed cannot differ."""
-    assert past is not None
-    assert past.outcome is not None
-    return past.outcome
+    assert history is not None
+    assert history.outcome is not None
+    return history.outcome
 
 
 def is_teardown(error: BaseException) -> bool:

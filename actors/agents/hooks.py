@@ -7,12 +7,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ...topology.signatures import is_async
+from ...topology.functions.signatures import is_async
 from ...topology.values import Json, decode, encode
 from ...topology.wording import suggest
 from ..errors import AgentError, Refused
 from ..message import Foreign, Frozen
-from ..model import Reply, Request, Text, ToolResult
+from ..ports.model import Reply, Request, Text, ToolResult
 from .branch import BranchActor
 
 POINTS = ("before_model", "after_model", "before_tool", "after_tool")
@@ -80,14 +80,12 @@ class Hooks:
         return result
 
     def _at(self, point: str) -> list[Any]:
-        hooks = self._actor.scene.launch.hooks
+        hooks = self._actor.run.config.hooks
         return [getattr(hook, point) for hook in hooks if hasattr(hook, point)] if hooks else []
 
     async def _call(self, hook: Any, allowed: tuple[type, ...], *arguments: object) -> Any:
-        scene = self._actor.scene
-        call = partial(
-            hook, Site(scene.session, scene.run, self._actor.path, self._agent, scene.launch.deps), *arguments
-        )
+        run = self._actor.run
+        call = partial(hook, Site(run.session_id, run.id, self._actor.path, self._agent, run.config.deps), *arguments)
         answer = call() if is_async(hook) else await self._actor.kernel.pool.run(call)
         if inspect.isawaitable(answer):
             answer = await answer

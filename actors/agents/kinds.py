@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..kernel.actor import Ref
-from ..kernel.core import Kernel
-from ..scene import Activation, Scene
+from ..kernel.dispatcher import Kernel
+from .activation import Activation, RunContext
 from .agent import AgentActor
-from .composite import LoopAgentActor, RouterActor, SequenceActor
-from .fan_out import MapActor, ParallelActor
-from .function import FunctionActor
-from .graph import GraphActor
-from .llm import LlmActor
+from .flow.composite import LoopAgentActor, RouterActor, SequenceActor
+from .flow.fan_out import MapActor, ParallelActor
+from .flow.graph import GraphActor
+from .function.actor import FunctionActor
+from .llm.actor import LlmActor
 from .remote import RemoteActor
 
 _ACTORS: Mapping[str, type[AgentActor[Any]]] = {
@@ -27,9 +27,9 @@ _ACTORS: Mapping[str, type[AgentActor[Any]]] = {
 }
 
 
-def start_agent(kernel: Kernel, parent: Ref, scene: Scene, me: Activation) -> Ref:
-    return (scene.launch.spawn or start_here)(kernel, parent, scene, me)
+def start_agent(kernel: Kernel, parent: Ref, run: RunContext, me: Activation) -> Ref:
+    return (run.config.spawn or start_here)(kernel, parent, run, me)
 
 
-def start_here(kernel: Kernel, parent: Ref, scene: Scene, me: Activation) -> Ref:
-    return _ACTORS[scene.launch.topology.agents[me.agent].kind].start(kernel, parent, scene, me)
+def start_here(kernel: Kernel, parent: Ref, run: RunContext, me: Activation) -> Ref:
+    return _ACTORS[run.config.topology.agents[me.agent].kind].start(kernel, parent, run, me)

@@ -4,29 +4,29 @@ from typing import Any, cast
 
 from ...topology import specs
 from ...topology.values import Json, encode
-from ..events import StepFinished
-from ..remote import Progress, Remote, RemoteError
-from ..scene import Outcome
+from ..log.events import StepFinished
+from ..ports.remote import Remote, RemoteError, RemoteStatus
+from .activation import Outcome
 from .agent import AgentActor
 from .branch import outcome_of
-from .context import Context
-from .script import Script
+from .function.context import Context
+from .function.execution import Execution
 
 
 class RemoteActor(AgentActor[specs.A2A]):
     async def attempt(self) -> Outcome:
-        script = Script(self, self.state, self.past, self.me.agent, cast(AgentActor[Any], self))
-        return await script.run(self._converse, (), None, RemoteActor._finish)
+        execution = Execution(self, self.state, self.history, self.me.agent, cast(AgentActor[Any], self))
+        return await execution.run(self._converse, (), None, RemoteActor._finish)
 
     async def _finish(self, value: Any, effects: int, merged: object) -> Outcome:
-        return outcome_of(await self.conclude(self.final(encode(value, "the remote agent's output")), effects))
+        return outcome_of(await self.finish(self.final(encode(value, "the remote agent's output")), effects))
 
     @property
     def _remote(self) -> Remote:
-        return self.scene.launch.remotes[self.me.agent]
+        return self.run.config.remotes[self.me.agent]
 
     async def _converse(self, ctx: Context) -> Any:
-        ctx._ordinal = self.past.inherited  # What comes before belongs to tasks that earlier attempts gave up.
+        ctx._ordinal = self.history.inherited  # What comes before belongs to tasks that earlier attempts gave up.
         progress = await self._send(ctx, self.me.input, None)
         while True:
             match progress.state:
@@ -41,23 +41,23 @@ class RemoteActor(AgentActor[specs.A2A]):
                 case "blocked" | "failed":
                     raise RemoteError(progress.content)
 
-    async def _send(self, ctx: Context, content: Json, question: Progress | None) -> Progress:
-        async def a2a_send(content: Json) -> Progress:
+    async def _send(self, ctx: Context, content: Json, question: RemoteStatus | None) -> RemoteStatus:
+        async def a2a_send(content: Json) -> RemoteStatus:
             return await self._remote.send(ctx.idempotency_key, content, question)
 
         return await ctx.step(a2a_send, content)
 
-    async def _follow(self, ctx: Context, progress: Progress) -> Progress:
+    async def _follow(self, ctx: Context, progress: RemoteStatus) -> RemoteStatus:
         """The wait comes before the step that records its end, since a pause would have to sit out a step."""
-        found: Progress | RemoteError = progress
-        recorded = self.past.effects[ctx._ordinal : ctx._ordinal + 1]
-        if self.scene.launch.stand_in is None and StepFinished not in map(type, recorded):
+        found: RemoteStatus | RemoteError = progress
+        recorded = self.history.effects[ctx._ordinal : ctx._ordinal + 1]
+        if self.run.config.step_override is None and StepFinished not in map(type, recorded):
             try:
                 found = await self._remote.follow(progress)
             except RemoteError as error:
                 found = error
 
-        async def a2a_follow() -> Progress:
+        async def a2a_follow() -> RemoteStatus:
             if isinstance(found, RemoteError):
                 raise found
             return found

@@ -1,21 +1,23 @@
-"""The base of every actor that lives on the loop. This is the only module that uses Pykka's underscore names."""
+"""The base classes of all actors. This is the only module that uses Pykka's underscore names."""
 
 import asyncio
 import contextvars
 import itertools
 import logging
 import sys
+import threading
 from collections.abc import Callable, Coroutine
 from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any, Self, TypeAlias, cast
 
 import pykka
+import pykka.messages
 from msgspec import Struct
 
 from ..message import Frozen
 from .blocking import BlockingInbox
-from .core import Kernel
+from .dispatcher import Kernel
 from .future import Future
 
 Ref: TypeAlias = pykka.ActorRef[Any]
@@ -24,22 +26,36 @@ logger = logging.getLogger("tellask")
 _serials = itertools.count(1)
 
 
-class Ended(Frozen, frozen=True):
-    """An actor's last word, to its parent."""
+class Started(Frozen, frozen=True):
+    """From a `Service` to its parent, which must stop it in the end."""
+
+    child: Ref
+
+
+class Stop(Frozen, frozen=True):
+    """From a parent to its child: stop your own children and tasks, and then terminate."""
+
+
+class Terminated(Frozen, frozen=True):
+    """From a child to its parent, after it has stopped or failed."""
 
     child: Ref
     outcome: Frozen | None = None
 
 
+class _Start(Frozen, frozen=True):
+    """Runs `on_start` on the loop, for an actor that was made on another thread."""
+
+
 class _Envelope(Struct, frozen=True, gc=False):
-    """Has the shape of Pykka's own, and is quicker to make."""
+    """Has the fields of Pykka's `Envelope`, and is quicker to create."""
 
     message: Any
     reply_to: Any
 
 
 def tell(ref: Ref, message: Frozen, reply: Future[Any] | None = None) -> None:
-    """Send a message, and have any answer go to `reply`. Unlike `ref.tell`, it does not mind if the actor has ended."""
+    """Send a message, and have any answer go to `reply`. Unlike `ref.tell`, it never raises for a dead actor."""
     ref.actor_inbox.put(_Envelope(message, reply))  # type: ignore[arg-type]
 
 
@@ -51,9 +67,9 @@ def ask(ref: Ref, message: Frozen) -> Future[Any]:
 
 
 class _Inbox:
-    """An actor's address in the kernel's mail. It doubles as Pykka's `actor_stopped` flag, to spare an `Event`.
+    """An actor's address in the kernel's run queue. It also serves as Pykka's `actor_stopped`, to save an `Event`.
 
-    It keeps its actor alive, which a ref does not, and lets go when the actor stops, so that no cycle remains.
+    Pykka's refs are weak, so this is what keeps an actor alive. It drops the actor when that stops.
     """
 
     __slots__ = ("actor", "kernel")
@@ -62,7 +78,7 @@ class _Inbox:
 
     def put(self, envelope: _Envelope) -> None:
         kernel = self.kernel
-        kernel.mail.append((self, envelope))
+        kernel.run_queue.append((self, envelope))
         if not kernel.due or kernel.closed:
             kernel.wake()
 
@@ -74,21 +90,25 @@ class _Inbox:
         actor._reply = envelope.reply_to
         try:
             answer = actor._handle_receive(message) if type(envelope) is not _Envelope else actor.on_receive(message)
-        except (Exception, asyncio.CancelledError):
+        except (Exception, asyncio.CancelledError) as error:
             if envelope.reply_to is not None:
-                envelope.reply_to.set_exception()
+                envelope.reply_to.fail(error)
             else:
-                logger.exception("%s failed on %s", actor, type(message).__name__)
-                actor.on_failure(*sys.exc_info())
+                actor._handle_failure(*sys.exc_info(), hook=actor.on_failure)
+        except BaseException:  # Such as KeyboardInterrupt, which the loop's owner must see.
+            actor.terminate()
+            self.refuse(envelope)
+            raise
         else:
             if actor._reply is not None:
-                actor._reply.set(answer)
+                actor._reply.resolve(answer)
         actor._reply = None
 
     def refuse(self, envelope: _Envelope) -> None:
-        if envelope.reply_to is not None:
-            error = self.kernel.closed_error() if self.kernel.closed else pykka.ActorDeadError("the actor has ended")
-            envelope.reply_to.set_exception((type(error), error, None))
+        if isinstance(envelope.message, pykka.messages._ActorStop) and envelope.reply_to is not None:
+            envelope.reply_to.resolve()
+        else:
+            self.kernel.refuse(envelope.reply_to)
 
     def is_set(self) -> bool:
         return self.actor is None
@@ -98,7 +118,7 @@ class _Inbox:
 
 
 class _LoopRef(pykka.ActorRef[Any]):
-    """Makes its name and its weak reference only for those who ask, since a wide run has many refs."""
+    """Creates its URN on first use, since a wide run has many refs and few are ever named."""
 
     __slots__ = ("actor_class", "actor_inbox", "actor_stopped")
 
@@ -117,8 +137,8 @@ class _LoopRef(pykka.ActorRef[Any]):
 class LoopActor(pykka.Actor):
     """A Pykka actor whose handlers run on the kernel's loop, each to its end. They never await or block.
 
-    `on_receive` answers an `ask` with what it returns, unless it calls `defer` to answer later. These actors stay
-    out of Pykka's registry, which is a list. Their parents keep track of them instead, and get `Ended`.
+    `on_receive` answers an `ask` with its return value, unless it calls `defer` to answer later. The lifecycle hooks
+    follow Pykka's rules. The actor is not in Pykka's registry: its parent tracks it, and gets `Terminated`.
     """
 
     def __init__(self, kernel: Kernel, parent: Ref | None) -> None:
@@ -130,7 +150,7 @@ class LoopActor(pykka.Actor):
         self.kernel = kernel
         self.parent = parent
         self.outcome: Frozen | None = None
-        """What the parent will be told."""
+        """Sent to the parent in `Terminated`."""
         self._reply: Any = None
 
     @property
@@ -139,7 +159,6 @@ class LoopActor(pykka.Actor):
 
     @classmethod
     def start(cls, *args: Any, **kwargs: Any) -> "pykka.ActorRef[Self]":
-        """Make the actor and run its `on_start`, both on the calling thread."""
         actor = cls(*args, **kwargs)
         actor._start_actor_loop()
         return actor._actor_ref
@@ -153,7 +172,13 @@ class LoopActor(pykka.Actor):
         return Future()
 
     def _start_actor_loop(self) -> None:
-        self.on_start()
+        if threading.get_ident() == self.kernel.thread:
+            self._actor_loop_setup()
+        else:
+            self._actor_ref.tell(_Start())
+
+    def _handle_receive(self, message: Any) -> Any:
+        return self._actor_loop_setup() if type(message) is _Start else super()._handle_receive(message)
 
     def defer(self) -> Future[Any]:
         """Take over answering the message that is being handled."""
@@ -167,26 +192,58 @@ class LoopActor(pykka.Actor):
     def tell_later(self, seconds: float, message: Frozen) -> asyncio.TimerHandle:
         return self.kernel.loop.call_later(seconds, tell, self._actor_ref, message, context=self.kernel.context)
 
+    def tell_when_done(self, future: Future[Any], message: Frozen) -> None:
+        """Send this actor a message once one of its own requests has been answered."""
+        future.on_done(partial(tell, self._actor_ref, message))
+
     def start_task(
         self, work: Coroutine[Any, Any, Any], context: contextvars.Context | None = None
     ) -> asyncio.Task[Any]:
-        """Run a coroutine that this actor owns. It must keep the task, and see it end before it ends itself."""
+        """Run a coroutine that this actor owns. The actor must keep the task, and outlive it."""
         # Not loop.create_task: a host's eager task factory would run the coroutine inside the handler.
         return asyncio.Task(work, loop=self.kernel.loop, name="tellask", context=context)
 
-    def end(self) -> None:
-        """Stop now, and tell the parent. Messages that are still on their way are refused."""
+    def terminate(self) -> None:
+        """Stop now, without handling the messages that are still queued."""
         if not self.actor_stopped.is_set():
             self.actor_stopped.set()
-            self.on_stop()
-            if self.parent is not None:
-                tell(self.parent, Ended(self._actor_ref, self.outcome))
+            try:
+                self.on_stop()
+            except Exception:
+                logger.exception("%s failed in on_stop", self)
+            self._notify_parent()
 
-    _stop = end
+    _stop = terminate
 
-    def on_failure(self, exception_type: Any, exception_value: Any, traceback: Any) -> None:
-        """A handler raised, and there is no caller to hand the error to."""
-        self.end()
+    def clean_up(self) -> None:
+        """Release timers, children and the like. Unlike Pykka's `on_stop`, this also runs after a failure."""
+
+    def _handle_failure(self, *exc_info: Any, hook: Callable[..., None] | None = None) -> None:
+        logger.error("%s failed", self, exc_info=exc_info)
+        if not self.actor_stopped.is_set():
+            self.actor_stopped.set()
+            self._notify_parent()
+        try:
+            if hook:
+                hook(*exc_info)
+        except Exception:
+            logger.exception("%s failed in on_failure", self)
+
+    def _notify_parent(self) -> None:
+        try:
+            self.clean_up()
+        except Exception:
+            logger.exception("%s failed to clean up", self)
+        if self.parent is not None:
+            tell(self.parent, Terminated(self._actor_ref, self.outcome))
+
+
+class Service(LoopActor):
+    """An actor that lives as long as its parent. Anyone may start it: it introduces itself to the parent."""
+
+    def __init__(self, kernel: Kernel, parent: Ref) -> None:
+        super().__init__(kernel, parent)
+        tell(parent, Started(self._actor_ref))
 
 
 class BlockingActor(pykka.ThreadingActor):
@@ -198,8 +255,19 @@ class BlockingActor(pykka.ThreadingActor):
         self._kernel = kernel
         super().__init__()
 
+    @classmethod
+    def start(cls, *args: Any, **kwargs: Any) -> "pykka.ActorRef[Self]":
+        """It stays out of the registry too, or a host's `ActorRegistry.stop_all()` would stop it under its users."""
+        actor = cls(*args, **kwargs)
+        actor._start_actor_loop()
+        return actor.actor_ref
+
     def _create_actor_inbox(self) -> Any:  # type: ignore[override]
         return BlockingInbox(self._kernel)
+
+    @staticmethod
+    def _create_future() -> Future[Any]:
+        return Future()
 
     def _actor_loop_teardown(self) -> None:
         self.actor_inbox.closed = True  # type: ignore[attr-defined]
@@ -210,16 +278,16 @@ class BlockingActor(pykka.ThreadingActor):
 
 
 def start_without_thread(actor: pykka.Actor, defer: Callable[[Callable[[], None]], None]) -> Ref:
-    """Run a threading actor's handlers wherever `defer` calls them, which must be one at a time and in order."""
+    """For simulations: run a threading actor's handlers wherever `defer` calls them, one at a time and in order."""
 
     def handle(envelope: _Envelope) -> None:
         reply = envelope.reply_to or Future()
         try:
             if actor.actor_stopped.is_set():
                 raise pykka.ActorDeadError("the actor has ended")
-            reply.set(actor._handle_receive(envelope.message))
-        except Exception:
-            reply.set_exception()
+            reply.resolve(actor._handle_receive(envelope.message))
+        except Exception as error:
+            reply.fail(error)
 
     inbox: Any = SimpleNamespace(put=lambda envelope: defer(partial(handle, envelope)))
     actor.actor_inbox = actor.actor_ref.actor_inbox = inbox

@@ -1,25 +1,25 @@
-"""The inbox of an actor that blocks on a thread of its own, made to share the GIL well with the loop."""
+"""The inbox of an actor that blocks on a thread of its own. It keeps that thread from starving for the GIL."""
 
 import queue
 import threading
 import time
 from typing import Any
 
-from .core import Kernel
+from .dispatcher import Kernel
 
-MAX_GATHERED = 128
-"""With this much in hand, the thread may as well work while the loop makes more."""
-BUSY_LOOK_SECONDS = 0.0005
-CALM_LOOK_SECONDS = 0.02
-COURTESY_SECONDS = 0.00002
+MAX_BUFFERED = 128
+"""This many messages are handed to the thread at once, without waiting for the loop's turn to end."""
+BUSY_CHECK_SECONDS = 0.0005
+CALM_CHECK_SECONDS = 0.02
+YIELD_SECONDS = 0.00002
 
 
 class BlockingInbox:
-    """What the loop sends in one turn is handed over together, so the thread wakes once and finds all of it.
+    """Buffers what the loop sends in one turn, so that the thread wakes once and finds all of it.
 
-    A busy loop lets go of the GIL in each turn, and has it back before a thread that waits for it has woken. Python
-    counts that as a turn for the thread, and so never forces a switch: beside a coroutine that computes, the thread
-    would starve. So while it has work and the loop is busy, the loop now and then stays away for long enough.
+    A busy loop releases the GIL in each turn and retakes it before a waiting thread has woken. Python counts that as
+    a switch and never forces one, so the thread would starve. While the thread has work, the loop therefore sleeps
+    for `YIELD_SECONDS` now and then.
     """
 
     def __init__(self, kernel: Kernel) -> None:
@@ -27,23 +27,25 @@ class BlockingInbox:
         self._kernel = kernel
         self._loop = kernel.loop
         self._queue: queue.SimpleQueue[list[Any]] = queue.SimpleQueue()
-        self._gathered: list[Any] = []
+        self._buffer: list[Any] = []
         self._taken: list[Any] = []
         self._idle = True
         self._due = self._watching = False
-        self._look_seconds = CALM_LOOK_SECONDS
-        self._handed_at = self._looked_at = self._cpu_seconds = 0.0
+        self._check_seconds = CALM_CHECK_SECONDS
+        self._handed_at = self._checked_at = self._cpu_seconds = 0.0
 
     def put(self, envelope: Any) -> None:
-        if threading.get_ident() != self._kernel.thread or self._kernel.closed:
+        if self.closed:
+            self._kernel.refuse(envelope.reply_to)
+        elif threading.get_ident() != self._kernel.thread or self._kernel.closed:
             self._queue.put([envelope])
-            return
-        self._gathered.append(envelope)
-        if not self._kernel.mail or len(self._gathered) >= MAX_GATHERED:
-            self._hand_over()
-        elif not self._due:
-            self._due = True
-            self._loop.call_soon(self._after_turn)
+        else:
+            self._buffer.append(envelope)
+            if not self._kernel.run_queue or len(self._buffer) >= MAX_BUFFERED:
+                self._hand_over()
+            elif not self._due:
+                self._due = True
+                self._loop.call_soon(self._after_turn)
 
     def get(self) -> Any:
         if not self._taken:
@@ -58,27 +60,27 @@ class BlockingInbox:
 
     def _after_turn(self) -> None:
         self._due = False
-        if self._gathered:
+        if self._buffer:
             self._hand_over()
 
     def _hand_over(self) -> None:
-        envelopes, self._gathered = self._gathered, []
+        envelopes, self._buffer = self._buffer, []
         self._queue.put(envelopes)
         self._handed_at = time.monotonic()
         if not self._watching and self._loop.is_running():
             self._watching = True
-            self._look_later()
+            self._check_later()
 
-    def _look_later(self) -> None:
-        self._looked_at, self._cpu_seconds = time.monotonic(), time.thread_time()
-        waited = self._looked_at - self._handed_at  # Work that takes long is waiting for something else.
-        self._loop.call_later(min(max(self._look_seconds, waited / 20), CALM_LOOK_SECONDS), self._look)
+    def _check_later(self) -> None:
+        self._checked_at, self._cpu_seconds = time.monotonic(), time.thread_time()
+        waited = self._checked_at - self._handed_at  # Slow work is blocked on I/O, so check less often.
+        self._loop.call_later(min(max(self._check_seconds, waited / 20), CALM_CHECK_SECONDS), self._check)
 
-    def _look(self) -> None:
-        # Low, since on a crowded machine a busy loop gets only a part of the time.
-        busy = time.thread_time() - self._cpu_seconds > (time.monotonic() - self._looked_at) * 0.4
-        self._look_seconds = BUSY_LOOK_SECONDS if busy else min(self._look_seconds * 2, CALM_LOOK_SECONDS)
+    def _check(self) -> None:
+        # The threshold is low because a busy loop on a loaded machine gets only part of a core.
+        busy = time.thread_time() - self._cpu_seconds > (time.monotonic() - self._checked_at) * 0.4
+        self._check_seconds = BUSY_CHECK_SECONDS if busy else min(self._check_seconds * 2, CALM_CHECK_SECONDS)
         self._watching = not (self.closed or (self._idle and self._queue.empty()))
         if self._watching:
-            time.sleep(COURTESY_SECONDS)
-            self._look_later()
+            time.sleep(YIELD_SECONDS)
+            self._check_later()

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 
-_FIRST_PATIENCE_SECONDS = 0.02
+_FIRST_TIMEOUT_SECONDS = 0.02
 
 
 class ForkGuard:
@@ -54,14 +54,14 @@ def _take_all(held: ExitStack) -> list[ForkGuard]:
     for one that is already taken here. Then all are given back, and the next try starts with the busy one.
     """
     first: ForkGuard | None = None
-    patience = _FIRST_PATIENCE_SECONDS
+    timeout = _FIRST_TIMEOUT_SECONDS
     while True:
         with _registry:
             guards = sorted(_guards, key=lambda guard: guard is not first)
         for guard in guards:
-            if not guard._lock.acquire(timeout=-1 if guard is guards[0] else patience):
+            if not guard._lock.acquire(timeout=-1 if guard is guards[0] else timeout):
                 first = guard
-                patience = min(patience * 2, 1.0)
+                timeout = min(timeout * 2, 1.0)
                 break
             held.push(guard)
         else:
@@ -72,7 +72,7 @@ def _take_all(held: ExitStack) -> list[ForkGuard]:
 
 
 def _call_all(callbacks: Iterable[Callable[[], None] | None]) -> None:
-    """One that raises skips no other."""
+    """Call every callback, even if an earlier one raises."""
     with ExitStack() as stack:
         for callback in filter(None, callbacks):
             stack.callback(callback)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import queue
 import sys
 import threading
 from collections.abc import Callable, Generator
@@ -15,7 +16,7 @@ T = TypeVar("T")
 
 
 def block(future: "Future[Any]", timeout: float | None) -> None:
-    """Hold the thread until the future is answered, or the time is up."""
+    """Block the thread until the future is answered, or the time is up."""
     gate = threading.Lock()
     gate.acquire()
     future.on_done(gate.release)
@@ -29,7 +30,7 @@ class _ThisThread(threading.local):
     def __init__(self) -> None:
         # One for each open kernel whose loop is on this thread.
         self.wakers: list[Waker] = []
-        # How this thread waits for a future. A pool's thread gives up its place meanwhile.
+        # How this thread waits for a future. A pool's thread gives up its slot meanwhile.
         self.wait: Callable[[Future[Any], float | None], None] = block
 
 
@@ -56,13 +57,13 @@ class Future(pykka.Future[T]):
     def __repr__(self) -> str:
         return f"<tellask.Future {'done' if self.done else 'pending'}>"
 
-    def set(self, value: T | None = None) -> None:
-        """Answer with a value. Only the first answer counts."""
+    def resolve(self, value: T | None = None) -> None:
+        """Answer with a value, unless there is an answer already."""
         if not self.done:
             self._value = value
             self.done = True
             callbacks = self._callbacks
-            while callbacks:  # As `_notify` does. Every acknowledgment passes here.
+            while callbacks:  # `_notify`, inlined because every acknowledgment passes here.
                 try:
                     callback = callbacks.pop(0)
                 except IndexError:
@@ -70,18 +71,26 @@ class Future(pykka.Future[T]):
                 callback()
 
     def fail(self, error: BaseException) -> None:
-        """Answer with an error. Only the first answer counts."""
+        """Answer with an error, unless there is an answer already."""
         if not self.done:
             self.error = error
             self.done = True
             self._notify()
 
+    def set(self, value: T | None = None) -> None:
+        """Pykka's form of `resolve`, which raises `queue.Full` for a second answer, as do the next two methods."""
+        self._require_unset()
+        self.resolve(value)
+
     def set_exception(self, exc_info: Any = None) -> None:
+        self._require_unset()
         kind, error, _ = exc_info or sys.exc_info()
         self.fail(error if error is not None else (kind or RuntimeError)())
 
     def set_get_hook(self, func: Callable[[float | None], T]) -> None:
         """Pykka's `map`, `filter`, `join` and `reduce` make their futures this way."""
+        if self.done:
+            raise queue.Full
         self._derive = func
 
     def on_done(self, callback: Callable[[], object]) -> None:
@@ -92,13 +101,13 @@ class Future(pykka.Future[T]):
 
     def pipe(self, other: "Future[T]") -> None:
         """Give `other` this future's answer."""
-        self.on_done(lambda: other.set(self._value) if self.error is None else other.fail(self.error))
+        self.on_done(lambda: other.resolve(self._value) if self.error is None else other.fail(self.error))
 
     def get(self, timeout: float | None = None) -> T:
         """Wait for the answer. Raises `pykka.Timeout` after `timeout` seconds."""
         if not self.done:
             if self._derive is not None:
-                self.set(self._derive(timeout))
+                self.resolve(self._derive(timeout))
             else:
                 self._block(timeout)
         return self._outcome()
@@ -122,6 +131,10 @@ class Future(pykka.Future[T]):
         return self._value if self.error is None else self._outcome()
 
     __iter__ = __await__
+
+    def _require_unset(self) -> None:
+        if self.done or self._derive is not None:
+            raise queue.Full
 
     def _outcome(self) -> T:
         if self.error is not None:
@@ -160,5 +173,12 @@ class Future(pykka.Future[T]):
 def answered(value: T) -> Future[T]:
     """A future that has its value already."""
     future: Future[T] = Future()
-    future.set(value)
+    future.resolve(value)
     return future
+
+
+def copy_of(source: Future[T]) -> Future[T]:
+    """A future that gets the same answer, for code that must not be able to answer `source`."""
+    copy: Future[T] = Future()
+    source.pipe(copy)
+    return copy

@@ -8,24 +8,24 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .future import Future, block, this_thread
-from .pool import Place, Pool
+from .pool import Pool, Slot
 
-PATIENCE_SECONDS = 30.0
-"""Real time for a function to return or to wait on a future. One that takes longer is blocked on something unseen."""
+STUCK_SECONDS = 30.0
+"""The real time that a function gets to return or to wait on a future. After that it counts as blocked for ever."""
 
 _real_sleep = time.sleep
 _simulated = threading.local()
 
 
-class _Dismissed(BaseException):
+class _SimulationOver(BaseException):
     """Unwinds a thread that is still waiting when its simulation ends."""
 
 
 class _Sleep(Future[None]):
-    """Nobody answers it, so a wait for it ends as it was meant to when its time is up."""
+    """A future that is never answered. Waiting for it with a timeout is a sleep, not a missed deadline."""
 
 
-class _Baton:
+class _Handshake:
     def __init__(self) -> None:
         self.go, self.back = threading.Semaphore(0), threading.Semaphore(0)
 
@@ -49,60 +49,60 @@ class LockstepPool(Pool):
         self._later = later
         self._on_stuck = on_stuck
         self._deadline = deadline
-        self._batons: dict[Place, _Baton] = {}
+        self._handshakes: dict[Slot, _Handshake] = {}
 
     def close(self) -> None:
         super().close()
-        for place in list(self._batons):
-            self._give_turn(place)
+        for slot in list(self._handshakes):
+            self._give_turn(slot)
 
-    def _launch(self, place: Place) -> None:
-        baton = self._batons[place] = _Baton()
+    def _launch(self, slot: Slot) -> None:
+        handshake = self._handshakes[slot] = _Handshake()
 
         def work() -> None:
-            baton.go.acquire()
+            handshake.go.acquire()
             _simulated.active = True
-            answer = self._call(place)
-            self._step_aside(place)
+            answer = self._call(slot)
+            self._suspend(slot)
             answer()
-            self._batons.pop(place, None)
-            baton.back.release()
+            self._handshakes.pop(slot, None)
+            handshake.back.release()
 
         threading.Thread(target=work, name="tellask-simulated", daemon=True).start()
-        self._later(lambda: self._give_turn(place))
+        self._later(lambda: self._give_turn(slot))
 
-    def _give_turn(self, place: Place) -> None:
-        if baton := self._batons.get(place):
-            baton.go.release()
-            if not baton.back.acquire(timeout=PATIENCE_SECONDS):
-                del self._batons[place]
+    def _give_turn(self, slot: Slot) -> None:
+        if handshake := self._handshakes.get(slot):
+            handshake.go.release()
+            if not handshake.back.acquire(timeout=STUCK_SECONDS):
+                del self._handshakes[slot]
                 self._on_stuck()
 
-    def _wait(self, place: Place, future: Future[Any], timeout: float | None) -> None:
-        baton = self._batons.get(place)
-        if baton is None:
+    def _wait(self, slot: Slot, future: Future[Any], timeout: float | None) -> None:
+        handshake = self._handshakes.get(slot)
+        if handshake is None:
             return block(future, timeout)
         if not self._closed:
-            self._step_aside(place)
+            self._suspend(slot)
             over: Future[None] = Future()
             call_later: Callable[..., asyncio.TimerHandle] = (
                 self._loop.call_later if isinstance(future, _Sleep) else self._deadline
             )
-            timer = None if timeout is None else call_later(timeout, over.set)
-            over.on_done(lambda: self._step_back(place).on_done(lambda: self._later(lambda: self._give_turn(place))))
-            future.on_done(over.set)
-            baton.back.release()
-            baton.go.acquire()
+            timer = None if timeout is None else call_later(timeout, over.resolve)
+            over.on_done(lambda: self._resume(slot).on_done(lambda: self._later(lambda: self._give_turn(slot))))
+            future.on_done(over.resolve)
+            handshake.back.release()
+            handshake.go.acquire()
             if timer:
                 timer.cancel()
         if self._closed:
-            raise _Dismissed
+            raise _SimulationOver
         return None
 
 
 @contextlib.contextmanager
 def virtual_sleep() -> Iterator[None]:
-    """Meanwhile `time.sleep` follows the simulation's clock on its threads. On every other thread it is as it was."""
+    """Inside this block, `time.sleep` uses the virtual clock on simulated threads, and is unchanged on others."""
 
     def sleep(seconds: float) -> None:
         if getattr(_simulated, "active", False):

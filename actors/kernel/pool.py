@@ -1,4 +1,4 @@
-"""Threads for plain functions. The pool bounds those that run, not those that exist."""
+"""Threads for plain functions. The pool limits how many run at once; a thread that waits does not count."""
 
 import asyncio
 import contextvars
@@ -15,7 +15,7 @@ T = TypeVar("T")
 IDLE_SECONDS = 1.0
 
 
-class Place:
+class Slot:
     """The right to run one function: `async with` waits for it, and `run` uses it.
 
     A thread cannot be stopped, so one that is still running when the block is left is abandoned, with its result.
@@ -30,7 +30,7 @@ class Place:
         self.result: Future[Any] = Future()
 
     async def __aenter__(self) -> Self:
-        self._pool._queue_up(self)
+        self._pool._enqueue(self)
         try:
             await self.grant
         except asyncio.CancelledError:
@@ -51,33 +51,33 @@ class Place:
 
 
 class _Worker:
-    __slots__ = ("place", "wake")
+    __slots__ = ("slot", "wake")
 
     def __init__(self) -> None:
-        self.place: Place | None = None
+        self.slot: Slot | None = None
         self.wake = threading.Event()
 
 
 class Pool:
     """Runs at most `size` functions at a time, on daemon threads that end soon after they fall idle.
 
-    A function that waits on a future gives up its place meanwhile, or waiting parents would starve their children.
-    Only a place's own task starts its function, so one that was cancelled in the queue never runs.
+    A function that waits on a future gives up its slot meanwhile, or waiting parents would starve their children.
+    A function is started by the task that holds the slot, so it never runs if that task is cancelled in the queue.
     """
 
     def __init__(self, size: int) -> None:
         self._lock = threading.Lock()
         self._free = size
-        self._queue: deque[Place] = deque()
+        self._queue: deque[Slot] = deque()
         self._idle: dict[_Worker, None] = {}
         self._closed = False
 
-    def place(self) -> Place:
-        return Place(self)
+    def slot(self) -> Slot:
+        return Slot(self)
 
     async def run(self, function: Callable[[], T]) -> T:
-        async with Place(self) as place:
-            return await place.run(function)
+        async with Slot(self) as slot:
+            return await slot.run(function)
 
     def close(self) -> None:
         """End the idle threads now, and the others when their functions return."""
@@ -86,40 +86,40 @@ class Pool:
             for worker in self._idle:
                 worker.wake.set()
 
-    def _queue_up(self, place: Place) -> None:
+    def _enqueue(self, slot: Slot) -> None:
         with self._lock:
-            self._queue.append(place)
+            self._queue.append(slot)
             self._admit()
 
-    def _abandon(self, place: Place) -> None:
+    def _abandon(self, slot: Slot) -> None:
         with self._lock:
-            place.abandoned = True
-            place.grant.set()
-            self._vacate(place)
+            slot.abandoned = True
+            slot.grant.resolve()
+            self._release(slot)
 
-    def _vacate(self, place: Place) -> None:
-        if place.held:
-            place.held = False
+    def _release(self, slot: Slot) -> None:
+        if slot.held:
+            slot.held = False
             self._free += 1
             self._admit()
 
     def _admit(self) -> None:
         while self._free and self._queue:
-            place = self._queue.popleft()
-            if not place.abandoned:
-                place.held = True
+            slot = self._queue.popleft()
+            if not slot.abandoned:
+                slot.held = True
                 self._free -= 1
-                place.grant.set()
+                slot.grant.resolve()
 
-    def _launch(self, place: Place) -> None:
+    def _launch(self, slot: Slot) -> None:
         with self._lock:
             if self._idle:
                 worker, _ = self._idle.popitem()
-                worker.place = place
+                worker.slot = slot
                 worker.wake.set()
                 return
         worker = _Worker()
-        worker.place = place
+        worker.slot = slot
         threading.Thread(target=self._work, args=(worker,), name="tellask-worker", daemon=True).start()
 
     def _work(self, worker: _Worker) -> None:
@@ -128,53 +128,53 @@ class Pool:
 
     def _run_next(self, worker: _Worker) -> bool:
         with self._lock:
-            place, worker.place = worker.place, None
+            slot, worker.slot = worker.slot, None
             worker.wake.clear()
-            if place is None:
+            if slot is None:
                 self._idle.pop(worker, None)
                 return False
-        answer = self._call(place)
+        answer = self._call(slot)
         with self._lock:
             self._idle[worker] = None
-            self._vacate(place)
+            self._release(slot)
             if self._closed:
                 worker.wake.set()
         answer()
         return True
 
-    def _call(self, place: Place) -> Callable[[], None]:
-        """Run a place's function on this thread. Gives what delivers its result."""
-        this_thread.wait = partial(self._wait, place)
+    def _call(self, slot: Slot) -> Callable[[], None]:
+        """Run a slot's function on this thread, and return a callback that publishes its result."""
+        this_thread.wait = partial(self._wait, slot)
         try:
-            return partial(place.result.set, place.call())
+            return partial(slot.result.resolve, slot.call())
         except BaseException as error:
-            return partial(place.result.fail, _catchable(error))
+            return partial(slot.result.fail, _catchable(error))
         finally:
             this_thread.wait = block
 
-    def _wait(self, place: Place, future: Future[Any], timeout: float | None) -> None:
-        self._step_aside(place)
+    def _wait(self, slot: Slot, future: Future[Any], timeout: float | None) -> None:
+        self._suspend(slot)
         try:
             block(future, timeout)
         finally:
-            block(self._step_back(place), None)
+            block(self._resume(slot), None)
 
-    def _step_aside(self, place: Place) -> None:
+    def _suspend(self, slot: Slot) -> None:
         with self._lock:
-            self._vacate(place)
+            self._release(slot)
 
-    def _step_back(self, place: Place) -> Future[None]:
+    def _resume(self, slot: Slot) -> Future[None]:
         with self._lock:
-            if not place.abandoned:
+            if not slot.abandoned:
                 # Ahead of new functions, so that threads which exist finish before more are made.
-                place.grant = Future()
-                self._queue.appendleft(place)
+                slot.grant = Future()
+                self._queue.appendleft(slot)
                 self._admit()
-            return place.grant
+            return slot.grant
 
 
 def _catchable(error: BaseException) -> BaseException:
-    """Some exceptions mean something else once they are raised in a coroutine."""
+    """Wrap the exceptions that would end a coroutine or its loop if they were raised there."""
     if isinstance(error, StopIteration | KeyboardInterrupt | GeneratorExit):
         wrapped = RuntimeError(f"the function raised {type(error).__name__}")
         wrapped.__cause__ = error

@@ -19,8 +19,8 @@ from msgspec import Struct
 T = TypeVar("T")
 
 
-class Line(Protocol[T]):
-    """What is ready, in the order in which it will be served. Any thread may append."""
+class RunQueue(Protocol[T]):
+    """Items that are ready to run, in the order in which they will be. Any thread may append."""
 
     def append(self, item: T, /) -> None: ...
 
@@ -30,15 +30,15 @@ class Line(Protocol[T]):
 
 
 class Waker:
-    """Made on its loop's thread."""
+    """Wakes the sleepers of one loop. It must be created on that loop's thread."""
 
     __slots__ = ("context", "due", "loop", "ready", "thread")
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, ready: "Line[Sleeper] | None" = None) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, ready: "RunQueue[Sleeper] | None" = None) -> None:
         self.loop = loop
         self.thread = threading.get_ident()
         self.context = contextvars.Context()
-        self.ready: Line[Sleeper] = deque[Sleeper]() if ready is None else ready
+        self.ready: RunQueue[Sleeper] = deque[Sleeper]() if ready is None else ready
         self.due = False
 
     def schedule(self) -> None:
@@ -56,7 +56,7 @@ class Waker:
                     sleeper.resume = None
                     sleeper.context.run(resume, sleeper)
         finally:
-            # A sleeper joins before it reads `due`, and `due` is cleared before the last look, so none is missed.
+            # No sleeper is missed: it appends itself and then reads `due`, and this does the reverse.
             self.due = False
             if ready:
                 self.schedule()
@@ -71,7 +71,7 @@ class Sleeper(Struct, eq=False):
     resume: "Callable[[Sleeper], object] | None" = None
     context: Any = None
     result: Callable[[], None] = NoneType
-    """The task calls this as it wakes. Unless it was cancelled, that needs no frame."""
+    """The task calls this as it wakes. `NoneType` is the cheapest callable that returns None."""
 
     def __call__(self) -> None:
         waker = self._waker

@@ -9,35 +9,34 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ..agents.activation import AcquireSlot, Idle, Outcome, Spawn
 from ..errors import SessionBusy, StoreError
-from ..events import Event, ReasoningToken, Token
-from ..failure import Failure
-from ..kernel.actor import Ended, LoopActor, Ref, tell
-from ..kernel.core import Kernel
+from ..kernel.actor import LoopActor, Ref, Stop, Terminated, tell
+from ..kernel.dispatcher import Kernel
+from ..log.events import Event, ReasoningToken, Token
+from ..log.failure import Failure
 from ..message import Frozen
-from ..scene import Idle, Outcome, Rouse, Spawn
-from ..store_actor import Commit, Committed
-from .desk import Desk
+from ..services.store import Commit, Committed
+from .commands import Desk
 from .journal import Journal
-from .live import Alarm
 from .messages import (
     Append,
-    Await,
-    Begin,
-    Collect,
+    AwaitInput,
+    BranchLost,
     Command,
-    Conclude,
-    Dismiss,
-    Drained,
+    FinishBranch,
+    GetCallHistory,
+    Passivate,
     Published,
-    Recall,
-    Vanished,
+    StartBranch,
+    TakeMessages,
     Watchers,
 )
 from .relay import Relay, Relayed
+from .running import Alarm
 from .runs import Runs
 
-_FROM_AGENTS = frozenset({Begin, Conclude, Recall, Collect, Await, Vanished})
+_FROM_AGENTS = frozenset({StartBranch, FinishBranch, GetCallHistory, TakeMessages, AwaitInput, BranchLost})
 
 
 class _Flush(Frozen, frozen=True):
@@ -86,20 +85,20 @@ class SessionActor(LoopActor):
                 self._desk.serve()
             case Idle() if live:
                 live.idle(message)
-            case Rouse():
+            case AcquireSlot():
                 pass  # The root competes with nobody for a slot.
             case Alarm() if live:
                 live.ring(message)
-            case Ended(outcome=outcome):
+            case Terminated(outcome=outcome):
                 self._runs.end(outcome if isinstance(outcome, Outcome) else None)
                 self._flush()
             case Watchers(refs):
                 self._watchers, self._journal.watched = refs, bool(refs)
-            case Dismiss():
-                self.end()
+            case Stop():
+                self.terminate()
         return None
 
-    def on_stop(self) -> None:
+    def clean_up(self) -> None:
         del self._runs, self._desk  # They point back here, and a cycle would wait for the collector.
 
     def _flush(self) -> None:
@@ -118,7 +117,7 @@ class SessionActor(LoopActor):
             else:
                 self._committed(None)
         elif not live and not desk.busy:
-            tell(self._system, Drained(self._id, self._commands))
+            tell(self._system, Passivate(self._id, self._commands))
 
     def _committed(self, error: Failure | None) -> None:
         if error is None:

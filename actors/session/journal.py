@@ -8,11 +8,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..errors import SessionBusy, StoreError
-from ..events import Event, RunFinished, RunResumed, RunStarted, RunSuspended, decode_event, encode_event_into
 from ..kernel.future import Future
-from ..result import Ack
-from ..store import Batch, Lease, Status
-from .history import CHECKPOINT, History, run_mark
+from ..log.events import Event, RunFinished, RunResumed, RunStarted, RunSuspended, decode_event, encode_event_into
+from ..log.history import CHECKPOINT, History, run_mark
+from ..log.result import Ack
+from ..ports.store import Batch, Lease, Status
 
 
 class Round(Struct):
@@ -37,12 +37,12 @@ class Round(Struct):
     def settle(self, last_seq: int) -> None:
         for seq, ack in enumerate(self.acks, last_seq - len(self.acks) + 1):
             if ack is not None:
-                ack.set(Ack(seq))
+                ack.resolve(Ack(seq))
         for future, answer in self.answers:
             if isinstance(answer, BaseException):
                 future.fail(answer)
             else:
-                future.set(answer)
+                future.resolve(answer)
 
 
 class Journal:

@@ -4,27 +4,19 @@ from types import MappingProxyType
 from typing import Literal, TypeAlias
 
 from ...topology.values import Json
-from ..events import (
-    AgentFinished,
-    AgentStarted,
-    ApprovalRequested,
-    Event,
-    MessageAwaited,
-    ToolCalled,
-    ToolReturned,
-)
-from ..failure import Failure
+from ..agents.activation import Outcome, RunConfig
 from ..kernel.actor import Ref
 from ..kernel.future import Future
+from ..log.events import AgentFinished, AgentStarted, ApprovalRequested, Event, MessageAwaited, ToolCalled, ToolReturned
+from ..log.failure import Failure
 from ..message import Frozen
-from ..scene import Launch, Outcome
 
 # From agents.
 
 BranchStatus: TypeAlias = Literal["open", "completed", "failed", "cancelled", "void"]
 
 
-class Past(Frozen, frozen=True, gc=False):
+class BranchHistory(Frozen, frozen=True, gc=False):
     """What the log holds of one branch.
 
     `effects` are by ordinal, with None where one must be done again. The first `inherited` of them come from
@@ -44,7 +36,7 @@ class Past(Frozen, frozen=True, gc=False):
     """The indexes of the children that have completed, in the order in which they did."""
 
 
-class PastCall(Frozen, frozen=True):
+class CallHistory(Frozen, frozen=True):
     """What the log holds of one of a model's calls."""
 
     outcome: Outcome | None = None
@@ -53,7 +45,7 @@ class PastCall(Frozen, frozen=True):
     """How far it had come, and with which arguments."""
     effects: tuple[Event | None, ...] = ()
     no_mail: bool = False
-    """In the answer to `Conclude`: no message was waiting in the run, so the agent need not ask for its own."""
+    """In the answer to `FinishBranch`: no message was waiting in the run, so the agent need not ask for its own."""
 
 
 class Append(Frozen, frozen=True, gc=False):
@@ -66,21 +58,21 @@ class Held(Frozen, frozen=True):
     """The answer to a `model_called` or `tool_called` that was held back, so that its permit or thread can go."""
 
 
-class Begin(Frozen, frozen=True, gc=False):
-    """Log the event if the branch needs a new attempt, which a failed one does only with `retry`. Gives `Past`."""
+class StartBranch(Frozen, frozen=True, gc=False):
+    """Log the event if the branch needs a new attempt: a failed one only with `retry`. Gives `BranchHistory`."""
 
     event: AgentStarted
     retry: bool
 
 
-class Recall(Frozen, frozen=True):
-    """Gives the `PastCall` of a branch."""
+class GetCallHistory(Frozen, frozen=True):
+    """Gives the `CallHistory` of a branch."""
 
     branch: str
 
 
-class Conclude(Frozen, frozen=True, gc=False):
-    """End a branch, and cancel what is still open inside it. Gives its `Past`, or for a call its `PastCall`.
+class FinishBranch(Frozen, frozen=True, gc=False):
+    """End a branch, and cancel what is still open inside it. Gives its `BranchHistory` or `CallHistory`.
 
     With `unless_mail`, it gives None and logs nothing if a message is waiting for the agent.
     """
@@ -91,21 +83,21 @@ class Conclude(Frozen, frozen=True, gc=False):
     """The branches that this attempt ran, if an earlier one may have run others."""
 
 
-class Collect(Frozen, frozen=True):
+class TakeMessages(Frozen, frozen=True):
     """Take all the messages that are waiting for a branch's agent. Gives their `message_received` events."""
 
     branch: str
     ordinal: int
 
 
-class Await(Frozen, frozen=True):
+class AwaitInput(Frozen, frozen=True):
     """Log the event unless the log has it, and give the event that ends the wait."""
 
     event: MessageAwaited | ApprovalRequested
     timeout: float | None = None
 
 
-class Vanished(Frozen, frozen=True):
+class BranchLost(Frozen, frozen=True):
     """A branch has no actors, so nothing inside it is in flight. With a `reason`, the run pauses."""
 
     branch: str
@@ -125,7 +117,7 @@ class Opened(Frozen, frozen=True):
 class Ticket(Frozen, frozen=True):
     """A caller's claim on a run, which exists before the session has accepted the run."""
 
-    launch: Launch
+    config: RunConfig
     opened: Future[Opened | None]
     """None if the run was cancelled before its turn."""
 
@@ -230,12 +222,8 @@ class Published(Frozen, frozen=True):
     events: tuple[Event, ...]
 
 
-class Drained(Frozen, frozen=True):
+class Passivate(Frozen, frozen=True):
     """The session has nothing left to do after this many commands. If no more are on their way, it may be stopped."""
 
     session: str
     commands: int
-
-
-class Dismiss(Frozen, frozen=True):
-    """Parent to a child that has nothing left to do: end."""

@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator
 from msgspec.structs import replace
 
 from ..errors import SystemClosed, UnknownSession
-from ..events import Event, RunStarted, decode_event
 from ..kernel.actor import Ref, ask
 from ..kernel.future import Future
-from ..result import Result
-from ..store_actor import Describe, Read, ReadMark
-from .history import CHECKPOINT, History
+from ..log.events import Event, RunStarted, decode_event
+from ..log.history import CHECKPOINT, History
+from ..log.result import Result
+from ..services.store import GetInfo, Read, ReadMark
 
 PAGE = 1000
 POLL_SECONDS = 0.2
@@ -54,7 +54,7 @@ async def read_status(store: Ref, session: str, run: str | None = None) -> Resul
         if result.status != "running":
             return result
         # Only the lock tells a live run from one whose process has ended.
-        info = await ask(store, Describe(session))
+        info = await ask(store, GetInfo(session))
         if info is not None and info.status == "running":
             return result
         if info is not None and info.events == history.seq:
@@ -64,7 +64,7 @@ async def read_status(store: Ref, session: str, run: str | None = None) -> Resul
 async def read_stop(store: Ref, session: str, run: str | None, closed: Future[None]) -> Result:
     """The run's result, once no process is running it."""
     while (result := await read_status(store, session, run)).status == "running":
-        while (info := await ask(store, Describe(session))) and info.status == "running":
+        while (info := await ask(store, GetInfo(session))) and info.status == "running":
             if closed.done:
                 raise SystemClosed
             await asyncio.sleep(POLL_SECONDS)

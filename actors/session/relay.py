@@ -16,12 +16,12 @@ import msgspec
 from ...topology.values import NULL, Json
 from ..errors import Refused, SessionBusy, StoreError, SystemClosed
 from ..kernel.actor import Ref, ask, tell
-from ..kernel.core import Kernel
+from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future
-from ..lookout import Listen
+from ..log.result import Ack
 from ..message import Frozen
-from ..result import Ack
-from ..store_actor import Post
+from ..services.poller import Listen
+from ..services.store import Post
 from .messages import Cancel, Command, Control, Decide, Pause, Send
 
 ROUND_SECONDS = 0.5
@@ -101,7 +101,7 @@ class Relay:
         answer: Future[bytes] = Future()
         # Time in the line counts, unless the owner was answering the commands in front.
         deadline = max(since, self._answered_at) + PATIENCE_SECONDS
-        tell(self._lookout, Listen(order.reply_to, answer.set))
+        tell(self._lookout, Listen(order.reply_to, answer.resolve))
         try:
             while not self._silent or loop.time() < deadline:
                 if self._silent and closing.done:

@@ -3,18 +3,25 @@
 The session does it, since only the log tells a cancellation from a pause, and a waiting run has no agents.
 """
 
-from ..events import AgentFinished, Event
+from ..agents.activation import RunConfig
+from ..kernel.actor import tell
 from ..kernel.future import Future
-from ..scene import Launch
+from ..log.events import AgentFinished, Event
+from ..log.run import RunRecord
+from ..ports.remote import CancelTask
 from .journal import Journal
-from .record import RunRecord
 
 
-def release(journal: Journal, run: RunRecord, launch: Launch | None, ending: Event) -> None:
+def release(journal: Journal, run: RunRecord, config: RunConfig | None, ending: Event) -> None:
     """Once a branch's end is committed, cancel the task that it has given up, if that may still be open."""
-    if launch and isinstance(ending, AgentFinished) and (remote := launch.remotes.get(ending.agent)):
+    if (
+        config
+        and (clients := config.clients)
+        and isinstance(ending, AgentFinished)
+        and (remote := config.remotes.get(ending.agent))
+    ):
         left = run.branches[ending.branch].given_up
         if left and left.state not in ("completed", "failed"):
             committed: Future[None] = Future()
-            committed.on_done(lambda: None if committed.error else remote.cancel(left.task))
+            committed.on_done(lambda: None if committed.error else tell(clients, CancelTask(remote.id, left.task)))
             journal.answer(committed, None)

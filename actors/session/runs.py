@@ -10,22 +10,22 @@ from msgspec.structs import replace
 
 from ...topology.errors import TellaskError
 from ...topology.values import NULL, Json, require_size
+from ..agents.activation import Activation, Outcome, RunConfig, RunContext, Spawn
 from ..errors import Refused, UnknownSession
-from ..events import Event, MessageSent, RunFinished, RunResumed, RunStarted, RunSuspended
-from ..failure import Failure
 from ..kernel.actor import LoopActor, Ref, logger
 from ..kernel.future import Future
-from ..result import Ack, Result
-from ..scene import Activation, Launch, Outcome, Scene, Spawn
-from ..state import Change, Snapshot, Workspace, changes_between, first_state
-from . import mail
-from .history import History
+from ..log.events import Event, MessageSent, RunFinished, RunResumed, RunStarted, RunSuspended
+from ..log.failure import Failure
+from ..log.history import History
+from ..log.result import Ack, Result
+from ..log.run import RunRecord
+from ..log.state import Change, Snapshot, Workspace, changes_between, first_state
+from . import delivery
 from .journal import Journal
-from .live import LiveRun
 from .messages import Cancel, Control, Decide, Opened, Pause, Resume, Send, Start, Ticket
-from .record import RunRecord
 from .relay import Relay
 from .remotes import release
+from .running import LiveRun
 
 UNFINISHED = ("running", "waiting", "paused", "interrupted")
 CUT_OFF = Failure("CutOff", "its process ended, or its store failed, while it ran")
@@ -46,7 +46,7 @@ class Runs:
         return self._journal.history
 
     def start(self, command: Start, reply: Future[Result]) -> None:
-        history, topology = self._history, command.ticket.launch.topology
+        history, topology = self._history, command.ticket.config.topology
         if history.status in UNFINISHED:
             status = "interrupted" if history.status == "running" else history.status
             raise Refused(f"the last run of the session {command.session!r} is {status}; resume it or cancel it first")
@@ -62,7 +62,7 @@ class Runs:
                 request_id=command.request_id,
             )
         )
-        self._go_live(command.ticket.launch)
+        self._go_live(command.ticket.config)
         self.attach(command.ticket, reply)
 
     def resume(self, command: Resume, reply: Future[Result]) -> None:
@@ -70,7 +70,7 @@ class Runs:
         retry_failed = command.retry_failed and run.has_failures()
         wanted = not command.if_interrupted or run.status in ("running", "interrupted")
         if wanted and run.status != "cancelled" and (run.status != "completed" or retry_failed):
-            self._wake(run, command.ticket.launch, retry_failed)
+            self._wake(run, command.ticket.config, retry_failed)
         self.attach(command.ticket, reply)
 
     def attach(self, ticket: Ticket, reply: Future[Result]) -> None:
@@ -86,7 +86,7 @@ class Runs:
         run, live = self._last_run(), self.live
         current = run_id in (None, run.id)
         unfinished = current and run.status in UNFINISHED
-        launch = live.launch if live else command.ticket.launch if command.ticket else None
+        config = live.config if live else command.ticket.config if command.ticket else None
         match command:
             case Pause() if current and live:
                 live.drain("paused", _because(command))
@@ -95,21 +95,21 @@ class Runs:
             case Cancel() if current and live:
                 live.stop("cancelled")
             case Cancel() if unfinished:
-                self._finish(run, launch, "cancelled")
+                self._finish(run, config, "cancelled")
             case Send(request_id=str(id)) if current and id in run.requests:
                 return Ack(run.requests[id])
-            case Send() if unfinished and launch:
-                to = mail.addressee(run, launch.topology, command.to)
+            case Send() if unfinished and config:
+                to = delivery.addressee(run, config.topology, command.to)
                 self._note_interruption(run)
                 sent = self._journal.append(
                     MessageSent(run=run.id, branch="", to=to, data_json=command.data, request_id=command.request_id)
                 )
-                self._pass_on(run, launch, mail.deliver(self._journal, run, to))
+                self._pass_on(run, config, delivery.deliver(self._journal, run, to))
                 return Ack(sent.seq)
-            case Decide() if current and launch:
-                if event := mail.decision(run, command):
+            case Decide() if current and config:
+                if event := delivery.decision(run, command):
                     self._note_interruption(run)
-                    self._pass_on(run, launch, [self._journal.append(event)])
+                    self._pass_on(run, config, [self._journal.append(event)])
                 return Ack(run.decisions[command.id].seq)
             case Send() | Decide():
                 raise Refused(f"the run {f'has {run.status}' if current else 'is over'}, so it takes no more input")
@@ -171,20 +171,20 @@ class Runs:
             raise Refused(f"the session {self._journal.session!r} has had no run")
         return history.record
 
-    def _pass_on(self, run: RunRecord, launch: Launch, endings: list[Event]) -> None:
+    def _pass_on(self, run: RunRecord, config: RunConfig, endings: list[Event]) -> None:
         if self.live:
             self.live.notify(endings)
         elif endings and run.status == "waiting":
-            self._wake(run, launch, retry_failed=False)
+            self._wake(run, config, retry_failed=False)
 
-    def _wake(self, run: RunRecord, launch: Launch, retry_failed: bool) -> None:
-        run.require_fit(launch.topology)
+    def _wake(self, run: RunRecord, config: RunConfig, retry_failed: bool) -> None:
+        run.require_fit(config.topology)
         self._note_interruption(run)
         # What comes after a failure is about to be forgotten, so nothing may be left open.
         for event in run.cancellations(None) if retry_failed else ():
-            release(self._journal, run, launch, self._journal.append(event))
+            release(self._journal, run, config, self._journal.append(event))
         self._journal.append(RunResumed(run=run.id, branch="", retry_failed=retry_failed))
-        self._go_live(launch)
+        self._go_live(config)
 
     def _note_interruption(self, run: RunRecord) -> None:
         """The log says that the run is going, but the lock is ours: its process ended. Its clock stopped then."""
@@ -194,15 +194,17 @@ class Runs:
     def _suspend(self, run: RunRecord, status: Literal["paused", "interrupted"], error: Failure | None) -> None:
         self._journal.append(RunSuspended(run=run.id, branch="", status=status, seconds=run.seconds(), error=error))
 
-    def _go_live(self, launch: Launch) -> None:
-        history, run, name = self._history, self._last_run(), launch.topology.root
+    def _go_live(self, config: RunConfig) -> None:
+        history, run, name = self._history, self._last_run(), config.topology.root
         task = run.started.input_json
-        owner, session, context = self._owner, self._journal.session, launch.context.copy()
-        trace = context.run(launch.tracer.start, launch.topology.name, session, run.id) if launch.tracer else None
-        scene = Scene(launch, session, run.id, history.runs, task, owner.actor_ref, self._limiter, self._spawn, trace)
+        owner, session, context = self._owner, self._journal.session, config.context.copy()
+        trace = context.run(config.tracer.start, config.topology.name, session, run.id) if config.tracer else None
+        shared = RunContext(
+            config, session, run.id, history.runs, task, owner.actor_ref, self._limiter, self._spawn, trace
+        )
         me = Activation(name, name, 0, task, Snapshot.of(history.last_state()), history.exchanges)
-        root = context.run(self._spawn, owner.kernel, owner.actor_ref, scene, me)
-        self.live = LiveRun(owner, self._journal, run, launch, root)
+        root = context.run(self._spawn, owner.kernel, owner.actor_ref, shared, me)
+        self.live = LiveRun(owner, self._journal, run, config, root)
         if self._relay:
             self._relay.listen(owner.actor_ref)
         if trace is not None:
@@ -215,7 +217,7 @@ class Runs:
         if outcome is not None:
             self._conclude(live, outcome)
         elif live.halt == "cancelled":
-            self._finish(live.run, live.launch, "cancelled")
+            self._finish(live.run, live.config, "cancelled")
         else:
             status, seconds = live.halt or "interrupted", live.run.seconds(self._journal.now())
             self._journal.append(
@@ -227,23 +229,23 @@ class Runs:
         error = outcome.error
         if error is None:
             first = self._history.last_state()
-            state = Workspace(Snapshot.of(first), live.launch.topology.state)
+            state = Workspace(Snapshot.of(first), live.config.topology.state)
             try:
                 state.apply(outcome.writes)
                 changes = changes_between(first, state.encoded())
                 require_size(len(outcome.output), "the run's output")
                 require_size(sum(len(change.value_json) for change in changes), "what the run wrote to the state")
             except Exception as fault:  # Those limits, or a user's reducer that is not pure.
-                error = Failure.of(fault, live.launch.topology.root)
+                error = Failure.of(fault, live.config.topology.root)
             else:
-                self._finish(live.run, live.launch, "completed", output=outcome.output, changes=changes)
+                self._finish(live.run, live.config, "completed", output=outcome.output, changes=changes)
                 return
-        self._finish(live.run, live.launch, "failed", error=error)
+        self._finish(live.run, live.config, "failed", error=error)
 
     def _finish(
         self,
         run: RunRecord,
-        launch: Launch | None,
+        config: RunConfig | None,
         status: Literal["completed", "failed", "cancelled"],
         *,
         output: Json = NULL,
@@ -252,7 +254,7 @@ class Runs:
     ) -> None:
         seconds = run.seconds()
         for event in run.cancellations(None):
-            release(self._journal, run, launch, self._journal.append(event))
+            release(self._journal, run, config, self._journal.append(event))
         self._journal.append(
             RunFinished(
                 run=run.id, branch="", status=status, seconds=seconds, output_json=output, changes=changes, error=error

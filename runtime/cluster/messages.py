@@ -3,11 +3,10 @@
 A seat is one stay of a placed activation on one worker. It has an envoy on the driver and an outpost on the worker.
 """
 
-from ...actors.failure import Failure
-from ...actors.limiter import Permit
+from ...actors.agents.activation import Activation, Outcome
+from ...actors.log.failure import Failure
 from ...actors.message import Foreign, Frozen
-from ...actors.model import Reasoning, Request, Usage
-from ...actors.scene import Activation, Outcome
+from ...actors.ports.model import Reasoning, Request, Usage
 
 
 class Letter(Frozen, frozen=True):
@@ -59,7 +58,7 @@ class ModelFault(Frozen, frozen=True):
     """If it is a `ModelError`, those that say what to do about it."""
 
 
-# To the driver. An envoy also gets `Begun`, `Setback`, `Release` and all that agents say to a session.
+# To the driver. A proxy also gets `ReplyStarted`, `RequestFailed`, `ReleasePermit` and a session's messages.
 
 
 class Idled(Frozen, frozen=True):
@@ -78,14 +77,6 @@ class Stranded(Frozen, frozen=True):
     """The activation cannot start, and another worker would do no better."""
 
     reason: Failure
-
-
-class WantPermit(Frozen, frozen=True):
-    """A `Permit` for the model at this position among an agent's. The driver has its real quota."""
-
-    agent: str
-    position: int
-    permit: Permit
 
 
 class Respond(Frozen, frozen=True):

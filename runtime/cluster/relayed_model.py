@@ -1,10 +1,10 @@
 """A model as a worker sees it. The driver makes the request, so keys and model objects never travel."""
 
 from ...actors.errors import ModelError
-from ...actors.failure import Failed
 from ...actors.kernel.actor import Ref, ask, tell
+from ...actors.log.failure import Failed
 from ...actors.message import Foreign, Frozen
-from ...actors.model import Reply, Report, Request
+from ...actors.ports.model import Reply, Report, Request
 from .messages import ModelFault, Respond
 
 

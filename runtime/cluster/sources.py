@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 from ...actors.message import Frozen
-from ...topology.imports import folder_of, meaning_of
+from ...topology.load.imports import folder_of, meaning_of
 
 _NEVER_SENT = {__name__.partition(".")[0], "__main__", *sys.stdlib_module_names}
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib"))

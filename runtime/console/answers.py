@@ -11,12 +11,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...actors.errors import Refused
-from ...actors.events import RunStarted
-from ...actors.result import Result
-from ...actors.session import mail
+from ...actors.log.events import RunStarted
+from ...actors.log.result import Result
+from ...actors.log.run import RunRecord
+from ...actors.session import delivery as mail
 from ...actors.session.messages import Decide
 from ...actors.session.reading import PAGE
-from ...actors.session.record import RunRecord
 from ...topology.topology import Topology
 from ..arguments import text
 from ..run import Run

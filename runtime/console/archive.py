@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from ...actors.errors import Refused, SessionBusy, UnknownSession
-from ...actors.events import Event
+from ...actors.log.events import Event
+from ...actors.ports.store import Status
 from ...actors.session.reading import PAGE
-from ...actors.store import Status
 from ..stores import open_store
 from ..system import System, default_store
 

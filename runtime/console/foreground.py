@@ -12,14 +12,14 @@ from typing import TextIO
 
 from ...actors.errors import SystemClosed
 from ...actors.kernel.future import Future
-from ...actors.result import Result
-from ...topology.loading import load
+from ...actors.log.result import Result
+from ...topology.load.files import load
 from ...topology.topology import Topology
 from ..run import Run
 from ..system import System
 from .answers import Answers, ask_for_approvals
 from .job import Job
-from .progress import Progress
+from .progress.display import Progress
 from .report import RESUMABLE, exit_status, report, stdout_for_the_result
 from .signals import STOP_SECONDS, in_a_thread, on_signals
 
@@ -107,7 +107,7 @@ class _Foreground:
             try:
                 report(self._job, result, time.monotonic() - self._began, self._out, self._err)
             finally:
-                mine.set()
+                mine.resolve()
         first.get()
         assert self._status is not None
         return self._status

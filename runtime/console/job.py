@@ -13,12 +13,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...actors.errors import Refused
-from ...actors.failure import Failure
-from ...topology.imports import resolve
+from ...actors.log.failure import Failure
+from ...topology.load.imports import resolve
 from ...topology.specs import LLM
 from ...topology.topology import Topology
 from ..cluster.options import PerWorker
-from ..models.binding import ModelChoice, redirect
+from ..resources import ModelChoice, redirect
 from ..stores import open_store, without_secrets
 from ..system import DEFAULT_STORE, System, default_store
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import click
 
-from ...actors import events
+from ...actors.log import events
 from ...actors.session.reading import PAGE
 from . import archive
 from .selection import Selection

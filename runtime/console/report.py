@@ -9,7 +9,7 @@ from typing import TextIO
 
 import click
 
-from ...actors.result import Result
+from ...actors.log.result import Result
 from ...topology.values import NULL
 from ..files.outputs import write_output
 from .job import Job

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import get_args
 
 from ...actors.errors import Refused
-from ...actors.events import Event, Logged
+from ...actors.log.events import Event, Logged
 from ...topology.wording import closest, excerpt
 
 _KINDS: dict[str, type[Event]] = {kind.__struct_config__.tag: kind for kind in get_args(Logged)}

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from ...actors.errors import Refused
-from ...topology.loading import load
+from ...topology.load.files import load
 from ..extras import extra
 from ..server.app import App
 from ..system import System

@@ -9,9 +9,9 @@ from contextlib import contextmanager, nullcontext
 import click
 from msgspec.structs import replace
 
-from ...actors.events import Event
-from ...actors.result import Result
-from ...topology.loading import load
+from ...actors.log.events import Event
+from ...actors.log.result import Result
+from ...topology.load.files import load
 from ..simulation.search import NOTHING_COMPARED, Divergence, search
 from .job import Job
 from .report import COMPLETED, FAILED, stdout_for_the_result

@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from ...actors import events
-from ...actors.conversation import message_of
-from ...actors.model import Usage
-from ...actors.result import Result, Wait
-from ...actors.store import SessionInfo
+from ...actors.log import events
+from ...actors.log.conversation import message_of
+from ...actors.log.result import Result, Wait
+from ...actors.ports.model import Usage
+from ...actors.ports.store import SessionInfo
 from ...topology.values import NULL, Json, as_text
 
 DETAIL_CHARACTERS = 160

@@ -9,8 +9,8 @@ from pathlib import PurePath
 from typing import Any, Literal, NoReturn, TypeAlias
 
 from ...topology.errors import UnreadableFile
-from ...topology.text import read_text
-from ...topology.toml_json_syntax import trailing_comma
+from ...topology.load.text import read_text
+from ...topology.load.toml_json_syntax import trailing_comma
 from ...topology.values import MAX_DEPTH, nested_deeper
 from ...topology.wording import excerpt
 from .tables import BadTable, read_table

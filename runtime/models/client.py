@@ -16,15 +16,15 @@ import aiohttp
 from msgspec.structs import replace
 
 from ...actors.errors import ModelError
-from ...actors.model import Reply, Report, Request, Text
-from .anthropic import MessagesDecoder
-from .decoder import Decoder
+from ...actors.ports.model import Reply, Report, Request, Text
 from .endpoints import Endpoint
 from .failures import ProviderError, status_error
 from .mends import Draft, Mender, Wire
-from .openai import ChatDecoder
+from .protocols.anthropic import MessagesDecoder
+from .protocols.decoder import Decoder
+from .protocols.openai import ChatDecoder
+from .protocols.responses import ResponsesDecoder
 from .quirks import PROVIDERS, Protocol
-from .responses import ResponsesDecoder
 
 KEEP_ALIVE_TIMEOUTS = 6
 """For how many times its `timeout` a provider may send keep-alives and no content. Models think in silence."""

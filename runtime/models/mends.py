@@ -8,13 +8,13 @@ import msgspec
 from msgspec.structs import replace
 
 from ...actors.errors import ModelError
-from ...actors.model import Document, Media, Message, Opaque, Part, Request, Text, ToolCall, ToolResult
+from ...actors.ports.model import Document, Media, Message, Opaque, Part, Request, Text, ToolCall, ToolResult
 from ...topology.values import Json
-from . import anthropic, openai, responses
-from .encoding import named
 from .endpoints import Endpoint
+from .protocols import anthropic, openai, responses
+from .protocols.encoding import named
+from .protocols.schemas import portable
 from .quirks import DROP_BLOCK_BETA, MENDS, PROVIDERS, Mend, Protocol
-from .schemas import portable
 
 _Encoder = Callable[[Request, Endpoint, Json | None, frozenset[Mend]], dict[str, Any]]
 _ENCODERS: dict[Protocol, _Encoder] = {

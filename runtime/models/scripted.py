@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...actors.errors import ModelError
-from ...actors.model import Opaque, Reply, Report, Request, Text, ToolCall, Usage
+from ...actors.ports.model import Opaque, Reply, Report, Request, Text, ToolCall, Usage
 from ...topology.values import as_text, encode
 
 _WORD = re.compile(r"\s*\S+|\s+")

@@ -184,7 +184,7 @@ class App:
             return []
         try:
             with extra("a2a", "serving A2A"):
-                from .a2a.routes import a2a_routes
+                from ..a2a.server.routes import a2a_routes
         except Refused as error:
             if self._needs_a2a:
                 raise

@@ -9,10 +9,10 @@ from typing import Any, Literal, TypeAlias
 from msgspec.structs import replace
 
 from ...actors.errors import Refused, SessionBusy, UnknownSession
-from ...actors.events import Event
 from ...actors.kernel.future import Future
-from ...actors.result import Ack, Result
-from ...actors.store import SessionInfo, Status
+from ...actors.log.events import Event
+from ...actors.log.result import Ack, Result
+from ...actors.ports.store import SessionInfo, Status
 from ...topology.topology import Topology
 from ..arguments import identifier
 from ..run import Run

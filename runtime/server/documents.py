@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from ...actors.events import Event, StepFinished, ToolReturned, encode_event
-from ...actors.failure import Failure
-from ...actors.model import Text
-from ...actors.result import Result
-from ...actors.store import SessionInfo, Status
+from ...actors.log.events import Event, StepFinished, ToolReturned, encode_event
+from ...actors.log.failure import Failure
+from ...actors.log.result import Result
+from ...actors.ports.model import Text
+from ...actors.ports.store import SessionInfo, Status
 from ...topology.values import Json, decode, encode
 from ..arguments import MAX_ID_LENGTH
 

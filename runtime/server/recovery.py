@@ -3,12 +3,12 @@
 import asyncio
 from contextlib import suppress
 
-from ...actors import events
 from ...actors.errors import Refused, SessionBusy, StoreError, SystemClosed, UnknownSession
 from ...actors.kernel.actor import logger
+from ...actors.log import events
+from ...actors.ports.store import SessionInfo
 from ...actors.session.reading import PAGE
 from ...actors.session.runs import CUT_OFF
-from ...actors.store import SessionInfo
 from .service import Service
 
 SWEEP_SECONDS = 2.0

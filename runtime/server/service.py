@@ -10,9 +10,9 @@ from urllib.parse import quote, unquote
 
 from ...actors.errors import SessionBusy, SystemClosed
 from ...actors.kernel.future import Future
-from ...actors.result import Result
+from ...actors.log.result import Result
 from ...topology.errors import TellaskError
-from ...topology.signatures import is_async
+from ...topology.functions.signatures import is_async
 from ...topology.topology import Topology
 from ..run import Run
 from ..system import System
@@ -75,7 +75,7 @@ class Service:
                 except SessionBusy:
                     await asyncio.sleep(TURN_SECONDS)
                 else:
-                    accepted.set(run)
+                    accepted.resolve(run)
                     return await run.result()
 
         accepted: Future[Run] = Future()

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from starlette.responses import Response, StreamingResponse
 
 from ...actors.errors import StoreError, SystemClosed
-from ...actors.events import Event, RunFinished, RunSuspended, Token
+from ...actors.log.events import Event, RunFinished, RunSuspended, Token
 from ..run import FINAL, Run
 from ..subscription import Subscription
 from .caller import Caller

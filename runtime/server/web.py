@@ -10,7 +10,7 @@ from starlette.routing import BaseRoute, Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
 from ...topology.errors import TellaskError
-from ..tracing import continuing
+from ..tracing.host import continuing
 from .caller import Caller
 from .documents import Error, Health, Refusal
 from .guard import Guard

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ...actors import events
-from ...actors.events import Event
-from ...actors.model import ToolCall
+from ...actors.log import events
+from ...actors.log.events import Event
+from ...actors.ports.model import ToolCall
 
 _ONCE_IN_AN_ATTEMPT = (
     events.Emitted,

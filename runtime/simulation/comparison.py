@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...actors import events
-from ...actors.events import Event
-from ...actors.model import Request, Text
+from ...actors.log import events
+from ...actors.log.events import Event
+from ...actors.ports.model import Request, Text
 from ...topology.values import NULL, Json, as_text, encode, same
 from .schedule import Trace
 from .stand_ins import Given
@@ -20,7 +20,7 @@ class Difference(NamedTuple):
     expected: Event | None = None
 
 
-class Verdict(NamedTuple):
+class CallResult(NamedTuple):
     in_full: bool
     """If not, only what no differing decision can have reached was compared."""
     difference: Difference | None
@@ -31,11 +31,11 @@ def timing_differs(a: Trace, b: Trace) -> bool:
     return bool(a.timing.sources(b.timing) or b.timing.sources(a.timing))
 
 
-def compare(expected: Trace, got: Trace) -> Verdict:
+def compare(expected: Trace, got: Trace) -> CallResult:
     ours, theirs = expected.timing.sources(got.timing), got.timing.sources(expected.timing)
     if expected.result and got.result and not ours and not theirs:
-        return Verdict(True, _in_full(expected, got))
-    return Verdict(False, _in_part(expected, got, expected.timing.unreached(ours), got.timing.unreached(theirs)))
+        return CallResult(True, _in_full(expected, got))
+    return CallResult(False, _in_part(expected, got, expected.timing.unreached(ours), got.timing.unreached(theirs)))
 
 
 def _in_part(expected: Trace, got: Trace, clean_expected: set[int], clean_got: set[int]) -> Difference | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...actors.errors import Refused
-from ...actors.events import Event
+from ...actors.log.events import Event
 from .scheduling import VirtualLoop
 
 _SYMPTOMS = (

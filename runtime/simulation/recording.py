@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
 
-from ...actors import events
-from ...actors.events import Event
+from ...actors.log import events
+from ...actors.log.events import Event
 
 T = TypeVar("T")
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from ...actors.agents.activation import RunConfig
 from ...actors.errors import SessionBusy, StoreError
-from ...actors.events import Event, decode_event
 from ...actors.kernel.future import Future
-from ...actors.result import Result
-from ...actors.scene import Launch
+from ...actors.log.events import Event, decode_event
+from ...actors.log.result import Result
+from ...actors.ports.store import Batch, Lease
 from ...actors.session.messages import Ticket
-from ...actors.store import Batch, Lease
 from ...topology.topology import Topology
 from ..run import Run
 from ..stores.memory import MemoryStore
@@ -105,8 +105,8 @@ class _System(System):
 
     def _ticket(self, topology: Topology, deps: object, models: Mapping[str, Any] | None) -> Ticket:
         bindings, context = self.stand_ins.bindings(topology), contextvars.copy_context()
-        launch = Launch(topology, bindings, deps, context, stand_in=self.stand_ins.step)
-        return Ticket(self._placer.arrange(launch), Future())
+        config = RunConfig(topology, bindings, deps, context, step_override=self.stand_ins.step)
+        return Ticket(self._placer.arrange(config), Future())
 
 
 class _Schedule:
@@ -133,8 +133,8 @@ class _Schedule:
                 system.stand_ins = self._stand_ins
                 over: Future[None] = Future()
                 work = asyncio.create_task(self._see_through(system))
-                work.add_done_callback(lambda _, over=over: over.set())  # type: ignore[misc]
-                self._loop.clock.stuck.on_done(over.set)
+                work.add_done_callback(lambda _, over=over: over.resolve())  # type: ignore[misc]
+                self._loop.clock.stuck.on_done(over.resolve)
                 await over
                 if not work.done():
                     work.cancel()

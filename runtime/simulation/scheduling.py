@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar
 import pykka
 
 from ...actors.kernel.actor import Ref, start_without_thread
-from ...actors.kernel.core import Delivery, Mailbox, Scheduler
+from ...actors.kernel.dispatcher import Delivery, Mailbox, Scheduler
 from ...actors.kernel.future import Future
 from ...actors.kernel.lockstep import LockstepPool
 from ...actors.kernel.pool import Pool
@@ -48,7 +48,7 @@ class _Clock(selectors.DefaultSelector):
     def select(self, timeout: float | None = None) -> list[Any]:
         self.silent_turns += 1
         if self.silent_turns > MAX_SILENT_TURNS:
-            self.stuck.set("it keeps polling, and logs nothing")
+            self.stuck.resolve("it keeps polling, and logs nothing")
         self._busy_turns = self._busy_turns + 1 if timeout == 0 else 0
         if len(self.get_map()) > 1 and timeout != 0:  # Beside the loop's own, the user's code has a real socket open.
             began = time.monotonic()
@@ -63,7 +63,7 @@ class _Clock(selectors.DefaultSelector):
                 return ready
             if self.stuck.done:
                 raise RuntimeError("the simulation cannot even be closed")
-            self.stuck.set(
+            self.stuck.resolve(
                 "nothing is left that could move. If it awaits a thread or a subprocess, which gets "
                 f"{OUTSIDE_SECONDS:g} s of real time at most, do that inside ctx.step"
             )
@@ -160,7 +160,7 @@ class _Shuffled(Generic[T]):
         return items.pop()
 
 
-class _ShuffledMail:
+class _ShuffledRunQueue:
     """Serves ready mailboxes in any order, and each one's messages in theirs."""
 
     def __init__(self, chance: random.Random) -> None:
@@ -186,14 +186,14 @@ class SeededScheduler(Scheduler):
     def __init__(self, loop: VirtualLoop) -> None:
         self._loop = loop
         self.random = loop.chance
-        self.mail = _ShuffledMail(loop.chance)
+        self.run_queue = _ShuffledRunQueue(loop.chance)
         self.woken = _Shuffled(loop.chance)
         self.now = lambda: round(EPOCH + loop.time(), 6)
 
     def pool(self, size: int) -> Pool:
         loop = self._loop
         on_stuck = partial(
-            loop.clock.stuck.set, "a plain function is blocked on something that is not a tellask future"
+            loop.clock.stuck.resolve, "a plain function is blocked on something that is not a tellask future"
         )
         loop.pool = LockstepPool(size, loop, partial(loop.soon, scale=0.01), on_stuck, loop.deadline)
         return loop.pool

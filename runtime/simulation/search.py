@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ...actors.errors import Refused
-from ...actors.events import Event, RunStarted, encode_event
 from ...actors.kernel.lockstep import virtual_sleep
-from ...actors.result import Result
+from ...actors.log.events import Event, RunStarted, encode_event
+from ...actors.log.result import Result
 from ...topology.topology import Topology
 from ..arguments import count
 from ..console.text import event_line
-from ..models.binding import ModelChoice
+from ..resources import ModelChoice
 from ..system import System
 from .checker import check_log
 from .comparison import Difference, compare, timing_differs

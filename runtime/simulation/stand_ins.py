@@ -6,21 +6,21 @@ from contextlib import suppress
 from types import MappingProxyType
 from typing import Any, NamedTuple, NoReturn
 
-from ...actors import events
-from ...actors.agents.context import Context
+from ...actors.agents.activation import Binding, BoundModel
+from ...actors.agents.function.context import Context
 from ...actors.errors import ModelError, ToolError
-from ...actors.failure import Failed
 from ...actors.kernel.future import Future
-from ...actors.limiter import Quota
-from ...actors.model import Reply, Report, Request, Text, ToolDefinition
-from ...actors.scene import Binding, BoundModel
-from ...actors.tool import BoundCall, Tool
+from ...actors.log import events
+from ...actors.log.failure import Failed
+from ...actors.ports.model import Reply, Report, Request, Text, ToolDefinition
+from ...actors.ports.tool import BoundCall, Tool
+from ...actors.services.limiter import Quota
 from ...topology.errors import NotJSON
+from ...topology.functions.tool_names import McpReference, safe_name
 from ...topology.specs import LLM, McpServer, McpTool, ModelSpec, Price
-from ...topology.tool_names import McpReference, safe_name
 from ...topology.topology import Topology
 from ...topology.values import EMPTY_OBJECT, Json, encode
-from ..models.binding import fallback_chain
+from ..resources import fallback_chain
 from ..tools.function import FunctionTool
 from .recording import Recording, nth
 from .scheduling import VirtualLoop
@@ -63,7 +63,7 @@ class StandIns:
                 for each in fallback_chain(agent.model, lambda name: topology.models.get(name, _UNDECLARED).fallback):
                     spec, model = topology.models.get(each, _UNDECLARED), lanes.setdefault(each, _Model(self))
                     retries = max(spec.max_retries, FAULTS_PER_TURN)
-                    quota = Quota(model, spec.max_concurrency, retries, spec.rpm, spec.tpm)
+                    quota = Quota(id(model), spec.max_concurrency, retries, spec.rpm, spec.tpm)
                     # With no price, each reply costs what it did, also if another model replaced the declared one.
                     models.append(BoundModel("recorded", model, quota, Price(), EMPTY_OBJECT))
                 bindings[name] = Binding(tuple(models), MappingProxyType(self._tools_of(name, agent, topology)))

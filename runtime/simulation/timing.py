@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...actors import events
-from ...actors.events import Event
-from ...actors.failure import Failure
+from ...actors.log import events
+from ...actors.log.events import Event
+from ...actors.log.failure import Failure
 
 _ISOLATING = ("map", "parallel")
 

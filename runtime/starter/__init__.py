@@ -6,7 +6,7 @@ from importlib import resources
 from pathlib import Path
 
 from ...actors.errors import Refused
-from ...topology.file_schema import file_schema
+from ...topology.export.file_schema import file_schema
 from ...topology.wording import listing
 
 _PYTEST_SETTINGS = (

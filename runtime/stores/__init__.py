@@ -4,7 +4,7 @@ import os
 import re
 
 from ...actors.errors import StoreError
-from ...actors.store import Store
+from ...actors.ports.store import Store
 from ..extras import extra
 from .memory import MemoryStore
 from .postgres.address import SCHEMES, Address

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ...actors.errors import SessionBusy
-from ...actors.store import Batch, Lease, SessionInfo, Status
+from ...actors.ports.store import Batch, Lease, SessionInfo, Status
 from .refusals import check_form, locked, refusal, replaced
 
 

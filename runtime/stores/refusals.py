@@ -5,7 +5,7 @@ from itertools import repeat
 from operator import contains
 
 from ...actors.errors import SessionBusy, StoreError
-from ...actors.store import Batch, Lease
+from ...actors.ports.store import Batch, Lease
 
 _NEWLINES = repeat(ord("\n"))
 

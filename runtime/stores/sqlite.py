@@ -14,7 +14,7 @@ from itertools import chain, compress
 from typing import TypeAlias
 
 from ...actors.errors import SessionBusy
-from ...actors.store import Batch, Lease, SessionInfo, Status
+from ...actors.ports.store import Batch, Lease, SessionInfo, Status
 from .chunks import chunks
 from .database import Database, Unusable, error_code, transaction
 from .locks import SessionLocks

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ...actors.model import ToolDefinition
-from ...topology.signatures import ToolSignature, is_async
+from ...actors.ports.model import ToolDefinition
+from ...topology.functions.signatures import ToolSignature, is_async
 
 
 class FunctionTool:

@@ -9,7 +9,7 @@ from string import Template
 
 import msgspec
 
-from ...actors.events import Event, encode_event
+from ...actors.log.events import Event, encode_event
 
 _TIMELINE = ("dom", "fold", "critical", "scale", "rows", "paint", "lanes", "details", "timeline")
 
@@ -39,7 +39,7 @@ def _page(script: str, connect: str, log: str) -> tuple[bytes, str]:
 
 def _script(*own: str) -> str:
     """The files share one scope, so each may use what those before it declare."""
-    return "\n".join(_read(f"{name}.js") for name in (*_TIMELINE, *own))
+    return "\n".join(_read(f"scripts/{name}.js") for name in (*_TIMELINE, *own))
 
 
 def _read(name: str) -> str:

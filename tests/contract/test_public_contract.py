@@ -20,14 +20,14 @@ from starlette.testclient import TestClient
 
 import tellask
 import tellask.testing
-from tellask.actors.events import Logged, ReasoningToken, Token
-from tellask.actors.failure import Raised
-from tellask.actors.model import Part
-from tellask.actors.state import Change
+from tellask.actors.log.events import Logged, ReasoningToken, Token
+from tellask.actors.log.failure import Raised
+from tellask.actors.log.state import Change
+from tellask.actors.ports.model import Part
 from tellask.cli import main
 from tellask.runtime.console.text import result_json
 from tellask.topology.errors import Problem
-from tellask.topology.file_schema import file_schema
+from tellask.topology.export.file_schema import file_schema
 
 SNAPSHOT = Path(__file__).with_name("snapshot.txt")
 ROOT = Path(__file__).parents[2]
@@ -45,7 +45,18 @@ UNNAMED = {"tellask.TopologyError.problems[]": Problem}
 INTERNAL = {
     "AgentCalled": {"child"},
     "Failure": {"cause", "of"},
-    "Future": {"__iter__", "done", "error", "fail", "on_done", "pipe", "set", "set_exception", "set_get_hook"},
+    "Future": {
+        "__iter__",
+        "done",
+        "error",
+        "fail",
+        "on_done",
+        "pipe",
+        "resolve",
+        "set",
+        "set_exception",
+        "set_get_hook",
+    },
     "Graph": {"links"},
     "HandedOff": {"child"},
     "ModelError": {"mended", "unavailable"},

@@ -23,11 +23,11 @@ import pytest
 import yaml
 from cli_support import project  # noqa: F401
 from docs_prelude import USES, prelude
-from provider import Provider
+from support.provider import Provider
 
 import tellask
 import tellask.testing
-from tellask.actors import events
+from tellask.actors.log import events
 from tellask.cli import main
 from tellask.runtime.server.routes import OPERATIONS
 from tellask.topology.specs import Outline

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 import pytest
 from cli_support import EXAMPLES
-from provider import Answer, Call, Held, Provider
-from servers import PROGRAM, Server, sse
+from support.provider import Answer, Call, Held, Provider
+from support.servers import PROGRAM, Server, sse
 
 ANN, MAX, ZOE = ({"X-API-Key": f"{name}-key"} for name in ("ann", "max", "zoe"))
 UVICORN = (PROGRAM.with_name("uvicorn"), "app:app", "--app-dir", EXAMPLES / "fastapi_service")

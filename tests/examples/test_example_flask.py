@@ -8,9 +8,9 @@ from contextlib import ExitStack, contextmanager, suppress
 import httpx
 import pytest
 from cli_support import EXAMPLES, STORE
-from provider import Answer, Call, Gate, Held, Provider
-from servers import PROGRAM
 from support import WAIT
+from support.provider import Answer, Call, Gate, Held, Provider
+from support.servers import PROGRAM
 
 import tellask
 from tellask.testing import check_log

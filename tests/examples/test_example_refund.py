@@ -4,8 +4,8 @@ from pathlib import Path
 
 from cli_support import EXAMPLES
 from cli_support import project as project
-from provider import Answer, Call, Provider
 from support import WAIT, HookedStore, completed, events, finish, holds
+from support.provider import Answer, Call, Provider
 
 import tellask
 from tellask.testing import ScriptedModel, call

@@ -20,7 +20,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 from support import HookedStore, check_conversation, shuffled, topology
-from virtual import VirtualLoop
+from support.virtual import VirtualLoop
 
 import tellask
 from tellask import testing

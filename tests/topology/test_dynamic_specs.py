@@ -6,8 +6,8 @@ import pytest
 from rich.pretty import pretty_repr
 
 from tellask import A2A, LLM, Function, Loop, Map, ModelSpec, Parallel, Sequence, Topology, TopologyError, load, tool
+from tellask.topology.functions.tool_names import safe_name
 from tellask.topology.specs import Edge, Graph, McpServer, McpTool
-from tellask.topology.tool_names import safe_name
 
 PRIVATE_URL = "http://me:sk-3@localhost/@team/v1?key=sk-4"
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tellask.topology.errors import BadReference
-from tellask.topology.imports import resolve
+from tellask.topology.load.imports import resolve
 
 
 def write(folder, **modules):
@@ -84,7 +84,7 @@ def test_classes_can_be_inspected_and_pickled_for_another_process(tmp_path):
     point = resolve("steps:P", write(tmp_path, steps=source))
     assert typing.get_type_hints(point) == {"x": int}
     program = (
-        "import pathlib, pickle, sys; from tellask.topology.imports import resolve;"
+        "import pathlib, pickle, sys; from tellask.topology.load.imports import resolve;"
         "resolve('steps:P', pathlib.Path(sys.argv[1])); print(pickle.load(sys.stdin.buffer), end='')"
     )
     assert subprocess.check_output([sys.executable, "-c", program, tmp_path], input=pickle.dumps(point(3))) == b"P(x=3)"
@@ -107,7 +107,7 @@ def test_a_module_that_the_host_knows_by_a_longer_name_is_shared_with_siblings_t
 
 def test_a_script_that_names_itself_does_not_run_twice(tmp_path):
     source = (
-        "import pathlib\nfrom tellask.topology.imports import resolve\nmine = []\n"
+        "import pathlib\nfrom tellask.topology.load.imports import resolve\nmine = []\n"
         "print(resolve('app:mine', pathlib.Path(__file__).parent) is mine)"
     )
     assert subprocess.check_output([sys.executable, write(tmp_path, app=source) / "app.py"], text=True) == "True\n"

@@ -11,7 +11,7 @@ import yaml
 
 from tellask import LLM, Limits, Map, Memory, ModelSpec, Price, Retry, Route, StateKey, TopologyError, load
 from tellask.topology.errors import TellaskError
-from tellask.topology.text import read_text
+from tellask.topology.load.text import read_text
 
 STEPS = '''
 from __future__ import annotations

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tellask import TopologyError, load
-from tellask.topology.keys import AGENT_KEYS, TOP_KEYS
+from tellask.topology.load.keys import AGENT_KEYS, TOP_KEYS
 from tellask.topology.specs import KINDS
 
 STEPS = '''

@@ -16,7 +16,7 @@ import pydantic
 import pytest
 
 from tellask.topology.errors import ShapeError
-from tellask.topology.shapes import Shape, returns, shape_of
+from tellask.topology.functions.shapes import Shape, returns, shape_of
 from tellask.topology.values import decode, encode
 
 

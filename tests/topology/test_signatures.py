@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from tellask import tool
 from tellask.topology.errors import ShapeError, SignatureError
-from tellask.topology.signatures import ToolSignature, check_call, is_async
+from tellask.topology.functions.signatures import ToolSignature, check_call, is_async
 from tellask.topology.values import decode
 
 

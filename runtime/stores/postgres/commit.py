@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import accumulate
 
-from ....actors.store import Batch
+from ....actors.ports.store import Batch
 from ..chunks import chunks
 from .link import numbers, texts
 

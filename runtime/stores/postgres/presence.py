@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ....actors.errors import StoreError
-from ....actors.store import Lease
+from ....actors.ports.store import Lease
 from .address import Address
 from .link import Link, numbers, texts
 

@@ -7,7 +7,7 @@ from operator import attrgetter
 import psycopg
 
 from ....actors.errors import SessionBusy, StoreError
-from ....actors.store import Batch, Lease, SessionInfo, Status
+from ....actors.ports.store import Batch, Lease, SessionInfo, Status
 from ..refusals import check_form, locked, refusal, replaced
 from ..schema import UNSETTLED
 from .address import Address

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ....actors.errors import SystemClosed
 from ....actors.kernel.actor import LoopActor, Ref, tell
-from ....actors.kernel.core import Kernel
+from ....actors.kernel.dispatcher import Kernel
 from ....actors.kernel.future import Future
 from ....actors.message import Frozen
 from .address import Address
@@ -96,7 +96,7 @@ class Connection(LoopActor):
         # A request that is under way on a retired connection may yet succeed: over HTTP each has its own socket.
         if self._dismissed and not self._requests:
             if self._holder is None:
-                self.end()
+                self.terminate()
             elif self._link is not None:
                 self._link.release()
 
@@ -113,7 +113,7 @@ class Connection(LoopActor):
         if isinstance(error, Fault) and error.breaks:
             self._retire()
         if error is None:
-            reply.set(task.result())
+            reply.resolve(task.result())
         elif isinstance(error, Fault) and error.repeatable and request is not None and not reply.done:
             tell(self._hub, request, reply)
         else:
@@ -140,7 +140,7 @@ class Connection(LoopActor):
                 self._address, partial(self.tell_self, _ToolsChanged()), partial(self.tell_self, _Lost())
             )
             self._link = link
-            await link.hold(partial(self._opened.set, link))
+            await link.hold(partial(self._opened.resolve, link))
 
     async def _list(self) -> tuple[Listed, ...]:
         return await (await self._opened).list_tools()

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from mcp import types
 
-from ....actors.model import Content, Text
+from ....actors.ports.model import Content, Text
 from ....topology.values import Json, as_text, decode, encode
 from .files import SHORTEST_UNLABELLED, File, short_uri
 from .messages import Listed

@@ -5,7 +5,7 @@ import re
 from typing import Self
 
 from ....actors.message import Frozen
-from ....actors.model import PDF, Content, Document, Image, Text
+from ....actors.ports.model import PDF, Content, Document, Image, Text
 
 _SIGNATURES = {
     "image/png": rb"\x89PNG",

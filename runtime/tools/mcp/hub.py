@@ -3,9 +3,8 @@
 import logging
 
 from ....actors.errors import SystemClosed
-from ....actors.kernel.actor import Ended, LoopActor, Ref, tell
-from ....actors.kernel.core import Kernel
-from ....actors.kernel.future import Future
+from ....actors.kernel.actor import Ref, Service, Stop, Terminated, tell
+from ....actors.kernel.dispatcher import Kernel
 from ....actors.message import Frozen
 from .address import Address
 from .connection import Connection
@@ -14,18 +13,18 @@ from .messages import Close, Dismiss, Request, Retired, Warn
 logger = logging.getLogger("tellask")
 
 
-class Hub(LoopActor):
-    def __init__(self, kernel: Kernel) -> None:
-        super().__init__(kernel, None)
+class Hub(Service):
+    def __init__(self, kernel: Kernel, parent: Ref) -> None:
+        super().__init__(kernel, parent)
         self._serving: dict[Address, Ref] = {}
         self._children: dict[Ref, Address] = {}
         """Each connection that has not ended, also those that have retired."""
         self._warned: set[str] = set()
-        self._closed: Future[None] | None = None
+        self._closed = False
 
     def on_receive(self, message: Frozen) -> None:
         match message:
-            case Request() if self._closed is not None:
+            case Request() if self._closed:
                 self.defer().fail(SystemClosed())
             case Request(address):
                 tell(self._serving.get(address) or self._connect(address), message, self.defer())
@@ -35,16 +34,15 @@ class Hub(LoopActor):
             case Retired(child):
                 self._stop_using(child)
                 tell(child, Dismiss())
-            case Ended(child):
+            case Terminated(child):
                 self._stop_using(child)
                 del self._children[child]
-            case Close():
-                self._closed = self.defer()
+            case Stop():
+                self._closed = True
                 for child in self._children:
-                    tell(child, message)
-        if self._closed is not None and not self._children:
-            self.end()
-            self._closed.set()
+                    tell(child, Close())
+        if self._closed and not self._children:
+            self.terminate()
 
     def _connect(self, address: Address) -> Ref:
         ref = self._serving[address] = Connection.start(self.kernel, self.actor_ref, address)

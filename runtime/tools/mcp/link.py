@@ -12,7 +12,7 @@ from mcp import Client, types
 from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
-from ....actors.model import Text
+from ....actors.ports.model import Text
 from ....topology.values import Json, decode
 from . import transports
 from .address import Address

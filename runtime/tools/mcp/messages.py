@@ -2,7 +2,7 @@
 
 from ....actors.kernel.actor import Ref
 from ....actors.message import Frozen
-from ....actors.model import Content
+from ....actors.ports.model import Content
 from ....topology.values import Json
 from .address import Address
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from ....actors.errors import AgentError, Cancelled, OutcomeUnknown, ToolError
 from ....actors.kernel.actor import Ref, ask, tell
-from ....actors.model import Content, Image, Text, ToolDefinition
+from ....actors.ports.model import Content, Image, Text, ToolDefinition
 from ....topology.errors import ShapeError
+from ....topology.functions.tool_names import McpReference, marked_name, safe_name
 from ....topology.specs import LLM, McpServer, McpTool
-from ....topology.tool_names import McpReference, marked_name, safe_name
 from ....topology.topology import Topology
 from ....topology.values import EMPTY_OBJECT, Json, decode
 from ....topology.wording import suggest

@@ -35,4 +35,4 @@ class Stderr:
                 self._tail = (self._tail + chunk)[-_KEPT_BYTES:]
         finally:
             os.close(reader)
-            self._ended.set()
+            self._ended.resolve()

@@ -1,0 +1,89 @@
+"""Agents that run other agents, and those among them that run one at a time: sequence, loop and router."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import ClassVar, TypeVar
+
+from ....topology import specs
+from ....topology.values import Json
+from ...errors import AgentError
+from ...log.conversation import Exchange
+from ...log.failure import Failed
+from ...log.state import Write
+from ..activation import Outcome
+from ..agent import AgentActor
+
+S = TypeVar("S", bound=specs.Agent)
+
+
+class Composite(AgentActor[S]):
+    """Gathers its children's writes and exchanges, and hands them up with its own outcome."""
+
+    records_output: ClassVar[bool] = False
+
+    async def compose(self) -> Json:
+        raise NotImplementedError
+
+    async def attempt(self) -> Outcome:
+        self._writes: list[Write] = []
+        self._exchanges: list[Exchange] = []
+        self.ran: list[str] = []
+        output = self.final(await self.compose())
+        await self.finish(output, 0)
+        if self.spec.save_as is not None:
+            self._writes.append(Write(self.spec.save_as, output, self.path))
+        return Outcome(output, tuple(self._writes), tuple(self._exchanges))
+
+    async def run_one(self, agent: str, label: str, index: int, input: Json) -> Json:
+        """Run one child on all that has been written so far. Its failure is this agent's."""
+        self.ran.append(f"{self.path}/{label}")
+        exchanges, round = self.me.exchanges + tuple(self._exchanges), self.last_round or self.me.round
+        outcome = await self.run_child(
+            self.child(agent, f"{self.path}/{label}", index, input, exchanges=exchanges, round=round)
+        )
+        if outcome.error:
+            raise Failed(outcome.error)
+        self.join([outcome])
+        return outcome.output
+
+    def join(self, outcomes: list[Outcome]) -> None:
+        """Take in what children that did not see each other have done."""
+        self._writes += self.state.join([outcome.writes for outcome in outcomes if outcome.writes])
+        self._exchanges += [exchange for outcome in outcomes for exchange in outcome.exchanges]
+
+
+class SequenceActor(Composite[specs.Sequence]):
+    async def compose(self) -> Json:
+        value = self.me.input
+        for index, (agent, label) in enumerate(zip(self.spec.steps, _labels(self.spec.steps), strict=True)):
+            value = await self.run_one(agent, label, index, value)
+        return value
+
+
+class LoopAgentActor(Composite[specs.Loop]):
+    async def compose(self) -> Json:
+        spec, value = self.spec, self.me.input
+        for round in range(1, spec.max_rounds + 1):
+            self.last_round = round
+            value = await self.run_one(spec.body, f"{spec.body}[{round}]", round, value)
+            if spec.until is not None and self.evaluate("until", spec.until, value):
+                return value
+        if spec.on_exhausted == "fail":
+            raise AgentError(f"`until` was still false after max_rounds: {spec.max_rounds}")
+        return value
+
+
+class RouterActor(Composite[specs.Router]):
+    async def compose(self) -> Json:
+        chosen = next((route.to for route in self.spec.routes if self.evaluate("when", route.when)), self.spec.default)
+        if chosen is None:
+            raise AgentError("no route's `when` is true, and the router has no `default`")
+        return await self.run_one(chosen, chosen, 0, self.me.input)
+
+
+def _labels(agents: Iterable[str]) -> Iterable[str]:
+    """Each agent's branch name: `a`, then `a#2` if it comes again."""
+    seen: Counter[str] = Counter()
+    for agent in agents:
+        seen[agent] += 1
+        yield agent if seen[agent] == 1 else f"{agent}#{seen[agent]}"

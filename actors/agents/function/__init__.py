@@ -1,0 +1,1 @@
+"""Runs a user's function with a `ctx`, and replays its recorded effects."""

@@ -1,0 +1,44 @@
+"""`ctx.step`: a function whose end is recorded. Its value or error is always made from the event, live or replayed."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ....topology.functions.shapes import returns
+from ....topology.functions.signatures import is_async
+from ....topology.values import decode, encode
+from ...errors import StepError
+from ...kernel.pool import Pool
+from ...log.events import StepFinished, StepStarted
+from ...log.failure import Failure, Raised
+from ..branch import is_teardown
+
+
+def name_of(fn: object) -> str:
+    while isinstance(fn, partial):
+        fn = fn.func
+    return str(getattr(fn, "__name__", type(fn).__name__))
+
+
+async def perform(pool: Pool, event: StepStarted, fn: Callable[..., Any], call: Callable[[], Any]) -> StepFinished:
+    finished = partial(StepFinished, run=event.run, branch=event.branch, ordinal=event.ordinal, name=event.name)
+    try:
+        value = call() if is_async(fn) else await pool.run(call)
+        if inspect.isawaitable(value):
+            value = await value
+        end = finished(output_json=encode(value, f"what the step {event.name} returned"))
+        if shape := returns(fn):
+            shape.decode(end.output_json)
+        return end
+    except BaseException as error:
+        if is_teardown(error):
+            raise
+        return finished(error=Failure.of(error, event.branch), raised=Raised.of(error))
+
+
+def result_of(event: StepFinished, fn: Callable[..., Any]) -> Any:
+    if event.error:
+        raise event.raised.rebuild(event.error) if event.raised else StepError(event.error.cause)
+    shape = returns(fn)
+    return decode(event.output_json) if shape is None else shape.decode(event.output_json)

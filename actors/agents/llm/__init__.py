@@ -1,0 +1,1 @@
+"""The llm agent: its turns, its requests and its tool calls."""

@@ -1,0 +1,342 @@
+"""An agent that asks a model, and runs what that calls, until it answers or hands the conversation on."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from ....topology import specs
+from ....topology.errors import ShapeError
+from ....topology.values import EMPTY_OBJECT, NULL, Json, as_text
+from ...kernel.actor import Ref
+from ...log.content import with_files_named, without_media
+from ...log.conversation import call_id, digest_of, holder_of, limits_of, messages_of, results_of, truncations_in
+from ...log.events import (
+    AnswerRejected,
+    HandedOff,
+    MessageReceived,
+    ModelFailed,
+    ModelReplied,
+    Nudged,
+    Prompted,
+    Summarized,
+    Truncated,
+)
+from ...log.failure import Failed, Failure
+from ...ports.model import Content, Message, Reply, Request, Text, ToolCall
+from ...session.messages import Append
+from ..activation import Handoff, Outcome, returned_by_id
+from ..agent import AgentActor
+from ..branch import outcome_of
+from . import compaction, stuck, truncation
+from .answers import output_of, without_thinking
+from .model_call import ModelCall, Overflow
+from .tool_call import CallResult, CallSpec, ReadResult, Target, ToolCallActor, branch_of
+from .toolbox import Toolbox
+from .transcript import BETWEEN_TURNS, Transcript
+
+NO_INPUT = "(no input)"
+"""Providers refuse a conversation that does not open with some text from the user."""
+
+
+class LlmActor(AgentActor[specs.LLM]):
+    async def attempt(self) -> Outcome:
+        topology, binding = self.run.config.topology, self.run.config.bindings[self.me.agent]
+        self._shape = topology.outputs.get(self.me.agent)
+        self._exchanges = self.me.exchanges
+        self._calls = 0
+        self._no_mail = False
+        instruction, holder = await self._open()
+        if holder is not None:
+            return await self._hand_off(holder, ())
+        self._toolbox = await Toolbox.open(self.me.agent, self.spec, topology, binding)
+        request = Request(
+            agent=self.me.agent,
+            branch=self.path,
+            instruction=instruction,
+            messages=(),
+            tools=self._toolbox.definitions,
+            params_json=binding.models[0].params_json,
+            output_schema_json=NULL if self._shape is None else self._shape.schema,
+        )
+        streaks, letters = stuck.Streaks(), 0
+        while True:
+            if not self._no_mail:
+                await self._transcript.read_mail()
+            self._no_mail = False
+            await self._compact(request)
+            if letters < self._transcript.letters:
+                streaks, letters = stuck.Streaks(), self._transcript.letters
+            reply = await self._ask(request, with_tools=streaks.turns < self.spec.max_turns)
+            if reply and (outcome := await self._take_turn(reply, streaks)):
+                return outcome
+
+    async def _open(self) -> tuple[str, str | None]:
+        """Log the prompt. Gives the instruction, and the agent that has this conversation, if that is another."""
+        spec, me = self.spec, self.me
+        input, media = without_media(me.input)
+        instruction = with_files_named(self.render("instruction", spec.instruction, input)) if spec.instruction else ""
+        if self._shape is not None:
+            wish = f"Give your final answer as JSON alone, fitting this JSON Schema:\n{as_text(self._shape.schema)}"
+            instruction = f"{instruction}\n\n{wish}" if instruction else wish
+        memory = self._memory = spec.memory if isinstance(spec.memory, specs.Memory) else specs.Memory()
+        holder = None
+        content: tuple[Content, ...] = ()
+        if handoff := me.handoff:
+            threshold = memory.summarize_after_tokens or handoff.summarize_after_tokens
+            self._terms = replace(handoff, messages=(), truncations=(), summarize_after_tokens=threshold)
+            messages, truncations = list(handoff.messages), handoff.truncations
+        else:
+            remembers = not me.concurrent if spec.memory is None else spec.memory is not False
+            self._terms = Handoff((), (), remembers, memory.summarize_after_tokens)
+            earlier = [exchange for exchange in me.exchanges if exchange.agent == me.agent] if remembers else []
+            messages = messages_of(earlier[-(memory.last_turns or 0) :])
+            holder, truncations = holder_of(earlier), truncations_in(messages, limits_of(earlier))
+            prompt = (
+                self.render("prompt", spec.prompt, input) if spec.prompt else "" if input == NULL else as_text(input)
+            )
+            content = (Text(with_files_named(prompt) if prompt.strip() else NO_INPUT), *media)
+        self._transcript = Transcript(
+            self, self.history, messages, truncations, handoff.remembered if handoff else len(messages)
+        )
+        await self._record(
+            Prompted,
+            instruction=instruction,
+            content=content,
+            memory=self._terms.remembers,
+            last_turns=memory.last_turns,
+        )
+        if recorded := self._transcript.upcoming:
+            return instruction, recorded.to if isinstance(recorded, HandedOff) else None
+        return instruction, holder if holder and holder != me.agent and holder in self._reachable() else None
+
+    def _reachable(self) -> list[str]:
+        """The agents that a chain of handoffs can lead to, as the topology is now."""
+        found = [self.me.agent]
+        for name in found:
+            heirs = getattr(self.run.config.topology.agents[name], "hands_off_to", ())
+            found += [heir for heir in heirs if heir not in found]
+        return found
+
+    async def _take_turn(self, reply: ModelReplied, streaks: stuck.Streaks) -> Outcome | None:
+        """Act on one reply. There is an outcome if that was the last."""
+        cut_off, paused = reply.finish == "length", reply.finish == "pause"
+        text = without_thinking(self._transcript.messages[-1].text, cut_off=cut_off)
+        calls = [part for part in reply.content if isinstance(part, ToolCall)]
+        empty = not (calls or paused or text.strip())
+        # What the log shows to have come of an answer stands, even if it would be read otherwise by now.
+        if (
+            (recorded := self._transcript.upcoming)
+            and not calls
+            and type(recorded) in (AnswerRejected, MessageReceived)
+        ):
+            streaks.judge(calls, empty=False, handoff_refused=False)
+            if isinstance(recorded, AnswerRejected):
+                streaks.rejections += 1
+                await self._transcript.record(recorded)
+            return None
+        transfer = next((call for call in calls if call.name in self._toolbox.handoffs), None)
+        heir = transfer and self._toolbox.handoffs[transfer.name]
+        if heir and self._terms.holders.count(heir) >= stuck.HOLDS_PER_AGENT:
+            transfer = None
+        if reply.finish == "refusal":
+            raise self._rejection("ModelRefusal", f"the model refused to answer: {text}".rstrip(": "), reply)
+        if cut_off and empty:  # Reasoning can take all of a reply's tokens.
+            raise self._rejection(
+                "TokenLimit", "the model reached its token limit before it answered; raise max_tokens", reply
+            )
+        if found := streaks.judge(calls, empty=empty, handoff_refused=bool(heir and not transfer)):
+            raise self._rejection(found.reason, found.message, reply)
+        is_last = streaks.turns >= self.spec.max_turns + (self.spec.on_max_turns == "answer")
+        if streaks.turns >= self.spec.max_turns and not transfer and (calls or paused or empty):
+            if is_last:
+                raise self._rejection("MaxTurns", f"it had no answer after max_turns: {self.spec.max_turns}", reply)
+            await self._run_calls(calls, lambda *_: CallResult.of("denied", "The tool did not run: no turns are left."))
+            await self._record(Nudged, text=stuck.LAST_NUDGE)
+        elif calls:
+            await self._run_calls(calls, partial(self._target, transfer), cut_off=cut_off)
+            if heir and transfer:
+                return await self._hand_off(heir, (self.me.agent,))
+            polling = self._toolbox.polling and all(call.name in self._toolbox.polling for call in calls)
+            if not polling and streaks.is_repeating(self._transcript.messages[-1]):
+                await self._record(Nudged, text=stuck.REPEAT_NUDGE)
+        elif empty:
+            await self._record(Nudged, text=stuck.EMPTY_NUDGE)
+        elif not paused:
+            try:
+                return await self._answer(output_of(text, self._shape, cut_off=cut_off))
+            except ShapeError as error:
+                reason = f"it was cut off by the token limit ({error})" if cut_off else str(error)
+            streaks.rejections += 1
+            if streaks.rejections > stuck.MAX_REJECTIONS or is_last:
+                raise self._rejection("InvalidOutput", f"its answer does not fit `output`: {reason}", reply)
+            await self._record(AnswerRejected, reason=reason)
+        return None
+
+    async def _answer(self, output: Json) -> Outcome | None:
+        """Finish, unless a message has come."""
+        while not isinstance(self._transcript.upcoming, MessageReceived):
+            history = await self.finish(self.final(output), self._transcript.ordinal, unless_mail=True)
+            if history is not None:
+                return outcome_of(history)
+            if await self._transcript.read_mail():  # Another activation may have been quicker.
+                break
+        return None
+
+    async def _ask(self, request: Request, *, with_tools: bool) -> ModelReplied | None:
+        """The next reply, or None if the conversation has to be shortened first."""
+        transcript = self._transcript
+        event = transcript.upcoming
+        if not isinstance(event, ModelReplied):
+            tools = (*request.tools, self._toolbox.reader) if transcript.truncations else request.tools
+            request = replace(
+                request, messages=self._shown(), tools=tools if with_tools else (), remembered=transcript.remembered
+            )
+            # A window of turns moves on with each run, so no later request starts as this one does.
+            chats = len(request.messages) > 1 and self._terms.remembers and not self._memory.last_turns
+            if (answer := await self._call_model(request, continues=bool(request.tools) or chats)) is None:
+                return None
+            reply, model = answer
+            content, index = list(reply.content), self._calls
+            for position, part in enumerate(content):
+                if isinstance(part, ToolCall):
+                    index += 1
+                    content[position] = replace(part, id=call_id(self.run.number, self.path, index, part))
+            event = ModelReplied(
+                **self._next_place(), content=tuple(content), finish=reply.finish, usage=reply.usage, model=model
+            )
+        await transcript.record(event)
+        return event
+
+    def _shown(self) -> tuple[Message, ...]:
+        return truncation.shown(self._transcript.messages, self._transcript.truncations, self._toolbox.reader.name)
+
+    async def _compact(self, request: Request) -> None:
+        """Cut results and summarise turns, as the log says or else as the next request needs."""
+        transcript = self._transcript
+        while True:
+            if (recorded := transcript.upcoming) and type(recorded) in BETWEEN_TURNS:
+                await transcript.record(recorded)
+            elif recorded is not None or not (step := self._next_compaction()):
+                return
+            elif isinstance(step, compaction.Summary):
+                await self._summarize(request, step)
+            else:
+                await self._record(Truncated, limits=step)
+            await transcript.read_mail()
+
+    def _next_compaction(self) -> compaction.Summary | compaction.Limits | None:
+        transcript, toolbox, threshold = self._transcript, self._toolbox, self._terms.summarize_after_tokens
+        if not (transcript.refusals or threshold or toolbox.limits_output):
+            return None
+        messages, cut, summarised = self._shown(), transcript.truncations, transcript.just_summarised
+        if limits := compaction.planned_limits(messages, cut, toolbox.max_output, threshold, toolbox.reader.name):
+            return limits
+        if not transcript.refusals:
+            return compaction.planned_summary(messages, threshold) if threshold and not summarised else None
+        if step := compaction.after_overflow(messages, cut, len(transcript.refusals), just_summarised=summarised):
+            return step
+        cause = transcript.refusals[0].error
+        advice = "no result or earlier turn is left to shorten, so shorten the prompt, the instruction or the tools"
+        # The refusals are voided, so that a new attempt, perhaps on a larger model, asks again.
+        raise Failed(
+            replace(cause, message=f"{cause.message} ({advice})"), tuple(each.ordinal for each in transcript.refusals)
+        )
+
+    async def _summarize(self, request: Request, summary: compaction.Summary) -> None:
+        answer = await self._call_model(compaction.request_for(request, self._shown(), summary), continues=False)
+        if answer is None:
+            return
+        (reply, model), messages = answer, self._transcript.messages
+        text = without_thinking(reply.text, cut_off=reply.finish == "length")
+        if reply.finish == "refusal" or not text.strip():
+            failure = Failure("NoSummary", "the model gave no summary of the conversation", self.path)
+            await self.ask_session(Append(ModelFailed(**self._next_place(), error=failure, usage=reply.usage)))
+            raise Failed(failure)
+        kept, digest = len(messages) - summary.count, digest_of(messages)
+        await self._record(Summarized, text=text, kept=kept, usage=reply.usage, digest=digest, model=model)
+
+    async def _call_model(self, request: Request, *, continues: bool) -> tuple[Reply, str] | None:
+        """The reply and the model that gave it, or None if the request was refused as too long."""
+        models = self.run.config.bindings[self.me.agent].models
+        call = ModelCall(self, models, request, self._transcript.ordinal, continues=continues)
+        try:
+            return await call.run(), call.answered_by
+        except Overflow as overflow:
+            self._transcript.overflowed(overflow.event)
+            return None
+
+    async def _run_calls(
+        self, calls: list[ToolCall], target_of: Callable[[ToolCall, str, int], Target], *, cut_off: bool = False
+    ) -> None:
+        if not calls:
+            return
+        first, state = self._calls + 1, self.state.fork()
+        self._calls += len(calls)
+
+        def start() -> Iterator[Ref]:
+            for index, call in enumerate(calls, first):
+                path, shortened = branch_of(self.path, call, index), cut_off and index == self._calls
+                target, parameters = target_of(call, path, index), self._toolbox.parameters.get(call.name, EMPTY_OBJECT)
+                job = CallSpec(
+                    self.me.agent, path, index, call, shortened, state, target, parameters, not self.history.effects
+                )
+                yield ToolCallActor.start(self.kernel, self.actor_ref, self.run, job)
+
+        outcomes = [Outcome()] * len(calls)
+        await self.supervise(start(), self.spec.max_concurrency, outcomes.__setitem__)
+        self.state.join([outcome.writes for outcome in outcomes])
+        self._exchanges += tuple(exchange for outcome in outcomes for exchange in outcome.exchanges)
+        self._transcript.messages.append(results_of(calls, returned_by_id(outcomes)))
+        self._no_mail = all(outcome.no_mail for outcome in outcomes) and not self.history.effects
+
+    def _target(self, transfer: ToolCall | None, call: ToolCall, path: str, index: int) -> Target:
+        toolbox = self._toolbox
+        if call.name in toolbox.tools:
+            return toolbox.tools[call.name]
+        if call.name == toolbox.reader.name and self._transcript.truncations:
+            return ReadResult(tuple(self._transcript.truncations.values()))
+        if call.name in toolbox.calls:
+            return self.child(
+                call.name, path, index, NULL, exchanges=self._exchanges, round=None, concurrent=True, call=call.id
+            )
+        if call.name not in toolbox.handoffs:
+            return CallResult.of("invalid", toolbox.refusal(call.name))
+        if transfer is None:
+            return CallResult.of(
+                "denied", "Not transferred: the conversation has been passed around enough. Answer it yourself."
+            )
+        heir = toolbox.handoffs[transfer.name]
+        if call is transfer:
+            return CallResult.of("ok", f"Transferred to {heir}.")
+        return CallResult.of("denied", f"Not transferred: only the first transfer counts, which was to {heir}.")
+
+    async def _hand_off(self, heir: str, holders: tuple[str, ...]) -> Outcome:
+        event = HandedOff(**self._next_place(), to=heir)
+        await self._transcript.record(event)
+        terms = replace(
+            self._terms,
+            messages=tuple(self._transcript.messages),
+            holders=self._terms.holders + holders,
+            truncations=tuple(self._transcript.truncations.values()),
+            remembered=self._transcript.remembered,
+        )
+        child = self.child(heir, event.child, self._calls + 1, self.me.input, exchanges=self._exchanges, handoff=terms)
+        outcome = await self.run_child(child)
+        if outcome.error:
+            raise Failed(outcome.error, (event.ordinal,))
+        self.state.apply(outcome.writes)
+        return outcome_of(await self.finish(self.final(outcome.output), self._transcript.ordinal))
+
+    async def _record(
+        self, kind: type[Prompted | Nudged | AnswerRejected | Summarized | Truncated], **fields: Any
+    ) -> None:
+        await self._transcript.record(kind(**self._next_place(), **fields))
+
+    def _next_place(self) -> dict[str, Any]:
+        return {"run": self.run.id, "branch": self.path, "ordinal": self._transcript.ordinal}
+
+    def _rejection(self, kind: str, message: str, reply: ModelReplied) -> Failed:
+        """A failure that voids the reply, so that a new attempt asks the model again."""
+        return Failed(Failure(kind, message, self.path), (reply.ordinal,))

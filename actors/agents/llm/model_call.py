@@ -1,0 +1,250 @@
+"""One model turn: a permit, a logged intent and a request, again and again until some model answers or none may."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import astuple, replace
+
+from ...errors import ModelError
+from ...kernel.actor import ask, tell
+from ...kernel.future import Future
+from ...log.events import ModelCalled, ModelFailed, ReasoningToken, Token
+from ...log.failure import Failed, Failure
+from ...ports.model import Reasoning, Reply, Request, Usage
+from ...ports.tracing import NO_SPAN
+from ...services.limiter import (
+    MAX_RETRY_AFTER_SECONDS,
+    AcquirePermit,
+    Grant,
+    ReleasePermit,
+    ReplyStarted,
+    RequestFailed,
+)
+from ...session.messages import Append, Held
+from ..activation import BoundModel
+from ..branch import BranchActor, is_teardown
+from ..hooks import Hooks
+from . import per_model
+
+T = TypeVar("T", Reply, Usage, Reasoning)
+
+_CANCELLED = Failure("Cancelled", "the request was cancelled")
+_NO_USAGE = Usage()
+_DECODERS: dict[type, msgspec.json.Decoder[Any]] = {
+    kind: msgspec.json.Decoder(kind) for kind in (Reply, Usage, Reasoning)
+}
+
+
+class Overflow(Exception):
+    """The request was too long, as this logged event says."""
+
+    def __init__(self, event: ModelFailed) -> None:
+        self.event = event
+
+
+class ModelCall:
+    """`models` are tried in order. A request that `continues` is likely to be the opening of the next."""
+
+    def __init__(
+        self, actor: BranchActor, models: Sequence[BoundModel], request: Request, ordinal: int, *, continues: bool
+    ) -> None:
+        self.answered_by = ""
+        """The label of the model that gave the reply, unless a hook did."""
+        self._actor = actor
+        self._models = models
+        self._model = models[0]
+        self._request = request
+        self._ordinal = ordinal
+        self._continues = continues
+        self._known = _NO_USAGE
+        self._tries = 0
+        self._streams = True
+        self._caching = False
+        """Whether the limiter waits to hear that the reply has begun."""
+        self._span = NO_SPAN
+
+    async def run(self) -> Reply:
+        """The reply, as the system's hooks leave it."""
+        try:
+            reply = await (self._between_hooks() if self._actor.run.config.hooks else self._send())
+            self._known = reply.usage
+            self._span.record(reply)
+            return reply
+        finally:
+            self._end_span()
+
+    def _end_span(self) -> None:
+        if self._span is not NO_SPAN:
+            self._span.record(per_model.priced(self._known, self._model.price))
+            self._span.end()
+            self._span = NO_SPAN
+
+    async def _between_hooks(self) -> Reply:
+        hooks = Hooks(self._actor, self._request.agent)
+        before = await hooks.before_model(self._request)
+        # Streamed text would get past a hook that is there to change it.
+        self._streams = not hooks.has("after_model")
+        if isinstance(before, Reply):
+            reply, self._streams = checked_copy(before, Reply), False
+        else:
+            self._request = before
+            reply = await self._send()
+        if self._streams:
+            return reply
+        self._known, self._streams = reply.usage, True
+        try:
+            reply = replace(checked_copy(await hooks.after_model(self._request, reply), Reply), usage=reply.usage)
+        except asyncio.CancelledError:
+            self._note_cancelled()
+            raise
+        except Exception as error:
+            failure = Failure.of(error, self._actor.path)
+            self._span.record(failure)
+            await self._actor.ask_session(Append(self._failed(failure)))
+            raise Failed(failure) from None
+        self._report(reply.text)
+        return reply
+
+    def _note_cancelled(self) -> None:
+        if self._actor.actor_ref.is_alive():
+            ask(self._actor.run.session, Append(self._failed(_CANCELLED)))
+
+    async def _send(self) -> Reply:
+        for model in self._models:
+            self._model, self._tries = model, 0
+            if reply := await self._send_to(model):
+                self.answered_by = model.label
+                return per_model.signed(reply, model.label)
+        raise AssertionError("the last model has no fallback, so it answers or raises")
+
+    async def _send_to(self, model: BoundModel) -> Reply | None:
+        """None if the next model is to take over."""
+        actor, limiter = self._actor, self._actor.run.limiter
+        request = per_model.request_for(self._request, model, self._models[0])
+        if model.cache and self._continues:
+            request = replace(request, cache="conversation")
+        permit = AcquirePermit(
+            actor.actor_ref,
+            model.quota,
+            per_model.estimate(request) if model.quota.tpm else 0,
+            has_fallback=model is not self._models[-1],
+            prefixes=per_model.cacheable_prefixes(request) if model.cache else (),
+            caches=self._continues,
+        )
+        outcome: Reply | Held | float | None = None
+        try:
+            # The permit comes first, so that a pause or a spent budget also stops the calls that queue for one.
+            while (grant := await ask(limiter, permit)) != "down":
+                if not isinstance(outcome := await self._use_permit(request, grant), float):
+                    break
+                await asyncio.sleep(outcome)
+        finally:
+            self._caching = False
+            tell(
+                limiter,
+                ReleasePermit(actor.actor_ref, outcome.usage.total_tokens if isinstance(outcome, Reply) else None),
+            )
+        if type(outcome) is Held:
+            await Future[None]()  # The run is halting, and will stop this agent.
+        return outcome if isinstance(outcome, Reply) else None
+
+    async def _use_permit(self, request: Request, grant: Grant) -> Reply | Held | float | None:
+        """The reply, or the seconds to wait before another permit, or None if the next model is to take over."""
+        actor = self._actor
+        if grant == "go and cache" and request.cache == "none":
+            request = replace(request, cache="instruction")
+        called = ModelCalled(run=actor.run.id, branch=actor.path, ordinal=self._ordinal, model=self._model.label)
+        while not isinstance(answer := await actor.ask_session(Append(called)), Held):
+            self._known, self._caching = _NO_USAGE, grant == "go and cache"
+            self._tries += 1
+            if actor.run.trace is not None:
+                self._span = actor.run.trace.request(self._model.label, request, self._tries)
+            try:
+                with self._span:
+                    reply = checked_copy(await self._model.model.respond(request, self._report), Reply)
+            except (Exception, asyncio.CancelledError, SystemExit) as error:
+                self._caching = False
+                if isinstance(error, asyncio.CancelledError) and is_teardown(error):
+                    self._note_cancelled()
+                    raise
+                failure = Failure.of(error, actor.path)
+                self._span.record(failure)
+                self._end_span()
+                cause = error if isinstance(error, ModelError) else ModelError("")
+                if not cause.mended:
+                    return await self._after_failure(failure, cause)
+                # This is no retry: it needs no wait, and is made also under `max_retries: 0`.
+                await actor.ask_session(Append(self._failed(failure, retrying=True)))
+            else:
+                usage = self._known if reply.usage == _NO_USAGE else reply.usage
+                return replace(reply, usage=per_model.priced(usage, self._model.price))
+        return answer
+
+    async def _after_failure(self, failure: Failure, error: ModelError) -> float | None:
+        actor = self._actor
+        if error.overflow:
+            event = self._failed(failure, overflow=True)
+            await actor.ask_session(Append(event))
+            raise Overflow(event) from None
+        seconds, retrying = None, False
+        if error.retryable or error.unavailable:
+            setback = RequestFailed(actor.actor_ref, error.throttled, error.retry_after, error.unavailable)
+            seconds = await ask(actor.run.limiter, setback)
+            retrying = seconds is not None or self._model is not self._models[-1]
+            if seconds is None:
+                failure = replace(failure, message=failure.message + self._why_not_again(error))
+        if not retrying and self._model is not self._models[0]:
+            failure = replace(failure, message=f"{failure.message} (as the fallback of {self._models[0].label})")
+        await actor.ask_session(Append(self._failed(failure, retrying=retrying)))
+        if not retrying:
+            raise Failed(failure) from None
+        return None if seconds is None else float(seconds)
+
+    def _why_not_again(self, error: ModelError) -> str:
+        if (wait := error.retry_after or 0) > MAX_RETRY_AFTER_SECONDS:
+            return f" (it asks for a wait of {wait:,.0f} s, and tellask waits {MAX_RETRY_AFTER_SECONDS:g} s at most)"
+        return f" (gave up after {self._tries} tries)" if self._tries > 1 else ""
+
+    def _report(self, progress: str | Reasoning | Usage | None) -> None:
+        if self._caching:
+            self._caching = False
+            tell(self._actor.run.limiter, ReplyStarted(self._actor.actor_ref))
+        if isinstance(progress, str):
+            self._stream(Token, progress)
+        elif isinstance(progress, Usage):
+            self._known = checked_copy(progress, Usage)
+        elif isinstance(progress, Reasoning):
+            self._stream(ReasoningToken, checked_copy(progress, Reasoning).text)
+        elif progress is not None:
+            raise ModelError(f"the model reported a {type(progress).__name__}, which is neither text nor a Usage")
+
+    def _stream(self, kind: type[Token], text: str) -> None:
+        actor = self._actor
+        if text and self._streams and self._request.purpose == "turn" and not actor.stopping:
+            tell(actor.run.session, kind(run=actor.run.id, branch=actor.path, agent=self._request.agent, text=text))
+
+    def _failed(self, failure: Failure, *, retrying: bool = False, overflow: bool = False) -> ModelFailed:
+        return ModelFailed(
+            run=self._actor.run.id,
+            branch=self._actor.path,
+            ordinal=self._ordinal,
+            error=failure,
+            usage=per_model.priced(self._known, self._model.price),
+            retrying=retrying,
+            overflow=overflow,
+        )
+
+
+def checked_copy(value: object, kind: type[T]) -> T:
+    """A model may be anyone's code, and what it gives goes into the log: pass it through JSON, as a reader will."""
+    try:
+        if not isinstance(value, kind):
+            raise TypeError(f"it is a {type(value).__name__}")
+        copy: T = _DECODERS[kind].decode(msgspec.json.format(msgspec.json.encode(value), indent=-1))
+        if type(usage := getattr(copy, "usage", copy)) is Usage and min(astuple(usage)) < 0:
+            raise ValueError("a count is negative")
+    except (TypeError, ValueError, msgspec.MsgspecError) as error:
+        raise ModelError(f"the model did not give a valid {kind.__name__}: {error}") from None
+    return copy

@@ -1,0 +1,239 @@
+"""One of a model's calls, as a branch of its own. It ends with exactly one result, whatever happens."""
+
+import asyncio
+import re
+import sys
+from contextlib import nullcontext
+from typing import TypeAlias, TypeVar
+
+from msgspec import DecodeError
+from msgspec.structs import replace
+
+from ....topology.errors import ShapeError
+from ....topology.functions.repair import repaired
+from ....topology.values import EMPTY_OBJECT, Json, decode, encode
+from ...errors import Blocked, OutcomeUnknown, ToolError
+from ...kernel.actor import Ref
+from ...kernel.dispatcher import Kernel
+from ...kernel.future import Future
+from ...kernel.pool import Slot
+from ...log.content import parts_of, parts_of_result
+from ...log.conversation import Truncation
+from ...log.events import ApprovalDecided, ApprovalRequested, ToolCalled, ToolReturned, ToolStatus
+from ...log.failure import Failed, Failure
+from ...log.state import Snapshot, Workspace
+from ...message import Frozen
+from ...ports.model import Content, Text, ToolCall, ToolResult
+from ...ports.tool import BoundCall, Tool
+from ...ports.tracing import NO_SPAN
+from ...session.messages import Append, AwaitInput, BranchHistory, CallHistory, FinishBranch, GetCallHistory, Held
+from ..activation import Activation, Outcome, RunContext
+from ..branch import BranchActor, is_teardown, outcome_of
+from ..function.execution import Execution
+from ..hooks import Hooks
+from . import truncation
+
+Intent = TypeVar("Intent", ToolCalled, ApprovalRequested)
+
+_UNKNOWN = "Its outcome is unknown: it may or may not have taken effect."
+_QUOTED_CHARACTERS = 500
+_NO_PAST = CallHistory()
+
+
+class CallResult(Frozen, frozen=True):
+    """What a model is told."""
+
+    status: ToolStatus
+    content: tuple[Content, ...]
+    error: Failure | None = None
+    effects: int = 0
+
+    @classmethod
+    def of(cls, status: ToolStatus, text: str, error: Failure | None = None) -> "CallResult":
+        return cls(status, (Text(text),), error)
+
+
+class ReadResult(Frozen, frozen=True):
+    """A call to the tool that reads these cut results."""
+
+    truncations: tuple[Truncation, ...]
+
+
+Target: TypeAlias = Tool | Activation | ReadResult | CallResult
+"""A tool to run, an agent to run once it is given its input, results to read, or an answer that needs none of them."""
+
+
+class CallSpec(Frozen, frozen=True):
+    """The `index`th call that an llm agent's model has made. `cut_off` if a token limit may have shortened it."""
+
+    agent: str
+    branch: str
+    index: int
+    call: ToolCall
+    cut_off: bool
+    state: Snapshot
+    target: Target
+    parameters_json: Json
+    """The schema that the model was given for its arguments."""
+    is_new: bool
+    """Whether the agent began with nothing in the log, so that there is no need to ask about this call."""
+
+
+def branch_of(parent: str, call: ToolCall, index: int) -> str:
+    # The name is the model's, so it can be anything.
+    return f"{parent}/{re.sub(r'[^A-Za-z0-9_-]', '_', call.name[:64])}#{index}"
+
+
+class ToolCallActor(BranchActor):
+    _span = NO_SPAN
+
+    def __init__(self, kernel: Kernel, parent: Ref, run: RunContext, job: CallSpec) -> None:
+        super().__init__(kernel, parent, run, job.branch)
+        self._job = job
+
+    async def live(self) -> Outcome:
+        job, target = self._job, self._job.target
+        history: CallHistory = _NO_PAST if job.is_new else await self.ask_session(GetCallHistory(self.path))
+        may_run = not isinstance(history.intent, ToolCalled) or getattr(target, "idempotent", False)
+        told = history.outcome and history.outcome.returned
+        if told and not (told.status == "cancelled" and may_run):
+            return outcome_of(history)
+        if not may_run:
+            verdict = CallResult.of("unknown", f"The run was interrupted during this call. {_UNKNOWN}")
+        elif isinstance(target, CallResult):
+            verdict = target
+        elif isinstance(target, Activation):
+            verdict = await self._call_agent(target)
+        elif isinstance(target, ReadResult):
+            verdict = self._read_result(target)
+        else:
+            verdict = await self._call_tool(target, history)
+        event = ToolReturned(
+            run=self.run.id,
+            branch=self.path,
+            id=job.call.id,
+            tool=job.call.name,
+            index=job.index,
+            status=verdict.status,
+            content=verdict.content,
+            error=verdict.error,
+            effects=verdict.effects,
+        )
+        self._span.record(event)
+        history = await self.ask_session(FinishBranch(event))
+        return replace(outcome_of(history), no_mail=history.no_mail)
+
+    def clean_up(self) -> None:
+        super().clean_up()
+        self._span.end()
+
+    async def _call_agent(self, child: Activation) -> CallResult:
+        try:
+            arguments = decode(self._arguments())
+            if not isinstance(arguments, dict) or list(arguments) != ["input"]:
+                raise ShapeError("it takes one argument, `input`")
+        except ShapeError as error:
+            return CallResult.of("invalid", f"The agent did not run: {error}")
+        outcome = await self.run_child(replace(child, input=encode(arguments["input"])))
+        return (
+            CallResult.of("error", outcome.error.cause) if outcome.error else CallResult("ok", parts_of(outcome.output))
+        )
+
+    def _read_result(self, target: ReadResult) -> CallResult:
+        try:
+            return CallResult.of("ok", truncation.read(target.truncations, self._arguments()))
+        except ShapeError as error:
+            return CallResult.of("invalid", f"The tool did not run: {error}")
+
+    async def _call_tool(self, tool: Tool, history: CallHistory) -> CallResult:
+        hooks = Hooks(self, self._job.agent)
+        try:
+            args = (
+                history.intent.args_json
+                if history.intent
+                else await hooks.before_tool(self._job.call.name, self._arguments())
+            )
+            bound = tool.bind(bytes(args).decode())
+            asks = isinstance(history.intent, ApprovalRequested) if history.intent else bound.needs_approval()
+        except ShapeError as error:
+            return CallResult.of("invalid", f"The tool did not run: {error}")
+        except Exception as error:
+            return self._refusal("The tool did not run", error)
+        if asks and not (decision := await self._approval(args)).approved:
+            return CallResult.of("denied", f"The call was denied: {decision.reason or 'no reason was given'}")
+        # The thread comes first, so that a call which only queues for one has not begun: its timeout does not run,
+        # a pause does not wait for it, and after a crash its outcome is not in doubt.
+        async with nullcontext() if bound.is_async else self.kernel.pool.slot() as slot:
+            called = self._intent(ToolCalled, args)
+            held = isinstance(await self.ask_session(Append(called)), Held)
+            if self.run.trace is not None and not held:
+                self._span = self.run.trace.tool(self._job.agent, tool.definition, called)
+            with self._span:
+                verdict = None if held else await self._run(tool, bound, history, slot)
+        if verdict is None:
+            return await Future[CallResult]()  # The run is halting, and will stop this call.
+        if not hooks.has("after_tool"):
+            return verdict
+        shown = ToolResult(self._job.call.id, self._job.call.name, verdict.content, verdict.status != "ok")
+        try:
+            result = await hooks.after_tool(args, shown)
+            status = verdict.status if result.is_error == shown.is_error else "error" if result.is_error else "ok"
+            # The error and its traceback are not kept, since they may hold what the hook is there to remove.
+            return CallResult(status, parts_of_result(result.content), None, verdict.effects)
+        except Exception as error:
+            return self._refusal("The tool ran, but its result was withheld", error)
+
+    def _refusal(self, what: str, error: Exception) -> CallResult:
+        if isinstance(error, Blocked):
+            return CallResult.of("denied", f"{what}: {Failure.of(error).message}")
+        failure = Failure.of(error, self.path)
+        return CallResult.of("error", f"{what}: {failure.cause}", failure)
+
+    def _arguments(self) -> Json:
+        """They are repaired here, so that hooks, approvals and the log all see what the tool will get."""
+        text = self._job.call.arguments
+        if text.strip() in ("", "null") and not self._job.cut_off:
+            return EMPTY_OBJECT
+        try:
+            return repaired(encode(decode(Json(text.encode()))), self._job.parameters_json)
+        except (ValueError, TypeError, RecursionError, DecodeError) as error:
+            cause = "were cut off by the token limit" if self._job.cut_off else f"are not valid JSON ({error})"
+            raise ShapeError(f"its arguments {cause}: {text[:_QUOTED_CHARACTERS]}") from None
+
+    async def _approval(self, args: Json) -> ApprovalDecided:
+        answer = self.ask_session(AwaitInput(self._intent(ApprovalRequested, args)))
+        self.report_idle((self._job.call.id,))
+        decision: ApprovalDecided = await answer
+        await self.acquire_slot()
+        return decision
+
+    async def _run(self, tool: Tool, bound: BoundCall, history: CallHistory, slot: Slot | None) -> CallResult:
+        clock = asyncio.timeout(tool.timeout)
+        state = Workspace(self._job.state, self.run.config.topology.state)
+        # A tool that runs again is idempotent, so it is free to take another path this time.
+        execution = Execution(
+            self, state, BranchHistory(effects=history.effects, inherited=sys.maxsize), self._job.agent, None
+        )
+        try:
+            async with clock:
+                return await execution.run(bound.run, (), slot, _returned)
+        except BaseException as error:
+            if self.stopping or is_teardown(error):
+                raise
+            if clock.expired():
+                failure = Failure("TimeoutError", f"it took longer than its timeout of {tool.timeout:g} s", self.path)
+                return CallResult.of("unknown", f"The call timed out. {_UNKNOWN}", failure)
+            failure = error.failure if isinstance(error, Failed) else Failure.of(error, self.path)
+        if failure.type == OutcomeUnknown.__name__:
+            return CallResult.of("unknown", f"{failure.message.rstrip('.')}. {_UNKNOWN}", failure)
+        return CallResult.of("error", failure.message if failure.type == ToolError.__name__ else failure.cause, failure)
+
+    def _intent(self, kind: type[Intent], args: Json) -> Intent:
+        job = self._job
+        return kind(
+            run=self.run.id, branch=self.path, id=job.call.id, tool=job.call.name, index=job.index, args_json=args
+        )
+
+
+async def _returned(actor: object, value: object, effects: int, merged: object) -> CallResult:
+    return CallResult("ok", parts_of_result(value), effects=effects)

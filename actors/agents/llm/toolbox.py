@@ -1,0 +1,73 @@
+"""All that one activation of an llm agent offers its model: tools, agents to call, and agents to hand off to."""
+
+from typing import Any, Self
+
+from ....topology import specs
+from ....topology.topology import Topology
+from ....topology.values import decode, encode
+from ...errors import AgentError
+from ...ports.model import ToolDefinition
+from ...ports.tool import Tool
+from ..activation import Binding
+from .truncation import reader
+
+TRANSFER = "transfer_to_"
+
+_NO_PARAMETERS = encode({"type": "object", "properties": {}})
+_ANY_INPUT = {"description": "The task for the agent, with all that it needs to know. It sees nothing else."}
+
+
+class Toolbox:
+    def __init__(self, agent: str, spec: specs.LLM, topology: Topology, tools: list[Tool]) -> None:
+        self._agent = agent
+        self._topology = topology
+        self.tools = {tool.definition.name: tool for tool in tools}
+        self.calls = spec.calls
+        self.handoffs = {TRANSFER + name: name for name in spec.hands_off_to}
+        self.definitions = (
+            *(tool.definition for tool in tools),
+            *map(self._call_definition, spec.calls),
+            *map(self._handoff_definition, spec.hands_off_to),
+        )
+        names = [definition.name for definition in self.definitions]
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise AgentError(f"it has two tools named {twice!r}; name only the tools that it needs from each server")
+        self.reader = reader(names)
+        """Offered besides `definitions`, once a result has been cut."""
+        self.parameters = {each.name: each.parameters_json for each in (*self.definitions, self.reader)}
+        self.limits_output = bool(spec.max_output) or any(tool.max_output for tool in tools)
+        self.polling = {tool.definition.name for tool in tools if tool.polls}
+        self._max_output = spec.max_output
+
+    @classmethod
+    async def open(cls, agent: str, spec: specs.LLM, topology: Topology, binding: Binding) -> Self:
+        tools = list(binding.tools.values())
+        for source in binding.sources:
+            tools += await source.tools()
+        return cls(agent, spec, topology, tools)
+
+    def max_output(self, name: str) -> int | None:
+        return (self.tools[name].max_output if name in self.tools else None) or self._max_output
+
+    def refusal(self, name: str) -> str:
+        offered = ", ".join(definition.name for definition in self.definitions) or "none"
+        if name in self._topology.agents or name.removeprefix(TRANSFER) in self._topology.agents:
+            return f"{self._agent} may not call {name!r}. It may call: {offered}."
+        return f"There is no tool named {name!r}. The tools are: {offered}."
+
+    def _call_definition(self, name: str) -> ToolDefinition:
+        spec, shape = self._topology.agents[name], self._topology.inputs.get(name)
+        schema: dict[str, Any] = decode(shape.schema) if shape else dict(_ANY_INPUT)
+        if shape is None and isinstance(spec, specs.LLM) and spec.prompt is None:
+            schema["type"] = "string"
+        # A recursive type refers to definitions at the root of the whole schema.
+        definitions = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
+        parameters = {"type": "object", "properties": {"input": schema}, "required": ["input"], **definitions}
+        return ToolDefinition(
+            name, spec.description or f"Ask the agent {name}, and get its answer.", encode(parameters)
+        )
+
+    def _handoff_definition(self, name: str) -> ToolDefinition:
+        about = self._topology.agents[name].description or ""
+        return ToolDefinition(TRANSFER + name, f"Hand the conversation over to {name}. {about}".strip(), _NO_PARAMETERS)

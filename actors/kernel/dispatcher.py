@@ -1,0 +1,176 @@
+"""The kernel, which all actors of one system share: a loop, a run queue, a clock, randomness and a thread pool."""
+
+import asyncio
+import contextvars
+import os
+import random
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+import pykka
+
+from .future import Future, this_thread
+from .pool import Pool
+from .waking import RunQueue, Sleeper, Waker
+
+DELIVERIES_PER_TURN = 4096
+"""How many newly sent messages one turn of the loop may deliver, so that a flood cannot starve other callbacks."""
+SHORT_TURN = 16
+"""A turn with fewer deliveries than this also runs the tasks that it woke, and delivers what they send. On a busy
+loop, that takes an agent from one acknowledgment to its next append in one turn in place of three."""
+
+
+class Mailbox(Protocol):
+    def deliver(self, envelope: Any) -> None:
+        """Have the actor handle one message."""
+
+    def refuse(self, envelope: Any) -> None:
+        """Tell the sender that the message will never be handled. Any thread may call this."""
+
+
+Delivery: TypeAlias = tuple[Mailbox, Any]
+
+
+class Scheduler:
+    """Every source of nondeterminism but the loop's clock, so that a simulation can replace them.
+
+    `run_queue` may reorder mailboxes, but not the messages of one mailbox. `woken` may reorder tasks freely.
+    """
+
+    def __init__(self) -> None:
+        self.run_queue: RunQueue[Delivery] = deque[Delivery]()
+        self.woken: RunQueue[Sleeper] = deque[Sleeper]()
+        self.random = random.Random()
+        self.now: Callable[[], float] = time.time
+
+    def pool(self, size: int) -> Pool:
+        return Pool(size)
+
+    def start_blocking(self, actor: type[pykka.ThreadingActor], *args: Any, **kwargs: Any) -> pykka.ActorRef[Any]:
+        """Start an actor whose handlers block."""
+        return actor.start(*args, **kwargs)
+
+
+class Kernel:
+    """Delivers messages on one loop. Those that are sent before there is a loop wait in the run queue."""
+
+    loop: asyncio.AbstractEventLoop
+
+    def __init__(self, scheduler: Scheduler, threads: int, closed_error: Callable[[], Exception]) -> None:
+        self.now = scheduler.now
+        self.random = scheduler.random
+        self.pool = scheduler.pool(threads)
+        self.start_blocking = scheduler.start_blocking
+        self._woken = scheduler.woken
+        self.closed = False
+        self.closed_error = closed_error
+        self.run_queue = scheduler.run_queue
+        self.thread = 0
+        self._claim = threading.Lock()
+        self.due = True
+        self.ended: Future[None] = Future()
+        # Handlers run in a context of their own, not in that of whichever sender happened to wake the loop.
+        self.context = contextvars.Context()
+        _kernels.add(self)
+
+    def run_here(self) -> bool:
+        """Use the running loop. False if the kernel has one already."""
+        if not self._claim.acquire(blocking=False):
+            return False
+        self._attach()
+        return True
+
+    def run_on_thread(self) -> None:
+        """Start a loop on a daemon thread, unless the kernel has one already."""
+        if self._claim.acquire(blocking=False):
+            threading.Thread(target=lambda: asyncio.run(self._serve()), name="tellask-loop", daemon=True).start()
+
+    def wake(self) -> None:
+        """Schedule a turn for a message that was just queued. This is safe from any thread, and never blocks."""
+        # No message is missed: senders append and then read the flags, `_turn` and `close` do the reverse.
+        if self.closed:
+            self._refuse_all()
+        elif not self.due:
+            self.due = True
+            try:
+                if threading.get_ident() == self.thread:
+                    self.loop.call_soon(self._turn, context=self.context)
+                else:
+                    self.loop.call_soon_threadsafe(self._turn, context=self.context)
+            except RuntimeError:  # The host closed its loop without closing the system.
+                self.closed = True
+                self._refuse_all()
+
+    def refuse(self, reply: Future[Any] | None) -> None:
+        """Answer a message that its actor will never handle."""
+        if reply is not None:
+            reply.fail(self.closed_error() if self.closed else pykka.ActorDeadError("the actor has ended"))
+
+    def close(self) -> None:
+        """Refuse all messages from now on, and let the kernel's threads end. Called on the loop."""
+        self.closed = True
+        this_thread.wakers.remove(self._waker)
+        self._refuse_all()
+        self.pool.close()
+        self.ended.resolve()
+
+    def _attach(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.thread = threading.get_ident()
+        self._waker = Waker(self.loop, self._woken)
+        this_thread.wakers.append(self._waker)
+        self.loop.call_soon(self._turn, context=self.context)
+
+    async def _serve(self) -> None:
+        self._attach()
+        await self.ended
+
+    def _turn(self) -> None:
+        run_queue, woken, budget = self.run_queue, self._woken, SHORT_TURN
+        try:
+            while True:
+                for delivered in range(len(run_queue) + DELIVERIES_PER_TURN):
+                    try:
+                        mailbox, envelope = run_queue.popleft()
+                    except IndexError:
+                        budget -= delivered
+                        break
+                    mailbox.deliver(envelope)
+                else:
+                    return
+                budget -= len(woken)
+                if budget < 0 or not woken or self.closed:
+                    return
+                self._waker.wake_all()
+        finally:
+            self.due = False
+            if run_queue:
+                self.due = True
+                self.loop.call_soon(self._turn, context=self.context)
+
+    def _refuse_all(self) -> None:
+        while True:
+            try:
+                mailbox, envelope = self.run_queue.popleft()
+            except IndexError:
+                return
+            mailbox.refuse(envelope)
+
+
+_kernels: "weakref.WeakSet[Kernel]" = weakref.WeakSet()
+
+
+def _close_after_fork() -> None:
+    """A child has none of its parent's threads, so a call to an inherited system must fail rather than hang."""
+    this_thread.wakers.clear()
+    for kernel in list(_kernels):
+        kernel.closed = True
+        kernel.run_queue = deque[Delivery]()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_after_fork)

@@ -1,0 +1,1 @@
+"""Events, and the folds that derive state, conversations and results from them. No asyncio, threads or actors."""

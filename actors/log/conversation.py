@@ -1,0 +1,210 @@
+"""Conversations, derived from events. Whatever happened, each tool call gets exactly one result."""
+
+import hashlib
+import string
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from ...topology.values import as_text
+from ..message import Frozen
+from ..ports.model import Document, Media, Message, Text, ToolCall, ToolResult
+from .content import with_files_named
+from .events import (
+    AnswerRejected,
+    Event,
+    MessageReceived,
+    ModelReplied,
+    Nudged,
+    Prompted,
+    Summarized,
+    ToolReturned,
+    Truncated,
+)
+
+BYTES_PER_TOKEN = 4
+TOKENS_PER_IMAGE = 1000
+BASE64_PER_DOCUMENT_TOKEN = 32
+
+NEVER_RAN = (Text("The call was cancelled before it ran."),)
+
+_ID_LETTERS = ((string.ascii_letters + string.digits) * 5).encode()[:256]
+_parse_object = msgspec.json.Decoder(dict).decode
+
+
+class Cut(Frozen, frozen=True):
+    """After `at` of an exchange's messages, a summary replaced all of the conversation but its last `kept`."""
+
+    at: int
+    text: str
+    kept: int
+    digest: str
+
+
+class Truncation(Frozen, frozen=True):
+    """The model is shown `limit` characters of this result. At 0, it is not shown its images and documents either."""
+
+    result: ToolResult
+    limit: int
+
+
+class Exchange(Frozen, frozen=True, omit_defaults=True):
+    """One activation's part of an agent's conversation: its prompt, and all that followed."""
+
+    agent: str
+    messages: tuple[Message, ...] = ()
+    last_turns: int | None = None
+    holder: str | None = None
+    """The agent that the conversation was last handed to."""
+    handed: bool = False
+    """Whether this is only the rest of its parent's exchange."""
+    cuts: tuple[Cut, ...] = ()
+    limits: tuple[tuple[str, int], ...] = ()
+    """Those of its `truncated` events, in order. They may be for the results of earlier exchanges."""
+
+    def then(self, later: "Exchange") -> "Exchange":
+        cuts = tuple(replace(cut, at=cut.at + len(self.messages)) for cut in later.cuts)
+        messages, limits = self.messages + later.messages, self.limits + later.limits
+        return replace(self, messages=messages, cuts=self.cuts + cuts, limits=limits)
+
+
+def messages_of(exchanges: Iterable[Exchange]) -> list[Message]:
+    """A summary applies only to the very conversation that it was made of."""
+    messages: list[Message] = []
+    for exchange in exchanges:
+        done = 0
+        for cut in exchange.cuts:
+            messages += exchange.messages[done : cut.at]
+            done = cut.at
+            if digest_of(messages) == cut.digest:
+                messages = summarised(messages, cut.text, cut.kept)
+        messages += exchange.messages[done:]
+    return messages
+
+
+def results_in(messages: Iterable[Message]) -> Iterator[ToolResult]:
+    for message in messages:
+        if message.role == "tool":
+            yield from (part for part in message.content if isinstance(part, ToolResult))
+
+
+def truncations_in(messages: Iterable[Message], limits: Iterable[tuple[str, int]]) -> tuple[Truncation, ...]:
+    latest = dict(limits)
+    return tuple(Truncation(r, latest[r.id]) for r in results_in(messages) if r.id in latest) if latest else ()
+
+
+def limits_of(exchanges: Iterable[Exchange]) -> Iterator[tuple[str, int]]:
+    return (limit for exchange in exchanges for limit in exchange.limits)
+
+
+def holder_of(exchanges: Sequence[Exchange]) -> str | None:
+    """Who had the conversation last. An exchange that was cancelled before anyone answered changes nothing."""
+    return next((each.holder for each in reversed(exchanges) if each.holder or len(each.messages) > 1), None)
+
+
+def summarised(messages: Sequence[Message], summary: str, kept: int) -> list[Message]:
+    opening = Message("user", (Text(f"A summary of the conversation so far:\n{summary}"),))
+    return [opening, *messages[max(0, len(messages) - kept) :]]
+
+
+def digest_of(messages: Sequence[Message]) -> str:
+    return hashlib.blake2b(msgspec.json.encode(messages), digest_size=8).hexdigest()
+
+
+def carried(earlier: tuple[Exchange, ...], new: tuple[Exchange, ...]) -> tuple[Exchange, ...]:
+    """The exchanges that later runs can still need. What a window or a summary has left behind is only in the log."""
+    kept = earlier + new
+    for agent, last in {each.agent: each for each in new if each.last_turns or each.cuts}.items():
+        own = [exchange for exchange in kept if exchange.agent == agent]
+        own = own[-last.last_turns :] if last.last_turns else [_collapsed(agent, own)]
+        kept = (*(exchange for exchange in kept if exchange.agent != agent), *own)
+    return kept
+
+
+def _collapsed(agent: str, exchanges: Sequence[Exchange]) -> Exchange:
+    messages = tuple(messages_of(exchanges))
+    limits = tuple((each.result.id, each.limit) for each in truncations_in(messages, limits_of(exchanges)))
+    return Exchange(agent, messages, holder=holder_of(exchanges), limits=limits)
+
+
+def estimate_tokens(messages: Iterable[Message]) -> int:
+    """A rough count that needs no tokenizer, and is the same for every provider."""
+    parts = [part for message in messages for part in message.content]
+    parts += [inner for part in parts if isinstance(part, ToolResult) for inner in part.content]
+    size = sum(len(msgspec.json.encode(part)) for part in parts if not isinstance(part, ToolResult | Media))
+    return size // BYTES_PER_TOKEN + sum(media_tokens(part) for part in parts if isinstance(part, Media))
+
+
+def media_tokens(part: Media) -> int:
+    return TOKENS_PER_IMAGE + (len(part.data or "") // BASE64_PER_DOCUMENT_TOKEN if isinstance(part, Document) else 0)
+
+
+def call_id(run_number: int, branch: str, index: int, call: ToolCall) -> str:
+    """An id that is the same under every schedule. Nine letters and digits is a form that every provider takes.
+
+    It covers the tool and the arguments, so that an approval can never reach a call other than the one it was for.
+    """
+    identity = f"{run_number}/{branch}#{index}/{call.name}/{call.arguments}"
+    digest = hashlib.blake2b(identity.encode(), digest_size=9).digest()
+    return digest.translate(_ID_LETTERS).decode()
+
+
+def message_of(event: Event) -> Message | None:
+    """What an llm agent's event adds to its conversation."""
+    match event:
+        case ModelReplied():
+            return Message("assistant", tuple([_sendable(p) if type(p) is ToolCall else p for p in event.content]))
+        case Prompted() if event.content:
+            return Message("user", event.content)
+        case AnswerRejected():
+            text = f"That answer cannot be used: {event.reason}\nAnswer again, with only the corrected JSON."
+        case Nudged():
+            text = event.text
+        case MessageReceived():
+            text = (f"Message from {event.sender}: " if event.sender else "") + with_files_named(
+                as_text(event.data_json)
+            )
+        case _:
+            return None
+    return Message("user", (Text(text),))
+
+
+def results_of(calls: Iterable[ToolCall], returned: Mapping[str, ToolReturned]) -> Message:
+    """The message that answers a turn's calls, given the results that there are, by call id."""
+    results = []
+    for call in calls:
+        event = returned.get(call.id)
+        content, failed = (event.content, event.status != "ok") if event else (NEVER_RAN, True)
+        results.append(ToolResult(call.id, call.name, content, failed))
+    return Message("tool", tuple(results))
+
+
+def exchange_of(agent: str, events: Sequence[Event], returned: Mapping[str, ToolReturned]) -> Exchange | None:
+    """What an llm agent's effects add to its conversation, if it has memory."""
+    if not events or not isinstance(prompt := events[0], Prompted) or not prompt.memory:
+        return None
+    messages: list[Message] = []
+    cuts = []
+    limits: list[tuple[str, int]] = []
+    for event in events:
+        if isinstance(event, Summarized):
+            cuts.append(Cut(len(messages), event.text, event.kept, event.digest))
+        elif isinstance(event, Truncated):
+            limits += event.limits
+        elif message := message_of(event):
+            messages.append(message)
+            if calls := message.calls:
+                messages.append(results_of(calls, returned))
+    return Exchange(
+        agent, tuple(messages), prompt.last_turns, handed=not prompt.content, cuts=tuple(cuts), limits=tuple(limits)
+    )
+
+
+def _sendable(call: ToolCall) -> ToolCall:
+    """Providers refuse a history with malformed arguments. The model sees what it wrote in the call's error."""
+    try:
+        _parse_object(call.arguments)
+    except (msgspec.DecodeError, RecursionError):
+        return replace(call, arguments="{}")
+    return call

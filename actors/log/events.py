@@ -1,0 +1,411 @@
+"""Every kind of event in a session's log. Their tags and fields are the stored format.
+
+A user's value is held as JSON, in a field whose name ends in `_json`. The property without that ending decodes it,
+so each reader gets a copy of its own.
+"""
+
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+from msgspec import field
+
+from ...topology.values import NULL, Json, decode
+from ..errors import StoreError
+from ..message import Readable
+from ..ports.model import Content, Finish, Opaque, Text, ToolCall, Usage
+from .failure import Failure, Raised
+from .state import Change
+
+
+class Event(Readable, frozen=True, kw_only=True, tag_field="kind", omit_defaults=True, gc=False):
+    """The session gives each event its `seq` and `time`. `branch` is empty where no agent is concerned."""
+
+    seq: int = 0
+    time: float = 0
+    run: str | None
+    branch: str
+
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class _Carrier(Event, frozen=True, kw_only=True):
+    data_json: Json = field(name="data")
+
+    @property
+    def data(self) -> Any:
+        return decode(self.data_json)
+
+
+class _Outcome(Event, frozen=True, kw_only=True):
+    output_json: Json = field(name="output", default=NULL)
+    error: Failure | None = None
+
+    @property
+    def output(self) -> Any:
+        return decode(self.output_json)
+
+
+class _ToolUse(Event, frozen=True, kw_only=True):
+    id: str
+    tool: str
+    index: int
+
+
+class _ToolIntent(_ToolUse, frozen=True, kw_only=True):
+    args_json: Json = field(name="args")
+
+    @property
+    def args(self) -> Any:
+        return decode(self.args_json)
+
+
+class RunStarted(Event, frozen=True, kw_only=True, tag="run_started"):
+    """`changes` lead from the session's state to the run's first. The `local` keys end with the run."""
+
+    topology: str
+    input_json: Json = field(name="input")
+    changes: tuple[Change, ...] = ()
+    local: tuple[str, ...] = ()
+    request_id: str | None = None
+
+    @property
+    def input(self) -> Any:
+        return decode(self.input_json)
+
+
+class RunSuspended(Event, frozen=True, kw_only=True, tag="run_suspended"):
+    """The run holds no actors, and can be resumed. `seconds` is its running time so far."""
+
+    status: Literal["waiting", "paused", "interrupted"]
+    seconds: float
+    error: Failure | None = None
+
+
+class RunResumed(Event, frozen=True, kw_only=True, tag="run_resumed"):
+    retry_failed: bool = False
+
+
+class RunFinished(_Outcome, frozen=True, kw_only=True, tag="run_finished"):
+    """`changes` lead from the run's first state to its last."""
+
+    status: Literal["completed", "failed", "cancelled"]
+    seconds: float
+    changes: tuple[Change, ...] = ()
+
+
+class AgentStarted(Event, frozen=True, kw_only=True, tag="agent_started"):
+    """One attempt begins. `type` is the agent's kind, and `index` its place among its parent's children."""
+
+    agent: str
+    type: str
+    index: int
+    attempt: int
+    call: str | None = None
+    """The id of the model's call that this agent answers."""
+    after: tuple[int, ...] = ()
+    """In a graph, the indexes of its ancestors."""
+
+
+class AgentFinished(_Outcome, frozen=True, kw_only=True, tag="agent_finished"):
+    """One attempt ends. Only function and llm agents, and those with `save_as`, record an output.
+
+    The attempt made `effects` effects. The `uncaught` ones caused its failure, and a new attempt does them again.
+    """
+
+    agent: str
+    status: Literal["completed", "failed", "cancelled"]
+    saved_as: str | None = None
+    effects: int = 0
+    uncaught: tuple[int, ...] = ()
+    unseen: tuple[int, ...] = ()
+    """The calls whose result it never got to handle. A new attempt reopens those of them that failed."""
+    stale: tuple[str, ...] = ()
+    """Children that an earlier attempt ran and this one did not, which no longer count."""
+    merged: tuple[tuple[int, int], ...] = ()
+    """For each `ctx.call` whose writes count: its ordinal, and how many effects had begun when they were merged."""
+
+
+class FannedOut(Event, frozen=True, kw_only=True, tag="fanned_out"):
+    """A map or a parallel has `count` children. `digest` is a checksum of a map's items."""
+
+    ordinal: int
+    count: int
+    digest: int = 0
+    tolerant: bool = False
+    """Whether the join may succeed although a child fails."""
+
+
+class Joined(Event, frozen=True, kw_only=True, tag="joined"):
+    """The indexes of the children that won a `first` or a quorum."""
+
+    ordinal: int
+    winners: tuple[int, ...]
+
+
+class Skipped(Event, frozen=True, kw_only=True, tag="skipped"):
+    """The nodes of a graph to which no edge was taken."""
+
+    ordinal: int
+    agents: tuple[str, ...]
+
+
+class AgentCalled(Event, frozen=True, kw_only=True, tag="agent_called"):
+    """From `ctx.call`."""
+
+    ordinal: int
+    agent: str
+    input_json: Json = field(name="input")
+
+    @property
+    def input(self) -> Any:
+        return decode(self.input_json)
+
+    @property
+    def child(self) -> str:
+        return f"{self.branch}/{self.agent}#{self.ordinal + 1}"
+
+
+class HandedOff(Event, frozen=True, kw_only=True, tag="handed_off"):
+    """An llm agent's conversation goes on in another agent, whose output becomes its own."""
+
+    ordinal: int
+    to: str
+
+    @property
+    def child(self) -> str:
+        return f"{self.branch}/{self.to}"
+
+
+class Emitted(_Carrier, frozen=True, kw_only=True, tag="emitted"):
+    """From `ctx.emit`, or from `system.publish`, which has no run, branch or ordinal."""
+
+    ordinal: int | None = None
+
+
+class StateSet(Event, frozen=True, kw_only=True, tag="state_set"):
+    ordinal: int
+    key: str
+    value_json: Json = field(name="value")
+
+    @property
+    def value(self) -> Any:
+        return decode(self.value_json)
+
+
+class StepStarted(Event, frozen=True, kw_only=True, tag="step_started"):
+    ordinal: int
+    name: str
+
+
+class StepFinished(_Outcome, frozen=True, kw_only=True, tag="step_finished"):
+    ordinal: int
+    name: str
+    raised: Raised | None = None
+
+
+class Prompted(Event, frozen=True, kw_only=True, tag="prompted"):
+    """An llm agent's instruction and prompt, as rendered. With `memory`, what follows joins its conversation."""
+
+    ordinal: int
+    instruction: str
+    content: tuple[Content, ...]
+    """Empty if the conversation was handed to this agent."""
+    memory: bool = False
+    last_turns: int | None = None
+
+
+class ModelCalled(Event, frozen=True, kw_only=True, tag="model_called"):
+    ordinal: int
+    model: str
+
+
+class ModelReplied(Event, frozen=True, kw_only=True, tag="model_replied"):
+    ordinal: int
+    content: tuple[Text | Opaque | ToolCall, ...]
+    finish: Finish
+    usage: Usage
+    model: str = ""
+
+
+class ModelFailed(Event, frozen=True, kw_only=True, tag="model_failed"):
+    """A request failed or was cancelled. `usage` is what it is known to have spent.
+
+    A refusal of a request as too long is an effect: it uses up its ordinal, and what follows shortens the conversation.
+    """
+
+    ordinal: int
+    error: Failure
+    usage: Usage
+    retrying: bool = False
+    overflow: bool = False
+
+
+class AnswerRejected(Event, frozen=True, kw_only=True, tag="answer_rejected"):
+    """An answer did not fit the agent's `output`, and went back to the model with this reason."""
+
+    ordinal: int
+    reason: str
+
+
+class Nudged(Event, frozen=True, kw_only=True, tag="nudged"):
+    """The model seemed stuck, and was told this."""
+
+    ordinal: int
+    text: str
+
+
+class Summarized(Event, frozen=True, kw_only=True, tag="summarized"):
+    """From here on, this text stands for all of the conversation but its last `kept` messages.
+
+    `digest` identifies the conversation as it was. Where siblings' turns have since been joined in, which the summary
+    does not cover, it no longer applies.
+    """
+
+    ordinal: int
+    text: str
+    kept: int
+    usage: Usage
+    digest: str
+    model: str = ""
+
+
+class Truncated(Event, frozen=True, kw_only=True, tag="truncated"):
+    """From here on, the model is shown only so many characters of the results of the calls with these ids."""
+
+    ordinal: int
+    limits: tuple[tuple[str, int], ...]
+
+
+class ToolCalled(_ToolIntent, frozen=True, kw_only=True, tag="tool_called"):
+    """The tool is about to run. `index` counts the agent's calls, from 1."""
+
+
+ToolStatus: TypeAlias = Literal["ok", "error", "invalid", "denied", "cancelled", "unknown"]
+
+
+class ToolReturned(_ToolUse, frozen=True, kw_only=True, tag="tool_returned"):
+    """What the model is told. An `invalid` or `denied` call never ran, so it has no `tool_called`."""
+
+    status: ToolStatus
+    content: tuple[Content, ...]
+    error: Failure | None = None
+    effects: int = 0
+
+
+class ApprovalRequested(_ToolIntent, frozen=True, kw_only=True, tag="approval_requested"):
+    pass
+
+
+class ApprovalDecided(Event, frozen=True, kw_only=True, tag="approval_decided"):
+    id: str
+    approved: bool
+    by: str | None = None
+    reason: str | None = None
+
+
+class MessageSent(_Carrier, frozen=True, kw_only=True, tag="message_sent"):
+    """From `ctx.tell`, or from `run.send`, which has no sender, branch or ordinal."""
+
+    to: str
+    sender: str | None = None
+    ordinal: int | None = None
+    request_id: str | None = None
+
+
+class MessageAwaited(Event, frozen=True, kw_only=True, tag="message_awaited"):
+    ordinal: int
+
+
+class MessageReceived(_Carrier, frozen=True, kw_only=True, tag="message_received"):
+    """`sent` is the seq of the message that was taken, or None if the wait timed out."""
+
+    ordinal: int
+    sent: int | None
+    sender: str | None = None
+
+
+class Token(Event, frozen=True, kw_only=True, tag="token"):
+    """Streamed text. It is never logged and may be dropped; `seq` is that of the last event before it.
+
+    After a `model_failed` in the same branch, the text starts over.
+    """
+
+    agent: str
+    text: str
+
+
+class ReasoningToken(Token, frozen=True, kw_only=True, tag="reasoning_token"):
+    """Streamed reasoning, for the subscribers that ask for it."""
+
+
+Logged: TypeAlias = (
+    RunStarted
+    | RunSuspended
+    | RunResumed
+    | RunFinished
+    | AgentStarted
+    | AgentFinished
+    | FannedOut
+    | Joined
+    | Skipped
+    | AgentCalled
+    | HandedOff
+    | Nudged
+    | Summarized
+    | Truncated
+    | Emitted
+    | StateSet
+    | StepStarted
+    | StepFinished
+    | Prompted
+    | ModelCalled
+    | ModelReplied
+    | ModelFailed
+    | AnswerRejected
+    | ToolCalled
+    | ToolReturned
+    | ApprovalRequested
+    | ApprovalDecided
+    | MessageSent
+    | MessageAwaited
+    | MessageReceived
+)
+
+_encoder = msgspec.json.Encoder()
+encode_event, encode_event_into = _encoder.encode, _encoder.encode_into
+_decoder = msgspec.json.Decoder(Logged)
+
+
+def decode_event(line: bytes) -> Event:
+    try:
+        event: Event = _decoder.decode(line)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise StoreError(f"the store holds an event that cannot be read: {error}") from None
+    return event
+
+
+def effect_name(event: Event) -> str:
+    """The kind and name of the effect that an event belongs to. Replay matches effects by this."""
+    match event:
+        case Emitted():
+            return "emit()"
+        case StateSet():
+            return f"set({event.key!r})"
+        case StepStarted() | StepFinished():
+            return f"step({event.name})"
+        case MessageSent():
+            return f"tell({event.to!r})"
+        case MessageAwaited() | MessageReceived():
+            return "receive()"
+        case AgentCalled():
+            return f"call({event.agent!r})"
+        case HandedOff():
+            return f"a handoff to {event.to}"
+        case ModelCalled() | ModelReplied() | ModelFailed() | Summarized():
+            return "a model turn"
+        case FannedOut():
+            return f"a fan-out over {event.count} items (checksum {event.digest:08x})"
+        case _:
+            return event.kind

@@ -1,0 +1,145 @@
+"""The fold of a whole session: what its runs have left behind, and the record of the last one.
+
+The last run's changes stay apart until another run starts, because it can still be resumed from its beginning.
+"""
+
+import msgspec
+
+from ...topology.values import Json, record
+from ..errors import StoreError
+from ..message import Frozen
+from ..ports.model import Usage
+from ..ports.store import Status
+from .conversation import Exchange, carried
+from .events import Event, MessageSent, RunFinished, RunStarted
+from .result import Result
+from .run import RunRecord
+from .state import Change, changed
+
+CHECKPOINT = "checkpoint"
+
+
+def run_mark(run: str) -> str:
+    """The key of the mark that holds the first seq of a run with a request id."""
+    return f"run:{run}"
+
+
+class Summary(Frozen, frozen=True):
+    """All that later runs and callers need from a finished run."""
+
+    run: str
+    first_seq: int
+    opening: tuple[Change, ...]
+    local: tuple[str, ...]
+    finished: RunFinished
+    usage: Usage
+    unread: tuple[MessageSent, ...]
+    exchanges: tuple[Exchange, ...]
+
+
+class Checkpoint(Frozen, frozen=True):
+    """A history at the end of a run."""
+
+    runs: int
+    state: tuple[tuple[str, Json], ...]
+    exchanges: tuple[Exchange, ...]
+    last: Summary
+
+
+class History:
+    def __init__(self, checkpoint: bytes | None = None) -> None:
+        self.seq = 0
+        self.runs = 0
+        self.record: RunRecord | None = None
+        """The last run in full. If that had finished by the checkpoint, there is only its summary."""
+        self.summary: Summary | None = None
+        self.exchanges: tuple[Exchange, ...] = ()
+        self._state: dict[str, Json] = {}
+        self._saved_bytes = self.unsaved_bytes = 0
+        if checkpoint is not None:
+            try:
+                saved = msgspec.json.decode(checkpoint, type=Checkpoint)
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                return  # It is only a shortcut: the log says the same.
+            self.seq, self.runs, self.summary = saved.last.finished.seq, saved.runs, saved.last
+            self._state, self.exchanges = dict(saved.state), saved.exchanges
+            self._saved_bytes = len(checkpoint)
+
+    @property
+    def last_run(self) -> str | None:
+        return self.record.id if self.record else self.summary.run if self.summary else None
+
+    @property
+    def status(self) -> Status:
+        return self.record.status if self.record else self.summary.finished.status if self.summary else "idle"
+
+    def apply(self, event: Event, size: int) -> None:
+        self.seq = event.seq
+        self.unsaved_bytes += size
+        run = self.record
+        if event.branch and run is not None and run.id == event.run:
+            run.apply(event)
+        elif type(event) is RunStarted:
+            self._state = self.kept()
+            self.exchanges = carried(self.exchanges, self.summary.exchanges if self.summary else ())
+            self.record, self.summary = RunRecord(event), None
+            self.runs += 1
+        elif event.run is not None:
+            if run is None or run.id != event.run:
+                raise StoreError(f"the log is damaged: event {event.seq} belongs to no open run")
+            run.apply(event)
+            self.summary = None if run.finished is None else _summarise(run, run.finished)
+
+    def rewind(self) -> None:
+        """Go back to just before the last run, so that its events can be applied again."""
+        if self.summary:
+            self.seq, self.summary, self.record = self.summary.first_seq - 1, None, None
+            self.runs -= 1
+
+    def kept(self) -> dict[str, Json]:
+        """The state that the next run starts from."""
+        last = self.summary
+        if last is None or last.finished.status != "completed":
+            return self._state
+        return {key: value for key, value in self.last_state().items() if key not in last.local}
+
+    def last_state(self) -> dict[str, Json]:
+        """The last run's state: its first, or its final one if it has completed."""
+        if self.summary:
+            return changed(self._state, self.summary.opening + self.summary.finished.changes)
+        return changed(self._state, self.record.started.changes if self.record else ())
+
+    def checkpoint(self) -> bytes | None:
+        """A checkpoint, if the log has grown by as much as the last one's size. So their cost is linear in the log."""
+        if self.summary is None or self.unsaved_bytes < self._saved_bytes:
+            return None
+        data = msgspec.json.encode(Checkpoint(self.runs, tuple(self._state.items()), self.exchanges, self.summary))
+        self._saved_bytes, self.unsaved_bytes = len(data), 0
+        return data
+
+    def result(self, session: str) -> Result:
+        """The last run as it stands."""
+        base = Result(
+            session=session,
+            run=self.last_run,
+            status=self.status,
+            seq=self.seq,
+            first_seq=self.record.started.seq if self.record else self.summary.first_seq if self.summary else 0,
+            state_json=record(self.last_state()),
+        )
+        if last := self.summary:
+            end = last.finished
+            return msgspec.structs.replace(
+                base, error=end.error, usage=last.usage, output_json=end.output_json, letters=last.unread
+            )
+        if run := self.record:
+            waits = tuple(run.waits.values())
+            return msgspec.structs.replace(base, error=run.error, usage=run.usage, waits=waits, letters=run.unread())
+        return base
+
+
+def _summarise(run: RunRecord, finished: RunFinished) -> Summary:
+    started = run.started
+    return Summary(
+        run.id, started.seq, started.changes, started.local, finished, run.usage, run.unread(), run.remembered()
+    )

@@ -1,0 +1,73 @@
+"""What a caller learns about a run."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from ...topology.values import EMPTY_OBJECT, NULL, Json, decode
+from ..message import Frozen, Readable
+from ..ports.model import Usage
+from ..ports.store import Status
+from .events import MessageSent
+from .failure import Failure
+
+
+class Ack(Frozen, frozen=True, gc=False):
+    """The event with this seq is committed."""
+
+    seq: int
+
+
+class Wait(Readable, frozen=True):
+    """An agent waits for a message, or a tool call for an approval."""
+
+    id: str
+    kind: Literal["message", "approval"]
+    branch: str
+    agent: str
+    tool: str | None = None
+    args_json: Json = NULL
+
+    @property
+    def args(self) -> Any:
+        return decode(self.args_json)
+
+
+class Result(Readable, frozen=True, kw_only=True):
+    """A run as it stands at the event `seq`. Each property gives a copy of its own."""
+
+    session: str
+    run: str | None
+    status: Status
+    seq: int = 0
+    first_seq: int = 0
+    """That of the run's `run_started`."""
+    error: Failure | None = None
+    """Why the run failed, or why it stopped if nobody asked it to: a spent limit, or a failing store."""
+    usage: Usage = Usage()
+    output_json: Json = NULL
+    state_json: Json = EMPTY_OBJECT
+    waits: tuple[Wait, ...] = ()
+    letters: tuple[MessageSent, ...] = ()
+
+    def __rich_repr__(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
+        yield "session", self.session
+        yield "status", self.status
+        yield ("error", str(self.error)) if self.error else ("output", self.output)
+
+    @property
+    def output(self) -> Any:
+        return decode(self.output_json)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The root's state if the run completed, and otherwise the state that the run began with."""
+        return dict(decode(self.state_json))
+
+    @property
+    def waiting(self) -> list[Wait]:
+        return list(self.waits)
+
+    @property
+    def unread(self) -> list[MessageSent]:
+        """The messages that no agent has taken, oldest first."""
+        return list(self.letters)

@@ -1,0 +1,244 @@
+"""The fold of one run's events: its branches, its queues of messages, who waits, and what it has spent."""
+
+from collections import deque
+from collections.abc import Iterator
+from operator import attrgetter
+
+from ...topology.topology import Topology
+from ..errors import Refused
+from ..ports.model import Text, Usage
+from ..ports.store import Status
+from .branch import LEAVES, Branch
+from .branches import Branches
+from .conversation import NEVER_RAN, Exchange
+from .events import (
+    AgentCalled,
+    AgentFinished,
+    AgentStarted,
+    AnswerRejected,
+    ApprovalDecided,
+    ApprovalRequested,
+    Emitted,
+    Event,
+    FannedOut,
+    HandedOff,
+    Joined,
+    MessageAwaited,
+    MessageReceived,
+    MessageSent,
+    ModelCalled,
+    ModelFailed,
+    ModelReplied,
+    Nudged,
+    Prompted,
+    RunFinished,
+    RunResumed,
+    RunStarted,
+    RunSuspended,
+    Skipped,
+    StateSet,
+    StepFinished,
+    StepStarted,
+    Summarized,
+    ToolCalled,
+    ToolReturned,
+    Truncated,
+)
+from .failure import Failure
+from .outcomes import remembered
+from .result import Wait
+
+_PLAIN_EFFECTS = {StateSet, StepStarted, StepFinished, Prompted, ModelCalled, AnswerRejected, Nudged}
+_PLAIN_EFFECTS |= {FannedOut, Joined, Skipped, AgentCalled, HandedOff, Truncated}
+_CUT_SHORT = (
+    Text("The call was cancelled while it ran. Its outcome is unknown: it may or may not have taken effect."),
+)
+
+
+def wait_id(event: MessageAwaited | MessageReceived | ApprovalRequested | ApprovalDecided) -> str:
+    return f"{event.branch}:{event.ordinal}" if isinstance(event, MessageAwaited | MessageReceived) else event.id
+
+
+class RunRecord:
+    def __init__(self, started: RunStarted) -> None:
+        self.started = started
+        self.id = str(started.run)
+        self.status: Status = "running"
+        self.error: Failure | None = None
+        self.finished: RunFinished | None = None
+        self.usage = Usage()
+        self.branches = Branches()
+        self.waits: dict[str, Wait] = {}
+        """Oldest first."""
+        self.receivers: dict[str, dict[str, MessageAwaited]] = {}
+        """For each agent, those of `waits` that are for a message."""
+        self.queues: dict[str, deque[MessageSent]] = {}
+        self.decisions: dict[str, ApprovalDecided] = {}
+        self.requests: dict[str, int] = {}
+        """The seq of each message that came with a request id."""
+        self._waits_of: dict[str, set[str]] = {}
+        self._seconds = 0.0
+        self._since = self._latest = started.time
+
+    def apply(self, event: Event) -> None:
+        branches = self.branches
+        # The commonest are told by their type alone, since each class pattern would cost as much as a call.
+        if type(event) is Emitted:
+            ordinal = event.ordinal or 0
+            if branches[event.branch].effects.setdefault(ordinal, event.seq) != event.seq:
+                branches.put(event.branch, ordinal, event)
+        elif type(event) is AgentStarted:
+            branches.start(event)
+        elif type(event) is AgentFinished:
+            branches.finish(event)
+            if self._waits_of:
+                self._end_waits(event.branch)
+        elif type(event) in _PLAIN_EFFECTS:
+            branches.put(event.branch, event.ordinal, event)  # type: ignore[attr-defined]
+        else:
+            self._apply_other(event)
+        while branches.orphans:
+            self._end_waits(branches.orphans.pop())
+        self._latest = event.time
+
+    def _apply_other(self, event: Event) -> None:
+        branches = self.branches
+        match event:
+            case ModelReplied() | Summarized():
+                branches.put(event.branch, event.ordinal, event)
+                self.usage += event.usage
+            case ToolCalled():
+                branches.use_tool(event)
+            case ToolReturned():
+                branches.use_tool(event)
+                self._end_waits(event.branch)
+            case RunFinished() | RunSuspended():
+                self.status, self.error, self._seconds = event.status, event.error, event.seconds
+                self.finished = event if isinstance(event, RunFinished) else None
+            case ModelFailed():
+                if event.overflow:
+                    branches.put(event.branch, event.ordinal, event)
+                self.usage += event.usage
+            case ApprovalRequested():
+                branches.use_tool(event)
+                self.decisions.pop(event.id, None)
+                agent = branches[event.branch.rpartition("/")[0]].name
+                self._add_wait(Wait(event.id, "approval", event.branch, agent, event.tool, event.args_json))
+            case ApprovalDecided():
+                self.decisions[event.id] = event
+                self._end_wait(event.id)
+            case MessageSent():
+                self.queues.setdefault(event.to, deque()).append(event)
+                if event.request_id is not None:
+                    self.requests[event.request_id] = event.seq
+                if event.ordinal is not None:
+                    branches.put(event.branch, event.ordinal, event)
+            case MessageAwaited():
+                branches.put(event.branch, event.ordinal, event)
+                wait = Wait(wait_id(event), "message", event.branch, branches[event.branch].name)
+                self._add_wait(wait)
+                self.receivers.setdefault(wait.agent, {})[wait.id] = event
+            case MessageReceived():
+                branches.put(event.branch, event.ordinal, event)
+                self._end_wait(wait_id(event))
+                if event.sent is not None and (sent := self.next_message(event.branch)):
+                    self.queues[sent.to].popleft()
+            case RunResumed():
+                self._resume(event)
+
+    def seconds(self, now: float | None = None) -> float:
+        """The running time up to `now`, or up to the last event."""
+        if self.status != "running":
+            return self._seconds
+        return self._seconds + max(0, (self._latest if now is None else now) - self._since)
+
+    def next_message(self, path: str) -> MessageSent | None:
+        """The oldest message for a branch's agent, or for one that has handed its conversation to this branch."""
+        heads = [queue[0] for name in self.branches.holders(path) if (queue := self.queues.get(name))]
+        return min(heads, key=attrgetter("seq"), default=None)
+
+    def unread(self) -> tuple[MessageSent, ...]:
+        return tuple(sorted((sent for queue in self.queues.values() for sent in queue), key=attrgetter("seq")))
+
+    def remembered(self) -> tuple[Exchange, ...]:
+        """What this finished run adds to its agents' conversations.
+
+        They follow the rule for writes, except that cancelling a run keeps what was said and done until then.
+        """
+        root = self.branches.root
+        if root is None or self.status == "failed":
+            return ()
+        return tuple(remembered(root, ("completed", "cancelled") if self.status == "cancelled" else ("completed",)))
+
+    def cancellations(self, inside: Branch | None) -> Iterator[Event]:
+        """The events that end what is still open inside a branch, or in the whole run."""
+        root = self.branches.root
+        if inside is not None:
+            branches = list(inside.unfinished())
+        else:
+            branches = [*root.unfinished(), root] if root and root.status == "open" else []
+        for branch in branches:
+            if branch.status == "open" and branch.kind != "tool":
+                yield AgentFinished(run=self.id, branch=branch.path, agent=branch.name, status="cancelled")
+            if branch.call_id and not branch.told:
+                began = branch.kind != "tool" or isinstance(branch.intent, ToolCalled)
+                yield ToolReturned(
+                    run=self.id,
+                    branch=branch.path,
+                    id=branch.call_id,
+                    tool=branch.name,
+                    index=branch.index,
+                    status="cancelled",
+                    content=_CUT_SHORT if began else NEVER_RAN,
+                )
+
+    def has_failures(self) -> bool:
+        return self.branches.root is not None and self.branches.root.has_failures()
+
+    def require_fit(self, topology: Topology) -> None:
+        """Refuse a topology whose structure could not have made the branches that the log holds."""
+        root = self.branches.root
+        if root and root.name != topology.root:
+            raise Refused(f"the run began at the agent {root.name!r}, but this topology's root is {topology.root!r}")
+        for branch in self.branches.values():
+            if branch.kind == "tool":
+                continue
+            spec = topology.agents.get(branch.name)
+            if spec is None or spec.kind != branch.kind:
+                now = f"makes it a {spec.kind}" if spec else "has no such agent"
+                raise Refused(f"the log has the agent {branch.name!r} as a {branch.kind}, but the topology {now}")
+            declared = spec.children
+            ordered = branch.kind in ("sequence", "parallel", "graph")
+            if ordered and branch.kind != "graph" and branch.status == "completed" and len(declared) != branch.width:
+                raise Refused(f"the agent {branch.name!r} has finished, so it cannot gain or lose a child")
+            for child in branch.children.values():
+                places = declared[child.index : child.index + 1] if ordered else declared
+                if branch.kind not in LEAVES and child.name not in places:
+                    raise Refused(
+                        f"the agent {branch.name!r} no longer fits the log, in which it ran {child.path}; "
+                        "put that agent back in its place, or cancel the run"
+                    )
+
+    def _resume(self, event: RunResumed) -> None:
+        if root := self.branches.root:
+            if event.retry_failed:
+                self.branches.void_failures(root)
+            # In a run that was only interrupted, a failed root may have attempts left, and they count on.
+            if self.status == "failed" and root.status == "failed":
+                root.status = "void"
+        self.status, self.error, self.finished, self._since = "running", None, None, event.time
+
+    def _add_wait(self, wait: Wait) -> None:
+        self.waits[wait.id] = wait
+        self._waits_of.setdefault(wait.branch, set()).add(wait.id)
+
+    def _end_wait(self, id: str) -> None:
+        if wait := self.waits.pop(id, None):
+            self.receivers.get(wait.agent, {}).pop(id, None)
+            self._waits_of[wait.branch].discard(id)
+            if not self._waits_of[wait.branch]:
+                del self._waits_of[wait.branch]
+
+    def _end_waits(self, path: str) -> None:
+        for id in list(self._waits_of.get(path, ())):
+            self._end_wait(id)

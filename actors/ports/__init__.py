@@ -1,0 +1,1 @@
+"""The protocols that stores, models, tools, remote agents and tracers implement."""

@@ -1,0 +1,198 @@
+"""The one actor that blocks on the store. It commits all that is waiting, from all sessions, at once."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+from ...topology.errors import TellaskError
+from ..errors import SessionBusy, StoreError
+from ..kernel.actor import BlockingActor, Ref, Terminated, logger, tell
+from ..kernel.dispatcher import Kernel
+from ..kernel.future import Future
+from ..log.failure import Failure
+from ..message import Frozen
+from ..ports.store import Batch, Lease, SharedStore, Status, Store
+
+T = TypeVar("T")
+
+
+class Acquire(Frozen, frozen=True):
+    session: str
+    reply: Future[Lease]
+
+
+class Commit(Frozen, frozen=True, gc=False):
+    """Answered with `Committed`. The session's lock is released first if that is asked for, or if the commit fails."""
+
+    sender: Ref
+    session: str
+    batch: Batch | None
+    release: bool
+
+
+class Committed(Frozen, frozen=True):
+    error: Failure | None = None
+
+
+class Read(Frozen, frozen=True):
+    session: str
+    after: int
+    limit: int
+
+
+class ReadMark(Frozen, frozen=True):
+    session: str
+    key: str
+
+
+class GetInfo(Frozen, frozen=True):
+    session: str
+
+
+class ListSessions(Frozen, frozen=True):
+    prefix: str
+    status: Status | None
+
+
+class DeleteSession(Frozen, frozen=True):
+    session: str
+    epoch: int
+
+
+class Poll(Frozen, frozen=True):
+    """Answered with a `PollResult` of these sessions, and of the mail for these addresses."""
+
+    sessions: tuple[str, ...]
+    addresses: tuple[str, ...]
+
+
+class PollResult(Frozen, frozen=True):
+    ends: MappingProxyType[str, int]
+    mail: tuple[tuple[str, bytes], ...]
+
+
+class Post(Frozen, frozen=True):
+    address: str
+    data: bytes
+
+
+class StoreChanged(Frozen, frozen=True):
+    """To the parent: the store says that another process has changed something."""
+
+
+class _Flush(Frozen, frozen=True):
+    pass
+
+
+_DONE = Committed()
+
+
+class StoreActor(BlockingActor):
+    def __init__(self, kernel: Kernel, store: Store, parent: Ref, *, owned: bool) -> None:
+        super().__init__(kernel)
+        self._store = store
+        self._parent = parent
+        self._owned = owned
+        self._acquires: list[Acquire] = []
+        self._commits: list[Commit] = []
+        self._shared = store if isinstance(store, SharedStore) else None
+        self._hint = partial(tell, parent, StoreChanged())
+
+    def on_start(self) -> None:
+        if self._shared:
+            self._shared.hint(self._hint, True)
+
+    def on_receive(self, message: Frozen) -> Any:
+        store = self._store
+        match message:
+            case _ if type(message) is Commit:
+                if not self._commits:
+                    self._flush_soon()
+                self._commits.append(message)
+            case Acquire():
+                self._flush_soon()
+                self._acquires.append(message)
+            case _Flush():
+                self._commit_all()
+                self._acquire_all()
+            case Read(session, after, limit):
+                return tuple(_attempt(store.read, session, after, limit))
+            case ReadMark(session, key):
+                return _attempt(store.mark, session, key)
+            case GetInfo(session):
+                return _attempt(store.info, session)
+            case ListSessions(prefix, status):
+                return tuple(_attempt(store.sessions, prefix, status))
+            case Poll():
+                return _attempt(self._look, message)
+            case Post(address, data) if self._shared:
+                _attempt(self._shared.post, address, data)
+            case DeleteSession(session, epoch):
+                _attempt(store.delete, session, epoch)
+        return None
+
+    def on_stop(self) -> None:
+        try:
+            if self._shared:
+                self._shared.hint(self._hint, False)
+            if self._owned:
+                self._store.close()
+        except Exception:
+            logger.exception("the store could not be closed")
+        tell(self._parent, Terminated(self.actor_ref))
+
+    def _look(self, look: Poll) -> PollResult:
+        if (shared := self._shared) is None:
+            infos = filter(None, map(self._store.info, look.sessions))
+            return PollResult(MappingProxyType({info.session: info.events for info in infos}), ())
+        mail = shared.collect(frozenset(look.addresses)) if look.addresses else ()
+        return PollResult(MappingProxyType(dict(shared.ends(look.sessions)) if look.sessions else {}), tuple(mail))
+
+    def _flush_soon(self) -> None:
+        # The flush queues behind all that is waiting now, which is what makes the group. There is no timer.
+        if not self._commits and not self._acquires:
+            tell(self.actor_ref, _Flush())
+
+    def _commit_all(self) -> None:
+        commits, self._commits = self._commits, []
+        batches = [commit.batch for commit in commits if commit.batch is not None]
+        answers = iter(_each(self._store.commit, batches))
+        outcomes = [(commit, None if commit.batch is None else next(answers)) for commit in commits]
+        if done := [commit.session for commit, error in outcomes if commit.release or error is not None]:
+            with suppress(Exception):
+                self._store.release(*done)
+        for commit, error in outcomes:
+            tell(commit.sender, _DONE if error is None else Committed(Failure.of(error)))
+
+    def _acquire_all(self) -> None:
+        acquires, self._acquires = self._acquires, []
+        answers = _each(self._store.acquire, [acquire.session for acquire in acquires])
+        for acquire, answer in zip(acquires, answers, strict=True):
+            if isinstance(answer, Lease):
+                acquire.reply.resolve(answer)
+            else:
+                acquire.reply.fail(answer)
+
+
+def _each(call: Callable[[list[Any]], Sequence[T]], items: list[Any]) -> Sequence[T | TellaskError]:
+    """One answer for each item, which is the store's error if the whole call fails."""
+    if not items:
+        return ()
+    try:
+        answers = _attempt(call, items)
+        if len(answers) != len(items):
+            raise StoreError(f"the store gave {len(answers)} answers to {len(items)} requests")
+    except TellaskError as error:
+        return [type(error)(str(error)) for _ in items]
+    return answers
+
+
+def _attempt(call: Callable[..., T], *args: Any) -> T:
+    try:
+        return call(*args)
+    except (StoreError, SessionBusy):
+        raise
+    except Exception as error:
+        raise StoreError(f"the store failed: {Failure.of(error).cause}") from error

@@ -1,0 +1,60 @@
+"""Decisions about a run's messages and approvals. They hold whether or not the run is live."""
+
+from ...topology.topology import Topology
+from ..errors import Refused
+from ..log.branch import LEAVES
+from ..log.events import ApprovalDecided, Event, MessageReceived
+from ..log.run import RunRecord
+from .journal import Journal
+from .messages import Decide
+
+
+def take(journal: Journal, run: RunRecord, branch: str, ordinal: int) -> Event | None:
+    """Give a branch its oldest message, if there is one."""
+    sent = run.next_message(branch)
+    return sent and journal.append(
+        MessageReceived(
+            run=run.id, branch=branch, ordinal=ordinal, sent=sent.seq, sender=sent.sender, data_json=sent.data_json
+        )
+    )
+
+
+def deliver(journal: Journal, run: RunRecord, agent: str) -> list[Event]:
+    """Give an agent's queued messages to those of its activations that have waited longest."""
+    received = []
+    while (receivers := run.receivers.get(agent)) and run.queues.get(agent):
+        awaited = next(iter(receivers.values()))
+        received.append(take(journal, run, awaited.branch, awaited.ordinal))
+    return [event for event in received if event]
+
+
+def addressee(run: RunRecord, topology: Topology, to: str | None) -> str:
+    """Check whom a message from outside is for, or find the only agent that it can be for."""
+    readers = [name for name, spec in topology.agents.items() if spec.kind in LEAVES]
+    if to is not None:
+        if to not in readers:
+            raise Refused(f"{to!r} cannot take a message; the agents that can are {', '.join(readers)}")
+        return to
+    candidates = (
+        [agent for agent, receivers in run.receivers.items() if receivers]
+        or list({b.name: None for b in run.branches.values() if b.status == "open" and b.kind in LEAVES and not b.heir})
+        or readers
+    )
+    if len(candidates) > 1:
+        raise Refused(f"say which agent the message is for: {', '.join(sorted(candidates))}")
+    return candidates[0]
+
+
+def decision(run: RunRecord, command: Decide) -> ApprovalDecided | None:
+    """The event for a caller's answer, or None if that answer has been given already."""
+    if earlier := run.decisions.get(command.id):
+        if earlier.approved != command.approved:
+            raise Refused(f"the call {command.id} was already {'approved' if earlier.approved else 'denied'}")
+        return None
+    wait = run.waits.get(command.id)
+    if wait is None or wait.kind != "approval":
+        pending = ", ".join(id for id, wait in run.waits.items() if wait.kind == "approval") or "none"
+        raise Refused(f"no call {command.id!r} waits for approval; those that do: {pending}")
+    return ApprovalDecided(
+        run=run.id, branch=wait.branch, id=wait.id, approved=command.approved, by=command.by, reason=command.reason
+    )

@@ -1,0 +1,314 @@
+"""A run while it has actors: the session's side of what its agents ask, and the decision to stop them.
+
+running --> draining --> stopping        Draining begins nothing new, and waits for the effects in flight.
+    `--------------------^               Stopping has told the root to stop, and waits for it to end.
+"""
+
+import asyncio
+from itertools import count, takewhile
+from typing import Any, Literal, TypeAlias
+
+from msgspec.structs import replace
+
+from ...topology.specs import NoPrice
+from ...topology.values import NULL
+from ..agents.activation import Idle, RunConfig
+from ..errors import Cancelled, ReplayError
+from ..kernel.actor import LoopActor, Ref, Stop, tell
+from ..kernel.future import Future
+from ..log.events import (
+    AgentFinished,
+    ApprovalDecided,
+    ApprovalRequested,
+    Emitted,
+    Event,
+    MessageReceived,
+    MessageSent,
+    ModelCalled,
+    ModelFailed,
+    ModelReplied,
+    StepFinished,
+    StepStarted,
+    Summarized,
+    ToolCalled,
+)
+from ..log.failure import Failure
+from ..log.result import Result
+from ..log.run import RunRecord, wait_id
+from ..message import Frozen
+from . import delivery
+from .journal import Journal
+from .messages import AwaitInput, BranchLost, CallHistory, FinishBranch, GetCallHistory, Held, StartBranch, TakeMessages
+from .remotes import release
+
+Halt: TypeAlias = Literal["waiting", "paused", "interrupted", "cancelled"]
+
+_ENDINGS = {StepFinished, ModelReplied, Summarized, ModelFailed}
+_BEGINNINGS = {StepStarted, ModelCalled, ToolCalled}
+
+
+class Alarm(Frozen, frozen=True):
+    """A timer of the live run went off. `serial` tells it from one of an earlier run that was already on its way."""
+
+    serial: int
+    reason: Literal["max_seconds", "grace", "wait"]
+    wait: str = ""
+
+
+class LiveRun:
+    def __init__(self, owner: LoopActor, journal: Journal, run: RunRecord, config: RunConfig, root: Ref) -> None:
+        self.run = run
+        self.config = config
+        self.root = root
+        self.callers: list[Future[Result]] = []
+        self.cancellers: list[Future[None]] = []
+        self.halt: Halt | None = None
+        self.reason: Failure | None = None
+        self.stopping = False
+        self.over: Future[None] = Future()
+        self.lost: Result | Exception | None = None
+        """What callers get, once the store has failed. Nothing more is logged then."""
+        self._owner = owner
+        self._journal = journal
+        self._serial = journal.seq
+        self._in_flight: dict[str, set[int]] = {}
+        self._held: list[Future[Any]] = []
+        self._listeners: dict[str, Future[Any]] = {}
+        self._timers: dict[tuple[str, str], asyncio.TimerHandle] = {}
+        if (seconds := config.topology.limits.max_seconds) is not None:
+            if (left := seconds - run.seconds()) > 0:
+                self._set_alarm(left, "max_seconds")
+            else:
+                self.ring(Alarm(self._serial, "max_seconds"))
+
+    def append(self, event: Event, reply: Future[Any]) -> None:
+        kind = type(event)
+        if kind is ModelCalled and not self.halt:
+            self._check_budget()
+        if self.halt is not None and not self._passes(event, reply):
+            return
+        self._journal.append(event, None, reply)
+        if kind is Emitted:
+            return
+        if kind in _BEGINNINGS:
+            self._in_flight.setdefault(event.branch, set()).add(getattr(event, "ordinal", -1))
+        elif kind in _ENDINGS:
+            if self.config.topology.limits.max_cost is not None and isinstance(event, ModelReplied | Summarized):
+                self._check_counted(event)
+            self._land(event.branch, getattr(event, "ordinal", None))
+        elif isinstance(event, MessageSent):
+            self.notify(delivery.deliver(self._journal, self.run, event.to))
+
+    def receive(self, message: Frozen, reply: Future[Any]) -> None:
+        if self.lost is not None:
+            reply.fail(_stopped())
+            return
+        match message:
+            case StartBranch():
+                self._begin(message, reply)
+            case FinishBranch():
+                self._conclude(message, reply)
+            case TakeMessages():
+                self._collect(message, reply)
+            case GetCallHistory(path) if path in self.run.branches:
+                self._journal.answer(reply, self.run.branches[path].call_history())
+            case GetCallHistory():
+                reply.resolve(CallHistory())
+            case AwaitInput():
+                self._await(message, reply)
+            case BranchLost():
+                self._write_off(message)
+
+    def notify(self, events: list[Event]) -> None:
+        """Pass on the events that end waits."""
+        for event in events:
+            if isinstance(event, MessageReceived | ApprovalDecided):
+                self._clear_alarm("wait", wait_id(event))
+                if listener := self._listeners.pop(wait_id(event), None):
+                    self._journal.answer(listener, event)
+
+    def idle(self, message: Idle) -> None:
+        """The root has nothing to do. That may be stale news, unless each wait that it names is still open."""
+        waits = self.run.waits
+        if not self.halt and all(id in waits and ("wait", id) not in self._timers for id in message.waits):
+            self.stop("waiting")
+
+    def ring(self, alarm: Alarm) -> None:
+        if alarm.serial != self._serial or self.stopping or (self.halt and alarm.reason == "wait"):
+            return
+        match alarm.reason:
+            case "max_seconds":
+                self.drain("paused", _spent("max_seconds", self.config.topology.limits.max_seconds))
+            case "grace":
+                self.stop(self.halt or "interrupted")
+            case "wait" if self._timers.pop(("wait", alarm.wait), None) and (wait := self.run.waits.get(alarm.wait)):
+                ordinal = self.run.receivers[wait.agent][wait.id].ordinal
+                late = MessageReceived(run=self.run.id, branch=wait.branch, ordinal=ordinal, sent=None, data_json=NULL)
+                self.notify([self._journal.append(late)])
+
+    def drain(self, halt: Halt, reason: Failure | None = None, grace: float | None = None) -> None:
+        """Begin nothing new, and stop when the effects in flight have finished, or after `grace` seconds."""
+        if not self.halt:
+            self.halt, self.reason = halt, reason
+        if not self._in_flight or grace == 0:
+            self.stop(self.halt)
+        elif grace is not None:
+            self._set_alarm(grace, "grace", str(len(self._timers)))
+
+    def stop(self, halt: Halt) -> None:
+        if not self.stopping:
+            self.halt, self.stopping = halt, True
+            tell(self.root, Stop())
+
+    def dissolve(self) -> None:
+        """The root has ended. An abandoned thread may still wait for an answer."""
+        for timer in self._timers.values():
+            timer.cancel()
+        for future in (*self._held, *self._listeners.values()):
+            future.fail(_stopped())
+        self.over.resolve()
+
+    def _begin(self, message: StartBranch, reply: Future[Any]) -> None:
+        event, branches = message.event, self.run.branches
+        branch = branches.get(event.branch)
+        parent = branches.get(event.branch.rpartition("/")[0])
+        if branch is not None and branch.status == "failed" and parent is not None and parent.status == "completed":
+            self._journal.answer(reply, replace(branch.history(), final=True))
+            return
+        if branch is None or branch.status in ("cancelled", "void") or (branch.status == "failed" and message.retry):
+            if parent is not None and parent.status == "completed":
+                reply.fail(ReplayError(f"the log has {parent.path} as finished, without {event.agent!r} there"))
+                return
+            if self.halt:
+                self._held.append(reply)
+                return
+            self._journal.append(replace(event, attempt=branch.attempt + 1) if branch else event)
+        self._journal.answer(reply, branches[event.branch].history())
+
+    def _conclude(self, message: FinishBranch, reply: Future[Any]) -> None:
+        event, journal = message.event, self._journal
+        branch = self.run.branches.get(event.branch)
+        if branch is not None:
+            if message.unless_mail and self.run.queues and self.run.next_message(branch.path):
+                reply.resolve(None)
+                return
+            if branch.status == "completed" and isinstance(event, AgentFinished) and event.status == "completed":
+                journal.answer(reply, branch.history())
+                return
+            if self.halt and isinstance(event, AgentFinished) and event.error and not self._busy(event.branch):
+                # It may have failed only because it was held back, as by a timeout. If not, it fails again later.
+                self._held.append(reply)
+                return
+            if message.children is not None and isinstance(event, AgentFinished):
+                event = replace(event, stale=tuple(sorted(branch.children.keys() - message.children)))
+            for ending in self.run.cancellations(branch) if branch.children else ():
+                self._in_flight.pop(journal.append(ending).branch, None)
+                release(journal, self.run, self.config, ending)
+        journal.append(event)
+        if self.config.remotes:
+            release(journal, self.run, self.config, event)
+        branch = self.run.branches[event.branch]
+        journal.answer(
+            reply,
+            branch.history() if isinstance(event, AgentFinished) else branch.call_history(no_mail=not self.run.queues),
+        )
+        self._land(event.branch, None)
+
+    def _collect(self, message: TakeMessages, reply: Future[Any]) -> None:
+        if not self.run.queues or not self.run.next_message(message.branch):
+            reply.resolve(())
+        elif self.halt:
+            self._held.append(reply)
+        else:
+            taken = (delivery.take(self._journal, self.run, message.branch, n) for n in count(message.ordinal))
+            self._journal.answer(reply, tuple(takewhile(bool, taken)))
+
+    def _await(self, message: AwaitInput, reply: Future[Any]) -> None:
+        event, run = message.event, self.run
+        id = wait_id(event)
+        ended: Event | None
+        if isinstance(event, ApprovalRequested):
+            # A call that is made afresh, after its branch was voided, needs a decision of its own.
+            ended = run.decisions.get(id) if event.branch in run.branches else None
+        else:
+            ended = run.branches[event.branch].effect(event.ordinal)
+        if isinstance(ended, ApprovalDecided | MessageReceived):
+            self._journal.answer(reply, ended)
+            return
+        if id not in run.waits:
+            if self.halt:
+                self._held.append(reply)
+                return
+            self._journal.append(event)
+        self._listeners[id] = reply
+        self._clear_alarm("wait", id)
+        if message.timeout is not None:
+            self._set_alarm(message.timeout, "wait", id)
+        self.notify(delivery.deliver(self._journal, run, run.waits[id].agent))
+
+    def _write_off(self, message: BranchLost) -> None:
+        for path in [path for path in self._in_flight if f"{path}/".startswith(f"{message.branch}/")]:
+            self._land(path, None)
+        if message.reason is not None:
+            self.drain("paused", message.reason)
+
+    def _passes(self, event: Event, reply: Future[Any]) -> bool:
+        """While halting, log only what ends an effect, and what a running tool needs in order to end."""
+        if self.lost is not None:
+            reply.fail(_stopped())
+            return False
+        running_tool = -1 in self._in_flight.get(event.branch, ())
+        if type(event) in _ENDINGS or (running_tool and not self.stopping):
+            return True
+        if isinstance(event, ModelCalled | ToolCalled):
+            reply.resolve(Held())
+        else:
+            self._held.append(reply)
+        return False
+
+    def _busy(self, branch: str) -> bool:
+        return any(f"{path}/".startswith(f"{branch}/") for path in self._in_flight)
+
+    def _land(self, branch: str, ordinal: int | None) -> None:
+        """One of a branch's effects is no longer in flight, or with no ordinal, none of them is."""
+        if effects := self._in_flight.get(branch):
+            effects.discard(ordinal)
+            if ordinal is None or not effects:
+                del self._in_flight[branch]
+        if self.halt and not self._in_flight:
+            self.stop(self.halt)
+
+    def _check_budget(self) -> None:
+        limits, usage = self.config.topology.limits, self.run.usage
+        if limits.max_tokens is not None and usage.total_tokens >= limits.max_tokens:
+            self.drain("paused", _spent("max_tokens", limits.max_tokens))
+        elif limits.max_cost is not None and usage.cost >= limits.max_cost:
+            self.drain("paused", _spent("max_cost", limits.max_cost))
+
+    def _check_counted(self, event: ModelReplied | Summarized) -> None:
+        """Only its reply shows whether a model object reports a cost. A hook's reply was never in flight."""
+        if event.usage.cost or not event.usage.total_tokens or event.branch not in self._in_flight:
+            return
+        agent = self.run.branches[event.branch].name
+        models = self.config.bindings[agent].models
+        if any(model.label == event.model and isinstance(model.price, NoPrice) for model in models):
+            message = (
+                f"`max_cost` cannot be enforced: the model of {agent!r} ({event.model}) has no `price` and reported "
+                "no cost; declare its price under `models`, which may be 0, and resume the run"
+            )
+            self.drain("paused", Failure("Unpriced", message))
+
+    def _set_alarm(self, seconds: float, reason: Literal["max_seconds", "grace", "wait"], wait: str = "") -> None:
+        self._timers[reason, wait] = self._owner.tell_later(seconds, Alarm(self._serial, reason, wait))
+
+    def _clear_alarm(self, reason: str, wait: str) -> None:
+        if timer := self._timers.pop((reason, wait), None):
+            timer.cancel()
+
+
+def _spent(name: str, limit: float | None) -> Failure:
+    return Failure("LimitReached", f"the run has reached its limit of {name}: {limit}; raise the limit and resume it")
+
+
+def _stopped() -> Cancelled:
+    return Cancelled("the run has stopped")

@@ -1,0 +1,103 @@
+"""What a message to an unfinished task asks for. Whatever is unclear is refused, and so approves nothing."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from a2a.types import Message
+from a2a.utils.errors import InvalidParamsError, UnsupportedOperationError
+
+from ....actors.log.events import MessageSent
+from ....actors.log.result import Wait
+from ...server.caller import Caller
+from .parts import value_of
+from .tasks import View
+
+_BY = "a2a:"
+"""A decision is logged as made by its message, which is how a repeat of that message is known."""
+_WORDS = {"yes": True, "no": False}
+_FORMS = 'a data part, {"approve": ID} or {"deny": ID, "reason": TEXT}'
+
+
+class _Decision(NamedTuple):
+    id: str
+    approved: bool
+    reason: str | None = None
+
+
+async def deliver(caller: Caller, view: View, message: Message) -> None:
+    (session, run), result = view.id, view.result
+    value, to, by = value_of(message, caller.service.files), _addressee(message), _BY + message.message_id
+    if any(isinstance(each, MessageSent) and each.request_id == message.message_id for each in view.said):
+        return
+    is_repeat = any(decision.by == by for decision in view.decisions)
+    if is_repeat and (view.is_final or isinstance(value, str)):  # Decisions by id go again: some may be left to make.
+        return
+    if view.is_final:
+        raise UnsupportedOperationError(
+            f"the task is {result.status}, so it takes no more messages; leave out taskId to start another"
+        )
+    if result.status in ("paused", "interrupted") and value == {"resume": True}:
+        await caller.resume(session, retry_failed=False)
+    elif result.status == "paused":
+        raise UnsupportedOperationError('the task is paused; send the data {"resume": true} first, or cancel it')
+    elif to is None and (decisions := _decisions(view, value)):
+        for id, approved, reason in decisions:
+            await (caller.approve(session, id, by, run) if approved else caller.deny(session, id, reason, by, run))
+    else:
+        await caller.send(session, value, to, run, message.message_id)
+
+
+def _addressee(message: Message) -> str | None:
+    if "to" not in message.metadata:
+        return None
+    if not isinstance(to := message.metadata["to"], str):
+        raise InvalidParamsError("the metadata `to` must be an agent's name")
+    return to
+
+
+def _decisions(view: View, value: Any) -> list[_Decision]:
+    """None at all if the value is a message for an agent."""
+    approvals = [wait for wait in view.result.waits if wait.kind == "approval"]
+    known = {wait.id: None for wait in approvals} | {each.id: each.approved for each in view.decisions}
+    items = value if isinstance(value, list) else [value]
+    if known and any(isinstance(item, dict) and item.keys() & {"approve", "deny"} for item in items):
+        decisions = [_decision(item) for item in items]
+        for id, approved, _ in decisions:  # All are checked before any is made.
+            if id not in known:
+                raise _unclear(f"no call {id!r:.80} waits for approval", approvals)
+            if known[id] not in (None, approved):
+                raise _unclear(f"the call {id} cannot be both approved and denied", approvals)
+            known[id] = approved
+        return decisions
+    if not approvals:
+        return []
+    if isinstance(value, str) and (word := value.strip().rstrip(".!").lower()) in _WORDS:
+        if len(view.result.waits) > 1 or view.result.status != "waiting":
+            raise _unclear(f"it is not clear what {word!r} answers", approvals)
+        if _WORDS[word] and _may_be_stale(view):
+            raise _unclear("this could answer an earlier question, so say which call is meant", approvals)
+        return [_Decision(approvals[0].id, _WORDS[word])]
+    if len(approvals) == len(view.result.waits):
+        raise _unclear("the task waits for a decision", approvals)
+    return []
+
+
+def _may_be_stale(view: View) -> bool:
+    """Whether the log has a decision without its message's id, which a "yes" might be a repeat of."""
+    return any(not (each.by or "").startswith(_BY) for each in view.decisions)
+
+
+def _decision(item: Any) -> _Decision:
+    match item:
+        case {"approve": str(id), **rest} if not rest:
+            return _Decision(id, True)
+        case {"deny": str(id), **rest} if not rest:
+            return _Decision(id, False)
+        case {"deny": str(id), "reason": str() | None as reason, **rest} if not rest:
+            return _Decision(id, False, reason)
+    raise InvalidParamsError(f"each part of a message with a decision must be {_FORMS}")
+
+
+def _unclear(why: str, approvals: Sequence[Wait]) -> InvalidParamsError:
+    pending = ", ".join(wait.id for wait in approvals) or "none"
+    return InvalidParamsError(f"{why}; answer with {_FORMS}. The calls that wait: {pending}")

@@ -1,0 +1,78 @@
+"""The A2A routes: a card and an endpoint for each topology under /a2a/NAME/, and for the first also at the root."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from urllib.parse import quote
+
+from a2a.server.request_handlers import build_error_response
+from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes
+from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH
+from a2a.utils.errors import ContentTypeNotSupportedError
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import BaseRoute, Route
+
+from ....topology.topology import Topology
+from ...server.caller import Caller
+from ...server.guard import OpenRoute
+from ...server.problems import Problem
+from ...server.service import Service
+from .card import card_of
+from .exchange import KEY, ContextBuilder, Exchange
+from .handler import Handler
+from .parts import JSON, is_json
+
+_PREFIX = "/a2a/{topology:path}"
+_CARDS = {"/0.3": ("1.0", "0.3"), "": ("1.0",)}
+"""A card that offers 0.3 has that version's fields too, which 1.0's schema forbids. So it has a path of its own."""
+
+
+def a2a_routes(
+    service: Service, caller_of: Callable[[Request], Awaitable[Caller]], *, url: str | None, bearer: bool
+) -> list[BaseRoute]:
+    served = service.topologies
+    endpoints = {
+        name: create_jsonrpc_routes(Handler(topology), "/", ContextBuilder(), enable_v0_3_compat=True)[0].endpoint
+        for name, topology in served.items()
+    }
+
+    def topology_of(request: Request) -> Topology:
+        name = request.path_params.get("topology", next(iter(served)))
+        if name not in served:
+            raise Problem(404, f"no topology {name!r:.80} is served")
+        return served[name]
+
+    async def card(versions: tuple[str, ...], request: Request) -> Response:
+        topology = topology_of(request)
+        base = url or f"{request.url.scheme}://{request.url.netloc}{quote(request.scope.get('root_path', ''))}"
+        path = f"/a2a/{quote(topology.name)}/" if "topology" in request.path_params else "/"
+        document = card_of(topology, base.rstrip("/") + path, versions, service.files, bearer=bearer)
+        # Private, because the address in it may come from the request's own Host.
+        [route] = create_agent_card_routes(document, cache_control="private, max-age=300")
+        response: Response = await route.endpoint(request)
+        return response
+
+    async def call(request: Request) -> Response:
+        exchange = request.scope[KEY] = Exchange(await caller_of(request))
+        endpoint = endpoints[topology_of(request).name]
+        if not is_json(request.headers.get("content-type", JSON)):
+            error = ContentTypeNotSupportedError(f"a request's Content-Type must be {JSON}")
+            return JSONResponse(build_error_response(None, error))
+        try:
+            response: Response = await endpoint(request)
+        except UnicodeEncodeError:  # The SDK cannot echo the request's id.
+            raise Problem(400, "the request holds half of a surrogate pair, which is not a character") from None
+        if exchange.refusal is not None:
+            response.status_code = exchange.refusal.status
+            response.headers.update(exchange.refusal.headers)
+        return response
+
+    return [
+        *(
+            # A card is how a client learns that it needs a token.
+            OpenRoute(prefix + infix + AGENT_CARD_WELL_KNOWN_PATH, partial(card, versions), methods=["GET", "HEAD"])
+            for infix, versions in _CARDS.items()
+            for prefix in ("", _PREFIX)
+        ),
+        *(Route(path, call, methods=["POST"]) for path in ("/", f"{_PREFIX}/", _PREFIX)),
+    ]

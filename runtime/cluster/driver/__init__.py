@@ -1,0 +1,1 @@
+"""The side of a cluster that runs in the process that owns the session."""

@@ -1,0 +1,1 @@
+"""The side of a cluster that runs in a Ray worker."""

@@ -1,0 +1,1 @@
+"""`tellask chat`."""

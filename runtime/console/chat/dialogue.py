@@ -1,0 +1,142 @@
+"""One turn's events as what a chat shows. Pure.
+
+One reply has the floor at a time. Whatever else happens meanwhile, other agents' tokens included, waits behind it.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from ....actors.log import events
+from ....actors.ports.model import Text
+from ....topology.values import as_text
+from ..text import event_detail, one_line
+
+
+class Piece(NamedTuple):
+    """A reply is a `speaker`, its `text` in any number of pieces, and an `end`. A `note` is a line of its own."""
+
+    kind: Literal["speaker", "text", "end", "note"]
+    text: str = ""
+
+
+@dataclass
+class _Reply:
+    speaker: str
+    parts: list[str] = field(default_factory=list)
+    shown: int = 0
+    over: bool = False
+
+
+class Dialogue:
+    def __init__(self) -> None:
+        self._queue: deque[_Reply | str] = deque()
+        self._speaking: dict[str, _Reply] = {}
+        self._said: set[bytes] = set()
+
+    def see(self, event: events.Event) -> list[Piece]:
+        who = event.branch.rpartition("/")[2]
+        match event:
+            case events.Token():
+                self._reply(event.branch).parts.append(event.text)
+            case events.ModelReplied():
+                self._complete(event.branch, "".join(part.text for part in event.content if isinstance(part, Text)))
+                if event.finish == "length":
+                    self._note(f"{who}: the reply was cut off by the token limit")
+            case events.ModelFailed():
+                again = ", so its reply starts over" if self._abandon(event.branch) else ""
+                if event.retrying:
+                    self._note(f"{who}: retrying{again}: {event.error.message}")
+            case events.AnswerRejected():
+                self._note(f"{who}: that answer was rejected: {event.reason}")
+            case events.AgentStarted() if event.attempt > 1:
+                self._note(f"{who}: attempt {event.attempt}")
+            case events.AgentStarted() if event.call:
+                self._note(f"asks {event.agent}")
+            case events.AgentFinished():
+                self._abandon(event.branch)
+            case events.ToolCalled():
+                self._note(f"calls {event.tool}({event_detail(event)})")
+            case events.ToolReturned() if event.status not in ("ok", "cancelled"):
+                self._note(f"{event.tool}: {event_detail(event)}")
+            case events.HandedOff():
+                self._note(f"{who} hands off to {event.to}")
+            case events.Emitted() if isinstance(event.data, str):
+                # This is how a function agent speaks before it waits for a message.
+                self._queue.append(_Reply(who, [as_text(event.data_json)], over=True))
+            case events.Emitted():
+                self._note(f"{who}: {event_detail(event)}")
+        return list(self._drain())
+
+    def finish(self) -> list[Piece]:
+        """The run has stopped, so nothing more will come of the replies that are open."""
+        for branch in list(self._speaking):
+            self._abandon(branch)
+        return list(self._drain())
+
+    def has_said(self, output: object) -> bool:
+        """Whether the replies hold all of this value: it is one of them, or a join of them."""
+        if _key(output) in self._said:
+            return True
+        parts = list(output.values()) if isinstance(output, dict) else output
+        return isinstance(parts, list) and bool(parts) and all(_key(part) in self._said for part in parts)
+
+    def _reply(self, branch: str) -> _Reply:
+        if (reply := self._speaking.get(branch)) is None:
+            reply = self._speaking[branch] = _Reply(branch.rpartition("/")[2])
+            self._queue.append(reply)
+        return reply
+
+    def _complete(self, branch: str, text: str) -> None:
+        """Tokens can be dropped, and some models stream none, so the logged reply has the last word."""
+        reply = self._reply(branch)
+        if not text.startswith(shown := "".join(reply.parts[: reply.shown])):
+            self._abandon(branch)
+            self._note("some of that was lost on the way; here is all of it")
+            reply, shown = self._reply(branch), ""
+        reply.parts[reply.shown :] = [text[len(shown) :]] if text else []
+        reply.over = True
+        del self._speaking[branch]
+        self._said.update(_keys_of(text))
+
+    def _abandon(self, branch: str) -> bool:
+        """Says whether any of its reply has been shown."""
+        if (reply := self._speaking.pop(branch, None)) is None:
+            return False
+        reply.over = True
+        del reply.parts[reply.shown :]
+        return bool(reply.shown)
+
+    def _note(self, text: str) -> None:
+        self._queue.append(one_line(text))
+
+    def _drain(self) -> Iterator[Piece]:
+        while self._queue:
+            head = self._queue[0]
+            if isinstance(head, str):
+                yield Piece("note", head)
+            else:
+                if fresh := head.parts[head.shown :]:
+                    yield from [] if head.shown else [Piece("speaker", head.speaker)]
+                    yield Piece("text", "".join(fresh))
+                    head.shown = len(head.parts)
+                if not head.over:
+                    return
+                yield from [Piece("end")] if head.shown else []
+            self._queue.popleft()
+
+
+def _keys_of(reply: str) -> set[bytes]:
+    """The outputs that a reply can become: its text, or the JSON in it."""
+    keys = {_key(reply)}
+    with suppress(msgspec.DecodeError, RecursionError):
+        keys.add(_key(msgspec.json.decode(reply.strip().removeprefix("```json").strip("`"))))
+    return keys
+
+
+def _key(value: object) -> bytes:
+    return msgspec.json.encode(value.strip() if isinstance(value, str) else value, order="sorted")

@@ -1,0 +1,1 @@
+"""The progress display of `tellask run`."""

@@ -1,0 +1,1 @@
+"""Encoders and decoders for the providers' wire protocols. They open no socket."""

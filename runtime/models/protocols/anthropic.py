@@ -1,0 +1,314 @@
+"""The Anthropic Messages protocol."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from ....actors.errors import ModelError
+from ....actors.ports.model import (
+    Document,
+    Image,
+    Opaque,
+    Part,
+    Reply,
+    Report,
+    Request,
+    Text,
+    ToolCall,
+    ToolResult,
+    Usage,
+)
+from ....topology.values import Json
+from .. import quirks
+from ..endpoints import Endpoint
+from ..failures import stream_error
+from ..quirks import Mend
+from .decoder import Decoder, finish_of
+from .encoding import BLANK, PAUSED, call_name, has_media, media_after_results, overlay, sendable, tidy
+from .schemas import tool_schema
+from .surrogates import encode_joined, joined
+
+PROTOCOL = "anthropic"
+
+_CACHE_MARK = {"type": "ephemeral"}
+_THINKING = ("thinking", "redacted_thinking")
+
+
+def request_body(
+    request: Request, endpoint: Endpoint, schema: Json | None, mends: frozenset[Mend] = frozenset()
+) -> dict[str, Any]:
+    """The body for one request. `schema`, if given, constrains the answer."""
+    params, messages = request.params, _messages(request)
+    body: dict[str, Any] = {
+        "model": endpoint.name,
+        "max_tokens": quirks.ANTHROPIC_MAX_TOKENS if endpoint.official else quirks.MESSAGES_MAX_TOKENS,
+        "messages": messages,
+        "stream": True,
+        "tools": [
+            {"name": tool.name, "description": tool.description, "input_schema": tool_schema(tool, mends)}
+            for tool in request.tools
+        ],
+    }
+    if request.instruction.strip():
+        body["system"] = request.instruction
+    # A request may have only four marks, so a user who sets any places them all.
+    if request.cache != "none" and b'"cache_control"' not in bytes(request.params_json):
+        _mark_cache(body, whole=request.cache == "conversation")
+    match params:
+        case {"thinking": {"budget_tokens": int(budget)}}:  # it counts toward max_tokens, and must be less
+            body["max_tokens"] = max(body["max_tokens"], quirks.MESSAGES_MAX_TOKENS + budget)
+    if mends:
+        _mend_thinking(params, messages, mends)
+    # The constraint shares its key with other settings, such as `effort`.
+    if isinstance(given := params.get("output_config", {}), dict):
+        config = overlay({} if schema is None else {"format": {"type": "json_schema", "schema": schema}}, given)
+        params["output_config"] = config or None
+    overlay(body, params)
+
+    # A history with calls is refused unless tools are defined, so name those that it used, and forbid them.
+    if "tools" not in body and (used := {call_name(call.name) for each in request.messages for call in each.calls}):
+        body["tools"] = [{"name": name, "input_schema": {"type": "object"}} for name in sorted(used)]
+        body["tool_choice"] = {"type": "none"}
+    return body
+
+
+def _mark_cache(body: dict[str, Any], *, whole: bool) -> None:
+    """The tools have a mark of their own, since agents whose instructions differ may share them."""
+    if body["tools"]:
+        body["tools"][-1]["cache_control"] = _CACHE_MARK
+    if "system" in body:
+        body["system"] = [{"type": "text", "text": body["system"], "cache_control": _CACHE_MARK}]
+    # The last request ended at the user message before this one. The provider looks back only 20 blocks for it.
+    for message in [each for each in body["messages"] if each["role"] == "user"][-2:] if whole else ():
+        message["content"][-1]["cache_control"] = _CACHE_MARK
+
+
+def _mend_thinking(params: dict[str, Any], messages: list[dict[str, Any]], mends: frozenset[Mend]) -> None:
+    def thinks(some: list[dict[str, Any]]) -> bool:
+        return any(block.get("type") in _THINKING for message in some for block in message["content"])
+
+    thinking = params.get("thinking") or {"type": "adaptive"}  # A model that thought unasked is adaptive.
+    if not isinstance(thinking, dict):
+        return
+    prompts = (n for n, m in enumerate(messages) if m["role"] == "user" and m["content"][0]["type"] != "tool_result")
+    turn = messages[max(prompts, default=0) + 1 :]
+    may_drop = Mend.DROP_BLOCK in mends and Mend.NO_DROP_BLOCK not in mends
+    if Mend.NO_THINKING in mends and thinking.get("type") == "enabled" and turn and not thinks(turn):
+        params["thinking"] = None
+    elif may_drop and thinking.get("type") in ("enabled", "adaptive") and thinks(messages):
+        params["thinking"] = {"block_binding": {"prefix_mismatch_behavior": "drop_block"}, **thinking}
+
+
+def _messages(request: Request) -> list[dict[str, Any]]:
+    sent: list[dict[str, Any]] = []
+    # A result that is an error can hold only text.
+    for message in tidy(media_after_results(request.messages, errors_only=True), PROTOCOL):
+        role = "assistant" if message.role == "assistant" else "user"
+        if sent and sent[-1]["role"] == role:
+            sent[-1]["content"] += _blocks(message.content)
+        elif blocks := _blocks(message.content):
+            sent.append({"role": role, "content": blocks})
+    if sent[-1]["role"] == "assistant" and (last := sent[-1]["content"][-1]).get("type") == "text":
+        last["text"] = last["text"].rstrip()  # A paused reply is refused if it ends in white space.
+    return sent
+
+
+def _blocks(content: Iterable[Part]) -> list[dict[str, Any]]:
+    blocks: list[dict[str, Any]] = []
+    for part in content:
+        match part:
+            case Text(text) if text.strip():
+                blocks.append({"type": "text", "text": text})
+            case Image() | Document():
+                inline = {"type": "base64", "media_type": part.media_type, "data": part.data}
+                source = {"type": "url", "url": part.url} if part.url else inline
+                blocks.append({"type": "image" if isinstance(part, Image) else "document", "source": source})
+                if isinstance(part, Document) and part.name:
+                    blocks[-1]["title"] = part.name
+            case Opaque() if part.protocol == PROTOCOL and part.data_json != PAUSED:
+                blocks.append(part.data)
+            case ToolCall():
+                arguments = Json(part.arguments or "{}")
+                blocks.append({"type": "tool_use", "id": part.id, "name": call_name(part.name), "input": arguments})
+            case ToolResult():
+                text = part.text if part.text.strip() else BLANK
+                result = _blocks(sendable(part.content)) if has_media(part.content) else text
+                blocks.append({"type": "tool_result", "tool_use_id": part.id, "content": result})
+                if part.is_error:
+                    blocks[-1]["is_error"] = True
+    return blocks
+
+
+class _OutputDetails(Struct, gc=False):
+    thinking_tokens: int | None = None
+
+
+class _Usage(Struct, gc=False):
+    input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+    cache_read_input_tokens: int | None = None
+    output_tokens: int | None = None
+    output_tokens_details: _OutputDetails | None = None
+
+
+class _Message(Struct, gc=False):
+    content: list[dict[str, Any]] | None = None
+    stop_reason: str | None = None
+    stop_details: Any = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+class _Event(Struct, gc=False):
+    type: str = ""
+    index: int = 0
+    message: _Message | None = None
+    content_block: dict[str, Any] | None = None
+    delta: dict[str, Any] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+_EVENT, _MESSAGE = msgspec.json.Decoder(_Event), msgspec.json.Decoder(_Message)
+# The deltas that add to a field. Any other sets its fields outright, as a signature's does.
+_STREAMED_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
+
+
+@dataclass(slots=True)
+class _Block:
+    fields: dict[str, Any]
+    pieces: list[str] = field(default_factory=list)
+
+    def part(self) -> Text | Opaque | ToolCall | None:
+        fields, streamed = self.fields, joined(self.pieces)
+        match fields.get("type"):
+            case "text":
+                return Text(streamed) if streamed else None
+            case "tool_use":
+                if not fields.get("name"):
+                    raise ModelError("the reply holds a tool call that has no name", retryable=True)
+                # A stream opens each call with an empty object, which says nothing of its arguments.
+                if not streamed and (given := fields.get("input")):
+                    streamed = joined([given]) if isinstance(given, str) else bytes(encode_joined(given)).decode()
+                return ToolCall(joined([str(fields["name"])]), streamed, str(fields.get("id") or ""))
+            case "thinking":
+                fields["thinking"] = f"{fields.get('thinking') or ''}{streamed}"
+            case _ if streamed:  # a call to one of the provider's own tools
+                try:
+                    fields["input"] = msgspec.json.decode(streamed)
+                except msgspec.DecodeError:
+                    return None
+        return Opaque(PROTOCOL, encode_joined(fields))
+
+
+class MessagesDecoder(Decoder):
+    """A reply is whole once it has a stop reason and `message_stop` has come."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self._blocks: list[_Block] = []
+        self._by_index: dict[int, _Block] = {}
+        self._uncached_tokens = 0
+        self._reason = ""
+        self._details: Any = None
+
+    def _read_event(self, data: bytes) -> None:
+        event = self._decode(_EVENT, data)
+        if event.error or event.type == "error":
+            raise stream_error(data)
+        match event.type:
+            case "content_block_delta" if event.delta:
+                self._extend(event.index, event.delta)
+            case "content_block_start" if event.content_block:
+                self._start(event.index, event.content_block)
+            case "message_start" if event.message:
+                self._take_message(event.message)
+            case "message_delta":
+                self._take_usage(event.usage)
+                self._reason = str((event.delta or {}).get("stop_reason") or self._reason)
+                self._details = (event.delta or {}).get("stop_details") or self._details
+            case "message_stop":
+                self.done = True
+
+    def _read_body(self, body: bytes) -> bool:
+        message = self._decode(_MESSAGE, body)
+        if message.error:
+            raise stream_error(body)
+        if message.content is None:
+            return False
+        self._take_message(message)
+        self._reason = self._reason or "end_turn"
+        self.done = True
+        return True
+
+    def _take_message(self, message: _Message) -> None:
+        self._take_usage(message.usage)
+        for index, fields in enumerate(message.content or ()):
+            self._start(index, fields)
+        self._reason, self._details = message.stop_reason or "", message.stop_details
+
+    def _take_usage(self, usage: _Usage | None) -> None:
+        """Each count is the total so far, and one that is left out stands."""
+        if usage is None:
+            return
+        known, details = self._usage, usage.output_tokens_details or _OutputDetails()
+        self._uncached_tokens = usage.input_tokens or self._uncached_tokens
+        read = usage.cache_read_input_tokens or known.cached_tokens
+        written = usage.cache_creation_input_tokens or known.cache_write_tokens
+        self._count(
+            Usage(
+                self._uncached_tokens + read + written,
+                usage.output_tokens or known.output_tokens,
+                cached_tokens=read,
+                reasoning_tokens=details.thinking_tokens or known.reasoning_tokens,
+                cache_write_tokens=written,
+            )
+        )
+
+    def _start(self, index: int, fields: dict[str, Any]) -> None:
+        # A start always opens a new block, even from a server that gives them all one index.
+        self._blocks.append(_Block(fields))
+        self._by_index[index] = self._blocks[-1]
+        if fields.get("type") == "text":
+            self._grow(0)
+            self._extend(index, {"type": "text_delta", "text": fields.get("text")})
+        else:
+            self._grow(len(str(fields)))
+
+    def _extend(self, index: int, delta: dict[str, Any]) -> None:
+        block = self._by_index.get(index)
+        if block is None:
+            raise ModelError(f"the stream adds to block {index}, which it never started", retryable=True)
+        name = _STREAMED_FIELDS.get(str(delta.pop("type", "")))
+        if name is None:
+            block.fields |= delta
+            self._grow(len(str(delta)))
+        elif piece := delta.get(name):
+            block.pieces.append(piece if isinstance(piece, str) else bytes(encode_joined(piece)).decode())
+            if name == "text":
+                self._say(block.pieces[-1])
+            elif name == "thinking":
+                self._think(block.pieces[-1])
+            else:
+                self._grow(len(block.pieces[-1]))
+
+    def _reply(self) -> Reply | None:
+        if not (self.done and self._reason):
+            return None
+        if self._reason == "schema_enforcement_failed":
+            raise ModelError("the provider withdrew the reply, which did not fit its schema", retryable=True)
+        finish = finish_of(self._reason)
+        parts = [part for block in self._blocks if (part := block.part()) is not None]
+        if finish == "pause":
+            parts.append(Opaque(PROTOCOL, PAUSED))
+        elif finish == "refusal" and (why := _explanation(self._details)):
+            parts.append(Text(f" ({why})" if any(isinstance(part, Text) for part in parts) else why))
+        return Reply(tuple(parts), finish, self._usage)
+
+
+def _explanation(stop_details: Any) -> str:
+    details = stop_details if isinstance(stop_details, dict) else {}
+    return joined([": ".join(str(details[key]) for key in ("category", "explanation") if details.get(key))])

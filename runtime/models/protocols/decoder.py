@@ -1,0 +1,161 @@
+"""What the decoders of all protocols share: framing, bodies that are not streams, limits, and how a reply may end."""
+
+from abc import ABC, abstractmethod
+from codecs import BOM_UTF8
+from typing import TypeVar
+
+import msgspec
+
+from ....actors.errors import ModelError
+from ....actors.ports.model import Finish, Reasoning, Reply, Report, Usage
+from ....topology.errors import NotJSON
+from .. import quirks
+from ..failures import stream_error
+from .sse import Event, EventReader
+from .surrogates import decode_halves, joined
+
+T = TypeVar("T")
+
+MAX_REPLY_BYTES = 32 << 20
+"""For a reply's content, and for any one event. The longest real replies have a few hundred kilobytes."""
+_LEAST_PIECE_BYTES = 16
+"""What a piece counts as, however short, since each takes memory of its own."""
+
+_STREAM_OPENINGS = (b"data:", b"event:", b"id:", b"retry:", b":")
+_ENOUGH_TO_TELL = max(map(len, _STREAM_OPENINGS))
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, NotJSON)
+_ENDED_EARLY = "the stream ended before the reply was complete"
+
+
+def require_size(size: int) -> None:
+    if size > MAX_REPLY_BYTES:
+        raise ModelError(f"the reply passed the limit of {MAX_REPLY_BYTES >> 20} MiB without ending")
+
+
+def finish_of(reason: str) -> Finish:
+    """What a provider's reason for stopping means. Raises `ModelError` for one that leaves no reply to use."""
+    if reason in quirks.STOP_REASONS:
+        return "stop"
+    if reason in quirks.FULL_CONTEXT_REASONS:
+        raise ModelError("the model's context window filled up before its reply ended", overflow=True)
+    if quirks.FAILURE_REASONS.search(reason):
+        raise ModelError(f"the reply broke off with the finish reason {reason!r}", retryable=True)
+    if quirks.REFUSAL_REASONS.search(reason):
+        return "refusal"
+    return "length" if reason in quirks.CUT_OFF_REASONS else "pause" if reason in quirks.PAUSE_REASONS else "stop"
+
+
+class Decoder(ABC):
+    """Reads the body of one response. It gives a reply only if the provider said that the reply is whole.
+
+    The body's first bytes tell whether it is a stream, since servers mislabel streams and some ignore `stream`.
+    """
+
+    def __init__(self, report: Report) -> None:
+        self.done = False
+        """Whether the stream's closing event has come. Whatever follows it is ignored."""
+        self.size = 0
+        """How much content has come. Keep-alives add nothing."""
+        self._report = report
+        self._halves: dict[bool, str] | None = None
+        """Once half a character has been seen: the half that each stream, reasoning or not, has ended on."""
+        self._usage = Usage()
+        self._events: EventReader | None = None
+        self._held = bytearray()
+
+    def feed(self, chunk: bytes) -> None:
+        """Take the next bytes. Raises `ModelError` if they hold an error or cannot be read."""
+        if self._events is None:
+            self._held += chunk
+            opening = self._held[:1024].removeprefix(BOM_UTF8).lstrip()
+            if not opening.startswith(_STREAM_OPENINGS):
+                require_size(len(self._held))
+                return
+            self._events = EventReader()
+            chunk = bytes(self._held).removeprefix(BOM_UTF8).lstrip()
+        try:
+            self._take(self._events.feed(chunk))
+            require_size(max(self.size, self._events.unfinished_bytes))
+        except _UNREADABLE as error:
+            raise ModelError(f"the stream holds an event that cannot be read: {error}", retryable=True) from None
+
+    def finish(self) -> Reply:
+        """The reply, once the body has ended."""
+        try:
+            if self._events is not None:
+                self._take(self._events.flush())
+            else:
+                self._take_body(bytes(self._held).removeprefix(BOM_UTF8).strip())
+            reply = self._reply()
+        except _UNREADABLE:
+            reply = None
+        if reply is None:
+            raise ModelError(_ENDED_EARLY, retryable=True)
+        if self._halves and self._halves[False]:
+            self._report("\ufffd")
+        return reply
+
+    def _take(self, events: list[Event]) -> None:
+        for name, data in events:
+            if self.done:
+                return
+            if name == b"error":
+                raise stream_error(data)
+            if name != b"ping":
+                self._read_event(data)
+
+    def _take_body(self, body: bytes) -> None:
+        if len(body) < _ENOUGH_TO_TELL and any(opening.startswith(body) for opening in _STREAM_OPENINGS):
+            return
+        try:
+            if body.startswith(b"{") and self._read_body(body):
+                return
+        except msgspec.ValidationError:
+            pass
+        raise ModelError(f"the answer is not a model's reply, so check the base URL: {body.decode(errors='replace')}")
+
+    def _decode(self, decoder: "msgspec.json.Decoder[T]", data: bytes) -> T:
+        try:
+            return decoder.decode(data)
+        except msgspec.DecodeError as error:
+            self._halves = self._halves or {False: "", True: ""}
+            return decode_halves(data, decoder, error)
+
+    def _grow(self, size: int) -> None:
+        """Count a piece of the reply. The limit is checked after each chunk."""
+        self.size += size if size > _LEAST_PIECE_BYTES else _LEAST_PIECE_BYTES
+
+    def _say(self, piece: str) -> None:
+        if piece:
+            self._grow(len(piece))
+            if text := piece if self._halves is None else self._whole(piece, self._halves, reasoning=False):
+                self._report(text)
+
+    def _think(self, piece: str) -> None:
+        if piece:
+            self._grow(len(piece))
+            if text := piece if self._halves is None else self._whole(piece, self._halves, reasoning=True):
+                self._report(Reasoning(text))
+
+    def _whole(self, piece: str, halves: dict[bool, str], *, reasoning: bool) -> str:
+        """The piece in whole characters. A first half at its end waits for the next piece."""
+        text = halves[reasoning] + piece
+        text, halves[reasoning] = (text[:-1], text[-1]) if "\ud800" <= text[-1] <= "\udbff" else (text, "")
+        return joined([text])
+
+    def _count(self, usage: Usage) -> None:
+        if usage != self._usage:
+            self._usage = usage
+            self._report(usage)
+
+    @abstractmethod
+    def _read_event(self, data: bytes) -> None:
+        """Take the data of one event."""
+
+    @abstractmethod
+    def _read_body(self, body: bytes) -> bool:
+        """Take a reply that came as one JSON object, or return False if the object is something else."""
+
+    @abstractmethod
+    def _reply(self) -> Reply | None:
+        """The reply, or None if its end has not come."""

@@ -1,0 +1,1 @@
+"""OpenTelemetry spans. Importing this package does not import OpenTelemetry."""

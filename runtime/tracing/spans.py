@@ -1,0 +1,157 @@
+"""A live run's OpenTelemetry spans. This is imported only once the host has a tracer provider."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import Token
+from functools import partial
+
+from opentelemetry import context, trace
+from opentelemetry.trace import SpanKind, StatusCode
+
+from ...actors.kernel.actor import logger
+from ...actors.log.events import ToolCalled, ToolReturned
+from ...actors.log.failure import Failure
+from ...actors.log.result import Result
+from ...actors.ports.model import Reply, Request, Text, ToolDefinition, Usage
+from ...actors.ports.tracing import NO_SPAN, Span, SpanResult
+from ...topology.specs import Agent
+from . import attributes
+from .attributes import Attributes
+
+
+class RunTrace:
+    """Lives on the system's loop. A span's parent comes from its task's context, so no branch sees another's."""
+
+    def __init__(self, tracer: trace.Tracer, topology: str, session: str, run: str, *, content: bool) -> None:
+        self.content = content
+        self.open: dict[Span, None] = {}
+        self._tracer = tracer
+        self._common = {"gen_ai.conversation.id": session, "tellask.run": run}
+        self._warned = False
+        self._over = False
+        self._run = self._start("invoke_workflow", topology, SpanKind.INTERNAL, partial(attributes.of_run, topology))
+        self._run.__enter__()
+
+    def agent(self, name: str, spec: Agent, branch: str, attempt: int) -> Span:
+        kind = SpanKind.CLIENT if spec.kind == "a2a" else SpanKind.INTERNAL
+        return self._start("invoke_agent", name, kind, partial(attributes.of_agent, name, spec, branch, attempt))
+
+    def request(self, model: str, request: Request, attempt: int) -> Span:
+        provider, slash, name = model.partition("/")
+        if not slash:
+            provider, name = "custom", model
+        known = partial(attributes.of_request, provider, name, request, attempt)
+        return self._start("chat", name, SpanKind.CLIENT, known, partial(attributes.prompt, request))
+
+    def tool(self, agent: str, definition: ToolDefinition, call: ToolCalled) -> Span:
+        known = partial(attributes.of_tool, agent, definition, call)
+        return self._start("execute_tool", call.tool, SpanKind.INTERNAL, known, partial(attributes.arguments, call))
+
+    def end(self, answer: Result | BaseException) -> None:
+        self._over = True
+        if isinstance(self._run, _Span):
+            self._run.record_stop(answer)
+        for span in reversed(list(self.open)):
+            span.end()
+        self._run = NO_SPAN  # Or the two would keep each other until the collector comes.
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            if not self._warned:
+                self._warned = True
+                logger.warning("tracing failed, so the run %s lacks spans", self._common["tellask.run"], exc_info=True)
+
+    def _start(
+        self,
+        operation: str,
+        name: str,
+        kind: SpanKind,
+        known: Callable[[], Attributes],
+        content: Callable[[], Attributes] | None = None,
+    ) -> Span:
+        span = NO_SPAN
+        if self._over:
+            return span
+        with self.guard():
+            first = {"gen_ai.operation.name": operation, **self._common, **known()}
+            inner = self._tracer.start_span(f"{operation} {name}".rstrip(), kind=kind, attributes=first)
+            span = _Span(self, inner)
+            self.open[span] = None
+            if content and self.content and inner.is_recording():
+                inner.set_attributes(content())
+        return span
+
+
+class _Span(Span):
+    def __init__(self, owner: RunTrace, inner: trace.Span) -> None:
+        self._owner = owner
+        self._inner = inner
+        self._status = "stopped"
+        self._token: Token[context.Context] | None = None
+        self._left_ns: int | None = None
+
+    def __enter__(self) -> None:
+        with self._owner.guard():
+            self._token = context.attach(trace.set_span_in_context(self._inner))
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._left_ns = time.time_ns()
+        token, self._token = self._token, None
+        # The collector closes an abandoned coroutine in some other task's context.
+        if token is not None and kind is not GeneratorExit:
+            context.detach(token)
+
+    def record(self, finding: SpanResult) -> None:
+        inner, content = self._inner, self._owner.content
+        with self._owner.guard():
+            if not inner.is_recording():
+                return
+            match finding:
+                case None:
+                    self._status = "completed"
+                case Usage():
+                    inner.set_attributes(attributes.of_usage(finding))
+                case Failure():
+                    self._status = "failed"
+                    self._fail(finding.type, finding.message)
+                case Reply():
+                    self._status = "completed"
+                    inner.set_attributes(attributes.of_reply(finding))
+                    if content:
+                        inner.set_attributes(attributes.answer(finding))
+                case ToolReturned():
+                    self._status = "completed" if finding.status == "ok" else "failed"
+                    if finding.status != "ok":
+                        told = "".join(part.text for part in finding.content if isinstance(part, Text))
+                        self._fail(finding.error.type if finding.error else f"tool_{finding.status}", told)
+                    if content:
+                        inner.set_attributes(attributes.result(finding))
+
+    def record_stop(self, answer: Result | BaseException) -> None:
+        with self._owner.guard():
+            if isinstance(answer, Result):
+                self._status, error = answer.status, answer.error
+            else:
+                self._status, error = "interrupted", Failure.of(answer)
+            # An interruption has an error only if the store failed. A pause has one that merely says why.
+            if error and self._status in ("failed", "interrupted"):
+                self._fail(error.type, error.message)
+            elif error:
+                self._inner.set_attribute("tellask.reason", error.type)
+
+    def end(self) -> None:
+        if self in self._owner.open:
+            del self._owner.open[self]
+            self._token = None
+            with self._owner.guard():
+                self._inner.set_attribute("tellask.status", self._status)
+                self._inner.end(self._left_ns)
+
+    def _fail(self, kind: str, message: str) -> None:
+        self._inner.set_attribute("error.type", kind)
+        # A message may quote a prompt, a reply or a tool's arguments.
+        self._inner.set_status(StatusCode.ERROR, message if self._owner.content else None)

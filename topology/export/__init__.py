@@ -1,0 +1,1 @@
+"""Topologies in other formats: diagrams, and the JSON Schema of topology files."""

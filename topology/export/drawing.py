@@ -1,0 +1,91 @@
+"""A topology as a Mermaid flowchart or a DOT graph. Whatever a user wrote stays text in a label."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..specs import LLM, Agent, Function, Graph, Loop, Map, Parallel, Router, Sequence
+from ..topology import Topology
+
+_LABEL_CHARACTERS = 60
+
+
+class _Arrow(NamedTuple):
+    source: str
+    target: str
+    label: str = ""
+    chosen: bool = False
+    """Whether an agent decides to take it, rather than the file."""
+
+
+def mermaid(topology: Topology) -> str:
+    def quoted(*lines: str) -> str:
+        escaped = (re.sub(r"[^\w .,()\[\]=!?+/-]", lambda m: f"#{ord(m[0])};", _short(line)) for line in lines)
+        return f'"{"<br/>".join(escaped)}"'
+
+    ids = _ids(topology)
+    lines = ["flowchart TD"]
+    for name, agent in topology.agents.items():
+        left, right = ("([", "])") if agent.children else ("[", "]")
+        lines.append(f"  {ids[name]}{left}{quoted(*_caption(name, agent))}{right}")
+    for arrow in _arrows(topology):
+        label = f"|{quoted(arrow.label)}|" if arrow.label else ""
+        lines.append(f"  {ids[arrow.source]} {'-.->' if arrow.chosen else '-->'}{label} {ids[arrow.target]}")
+    return "\n".join([*lines, f"  style {ids[topology.root]} stroke-width:3px"])
+
+
+def dot(topology: Topology) -> str:
+    def quoted(*lines: str) -> str:
+        escaped = (re.sub(r'["\\]', r"\\\g<0>", _short(line)).replace("&", "&amp;") for line in lines)
+        return '"' + r"\n".join(escaped) + '"'
+
+    ids = _ids(topology)
+    lines = [f"digraph {quoted(topology.name)} {{", "  node [shape=box];"]
+    for name, agent in topology.agents.items():
+        looks = ", style=rounded" * bool(agent.children) + ", penwidth=2" * (name == topology.root)
+        lines.append(f"  {ids[name]} [label={quoted(*_caption(name, agent))}{looks}];")
+    for arrow in _arrows(topology):
+        looks = ", style=dashed" * arrow.chosen
+        lines.append(f"  {ids[arrow.source]} -> {ids[arrow.target]} [label={quoted(arrow.label)}{looks}];")
+    return "\n".join([*lines, "}"])
+
+
+def _ids(topology: Topology) -> dict[str, str]:
+    """Not the names, which may be either language's keywords."""
+    return {name: f"n{number}" for number, name in enumerate(topology.agents)}
+
+
+def _short(text: str) -> str:
+    line = " ".join("".join(each if each.isprintable() else " " for each in text).split())
+    return line if len(line) <= _LABEL_CHARACTERS else line[: _LABEL_CHARACTERS - 3] + "..."
+
+
+def _caption(name: str, agent: Agent) -> list[str]:
+    join = f", join {agent.join}" if isinstance(agent, Parallel | Map) and agent.join != "all" else ""
+    return [name, f"({agent.kind}{join})", *([agent.description] if agent.description else [])]
+
+
+def _arrows(topology: Topology) -> Iterator[_Arrow]:
+    for name, agent in topology.agents.items():
+        match agent:
+            case Sequence():
+                yield from (_Arrow(name, step, f"step {number}") for number, step in enumerate(agent.steps, 1))
+            case Parallel():
+                yield from (_Arrow(name, branch) for branch in agent.branches)
+            case Map():
+                yield _Arrow(name, agent.agent, f"each of {agent.over}")
+            case Loop():
+                yield _Arrow(name, agent.body, f"until {agent.until}" if agent.until else f"{agent.max_rounds} rounds")
+            case Router():
+                yield from (_Arrow(name, route.to, f"when {route.when}") for route in agent.routes)
+                yield from [_Arrow(name, agent.default, "otherwise")] if agent.default else []
+            case Graph():
+                targets = {edge.to for edge in agent.links}
+                yield from (_Arrow(name, node, "starts") for node in agent.children if node not in targets)
+                yield from (_Arrow(e.source, e.to, f"when {e.when}" if e.when else "then") for e in agent.links)
+            case Function():
+                yield from (_Arrow(name, callee, "calls", True) for callee in agent.calls)
+                yield from (_Arrow(name, listener, "tells", True) for listener in agent.tells)
+            case LLM():
+                yield from (_Arrow(name, callee, "calls", True) for callee in agent.calls)
+                yield from (_Arrow(name, heir, "hands off", True) for heir in agent.hands_off_to)

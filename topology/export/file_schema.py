@@ -1,0 +1,84 @@
+"""The JSON Schema of topology files, for editors. It is made from the specs, so it cannot fall behind them."""
+
+import inspect
+import types
+from collections import abc
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import msgspec
+
+from ..load.keys import hints_of, required_of
+from ..rules import OneOrMore, Range, Role
+from ..specs import KINDS, Agent, Outline, Spec
+
+_SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", types.NoneType: "null"}
+_REFERENCE = {"type": "string", "pattern": r"^[^:]+:[^:]+$", "description": "module:name"}
+
+
+def file_schema() -> dict[str, Any]:
+    definitions: dict[str, Any] = {}
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",  # The latest that every editor reads.
+        "title": "A tellask topology",
+        **_spec(Outline, definitions),
+        "patternProperties": {"^x-": {}},
+        "definitions": definitions,
+    }
+
+
+def _schema(hint: Any, definitions: dict[str, Any]) -> dict[str, Any]:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        schema: dict[str, Any] = dict(_REFERENCE) if Role.TYPE in arguments else _schema(arguments[0], definitions)
+        for rule in arguments[1:]:
+            if isinstance(rule, Range):
+                schema["exclusiveMinimum" if rule.open else "minimum"] = rule.low
+                schema |= {} if rule.high is None else {"maximum": rule.high}
+            elif isinstance(rule, OneOrMore):
+                schema = {"anyOf": [schema["items"], schema]}
+        return schema
+    if origin in (Union, types.UnionType):
+        return {"anyOf": [_schema(option, definitions) for option in arguments]}
+    if origin is Literal:
+        return {"enum": list(arguments)}
+    if origin is abc.Callable:
+        return dict(_REFERENCE)
+    if origin is abc.Sequence:
+        return {"type": "array", "items": _schema(arguments[0], definitions)}
+    if origin is abc.Mapping:
+        return {"type": "object", "additionalProperties": _schema(arguments[1], definitions)}
+    if hint is Any:
+        return {}
+    if hint in _SCALARS:
+        return {"type": _SCALARS[hint]}
+    if hint.__name__ not in definitions:
+        definitions[hint.__name__] = _agent(definitions) if hint is Agent else _spec(hint, definitions)
+    return {"$ref": f"#/definitions/{hint.__name__}"}
+
+
+def _agent(definitions: dict[str, Any]) -> dict[str, Any]:
+    """By `if`, so that an editor offers the keys of the kind that is written, and complains only of those."""
+    return {
+        "type": "object",
+        "properties": {"kind": {"enum": list(KINDS)}},
+        "required": ["kind"],
+        "allOf": [
+            {"if": {"properties": {"kind": {"const": kind}}, "required": ["kind"]}, "then": _schema(cls, definitions)}
+            for kind, cls in KINDS.items()
+        ],
+    }
+
+
+def _spec(cls: type[Spec], definitions: dict[str, Any]) -> dict[str, Any]:
+    properties: dict[str, Any] = {"kind": {"const": cls.kind}} if issubclass(cls, Agent) else {}
+    for field in msgspec.structs.fields(cls):
+        schema = properties[field.encode_name] = _schema(hints_of(cls)[field.encode_name], definitions)
+        if isinstance(field.default, str | int | float):
+            schema["default"] = field.default
+    return {
+        "type": "object",
+        "description": inspect.cleandoc(cls.__doc__ or ""),
+        "properties": properties,
+        "required": list(required_of(cls)),
+        "additionalProperties": False,
+    }

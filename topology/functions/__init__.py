@@ -1,0 +1,1 @@
+"""Introspection of users' functions and types: signatures, schemas and decoding."""

@@ -1,0 +1,348 @@
+"""Users' functions as the runtime calls them: tools, and the checks on function agents and reducers."""
+
+import contextlib
+import functools
+import inspect
+import math
+import types
+from collections.abc import Callable, Mapping
+from inspect import Parameter
+from typing import Any, Self, TypeVar, overload
+
+import msgspec
+from msgspec import UNSET, Struct
+
+from ..errors import NotJSON, ShapeError, SignatureError
+from ..values import Json, decode, encode
+from ..wording import listing, suggest
+from .callables import innermost, layers, resolve_annotation, signature
+from .docstrings import split_docstring
+from .shapes import Shape, annotated
+from .tool_names import NAME, NAME_RULE
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_OPTIONS = "__tellask_tool__"
+_BY_KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+_BY_POSITION = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.POSITIONAL_ONLY)
+_ANY_OBJECT = Shape(dict[str, Any])
+
+
+class _Options(Struct, frozen=True):
+    idempotent: bool = False
+    needs_approval: bool | Callable[..., object] = False
+    timeout: float | None = None
+    name: str | None = None
+    max_output: int | None = None
+    polls: bool = False
+
+
+_NO_OPTIONS = _Options()
+
+
+@overload
+def tool(fn: F, /) -> F: ...
+@overload
+def tool(
+    *,
+    idempotent: bool = False,
+    needs_approval: bool | Callable[..., object] = False,
+    timeout: float | None = None,
+    name: str | None = None,
+    max_output: int | None = None,
+    polls: bool = False,
+) -> Callable[[F], F]: ...
+def tool(
+    fn: Any = None,
+    /,
+    *,
+    idempotent: bool = False,
+    needs_approval: bool | Callable[..., object] = False,
+    timeout: float | None = None,
+    name: str | None = None,
+    max_output: int | None = None,
+    polls: bool = False,
+) -> Any:
+    """Set a tool's options. The result is called just as the function is.
+
+    They apply only to a model's calls. With `needs_approval` or `timeout`, it is refused as an agent's `run`, a
+    reducer or a step.
+
+    Args:
+        idempotent: Whether a call whose outcome was lost in a crash may run again.
+        needs_approval: Whether a call waits for approval, or a function of its arguments that says so.
+        timeout: How many seconds a call may take.
+        name: What the model calls the tool, if not by the function's name.
+        max_output: How many characters of a result the model is shown. It can page through the rest, or search it.
+        polls: Whether the model may repeat a call that keeps giving the same result.
+    """
+    options = _Options(idempotent, needs_approval, timeout, name, max_output, polls)
+    return functools.partial(_with_options, options) if fn is None else _with_options(options, fn)
+
+
+def _with_options(options: _Options, fn: Any) -> Any:
+    """Mark a copy, so that one function can be two tools with different options."""
+    if isinstance(fn, staticmethod | classmethod):
+        return type(fn)(_with_options(options, fn.__func__))
+    if not callable(fn):
+        raise SignatureError(f"@tool takes its options by keyword, as in @tool(name=...), but was given {fn!r}")
+    copy: Any
+    if isinstance(fn, types.FunctionType):
+        copy = types.FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
+        copy.__kwdefaults__ = fn.__kwdefaults__
+        functools.update_wrapper(copy, fn)
+        del copy.__wrapped__
+        vars(copy).update(vars(fn))
+    else:
+        copy = functools.partial(fn)
+    setattr(copy, _OPTIONS, options)
+    return copy
+
+
+def is_async(fn: Callable[..., Any]) -> bool:
+    """Whether `fn` is a coroutine function, or a partial, method or callable object that stands for one."""
+    if type(fn) is types.FunctionType and not vars(fn):
+        return bool(fn.__code__.co_flags & inspect.CO_COROUTINE)
+    return any(map(inspect.iscoroutinefunction, layers(fn, decorators=False)))
+
+
+def check_call(fn: Any, *arguments: str) -> None:
+    """Raise `SignatureError` unless `fn` takes these positional arguments and returns one result."""
+    _check_returns_once(fn)
+    # A decorator may supply arguments itself, or may pass on whatever it gets: either reading will do.
+    outer, inner = signature(fn, follow_wrapped=False), signature(fn)
+    passes_on = outer is None or any(each.kind is each.VAR_POSITIONAL for each in outer.parameters.values())
+    if (found := inner if passes_on else outer) is None:
+        return
+    try:
+        found.bind(*arguments)
+    except TypeError:
+        raise SignatureError(
+            f"{_name_of(fn)}({', '.join(found.parameters)}) cannot be called with ({', '.join(arguments)})"
+        ) from None
+
+
+def skipped_safeguards(fn: Any) -> str | None:
+    """Why `fn` may only be a tool, if `@tool` gave it a safeguard that nothing else would apply."""
+    if type(fn) is types.FunctionType and not vars(fn):
+        return None
+    options = _options_of(fn)
+    given = {"needs_approval": options.needs_approval is not False, "timeout": options.timeout is not None}
+    if not any(given.values()):
+        return None
+    name = _name_of(fn)
+    return (
+        f"{name} has {listing(key for key in given if given[key])} from @tool, which only a model's call obeys; "
+        f"list it under an llm agent's `tools`, or give tellask.tool({name}), a copy with no options"
+    )
+
+
+def _options_of(fn: Any) -> _Options:
+    for layer in layers(fn):
+        if isinstance(options := getattr(layer, _OPTIONS, None), _Options):
+            return options
+    return _NO_OPTIONS
+
+
+def input_shape(fn: Callable[..., Any]) -> Shape | None:
+    """The shape of a function agent's second parameter."""
+    found = signature(fn)
+    positional = [each for each in found.parameters.values() if each.kind in _BY_POSITION] if found else []
+    return annotated(positional[1].annotation, fn) if len(positional) > 1 else None
+
+
+class ToolSignature(Struct, frozen=True, kw_only=True):
+    """A function as a model sees it. Call it as `fn(**kwargs)`, or `fn(ctx, **kwargs)` if it `takes_ctx`."""
+
+    fn: Callable[..., Any]
+    name: str
+    description: str
+    parameters: Json
+    takes_ctx: bool
+    idempotent: bool
+    timeout: float | None
+    max_output: int | None
+    polls: bool
+    _names: tuple[str, ...]
+    _required: tuple[str, ...]
+    _arguments: Shape
+    _approval: Callable[[Mapping[str, Any]], object]
+
+    @classmethod
+    def of(cls, fn: Callable[..., Any]) -> Self:
+        """Raises `SignatureError`, with every reason, if `fn` cannot be a tool."""
+        _check_returns_once(fn)
+        if isinstance(innermost(fn), type) or (found := signature(fn)) is None:
+            raise SignatureError(f"{_name_of(fn)} cannot be a tool: wrap it in a function with typed parameters")
+        options = _options_of(fn)
+        name = _name_of(fn) if options.name is None else options.name
+        faults = _option_faults(options, name)
+
+        docstring = _docstring_of(fn)
+        if not docstring:
+            faults.append("it has no docstring, which is what tells the model when to use it")
+        description, notes = split_docstring(docstring)
+
+        declared = list(found.parameters.values())
+        takes_ctx = bool(declared) and declared[0].name == "ctx" and declared[0].kind in _BY_POSITION
+        declared = declared[takes_ctx:]
+        # What a partial has fixed is not the model's to change.
+        fixed = {key for each in layers(fn) if isinstance(each, functools.partial) for key in each.keywords}
+        offered = [each for each in declared if each.name not in fixed]
+        annotations = [_annotation_of(each, fn, faults) for each in offered]
+        approval = _approval(options.needs_approval, declared, faults)
+        if faults:
+            raise SignatureError(f"{_name_of(fn)} cannot be a tool: {'; '.join(faults)}")
+
+        arguments = _arguments_shape(offered, annotations)
+        return cls(
+            fn=fn,
+            name=name,
+            description=description or docstring,
+            parameters=_parameters_schema(arguments, offered, notes),
+            takes_ctx=takes_ctx,
+            idempotent=options.idempotent,
+            timeout=options.timeout,
+            max_output=options.max_output,
+            polls=options.polls,
+            _names=tuple(each.name for each in offered),
+            _required=tuple(each.name for each in offered if each.default is each.empty),
+            _arguments=arguments,
+            _approval=approval,
+        )
+
+    def bind(self, arguments: str) -> dict[str, Any]:
+        """Decode a model's JSON object into keyword arguments. A `ShapeError` tells the model what to mend."""
+        # Models send nothing, or null, for a tool that they call with no arguments.
+        if arguments.strip() in ("", "null"):
+            arguments = "{}"
+        try:
+            values = msgspec.structs.astuple(self._arguments.decode(arguments))
+        except ShapeError as error:
+            raise ShapeError(f"wrong arguments for {self.name}: {self._misnamed(arguments) or error}") from None
+        return {name: value for name, value in zip(self._names, values, strict=True) if value is not UNSET}
+
+    def needs_approval(self, kwargs: Mapping[str, Any]) -> bool:
+        """Whether a call with these arguments must wait for approval. This may run the user's code."""
+        return bool(self._approval(kwargs))
+
+    def _misnamed(self, arguments: str) -> str | None:
+        try:
+            given = _ANY_OBJECT.decode(arguments)
+        except ShapeError:
+            return None
+        unused = [name for name in self._names if name not in given]
+        faults = [f"unknown argument {key!r}{suggest(key, unused)}" for key in given if key not in self._names]
+        faults += [f"missing argument {name!r}" for name in self._required if name not in given]
+        return f"{'; '.join(faults)} (it takes {listing(self._names) or 'no arguments'})" if faults else None
+
+
+def _check_returns_once(fn: Any) -> None:
+    if not callable(fn):
+        what = "a module" if isinstance(fn, types.ModuleType) else f"a value of type {type(fn).__name__}"
+        raise SignatureError(f"expected a function, not {what}")
+    for layer in layers(fn, decorators=False):
+        if inspect.isgeneratorfunction(layer) or inspect.isasyncgenfunction(layer):
+            raise SignatureError(f"{_name_of(fn)} is a generator; it must return its result, not yield it")
+
+
+def _described(fn: Any) -> Any:
+    """The layer that has the name and the docstring: a partial has neither, unless it was given them."""
+    return next(
+        (each for each in layers(fn) if not isinstance(each, functools.partial) or "__name__" in vars(each)), fn
+    )
+
+
+def _name_of(fn: Any) -> str:
+    described = _described(fn)
+    return str(getattr(described, "__name__", type(described).__name__))
+
+
+def _docstring_of(fn: Any) -> str:
+    for layer in layers(fn):
+        if isinstance(layer, functools.partial):
+            text = vars(layer).get("__doc__")
+        else:
+            text = inspect.getdoc(layer) if isinstance(layer, types.MethodType) else layer.__doc__
+        if isinstance(text, str) and text.strip():
+            return text
+    return ""
+
+
+def _option_faults(options: _Options, name: object) -> list[str]:
+    faults = []
+    if not isinstance(name, str) or not NAME.fullmatch(name):
+        faults.append(f"its name, {name!r}, must be {NAME_RULE}; set one with @tool(name=...)")
+    faults += [
+        f"{key} must be True or False" for key in ("idempotent", "polls") if type(getattr(options, key)) is not bool
+    ]
+    if (most := options.max_output) is not None and not (type(most) is int and most > 0):
+        faults.append(f"max_output must be a number of characters above 0, not {most!r}")
+    timeout = options.timeout
+    if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < math.inf):
+        faults.append(f"timeout must be a number of seconds above 0, not {timeout!r}")
+    return faults
+
+
+def _annotation_of(parameter: Parameter, fn: Any, faults: list[str]) -> Any:
+    if parameter.name == "ctx":
+        faults.append("ctx must be its first positional parameter")
+    elif parameter.kind not in _BY_KEYWORD:
+        faults.append(f"a model passes each argument by name, but {parameter.name!r} is {parameter.kind.description}")
+    elif parameter.annotation is not parameter.empty:
+        try:
+            annotation = resolve_annotation(parameter.annotation, fn)
+            Shape(annotation)
+        except Exception as error:  # An annotation is the user's code.
+            faults.append(f"the type of {parameter.name!r} is unusable: {error}")
+        else:
+            return annotation
+    return Any
+
+
+def _arguments_shape(parameters: list[Parameter], annotations: list[Any]) -> Shape:
+    """One Struct for all the arguments. Its fields are numbered, since not every name can be a field's."""
+    fields = [
+        (f"p{index}", annotation, msgspec.NODEFAULT if parameter.default is parameter.empty else UNSET)
+        for index, (parameter, annotation) in enumerate(zip(parameters, annotations, strict=True))
+    ]
+    names = {f"p{index}": parameter.name for index, parameter in enumerate(parameters)}
+    struct = msgspec.defstruct("Arguments", fields, rename=names, kw_only=True, forbid_unknown_fields=True)
+    return Shape(struct, lenient=True)
+
+
+def _parameters_schema(arguments: Shape, parameters: list[Parameter], notes: Mapping[str, str]) -> Json:
+    schema = decode(arguments.schema)
+    del schema["title"]
+    for parameter in parameters:
+        entry = schema["properties"][parameter.name]
+        if note := notes.get(parameter.name):
+            entry["description"] = note
+        if parameter.default is not parameter.empty:
+            with contextlib.suppress(NotJSON):
+                entry["default"] = decode(encode(parameter.default))
+    return encode(schema)
+
+
+def _approval(rule: Any, parameters: list[Parameter], faults: list[str]) -> Callable[[Mapping[str, Any]], object]:
+    """Turn `needs_approval` into a function of a call's keyword arguments."""
+    if isinstance(rule, bool):
+        return lambda _: rule
+    if not callable(rule) or is_async(rule) or (found := signature(rule)) is None:
+        faults.append("needs_approval must be True, False or a plain function of the arguments")
+        return bool
+    names = [each.name for each in parameters]
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    wanted = list(found.parameters.values())
+    if len(wanted) == 1 and wanted[0].kind in _BY_POSITION and wanted[0].name not in (*names, "ctx"):
+        return lambda kwargs: rule({**defaults, **kwargs})
+    if not any(each.kind is each.VAR_KEYWORD for each in wanted):
+        names = [each.name for each in wanted if each.name in names]
+    try:
+        found.bind(**dict.fromkeys(names))
+    except TypeError:
+        faults.append(
+            f"needs_approval takes ({', '.join(found.parameters)}), which does not match the tool's arguments "
+            f"({', '.join(each.name for each in parameters)})"
+        )
+    return lambda kwargs: rule(**{name: kwargs[name] if name in kwargs else defaults[name] for name in names})

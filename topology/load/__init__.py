@@ -1,0 +1,1 @@
+"""Reads topologies from files and from Python objects, and reports each mistake with its location."""

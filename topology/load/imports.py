@@ -1,0 +1,256 @@
+"""Finding what `module:name` refers to.
+
+The modules beside a topology file are imported as parts of a package that stands for their folder, so two folders
+never share a name and `sys.path` is left alone. They get an `__import__` of their own, which sends a plain
+`import helpers` to the same package. All else, locking included, is importlib's.
+"""
+
+import builtins
+import hashlib
+import importlib
+import importlib.util
+import os
+import re
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
+from importlib import machinery
+from importlib.abc import Loader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..errors import BadModule, BadReference
+from ..wording import excerpt, suggest
+
+_PREFIX = "_tellask_"
+_PACKAGE = re.compile(_PREFIX + r"[0-9a-f]{16}\.")
+
+
+def resolve(reference: str, folder: Path | None) -> object:
+    """The object that `module:name` names, looked for in `folder` and then on the normal path.
+
+    Raises `BadReference`, or its subclass `BadModule` if the fault is the module's.
+    """
+    module_name, _, attributes = reference.partition(":")
+    if not _is_dotted(module_name) or not _is_dotted(attributes) or module_name.endswith(".py"):
+        raise BadReference(_malformed(reference))
+    found: object = _import(module_name, folder)
+    owner = module_name
+    for attribute in attributes.split("."):
+        try:
+            found = getattr(found, attribute)
+        except AttributeError:
+            hint = suggest(attribute, (name for name in dir(found) if not name.startswith("__")))
+            raise BadReference(f"{owner!r} has no {attribute!r}{hint}") from None
+        except Exception as error:
+            raise BadReference(f"getting {reference!r} failed:\n{_user_traceback(error)}") from None
+        owner += f".{attribute}"
+    return found
+
+
+def folder_of(module: str) -> str | None:
+    """The folder that a module's top package stands for, if it stands for one."""
+    folder = _folders.get(module.partition(".")[0])
+    return folder.path if folder else None
+
+
+def meaning_of(name: str, importer: str) -> str:
+    """The module that `import name` gives inside the module `importer`."""
+    folder = _folders.get(importer.partition(".")[0])
+    return f"{folder.package}.{name}" if folder and folder.holds(name.partition(".")[0]) else name
+
+
+def adopt(module: str, path: str) -> dict[str, Any]:
+    """Count a module from another process as part of its folder, which need not exist here. Gives its builtins."""
+    package, _, inner = module.partition(".")
+    folder = _Folder.named(package, path)
+    folder.held[inner.partition(".")[0]] = True
+    return folder.builtins
+
+
+def _is_dotted(name: str) -> bool:
+    return all(re.fullmatch(r"[\w-]+", part) for part in name.split("."))
+
+
+def _malformed(reference: str) -> str:
+    module, colon, name = reference.strip().removesuffix("()").rpartition(":" if ":" in reference else ".")
+    module = module.strip().removeprefix("./").removesuffix(".py").replace("/", ".")
+    likely = colon and _is_dotted(module) and _is_dotted(name.strip())
+    hint = f"; did you mean '{module}:{name.strip()}'?" if likely else ""
+    return f"{excerpt(reference)} is not of the form module:name{hint}"
+
+
+def _import(name: str, folder: Path | None) -> ModuleType:
+    try:
+        if folder is not None and (home := _Folder.at(folder)).holds(name.partition(".")[0], afresh=True):
+            return home.load(name)
+        return _load(name)
+    except (Exception, SystemExit) as error:
+        absent = _PACKAGE.sub("", error.name or "") if isinstance(error, ModuleNotFoundError) else None
+        if absent and f"{name}.".startswith(f"{absent}."):
+            raise BadModule(_not_found(absent, folder)) from None
+        raise BadModule(f"importing {name!r} failed:\n{_user_traceback(error)}") from None
+
+
+def _not_found(name: str, folder: Path | None) -> str:
+    if folder is None:
+        return f"there is no module {name!r} on Python's path"
+    *packages, _ = name.split(".")
+    nearby = (".".join([*packages, path.stem]) for path in sorted(folder.joinpath(*packages).glob("*.py")))
+    return f"there is no module {name!r} beside the file or on Python's path{suggest(name, nearby)}"
+
+
+def _user_traceback(error: BaseException) -> str:
+    summary = traceback.TracebackException.from_exception(error)
+    link: traceback.TracebackException | None = summary
+    while link is not None:
+        ours = (__file__, importlib.__file__, "<frozen importlib")
+        link.stack[:] = [frame for frame in link.stack if not frame.filename.startswith(ours)]
+        link = link.__cause__ or link.__context__
+    lines = _PACKAGE.sub("", "".join(summary.format())).splitlines()
+    return "\n".join(f"    {line}" for line in lines)
+
+
+def _load(name: str) -> ModuleType:
+    # Unlike import_module, __import__ tolerates two threads that enter a cycle of imports from opposite ends.
+    builtins.__import__(name)
+    return sys.modules.get(name) or importlib.import_module(name)
+
+
+def _find_in(directory: str, name: str) -> machinery.ModuleSpec | None:
+    """Search with a new finder, since a cached listing can miss a file that was written a moment ago."""
+    return machinery.FileFinder(
+        directory,
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+        (_SiblingLoader, machinery.SOURCE_SUFFIXES),
+    ).find_spec(name)
+
+
+def _find_normally(name: str) -> machinery.ModuleSpec | None:
+    try:
+        return importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return None
+
+
+def _same_file(one: object, other: str | None) -> bool:
+    if not isinstance(one, str) or other is None or os.path.basename(one) != os.path.basename(other):
+        return False
+    return os.path.realpath(one) == os.path.realpath(other)
+
+
+class _Folder:
+    """The modules of one folder."""
+
+    def __init__(self, path: str, package: str) -> None:
+        self.path = path
+        self.package = package
+        self.builtins = {**vars(builtins), "__import__": self._import_statement}
+        self.held: dict[str, bool] = {}
+
+    @staticmethod
+    def at(folder: Path) -> "_Folder":
+        path = os.path.realpath(folder)
+        return _Folder.named(_PREFIX + hashlib.sha256(os.fsencode(path)).hexdigest()[:16], path)
+
+    @staticmethod
+    def named(package: str, path: str) -> "_Folder":
+        if _Finder not in sys.meta_path:
+            sys.meta_path.insert(0, _Finder)
+        if package not in sys.modules:
+            spec = machinery.ModuleSpec(package, None, is_package=True)
+            spec.submodule_search_locations = [path]
+            sys.modules.setdefault(package, importlib.util.module_from_spec(spec))
+        return _folders.get(package) or _folders.setdefault(package, _Folder(path, package))
+
+    def holds(self, top: str, *, afresh: bool = False) -> bool:
+        """Whether a top-level name means a module of this folder, by the rules for a script's own folder."""
+        held = self.held.get(top)
+        if held is None or (not held and (afresh or top not in sys.modules)):
+            spec = None if top in sys.builtin_module_names or top == "__main__" else _find_in(self.path, top)
+            # A folder with no __init__.py gives way to a real module of its name.
+            held = spec is not None and (spec.has_location or not getattr(_find_normally(top), "origin", None))
+            self.held[top] = held
+        return held
+
+    def load(self, name: str) -> ModuleType:
+        top, dot, rest = name.partition(".")
+        module = _load(f"{self.package}.{top}")
+        if top not in sys.modules and _same_file(vars(module).get("__file__"), _normal_origin(top)):
+            # A later `import steps` in the host would otherwise run the file again.
+            sys.modules.setdefault(top, module)
+        return _load(f"{module.__name__}.{rest}") if dot else module
+
+    def _import_statement(
+        self,
+        name: str,
+        globals: Mapping[str, Any] | None = None,
+        locals: Mapping[str, Any] | None = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> ModuleType:
+        top = name.partition(".")[0]
+        if level or not self.holds(top):
+            return builtins.__import__(name, globals, locals, fromlist or (), level)
+        module = self.load(name)
+        if not fromlist:
+            return self.load(top)
+        return builtins.__import__(module.__name__, fromlist=fromlist) if hasattr(module, "__path__") else module
+
+
+_folders: dict[str, _Folder] = {}
+
+
+def _normal_origin(top: str) -> str | None:
+    spec = _find_normally(top)
+    return spec.origin if spec else None
+
+
+class _Finder:
+    """Finds the modules of the folders' packages, and no others."""
+
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: object = None) -> machinery.ModuleSpec | None:
+        package, _, inner = name.partition(".")
+        if package not in _folders or not path or (spec := _find_in(path[0], name)) is None:
+            return None
+        twin = _imported_as(spec.origin) if target is None else None
+        is_top_package = spec.submodule_search_locations is not None and "." not in inner
+        if twin is None and is_top_package and _same_file(spec.origin, _normal_origin(inner)):
+            twin = inner  # The host can import this package too, and must get the same submodules.
+        return spec if twin is None else machinery.ModuleSpec(name, _TwinLoader(twin))
+
+
+def _imported_as(file: str | None) -> str | None:
+    """The name under which the process has already imported a file."""
+    for name, module in sys.modules.copy().items():
+        # An ordinary attribute look-up would set off a lazy module.
+        if issubclass(type(module), ModuleType):
+            namespace = object.__getattribute__(module, "__dict__")
+            if _same_file(namespace.get("__file__"), file):
+                return name
+    return None
+
+
+class _SiblingLoader(machinery.SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        if folder := _folders.get(self.name.partition(".")[0]):
+            vars(module)["__builtins__"] = folder.builtins
+        super().exec_module(module)
+
+
+class _TwinLoader(Loader):
+    """Puts the module that a file has under another name in place of a second copy."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def exec_module(self, module: ModuleType) -> None:
+        try:
+            twin = _load(self._name)
+        except ModuleNotFoundError:  # It was put in sys.modules by hand, under a package that does not exist.
+            if self._name not in sys.modules:
+                raise
+            twin = sys.modules[self._name]
+        sys.modules[module.__name__] = twin

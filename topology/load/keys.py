@@ -1,0 +1,89 @@
+"""Which keys each spec takes, and what someone who wrote another probably meant."""
+
+import functools
+import typing
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import msgspec
+
+from ..specs import KINDS, LLM, Agent, Graph, McpServer, ModelSpec, Outline, Spec
+from ..wording import closest, excerpt, listing
+
+_SYNONYMS = {
+    "type": "kind",
+    "system": "instruction",
+    "system_prompt": "instruction",
+    "retries": "retry",
+    "max_attempts": "attempts",
+    "max_iterations": "max_rounds",
+    "function": "run",
+    "reducer": "reduce",
+    "api_key": "api_key_env",
+    "model": "name",
+    "if": "when",
+    "source": "from",
+    "target": "to",
+    "handoffs": "hands_off_to",
+    "mcp_servers": "mcp",
+    "mcpservers": "mcp",
+}
+_PROVIDER_PARAMS = ("temperature", "top_p", "max_tokens", "seed", "stop", "reasoning_effort")
+
+
+@functools.cache
+def fields_of(cls: type[Spec]) -> Mapping[str, str]:
+    """The name in Python of each key."""
+    return {field.encode_name: field.name for field in msgspec.structs.fields(cls)}
+
+
+@functools.cache
+def hints_of(cls: type[Spec]) -> Mapping[str, Any]:
+    """The annotation of each key."""
+    hints = typing.get_type_hints(cls, include_extras=True)
+    return {key: hints[name] for key, name in fields_of(cls).items()}
+
+
+@functools.cache
+def required_of(cls: type[Spec]) -> tuple[str, ...]:
+    return tuple(field.encode_name for field in msgspec.structs.fields(cls) if field.required)
+
+
+def keys_of(cls: type[Spec]) -> tuple[str, ...]:
+    """The keys as a file has them."""
+    return ("kind", *fields_of(cls)) if issubclass(cls, Agent) else tuple(fields_of(cls))
+
+
+AGENT_KEYS = frozenset(key for cls in KINDS.values() for key in keys_of(cls))
+TOP_KEYS = keys_of(Outline)
+
+
+def intended(key: str, known: Collection[str]) -> str | None:
+    """The known key that an unknown one stands for."""
+    synonym = _SYNONYMS.get(key.lower())
+    return synonym if synonym in known else closest(key, known)
+
+
+def explain_unknown(key: str, cls: type[Spec]) -> tuple[str, str | None]:
+    """A message about a key that `cls` does not take, and the key that was probably meant."""
+    known = keys_of(cls)
+    if issubclass(cls, Agent) and key in AGENT_KEYS:
+        owners = listing(kind for kind, other in KINDS.items() if key in keys_of(other))
+        # Each composite has its own word for its children, and those are easily mixed up.
+        mixed_up = required_of(cls) and any(key in required_of(other) for other in KINDS.values())
+        meant = required_of(cls)[0] if mixed_up else None
+        hint = f"; did you mean {meant!r}?" if meant else ""
+        return f"{key!r} is a key of {owners} agents, not of {cls.kind} agents{hint}", meant
+    if cls in (LLM, ModelSpec) and key in _PROVIDER_PARAMS:
+        return f"unknown key {key!r}; what the provider should get goes under 'params'", None
+    if cls is McpServer and key == "args":
+        return "unknown key 'args'; they follow the program in 'command', as in [uvx, mcp-server-time]", None
+    if cls is McpServer and key in ("type", "transport"):
+        return f"unknown key {key!r}; a 'command' means stdio, and a 'url' streamable HTTP", None
+    if cls is Graph and key == "nodes":
+        return "unknown key 'nodes'; a graph's nodes are the agents that its 'edges' name", None
+    if meant := intended(key, known):
+        return f"unknown key {excerpt(key)}; did you mean {meant!r}?", meant
+    if cls is Outline and key in AGENT_KEYS:
+        return f"{key!r} is a key of an agent; the keys here are {listing(known)}", None
+    return f"unknown key {excerpt(key)}; the keys here are {listing(known)}", None

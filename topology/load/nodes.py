@@ -1,0 +1,123 @@
+"""The tree that every source of a topology is read as, and the list of what is wrong with it."""
+
+import bisect
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeAlias
+
+from ..errors import Problem, TopologyError
+from ..wording import excerpt
+
+MAX_DEPTH = 64
+TOO_DEEP = f"this is nested more than {MAX_DEPTH} levels deep"
+
+BAD: Any = object()
+"""Stands for a value whose mistake has been reported. Whatever meets it says nothing more."""
+
+Path: TypeAlias = tuple[str | int, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A value and where it was written. A file's lists and dicts hold nodes; Python's are wrapped as they are read."""
+
+    value: Any
+    line: int | None = None
+    """For a member of a mapping, the line of its key."""
+    spelling: str | None = None
+    """An unquoted YAML scalar as it was typed, for where text is expected."""
+    source: tuple[tuple[int, str], ...] = ()
+    """The numbered lines of the file, for text that takes several."""
+
+    def members(self) -> dict[Any, "Node"] | None:
+        return {key: _wrap(item) for key, item in self.value.items()} if isinstance(self.value, Mapping) else None
+
+    def items(self) -> list["Node"] | None:
+        return [_wrap(item) for item in self.value] if isinstance(self.value, list | tuple) else None
+
+    def line_of(self, text_line: int | None) -> int | None:
+        """The line of the file that holds a given line of this text, as near as can be told."""
+        lines = self.value.split("\n") if isinstance(self.value, str) else []
+        if text_line is None or text_line > len(lines) or not (wanted := lines[text_line - 1].strip()):
+            return self.line
+        found = [number for number, text in self.source if wanted in text]
+        earlier = sum(wanted in text for text in lines[: text_line - 1])
+        return found[earlier] if earlier < len(found) else self.line
+
+    def describe(self) -> str:
+        match self.value:
+            case None:
+                return "nothing"
+            case str():
+                return f"the text {excerpt(self.value)}"
+            case bool():
+                return str(self.value).lower()
+            case int() if self.value.bit_length() > 64:
+                return "so large a number"
+            case int() | float():
+                return self.spelling or str(self.value)
+            case list() | tuple():
+                return "a list"
+            case Mapping():
+                return "a mapping"
+            case type():
+                return f"the class {self.value.__name__}"
+        return f"a value of type {type(self.value).__name__}"
+
+
+def _wrap(value: Any) -> Node:
+    return value if isinstance(value, Node) else Node(value)
+
+
+class Lines:
+    """Finds the line of a position in a text."""
+
+    def __init__(self, text: str) -> None:
+        self._starts = [0, *(match.end() for match in re.finditer("\n", text.rstrip("\n")))]
+        self.texts = text.split("\n")
+
+    def at(self, position: int) -> int:
+        return bisect.bisect_right(self._starts, position)
+
+    def between(self, start: int, end: int) -> tuple[tuple[int, str], ...]:
+        first, last = self.at(start), self.at(end - 1)
+        return tuple((number, self.texts[number - 1]) for number in range(first, last + 1)) if last > first else ()
+
+
+class Report:
+    """The mistakes found so far."""
+
+    def __init__(self, file: str | None = None) -> None:
+        self.file = file
+        self.problems: list[Problem] = []
+        self.whole = True
+        """False once a mistake hides which agents run which. Checks that need all of that are then left out."""
+        self._seen: set[tuple[Node, str]] = set()
+
+    def add(self, node: Node, path: Path, message: str, line: int | None = None) -> Any:
+        """Note a mistake, once however many YAML aliases lead to it, and give `BAD`."""
+        if node.value is not BAD and (node, message) not in self._seen:
+            self._seen.add((node, message))
+            place = "".join(f"[{part}]" if isinstance(part, int) else f".{_show(part)}" for part in path)[1:]
+            self.problems.append(Problem(self.file, line or node.line, f"{place}: {message}" if place else message))
+        return BAD
+
+    def put(self, members: dict[str, Node], key: str, node: Node) -> None:
+        """Add a member to a mapping of a file, unless its key is there already."""
+        if (first := members.setdefault(key, node)) is not node:
+            self.whole = False
+            self.add(Node(None, node.line), (), f"{excerpt(key)} is given twice, first on line {first.line}; keep one")
+
+    def stop(self, line: int | None, message: str) -> NoReturn:
+        """Give up at a mistake that nothing can be read past."""
+        last = Problem(self.file, line, message)
+        raise TopologyError([*(problem for problem in self.problems if problem != last), last]) from None
+
+    def raise_if_any(self) -> None:
+        if self.problems:
+            raise TopologyError(self.problems)
+
+
+def _show(key: str) -> str:
+    return key if key.isprintable() and 0 < len(key) <= 80 else excerpt(key)

@@ -1,0 +1,312 @@
+"""Turns nodes into specs, guided by the specs' annotations. Files and Python's own specs take this one path."""
+
+import itertools
+import pathlib
+import re
+import types
+from collections import abc
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
+
+import msgspec
+
+from ..check import digraphs
+from ..check.combinations import Combination
+from ..errors import BadModule, BadReference, ShapeError, SignatureError
+from ..frozen import FrozenDict
+from ..functions.shapes import Shape
+from ..functions.signatures import ToolSignature, check_call, is_async, skipped_safeguards
+from ..functions.tool_names import NAME, NAME_RULE, McpReference
+from ..rules import Form, OneOrMore, Range, Role
+from ..specs import KINDS, SECRET_KEYS, Agent, Edge, McpServer, Outline, ReducerName, Spec, split_chain
+from ..wording import closest, excerpt, explain_cycle, listing, suggest
+from .imports import resolve
+from .keys import explain_unknown, fields_of, hints_of, intended, keys_of, required_of
+from .nodes import BAD, Node, Path, Report
+from .scalars import read_bool, read_choice, read_json, read_number, read_string
+
+_REDUCERS = get_args(ReducerName)
+_IMPORTED = (Role.FUNCTION, Role.TOOL, Role.REDUCER, Role.TYPE)
+
+
+class Use(NamedTuple):
+    """A value with a role, kept for the checks that need the whole topology."""
+
+    role: Role
+    value: Any
+    node: Node
+    path: Path
+
+    @property
+    def agent(self) -> str:
+        """The agent that has it, for a path of the form `agents.NAME.KEY`."""
+        return str(self.path[1])
+
+
+@dataclass
+class Reading:
+    """What could be read, even of specs that have mistakes."""
+
+    uses: list[Use] = field(default_factory=list)
+    kinds: dict[str, type[Agent] | None] = field(default_factory=dict)
+    """Each declared agent, with None where its kind is a mistake."""
+
+
+class Reader:
+    """Every method gives the value that it read, or else reports why not and gives `BAD`."""
+
+    def __init__(self, report: Report, folder: pathlib.Path | None) -> None:
+        self.reading = Reading()
+        self._report = report
+        self._folder = folder
+        self._bad_modules: set[str] = set()
+
+    def read(self, node: Node, hint: Any, path: Path) -> Any:
+        origin, args = get_origin(hint), get_args(hint)
+        if node.value is BAD:
+            return BAD
+        if origin is Annotated:
+            return self._annotated(node, args[0], args[1:], path)
+        if origin in (Union, types.UnionType):
+            return self._union(node, args, path)
+        if origin is Literal:
+            return read_choice(node, path, self._report, args)
+        if origin is abc.Sequence:
+            return self._list(node, args[0], path)
+        if origin is abc.Mapping:
+            return self._mapping(node, args[1], path)
+        if hint is Any:
+            return read_json(node, path, self._report)
+        if hint is str:
+            return read_string(node, path, self._report)
+        if hint is bool:
+            return read_bool(node, path, self._report)
+        if hint in (int, float):
+            return read_number(node, path, self._report, whole=hint is int)
+        return self._agent(node, path) if hint is Agent else self._spec(node, hint, path)
+
+    def _union(self, node: Node, options: tuple[Any, ...], path: Path) -> Any:
+        if node.value is None and types.NoneType in options:
+            return None
+        first, *others = (option for option in options if option is not types.NoneType)
+        if others and get_origin(first) is Literal:
+            return self._word_or_number(node, get_args(first), others[0], path)
+        # Any other choice is between a scalar and a spec.
+        is_spec = isinstance(node.value, Spec | abc.Mapping)
+        return self.read(node, others[0] if others and is_spec else first, path)
+
+    def _word_or_number(self, node: Node, words: tuple[str, ...], number: Any, path: Path) -> Any:
+        if type(node.value) in (int, float) or (isinstance(node.value, str) and node.value.isdecimal()):
+            return self.read(node, number, path)
+        return read_choice(node, path, self._report, words, "a whole number")
+
+    def _annotated(self, node: Node, hint: Any, rules: tuple[Any, ...], path: Path) -> Any:
+        if rules[0] is Role.EDGES:
+            return self._edges(node, path)
+        if rules[0] is Role.TOOL and (reference := McpReference.parse(node.value)):
+            return self._mcp_tool(node, reference, path)
+        if rules[0] in _IMPORTED:
+            return self._imported(node, rules[0], path)
+        if isinstance(rules[0], OneOrMore) and isinstance(node.value, str):
+            name = self.read(node, get_args(hint)[0], path)
+            return BAD if name is BAD else (name,)
+        value = self.read(node, hint, path)
+        for rule in rules:
+            if value is BAD:
+                break
+            if isinstance(rule, Role):
+                self.reading.uses.append(Use(rule, value, node, path))
+            elif isinstance(rule, Range) and value not in rule:
+                value = self._report.add(node, path, f"must be {rule}, not {node.describe()}")
+            elif isinstance(rule, Form) and not re.fullmatch(rule.pattern, value):
+                value = self._report.add(node, path, f"expected {rule.wanted}")
+        return value
+
+    def _items(self, node: Node, path: Path) -> list[Node] | None:
+        items = [] if node.value is None else node.items()
+        if items is None:
+            fix = ""
+            if isinstance(node.value, str) and "," not in node.value:
+                words = node.value.split() if path[-1] == "command" else [node.value]
+                fix = f"; write [{', '.join(map(excerpt, words))}]"
+            self._report.add(node, path, f"expected a list, not {node.describe()}{fix}")
+        return items
+
+    def _list(self, node: Node, hint: Any, path: Path) -> Any:
+        if (items := self._items(node, path)) is None:
+            return BAD
+        values = tuple(self.read(item, hint, (*path, index)) for index, item in enumerate(items))
+        return BAD if any(value is BAD for value in values) else values
+
+    def _mapping(self, node: Node, hint: Any, path: Path) -> Any:
+        members = self._members(node, path, "a mapping")
+        if members is None:
+            return BAD
+        values = {key: self.read(member, hint, (*path, key)) for key, member in members.items()}
+        return BAD if any(value is BAD for value in values.values()) else FrozenDict(values)
+
+    def _members(self, node: Node, path: Path, wanted: str) -> dict[str, Node] | None:
+        members = {} if node.value is None else node.members()
+        if members is None:
+            given = "text" if isinstance(node.value, str) and path and path[-1] in SECRET_KEYS else node.describe()
+            self._report.add(node, path, f"expected {wanted}, not {given}")
+            return None
+        keys = {key: read_string(Node(key, member.line), path, self._report) for key, member in members.items()}
+        return {keys[key]: member for key, member in members.items() if keys[key] is not BAD}
+
+    def _edges(self, node: Node, path: Path) -> Any:
+        if (items := self._items(node, path)) is None:
+            return BAD
+        places: dict[tuple[str, str], tuple[Node, Path]] = {}
+        chains = [self._chain(item, (*path, index)) for index, item in enumerate(items)]
+        for index, (item, chain) in enumerate(zip(items, chains, strict=True)):
+            for edge in () if chain is BAD else chain:
+                if (edge.source, edge.to) in places:
+                    advice = "keep one, and join any conditions with 'or'"
+                    self._report.add(item, (*path, index), f"{edge.source} -> {edge.to} is an edge twice; {advice}")
+                places.setdefault((edge.source, edge.to), (item, (*path, index)))
+        for cycle in digraphs.cycles(digraphs.successors(places)):
+            self._report.add(*places[cycle[-2], cycle[-1]], explain_cycle(cycle))
+        return BAD if any(chain is BAD for chain in chains) else tuple(itertools.chain(*chains))
+
+    def _chain(self, node: Node, path: Path) -> Any:
+        """The edges that one entry of `edges` stands for."""
+        if isinstance(node.value, Edge | abc.Mapping):
+            edge = self._spec(node, Edge, path)
+            return BAD if edge is BAD else [edge]
+        names = split_chain(node.value) if isinstance(node.value, str) else []
+        if len(names) < 2 or not all(names):
+            return self._report.add(node, path, f"expected 'a -> b' or {{from, to, when}}, not {node.describe()}")
+        if any("," in name for name in names):
+            return self._report.add(node, path, "an arrow joins two agents, not lists of them; write an edge for each")
+        self.reading.uses += (Use(Role.CHILD, name, node, path) for name in names)
+        return [Edge(source=source, to=to) for source, to in itertools.pairwise(names)]
+
+    def _mcp_tool(self, node: Node, reference: McpReference, path: Path) -> Any:
+        if "" in reference:
+            return self._report.add(node, path, f"expected mcp:server or mcp:server/tool, not {excerpt(node.value)}")
+        self.reading.uses.append(Use(Role.MCP_TOOL, reference, node, path))
+        return node.value
+
+    def _agent(self, node: Node, path: Path) -> Any:
+        name = str(path[-1])
+        if not NAME.fullmatch(name):
+            self._report.add(node, (), f"{excerpt(name)} cannot name an agent: use {NAME_RULE}")
+        cls, node = self._kind(node, path)
+        self.reading.kinds[name] = cls
+        if cls is None:
+            self._report.whole = False
+            return BAD
+        return self._spec(node, cls, path)
+
+    def _kind(self, node: Node, path: Path) -> tuple[type[Agent] | None, Node]:
+        """An agent's class, or a good guess that lets its other keys be checked, and its node without `kind`."""
+        if cls := next((cls for cls in KINDS.values() if isinstance(node.value, cls)), None):
+            return cls, node
+        members = self._members(node, path, "an agent, with a 'kind'")
+        if members is None:
+            return None, node
+        key = "kind" if "kind" in members else next((key for key in members if intended(key, ["kind"])), None)
+        if key is None:
+            fitting = [kind for kind, cls in KINDS.items() if set(required_of(cls)) <= set(members) <= {*keys_of(cls)}]
+            kind = fitting[0] if members and len(fitting) == 1 else None
+            hint = f"its keys are those of 'kind: {kind}'" if kind else f"the kinds are {listing(KINDS)}"
+            self._report.add(node, path, f"'kind' is missing; {hint}")
+        else:
+            given = members.pop(key)
+            if key == "kind":
+                read_choice(given, (*path, key), self._report, KINDS)
+            else:
+                self._report.add(given, path, f"unknown key {excerpt(key)}; did you mean 'kind'?")
+            kind = closest(given.value, KINDS) if isinstance(given.value, str) else None
+        return KINDS.get(kind or ""), Node(members, node.line)
+
+    def _spec(self, node: Node, cls: type[Spec], path: Path) -> Any:
+        hints = hints_of(cls)
+        members = _given(node.value, cls) if isinstance(node.value, cls) else None
+        if members is None and (members := self._members(node, path, f"a mapping of {listing(hints)}")) is None:
+            return BAD
+        values = {}
+        for key, member in members.items():
+            if key in hints:
+                values[key] = self.read(member, hints[key], (*path, key))
+            elif cls is not Outline or not key.startswith("x-"):
+                message, meant = explain_unknown(key, cls)
+                self._report.add(member, path, message)
+                if meant not in members:
+                    values[meant or key] = BAD
+        for key in required_of(cls):
+            if key not in values:
+                values[key] = self._report.add(node, path, f"{key!r} is missing")
+            elif values[key] in ((), {}):
+                values[key] = self._report.add(members[key], (*path, key), "it is empty, but needs at least one entry")
+        Combination(values, node, members, path, self._report).check(cls)
+        if bad := [key for key, value in values.items() if value is BAD]:
+            if any(_links(hints.get(key)) for key in bad):
+                self._report.whole = False
+            return BAD
+        if cls is McpServer and self._folder is not None and values.get("command"):
+            values["cwd"] = str(self._folder / (values.get("cwd") or ""))
+        return cls(**{fields_of(cls)[key]: value for key, value in values.items()})
+
+    def _imported(self, node: Node, role: Role, path: Path) -> Any:
+        """A function or a type, given as itself or as `module:name`."""
+        value = node.value
+        if role is Role.TYPE and value is None:
+            return None
+        if role is Role.REDUCER and isinstance(value, str) and not re.search("[:.]", value):
+            if value.lower() in _REDUCERS:
+                return value.lower()
+            expected = listing([*_REDUCERS, "module:name"], "or")
+            return self._report.add(node, path, f"expected {expected}, not {excerpt(value)}{suggest(value, _REDUCERS)}")
+        if not isinstance(value, str) and (node.line is not None or isinstance(value, list | abc.Mapping)):
+            hint = "; leave no space after the colon" if node.line and len(node.members() or ()) == 1 else ""
+            itself = "" if node.line else "a type or " if role is Role.TYPE else "a function or "
+            return self._report.add(node, path, f"expected {itself}module:name, not {node.describe()}{hint}")
+        if isinstance(value, str) and (value := self._resolve(node, path)) is BAD:
+            return BAD
+        try:
+            self.reading.uses.append(Use(role, _prepare(value, role), node, path))
+        except (ShapeError, SignatureError) as error:
+            return self._report.add(node, path, str(error))
+        return value
+
+    def _resolve(self, node: Node, path: Path) -> Any:
+        module = node.value.partition(":")[0]
+        if module in self._bad_modules:
+            return BAD
+        try:
+            return resolve(node.value, self._folder)
+        except BadReference as error:
+            if isinstance(error, BadModule):
+                self._bad_modules.add(module)
+            return self._report.add(node, path, str(error))
+
+
+def _prepare(value: Any, role: Role) -> Any:
+    """Check that an object can play its role, and give the form in which the runtime uses it."""
+    if role is Role.TOOL:
+        return ToolSignature.of(value)
+    if role is Role.TYPE:
+        return Shape(value)
+    if reason := skipped_safeguards(value):
+        raise SignatureError(reason)
+    if role is Role.FUNCTION:
+        check_call(value, "ctx", "input")
+    else:
+        check_call(value, "old", "x")
+        if is_async(value):
+            raise SignatureError("a reducer must be a plain function, not an async one")
+    return value
+
+
+def _given(spec: Spec, cls: type[Spec]) -> dict[str, Node]:
+    values = {key: getattr(spec, name) for key, name in fields_of(cls).items()}
+    return {key: Node(value) for key, value in values.items() if value is not msgspec.UNSET}
+
+
+def _links(hint: Any) -> bool:
+    """Whether a field of this type says which agents are run."""
+    if isinstance(hint, type) and issubclass(hint, Spec):
+        return any(map(_links, hints_of(hint).values())) and hint is not Agent
+    return hint in (Role.CHILD, Role.CALLEE, Role.HANDOFF, Role.ROOT) or any(map(_links, get_args(hint)))

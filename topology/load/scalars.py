@@ -1,0 +1,88 @@
+"""Reading a node as text, a number, a truth value, one of several words, or free JSON."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from ..errors import NotJSON
+from ..frozen import FrozenDict, freeze
+from ..values import decode, encode
+from ..wording import closest, listing
+from .nodes import BAD, MAX_DEPTH, TOO_DEEP, Node, Path, Report
+
+_TRUTH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+_LARGEST = 2**63 - 1
+
+
+def read_string(node: Node, path: Path, report: Report) -> Any:
+    value = node.value
+    if value is not None and node.spelling is not None:
+        value = node.spelling
+    if not isinstance(value, str):
+        hint = "; put it in quotes" if isinstance(value, int | float) else ""
+        return report.add(node, path, f"expected text, not {node.describe()}{hint}")
+    try:
+        # YAML leaves the two escaped halves of a character such as an emoji apart.
+        return value.encode("utf-16", "surrogatepass").decode("utf-16")
+    except UnicodeError:
+        return report.add(node, path, "the text holds half of a surrogate pair, which is not a character")
+
+
+def read_bool(node: Node, path: Path, report: Report) -> Any:
+    value = _TRUTH_WORDS.get((node.spelling or "").lower(), node.value)
+    return (
+        value if isinstance(value, bool) else report.add(node, path, f"expected true or false, not {node.describe()}")
+    )
+
+
+def read_number(node: Node, path: Path, report: Report, *, whole: bool) -> Any:
+    value = node.value
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        if _LARGEST < abs(value) < math.inf:
+            return report.add(node, path, "the number is too large")
+        if math.isfinite(value) and (not whole or value == int(value)):
+            return int(value) if whole or isinstance(value, int) else float(value)
+    quoted = isinstance(value, str) and value.replace(".", "", 1).isdecimal()
+    hint = "; leave out the quotes" if quoted else ""
+    return report.add(node, path, f"expected {'a whole number' if whole else 'a number'}, not {node.describe()}{hint}")
+
+
+def read_choice(node: Node, path: Path, report: Report, choices: Collection[str], *others: str) -> Any:
+    """One of `choices`. `others` names what else the caller would have taken."""
+    word = node.value if isinstance(node.value, str) else ""
+    if word.lower() in choices:
+        return word.lower()
+    hint = f"; did you mean {match!r}?" if (match := closest(word, choices)) else ""
+    given = node.describe().removeprefix("the text ")
+    return report.add(node, path, f"expected {listing([*choices, *others], 'or')}, not {given}{hint}")
+
+
+def read_json(node: Node, path: Path, report: Report) -> Any:
+    """A frozen copy of a value that no spec gives a type."""
+    if len(path) > MAX_DEPTH:
+        return report.add(node, path[:4], TOO_DEEP)
+    if node.line is not None:  # Taking a file's value apart puts each mistake on its own line.
+        if (members := node.members()) is not None:
+            record = {key: read_json(item, (*path, key), report) for key, item in members.items()}
+            return BAD if BAD in record.values() else FrozenDict(record)
+        if (items := node.items()) is not None:
+            array = tuple(read_json(item, (*path, index), report) for index, item in enumerate(items))
+            return BAD if BAD in array else array
+    if (truth := _TRUTH_WORDS.get((node.spelling or "").lower())) is not None:
+        advice = f'write {str(truth).lower()}, or "{node.spelling}" in quotes'
+        return report.add(node, path, f"{node.spelling} could be text or a truth value here; {advice}")
+    if isinstance(node.value, str):
+        return read_string(node, path, report)
+    try:
+        return freeze(decode(encode(_unwrap(node.value), "it")))
+    except NotJSON as error:
+        return report.add(node, path, str(error))
+    except RecursionError:
+        return report.add(node, path, TOO_DEEP)
+
+
+def _unwrap(value: Any) -> Any:
+    """Moving a stray key out of a Python mapping leaves nodes in it."""
+    if isinstance(value, dict):
+        return {key: item.value if isinstance(item, Node) else item for key, item in value.items()}
+    return value

@@ -1,0 +1,237 @@
+"""Jinja, set up for JSON data: strict, read-only, repeatable, and with no Python showing through."""
+
+import functools
+import json
+import re
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, UndefinedError, meta, nodes
+from jinja2.environment import TemplateExpression
+from jinja2.filters import make_attrgetter
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import missing
+
+from ..errors import TellaskError, TemplateError
+from ..rules import VARIABLES
+from ..wording import excerpt, suggest
+
+_CALLED = "()"
+"""Ends the name of an attribute that is called at once. Only then can it be a method."""
+
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_WRAPPED = re.compile(r"\s*\{\{((?:(?!\{\{).)*)\}\}\s*", re.DOTALL)
+_TEXT_FILTERS = "capitalize center e escape indent lower replace title trim truncate upper wordcount wordwrap"
+_LAZY_FILTERS = "batch items map reject rejectattr reverse select selectattr slice unique"
+
+
+class Program:
+    """One compiled template or expression."""
+
+    def __init__(self, source: str, *, expression: bool) -> None:
+        self._source = source
+        try:
+            tree = _parse_expression(source) if expression else _environment.parse(source)
+            _check(tree)
+            _rewrite(tree)
+            used = meta.find_undeclared_variables(tree) - _set_in_branches(tree).difference(VARIABLES)
+            self._template = _environment.from_string(tree)
+        except TemplateSyntaxError as error:
+            hint = "" if expression else "; to keep braces as text, put them between {% raw %} and {% endraw %}"
+            raise self._error(str(error.message).rstrip("."), error.lineno, hint) from None
+        except (RecursionError, MemoryError, SyntaxError, ValueError):
+            raise self._error("it is too large or too deeply nested to compile", 1) from None
+        self._expression = TemplateExpression(self._template, undefined_to_none=False)
+        self.names: dict[str, int] = {}
+        """The variables that it uses, each with the line of its first use."""
+        for node in tree.find_all((nodes.Name, nodes.NSRef)):
+            if isinstance(node, nodes.Name | nodes.NSRef) and node.name in used:
+                self.names.setdefault(node.name, node.lineno)
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        try:
+            return self._template.render(variables)
+        except Exception as error:
+            raise self._failure(error) from None
+
+    def evaluate(self, variables: Mapping[str, Any]) -> Any:
+        try:
+            return _plain(self._expression(variables))
+        except Exception as error:
+            raise self._failure(error) from None
+
+    def _failure(self, error: Exception) -> Exception:
+        if isinstance(error, TellaskError):  # Reading the state failed, which is not the template's fault.
+            return error
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [line for frame, line in frames if frame.f_code.co_filename == "<template>"]
+        return self._error(str(error) or type(error).__name__, lines[-1] if lines else 1)
+
+    def _error(self, message: str, line: int, hint: str = "") -> TemplateError:
+        lines = self._source.split("\n")
+        line = min(line, len(lines))
+        return TemplateError(f"in {excerpt(lines[line - 1].strip(), 100)}: {message}{hint}", line)
+
+
+def _parse_expression(source: str) -> nodes.Template:
+    if wrapped := _WRAPPED.fullmatch(source):
+        source = wrapped[1]
+    try:
+        parser = Parser(_environment, source, state="variable")
+        value = parser.parse_expression()
+        if not parser.stream.eos:
+            parser.fail(f"unexpected {parser.stream.current.value!r}")
+    except TemplateSyntaxError as error:
+        if "{{" in source or "{%" in source:
+            error = TemplateSyntaxError("an expression is written without {{ }}; join text with ~", error.lineno)
+        raise error from None
+    tree = nodes.Template([nodes.Assign(nodes.Name("result", "store"), value, lineno=1)], lineno=1)
+    tree.set_environment(_environment)
+    return tree
+
+
+def _check(tree: nodes.Template) -> None:
+    """Refuse now what Jinja would refuse only when it got there."""
+    for node in tree.find_all(nodes.Node):
+        if isinstance(node, nodes.Include | nodes.Import | nodes.FromImport | nodes.Extends):
+            raise TemplateError("a template cannot include, import or extend another", node.lineno)
+        if isinstance(node, nodes.AssignBlock) and isinstance(node.target, nodes.NSRef):
+            # In this form, Jinja does not check that the target is a namespace and not one of the values.
+            raise TemplateError("a {% set %} block can set only a plain name", node.lineno)
+        if isinstance(node, nodes.Filter | nodes.Test):
+            what, known = (
+                ("filter", _environment.filters) if isinstance(node, nodes.Filter) else ("test", _environment.tests)
+            )
+            if node.name not in known:
+                raise TemplateError(f"unknown {what} {node.name!r}{suggest(node.name, known)}", node.lineno)
+
+
+def _set_in_branches(tree: nodes.Template) -> set[str]:
+    """Jinja counts a name that is set under an `if` as one that the caller may have to give."""
+    names = (name for branch in tree.find_all(nodes.If) for name in branch.find_all(nodes.Name))
+    return {name.name for name in names if name.ctx == "store"}
+
+
+def _rewrite(tree: nodes.Template) -> None:
+    for call in tree.find_all(nodes.Call):
+        if isinstance(call.node, nodes.Getattr):
+            call.node.attr += _CALLED
+    for concat in list(tree.find_all(nodes.Concat)):
+        concat.nodes = [nodes.Filter(part, "string", [], [], None, None, lineno=part.lineno) for part in concat.nodes]
+    tree.set_environment(_environment)
+
+
+class _Missing(StrictUndefined):
+    __slots__ = ()
+
+    @property
+    def _undefined_message(self) -> str:
+        owner, name = self._undefined_obj, self._undefined_name
+        if self._undefined_hint or owner is missing:
+            return super()._undefined_message
+        if isinstance(owner, Mapping):
+            return f"there is no key {name!r}{suggest(str(name), map(str, owner), 'keys')}"
+        if isinstance(owner, list | tuple):
+            return f"a list of length {len(owner)} has no {'item' if isinstance(name, int) else 'key'} {name!r}"
+        what = f"the text {excerpt(owner, 30)}" if isinstance(owner, str) else type(owner).__name__
+        return f"{'null' if owner is None else what} has no key {name!r}"
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    """A method is found only where it is called, so `input.items` is the user's key or else undefined."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if not attribute.endswith(_CALLED):
+            return self.getitem(obj, attribute)
+        attribute = attribute.removesuffix(_CALLED)
+        if isinstance(obj, Mapping) and not hasattr(dict, attribute):
+            return self.undefined(f"an object has no method {attribute!r}")
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if type(obj) is dict or isinstance(obj, Mapping):
+            try:
+                return obj[argument]
+            except (KeyError, TypeError):
+                return self.undefined(obj=obj, name=_defined(argument))
+        value = super().getitem(obj, _defined(argument))
+        if callable(value) and not isinstance(value, Undefined):
+            return self.undefined(obj=obj, name=argument)
+        return value
+
+    def unsafe_undefined(self, obj: Any, attribute: str) -> Undefined:
+        return self.undefined(f"{attribute!r} is not allowed: a template can only read its values")
+
+
+def _defined(value: Any) -> Any:
+    if isinstance(value, Undefined):
+        raise UndefinedError(value._undefined_message)
+    return value
+
+
+def _plain(value: Any) -> Any:
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(_defined(value), Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, str):
+        return "".join(value)  # Jinja's Markup would escape what is added to it.
+    if isinstance(value, set | frozenset):
+        return sorted(map(_plain, value))
+    if isinstance(value, Iterable) and not isinstance(value, bytes):
+        return [_plain(item) for item in value]
+    raise TypeError(f"a value of type {type(value).__name__} is not JSON")
+
+
+def _to_json(value: Any, indent: int | None = None) -> str:
+    return json.dumps(_plain(value), ensure_ascii=False, indent=indent)
+
+
+def _to_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    # Only `x if y`, with no else, gives Jinja's own Undefined, and it is meant to print nothing.
+    return "" if type(value) is Undefined else _to_json(value)
+
+
+def _adapt(function: Callable[..., Any], before: Callable[[Any], Any]) -> Callable[..., Any]:
+    """Prepare the value that a filter or a test gets, and make its result a list if it is lazy."""
+    position = int(hasattr(function, "jinja_pass_arg"))
+
+    @functools.wraps(function)
+    def adapted(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args[:position], before(args[position]), *args[position + 1 :], **kwargs)
+        return list(result) if isinstance(result, Iterator) else result
+
+    return adapted
+
+
+def _join(items: Any, d: str = "", attribute: str | int | None = None) -> str:
+    if attribute is not None:
+        items = map(make_attrgetter(_environment, attribute), items)
+    return _to_text(d).join(map(_to_text, items))
+
+
+def _make_environment() -> _Environment:
+    environment = _Environment(
+        undefined=_Missing,
+        finalize=_to_text,
+        keep_trailing_newline=True,
+        # There are no comments: the `{#` of a shell's `${#x}` would swallow the text after it.
+        comment_start_string="\0{#\0",
+    )
+    filters: dict[str, Any] = environment.filters
+    tests: dict[str, Any] = environment.tests
+    # The same values must give the same prompt.
+    del filters["random"], environment.globals["lipsum"]
+    environment.globals["null"] = None
+    filters.update({name: _adapt(filters[name], _to_text) for name in _TEXT_FILTERS.split()})
+    filters.update({name: _adapt(filters[name], _defined) for name in _LAZY_FILTERS.split()})
+    filters.update(tojson=_to_json, string=_to_text, join=_join, pprint=functools.partial(_to_json, indent=2))
+    tests.update({name: _adapt(test, _defined) for name, test in tests.items() if not name.endswith("defined")})
+    return environment
+
+
+_environment = _make_environment()
