@@ -178,10 +178,30 @@ def split_chain(chain: str) -> list[str]:
     return [name.strip() for name in chain.split("->")]
 
 
+class Traits(Struct, frozen=True, kw_only=True):
+    """All that the log's fold, the session and the displays know about a kind of agent."""
+
+    leaf: bool = False
+    """It does work of its own, logs its output and can take messages. Other kinds only run their children."""
+    converses: bool = False
+    """Its effects make up a conversation, and it can hand that off."""
+    remote: bool = False
+    """Its steps record the status of a task in another system, which outlives an attempt."""
+    sequential: bool = False
+    """Each child sees the writes of the children before it."""
+    positional: bool = False
+    """A child's index is its position in the spec's `children`."""
+    runs_all: bool = False
+    """It starts every one of its `children`, so a finished one cannot gain or lose any."""
+    per_item: bool = False
+    """It runs one child for each item of its input."""
+
+
 class Agent(Spec, frozen=True, kw_only=True):
     """The keys that every kind of agent takes."""
 
     kind: ClassVar[str]
+    _traits: ClassVar[Traits] = Traits()
 
     description: str | None = None
     save_as: Filled | None = None
@@ -201,6 +221,7 @@ class Function(Agent, frozen=True, kw_only=True):
     """Runs `run(ctx, input)`, plain or async."""
 
     kind: ClassVar[str] = "function"
+    _traits = Traits(leaf=True)
 
     run: Annotated[abc.Callable[..., Any], Role.FUNCTION]
     calls: abc.Sequence[Callee] = ()
@@ -211,6 +232,7 @@ class LLM(Agent, frozen=True, kw_only=True):
     """Asks a model, and runs the tools that it calls, until it answers."""
 
     kind: ClassVar[str] = "llm"
+    _traits = Traits(leaf=True, converses=True)
 
     instruction: Template | None = None
     prompt: Template | None = None
@@ -236,6 +258,7 @@ class A2A(Agent, _Discreet, frozen=True, kw_only=True):
     """
 
     kind: ClassVar[str] = "a2a"
+    _traits = Traits(leaf=True, remote=True)
 
     url: Url
     headers: abc.Mapping[str, str] | None = None
@@ -245,6 +268,7 @@ class Sequence(Agent, frozen=True, kw_only=True):
     """Runs its steps in turn, each on the output of the one before."""
 
     kind: ClassVar[str] = "sequence"
+    _traits = Traits(sequential=True, positional=True, runs_all=True)
 
     steps: abc.Sequence[AgentName]
 
@@ -257,6 +281,7 @@ class Parallel(Agent, frozen=True, kw_only=True):
     """Runs its branches at once, on the same input."""
 
     kind: ClassVar[str] = "parallel"
+    _traits = Traits(positional=True, runs_all=True)
 
     branches: abc.Sequence[AgentName]
     join: Join = "all"
@@ -270,6 +295,7 @@ class Map(Agent, frozen=True, kw_only=True):
     """Runs one agent on each item of a list."""
 
     kind: ClassVar[str] = "map"
+    _traits = Traits(per_item=True)
 
     agent: AgentName
     over: Expression = "input"
@@ -289,6 +315,7 @@ class Loop(Agent, frozen=True, kw_only=True):
     """Runs its body on its own last output until `until` is true, or for `max_rounds` rounds."""
 
     kind: ClassVar[str] = "loop"
+    _traits = Traits(sequential=True)
 
     body: AgentName
     until: Expression | None = None
@@ -318,6 +345,7 @@ class Graph(Agent, frozen=True, kw_only=True):
     """Runs each node once every edge into it is decided, if one of them was taken."""
 
     kind: ClassVar[str] = "graph"
+    _traits = Traits(positional=True)
 
     edges: Annotated[abc.Sequence[Edge | str], Role.EDGES]
     """Text is a chain, such as `a -> b -> c`. A topology's copy holds only `Edge`s."""
@@ -342,6 +370,11 @@ class Graph(Agent, frozen=True, kw_only=True):
 KINDS: abc.Mapping[str, type[Agent]] = {
     cls.kind: cls for cls in (Function, LLM, A2A, Sequence, Parallel, Map, Loop, Router, Graph)
 }
+
+
+def traits_of(kind: str) -> Traits:
+    """An unknown kind, such as that of a tool call's branch, has none."""
+    return KINDS.get(kind, Agent)._traits
 
 
 class Outline(Spec, frozen=True, kw_only=True):

@@ -409,3 +409,8 @@ def effect_name(event: Event) -> str:
             return f"a fan-out over {event.count} items (checksum {event.digest:08x})"
         case _:
             return event.kind
+
+
+def is_progress(event: Event) -> bool:
+    """Whether a run has got further. A crash at one place logs only the other events, again after each resume."""
+    return bool(event.branch) and type(event) not in (AgentStarted, StepStarted, ModelCalled, ModelFailed, ToolCalled)

@@ -17,9 +17,6 @@ PROBATION_SECONDS = 30.0
 MAX_CUT_OFFS = 3
 """A run that is cut off this often in a row, with nothing finished in between, is paused."""
 
-_REPEATED = (events.AgentStarted, events.StepStarted, events.ModelCalled, events.ToolCalled)
-"""What a run logs each time that it comes to the same place."""
-
 
 class Recovery:
     """A run that kills the process cuts off all the others too. So those under suspicion go one at a time."""
@@ -96,7 +93,7 @@ class Recovery:
     async def _progress(self, info: SessionInfo) -> None:
         with suppress(StoreError, SystemClosed), self._service.system.subscribe(info.session, info.events) as log:
             async for event in log:
-                if _is_progress(event):
+                if events.is_progress(event):
                     return
 
     async def _cut_offs(self, info: SessionInfo) -> int:
@@ -109,10 +106,6 @@ class Recovery:
                     if event.error != CUT_OFF:
                         return count - (event.seq == info.events)
                     count += event.seq != info.events
-                elif _is_progress(event) or isinstance(event, events.RunStarted):
+                elif events.is_progress(event) or isinstance(event, events.RunStarted):
                     return count
         return count
-
-
-def _is_progress(event: events.Event) -> bool:
-    return bool(event.branch) and not isinstance(event, _REPEATED)
