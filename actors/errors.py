@@ -1,11 +1,7 @@
 """The errors of running systems."""
 
-from typing import TYPE_CHECKING
-
 from ..topology.errors import TellaskError
-
-if TYPE_CHECKING:
-    from .log.failure import Failure
+from .log.failure import Failure
 
 
 class SystemClosed(TellaskError):
@@ -48,7 +44,7 @@ class ReplayError(TellaskError):
 
 
 class AgentError(TellaskError):
-    """An agent could not do its work, for a reason that lies in its spec or its input."""
+    """An agent cannot run, because of its spec or its input."""
 
 
 class Cancelled(TellaskError):
@@ -56,13 +52,13 @@ class Cancelled(TellaskError):
 
 
 class StepError(TellaskError):
-    """Stands in for a step's exception whose own class cannot be rebuilt from the log."""
+    """Replaces a step's exception whose own class cannot be rebuilt from the log."""
 
 
 class CallError(TellaskError):
     """An agent that `ctx.call` started has failed. `failure` has its branch, cause and traceback."""
 
-    def __init__(self, failure: "Failure") -> None:
+    def __init__(self, failure: Failure) -> None:
         super().__init__(failure)
         self.failure = failure
 
@@ -88,9 +84,9 @@ class ModelError(TellaskError):
     """
 
     unavailable = False
-    """Whether the model serves nobody and a retry is no use, as when credit has run out. A fallback takes over."""
+    """Whether no request can succeed and a retry is useless, as when credit has run out. A fallback takes over."""
     mended = False
-    """Whether the model has learned from this error, and would now send the same request in another form."""
+    """Whether the client has adapted to this error, and would now encode the same request differently."""
 
     def __init__(
         self,

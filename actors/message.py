@@ -7,15 +7,15 @@ from msgspec import Struct
 
 from ..topology.wording import keyword_repr
 
-Foreign: TypeAlias = Annotated[Any, "the user's own object: handed back to their code, never read, copied or stored"]
+Foreign: TypeAlias = Annotated[Any, "a user's own object, which cannot be made immutable"]
 
 
 class Frozen(Struct, frozen=True):
-    """Immutable all the way down: fields hold scalars, tuples, encoded JSON, addresses and other such structs."""
+    """Deeply immutable: its fields hold scalars, tuples, encoded JSON, actor refs and other such structs."""
 
 
 class Readable(Frozen, frozen=True):
-    """One that reaches users and holds encoded JSON. Its repr shows each `NAME_json` as the property `NAME`."""
+    """A value that users see. Its repr shows each `NAME_json` field decoded, as the property `NAME`."""
 
     def __rich_repr__(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
         for field in self.__struct_fields__:

@@ -1,21 +1,23 @@
-"""What agents are given when they start, and what they give back."""
+"""What an agent is handed when it starts.
+
+An `Activation` is a value. A `RunConfig` is not: it holds the user's `deps`, functions, models and context variables.
+"""
 
 import contextvars
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
-from msgspec import field
+from msgspec import Struct, field
 
 from ...topology.specs import Price
 from ...topology.topology import Topology
-from ...topology.values import NULL, Json
+from ...topology.values import Json
 from ..kernel.actor import Ref
 from ..kernel.dispatcher import Kernel
 from ..log.conversation import Exchange, Truncation
-from ..log.events import StepFinished, StepStarted, ToolReturned
-from ..log.failure import Failure
-from ..log.state import Snapshot, Write
+from ..log.events import StepFinished, StepStarted
+from ..log.state import Snapshot
 from ..message import Foreign, Frozen
 from ..ports.model import Message, Model
 from ..ports.remote import Remote
@@ -24,8 +26,8 @@ from ..ports.tracing import Trace, Tracer
 from ..services.limiter import Quota
 
 
-class BoundModel(Frozen, frozen=True):
-    """A model, and the terms on which one agent uses it. `label` is its name in the log."""
+class BoundModel(Struct, frozen=True):
+    """A model, with the limits, price and params that one agent uses. `label` is its name in the log."""
 
     label: str
     model: Model
@@ -35,16 +37,16 @@ class BoundModel(Frozen, frozen=True):
     cache: bool = False
 
 
-class Binding(Frozen, frozen=True):
-    """What one llm agent works with: its model and then that one's fallbacks, and its tools by name."""
+class Binding(Struct, frozen=True):
+    """One llm agent's model followed by its fallbacks, and its tools by name."""
 
     models: tuple[BoundModel, ...]
     tools: MappingProxyType[str, Tool]
     sources: tuple[ToolSource, ...] = ()
 
 
-class RunConfig(Frozen, frozen=True):
-    """All that a run needs and the log does not hold. It comes from the caller each time the run goes live."""
+class RunConfig(Struct, frozen=True):
+    """What a run needs beyond its log. The caller gives it again each time that the run goes live."""
 
     topology: Topology
     bindings: MappingProxyType[str, Binding]
@@ -52,17 +54,17 @@ class RunConfig(Frozen, frozen=True):
     context: contextvars.Context
     hooks: tuple[Foreign, ...] = ()
     step_override: Callable[[StepStarted, Any], Awaitable[StepFinished]] | None = None
-    """Takes the place of every step's function. It is given the call that it replaces."""
+    """For simulations: runs in place of every step, and is given the call that it replaces."""
     remotes: MappingProxyType[str, Remote] = field(default_factory=lambda: MappingProxyType({}))
-    """For each `a2a` agent, the way to the agent that it stands for."""
+    """The client of each remote agent, by the agent's name."""
     clients: Ref | None = None
-    """The actor that takes `CancelTask` for those."""
+    """The actor that takes `CancelTask` for `remotes`."""
     tracer: Tracer | None = None
     spawn: "Spawn | None" = None
-    """Starts each agent in place of `start_here`, so that another actor can stand in for it."""
+    """Starts each agent in place of `start_here`, so that a proxy can replace it."""
 
 
-class RunContext(Frozen, frozen=True):
+class RunContext(Struct, frozen=True):
     """What is the same for every agent of a live run. `number` counts the session's runs."""
 
     config: RunConfig
@@ -88,7 +90,7 @@ class Handoff(Frozen, frozen=True):
 
 
 class Activation(Frozen, frozen=True, gc=False):
-    """One agent's identity, and its view of the world at its fork."""
+    """One execution of an agent in a run: its place in the tree, and the state and conversations that it sees."""
 
     agent: str
     branch: str
@@ -110,31 +112,14 @@ Spawn: TypeAlias = Callable[[Kernel, Ref, RunContext, Activation], Ref]
 """Starts the actor for an activation, under a parent."""
 
 
-class Outcome(Frozen, frozen=True, gc=False):
-    """How a branch ended. One that was stopped has no outcome."""
-
-    output: Json = NULL
-    writes: tuple[Write, ...] = ()
-    exchanges: tuple[Exchange, ...] = ()
-    error: Failure | None = None
-    returned: ToolReturned | None = None
-    """For a tool call, what the model is told."""
-    no_mail: bool = False
-    """For a tool call that has just ended, that no message was then waiting for any agent."""
-
-
-def returned_by_id(outcomes: Iterable[Outcome | None]) -> dict[str, ToolReturned]:
-    return {outcome.returned.id: outcome.returned for outcome in outcomes if outcome and outcome.returned}
-
-
 class Idle(Frozen, frozen=True):
-    """Child to parent: nothing in my branch can move until one of these waits is over."""
+    """From a child to its parent: it can do nothing until one of these waits ends, so it gives up its slot."""
 
     child: Ref
     waits: tuple[str, ...]
 
 
 class AcquireSlot(Frozen, frozen=True):
-    """An idle child to its parent: answer when I may go on."""
+    """From an idle child to its parent. Answered when `max_concurrency` lets the child work again."""
 
     child: Ref

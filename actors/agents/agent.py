@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from msgspec.structs import replace
 
@@ -14,25 +14,27 @@ from ...topology.values import NULL, Json, decode, encode, require_size
 from ..errors import ReplayError
 from ..kernel.actor import Ref
 from ..kernel.dispatcher import Kernel
+from ..log.branch import BranchHistory, Outcome
 from ..log.events import AgentFinished, AgentStarted
 from ..log.failure import Failed, Failure
 from ..log.state import Workspace, Write
 from ..ports.tracing import Trace
-from ..session.messages import BranchHistory, FinishBranch, StartBranch
-from .activation import Activation, Outcome, RunContext
+from ..session.messages import FinishBranch, StartBranch
+from .activation import Activation, RunContext
 from .branch import BranchActor, is_teardown, outcome_of
 
 S = TypeVar("S", bound=Agent)
 
 _NEVER_RETRIED = ReplayError.__name__
-"""A new attempt may depart from the record, so only a person should start one after a departure."""
+"""A new attempt is allowed to depart from the log. A retry would thus hide the departure, so a person must resume."""
 
 
 class AgentActor(BranchActor, Generic[S]):
-    """A kind of agent implements `attempt`, and ends it by calling `finish`."""
+    """A kind of agent implements `attempt`, and ends it by calling `finish`.
 
-    records_output: ClassVar[bool] = True
-    """If not, a finished agent is replayed through its children, so that no output is stored once for each level."""
+    Only a leaf logs its output. Any other kind is replayed through its children even when it has completed, so that
+    an output is not stored once for each level of nesting.
+    """
 
     spec: S
     state: Workspace
@@ -40,7 +42,7 @@ class AgentActor(BranchActor, Generic[S]):
     last_round: int | None = None
     """A loop's own round, which its `until` and `result` see."""
     ran: list[str] | None = None
-    """The branches that a loop, router or graph has run in this attempt, which depend on its expressions."""
+    """The paths of the children that this attempt has run. Those of earlier attempts may differ, and then go stale."""
     _clock: asyncio.Timeout | None = None
 
     def __init__(self, kernel: Kernel, parent: Ref, run: RunContext, me: Activation) -> None:
@@ -53,14 +55,14 @@ class AgentActor(BranchActor, Generic[S]):
     def attempt(self) -> Awaitable[Outcome]:
         raise NotImplementedError
 
-    async def live(self) -> Outcome:
+    async def work(self) -> Outcome:
         me, again = self.me, False
         while True:
             try:
                 history: BranchHistory = await self.ask_session(StartBranch(self._started(), again))
             except ReplayError as error:
                 return Outcome(error=Failure.of(error, me.branch))
-            if history.status == "open" or (history.status == "completed" and not self.records_output):
+            if history.status == "open" or (history.status == "completed" and not self.spec._traits.leaf):
                 self.history = history
                 self.state = Workspace(me.state, self.run.config.topology.state)
                 try:
@@ -71,11 +73,11 @@ class AgentActor(BranchActor, Generic[S]):
                     return await (self.attempt() if self.spec.timeout is None else self._attempt_in_time())
                 except BaseException as error:
                     history = await self._fail(error)
-            if not (again := await self._back_off(history)):
+            if not (again := await self._retry(history)):
                 return outcome_of(history)
 
-    async def _back_off(self, history: BranchHistory) -> bool:
-        """If the agent gets another attempt, wait until that is due."""
+    async def _retry(self, history: BranchHistory) -> bool:
+        """Decide whether the agent gets another attempt under its `retry`, and if so wait for the backoff."""
         failure, retry = outcome_of(history).error, self.spec.retry
         if failure is None or retry is None or history.final:
             return False
@@ -102,18 +104,18 @@ class AgentActor(BranchActor, Generic[S]):
         )
 
     def final(self, output: Json) -> Json:
-        """The output as `result` leaves it."""
+        """Apply the spec's `result` expression, if it has one."""
         source = self.spec.result
         return output if source is None else encode(self.evaluate("result", source, output), "the value of `result`")
 
     def finish(
-        self, output: Json, effects: int, *, unless_mail: bool = False, merged: tuple[tuple[int, int], ...] = ()
+        self, output: Json, effects: int, *, unless_messages: bool = False, merged: tuple[tuple[int, int], ...] = ()
     ) -> Awaitable[BranchHistory | None]:
-        """Apply `save_as` to the `final` output, and log the end. It gives None if mail came first."""
+        """Log that the attempt has completed with this `final` output. See `FinishBranch` for `unless_messages`."""
         spec = self.spec
         if spec.save_as is not None:
             require_size(len(output), "its output")
-            # Only a trial, so that a value which the reducer refuses fails this agent.
+            # Try the write on a copy, so that a value which the reducer refuses fails this agent and not its parent.
             trial = Workspace(self.state.fork(), self.run.config.topology.state)
             trial.apply([Write(spec.save_as, output, self.path)])
         event = AgentFinished(
@@ -121,18 +123,18 @@ class AgentActor(BranchActor, Generic[S]):
             branch=self.path,
             agent=self.me.agent,
             status="completed",
-            output_json=output if self.records_output or spec.save_as else NULL,
+            output_json=output if spec._traits.leaf or spec.save_as else NULL,
             saved_as=spec.save_as,
             effects=effects,
             merged=merged,
         )
-        end = FinishBranch(event, unless_mail, tuple(self.ran) if self.ran else None)
-        return self.ask_session(end) if self._clock is None else self._conclude_in_time(end, self._clock)
+        end = FinishBranch(event, unless_messages, tuple(self.ran) if self.ran else None)
+        return self.ask_session(end) if self._clock is None else self._finish_in_time(end, self._clock)
 
-    async def _conclude_in_time(self, end: FinishBranch, clock: asyncio.Timeout) -> BranchHistory | None:
+    async def _finish_in_time(self, end: FinishBranch, clock: asyncio.Timeout) -> BranchHistory | None:
         if clock.expired():  # The user's code swallowed the cancellation.
             raise asyncio.CancelledError
-        # An attempt has one end, so its time must not run out while that end is being committed.
+        # Stop the timeout while the end is committed, or the attempt could be logged as completed and as failed.
         deadline = clock.when()
         clock.reschedule(None)
         history: BranchHistory | None = await self.ask_session(end)
@@ -141,7 +143,7 @@ class AgentActor(BranchActor, Generic[S]):
         return history
 
     def child(self, agent: str, path: str, index: int, input: Json, **differences: Any) -> Activation:
-        """An activation one level down, which sees this agent's state as it is now unless it is told otherwise."""
+        """The activation of a child, with this agent's current state. `differences` replace any of its fields."""
         me = self.me
         state = differences.pop("state", None) or self.state.fork()
         child = Activation(agent, path, index, input, state, me.exchanges, me.round, me.concurrent, me.depth + 1)
@@ -171,7 +173,7 @@ class AgentActor(BranchActor, Generic[S]):
             raise TemplateError(f"in `{key}`: {error}") from None
 
     async def _attempt_in_span(self, trace: Trace) -> Outcome:
-        span = trace.agent(self.me.agent, self.spec, self.path, self.history.failures + 1)
+        span = self.span = trace.agent(self.me.agent, self.spec, self.path, self.history.failures + 1)
         try:
             with span:
                 outcome = await (self.attempt() if self.spec.timeout is None else self._attempt_in_time())
@@ -199,7 +201,7 @@ class AgentActor(BranchActor, Generic[S]):
         if self.stopping or is_teardown(error):
             raise error
         failed = error if isinstance(error, Failed) else Failed(Failure.of(error, self.path))
-        await self.dismiss_children()
+        await self.stop_children()
         event = AgentFinished(
             run=self.run.id,
             branch=self.path,

@@ -1,90 +1,98 @@
 """The base of every actor that is a branch of a run: an agent's activation, or a tool call.
 
-Its work is one private coroutine, so its mailbox stays free to hear `Stop` and its children's news. It ends once
-that coroutine, its side tasks and its children have.
+The branch's work is one private coroutine, so its mailbox stays free for `Stop` and for its children's messages.
+The actor terminates once that coroutine, its background tasks and its children have ended.
 """
 
 import asyncio
 import contextvars
 from collections.abc import Callable, Coroutine, Iterator
-from functools import partial
 from typing import Any, Protocol, TypeAlias, TypeVar
-
-from msgspec import field
 
 from ..errors import Cancelled
 from ..kernel.actor import LoopActor, Ref, Stop, Terminated, ask, tell
 from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future
 from ..kernel.tasks import TaskSet
+from ..log.branch import BranchHistory, CallHistory, Outcome
 from ..message import Frozen
-from ..session.messages import BranchHistory, CallHistory
-from .activation import AcquireSlot, Activation, Idle, Outcome, RunContext
+from ..ports.tracing import NO_SPAN
+from .activation import AcquireSlot, Activation, Idle, RunContext
 
 T = TypeVar("T")
 
 UNWIND_SECONDS = 5.0
 """How long a stopped coroutine may take to clean up, before it is abandoned."""
 
-TIMED = ""
-"""Among a branch's waits, this says that a timeout is pending, so that the run does not count as waiting."""
+HAS_TIMEOUT = ""
+"""A fake wait id that a branch with a timeout adds to its `Idle`. The session then does not suspend the run."""
 
 
-class Invoke(Frozen, frozen=True):
-    """From a branch's user code, which may be on any thread, to that branch's own actor: do this on the loop."""
+class FromFunction(Frozen, frozen=True):
+    """A request from a user's function to its own actor. It is refused if that attempt has ended by then."""
 
-    action: Callable[[], None]
-    context: contextvars.Context = field(default_factory=contextvars.copy_context)
-    """The sender's, so that an agent which a thread calls inherits its variables, and with them its current span."""
-
-
-class _ChildVanished(Exception):
-    """A child ended with no outcome, though nobody stopped it: the run, or the host's loop, is coming down."""
+    attempt: int
+    request: Frozen | None
+    """None only waits until the earlier requests have been handled."""
 
 
-class _GiveUp(Frozen, frozen=True):
+class _ChildLost(Exception):
+    """A child ended with no outcome though nobody stopped it: the run, or the host's loop, is shutting down."""
+
+
+class _UnwindTimeout(Frozen, frozen=True):
     pass
 
 
-_Item: TypeAlias = tuple[Terminated | Idle | AcquireSlot, int, Future[None] | None]
+_Report: TypeAlias = tuple[Terminated | Idle | AcquireSlot, int, Future[None] | None]
 
 
-class _News:
-    """What a group of children has said since their supervisor last looked: each message, position and reply."""
+class _ChildReports:
+    """Buffers a group of children's messages for `supervise`, each with its child's position and its reply."""
 
     def __init__(self) -> None:
         self.arrived: Future[None] = Future()
-        self._items: list[_Item] = []
+        self._items: list[_Report] = []
 
     def add(self, message: Terminated | Idle | AcquireSlot, position: int, reply: Future[None] | None) -> None:
         self._items.append((message, position, reply))
         self.arrived.resolve()
 
-    def take(self) -> list[_Item]:
+    def take(self) -> list[_Report]:
         items, self._items, self.arrived = self._items, [], Future()
         return items
 
 
-_CHILDLESS: dict[Ref, tuple[_News, int]] = {}
+_CHILDLESS: dict[Ref, tuple[_ChildReports, int]] = {}
 """Shared by the branches that have never had a child, and never written to."""
 
 
-class Idler(Protocol):
-    """Hears that a group of children has nothing to do, and says when they may go on."""
+class SlotHolder(Protocol):
+    """Gives up its slot when all of a group of children are idle, and gets it back before one of them goes on."""
 
     def report_idle(self, waits: tuple[str, ...]) -> None: ...
 
     async def acquire_slot(self) -> None: ...
 
 
-class Closable(Protocol):
+class RunningFunction(Protocol):
+    attempt: int
+
+    def handle(self, request: Frozen, reply: Future[Any]) -> None: ...
+
     def close(self) -> None: ...
+
+
+def ended() -> Cancelled:
+    return Cancelled("the agent has ended or was cancelled")
 
 
 class BranchActor(LoopActor):
     parent: Ref
     timed = False
     idle = False
+    span = request_span = NO_SPAN
+    """Kept here so that they end even if the coroutine that opened them is abandoned."""
     _slot: Future[None] | None = None
     _childless: Future[None] | None = None
     _deadline: asyncio.TimerHandle | None = None
@@ -93,73 +101,84 @@ class BranchActor(LoopActor):
         super().__init__(kernel, parent)
         self.run = run
         self.path = path
-        # Whatever every agent comes to have is set here. Set later, it would cost each a dictionary of its own.
+        # Attributes that every agent gets are set here, so that CPython shares their keys between instances.
         self.stopping = False
         self.task: asyncio.Task[Outcome] | None = None
-        self.execution: Closable | None = None
+        self.execution: RunningFunction | None = None
         self._tasks: TaskSet | None = None
         self._children = _CHILDLESS
 
-    async def live(self) -> Outcome:
+    async def work(self) -> Outcome:
         """Do the branch's work, and log its end."""
         raise NotImplementedError
 
     def on_start(self) -> None:
-        self.task = self.start_task(self.live())
+        self.task = self.start_task(self.work())
         self.task.add_done_callback(self._task_ended, context=self.kernel.context)
 
     def on_receive(self, message: Frozen) -> Any:
         match message:
             case Terminated(child):
-                news, position = self._children.pop(child)
-                news.add(message, position, None)
+                reports, position = self._children.pop(child)
+                reports.add(message, position, None)
                 if self._childless and not self._children:
                     self._childless.resolve()
-                self.end_if_done()
+                self._terminate_if_done()
             case Idle(child) | AcquireSlot(child):
-                news, position = self._children[child]
-                news.add(message, position, self.defer() if isinstance(message, AcquireSlot) else None)
-            case Invoke(action, context):
-                context.run(action)
+                reports, position = self._children[child]
+                reports.add(message, position, self.defer() if isinstance(message, AcquireSlot) else None)
+            case FromFunction(attempt, request) if request is not None:
+                if self.execution is None or self.execution.attempt != attempt:
+                    self.defer().fail(ended())  # So a thread that was abandoned can never write to the log.
+                else:
+                    self.execution.handle(request, self.defer())
             case Stop() if not self.stopping:
                 self.stopping = True
                 self.abort()
                 if self.task:
                     self.task.cancel()
-                self._deadline = self._deadline or self.tell_later(UNWIND_SECONDS, _GiveUp())
-            case _GiveUp() if self._children:
-                self._deadline = self.tell_later(UNWIND_SECONDS, _GiveUp())
-            case _GiveUp():
+                self._deadline = self._deadline or self.tell_later(UNWIND_SECONDS, _UnwindTimeout())
+            case _UnwindTimeout() if self._children:
+                self._deadline = self.tell_later(UNWIND_SECONDS, _UnwindTimeout())
+            case _UnwindTimeout():
                 self.terminate()
         return None
 
     def clean_up(self) -> None:
-        self._tasks = None
         if self._deadline:
             self._deadline.cancel()
+        if self.task is not None or self._children:  # The actor has failed, or abandons its coroutine.
+            self.abort()
+            self.stopping = True
+        self._tasks = None
+        if self.run.trace is not None:
+            self.request_span.end()
+            self.span.end()
 
     def abort(self) -> None:
-        """Tell all that this branch has started to stop."""
+        """Stop this branch's function and its children, without waiting for them."""
         if self.execution is not None:
             self.execution.close()
         for child in self._children:
             tell(child, Stop())
 
-    def end_if_done(self) -> None:
+    def _terminate_if_done(self) -> None:
         if self.task is None and not self._children and not self._tasks:
             self.terminate()
 
-    def start_errand(self, work: Coroutine[Any, Any, T], reply: Future[T], context: contextvars.Context | None) -> None:
+    def start_background(
+        self, work: Coroutine[Any, Any, T], reply: Future[T], context: contextvars.Context | None
+    ) -> None:
         if self._tasks is None:
-            self._tasks = TaskSet(partial(Cancelled, "the agent has ended or was cancelled"), self.end_if_done)
+            self._tasks = TaskSet(ended, self._terminate_if_done)
         self._tasks.start(self, work, reply, context)
 
-    def cancel_errands(self) -> None:
+    def cancel_background(self) -> None:
         if self._tasks:
             self._tasks.cancel()
 
     def ask_session(self, message: Frozen) -> Future[Any]:
-        """Ask the session. A branch that has been stopped records nothing more, even if its code goes on."""
+        """A branch that has been stopped logs nothing more, even if its code swallows the cancellation."""
         if self.stopping:
             raise asyncio.CancelledError
         return ask(self.run.session, message)
@@ -169,58 +188,58 @@ class BranchActor(LoopActor):
         children: Iterator[Ref | None],
         limit: int,
         on_end: Callable[[int, Outcome], object],
-        idler: Idler | None = None,
+        holder: SlotHolder | None = None,
     ) -> None:
-        """Run children, which start as they are drawn, with at most `limit` at work. One that waits is not at work.
+        """Run children with at most `limit` at work. An idle child does not count.
 
-        None in place of a child means that no more can start for now. `on_end` gets each one's position and outcome.
-        It may raise to fail the lot, or give True to leave the rest, which the caller must then dismiss.
+        The iterator starts each child as it is drawn, and yields None if none can start yet. `on_end` gets a child's
+        position and outcome. It may raise, or return True to stop supervising; the caller then calls `stop_children`.
         """
-        idler, news = idler or self, _News()
+        holder, reports = holder or self, _ChildReports()
         if self._children is _CHILDLESS:
             self._children = {}
         idle: dict[int, tuple[str, ...]] = {}
-        roused: dict[int, Future[None]] = {}
+        want_slots: dict[int, Future[None]] = {}
         started = live = 0
         while True:
-            while roused and live - len(idle) < limit:
-                position = next(iter(roused))
+            while want_slots and live - len(idle) < limit:
+                position = next(iter(want_slots))
                 del idle[position]
-                roused.pop(position).resolve()
+                want_slots.pop(position).resolve()
             while live - len(idle) < limit and (child := next(children, None)):
-                self._children[child] = (news, started)
+                self._children[child] = (reports, started)
                 started += 1
                 live += 1
             if not live:
                 return
             if live == len(idle):
-                idler.report_idle(tuple(wait for waits in idle.values() for wait in waits))
-            await news.arrived
-            await idler.acquire_slot()
-            for message, position, reply in news.take():
-                if position in roused:  # It went on without its slot, so what it says now replaces its request.
-                    roused.pop(position).resolve()
+                holder.report_idle(tuple(wait for waits in idle.values() for wait in waits))
+            await reports.arrived
+            await holder.acquire_slot()
+            for message, position, reply in reports.take():
+                if position in want_slots:  # The child did not wait for its slot, so this message replaces its request.
+                    want_slots.pop(position).resolve()
                 if isinstance(message, Idle):
                     idle[position] = message.waits
                 elif reply is not None:
-                    roused[position] = reply
+                    want_slots[position] = reply
                 elif isinstance(message, Terminated) and isinstance(message.outcome, Outcome):
                     live -= 1
                     idle.pop(position, None)
                     if on_end(position, message.outcome):
                         return
                 else:
-                    raise _ChildVanished
+                    raise _ChildLost
 
-    async def run_child(self, me: Activation, idler: Idler | None = None) -> Outcome:
+    async def run_child(self, me: Activation, holder: SlotHolder | None = None) -> Outcome:
         outcomes: dict[int, Outcome] = {}
-        await self.supervise(iter([self.spawn(me)]), 1, outcomes.__setitem__, idler)
+        await self.supervise(iter([self.spawn(me)]), 1, outcomes.__setitem__, holder)
         return outcomes[0]
 
     def spawn(self, child: Activation) -> Ref:
         return self.run.spawn(self.kernel, self.actor_ref, self.run, child)
 
-    async def dismiss_children(self) -> None:
+    async def stop_children(self) -> None:
         """Stop what is left of an attempt, and wait until it has ended."""
         self.abort()
         if self._children:
@@ -231,10 +250,10 @@ class BranchActor(LoopActor):
 
     def report_idle(self, waits: tuple[str, ...]) -> None:
         self.idle = True
-        tell(self.parent, Idle(self.actor_ref, (*waits, TIMED) if self.timed else waits))
+        tell(self.parent, Idle(self.actor_ref, (*waits, HAS_TIMEOUT) if self.timed else waits))
 
     async def acquire_slot(self) -> None:
-        """If this branch has said that it is idle, wait until its parent has room for it again."""
+        """If this branch has reported that it is idle, wait until its parent gives it a slot again."""
         if self.idle:
             self.idle = False
             self._slot = ask(self.parent, AcquireSlot(self.actor_ref))
@@ -243,13 +262,13 @@ class BranchActor(LoopActor):
 
     def _task_ended(self, task: "asyncio.Task[Outcome]") -> None:
         self.task = None
-        # `live` raises only if the session refuses to log the end, which it does when the run is being stopped.
+        # `work` raises only if the session refuses to log the end, which it does when the run is being stopped.
         if not task.cancelled() and task.exception() is None:
             self.outcome = task.result()
         self.abort()
         if self._tasks and not self._deadline:
-            self._deadline = self.tell_later(UNWIND_SECONDS, _GiveUp())
-        self.end_if_done()
+            self._deadline = self.tell_later(UNWIND_SECONDS, _UnwindTimeout())
+        self._terminate_if_done()
 
 
 def outcome_of(history: BranchHistory | CallHistory | None) -> Outcome:
@@ -264,4 +283,4 @@ def is_teardown(error: BaseException) -> bool:
     if isinstance(error, asyncio.CancelledError):
         task = asyncio.current_task()
         return task is None or task.cancelling() > 0
-    return isinstance(error, _ChildVanished | KeyboardInterrupt | GeneratorExit)
+    return isinstance(error, _ChildLost | KeyboardInterrupt | GeneratorExit)

@@ -1,25 +1,26 @@
-"""A system's hooks, around one branch's live calls. Replay never gets this far, so it fires none."""
+"""Calls a system's hooks around one branch's model requests and tool calls. Replay calls no hook."""
 
 import inspect
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ...topology.functions.signatures import is_async
 from ...topology.values import Json, decode, encode
 from ...topology.wording import suggest
 from ..errors import AgentError, Refused
-from ..message import Foreign, Frozen
+from ..message import Foreign
 from ..ports.model import Reply, Request, Text, ToolResult
 from .branch import BranchActor
 
 POINTS = ("before_model", "after_model", "before_tool", "after_tool")
 
 
-class Site(Frozen, frozen=True):
-    """Where the call that a hook is shown is being made."""
+class Site(Struct, frozen=True):
+    """Tells a hook where the call is being made."""
 
     session: str
     run: str
@@ -29,7 +30,7 @@ class Site(Frozen, frozen=True):
 
 
 def checked_hooks(hooks: Sequence[object]) -> tuple[object, ...]:
-    """A guardrail that is never called must not go unnoticed."""
+    """Refuse a hook that would never be called, since it may be a guardrail."""
     if not isinstance(hooks, list | tuple):
         raise Refused(f"hooks must be a list, not {hooks!r:.80}")
     for hook in hooks:
@@ -44,7 +45,7 @@ def checked_hooks(hooks: Sequence[object]) -> tuple[object, ...]:
 
 
 class Hooks:
-    """Each hook sees what the one before it left. One that gives None has changed nothing."""
+    """Each hook gets the result of the hook before it. Returning None changes nothing."""
 
     def __init__(self, actor: BranchActor, agent: str) -> None:
         self._actor = actor

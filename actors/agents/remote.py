@@ -1,12 +1,12 @@
-"""An agent that stands for a remote one. It is a script of steps and waits, so it replays as a function does."""
+"""The a2a agent. It drives a remote task with `ctx.step` and `ctx.receive`, so it replays as a function does."""
 
 from typing import Any, cast
 
 from ...topology import specs
 from ...topology.values import Json, encode
+from ..log.branch import Outcome
 from ..log.events import StepFinished
 from ..ports.remote import Remote, RemoteError, RemoteStatus
-from .activation import Outcome
 from .agent import AgentActor
 from .branch import outcome_of
 from .function.context import Context
@@ -15,8 +15,10 @@ from .function.execution import Execution
 
 class RemoteActor(AgentActor[specs.A2A]):
     async def attempt(self) -> Outcome:
-        execution = Execution(self, self.state, self.history, self.me.agent, cast(AgentActor[Any], self))
-        return await execution.run(self._converse, (), None, RemoteActor._finish)
+        execution = Execution(self, self.state, self.history)
+        execution.ordinal = self.history.inherited  # Earlier ordinals belong to tasks that were abandoned.
+        ctx = Context(execution, self.me.agent, cast(AgentActor[Any], self))
+        return await execution.execute(self._converse, (ctx, execution), None, RemoteActor._finish)
 
     async def _finish(self, value: Any, effects: int, merged: object) -> Outcome:
         return outcome_of(await self.finish(self.final(encode(value, "the remote agent's output")), effects))
@@ -25,21 +27,20 @@ class RemoteActor(AgentActor[specs.A2A]):
     def _remote(self) -> Remote:
         return self.run.config.remotes[self.me.agent]
 
-    async def _converse(self, ctx: Context) -> Any:
-        ctx._ordinal = self.history.inherited  # What comes before belongs to tasks that earlier attempts gave up.
-        progress = await self._send(ctx, self.me.input, None)
+    async def _converse(self, ctx: Context, execution: Execution) -> Any:
+        status = await self._send(ctx, self.me.input, None)
         while True:
-            match progress.state:
+            match status.state:
                 case "working":
-                    progress = await self._follow(ctx, progress)
+                    status = await self._follow(ctx, status, execution.ordinal)
                 case "asking":
-                    await ctx.emit({"question": progress.content})
+                    await ctx.emit({"question": status.content})
                     answer = await ctx.receive()
-                    progress = await self._send(ctx, answer.data_json, progress)
+                    status = await self._send(ctx, answer.data_json, status)
                 case "completed":
-                    return progress.content
+                    return status.content
                 case "blocked" | "failed":
-                    raise RemoteError(progress.content)
+                    raise RemoteError(status.content)
 
     async def _send(self, ctx: Context, content: Json, question: RemoteStatus | None) -> RemoteStatus:
         async def a2a_send(content: Json) -> RemoteStatus:
@@ -47,13 +48,13 @@ class RemoteActor(AgentActor[specs.A2A]):
 
         return await ctx.step(a2a_send, content)
 
-    async def _follow(self, ctx: Context, progress: RemoteStatus) -> RemoteStatus:
-        """The wait comes before the step that records its end, since a pause would have to sit out a step."""
-        found: RemoteStatus | RemoteError = progress
-        recorded = self.history.effects[ctx._ordinal : ctx._ordinal + 1]
+    async def _follow(self, ctx: Context, status: RemoteStatus, ordinal: int) -> RemoteStatus:
+        """Wait for the task outside a step, since a pause waits for running steps. A step then logs the status."""
+        found: RemoteStatus | RemoteError = status
+        recorded = self.history.effects[ordinal : ordinal + 1]
         if self.run.config.step_override is None and StepFinished not in map(type, recorded):
             try:
-                found = await self._remote.follow(progress)
+                found = await self._remote.follow(status)
             except RemoteError as error:
                 found = error
 

@@ -1,21 +1,82 @@
-"""One branch, as the fold of the log knows it."""
+"""One branch of a run as the log records it, and the values that are read from it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
-from ...topology.values import NULL
-from ..agents.activation import Outcome
+from ...topology.specs import Traits
+from ...topology.values import NULL, Json
+from ..message import Frozen
 from ..ports.remote import RemoteStatus
-from ..session.messages import BranchHistory, BranchStatus, CallHistory
-from .events import AgentCalled, ApprovalRequested, Emitted, Event, HandedOff, Joined, StepFinished, ToolCalled
+from . import events
+from .conversation import Exchange
+from .events import ApprovalRequested, Event, ToolCalled, ToolReturned
 from .failure import Failure
+from .state import Write
 
 LEAVES = ("function", "llm", "a2a")
-"""The kinds that record their own outcome, and that messages can be sent to."""
+TOOL = "tool"
+"""The `kind` of a tool call's branch."""
+
+BranchStatus: TypeAlias = Literal["open", "completed", "failed", "cancelled", "void"]
+"""A `void` branch has ended, but that end no longer counts: it will run again."""
+
+
+class Outcome(Frozen, frozen=True, gc=False):
+    """What a branch gives its parent when it ends. A branch that was stopped has no outcome."""
+
+    output: Json = NULL
+    writes: tuple[Write, ...] = ()
+    exchanges: tuple[Exchange, ...] = ()
+    error: Failure | None = None
+    returned: ToolReturned | None = None
+    """For a tool call, the result that the model gets."""
+    no_messages: bool = False
+    """For a tool call that has just ended: no agent had a message queued, so its agent need not ask for any."""
+
+    @classmethod
+    def combine(cls, parts: Sequence["Outcome"]) -> "Outcome":
+        """The writes and the exchanges of all the parts, in order."""
+        writes = [write for part in parts for write in part.writes]
+        return cls(NULL, tuple(writes), tuple([exchange for part in parts for exchange in part.exchanges]))
+
+
+def returned_by_id(outcomes: Iterable[Outcome | None]) -> dict[str, ToolReturned]:
+    return {outcome.returned.id: outcome.returned for outcome in outcomes if outcome and outcome.returned}
+
+
+class BranchHistory(Frozen, frozen=True, gc=False):
+    """What an agent needs in order to replay its branch."""
+
+    status: BranchStatus = "open"
+    effects: tuple[Event | None, ...] = ()
+    """By ordinal, with None where an effect must be done again."""
+    inherited: int = 0
+    """How many of the effects come from earlier attempts. Changed code may depart from those."""
+    failures: int = 0
+    """How many attempts have failed, which counts against `retry`."""
+    outcome: Outcome | None = None
+    final: bool = False
+    """Whether its parent has completed, so that there can be no new attempt."""
+    failed_calls: tuple[int, ...] = ()
+    """The ordinals of the calls whose failure ended the last attempt. They may be given another input."""
+    succeeded: tuple[int, ...] = ()
+    """The indexes of the children that have completed, in the order in which they did."""
+
+
+class CallHistory(Frozen, frozen=True):
+    """What a tool call needs in order to replay its branch."""
+
+    outcome: Outcome | None = None
+    intent: ToolCalled | ApprovalRequested | None = None
+    """The last event before its result, which holds its arguments."""
+    effects: tuple[Event | None, ...] = ()
+    no_messages: bool = False
+    """Set by the session, for `Outcome.no_messages`."""
+
 
 _FRESH = BranchHistory()
 _CHILDLESS: Mapping[str, Any] = MappingProxyType({})
@@ -23,17 +84,15 @@ _by_index, _by_end = attrgetter("index"), attrgetter("ended_at")
 
 
 class Branch(Struct, eq=False, gc=False):
-    """An agent's activation, or a tool call. A `void` one has ended, but is to be done again.
-
-    Branches form a tree, which has no cycle for the collector to look for.
-    """
+    """An agent's activation, or a tool call. Branches form a tree with no cycle, so the collector may skip them."""
 
     path: str
     name: str
     kind: str
+    traits: Traits
     index: int
     effects: dict[int, Event | int] = {}
-    """Of an emit there is only its seq, since replay needs to know no more than that it was made."""
+    """By ordinal. An emit is kept only as its seq, since replay needs to know no more than that it was made."""
     children: "Mapping[str, Branch]" = _CHILDLESS
     status: BranchStatus = "open"
     attempt: int = 1
@@ -51,35 +110,38 @@ class Branch(Struct, eq=False, gc=False):
     # Of a tool or an agent that a model has called.
     call_id: str | None = None
     intent: ToolCalled | ApprovalRequested | None = None
-    told: Outcome | None = None
+    call_result: Outcome | None = None
+
+    @property
+    def is_tool(self) -> bool:
+        return self.kind == TOOL
 
     @property
     def error(self) -> Failure | None:
         return self.outcome.error if self.outcome else None
 
     @property
-    def heir(self) -> "Branch | None":
-        """The branch that this one has handed its conversation to."""
-        last = self.effects[max(self.effects)] if self.kind == "llm" and self.effects else None
-        return self.children.get(last.child) if isinstance(last, HandedOff) else None
+    def handoff_target(self) -> "Branch | None":
+        last = self.effects[max(self.effects)] if self.traits.converses and self.effects else None
+        return self.children.get(last.child) if isinstance(last, events.HandedOff) else None
 
     @property
-    def given_up(self) -> RemoteStatus | None:
-        """The last news of the remote task, if this is an a2a agent whose attempt has ended and let go of one.
+    def abandoned_task(self) -> RemoteStatus | None:
+        """The last known status of the remote task that this branch's attempt has ended without.
 
-        An attempt that failed on a request has only lost touch with its task, and the next goes on with it.
+        An attempt that failed on a request has only lost contact with its task, so the next attempt continues it.
         """
-        if self.kind != "a2a" or self.status == "open" or self.uncaught:
+        if not self.traits.remote or self.status == "open" or self.uncaught:
             return None
-        steps = [e for e in self.in_ordinal_order() if isinstance(e, StepFinished) and e.ordinal >= self.inherited]
+        steps = [e for e in self.in_order() if isinstance(e, events.StepFinished) and e.ordinal >= self.inherited]
         return next((RemoteStatus.decode(step.output_json) for step in reversed(steps) if not step.error), None)
 
     def effect(self, ordinal: int) -> Event | None:
         found = self.effects.get(ordinal)
-        return Emitted(seq=found, run=None, branch="", data_json=NULL) if isinstance(found, int) else found
+        return events.Emitted(seq=found, run=None, branch="", data_json=NULL) if isinstance(found, int) else found
 
-    def brood(self) -> "dict[str, Branch]":
-        """The children, to be changed. Most branches never have any, and so no dictionary for them."""
+    def mutable_children(self) -> "dict[str, Branch]":
+        """Most branches never have a child, so the dictionary is created on first use."""
         if not isinstance(self.children, dict):
             self.children = {}
         return self.children
@@ -87,10 +149,10 @@ class Branch(Struct, eq=False, gc=False):
     def history(self) -> BranchHistory:
         if self.status == "open" and not self.effects and not self.failures:
             return _FRESH
-        if self.status == "completed" and self.kind in LEAVES:
+        if self.status == "completed" and self.traits.leaf:
             return BranchHistory(self.status, outcome=self.outcome)
         void = [path for path, child in self.children.items() if child.status == "void"]
-        calls = (effect for effect in self.effects.values() if isinstance(effect, AgentCalled)) if void else ()
+        calls = (effect for effect in self.effects.values() if isinstance(effect, events.AgentCalled)) if void else ()
         succeeded = sorted((c for c in self.children.values() if c.status == "completed"), key=_by_end)
         return BranchHistory(
             self.status,
@@ -102,31 +164,33 @@ class Branch(Struct, eq=False, gc=False):
             succeeded=tuple(map(_by_index, succeeded)),
         )
 
-    def call_history(self, *, no_mail: bool = False) -> CallHistory:
-        return CallHistory(self.told, self.intent, self._by_ordinal() if self.kind == "tool" else (), no_mail)
+    def call_history(self, *, no_messages: bool = False) -> CallHistory:
+        return CallHistory(self.call_result, self.intent, self._by_ordinal() if self.is_tool else (), no_messages)
 
-    def in_ordinal_order(self, count: int | None = None) -> list[Event]:
+    def in_order(self, count: int | None = None) -> list[Event]:
         """The first `count` effects, without the emits."""
         effects = (self.effects[ordinal] for ordinal in sorted(self.effects) if count is None or ordinal < count)
         return [effect for effect in effects if not isinstance(effect, int)]
 
-    def counted(self) -> list["Branch"]:
+    def joined_children(self) -> list["Branch"]:
         """The children in declared order, without those that lost a `first` or a quorum."""
         joined = self.effects.get(1)
-        winners = set(joined.winners) if isinstance(joined, Joined) else None
+        winners = set(joined.winners) if isinstance(joined, events.Joined) else None
         return sorted((c for c in self.children.values() if winners is None or c.index in winners), key=_by_index)
 
     def unfinished(self) -> Iterator["Branch"]:
-        """The branches inside this one that are open, or whose model has not been answered. Children come first."""
+        """The descendants that are open or still owe a model a result, each after its own descendants."""
         for child in self.children.values():
             if child.status == "open":
                 yield from child.unfinished()
-            if child.status == "open" or (child.call_id and not child.told):
+            if child.status == "open" or (child.call_id and not child.call_result):
                 yield child
 
     def has_failures(self) -> bool:
-        """Whether `retry_failed` would find anything. What a function or a model made of a failed call stands."""
-        return self.status == "failed" or (self.kind not in LEAVES and any(c.has_failures() for c in self.counted()))
+        """Whether `retry_failed` has anything to redo. A failed call that a leaf agent has handled does not count."""
+        return self.status == "failed" or (
+            not self.traits.leaf and any(child.has_failures() for child in self.joined_children())
+        )
 
     def _by_ordinal(self) -> tuple[Event | None, ...]:
         return tuple(map(self.effect, range(max(self.effects) + 1))) if self.effects else ()

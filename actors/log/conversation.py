@@ -33,7 +33,7 @@ _ID_LETTERS = ((string.ascii_letters + string.digits) * 5).encode()[:256]
 _parse_object = msgspec.json.Decoder(dict).decode
 
 
-class Cut(Frozen, frozen=True):
+class SummaryPoint(Frozen, frozen=True):
     """After `at` of an exchange's messages, a summary replaced all of the conversation but its last `kept`."""
 
     at: int
@@ -58,27 +58,27 @@ class Exchange(Frozen, frozen=True, omit_defaults=True):
     holder: str | None = None
     """The agent that the conversation was last handed to."""
     handed: bool = False
-    """Whether this is only the rest of its parent's exchange."""
-    cuts: tuple[Cut, ...] = ()
+    """Whether the agent got the conversation by a handoff, so that this continues its parent's exchange."""
+    summaries: tuple[SummaryPoint, ...] = msgspec.field(name="cuts", default=())
     limits: tuple[tuple[str, int], ...] = ()
-    """Those of its `truncated` events, in order. They may be for the results of earlier exchanges."""
+    """The limits from its `truncated` events, in order. They may apply to results in earlier exchanges."""
 
     def then(self, later: "Exchange") -> "Exchange":
-        cuts = tuple(replace(cut, at=cut.at + len(self.messages)) for cut in later.cuts)
+        summaries = tuple(replace(summary, at=summary.at + len(self.messages)) for summary in later.summaries)
         messages, limits = self.messages + later.messages, self.limits + later.limits
-        return replace(self, messages=messages, cuts=self.cuts + cuts, limits=limits)
+        return replace(self, messages=messages, summaries=self.summaries + summaries, limits=limits)
 
 
 def messages_of(exchanges: Iterable[Exchange]) -> list[Message]:
-    """A summary applies only to the very conversation that it was made of."""
+    """The conversation that these exchanges make up. A summary is used only if the messages match its digest."""
     messages: list[Message] = []
     for exchange in exchanges:
         done = 0
-        for cut in exchange.cuts:
-            messages += exchange.messages[done : cut.at]
-            done = cut.at
-            if digest_of(messages) == cut.digest:
-                messages = summarised(messages, cut.text, cut.kept)
+        for summary in exchange.summaries:
+            messages += exchange.messages[done : summary.at]
+            done = summary.at
+            if digest_of(messages) == summary.digest:
+                messages = _summarised(messages, summary.text, summary.kept)
         messages += exchange.messages[done:]
     return messages
 
@@ -99,11 +99,11 @@ def limits_of(exchanges: Iterable[Exchange]) -> Iterator[tuple[str, int]]:
 
 
 def holder_of(exchanges: Sequence[Exchange]) -> str | None:
-    """Who had the conversation last. An exchange that was cancelled before anyone answered changes nothing."""
+    """The agent that had the conversation last. An exchange with no reply in it does not count."""
     return next((each.holder for each in reversed(exchanges) if each.holder or len(each.messages) > 1), None)
 
 
-def summarised(messages: Sequence[Message], summary: str, kept: int) -> list[Message]:
+def _summarised(messages: Sequence[Message], summary: str, kept: int) -> list[Message]:
     opening = Message("user", (Text(f"A summary of the conversation so far:\n{summary}"),))
     return [opening, *messages[max(0, len(messages) - kept) :]]
 
@@ -113,9 +113,9 @@ def digest_of(messages: Sequence[Message]) -> str:
 
 
 def carried(earlier: tuple[Exchange, ...], new: tuple[Exchange, ...]) -> tuple[Exchange, ...]:
-    """The exchanges that later runs can still need. What a window or a summary has left behind is only in the log."""
+    """The exchanges that later runs need. Those outside `last_turns`, or replaced by a summary, are dropped."""
     kept = earlier + new
-    for agent, last in {each.agent: each for each in new if each.last_turns or each.cuts}.items():
+    for agent, last in {each.agent: each for each in new if each.last_turns or each.summaries}.items():
         own = [exchange for exchange in kept if exchange.agent == agent]
         own = own[-last.last_turns :] if last.last_turns else [_collapsed(agent, own)]
         kept = (*(exchange for exchange in kept if exchange.agent != agent), *own)
@@ -162,43 +162,62 @@ def message_of(event: Event) -> Message | None:
         case Nudged():
             text = event.text
         case MessageReceived():
-            text = (f"Message from {event.sender}: " if event.sender else "") + with_files_named(
-                as_text(event.data_json)
-            )
+            sender = f"Message from {event.sender}: " if event.sender else ""
+            text = sender + with_files_named(as_text(event.data_json))
         case _:
             return None
     return Message("user", (Text(text),))
 
 
-def results_of(calls: Iterable[ToolCall], returned: Mapping[str, ToolReturned]) -> Message:
-    """The message that answers a turn's calls, given the results that there are, by call id."""
-    results = []
-    for call in calls:
-        event = returned.get(call.id)
-        content, failed = (event.content, event.status != "ok") if event else (NEVER_RAN, True)
-        results.append(ToolResult(call.id, call.name, content, failed))
-    return Message("tool", tuple(results))
+class Conversation:
+    """Folds the effects of one llm activation. A live agent and the session's record both use this.
+
+    `messages` is what the next request holds. The other fields become the activation's `Exchange`.
+    """
+
+    def __init__(self, earlier: Iterable[Message] = (), truncations: Iterable[Truncation] = ()) -> None:
+        self.messages = list(earlier)
+        self.truncations = {each.result.id: each for each in truncations}
+        """By call id. A result stays here, and can be read, after a summary has replaced its message."""
+        self.added: list[Message] = []
+        self.summaries: list[SummaryPoint] = []
+        self.limits: list[tuple[str, int]] = []
+
+    def apply(self, event: Event) -> None:
+        if message := message_of(event):
+            self._add(message)
+        elif isinstance(event, Summarized):
+            self.summaries.append(SummaryPoint(len(self.added), event.text, event.kept, event.digest))
+            self.messages = _summarised(self.messages, event.text, event.kept)
+        elif isinstance(event, Truncated):
+            self.limits += event.limits
+            self.truncations |= {each.result.id: each for each in truncations_in(self.messages, event.limits)}
+
+    def add_results(self, calls: Iterable[ToolCall], returned: Mapping[str, ToolReturned]) -> None:
+        """Answer a turn's calls. A call that is missing from `returned` never ran."""
+        results = []
+        for call in calls:
+            event = returned.get(call.id)
+            content, failed = (event.content, event.status != "ok") if event else (NEVER_RAN, True)
+            results.append(ToolResult(call.id, call.name, content, failed))
+        self._add(Message("tool", tuple(results)))
+
+    def _add(self, message: Message) -> None:
+        self.messages.append(message)
+        self.added.append(message)
 
 
 def exchange_of(agent: str, events: Sequence[Event], returned: Mapping[str, ToolReturned]) -> Exchange | None:
-    """What an llm agent's effects add to its conversation, if it has memory."""
+    """What an llm agent's effects add to its memory, if it has one."""
     if not events or not isinstance(prompt := events[0], Prompted) or not prompt.memory:
         return None
-    messages: list[Message] = []
-    cuts = []
-    limits: list[tuple[str, int]] = []
+    folded = Conversation()
     for event in events:
-        if isinstance(event, Summarized):
-            cuts.append(Cut(len(messages), event.text, event.kept, event.digest))
-        elif isinstance(event, Truncated):
-            limits += event.limits
-        elif message := message_of(event):
-            messages.append(message)
-            if calls := message.calls:
-                messages.append(results_of(calls, returned))
-    return Exchange(
-        agent, tuple(messages), prompt.last_turns, handed=not prompt.content, cuts=tuple(cuts), limits=tuple(limits)
-    )
+        folded.apply(event)
+        if isinstance(event, ModelReplied) and (calls := folded.messages[-1].calls):
+            folded.add_results(calls, returned)
+    messages, summaries, limits = tuple(folded.added), tuple(folded.summaries), tuple(folded.limits)
+    return Exchange(agent, messages, prompt.last_turns, handed=not prompt.content, summaries=summaries, limits=limits)
 
 
 def _sendable(call: ToolCall) -> ToolCall:

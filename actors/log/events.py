@@ -13,7 +13,8 @@ from ...topology.values import NULL, Json, decode
 from ..errors import StoreError
 from ..message import Readable
 from ..ports.model import Content, Finish, Opaque, Text, ToolCall, Usage
-from .failure import Failure, Raised
+from .failure import Failure
+from .raised import Raised
 from .state import Change
 
 

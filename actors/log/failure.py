@@ -1,20 +1,13 @@
-"""Exceptions as data, and back again."""
+"""Errors as the log stores them."""
 
-import sys
 import traceback
-from contextlib import suppress
 from types import TracebackType
-from typing import Any
 
-from msgspec import field
-
-from ...topology.errors import NotJSON, TellaskError
-from ...topology.values import NULL, Json, decode, encode
-from ..errors import StepError
-from ..message import Frozen, Readable
+from ...topology.errors import TellaskError
+from ..message import Frozen
 
 MAX_TEXT = 20_000
-_PACKAGE = __name__.partition(".")[0]
+PACKAGE = __name__.partition(".")[0]
 
 
 class Failure(Frozen, frozen=True, omit_defaults=True):
@@ -38,61 +31,14 @@ class Failure(Frozen, frozen=True, omit_defaults=True):
             return error.failure
         trace = None
         if not isinstance(error, TellaskError) and (frames := _users_frames(error.__traceback__)):
-            trace = _storable("".join(traceback.format_exception(type(error), error, frames)))
-        return cls(type(error).__name__, _storable(_message(error)), branch, trace)
-
-
-class Raised(Readable, frozen=True):
-    """Enough of an exception to raise it again: its classes as `module:name`, nearest first, and its JSON parts."""
-
-    classes: tuple[str, ...]
-    args_json: Json = field(name="args")
-    attributes_json: Json = field(name="attributes")
-
-    @property
-    def args(self) -> Any:
-        return decode(self.args_json)
-
-    @property
-    def attributes(self) -> Any:
-        return decode(self.attributes_json)
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Raised":
-        classes = tuple(f"{base.__module__}:{base.__qualname__}" for base in type(error).__mro__[:-2])
-        attributes = {name: value for name, value in vars(error).items() if _json_or_null(value) != NULL}
-        return cls(classes, _json_or_null(error.args), encode(attributes))
-
-    def rebuild(self, failure: Failure) -> Exception:
-        """An exception with the same message, of the nearest class that is loaded and can carry that message."""
-        for name in self.classes:
-            module, _, path = name.partition(":")
-            found: object = sys.modules.get(module)
-            for part in path.split("."):
-                found = getattr(found, part, None)
-            if not isinstance(found, type) or not issubclass(found, Exception) or found is Exception:
-                continue
-            if (error := self._instance(found, failure.message)) is not None:
-                return error
-        return Exception(failure.message) if self.classes == ("builtins:Exception",) else StepError(failure.cause)
-
-    def _instance(self, kind: type[Exception], message: str) -> Exception | None:
-        # The constructor is never called: what it takes has no fixed relation to `args`.
-        for args in (self.args, [message]):
-            with suppress(Exception):
-                error = kind.__new__(kind, *args)
-                error.args = tuple(args)
-                vars(error).update(self.attributes)
-                if _storable(str(error)) == message:
-                    return error
-        return None
+            trace = storable("".join(traceback.format_exception(type(error), error, frames)))
+        return cls(type(error).__name__, storable(_message(error)), branch, trace)
 
 
 class Failed(Exception):
-    """Carries a failure that is already described, such as a child's, out of an agent's coroutine.
+    """Raises a `Failure` that exists already, such as a child's, out of an agent's coroutine.
 
-    `uncaught` names the ordinals of the effects that caused it, which a new attempt does again, and `unseen`
-    those of the calls whose result the agent never got to handle.
+    `uncaught` and `unseen` are the ordinals that go into the `AgentFinished` fields of those names.
     """
 
     def __init__(self, failure: Failure, uncaught: tuple[int, ...] = (), unseen: tuple[int, ...] = ()) -> None:
@@ -103,7 +49,7 @@ class Failed(Exception):
 
 
 def _users_frames(frames: TracebackType | None) -> TracebackType | None:
-    while frames and str(frames.tb_frame.f_globals.get("__name__")).partition(".")[0] in (_PACKAGE, "asyncio"):
+    while frames and str(frames.tb_frame.f_globals.get("__name__")).partition(".")[0] in (PACKAGE, "asyncio"):
         frames = frames.tb_next
     return frames
 
@@ -115,14 +61,7 @@ def _message(error: BaseException) -> str:
         return "(its message could not be printed)"
 
 
-def _storable(text: str) -> str:
+def storable(text: str) -> str:
     if len(text) > MAX_TEXT:
         text = f"{text[: MAX_TEXT // 2]}\n[...]\n{text[-MAX_TEXT // 2 :]}"
     return text.encode(errors="backslashreplace").decode()
-
-
-def _json_or_null(value: object) -> Json:
-    try:
-        return encode(value)
-    except NotJSON:
-        return NULL

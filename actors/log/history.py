@@ -1,6 +1,6 @@
-"""The fold of a whole session: what its runs have left behind, and the record of the last one.
+"""The fold of a whole session: the state and conversations from its earlier runs, and the record of the last.
 
-The last run's changes stay apart until another run starts, because it can still be resumed from its beginning.
+The last run's changes are applied only when another run starts, because a resume replays it from its first state.
 """
 
 import msgspec
@@ -24,7 +24,7 @@ def run_mark(run: str) -> str:
     return f"run:{run}"
 
 
-class Summary(Frozen, frozen=True):
+class RunSummary(Frozen, frozen=True):
     """All that later runs and callers need from a finished run."""
 
     run: str
@@ -43,7 +43,7 @@ class Checkpoint(Frozen, frozen=True):
     runs: int
     state: tuple[tuple[str, Json], ...]
     exchanges: tuple[Exchange, ...]
-    last: Summary
+    last: RunSummary
 
 
 class History:
@@ -52,7 +52,7 @@ class History:
         self.runs = 0
         self.record: RunRecord | None = None
         """The last run in full. If that had finished by the checkpoint, there is only its summary."""
-        self.summary: Summary | None = None
+        self.summary: RunSummary | None = None
         self.exchanges: tuple[Exchange, ...] = ()
         self._state: dict[str, Json] = {}
         self._saved_bytes = self.unsaved_bytes = 0
@@ -60,7 +60,7 @@ class History:
             try:
                 saved = msgspec.json.decode(checkpoint, type=Checkpoint)
             except (msgspec.DecodeError, UnicodeDecodeError):
-                return  # It is only a shortcut: the log says the same.
+                return  # A damaged checkpoint is ignored, since the log has all that it held.
             self.seq, self.runs, self.summary = saved.last.finished.seq, saved.runs, saved.last
             self._state, self.exchanges = dict(saved.state), saved.exchanges
             self._saved_bytes = len(checkpoint)
@@ -80,7 +80,7 @@ class History:
         if event.branch and run is not None and run.id == event.run:
             run.apply(event)
         elif type(event) is RunStarted:
-            self._state = self.kept()
+            self._state = self.next_state()
             self.exchanges = carried(self.exchanges, self.summary.exchanges if self.summary else ())
             self.record, self.summary = RunRecord(event), None
             self.runs += 1
@@ -96,7 +96,7 @@ class History:
             self.seq, self.summary, self.record = self.summary.first_seq - 1, None, None
             self.runs -= 1
 
-    def kept(self) -> dict[str, Json]:
+    def next_state(self) -> dict[str, Json]:
         """The state that the next run starts from."""
         last = self.summary
         if last is None or last.finished.status != "completed":
@@ -110,7 +110,7 @@ class History:
         return changed(self._state, self.record.started.changes if self.record else ())
 
     def checkpoint(self) -> bytes | None:
-        """A checkpoint, if the log has grown by as much as the last one's size. So their cost is linear in the log."""
+        """A new checkpoint, if the log has grown by the last one's size. That keeps their total cost linear."""
         if self.summary is None or self.unsaved_bytes < self._saved_bytes:
             return None
         data = msgspec.json.encode(Checkpoint(self.runs, tuple(self._state.items()), self.exchanges, self.summary))
@@ -118,7 +118,7 @@ class History:
         return data
 
     def result(self, session: str) -> Result:
-        """The last run as it stands."""
+        """The last run's current result."""
         base = Result(
             session=session,
             run=self.last_run,
@@ -130,16 +130,18 @@ class History:
         if last := self.summary:
             end = last.finished
             return msgspec.structs.replace(
-                base, error=end.error, usage=last.usage, output_json=end.output_json, letters=last.unread
+                base, error=end.error, usage=last.usage, output_json=end.output_json, unread_messages=last.unread
             )
         if run := self.record:
             waits = tuple(run.waits.values())
-            return msgspec.structs.replace(base, error=run.error, usage=run.usage, waits=waits, letters=run.unread())
+            return msgspec.structs.replace(
+                base, error=run.error, usage=run.usage, waits=waits, unread_messages=run.unread()
+            )
         return base
 
 
-def _summarise(run: RunRecord, finished: RunFinished) -> Summary:
+def _summarise(run: RunRecord, finished: RunFinished) -> RunSummary:
     started = run.started
-    return Summary(
+    return RunSummary(
         run.id, started.seq, started.changes, started.local, finished, run.usage, run.unread(), run.remembered()
     )

@@ -47,7 +47,7 @@ class Result(Readable, frozen=True, kw_only=True):
     output_json: Json = NULL
     state_json: Json = EMPTY_OBJECT
     waits: tuple[Wait, ...] = ()
-    letters: tuple[MessageSent, ...] = ()
+    unread_messages: tuple[MessageSent, ...] = ()
 
     def __rich_repr__(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
         yield "session", self.session
@@ -70,4 +70,4 @@ class Result(Readable, frozen=True, kw_only=True):
     @property
     def unread(self) -> list[MessageSent]:
         """The messages that no agent has taken, oldest first."""
-        return list(self.letters)
+        return list(self.unread_messages)

@@ -1,4 +1,4 @@
-"""The fold of one run's events: its branches, its queues of messages, who waits, and what it has spent."""
+"""The fold of one run's events: its branches, its queued messages, its open waits and its usage."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from ...topology.topology import Topology
 from ..errors import Refused
 from ..ports.model import Text, Usage
 from ..ports.store import Status
-from .branch import LEAVES, Branch
+from .branch import Branch
 from .branches import Branches
 from .conversation import NEVER_RAN, Exchange
 from .events import (
@@ -71,7 +71,7 @@ class RunRecord:
         self.waits: dict[str, Wait] = {}
         """Oldest first."""
         self.receivers: dict[str, dict[str, MessageAwaited]] = {}
-        """For each agent, those of `waits` that are for a message."""
+        """By agent and then by wait id, the open waits for a message."""
         self.queues: dict[str, deque[MessageSent]] = {}
         self.decisions: dict[str, ApprovalDecided] = {}
         self.requests: dict[str, int] = {}
@@ -82,7 +82,7 @@ class RunRecord:
 
     def apply(self, event: Event) -> None:
         branches = self.branches
-        # The commonest are told by their type alone, since each class pattern would cost as much as a call.
+        # The most frequent events are matched by exact type, which is much faster than a class pattern.
         if type(event) is Emitted:
             ordinal = event.ordinal or 0
             if branches[event.branch].effects.setdefault(ordinal, event.seq) != event.seq:
@@ -163,7 +163,7 @@ class RunRecord:
     def remembered(self) -> tuple[Exchange, ...]:
         """What this finished run adds to its agents' conversations.
 
-        They follow the rule for writes, except that cancelling a run keeps what was said and done until then.
+        As with writes, only completed branches count. But a cancelled run keeps what was said and done until then.
         """
         root = self.branches.root
         if root is None or self.status == "failed":
@@ -178,10 +178,10 @@ class RunRecord:
         else:
             branches = [*root.unfinished(), root] if root and root.status == "open" else []
         for branch in branches:
-            if branch.status == "open" and branch.kind != "tool":
+            if branch.status == "open" and not branch.is_tool:
                 yield AgentFinished(run=self.id, branch=branch.path, agent=branch.name, status="cancelled")
-            if branch.call_id and not branch.told:
-                began = branch.kind != "tool" or isinstance(branch.intent, ToolCalled)
+            if branch.call_id and not branch.call_result:
+                began = not branch.is_tool or isinstance(branch.intent, ToolCalled)
                 yield ToolReturned(
                     run=self.id,
                     branch=branch.path,
@@ -201,19 +201,18 @@ class RunRecord:
         if root and root.name != topology.root:
             raise Refused(f"the run began at the agent {root.name!r}, but this topology's root is {topology.root!r}")
         for branch in self.branches.values():
-            if branch.kind == "tool":
+            if branch.is_tool:
                 continue
             spec = topology.agents.get(branch.name)
             if spec is None or spec.kind != branch.kind:
                 now = f"makes it a {spec.kind}" if spec else "has no such agent"
                 raise Refused(f"the log has the agent {branch.name!r} as a {branch.kind}, but the topology {now}")
             declared = spec.children
-            ordered = branch.kind in ("sequence", "parallel", "graph")
-            if ordered and branch.kind != "graph" and branch.status == "completed" and len(declared) != branch.width:
+            if branch.traits.runs_all and branch.status == "completed" and len(declared) != branch.width:
                 raise Refused(f"the agent {branch.name!r} has finished, so it cannot gain or lose a child")
             for child in branch.children.values():
-                places = declared[child.index : child.index + 1] if ordered else declared
-                if branch.kind not in LEAVES and child.name not in places:
+                places = declared[child.index : child.index + 1] if branch.traits.positional else declared
+                if not branch.traits.leaf and child.name not in places:
                     raise Refused(
                         f"the agent {branch.name!r} no longer fits the log, in which it ran {child.path}; "
                         "put that agent back in its place, or cancel the run"
@@ -223,7 +222,7 @@ class RunRecord:
         if root := self.branches.root:
             if event.retry_failed:
                 self.branches.void_failures(root)
-            # In a run that was only interrupted, a failed root may have attempts left, and they count on.
+            # Resuming a failed run resets the root's retries. After a mere interruption, the count continues.
             if self.status == "failed" and root.status == "failed":
                 root.status = "void"
         self.status, self.error, self.finished, self._since = "running", None, None, event.time

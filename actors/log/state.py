@@ -1,4 +1,4 @@
-"""State: snapshots that fork in O(1), writes that fold at a join, and the changes that a run logs. No actors."""
+"""A run's state: snapshots that fork in O(1), writes that merge at a join, and the changes that a run logs."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
@@ -29,7 +29,7 @@ class Write(Frozen, frozen=True):
 
 
 class Unreduced(Frozen, frozen=True):
-    """A list or object with contributions that are not folded in yet, so that a write never copies what is there."""
+    """A list or object plus contributions that are added only when it is read, so that a write copies nothing."""
 
     earlier: "Unreduced | Json"
     added: tuple[Json, ...]
@@ -65,7 +65,7 @@ class Workspace(Mapping[str, Any]):
         cell = self._cell(key)
         if cell is None:
             raise KeyError(key)
-        return decode(_settle(cell))
+        return decode(_reduced(cell))
 
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and self._cell(key) is not None
@@ -80,7 +80,7 @@ class Workspace(Mapping[str, Any]):
         return repr(dict(self))
 
     def encoded(self) -> dict[str, Json]:
-        return {key: _settle(cell) for key, cell in self._flatten().items()}
+        return {key: _reduced(cell) for key, cell in self._flatten().items()}
 
     def fork(self) -> Snapshot:
         """Freeze what is here now. Later writes go to a new layer."""
@@ -93,7 +93,7 @@ class Workspace(Mapping[str, Any]):
         return self._base
 
     def apply(self, writes: Iterable[Write]) -> None:
-        """Fold writes in order. Each saw the one before, or its key has a reducer."""
+        """Apply writes in order, with no check for conflicts."""
         by_key: dict[str, list[Write]] = {}
         for write in writes:
             by_key.setdefault(write.key, []).append(write)
@@ -102,19 +102,17 @@ class Workspace(Mapping[str, Any]):
         for key, group in by_key.items():
             self._cells[key] = _reduce(self._reducer(key), self._cell(key), group)
 
-    def join(self, branches: Sequence[Sequence[Write]]) -> list[Write]:
-        """Fold the writes of branches that did not see each other, in the order given, and return them."""
+    def merge(self, branches: Sequence[Sequence[Write]]) -> None:
+        """Apply the writes of branches that did not see each other, in the order given, or raise `StateConflict`."""
         if len(branches) > 1:
             first: dict[str, Write] = {}
-            for writes in branches:
-                for key, write in self.claims(writes).items():
+            for writes in filter(None, branches):
+                for key, write in self.exclusive_writes(writes).items():
                     require_agreement(first.setdefault(key, write), write)
-        merged = [write for writes in branches for write in writes]
-        self.apply(merged)
-        return merged
+        self.apply([write for writes in branches for write in writes])
 
-    def claims(self, writes: Iterable[Write]) -> dict[str, Write]:
-        """The writes of one branch that could conflict. One that the branch has since replaced cannot."""
+    def exclusive_writes(self, writes: Iterable[Write]) -> dict[str, Write]:
+        """A branch's last write to each key that has no reducer. Only these can conflict with another branch's."""
         return {write.key: write for write in writes if not self._reducer(write.key)}
 
     def _reducer(self, key: str) -> Reducer | None:
@@ -182,7 +180,7 @@ def _reduce(reducer: Reducer | None, cell: Unreduced | Json | None, writes: Sequ
     if reducer is None or reducer == "last":
         return writes[-1].value
     if callable(reducer):
-        value = decode(NULL if cell is None else _settle(cell))
+        value = decode(NULL if cell is None else _reduced(cell))
         for write in writes:
             value = reducer(value, decode(write.value))
         return encode(value, f"what the reducer of {key!r} returned")
@@ -193,14 +191,14 @@ def _reduce(reducer: Reducer | None, cell: Unreduced | Json | None, writes: Sequ
         cell = _STARTS_AS[reducer]
     if reducer == "sum":
         # Not sum(): its rounding would depend on how the writes are grouped.
-        total = decode(_settle(cell))
+        total = decode(_reduced(cell))
         for write in writes:
             total += decode(write.value)
         return encode(total, f"the sum of {key!r}")
     return Unreduced(cell, tuple(write.value for write in writes))
 
 
-def _settle(cell: Unreduced | Json) -> Json:
+def _reduced(cell: Unreduced | Json) -> Json:
     groups: list[tuple[Json, ...]] = []
     while isinstance(cell, Unreduced):
         groups.append(cell.added)

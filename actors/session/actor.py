@@ -9,16 +9,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..agents.activation import AcquireSlot, Idle, Outcome, Spawn
+from ..agents.activation import AcquireSlot, Idle, Spawn
 from ..errors import SessionBusy, StoreError
 from ..kernel.actor import LoopActor, Ref, Stop, Terminated, tell
 from ..kernel.dispatcher import Kernel
+from ..log.branch import Outcome
 from ..log.events import Event, ReasoningToken, Token
 from ..log.failure import Failure
 from ..message import Frozen
 from ..services.store import Commit, Committed
 from .commands import Desk
 from .journal import Journal
+from .live_run import Alarm
 from .messages import (
     Append,
     AwaitInput,
@@ -33,7 +35,6 @@ from .messages import (
     Watchers,
 )
 from .relay import Relay, Relayed
-from .running import Alarm
 from .runs import Runs
 
 _FROM_AGENTS = frozenset({StartBranch, FinishBranch, GetCallHistory, TakeMessages, AwaitInput, BranchLost})

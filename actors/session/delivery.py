@@ -37,7 +37,13 @@ def addressee(run: RunRecord, topology: Topology, to: str | None) -> str:
         return to
     candidates = (
         [agent for agent, receivers in run.receivers.items() if receivers]
-        or list({b.name: None for b in run.branches.values() if b.status == "open" and b.kind in LEAVES and not b.heir})
+        or list(
+            {
+                b.name: None
+                for b in run.branches.values()
+                if b.status == "open" and b.kind in LEAVES and not b.handoff_target
+            }
+        )
         or readers
     )
     if len(candidates) > 1:

@@ -1,51 +1,16 @@
 """The session actor's protocol. Every answer waits until what it reports is committed."""
 
 from types import MappingProxyType
-from typing import Literal, TypeAlias
 
 from ...topology.values import Json
-from ..agents.activation import Outcome, RunConfig
+from ..agents.activation import RunConfig
 from ..kernel.actor import Ref
 from ..kernel.future import Future
-from ..log.events import AgentFinished, AgentStarted, ApprovalRequested, Event, MessageAwaited, ToolCalled, ToolReturned
+from ..log.events import AgentFinished, AgentStarted, ApprovalRequested, Event, MessageAwaited, ToolReturned
 from ..log.failure import Failure
 from ..message import Frozen
 
 # From agents.
-
-BranchStatus: TypeAlias = Literal["open", "completed", "failed", "cancelled", "void"]
-
-
-class BranchHistory(Frozen, frozen=True, gc=False):
-    """What the log holds of one branch.
-
-    `effects` are by ordinal, with None where one must be done again. The first `inherited` of them come from
-    earlier attempts, and code may depart from those. `failures` counts against `retry`.
-    """
-
-    status: BranchStatus = "open"
-    effects: tuple[Event | None, ...] = ()
-    inherited: int = 0
-    failures: int = 0
-    outcome: Outcome | None = None
-    final: bool = False
-    """Whether its parent has completed, so that there can be no new attempt."""
-    failed_calls: tuple[int, ...] = ()
-    """The ordinals of the calls whose failure ended the last attempt. They may be given another input."""
-    succeeded: tuple[int, ...] = ()
-    """The indexes of the children that have completed, in the order in which they did."""
-
-
-class CallHistory(Frozen, frozen=True):
-    """What the log holds of one of a model's calls."""
-
-    outcome: Outcome | None = None
-    """What the model was told, and what the call adds to its agent's state."""
-    intent: ToolCalled | ApprovalRequested | None = None
-    """How far it had come, and with which arguments."""
-    effects: tuple[Event | None, ...] = ()
-    no_mail: bool = False
-    """In the answer to `FinishBranch`: no message was waiting in the run, so the agent need not ask for its own."""
 
 
 class Append(Frozen, frozen=True, gc=False):
@@ -74,11 +39,11 @@ class GetCallHistory(Frozen, frozen=True):
 class FinishBranch(Frozen, frozen=True, gc=False):
     """End a branch, and cancel what is still open inside it. Gives its `BranchHistory` or `CallHistory`.
 
-    With `unless_mail`, it gives None and logs nothing if a message is waiting for the agent.
+    With `unless_messages`, it gives None and logs nothing if a message is waiting for the agent.
     """
 
     event: AgentFinished | ToolReturned
-    unless_mail: bool = False
+    unless_messages: bool = False
     children: tuple[str, ...] | None = None
     """The branches that this attempt ran, if an earlier one may have run others."""
 

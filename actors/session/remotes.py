@@ -20,7 +20,7 @@ def release(journal: Journal, run: RunRecord, config: RunConfig | None, ending: 
         and isinstance(ending, AgentFinished)
         and (remote := config.remotes.get(ending.agent))
     ):
-        left = run.branches[ending.branch].given_up
+        left = run.branches[ending.branch].abandoned_task
         if left and left.state not in ("completed", "failed"):
             committed: Future[None] = Future()
             committed.on_done(lambda: None if committed.error else tell(clients, CancelTask(remote.id, left.task)))

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 
 from ...topology.errors import TellaskError
 from ...topology.values import NULL, Json, require_size
-from ..agents.activation import Activation, Outcome, RunConfig, RunContext, Spawn
+from ..agents.activation import Activation, RunConfig, RunContext, Spawn
 from ..errors import Refused, UnknownSession
 from ..kernel.actor import LoopActor, Ref, logger
 from ..kernel.future import Future
+from ..log.branch import Outcome
 from ..log.events import Event, MessageSent, RunFinished, RunResumed, RunStarted, RunSuspended
 from ..log.failure import Failure
 from ..log.history import History
@@ -22,10 +23,10 @@ from ..log.run import RunRecord
 from ..log.state import Change, Snapshot, Workspace, changes_between, first_state
 from . import delivery
 from .journal import Journal
+from .live_run import LiveRun
 from .messages import Cancel, Control, Decide, Opened, Pause, Resume, Send, Start, Ticket
 from .relay import Relay
 from .remotes import release
-from .running import LiveRun
 
 UNFINISHED = ("running", "waiting", "paused", "interrupted")
 CUT_OFF = Failure("CutOff", "its process ended, or its store failed, while it ran")
@@ -50,7 +51,7 @@ class Runs:
         if history.status in UNFINISHED:
             status = "interrupted" if history.status == "running" else history.status
             raise Refused(f"the last run of the session {command.session!r} is {status}; resume it or cancel it first")
-        kept = history.kept()
+        kept = history.next_state()
         self._journal.append(
             RunStarted(
                 run=command.run,

@@ -3,7 +3,8 @@
 A seat is one stay of a placed activation on one worker. It has an envoy on the driver and an outpost on the worker.
 """
 
-from ...actors.agents.activation import Activation, Outcome
+from ...actors.agents.activation import Activation
+from ...actors.log.branch import Outcome
 from ...actors.log.failure import Failure
 from ...actors.message import Foreign, Frozen
 from ...actors.ports.model import Reasoning, Request, Usage

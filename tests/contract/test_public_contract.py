@@ -21,7 +21,7 @@ from starlette.testclient import TestClient
 import tellask
 import tellask.testing
 from tellask.actors.log.events import Logged, ReasoningToken, Token
-from tellask.actors.log.failure import Raised
+from tellask.actors.log.raised import Raised
 from tellask.actors.log.state import Change
 from tellask.actors.ports.model import Part
 from tellask.cli import main
@@ -63,7 +63,7 @@ INTERNAL = {
     "PerWorker": {"args", "factory", "local"},
     "Raised": {"of", "rebuild"},
     "Report": {"log"},
-    "Result": {"letters", "waits"},
+    "Result": {"unread_messages", "waits"},
     "Topology": {"inputs", "outputs", "tools"},
 }
 """Besides these, a spec's `children` and each field that ends in `_json` are internal."""

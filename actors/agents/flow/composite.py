@@ -1,25 +1,24 @@
-"""Agents that run other agents, and those among them that run one at a time: sequence, loop and router."""
+"""The base of agents that only run others, and the kinds that run one at a time: sequence, loop and router."""
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
 from ....topology import specs
 from ....topology.values import Json
 from ...errors import AgentError
+from ...log.branch import Outcome
 from ...log.conversation import Exchange
 from ...log.failure import Failed
+from ...log.outcomes import merge
 from ...log.state import Write
-from ..activation import Outcome
 from ..agent import AgentActor
 
 S = TypeVar("S", bound=specs.Agent)
 
 
 class Composite(AgentActor[S]):
-    """Gathers its children's writes and exchanges, and hands them up with its own outcome."""
-
-    records_output: ClassVar[bool] = False
+    """A subclass implements `compose`. The children's writes and exchanges become part of this agent's outcome."""
 
     async def compose(self) -> Json:
         raise NotImplementedError
@@ -35,7 +34,7 @@ class Composite(AgentActor[S]):
         return Outcome(output, tuple(self._writes), tuple(self._exchanges))
 
     async def run_one(self, agent: str, label: str, index: int, input: Json) -> Json:
-        """Run one child on all that has been written so far. Its failure is this agent's."""
+        """Run one child on the state as it is now. If the child fails, so does this agent."""
         self.ran.append(f"{self.path}/{label}")
         exchanges, round = self.me.exchanges + tuple(self._exchanges), self.last_round or self.me.round
         outcome = await self.run_child(
@@ -47,9 +46,10 @@ class Composite(AgentActor[S]):
         return outcome.output
 
     def join(self, outcomes: list[Outcome]) -> None:
-        """Take in what children that did not see each other have done."""
-        self._writes += self.state.join([outcome.writes for outcome in outcomes if outcome.writes])
-        self._exchanges += [exchange for outcome in outcomes for exchange in outcome.exchanges]
+        """Merge the outcomes of children that did not see each other, in the order given."""
+        merged = merge(self.state, outcomes)
+        self._writes += merged.writes
+        self._exchanges += merged.exchanges
 
 
 class SequenceActor(Composite[specs.Sequence]):

@@ -9,11 +9,12 @@ import msgspec
 from ....topology import specs
 from ....topology.values import NULL, Json, array, encode, record
 from ...errors import AgentError, ReplayError
+from ...log.branch import Outcome
 from ...log.events import FannedOut, Joined, effect_name
 from ...log.failure import Failed, Failure
 from ...log.state import split_array
 from ...session.messages import Append
-from ..activation import Activation, Outcome
+from ..activation import Activation
 from .composite import Composite
 
 S = TypeVar("S", specs.Parallel, specs.Map)
@@ -41,7 +42,7 @@ class FanOut(Composite[S]):
             max_failures = max_failures or 0
         same_items = await self._begin(count, digest, tolerant=max_failures != 0)
         decided = next((e for e in self.history.effects if isinstance(e, Joined) and same_items), None)
-        # Those that had succeeded before a wait or a crash keep their places, however long they take to replay.
+        # Children that succeeded before a wait or a crash still win, even if others finish while they replay.
         winners: set[int] = set(self.history.succeeded[:needed] if needed and same_items else ())
         if decided:
             winners = set(decided.winners)
@@ -86,14 +87,14 @@ class FanOut(Composite[S]):
             await self.ask_session(
                 Append(Joined(run=self.run.id, branch=self.path, ordinal=1, winners=tuple(sorted(winners))))
             )
-            await self.dismiss_children()
+            await self.stop_children()
         self.join([outcomes[index] for index in counted if not outcomes[index].error])
         if join == "settled":
             return {index: _settled(inputs[index], outcomes[index]) for index in counted}
         return {index: outcomes[index].output for index in counted}
 
     async def _begin(self, count: int, digest: int, *, tolerant: bool) -> bool:
-        """Log the fan-out, or check it against the log, whose children match by position. False if those are void."""
+        """Log the fan-out, or check it against the log. False if the recorded children were for other items."""
         fan = FannedOut(run=self.run.id, branch=self.path, ordinal=0, count=count, digest=digest, tolerant=tolerant)
         recorded = self.history.effects[0] if self.history.effects else None
         if recorded is None or effect_name(recorded) != effect_name(fan):

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from ....topology import specs
 from ....topology.values import NULL, Json, record
 from ...kernel.actor import Ref
+from ...log.branch import Outcome
 from ...log.events import Skipped
 from ...log.failure import Failed
 from ...log.state import Workspace, Write, require_agreement
 from ...session.messages import Append
-from ..activation import Outcome
 from .composite import Composite
 
 
@@ -67,14 +67,14 @@ class GraphActor(Composite[specs.Graph]):
         skipped = tuple(node.name for node in self._nodes if not node.outcome)
         if skipped != next((event.agents for event in self.history.effects if isinstance(event, Skipped)), ()):
             await self.ask_session(Append(Skipped(run=self.run.id, branch=self.path, ordinal=0, agents=skipped)))
-        self.join([self._together(set(range(len(nodes))))])
+        self.join([self._combined(set(range(len(nodes))))])
         ends = [node for node in self._nodes if not node.edges]
         return _gathered(
             [node.name for node in ends], {node.name: node.outcome.output for node in ends if node.outcome}
         )
 
     def _start(self, node: _Node) -> Ref:
-        before = self._together(node.ancestors)
+        before = self._combined(node.ancestors)
         node.view = Workspace(self.state.fork(), self.run.config.topology.state)
         node.view.apply(before.writes)
         child = self.child(
@@ -97,23 +97,20 @@ class GraphActor(Composite[specs.Graph]):
         for edge in node.edges:
             yield edge, bool(outcome and (edge.when is None or self.evaluate("when", edge.when, outcome.output, view)))
 
-    def _together(self, indexes: set[int]) -> Outcome:
-        """What these nodes did, ancestors first. Writes conflict unless one's node is an ancestor of the other's."""
+    def _combined(self, indexes: set[int]) -> Outcome:
+        """Combine these nodes' outcomes. Two writes can conflict unless one's node is an ancestor of the other's."""
         ran = [(node, node.outcome) for node in self._nodes if node.index in indexes and node.outcome]
-        claims: dict[str, list[tuple[int, Write]]] = {}
+        exclusive_writes: dict[str, list[tuple[int, Write]]] = {}
         for node, outcome in ran:
-            for key, write in self.state.claims(outcome.writes).items():
-                claims[key] = [
-                    *(each for each in claims.get(key, ()) if each[0] not in node.ancestors),
+            for key, write in self.state.exclusive_writes(outcome.writes).items():
+                exclusive_writes[key] = [
+                    *(each for each in exclusive_writes.get(key, ()) if each[0] not in node.ancestors),
                     (node.index, write),
                 ]
-        for (_, first), *others in claims.values():
+        for (_, first), *others in exclusive_writes.values():
             for _, write in others:
                 require_agreement(first, write)
-        return Outcome(
-            writes=tuple(write for _, outcome in ran for write in outcome.writes),
-            exchanges=tuple(exchange for _, outcome in ran for exchange in outcome.exchanges),
-        )
+        return Outcome.combine([outcome for _, outcome in ran])
 
 
 def _gathered(declared: list[str], outputs: dict[str, Json]) -> Json:

@@ -7,9 +7,11 @@ from ....topology import specs
 from ....topology.errors import ShapeError
 from ....topology.functions.signatures import is_async
 from ....topology.values import NULL, decode, encode
-from ..activation import Outcome
+from ...kernel.pool import Slot
+from ...log.branch import Outcome
 from ..agent import AgentActor
 from ..branch import outcome_of
+from .context import Context
 from .execution import Execution
 
 
@@ -20,19 +22,19 @@ class FunctionActor(AgentActor[specs.Function]):
             input = decode(self.me.input) if shape is None else shape.decode(self.me.input)
         except ShapeError as error:
             raise ShapeError(f"its input does not fit the function's annotation: {error}") from None
-        if is_async(self.spec.run):
-            return self._execution().run(self.spec.run, (input,), None, FunctionActor._finish)
-        return self._on_a_thread(input)
+        return self._execute(input, None) if is_async(self.spec.run) else self._on_a_thread(input)
 
-    def _execution(self) -> Execution:
-        return Execution(self, self.state, self.history, self.me.agent, self)
+    def _execute(self, input: object, slot: Slot | None) -> Awaitable[Outcome]:
+        execution = Execution(self, self.state, self.history)
+        ctx = Context(execution, self.me.agent, self)
+        return execution.execute(self.spec.run, (ctx, input), slot, FunctionActor._finish)
 
     async def _on_a_thread(self, input: object) -> Outcome:
         async with self.kernel.pool.slot() as slot:
-            return await self._execution().run(self.spec.run, (input,), slot, FunctionActor._finish)
+            return await self._execute(input, slot)
 
     async def _finish(self, value: Any, effects: int, merged: tuple[tuple[int, int], ...]) -> Outcome:
         if self.spec.calls:
-            await self.dismiss_children()
+            await self.stop_children()
         output = NULL if value is None else encode(value, "what the function returned")
         return outcome_of(await self.finish(self.final(output), effects, merged=merged))

@@ -1,9 +1,10 @@
-"""`ctx.step`: a function whose end is recorded. Its value or error is always made from the event, live or replayed."""
+"""`ctx.step`: runs a function and logs how it ended. Live and on replay, the result is decoded from that event."""
 
+import contextvars
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ....topology.functions.shapes import returns
 from ....topology.functions.signatures import is_async
@@ -11,8 +12,17 @@ from ....topology.values import decode, encode
 from ...errors import StepError
 from ...kernel.pool import Pool
 from ...log.events import StepFinished, StepStarted
-from ...log.failure import Failure, Raised
+from ...log.failure import Failure
+from ...log.raised import Raised
 from ..branch import is_teardown
+
+
+class StepCode(NamedTuple):
+    """The user's function, the same with its arguments bound, and the context variables that it runs with."""
+
+    function: Callable[..., Any]
+    call: Callable[[], Any]
+    context: contextvars.Context
 
 
 def name_of(fn: object) -> str:
@@ -21,14 +31,14 @@ def name_of(fn: object) -> str:
     return str(getattr(fn, "__name__", type(fn).__name__))
 
 
-async def perform(pool: Pool, event: StepStarted, fn: Callable[..., Any], call: Callable[[], Any]) -> StepFinished:
+async def perform(pool: Pool, event: StepStarted, code: StepCode) -> StepFinished:
     finished = partial(StepFinished, run=event.run, branch=event.branch, ordinal=event.ordinal, name=event.name)
     try:
-        value = call() if is_async(fn) else await pool.run(call)
+        value = code.call() if is_async(code.function) else await pool.run(code.call)
         if inspect.isawaitable(value):
             value = await value
         end = finished(output_json=encode(value, f"what the step {event.name} returned"))
-        if shape := returns(fn):
+        if shape := returns(code.function):
             shape.decode(end.output_json)
         return end
     except BaseException as error:
@@ -37,7 +47,7 @@ async def perform(pool: Pool, event: StepStarted, fn: Callable[..., Any], call: 
         return finished(error=Failure.of(error, event.branch), raised=Raised.of(error))
 
 
-def result_of(event: StepFinished, fn: Callable[..., Any]) -> Any:
+def result_of(fn: Callable[..., Any], event: StepFinished) -> Any:
     if event.error:
         raise event.raised.rebuild(event.error) if event.raised else StepError(event.error.cause)
     shape = returns(fn)

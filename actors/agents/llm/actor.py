@@ -1,4 +1,4 @@
-"""An agent that asks a model, and runs what that calls, until it answers or hands the conversation on."""
+"""The llm agent: it asks a model and runs the model's calls, until the model answers or hands off."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,8 +10,9 @@ from ....topology import specs
 from ....topology.errors import ShapeError
 from ....topology.values import EMPTY_OBJECT, NULL, Json, as_text
 from ...kernel.actor import Ref
+from ...log.branch import Outcome, returned_by_id
 from ...log.content import with_files_named, without_media
-from ...log.conversation import call_id, digest_of, holder_of, limits_of, messages_of, results_of, truncations_in
+from ...log.conversation import call_id, digest_of, holder_of, limits_of, messages_of, truncations_in
 from ...log.events import (
     AnswerRejected,
     HandedOff,
@@ -24,9 +25,10 @@ from ...log.events import (
     Truncated,
 )
 from ...log.failure import Failed, Failure
+from ...log.outcomes import merge
 from ...ports.model import Content, Message, Reply, Request, Text, ToolCall
 from ...session.messages import Append
-from ..activation import Handoff, Outcome, returned_by_id
+from ..activation import Handoff
 from ..agent import AgentActor
 from ..branch import outcome_of
 from . import compaction, stuck, truncation
@@ -46,7 +48,7 @@ class LlmActor(AgentActor[specs.LLM]):
         self._shape = topology.outputs.get(self.me.agent)
         self._exchanges = self.me.exchanges
         self._calls = 0
-        self._no_mail = False
+        self._no_messages = False
         instruction, holder = await self._open()
         if holder is not None:
             return await self._hand_off(holder, ())
@@ -60,14 +62,14 @@ class LlmActor(AgentActor[specs.LLM]):
             params_json=binding.models[0].params_json,
             output_schema_json=NULL if self._shape is None else self._shape.schema,
         )
-        streaks, letters = stuck.Streaks(), 0
+        streaks, received = stuck.Streaks(), 0
         while True:
-            if not self._no_mail:
-                await self._transcript.read_mail()
-            self._no_mail = False
+            if not self._no_messages:
+                await self._transcript.take_messages()
+            self._no_messages = False
             await self._compact(request)
-            if letters < self._transcript.letters:
-                streaks, letters = stuck.Streaks(), self._transcript.letters
+            if received < self._transcript.received:
+                streaks, received = stuck.Streaks(), self._transcript.received
             reply = await self._ask(request, with_tools=streaks.turns < self.spec.max_turns)
             if reply and (outcome := await self._take_turn(reply, streaks)):
                 return outcome
@@ -78,18 +80,20 @@ class LlmActor(AgentActor[specs.LLM]):
         input, media = without_media(me.input)
         instruction = with_files_named(self.render("instruction", spec.instruction, input)) if spec.instruction else ""
         if self._shape is not None:
-            wish = f"Give your final answer as JSON alone, fitting this JSON Schema:\n{as_text(self._shape.schema)}"
-            instruction = f"{instruction}\n\n{wish}" if instruction else wish
+            request_for_json = (
+                f"Give your final answer as JSON alone, fitting this JSON Schema:\n{as_text(self._shape.schema)}"
+            )
+            instruction = f"{instruction}\n\n{request_for_json}" if instruction else request_for_json
         memory = self._memory = spec.memory if isinstance(spec.memory, specs.Memory) else specs.Memory()
         holder = None
         content: tuple[Content, ...] = ()
         if handoff := me.handoff:
             threshold = memory.summarize_after_tokens or handoff.summarize_after_tokens
-            self._terms = replace(handoff, messages=(), truncations=(), summarize_after_tokens=threshold)
+            self._handoff = replace(handoff, messages=(), truncations=(), summarize_after_tokens=threshold)
             messages, truncations = list(handoff.messages), handoff.truncations
         else:
             remembers = not me.concurrent if spec.memory is None else spec.memory is not False
-            self._terms = Handoff((), (), remembers, memory.summarize_after_tokens)
+            self._handoff = Handoff((), (), remembers, memory.summarize_after_tokens)
             earlier = [exchange for exchange in me.exchanges if exchange.agent == me.agent] if remembers else []
             messages = messages_of(earlier[-(memory.last_turns or 0) :])
             holder, truncations = holder_of(earlier), truncations_in(messages, limits_of(earlier))
@@ -104,7 +108,7 @@ class LlmActor(AgentActor[specs.LLM]):
             Prompted,
             instruction=instruction,
             content=content,
-            memory=self._terms.remembers,
+            memory=self._handoff.remembers,
             last_turns=memory.last_turns,
         )
         if recorded := self._transcript.upcoming:
@@ -115,17 +119,17 @@ class LlmActor(AgentActor[specs.LLM]):
         """The agents that a chain of handoffs can lead to, as the topology is now."""
         found = [self.me.agent]
         for name in found:
-            heirs = getattr(self.run.config.topology.agents[name], "hands_off_to", ())
-            found += [heir for heir in heirs if heir not in found]
+            targets = getattr(self.run.config.topology.agents[name], "hands_off_to", ())
+            found += [target for target in targets if target not in found]
         return found
 
     async def _take_turn(self, reply: ModelReplied, streaks: stuck.Streaks) -> Outcome | None:
-        """Act on one reply. There is an outcome if that was the last."""
+        """Act on one reply. Gives the agent's outcome if this was its last turn."""
         cut_off, paused = reply.finish == "length", reply.finish == "pause"
         text = without_thinking(self._transcript.messages[-1].text, cut_off=cut_off)
         calls = [part for part in reply.content if isinstance(part, ToolCall)]
         empty = not (calls or paused or text.strip())
-        # What the log shows to have come of an answer stands, even if it would be read otherwise by now.
+        # If the log shows that this answer was rejected or overtaken by a message, replay does not judge it again.
         if (
             (recorded := self._transcript.upcoming)
             and not calls
@@ -137,8 +141,8 @@ class LlmActor(AgentActor[specs.LLM]):
                 await self._transcript.record(recorded)
             return None
         transfer = next((call for call in calls if call.name in self._toolbox.handoffs), None)
-        heir = transfer and self._toolbox.handoffs[transfer.name]
-        if heir and self._terms.holders.count(heir) >= stuck.HOLDS_PER_AGENT:
+        target = transfer and self._toolbox.handoffs[transfer.name]
+        if target and self._handoff.holders.count(target) >= stuck.HOLDS_PER_AGENT:
             transfer = None
         if reply.finish == "refusal":
             raise self._rejection("ModelRefusal", f"the model refused to answer: {text}".rstrip(": "), reply)
@@ -146,7 +150,7 @@ class LlmActor(AgentActor[specs.LLM]):
             raise self._rejection(
                 "TokenLimit", "the model reached its token limit before it answered; raise max_tokens", reply
             )
-        if found := streaks.judge(calls, empty=empty, handoff_refused=bool(heir and not transfer)):
+        if found := streaks.judge(calls, empty=empty, handoff_refused=bool(target and not transfer)):
             raise self._rejection(found.reason, found.message, reply)
         is_last = streaks.turns >= self.spec.max_turns + (self.spec.on_max_turns == "answer")
         if streaks.turns >= self.spec.max_turns and not transfer and (calls or paused or empty):
@@ -155,9 +159,9 @@ class LlmActor(AgentActor[specs.LLM]):
             await self._run_calls(calls, lambda *_: CallResult.of("denied", "The tool did not run: no turns are left."))
             await self._record(Nudged, text=stuck.LAST_NUDGE)
         elif calls:
-            await self._run_calls(calls, partial(self._target, transfer), cut_off=cut_off)
-            if heir and transfer:
-                return await self._hand_off(heir, (self.me.agent,))
+            await self._run_calls(calls, partial(self._target_of, transfer), cut_off=cut_off)
+            if target and transfer:
+                return await self._hand_off(target, (self.me.agent,))
             polling = self._toolbox.polling and all(call.name in self._toolbox.polling for call in calls)
             if not polling and streaks.is_repeating(self._transcript.messages[-1]):
                 await self._record(Nudged, text=stuck.REPEAT_NUDGE)
@@ -177,10 +181,10 @@ class LlmActor(AgentActor[specs.LLM]):
     async def _answer(self, output: Json) -> Outcome | None:
         """Finish, unless a message has come."""
         while not isinstance(self._transcript.upcoming, MessageReceived):
-            history = await self.finish(self.final(output), self._transcript.ordinal, unless_mail=True)
+            history = await self.finish(self.final(output), self._transcript.ordinal, unless_messages=True)
             if history is not None:
                 return outcome_of(history)
-            if await self._transcript.read_mail():  # Another activation may have been quicker.
+            if await self._transcript.take_messages():  # Another activation of this agent may have taken them.
                 break
         return None
 
@@ -193,8 +197,8 @@ class LlmActor(AgentActor[specs.LLM]):
             request = replace(
                 request, messages=self._shown(), tools=tools if with_tools else (), remembered=transcript.remembered
             )
-            # A window of turns moves on with each run, so no later request starts as this one does.
-            chats = len(request.messages) > 1 and self._terms.remembers and not self._memory.last_turns
+            # Under `last_turns` the oldest turn drops out with each run, so caching the conversation is useless.
+            chats = len(request.messages) > 1 and self._handoff.remembers and not self._memory.last_turns
             if (answer := await self._call_model(request, continues=bool(request.tools) or chats)) is None:
                 return None
             reply, model = answer
@@ -204,7 +208,7 @@ class LlmActor(AgentActor[specs.LLM]):
                     index += 1
                     content[position] = replace(part, id=call_id(self.run.number, self.path, index, part))
             event = ModelReplied(
-                **self._next_place(), content=tuple(content), finish=reply.finish, usage=reply.usage, model=model
+                **self._next_position(), content=tuple(content), finish=reply.finish, usage=reply.usage, model=model
             )
         await transcript.record(event)
         return event
@@ -224,24 +228,24 @@ class LlmActor(AgentActor[specs.LLM]):
                 await self._summarize(request, step)
             else:
                 await self._record(Truncated, limits=step)
-            await transcript.read_mail()
+            await transcript.take_messages()
 
     def _next_compaction(self) -> compaction.Summary | compaction.Limits | None:
-        transcript, toolbox, threshold = self._transcript, self._toolbox, self._terms.summarize_after_tokens
-        if not (transcript.refusals or threshold or toolbox.limits_output):
+        transcript, toolbox, threshold = self._transcript, self._toolbox, self._handoff.summarize_after_tokens
+        if not (transcript.overflows or threshold or toolbox.limits_output):
             return None
         messages, cut, summarised = self._shown(), transcript.truncations, transcript.just_summarised
         if limits := compaction.planned_limits(messages, cut, toolbox.max_output, threshold, toolbox.reader.name):
             return limits
-        if not transcript.refusals:
+        if not transcript.overflows:
             return compaction.planned_summary(messages, threshold) if threshold and not summarised else None
-        if step := compaction.after_overflow(messages, cut, len(transcript.refusals), just_summarised=summarised):
+        if step := compaction.after_overflow(messages, cut, len(transcript.overflows), just_summarised=summarised):
             return step
-        cause = transcript.refusals[0].error
+        cause = transcript.overflows[0].error
         advice = "no result or earlier turn is left to shorten, so shorten the prompt, the instruction or the tools"
         # The refusals are voided, so that a new attempt, perhaps on a larger model, asks again.
         raise Failed(
-            replace(cause, message=f"{cause.message} ({advice})"), tuple(each.ordinal for each in transcript.refusals)
+            replace(cause, message=f"{cause.message} ({advice})"), tuple(each.ordinal for each in transcript.overflows)
         )
 
     async def _summarize(self, request: Request, summary: compaction.Summary) -> None:
@@ -252,7 +256,7 @@ class LlmActor(AgentActor[specs.LLM]):
         text = without_thinking(reply.text, cut_off=reply.finish == "length")
         if reply.finish == "refusal" or not text.strip():
             failure = Failure("NoSummary", "the model gave no summary of the conversation", self.path)
-            await self.ask_session(Append(ModelFailed(**self._next_place(), error=failure, usage=reply.usage)))
+            await self.ask_session(Append(ModelFailed(**self._next_position(), error=failure, usage=reply.usage)))
             raise Failed(failure)
         kept, digest = len(messages) - summary.count, digest_of(messages)
         await self._record(Summarized, text=text, kept=kept, usage=reply.usage, digest=digest, model=model)
@@ -264,7 +268,7 @@ class LlmActor(AgentActor[specs.LLM]):
         try:
             return await call.run(), call.answered_by
         except Overflow as overflow:
-            self._transcript.overflowed(overflow.event)
+            self._transcript.add_live(overflow.event)
             return None
 
     async def _run_calls(
@@ -279,19 +283,18 @@ class LlmActor(AgentActor[specs.LLM]):
             for index, call in enumerate(calls, first):
                 path, shortened = branch_of(self.path, call, index), cut_off and index == self._calls
                 target, parameters = target_of(call, path, index), self._toolbox.parameters.get(call.name, EMPTY_OBJECT)
-                job = CallSpec(
+                spec = CallSpec(
                     self.me.agent, path, index, call, shortened, state, target, parameters, not self.history.effects
                 )
-                yield ToolCallActor.start(self.kernel, self.actor_ref, self.run, job)
+                yield ToolCallActor.start(self.kernel, self.actor_ref, self.run, spec)
 
         outcomes = [Outcome()] * len(calls)
         await self.supervise(start(), self.spec.max_concurrency, outcomes.__setitem__)
-        self.state.join([outcome.writes for outcome in outcomes])
-        self._exchanges += tuple(exchange for outcome in outcomes for exchange in outcome.exchanges)
-        self._transcript.messages.append(results_of(calls, returned_by_id(outcomes)))
-        self._no_mail = all(outcome.no_mail for outcome in outcomes) and not self.history.effects
+        self._exchanges += merge(self.state, outcomes).exchanges
+        self._transcript.add_results(calls, returned_by_id(outcomes))
+        self._no_messages = all(outcome.no_messages for outcome in outcomes) and not self.history.effects
 
-    def _target(self, transfer: ToolCall | None, call: ToolCall, path: str, index: int) -> Target:
+    def _target_of(self, transfer: ToolCall | None, call: ToolCall, path: str, index: int) -> Target:
         toolbox = self._toolbox
         if call.name in toolbox.tools:
             return toolbox.tools[call.name]
@@ -307,22 +310,24 @@ class LlmActor(AgentActor[specs.LLM]):
             return CallResult.of(
                 "denied", "Not transferred: the conversation has been passed around enough. Answer it yourself."
             )
-        heir = toolbox.handoffs[transfer.name]
+        target = toolbox.handoffs[transfer.name]
         if call is transfer:
-            return CallResult.of("ok", f"Transferred to {heir}.")
-        return CallResult.of("denied", f"Not transferred: only the first transfer counts, which was to {heir}.")
+            return CallResult.of("ok", f"Transferred to {target}.")
+        return CallResult.of("denied", f"Not transferred: only the first transfer counts, which was to {target}.")
 
-    async def _hand_off(self, heir: str, holders: tuple[str, ...]) -> Outcome:
-        event = HandedOff(**self._next_place(), to=heir)
+    async def _hand_off(self, target: str, holders: tuple[str, ...]) -> Outcome:
+        event = HandedOff(**self._next_position(), to=target)
         await self._transcript.record(event)
-        terms = replace(
-            self._terms,
+        handoff = replace(
+            self._handoff,
             messages=tuple(self._transcript.messages),
-            holders=self._terms.holders + holders,
+            holders=self._handoff.holders + holders,
             truncations=tuple(self._transcript.truncations.values()),
             remembered=self._transcript.remembered,
         )
-        child = self.child(heir, event.child, self._calls + 1, self.me.input, exchanges=self._exchanges, handoff=terms)
+        child = self.child(
+            target, event.child, self._calls + 1, self.me.input, exchanges=self._exchanges, handoff=handoff
+        )
         outcome = await self.run_child(child)
         if outcome.error:
             raise Failed(outcome.error, (event.ordinal,))
@@ -332,9 +337,9 @@ class LlmActor(AgentActor[specs.LLM]):
     async def _record(
         self, kind: type[Prompted | Nudged | AnswerRejected | Summarized | Truncated], **fields: Any
     ) -> None:
-        await self._transcript.record(kind(**self._next_place(), **fields))
+        await self._transcript.record(kind(**self._next_position(), **fields))
 
-    def _next_place(self) -> dict[str, Any]:
+    def _next_position(self) -> dict[str, Any]:
         return {"run": self.run.id, "branch": self.path, "ordinal": self._transcript.ordinal}
 
     def _rejection(self, kind: str, message: str, reply: ModelReplied) -> Failed:

@@ -66,7 +66,7 @@ def planned_summary(messages: Sequence[Message], threshold: int) -> Summary | No
 
 
 def after_overflow(
-    messages: Sequence[Message], cut: Mapping[str, Truncation], refusals: int, *, just_summarised: bool
+    messages: Sequence[Message], cut: Mapping[str, Truncation], overflows: int, *, just_summarised: bool
 ) -> Summary | Limits | None:
     """The next step, when that many requests in a row were too long. The model's window is not known.
 
@@ -85,10 +85,10 @@ def after_overflow(
         if messages[-1].role == "user" or total < SMALLEST_SUMMARY_TOKENS:
             return None
         count, older = len(messages), total
-    if refusals == 1:
+    if overflows == 1:
         return Summary(count)
     # Each refusal after the first was that of a request for a summary.
-    if (tokens := older >> (refusals - 1)) < SMALLEST_SUMMARY_TOKENS:
+    if (tokens := older >> (overflows - 1)) < SMALLEST_SUMMARY_TOKENS:
         return None
     if count < len(messages):
         count = _leading_part(messages[: count + 1], tokens)

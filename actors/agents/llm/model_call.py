@@ -1,4 +1,4 @@
-"""One model turn: a permit, a logged intent and a request, again and again until some model answers or none may."""
+"""One model turn. Each try gets a permit, logs `model_called` and sends the request. Retries and fallback are here."""
 
 import asyncio
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ class Overflow(Exception):
 
 
 class ModelCall:
-    """`models` are tried in order. A request that `continues` is likely to be the opening of the next."""
+    """`models` are tried in order. A request that `continues` is likely to be a prefix of the next one."""
 
     def __init__(
         self, actor: BranchActor, models: Sequence[BoundModel], request: Request, ordinal: int, *, continues: bool
@@ -66,7 +66,7 @@ class ModelCall:
         self._span = NO_SPAN
 
     async def run(self) -> Reply:
-        """The reply, as the system's hooks leave it."""
+        """The reply, after any changes by hooks."""
         try:
             reply = await (self._between_hooks() if self._actor.run.config.hooks else self._send())
             self._known = reply.usage
@@ -160,7 +160,7 @@ class ModelCall:
             self._known, self._caching = _NO_USAGE, grant == "go and cache"
             self._tries += 1
             if actor.run.trace is not None:
-                self._span = actor.run.trace.request(self._model.label, request, self._tries)
+                self._span = actor.request_span = actor.run.trace.request(self._model.label, request, self._tries)
             try:
                 with self._span:
                     reply = checked_copy(await self._model.model.respond(request, self._report), Reply)
@@ -175,7 +175,7 @@ class ModelCall:
                 cause = error if isinstance(error, ModelError) else ModelError("")
                 if not cause.mended:
                     return await self._after_failure(failure, cause)
-                # This is no retry: it needs no wait, and is made also under `max_retries: 0`.
+                # The adapted request uses up no retry: it is sent at once, even under `max_retries: 0`.
                 await actor.ask_session(Append(self._failed(failure, retrying=True)))
             else:
                 usage = self._known if reply.usage == _NO_USAGE else reply.usage
@@ -190,8 +190,8 @@ class ModelCall:
             raise Overflow(event) from None
         seconds, retrying = None, False
         if error.retryable or error.unavailable:
-            setback = RequestFailed(actor.actor_ref, error.throttled, error.retry_after, error.unavailable)
-            seconds = await ask(actor.run.limiter, setback)
+            report = RequestFailed(actor.actor_ref, error.throttled, error.retry_after, error.unavailable)
+            seconds = await ask(actor.run.limiter, report)
             retrying = seconds is not None or self._model is not self._models[-1]
             if seconds is None:
                 failure = replace(failure, message=failure.message + self._why_not_again(error))
@@ -238,7 +238,7 @@ class ModelCall:
 
 
 def checked_copy(value: object, kind: type[T]) -> T:
-    """A model may be anyone's code, and what it gives goes into the log: pass it through JSON, as a reader will."""
+    """Round-trip a model's value through JSON. A model may be user code, and the log must be able to read it back."""
     try:
         if not isinstance(value, kind):
             raise TypeError(f"it is a {type(value).__name__}")

@@ -6,7 +6,7 @@ import sys
 from contextlib import nullcontext
 from typing import TypeAlias, TypeVar
 
-from msgspec import DecodeError
+from msgspec import DecodeError, Struct
 from msgspec.structs import replace
 
 from ....topology.errors import ShapeError
@@ -17,6 +17,7 @@ from ...kernel.actor import Ref
 from ...kernel.dispatcher import Kernel
 from ...kernel.future import Future
 from ...kernel.pool import Slot
+from ...log.branch import BranchHistory, CallHistory, Outcome
 from ...log.content import parts_of, parts_of_result
 from ...log.conversation import Truncation
 from ...log.events import ApprovalDecided, ApprovalRequested, ToolCalled, ToolReturned, ToolStatus
@@ -25,10 +26,10 @@ from ...log.state import Snapshot, Workspace
 from ...message import Frozen
 from ...ports.model import Content, Text, ToolCall, ToolResult
 from ...ports.tool import BoundCall, Tool
-from ...ports.tracing import NO_SPAN
-from ...session.messages import Append, AwaitInput, BranchHistory, CallHistory, FinishBranch, GetCallHistory, Held
-from ..activation import Activation, Outcome, RunContext
+from ...session.messages import Append, AwaitInput, FinishBranch, GetCallHistory, Held
+from ..activation import Activation, RunContext
 from ..branch import BranchActor, is_teardown, outcome_of
+from ..function.context import Context
 from ..function.execution import Execution
 from ..hooks import Hooks
 from . import truncation
@@ -41,7 +42,7 @@ _NO_PAST = CallHistory()
 
 
 class CallResult(Frozen, frozen=True):
-    """What a model is told."""
+    """The fields of a `tool_returned` event that depend on how the call went."""
 
     status: ToolStatus
     content: tuple[Content, ...]
@@ -63,7 +64,7 @@ Target: TypeAlias = Tool | Activation | ReadResult | CallResult
 """A tool to run, an agent to run once it is given its input, results to read, or an answer that needs none of them."""
 
 
-class CallSpec(Frozen, frozen=True):
+class CallSpec(Struct, frozen=True):
     """The `index`th call that an llm agent's model has made. `cut_off` if a token limit may have shortened it."""
 
     agent: str
@@ -85,47 +86,41 @@ def branch_of(parent: str, call: ToolCall, index: int) -> str:
 
 
 class ToolCallActor(BranchActor):
-    _span = NO_SPAN
+    def __init__(self, kernel: Kernel, parent: Ref, run: RunContext, spec: CallSpec) -> None:
+        super().__init__(kernel, parent, run, spec.branch)
+        self._spec = spec
 
-    def __init__(self, kernel: Kernel, parent: Ref, run: RunContext, job: CallSpec) -> None:
-        super().__init__(kernel, parent, run, job.branch)
-        self._job = job
-
-    async def live(self) -> Outcome:
-        job, target = self._job, self._job.target
-        history: CallHistory = _NO_PAST if job.is_new else await self.ask_session(GetCallHistory(self.path))
+    async def work(self) -> Outcome:
+        spec, target = self._spec, self._spec.target
+        history: CallHistory = _NO_PAST if spec.is_new else await self.ask_session(GetCallHistory(self.path))
         may_run = not isinstance(history.intent, ToolCalled) or getattr(target, "idempotent", False)
-        told = history.outcome and history.outcome.returned
-        if told and not (told.status == "cancelled" and may_run):
+        returned = history.outcome and history.outcome.returned
+        if returned and not (returned.status == "cancelled" and may_run):
             return outcome_of(history)
         if not may_run:
-            verdict = CallResult.of("unknown", f"The run was interrupted during this call. {_UNKNOWN}")
+            result = CallResult.of("unknown", f"The run was interrupted during this call. {_UNKNOWN}")
         elif isinstance(target, CallResult):
-            verdict = target
+            result = target
         elif isinstance(target, Activation):
-            verdict = await self._call_agent(target)
+            result = await self._call_agent(target)
         elif isinstance(target, ReadResult):
-            verdict = self._read_result(target)
+            result = self._read_result(target)
         else:
-            verdict = await self._call_tool(target, history)
+            result = await self._call_tool(target, history)
         event = ToolReturned(
             run=self.run.id,
             branch=self.path,
-            id=job.call.id,
-            tool=job.call.name,
-            index=job.index,
-            status=verdict.status,
-            content=verdict.content,
-            error=verdict.error,
-            effects=verdict.effects,
+            id=spec.call.id,
+            tool=spec.call.name,
+            index=spec.index,
+            status=result.status,
+            content=result.content,
+            error=result.error,
+            effects=result.effects,
         )
-        self._span.record(event)
+        self.span.record(event)
         history = await self.ask_session(FinishBranch(event))
-        return replace(outcome_of(history), no_mail=history.no_mail)
-
-    def clean_up(self) -> None:
-        super().clean_up()
-        self._span.end()
+        return replace(outcome_of(history), no_messages=history.no_messages)
 
     async def _call_agent(self, child: Activation) -> CallResult:
         try:
@@ -146,12 +141,12 @@ class ToolCallActor(BranchActor):
             return CallResult.of("invalid", f"The tool did not run: {error}")
 
     async def _call_tool(self, tool: Tool, history: CallHistory) -> CallResult:
-        hooks = Hooks(self, self._job.agent)
+        hooks = Hooks(self, self._spec.agent)
         try:
             args = (
                 history.intent.args_json
                 if history.intent
-                else await hooks.before_tool(self._job.call.name, self._arguments())
+                else await hooks.before_tool(self._spec.call.name, self._arguments())
             )
             bound = tool.bind(bytes(args).decode())
             asks = isinstance(history.intent, ApprovalRequested) if history.intent else bound.needs_approval()
@@ -161,25 +156,25 @@ class ToolCallActor(BranchActor):
             return self._refusal("The tool did not run", error)
         if asks and not (decision := await self._approval(args)).approved:
             return CallResult.of("denied", f"The call was denied: {decision.reason or 'no reason was given'}")
-        # The thread comes first, so that a call which only queues for one has not begun: its timeout does not run,
-        # a pause does not wait for it, and after a crash its outcome is not in doubt.
+        # Get a thread before logging `tool_called`. While the call only queues for one, its timeout does not run,
+        # a pause does not wait for it, and a crash does not leave its outcome unknown.
         async with nullcontext() if bound.is_async else self.kernel.pool.slot() as slot:
             called = self._intent(ToolCalled, args)
             held = isinstance(await self.ask_session(Append(called)), Held)
             if self.run.trace is not None and not held:
-                self._span = self.run.trace.tool(self._job.agent, tool.definition, called)
-            with self._span:
-                verdict = None if held else await self._run(tool, bound, history, slot)
-        if verdict is None:
+                self.span = self.run.trace.tool(self._spec.agent, tool.definition, called)
+            with self.span:
+                result = None if held else await self._run(tool, bound, history, slot)
+        if result is None:
             return await Future[CallResult]()  # The run is halting, and will stop this call.
         if not hooks.has("after_tool"):
-            return verdict
-        shown = ToolResult(self._job.call.id, self._job.call.name, verdict.content, verdict.status != "ok")
+            return result
+        shown = ToolResult(self._spec.call.id, self._spec.call.name, result.content, result.status != "ok")
         try:
-            result = await hooks.after_tool(args, shown)
-            status = verdict.status if result.is_error == shown.is_error else "error" if result.is_error else "ok"
+            changed = await hooks.after_tool(args, shown)
+            status = result.status if changed.is_error == shown.is_error else "error" if changed.is_error else "ok"
             # The error and its traceback are not kept, since they may hold what the hook is there to remove.
-            return CallResult(status, parts_of_result(result.content), None, verdict.effects)
+            return CallResult(status, parts_of_result(changed.content), None, result.effects)
         except Exception as error:
             return self._refusal("The tool ran, but its result was withheld", error)
 
@@ -190,33 +185,31 @@ class ToolCallActor(BranchActor):
         return CallResult.of("error", f"{what}: {failure.cause}", failure)
 
     def _arguments(self) -> Json:
-        """They are repaired here, so that hooks, approvals and the log all see what the tool will get."""
-        text = self._job.call.arguments
-        if text.strip() in ("", "null") and not self._job.cut_off:
+        """The arguments are repaired here, so that hooks, approvals and the log all see what the tool will get."""
+        text = self._spec.call.arguments
+        if text.strip() in ("", "null") and not self._spec.cut_off:
             return EMPTY_OBJECT
         try:
-            return repaired(encode(decode(Json(text.encode()))), self._job.parameters_json)
+            return repaired(encode(decode(Json(text.encode()))), self._spec.parameters_json)
         except (ValueError, TypeError, RecursionError, DecodeError) as error:
-            cause = "were cut off by the token limit" if self._job.cut_off else f"are not valid JSON ({error})"
+            cause = "were cut off by the token limit" if self._spec.cut_off else f"are not valid JSON ({error})"
             raise ShapeError(f"its arguments {cause}: {text[:_QUOTED_CHARACTERS]}") from None
 
     async def _approval(self, args: Json) -> ApprovalDecided:
         answer = self.ask_session(AwaitInput(self._intent(ApprovalRequested, args)))
-        self.report_idle((self._job.call.id,))
+        self.report_idle((self._spec.call.id,))
         decision: ApprovalDecided = await answer
         await self.acquire_slot()
         return decision
 
     async def _run(self, tool: Tool, bound: BoundCall, history: CallHistory, slot: Slot | None) -> CallResult:
         clock = asyncio.timeout(tool.timeout)
-        state = Workspace(self._job.state, self.run.config.topology.state)
+        state = Workspace(self._spec.state, self.run.config.topology.state)
         # A tool that runs again is idempotent, so it is free to take another path this time.
-        execution = Execution(
-            self, state, BranchHistory(effects=history.effects, inherited=sys.maxsize), self._job.agent, None
-        )
+        execution = Execution(self, state, BranchHistory(effects=history.effects, inherited=sys.maxsize))
         try:
             async with clock:
-                return await execution.run(bound.run, (), slot, _returned)
+                return await execution.execute(bound.run, (Context(execution, self._spec.agent),), slot, _returned)
         except BaseException as error:
             if self.stopping or is_teardown(error):
                 raise
@@ -229,9 +222,9 @@ class ToolCallActor(BranchActor):
         return CallResult.of("error", failure.message if failure.type == ToolError.__name__ else failure.cause, failure)
 
     def _intent(self, kind: type[Intent], args: Json) -> Intent:
-        job = self._job
+        spec = self._spec
         return kind(
-            run=self.run.id, branch=self.path, id=job.call.id, tool=job.call.name, index=job.index, args_json=args
+            run=self.run.id, branch=self.path, id=spec.call.id, tool=spec.call.name, index=spec.index, args_json=args
         )
 
 

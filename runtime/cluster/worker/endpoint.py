@@ -6,12 +6,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ....actors.agents.activation import AcquireSlot, Activation, Idle, Outcome, RunConfig, RunContext
+from ....actors.agents.activation import AcquireSlot, Activation, Idle, RunConfig, RunContext
 from ....actors.agents.kinds import start_here
 from ....actors.errors import Cancelled
 from ....actors.kernel.actor import LoopActor, Ref, Stop, Terminated, tell
 from ....actors.kernel.dispatcher import Kernel
 from ....actors.kernel.future import Future
+from ....actors.log.branch import Outcome
 from ....actors.log.events import Token
 from ....actors.log.failure import Failure
 from ....actors.message import Frozen

@@ -18,6 +18,7 @@ from support import WAIT, Gate, completed, events, finish, forever, topology
 
 import tellask
 from tellask import Map, Parallel
+from tellask.actors.agents.function.steps import StepCode
 from tellask.actors.log.events import Logged
 from tellask.actors.message import Foreign, Frozen
 from tellask.actors.ports.remote import Remote
@@ -35,7 +36,7 @@ def mutable_parts(annotation, seen):
     if (
         annotation == Foreign
         or origin is typing.Literal
-        or (origin or annotation) in (*SCALARS, *ADDRESSES, *CODE, ...)
+        or (origin or annotation) in (*SCALARS, *ADDRESSES, *CODE, StepCode, ...)
     ):
         return []
     if origin is typing.Annotated:

@@ -5,13 +5,14 @@ from support import finish, topology
 
 import tellask
 from tellask import LLM, Function, Map, Sequence, StateKey, tool
-from tellask.actors.agents.activation import Outcome
 from tellask.actors.agents.branch import BranchActor
 from tellask.actors.agents.flow import composite, fan_out
 from tellask.actors.agents.function import context
+from tellask.actors.agents.function.execution import Execution
+from tellask.actors.log.branch import CallHistory, Outcome
 from tellask.actors.session.journal import Journal
-from tellask.actors.session.messages import CallHistory, GetCallHistory
-from tellask.actors.session.running import LiveRun
+from tellask.actors.session.live_run import LiveRun
+from tellask.actors.session.messages import GetCallHistory
 from tellask.testing import Divergence, ScriptedModel, call, simulate
 
 
@@ -53,9 +54,9 @@ def acknowledge_before_commit(patch):
 def merge_in_arrival_order(patch):
     arrivals, supervise, join = [], BranchActor.supervise, composite.Composite.join
 
-    def noting(self, children, limit, on_end, idler=None):
+    def noting(self, children, limit, on_end, holder=None):
         return supervise(
-            self, children, limit, lambda at, outcome: arrivals.append(id(outcome)) or on_end(at, outcome), idler
+            self, children, limit, lambda at, outcome: arrivals.append(id(outcome)) or on_end(at, outcome), holder
         )
 
     def by_arrival(self, outcomes: list[Outcome]):
@@ -66,13 +67,13 @@ def merge_in_arrival_order(patch):
 
 
 def show_a_siblings_writes(patch):
-    layers, init = {}, context.Context.__init__
+    layers, init = {}, Execution.__init__
 
-    def with_shared_state(self, script, state, *rest):
+    def with_shared_state(self, actor, state, *rest):
         state._cells = layers.setdefault(id(state._base), (state._base, {}))[1]
-        init(self, script, state, *rest)
+        init(self, actor, state, *rest)
 
-    patch(context.Context, "__init__", with_shared_state)
+    patch(Execution, "__init__", with_shared_state)
 
 
 def rerun_a_finished_tool(patch):
@@ -87,9 +88,9 @@ def rerun_a_finished_tool(patch):
 def read_identity_from_a_shared_slot(patch):
     slot, init = {}, context.Context.__init__
 
-    def sharing(self, script, *rest):
-        init(self, script, *rest)
-        slot["current"] = script.actor.path
+    def sharing(self, execution, *rest):
+        init(self, execution, *rest)
+        slot["current"] = execution.actor.path
 
     patch(context.Context, "__init__", sharing)
     patch(context.Context, "_path", property(lambda self: slot["current"], lambda self, path: None), raising=False)

@@ -1,14 +1,14 @@
-"""The future of a step, a call or a wait. It tells when the user's code waits for it, and when that gets the answer."""
+"""The future of a step, a call or a wait. It reports when user code waits for it and when that gets its result."""
 
 import asyncio
 import threading
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from ...kernel.future import Future
+from ...log.branch import Outcome
 from ...log.failure import Failure
-from ..activation import Outcome
 
 T = TypeVar("T")
 
@@ -17,10 +17,10 @@ Waiter: TypeAlias = "asyncio.Future[Any] | int"
 
 
 class Watcher(Protocol):
-    def waiting(self, waiter: Waiter, pending: "EffectFuture[Any] | None") -> None:
-        """A task or thread has begun to wait for a future, or with None, has stopped."""
+    def waiting(self, waiter: Waiter, future: "EffectFuture[Any] | None") -> None:
+        """A task or thread has begun to wait for a future, or has stopped waiting if it is None."""
 
-    def taken(self, pending: "EffectFuture[Any]", waiter: Waiter) -> None:
+    def taken(self, future: "EffectFuture[Any]", waiter: Waiter) -> None:
         """A task or thread is being handed this future's value or error."""
 
 
@@ -28,12 +28,12 @@ class EffectFuture(Future[T]):
     failure: Failure | None = None
     """How the log describes `error`."""
     outcome: Outcome | None = None
-    """For a call, all that came of it."""
+    """For a call, the called agent's outcome."""
     seen_at: int | None = None
     """How many effects the code had started when it got the answer."""
 
     def __init__(self, watcher: Watcher | None = None, ordinal: int = 0, *, may_idle: bool = False) -> None:
-        """Pykka's `map` and `join` make theirs with no arguments."""
+        """Pykka's `map` and `join` create futures with no arguments."""
         super().__init__()
         self.ordinal = ordinal
         self._watcher = watcher
@@ -71,16 +71,3 @@ def gather_of(task: object) -> "asyncio.Future[Any] | None":
 
 def parts_of(gather: "asyncio.Future[Any] | None") -> "list[asyncio.Future[Any]]":
     return list(getattr(gather, "_children", ()))
-
-
-def obstacle(waiter: Waiter, waiting: Mapping[Waiter, EffectFuture[Any]]) -> "Waiter | None":
-    """None if a task or thread cannot move until some Pending is answered, and otherwise the part of it that can.
-
-    Whatever is neither a Pending nor a `gather` counts as able to move, which at worst keeps a run live.
-    """
-    if waiter in waiting:
-        return waiter if waiting[waiter].done else None
-    parts = [part for part in parts_of(gather_of(waiter)) if not part.done()]
-    if not parts:
-        return waiter
-    return next((found for part in parts if (found := obstacle(part, waiting)) is not None), None)

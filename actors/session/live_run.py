@@ -16,6 +16,7 @@ from ..agents.activation import Idle, RunConfig
 from ..errors import Cancelled, ReplayError
 from ..kernel.actor import LoopActor, Ref, Stop, tell
 from ..kernel.future import Future
+from ..log.branch import CallHistory
 from ..log.events import (
     AgentFinished,
     ApprovalDecided,
@@ -38,7 +39,7 @@ from ..log.run import RunRecord, wait_id
 from ..message import Frozen
 from . import delivery
 from .journal import Journal
-from .messages import AwaitInput, BranchLost, CallHistory, FinishBranch, GetCallHistory, Held, StartBranch, TakeMessages
+from .messages import AwaitInput, BranchLost, FinishBranch, GetCallHistory, Held, StartBranch, TakeMessages
 from .remotes import release
 
 Halt: TypeAlias = Literal["waiting", "paused", "interrupted", "cancelled"]
@@ -189,7 +190,7 @@ class LiveRun:
         event, journal = message.event, self._journal
         branch = self.run.branches.get(event.branch)
         if branch is not None:
-            if message.unless_mail and self.run.queues and self.run.next_message(branch.path):
+            if message.unless_messages and self.run.queues and self.run.next_message(branch.path):
                 reply.resolve(None)
                 return
             if branch.status == "completed" and isinstance(event, AgentFinished) and event.status == "completed":
@@ -210,7 +211,9 @@ class LiveRun:
         branch = self.run.branches[event.branch]
         journal.answer(
             reply,
-            branch.history() if isinstance(event, AgentFinished) else branch.call_history(no_mail=not self.run.queues),
+            branch.history()
+            if isinstance(event, AgentFinished)
+            else branch.call_history(no_messages=not self.run.queues),
         )
         self._land(event.branch, None)
 
