@@ -19,7 +19,7 @@ from ..run import Run
 from ..system import System
 from .answers import Answers, ask_for_approvals
 from .job import Job
-from .progress.display import Progress
+from .progress.display import ProgressDisplay
 from .report import RESUMABLE, exit_status, report, stdout_for_the_result
 from .signals import STOP_SECONDS, in_a_thread, on_signals
 
@@ -78,18 +78,18 @@ class _Foreground:
         self._run = run
         self._out, self._err = out, sys.stderr
         self._began = time.monotonic()
-        self._progress = Progress(quiet=job.quiet)
+        self._progress = ProgressDisplay(quiet=job.quiet)
         self._signals = 0
         self._reports: dict[None, Future[None]] = {}
         self._status: int | None = None
 
-    async def attend(self, answers: Answers, news_after: int) -> Result:
+    async def attend(self, answers: Answers, resumed_at: int) -> Result:
         """Follow the run until it stops, and wake it again for as long as a person at the terminal answers it."""
         may_ask = not self._job.as_json and bool(sys.stdin) and sys.stdin.isatty() and self._err.isatty()
         seen = 0
         while True:
             await answers.give(self._run)
-            result = await self._follow(seen, news_after)
+            result = await self._follow(seen, resumed_at)
             if result.status != "waiting" or self._signals or not may_ask:
                 return result
             # The run holds no actors, so nothing minds that the loop is blocked.
@@ -121,7 +121,7 @@ class _Foreground:
             in_a_thread(self._system.close)
             in_a_thread(self._leave, after=STOP_SECONDS)
 
-    async def _follow(self, seen: int, news_after: int) -> Result:
+    async def _follow(self, seen: int, resumed_at: int) -> Result:
         stop = self._run.result()
         if self._job.quiet:
             while not stop.done:  # A signal that comes just before a wait begins does not interrupt it.
@@ -140,7 +140,7 @@ class _Foreground:
             try:
                 with suppress(SystemClosed), self._run.events(after=seen) as subscription:
                     while page := await subscription.page():
-                        progress.see(page, news_after)
+                        progress.add(page, resumed_at)
                 return await stop
             finally:
                 painter.cancel()
@@ -148,7 +148,7 @@ class _Foreground:
     def _pause(self) -> None:
         with suppress(SystemClosed):
             self._run.pause()
-        self._progress.say("Pausing: calls in flight will finish first. Press Ctrl-C again to stop at once.")
+        self._progress.print("Pausing: calls in flight will finish first. Press Ctrl-C again to stop at once.")
 
     def _leave(self) -> None:
         """The loop is blocked, so all that is known of the run is what its progress has counted."""

@@ -8,6 +8,7 @@ from contextlib import suppress
 import click
 
 from ...actors.log import events
+from ...actors.log.projection import Projection, Update
 from ...actors.session.reading import PAGE
 from . import archive
 from .selection import Selection
@@ -19,23 +20,6 @@ MIN_DETAIL_COLUMN = 24
 
 _CODES = {"bold": 1, "dim": 2, "red": 31, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
 _COLOURS = {"agent": "blue", "model": "magenta", "tool": "cyan", "step": "cyan", "approval": "yellow"}
-_SPANS: dict[type[events.Event], tuple[str, bool]] = {
-    events.AgentStarted: ("agent", True),
-    events.AgentFinished: ("agent", False),
-    events.StepStarted: ("effect", True),
-    events.StepFinished: ("effect", False),
-    events.ModelCalled: ("effect", True),
-    events.ModelReplied: ("effect", False),
-    events.ModelFailed: ("effect", False),
-    events.Summarized: ("effect", False),
-    events.MessageAwaited: ("effect", True),
-    events.MessageReceived: ("effect", False),
-    events.ToolCalled: ("tool", True),
-    events.ToolReturned: ("tool", False),
-    events.ApprovalRequested: ("approval", True),
-    events.ApprovalDecided: ("approval", False),
-}
-"""For each kind that begins or ends something: what that is, and whether it begins."""
 
 
 def print_log(store: str | None, session: str | None, selection: Selection, *, follow: bool, as_json: bool) -> None:
@@ -76,7 +60,7 @@ class Listing:
         self._colour = colour
         self._seq_column = max(3, len(str(count)))
         self._branch_column = 1
-        self._began: dict[tuple[str, str, int | None], float] = {}
+        self._projection = Projection()
         self._runs = 0
         self._run_shown: str | None = None
         self._today = time.strftime("%Y-%m-%d")
@@ -87,20 +71,21 @@ class Listing:
         chosen = []
         for event in page:
             self._runs += type(event) is events.RunStarted
-            took = self._took(event)
+            update = self._projection.apply(event)
             if event in self._selection:
-                chosen.append((event, took, self._runs))
+                chosen.append((event, update, self._runs))
         widest = max((len(event.branch) for event, _, _ in chosen), default=0)
         self._branch_column = max(self._branch_column, min(widest, MAX_BRANCH_COLUMN))
         lines = []
-        for event, took, number in chosen:
+        for event, update, number in chosen:
             if self._columns and event.run not in (None, self._run_shown):
                 lines += [""] * (self._run_shown is not None) + [self._paint(f"run {number} ({event.run})", "bold")]
                 self._run_shown = event.run
-            lines.append(self._line(event, took))
+            lines.append(self._line(event, update))
         return lines
 
-    def _line(self, event: events.Event, took: float | None) -> str:
+    def _line(self, event: events.Event, update: Update) -> str:
+        took = _seconds_taken(event, update)
         when = f"{event.seq:>{self._seq_column}} {self._time(event.time)}"
         kind = f"{event.kind:<18}"
         branch = f"{one_line(event.branch, None) or '-':<{self._branch_column}}"
@@ -112,7 +97,7 @@ class Listing:
             room = max(MIN_DETAIL_COLUMN, self._columns - len(f"{when} {kind} {branch} {seconds}") - 1)
         if self._colour:
             when, seconds = self._paint(when, "dim"), self._paint(seconds, "dim")
-            kind = self._paint(kind, _style(event))
+            kind = self._paint(kind, _style(event, update))
         return f"{when} {kind} {branch} {seconds}{one_line(event_detail(event), room)}".rstrip()
 
     def _time(self, moment: float) -> str:
@@ -123,26 +108,23 @@ class Listing:
             self._second, self._clock = second, stamp if self._dated else stamp[-8:]
         return f"{self._clock}.{int(moment % 1 * 1000):03d}"
 
-    def _took(self, event: events.Event) -> float | None:
-        if span := _SPANS.get(type(event)):
-            key = (event.branch, span[0], getattr(event, "ordinal", None))
-            if span[1]:
-                self._began[key] = event.time
-            elif (began := self._began.pop(key, None)) is not None:
-                return event.time - began
-        elif isinstance(event, events.RunSuspended | events.RunFinished):
-            return event.seconds
-        return None
-
     def _paint(self, text: str, style: str | None) -> str:
         return f"\x1b[{_CODES[style]}m{text}\x1b[0m" if self._colour and style else text
 
 
-def _style(event: events.Event) -> str | None:
-    status = getattr(event, "status", None)
+def _seconds_taken(event: events.Event, update: Update) -> float | None:
+    """The duration of whatever the event ends."""
+    if isinstance(event, events.RunSuspended | events.RunFinished):
+        return event.seconds
+    ended = update.transitions if isinstance(event, events.AgentFinished) else update.ended
+    return next((update.time - each.since for each in ended if each.kind != "queue"), None)
+
+
+def _style(event: events.Event, update: Update) -> str | None:
+    status = update.outcome or update.run_status
     if status in ("cancelled", "waiting", "paused", "denied"):
         return "yellow"
-    if getattr(event, "error", None) or status not in (None, "completed", "ok"):
+    if status in ("failed", "interrupted"):
         return "red"
     family = event.kind.partition("_")[0]
     return "bold" if family == "run" else _COLOURS.get(family)

@@ -77,8 +77,11 @@ class SessionsQuery(Given, frozen=True, kw_only=True):
     limit: PageSize = 100
 
 
-class EventsQuery(Given, frozen=True, kw_only=True):
+class AfterQuery(Given, frozen=True, kw_only=True):
     after: Seq = 0
+
+
+class EventsQuery(AfterQuery, frozen=True, kw_only=True):
     limit: PageSize = MAX_PAGE
 
 

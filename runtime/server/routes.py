@@ -54,6 +54,8 @@ class Operation(NamedTuple):
 
 
 OPERATIONS: list[Operation] = []
+PAGE_OPERATIONS: list[Operation] = []
+"""Served under the same rules, but private to the timeline page, and so left out of the description."""
 
 
 def json_response(document: object, status: int = 200) -> Response:
@@ -61,9 +63,9 @@ def json_response(document: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(document), status, headers, "application/json")
 
 
-def _route(method: str, path: str, status: int = 200) -> Callable[[F], F]:
+def _route(method: str, path: str, status: int = 200, table: list[Operation] = OPERATIONS) -> Callable[[F], F]:
     def add(handler: F) -> F:
-        OPERATIONS.append(Operation(method, path, status, handler, get_type_hints(handler)))
+        table.append(Operation(method, path, status, handler, get_type_hints(handler)))
         return handler
 
     return add
@@ -137,6 +139,11 @@ async def follow(caller: Caller, request: Request, session: str, query: document
     if last := request.headers.get("last-event-id"):
         query = replace(query, after=_convert(last, documents.Seq, "Last-Event-ID"))
     return await stream.respond(caller, session, query)
+
+
+@_route("GET", "/sessions/{session}/timeline/stream", table=PAGE_OPERATIONS)
+async def follow_timeline(caller: Caller, session: str, query: documents.AfterQuery) -> Response:
+    return await stream.respond_with_updates(caller, session, query.after)
 
 
 @_route("POST", "/sessions/{session}/send")

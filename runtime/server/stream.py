@@ -9,8 +9,10 @@ from starlette.responses import Response, StreamingResponse
 
 from ...actors.errors import StoreError, SystemClosed
 from ...actors.log.events import Event, RunFinished, RunSuspended, Token
+from ...actors.log.projection import Projection
 from ..run import FINAL, Run
 from ..subscription import Subscription
+from ..viewer.page import with_update
 from .caller import Caller
 from .documents import StreamQuery, public_event
 
@@ -34,21 +36,41 @@ async def respond(caller: Caller, session: str, query: StreamQuery) -> Response:
             return event.seq >= info.events
         return event.seq > info.events and isinstance(event, RunFinished | RunSuspended) and event.status in ends_at
 
-    frames = _frames(subscription, is_last)
-    return StreamingResponse(frames, headers=_HEADERS, media_type="text/event-stream")
+    return StreamingResponse(_frames(subscription, is_last=is_last), headers=_HEADERS, media_type="text/event-stream")
 
 
 async def respond_with_run(caller: Caller, run: Run, *, tokens: bool, reasoning: bool) -> Response:
     """The header says which session to come back to, which the client may not have named."""
     headers = _HEADERS | {"Tellask-Session": quote(caller.name_of(run))}
     try:
-        frames = _frames(run.events(tokens=tokens, reasoning=reasoning), lambda _: False)
+        frames = _frames(run.events(tokens=tokens, reasoning=reasoning))
     except SystemClosed:  # The run is accepted, so a refusal would have its client start a second one.
         return Response(_OPENING, headers=headers, media_type="text/event-stream")
     return StreamingResponse(frames, headers=headers, media_type="text/event-stream")
 
 
-async def _frames(subscription: Subscription, is_last: Callable[[Event], bool]) -> AsyncIterator[bytes]:
+async def respond_with_updates(caller: Caller, session: str, after: int) -> Response:
+    """An update depends on the events before it, so those up to `after` are projected too, but not sent."""
+    _, subscription = await caller.subscribe(session, 0, tokens=False)
+    projection = Projection()
+
+    def frame(event: Event) -> bytes:
+        update = projection.apply(event)
+        return b"data: %b\n\n" % with_update(public_event(event), update) if event.seq > after else b""
+
+    return StreamingResponse(_frames(subscription, frame), headers=_HEADERS, media_type="text/event-stream")
+
+
+def _frame(event: Event) -> bytes:
+    data = b"data: %b\n\n" % public_event(event)
+    return data if isinstance(event, Token) else b"id: %d\n%b" % (event.seq, data)
+
+
+async def _frames(
+    subscription: Subscription,
+    frame: Callable[[Event], bytes] = _frame,
+    is_last: Callable[[Event], bool] = lambda _: False,
+) -> AsyncIterator[bytes]:
     # After a failure the stream just ends. The client then asks again, and gets the rest or a proper error.
     with subscription, suppress(SystemClosed, StoreError):
         yield _OPENING
@@ -60,11 +82,6 @@ async def _frames(subscription: Subscription, is_last: Callable[[Event], bool]) 
                 yield b":\n\n"
                 continue
             last = next((place for place, event in enumerate(page) if is_last(event)), None)
-            yield b"".join(map(_frame, page if last is None else page[: last + 1]))
+            yield b"".join(map(frame, page if last is None else page[: last + 1]))
             if last is not None or not page:
                 return
-
-
-def _frame(event: Event) -> bytes:
-    data = b"data: %b\n\n" % public_event(event)
-    return data if isinstance(event, Token) else b"id: %d\n%b" % (event.seq, data)

@@ -17,7 +17,7 @@ from .guard import Guard
 from .openapi import describe
 from .pages import asks_for_page, timeline
 from .problems import Problem
-from .routes import OPERATIONS, Operation, json_response
+from .routes import OPERATIONS, PAGE_OPERATIONS, Operation, json_response
 from .service import Service
 
 
@@ -35,7 +35,8 @@ class Web:
         self._guard = guard
         self._caller_of = caller_of
         self._bearer = bearer
-        routes = [Route(each.path, partial(self._operate, each), methods=[each.method]) for each in OPERATIONS]
+        operations = OPERATIONS + PAGE_OPERATIONS
+        routes = [Route(each.path, partial(self._operate, each), methods=[each.method]) for each in operations]
         fixed = {"/": timeline, "/health": self._health, "/ready": self._ready, "/openapi.json": self._describe}
         self._router = Router([*routes, *(Route(*each) for each in fixed.items()), *more_routes], False)
 

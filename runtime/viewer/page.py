@@ -10,13 +10,22 @@ from string import Template
 import msgspec
 
 from ...actors.log.events import Event, encode_event
+from ...actors.log.projection import Projection, Update
+from ...topology.specs import KINDS, traits_of
 
-_TIMELINE = ("dom", "fold", "critical", "scale", "rows", "paint", "lanes", "details", "timeline")
+_TIMELINE = ("dom", "layout", "critical", "scale", "rows", "paint", "lanes", "details", "timeline")
+
+
+def with_update(event_json: bytes, update: Update) -> bytes:
+    """An event as the page's script reads it: with the projection's update under the key `update`."""
+    return b'%b,"update":%b}' % (event_json[:-1], msgspec.json.encode(update))
 
 
 def saved_page(session: str, events: Iterable[Event]) -> bytes:
     """The page with a log in it, as JSON Lines: the session's id, and then its events."""
-    lines = b"\n".join([msgspec.json.encode(session), *map(encode_event, events)])
+    projection = Projection()
+    entries = (with_update(encode_event(event), projection.apply(event)) for event in events)
+    lines = b"\n".join([msgspec.json.encode(session), *entries])
     # In JSON a `<` can only be inside a string. Without one, no text can end the element or open a comment.
     log = lines.replace(b"<", rb"\u003c").decode()
     return _page(_script("saved"), "'none'", log)[0]
@@ -39,7 +48,8 @@ def _page(script: str, connect: str, log: str) -> tuple[bytes, str]:
 
 def _script(*own: str) -> str:
     """The files share one scope, so each may use what those before it declare."""
-    return "\n".join(_read(f"scripts/{name}.js") for name in (*_TIMELINE, *own))
+    traits = msgspec.json.encode({kind: traits_of(kind) for kind in KINDS}).decode()
+    return f"const TRAITS = {traits};\n" + "\n".join(_read(f"scripts/{name}.js") for name in (*_TIMELINE, *own))
 
 
 def _read(name: str) -> str:

@@ -20,7 +20,7 @@ from .listing import list_tasks
 from .parts import value_of
 from .replies import deliver
 from .tasks import TaskId, View
-from .updates import Update, follow
+from .updates import TaskUpdate, follow
 
 
 class Handler(RequestHandler):
@@ -53,7 +53,7 @@ class Handler(RequestHandler):
 
     async def on_message_send_stream(
         self, params: types.SendMessageRequest, context: ServerCallContext
-    ) -> AsyncGenerator[types.Task | Update]:
+    ) -> AsyncGenerator[types.Task | TaskUpdate]:
         with Exchange.serving(context) as caller, ExitStack() as stack:
             message, history_length = _checked(params), _history_length(params.configuration)
             accepted: TaskId | None = None
@@ -80,7 +80,7 @@ class Handler(RequestHandler):
 
     async def on_subscribe_to_task(
         self, params: types.SubscribeToTaskRequest, context: ServerCallContext
-    ) -> AsyncGenerator[types.Task | Update]:
+    ) -> AsyncGenerator[types.Task | TaskUpdate]:
         with Exchange.serving(context) as caller:
             view = await self._read(caller, _task_id(params.id))
             if view.is_final:

@@ -10,11 +10,12 @@ from a2a.utils.errors import InvalidParamsError, TaskNotFoundError
 from a2a.utils.task import ListTasksCursor, decode_list_tasks_cursor, encode_list_tasks_cursor, validate_page_size
 
 from ....actors.log import events
+from ....actors.log.projection import Projection
 from ....actors.ports.store import SessionInfo
 from ...server.caller import Caller
 from ...server.documents import MAX_PAGE
 from ...server.problems import Problem
-from .tasks import CHANGES_STATUS, STATES, TaskId, View, nanoseconds
+from .tasks import STATES, TaskId, View, nanoseconds
 
 _ONLY_OF_LAST_RUNS = (TaskState.TASK_STATE_WORKING, TaskState.TASK_STATE_INPUT_REQUIRED)
 
@@ -47,21 +48,21 @@ async def _matching(caller: Caller, topology: str, query: ListTasksRequest) -> A
             continue
         if nanoseconds(info.updated + 1) < since:  # The store's clock is read apart from the events'.
             continue
-        for run, event in (await _last_changes(caller, topology, info)).items():
-            state = STATES[event.status if isinstance(event, events.RunSuspended | events.RunFinished) else "running"]
-            if query.status in (TaskState.TASK_STATE_UNSPECIFIED, state) and nanoseconds(event.time) >= since:
-                yield nanoseconds(event.time), str(TaskId(info.session, run))
+        for run, (state, changed) in (await _last_changes(caller, topology, info)).items():
+            if query.status in (TaskState.TASK_STATE_UNSPECIFIED, state) and changed >= since:
+                yield changed, str(TaskId(info.session, run))
 
 
-async def _last_changes(caller: Caller, topology: str, info: SessionInfo) -> dict[str, events.Event]:
-    """For each of the session's runs of this topology, the event that gave it its status."""
-    changes: dict[str, events.Event] = {}
+async def _last_changes(caller: Caller, topology: str, info: SessionInfo) -> dict[str, tuple[TaskState, int]]:
+    """For each of the session's runs of this topology, its state, and when that last changed in nanoseconds."""
+    changes: dict[str, tuple[TaskState, int]] = {}
+    projection = Projection()
     try:
         for after in range(0, info.events, MAX_PAGE):
             for event in await caller.events(info.session, after, MAX_PAGE):
                 begins = isinstance(event, events.RunStarted) and event.topology == topology
-                if begins or (isinstance(event, CHANGES_STATUS) and event.run in changes):
-                    changes[str(event.run)] = event
+                if (status := projection.apply(event).run_status) and (begins or event.run in changes):
+                    changes[str(event.run)] = STATES[status], nanoseconds(event.time)
     except Problem as problem:
         if problem.status != 404:
             raise

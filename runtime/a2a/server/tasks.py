@@ -8,6 +8,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from ....actors.errors import UnknownSession
 from ....actors.log import events
+from ....actors.log.projection import Projection
 from ....actors.log.result import Result, Wait
 from ....actors.ports.store import Status
 from ....topology.values import decode
@@ -26,7 +27,6 @@ STATES: dict[Status, TaskState] = {
     "failed": TaskState.TASK_STATE_FAILED,
     "cancelled": TaskState.TASK_STATE_CANCELED,
 }
-CHANGES_STATUS = (events.RunStarted, events.RunSuspended, events.RunResumed, events.RunFinished)
 OUTPUT = "output"
 """The id of a task's one artifact."""
 
@@ -56,6 +56,7 @@ class View:
         self.id = id
         self.result = result
         self.decisions: list[events.ApprovalDecided] = []
+        self._projection = Projection()
         self._changed: events.Event | None = None
         self.said: list[events.Event] = []
         self._emitted: dict[str, events.Emitted] = {}
@@ -122,7 +123,7 @@ class View:
         return self.status().message if self.result.status == "completed" and _is_message(self.result.output) else None
 
     def _apply(self, event: events.Event) -> None:
-        if isinstance(event, CHANGES_STATUS):
+        if self._projection.apply(event).run_status:
             self._changed = event
         match event:
             case events.RunStarted() | events.MessageSent(sender=None):

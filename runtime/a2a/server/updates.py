@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from a2a.types import Artifact, TaskArtifactUpdateEvent, TaskState, TaskStatus, TaskStatusUpdateEvent
 
 from ....actors.log import events
+from ....actors.log.projection import Projection
 from ....topology import specs
 from ....topology.topology import Topology
 from ...server.caller import Caller
@@ -12,50 +13,51 @@ from ...subscription import Subscription
 from .parts import text_part
 from .tasks import OUTPUT, TaskId, View, message_of, timestamp
 
-Update = TaskStatusUpdateEvent | TaskArtifactUpdateEvent
+TaskUpdate = TaskStatusUpdateEvent | TaskArtifactUpdateEvent
 
 
 async def follow(
     caller: Caller, topology: Topology, view: View, subscription: Subscription, *, after: int, until: int | None
-) -> AsyncIterator[Update]:
+) -> AsyncIterator[TaskUpdate]:
     """The updates after the seq `after`, up to the task's next stop. `until` is that stop's seq, if it is known."""
-    id, progress = view.id, _Progress(topology, view.id)
+    id, translator, projection = view.id, _UpdateTranslator(topology, view.id), Projection()
     while until is None or after < until:
-        page = await subscription.page()
+        page, stopped = await subscription.page(), False
         for event in page:
-            after = event.seq
-            if event.run != id.run:
-                continue
-            for update in progress.updates(event):
+            after, status = event.seq, projection.apply(event).run_status
+            stopped |= status not in (None, "running")
+            for update in translator.updates(event) if event.run == id.run else ():
                 yield update
-        if not page or any(isinstance(event, events.RunSuspended | events.RunFinished) for event in page):
+        if stopped or not page:
             view = await View.read(caller, topology.name, id)
             until = None if view.is_working else view.result.seq
         if not page:
             break
     if (artifact := view.artifact()) is not None:
         yield _artifact_update(id, artifact, last_chunk=True)
-    elif progress.has_draft:
+    elif translator.has_draft:
         yield _artifact_update(id, _draft(""), last_chunk=True)
     yield _status_update(id, view.status())
 
 
-class _Progress:
+class _UpdateTranslator:
+    """Turns tokens into drafts of the task's artifact, and emits into status messages."""
+
     def __init__(self, topology: Topology, id: TaskId) -> None:
         self.has_draft = False
         self._topology = topology
         self._id = id
-        self._speaker: str | None = None
-        """The branch whose reply may be the output. A reply whose beginning was missed has none."""
+        self._output_branch: str | None = None
+        """The branch whose reply may become the output. It is unset if this stream missed that reply's beginning."""
         self._append = False
 
-    def updates(self, event: events.Event) -> Iterator[Update]:
+    def updates(self, event: events.Event) -> Iterator[TaskUpdate]:
         match event:
             case events.ModelCalled() if gives_the_output(self._topology, event.branch):
-                self._speaker, self._append = event.branch, False
-            case events.ModelFailed() if event.branch == self._speaker:
+                self._output_branch, self._append = event.branch, False
+            case events.ModelFailed() if event.branch == self._output_branch:
                 self._append = False
-            case events.Token() if event.branch == self._speaker:
+            case events.Token() if event.branch == self._output_branch:
                 yield _artifact_update(self._id, _draft(event.text), append=self._append)
                 self.has_draft = self._append = True
             case events.Emitted() | events.RunResumed():
@@ -85,11 +87,11 @@ def _draft(text: str) -> Artifact:
     return Artifact(artifact_id=OUTPUT, name=OUTPUT, parts=[text_part(text)])
 
 
-def _artifact_update(id: TaskId, artifact: Artifact, *, append: bool = False, last_chunk: bool = False) -> Update:
+def _artifact_update(id: TaskId, artifact: Artifact, *, append: bool = False, last_chunk: bool = False) -> TaskUpdate:
     return TaskArtifactUpdateEvent(
         task_id=str(id), context_id=id.session, artifact=artifact, append=append, last_chunk=last_chunk
     )
 
 
-def _status_update(id: TaskId, status: TaskStatus) -> Update:
+def _status_update(id: TaskId, status: TaskStatus) -> TaskUpdate:
     return TaskStatusUpdateEvent(task_id=str(id), context_id=id.session, status=status)

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from ....actors.log import events
+from ....actors.log.projection import Projection
 from ....actors.ports.model import Text
 from ....topology.values import as_text
 from ..text import event_detail, one_line
@@ -34,12 +35,13 @@ class _Reply:
 
 class Dialogue:
     def __init__(self) -> None:
+        self._projection = Projection()
         self._queue: deque[_Reply | str] = deque()
         self._speaking: dict[str, _Reply] = {}
         self._said: set[bytes] = set()
 
     def see(self, event: events.Event) -> list[Piece]:
-        who = event.branch.rpartition("/")[2]
+        who, outcome = event.branch.rpartition("/")[2], self._projection.apply(event).outcome
         match event:
             case events.Token():
                 self._reply(event.branch).parts.append(event.text)
@@ -61,7 +63,7 @@ class Dialogue:
                 self._abandon(event.branch)
             case events.ToolCalled():
                 self._note(f"calls {event.tool}({event_detail(event)})")
-            case events.ToolReturned() if event.status not in ("ok", "cancelled"):
+            case events.ToolReturned() if outcome in ("failed", "denied"):
                 self._note(f"{event.tool}: {event_detail(event)}")
             case events.HandedOff():
                 self._note(f"{who} hands off to {event.to}")

@@ -19,14 +19,14 @@ MAX_LINE_SECONDS = 3600.0
 """The time between plain lines doubles up to this, so a long run leaves few."""
 
 
-class Progress:
+class ProgressDisplay:
     """The tree is shown inside a `with` block. The counts carry over from one such block to the next."""
 
     def __init__(self, *, quiet: bool = False, now: Callable[[], float] = time.time) -> None:
-        self._tally = ProgressCounts()
+        self._counts = ProgressCounts()
         self._now = now
         self._notices = 0
-        self._is_current = False
+        self._caught_up = False
         self._line_seconds = FIRST_LINE_SECONDS
         self._next_line = now() + FIRST_LINE_SECONDS
         self._screen = None
@@ -37,10 +37,10 @@ class Progress:
 
     @property
     def usage(self) -> Usage:
-        return self._tally.usage
+        return self._counts.projection.usage
 
     def __enter__(self) -> Self:
-        self._is_current = False
+        self._caught_up = False
         if self._screen:
             self._screen.open()
         return self
@@ -52,28 +52,28 @@ class Progress:
         if self._screen:
             self._screen.close()
 
-    def say(self, text: str) -> None:
+    def print(self, text: str) -> None:
         """Print a line above the tree. Any thread may call this."""
         sys.stderr.write(f"{text}\n")
 
-    def see(self, events: Iterable[Event], news_after: int) -> None:
-        """Count events. Those up to the seq `news_after` are a resumed run's past, whose trouble is not told again."""
+    def add(self, events: Iterable[Event], resumed_at: int) -> None:
+        """Count events. Those up to the seq `resumed_at` were logged before this command, and get no notices."""
         for event in events:
-            notice = self._tally.see(event)
-            self._is_current = event.seq > news_after
-            if notice and self._is_current and self._notices <= MAX_NOTICES:
+            notice = self._counts.add(event)
+            self._caught_up = event.seq > resumed_at
+            if notice and self._caught_up and self._notices <= MAX_NOTICES:
                 self._notices += 1
                 line = f"{event.branch}: {one_line(notice, NOTICE_CHARACTERS)}"
-                self.say("(more in `tellask log`)" if self._notices > MAX_NOTICES else line)
+                self.print("(more in `tellask log`)" if self._notices > MAX_NOTICES else line)
 
     def draw(self) -> None:
         now = self._now()
-        clock = self._tally.clock(now)
+        clock = self._counts.projection.seconds(now)
         if self._screen:
             width, height = self._screen.room()
-            lines = tree.frame(self._tally, clock, width, height) if self._is_current else [[("starting", "dim")]]
+            lines = tree.frame(self._counts, clock, width, height) if self._caught_up else [[("starting", "dim")]]
             self._screen.draw(lines[:height], width)
-        elif self._is_current and now >= self._next_line:
+        elif self._caught_up and now >= self._next_line:
             self._line_seconds = min(2 * self._line_seconds, MAX_LINE_SECONDS)
             self._next_line = now + self._line_seconds
-            self.say(tree.summary(self._tally, clock))
+            self.print(tree.summary(self._counts, clock))

@@ -1,10 +1,10 @@
-"""A tally as lines that fit a width and a height. Pure: a line is pieces of text, each with the name of a style."""
+"""Lays out a run's counts to fit a width and a height. Pure: a line is pieces of text, each with a style's name."""
 
 from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple, TypeAlias
 
-from ....actors.log.events import ApprovalRequested
+from ....actors.log.result import Wait
 from ..text import duration, one_line, usage_line
 from .counts import ProgressCounts, Row
 
@@ -16,75 +16,77 @@ MAX_INDENT = 6
 NARROW = 100
 """Below this width, tokens and cost get a line of their own."""
 BAR_WIDTHS = range(8, 31)
+_STATUS_STYLES = {"running": "cyan", "waiting": "yellow", "completed": "", "failed": "red"}
+_STATUS_STYLES |= {"denied": "yellow", "cancelled": "dim"}
 ASCII = str.maketrans("█▒░├└│─✓✗●◆…", "#x.+`|-+x*?~")
 
 
-class _Place(NamedTuple):
+class _Node(NamedTuple):
     row: Row
     parent: Row
     depth: int
 
 
-def frame(tally: ProgressCounts, clock: float, width: int, height: int) -> list[Line]:
-    """The totals, the tree and what waits. What matters least comes last in a line, where it can be cut off."""
-    waits = _wait_lines(tally, min(MAX_WAITS, height // 4))
-    places = list(_walk(tally.top))
-    lines = [[(duration(clock) if clock >= 1 else f"{max(0, clock):.1f}s", "bold"), *_totals(tally, places)]]
-    if tally.usage.total_tokens and width < NARROW and height > 6:
+def frame(counts: ProgressCounts, clock: float, width: int, height: int) -> list[Line]:
+    """The totals, the tree and the waits. What matters least comes last in a line, where it can be cut off."""
+    waits = [_wait_line(wait) for wait in islice(counts.projection.waits.values(), min(MAX_WAITS, height // 4))]
+    nodes = list(_walk(counts.top))
+    lines = [[(duration(clock) if clock >= 1 else f"{max(0, clock):.1f}s", "bold"), *_totals(counts, nodes)]]
+    if counts.projection.usage.total_tokens and width < NARROW and height > 6:
         lines.append([(lines[0].pop()[0].strip(), "dim")])
     room = height - len(lines) - len(waits)
-    shown = _choose(places, room)
+    shown = _choose(nodes, room)
     labels = [_shorten(label, max(10, width // 3)) for label in _labels(shown)]
     column = max(map(len, labels), default=0)
-    for place, label in zip(shown, labels, strict=True):
-        lines.append([_mark(place.row), (f" {label:<{column}}  ", ""), *_facts(place, clock, width - column - 4)])
-    if len(shown) < min(len(places), room):
-        lines.append([(f"  and {len(places) - len(shown):,} more", "dim")])
+    for node, label in zip(shown, labels, strict=True):
+        lines.append([_mark(node.row), (f" {label:<{column}}  ", ""), *_facts(node, clock, width - column - 4)])
+    if len(shown) < min(len(nodes), room):
+        lines.append([(f"  and {len(nodes) - len(shown):,} more", "dim")])
     return (lines + waits)[:height]
 
 
-def summary(tally: ProgressCounts, clock: float) -> str:
+def summary(counts: ProgressCounts, clock: float) -> str:
     """One plain line: the totals, and the open map that has the most left to do."""
-    places = list(_walk(tally.top))
-    line = duration(clock) + "".join(text for text, _ in _totals(tally, places))
-    if row := max((place.row for place in places if place.row.items_left), key=lambda r: r.items_left, default=None):
+    nodes = list(_walk(counts.top))
+    line = duration(clock) + "".join(text for text, _ in _totals(counts, nodes))
+    if row := max((node.row for node in nodes if node.row.items_left), key=lambda r: r.items_left, default=None):
         line += f"; {row.name}: " + ", ".join(text for text, _ in _map_facts(row, clock))
     return line
 
 
-def _walk(top: Row) -> Iterator[_Place]:
-    stack = [_Place(row, top, 0) for row in reversed(top.children.values())]
+def _walk(top: Row) -> Iterator[_Node]:
+    stack = [_Node(row, top, 0) for row in reversed(top.children.values())]
     while stack:
-        yield (place := stack.pop())
-        stack += [_Place(row, place.row, place.depth + 1) for row in reversed(place.row.children.values())]
+        yield (node := stack.pop())
+        stack += [_Node(row, node.row, node.depth + 1) for row in reversed(node.row.children.values())]
 
 
-def _choose(places: list[_Place], room: int) -> list[_Place]:
-    """Where not all fit: what is open, then what failed, then the latest. A row brings its parents, if they fit."""
-    if len(places) <= room:
-        return places
-    parents = {place.row: place.parent for place in places}
+def _choose(nodes: list[_Node], room: int) -> list[_Node]:
+    """If not all rows fit, prefer open ones, then failed ones, then the latest, each with its ancestors."""
+    if len(nodes) <= room:
+        return nodes
+    parents = {node.row: node.parent for node in nodes}
     room -= room > 2
     chosen: set[Row] = set()
 
-    def rank(place: _Place) -> tuple[bool, ...]:
-        row = place.row
-        return row.items_left > 0, row.waiting > 0, row.open > 0, row.ended["failed"] > 0
+    def rank(node: _Node) -> tuple[bool, ...]:
+        row = node.row
+        return row.items_left > 0, row.statuses["waiting"] > 0, row.open > 0, row.statuses["failed"] > 0
 
-    ranked = sorted(places, key=rank)
+    ranked = sorted(nodes, key=rank)
     while len(chosen) < room:
         chain, row = [], ranked.pop().row
         while row in parents and row not in chosen:
             chain.append(row)
             row = parents[row]
         chosen.update(chain[len(chosen) - room :])
-    return [place for place in places if place.row in chosen]
+    return [node for node in nodes if node.row in chosen]
 
 
-def _labels(places: list[_Place]) -> Iterator[str]:
-    last = {place.parent: place.row for place in places}
+def _labels(nodes: list[_Node]) -> Iterator[str]:
+    last = {node.parent: node.row for node in nodes}
     guides: list[str] = []
-    for row, parent, depth in places:
+    for row, parent, depth in nodes:
         del guides[max(0, depth - 1) :]
         is_last = last[parent] is row
         yield "".join(guides[-MAX_INDENT:]) + (("└ " if is_last else "├ ") if depth else "") + one_line(row.name)
@@ -92,7 +94,7 @@ def _labels(places: list[_Place]) -> Iterator[str]:
 
 
 def _shorten(label: str, width: int) -> str:
-    """The indentation goes before the name does."""
+    """Cuts the indentation first, and the name only if that is not enough."""
     name = label.lstrip("│├└ ")
     if len(label) <= width:
         return label
@@ -101,54 +103,46 @@ def _shorten(label: str, width: int) -> str:
 
 def _mark(row: Row) -> Piece:
     if row.open:
-        return ("◆", "yellow") if row.waiting == row.open else ("●", "cyan")
-    if row.ended["completed"]:
-        return "✓", "yellow" if row.ended["failed"] else "green"
-    return ("✗", "red") if row.ended["failed"] else ("─", "dim")
+        return ("◆", "yellow") if not row.statuses["running"] else ("●", "cyan")
+    if row.statuses["completed"]:
+        return "✓", "yellow" if row.statuses["failed"] else "green"
+    return ("✗", "red") if row.statuses["failed"] else ("─", "dim")
 
 
-def _totals(tally: ProgressCounts, places: list[_Place]) -> Line:
+def _totals(counts: ProgressCounts, nodes: list[_Node]) -> Line:
     # A map or a sequence only holds the agents that do the work, so it would count that work twice.
-    rows = [place.row for place in places if place.row.type in ("function", "llm", "a2a")]
-    waiting = len(tally.waits)
-    done, failed = (sum(row.ended[status] for row in rows) for status in ("completed", "failed"))
-    facts = [(f"{done:,} done", ""), (f"{sum(row.open - row.waiting for row in rows):,} running", "")]
-    facts += _counts((failed, "failed", "red"), (waiting, "waiting", "yellow"))
-    spent = [(f"  {usage_line(tally.usage)}", "dim")] if tally.usage.total_tokens else []
+    rows = [node.row for node in nodes if node.row.traits.leaf]
+    done, running, failed = (sum(row.statuses[each] for row in rows) for each in ("completed", "running", "failed"))
+    facts = [(f"{done:,} done", ""), (f"{running:,} running", "")]
+    facts += _status_counts({"failed": failed, "waiting": len(counts.projection.waits)})
+    spent = [(f"  {usage_line(counts.projection.usage)}", "dim")] if counts.projection.usage.total_tokens else []
     return [("  ", ""), *_joined(facts, ", "), *spent]
 
 
-def _facts(place: _Place, clock: float, width: int) -> Line:
-    row = place.row
+def _facts(node: _Node, clock: float, width: int) -> Line:
+    row = node.row
     if row.items:
         facts = _joined(_map_facts(row, clock), "  ")
         # The bar's width does not follow the text's, which changes with each frame.
         bar = min(width - 40 - 2 * len(f"{row.items:,}"), BAR_WIDTHS[-1])
         bar = max(bar, BAR_WIDTHS[0]) if width >= 42 else 0
         return [*_bar(row, bar), (" ", ""), *facts] if bar else facts
-    done, failed, cancelled = row.ended.values()
-    if row.open + done + failed + cancelled == 1 and not place.parent.items:
-        facts = [("waiting", "yellow")] * row.waiting + [("failed", "red")] * failed
-        facts += [("cancelled", "dim")] * cancelled + [(duration(row.seconds(clock)), "dim")]
+    if row.statuses.total() == 1 and not node.parent.items:
+        facts = [(status, _STATUS_STYLES[status]) for status in +row.statuses if status not in ("running", "completed")]
+        facts.append((duration(row.seconds(clock)), "dim"))
     else:
-        facts = _counts(
-            (row.open - row.waiting, "running", "cyan"),
-            (row.waiting, "waiting", "yellow"),
-            (done, "done", ""),
-            (failed, "failed", "red"),
-            (cancelled, "cancelled", "dim"),
-        )
+        facts = _status_counts({status: row.statuses[status] for status in _STATUS_STYLES})
     if row.usage.total_tokens:
         facts.append((f"{row.usage.total_tokens:,} tokens", "dim"))
     return _joined(facts, "  ")
 
 
 def _items(row: Row, status: str) -> int:
-    return sum(child.ended[status] for child in row.children.values())
+    return sum(child.statuses[status] for child in row.children.values())
 
 
 def _map_facts(row: Row, clock: float) -> Line:
-    facts = [(f"{_items(row, 'completed'):,}/{row.items:,}", ""), *_counts((_items(row, "failed"), "failed", "red"))]
+    facts = [(f"{_items(row, 'completed'):,}/{row.items:,}", ""), *_status_counts({"failed": _items(row, "failed")})]
     if not row.open:
         facts.append((duration(row.seconds(clock)), "dim"))
     elif row.items_left and (rate := row.pace and row.pace.rate(clock)):
@@ -166,19 +160,18 @@ def _bar(row: Row, width: int) -> Line:
     return [("█" * green, "green"), ("▒" * red, "red"), ("░" * (width - green - red), "dim")]
 
 
-def _wait_lines(tally: ProgressCounts, most: int) -> list[Line]:
-    lines = []
-    for branch, waits in islice(tally.waits.items(), most):
-        event = next(iter(waits.values()))
-        what = "a message"
-        if isinstance(event, ApprovalRequested):
-            what = one_line(f"approval: {event.tool}({bytes(event.args_json)[:1000].decode(errors='ignore')})")
-        lines.append([("◆", "yellow"), (f" {one_line(branch)} waits for {what}", "")])
-    return lines
+def _wait_line(wait: Wait) -> Line:
+    call = f"{wait.tool}({bytes(wait.args_json)[:1000].decode(errors='ignore')})"
+    what = one_line(f"approval: {call}") if wait.kind == "approval" else "a message"
+    return [("◆", "yellow"), (f" {one_line(wait.branch)} waits for {what}", "")]
 
 
-def _counts(*counts: tuple[int, str, str]) -> Line:
-    return [(f"{count:,} {word}", style) for count, word, style in counts if count > 0]
+def _status_counts(counts: dict[str, int]) -> Line:
+    return [
+        (f"{count:,} {'done' if status == 'completed' else status}", _STATUS_STYLES[status])
+        for status, count in counts.items()
+        if count > 0
+    ]
 
 
 def _joined(pieces: Line, gap: str) -> Line:

@@ -23,11 +23,11 @@ class Controls {
   }
 
   /** Forms that stay are left as they are, with whatever has been typed into them. */
-  update(fold) {
-    const status = fold.lastRun?.status;
+  update(layout) {
+    const status = layout.lastRun?.status;
     for (const button of this.buttons) button.hidden = !button.when.includes(status);
     const wanted = new Map(this.composing && !ENDED.has(status) ? [["compose", () => this.messageForm(null)]] : []);
-    for (const span of fold.waiting) {
+    for (const span of layout.waiting.values()) {
       if (span.kind === "approval") wanted.set(span, () => this.approvalForm(span.event));
       if (span.kind === "message") wanted.set(`to ${span.lane.agent}`, () => this.messageForm(span.lane.agent));
     }

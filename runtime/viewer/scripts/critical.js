@@ -1,9 +1,9 @@
 // The critical path: from a lane's end, go back to what finished last, then to what finished last before that began.
 
 /** The lanes and spans on each run's path. */
-function criticalPath(fold) {
+function criticalPath(layout) {
   const path = new Set();
-  const pending = [...fold.runs.values()];
+  const pending = [...layout.runs.values()];
   while (pending.length) {
     const lane = pending.pop();
     path.add(lane);
@@ -26,8 +26,9 @@ function* chainWithin(lane) {
   }
 }
 
-/** In a map, an item that ends before another starts gave it its slot. A parallel has no slots. */
+/** A map's item waits for the slot of an earlier one. Declared children that run at once wait only along edges. */
 function mayHoldUp(lane, earlier, later) {
   if (!(earlier instanceof Lane && later instanceof Lane)) return true;
-  return lane.type === "graph" ? later.after.includes(earlier.index) : lane.type !== "parallel";
+  const { positional, sequential } = TRAITS[lane.type] ?? {};
+  return !positional || sequential || later.after.includes(earlier.index);
 }

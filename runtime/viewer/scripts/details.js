@@ -80,7 +80,7 @@ const TELLINGS = {
   summarized: (e) => ["model", "Summarized", textBlock(e.text), note(spent(e.usage))],
   tool_called: (e) => ["tool", `Called ${e.tool}`, field("Arguments", e.args)],
   tool_returned: (e) => [
-    TOOL_STATUS[e.status] ? "tool" : "failure",
+    e.update.outcome === "failed" ? "failure" : "tool",
     `Returned: ${e.status}`,
     contentField("Result", e.content),
     errorField(e.error),
@@ -142,14 +142,14 @@ class Details {
   update() {
     const { lane } = this;
     if (!lane) return;
-    this.badge.className = `badge ${lane.standing}`;
-    setText(this.badge, lane.standing);
+    this.badge.className = `badge ${lane.statusLabel}`;
+    setText(this.badge, lane.statusLabel);
     setText(this.facts, dotted(lane.type, lane.end < Infinity && duration(lane.end - lane.start), spent(lane.usage)));
     for (; this.next < Math.min(this.limit, lane.events.length); this.next++) {
       const event = lane.events[this.next];
       const [className, heading, ...blocks] = TELLINGS[event.kind]?.(event) ?? ["", event.kind, textBlock(event)];
       const title = `Event ${event.seq}, ${new Date(event.time * 1000).toLocaleString()}`;
-      const time = el("time", { title }, `+${duration(event.time - lane.start)}`);
+      const time = el("time", { title }, `+${duration(event.update.time - lane.start)}`);
       this.list.append(el("section", { className }, el("h3", {}, el("span", {}, heading), time), ...blocks));
     }
     this.more.hidden = this.next >= lane.events.length;

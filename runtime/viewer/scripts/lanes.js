@@ -101,13 +101,13 @@ class Lanes {
 
   updateRow(row, lane, top) {
     const [, , type, took] = row.firstChild.children;
-    const { standing, children } = lane;
-    row.className = `row ${standing}${this.critical.has(lane) ? " critical" : ""}`;
+    const { statusLabel, children } = lane;
+    row.className = `row ${statusLabel}${this.critical.has(lane) ? " critical" : ""}`;
     row.style.top = `${top}px`;
     row.ariaSelected = lane === this.selected;
     row.ariaExpanded = children.length ? this.outline.isOpen(lane) : null;
-    const what = lane.type === "map" ? `map of ${children.length.toLocaleString("en")}` : (lane.topology ?? lane.type);
-    setText(type, dotted(what, standing !== "completed" && standing));
+    const items = TRAITS[lane.type]?.per_item ? ` of ${children.length.toLocaleString("en")}` : "";
+    setText(type, dotted(lane.topology ?? lane.type + items, statusLabel !== "completed" && statusLabel));
     setText(took, duration(Math.min(lane.end, this.scale.now) - lane.start));
   }
 

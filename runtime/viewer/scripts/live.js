@@ -8,11 +8,11 @@ async function follow(session, signal) {
   let connected = false;
   let drawn = -1;
   const refresh = () => {
-    const { fold } = timeline;
-    controls.update(fold);
-    if (fold.seq === drawn && (!connected || ENDED.has(fold.lastRun?.status))) return;
+    const { layout } = timeline;
+    controls.update(layout);
+    if (layout.seq === drawn && (!connected || ENDED.has(layout.lastRun?.status))) return;
     if (connected) timeline.now = serverTime();
-    drawn = fold.seq;
+    drawn = layout.seq;
     timeline.refresh();
   };
   const timer = setInterval(refresh, REFRESH_MS);
@@ -28,15 +28,15 @@ async function follow(session, signal) {
     const hidden = new AbortController();
     document.addEventListener("visibilitychange", () => hidden.abort(), { signal: hidden.signal });
     try {
-      const path = `${sessionPath(session, "stream")}?until=never&after=${timeline.fold.seq}`;
+      const path = `${sessionPath(session, "timeline/stream")}?after=${timeline.layout.seq}`;
       const response = await request(path, { signal: AbortSignal.any([signal, hidden.signal]) });
       connected = true;
       setNotice("connection", "");
-      await readStream(response, (event) => signal.aborted || timeline.fold.add(event));
+      await readStream(response, (event) => signal.aborted || timeline.layout.add(event));
     } catch (error) {
       if (signal.aborted) return;
       // It was deleted. If its id is used again, the log starts over.
-      if (error.status === 404 && timeline.fold.seq) timeline.open(session);
+      if (error.status === 404 && timeline.layout.seq) timeline.open(session);
       if (!hidden.signal.aborted) setNotice("connection", `${explain(error)}. Trying again.`);
     } finally {
       hidden.abort();

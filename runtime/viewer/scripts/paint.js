@@ -91,10 +91,10 @@ class Painter {
     this.clip(AXIS);
   }
 
-  lane(lane, y, folded) {
+  lane(lane, y, collapsed) {
     const [left, right] = [this.x(lane.start), this.x(lane.end)];
     const width = Math.max(right - left, 2);
-    const outOfSight = folded ? lane.children.length > 0 : lane.children.length > MANY_SIBLINGS;
+    const outOfSight = collapsed ? lane.children.length > 0 : lane.children.length > MANY_SIBLINGS;
     const summed = outOfSight || lane.spans.length > MOST_BARS;
     this.box(lane.status === "failed" ? "failure" : "agent", left, y + 10, width, 3, 0.8);
     if (summed) this.sum(lane, y);
@@ -102,7 +102,7 @@ class Painter {
     if (lane.parent && this.critical.has(lane)) {
       const own = summed ? [] : lane.spans.filter((span) => this.critical.has(span));
       // An open parent leaves the underlining to its children, so that the path reads as one line through time.
-      const parts = own.length || (lane.children.length && !folded) ? own : [lane];
+      const parts = own.length || (lane.children.length && !collapsed) ? own : [lane];
       for (const { start, end } of parts) {
         this.box("path", this.x(start), y + 20, Math.max(this.x(end) - this.x(start), 2), 2);
       }

@@ -1,4 +1,4 @@
-// Which lanes get a row: those that are not folded away, or those that a search finds, with their ancestors.
+// Which lanes get a row: those that are not inside a collapsed lane, or those that a search finds, with their ancestors.
 
 const MANY_SIBLINGS = 30;
 const MANY_RUNS = 5;
@@ -10,8 +10,8 @@ class Outline {
   wanted = null;
   found = 0;
 
-  constructor(fold) {
-    this.fold = fold;
+  constructor(layout) {
+    this.layout = layout;
   }
 
   setAll(open) {
@@ -25,13 +25,13 @@ class Outline {
 
   opensAtFirst(lane) {
     if (lane.parent) return lane.parent.children.length <= MANY_SIBLINGS;
-    return lane === this.fold.lastRun || this.fold.runs.size <= MANY_RUNS;
+    return lane === this.layout.lastRun || this.layout.runs.size <= MANY_RUNS;
   }
 
   rows() {
     const matches = new Set();
     this.leading = new Set();
-    for (const run of this.wanted ? this.fold.runs.values() : []) {
+    for (const run of this.wanted ? this.layout.runs.values() : []) {
       for (const lane of run.lanes.values()) {
         if (!this.wanted(lane)) continue;
         matches.add(lane);
@@ -47,7 +47,7 @@ class Outline {
         if (this.isOpen(lane)) visit(lane.children, this.leading.has(lane));
       }
     };
-    visit(this.fold.roots, Boolean(this.wanted));
+    visit(this.layout.roots, Boolean(this.wanted));
     return rows;
   }
 }

@@ -3,5 +3,5 @@
 const [savedSession, ...savedEvents] = byId("log").textContent.split("\n");
 byId("log").remove();
 timeline.open(JSON.parse(savedSession));
-for (const line of savedEvents) timeline.fold.add(parseJson(line));
+for (const line of savedEvents) timeline.layout.add(parseJson(line));
 timeline.refresh();

@@ -7,16 +7,16 @@ class Scale {
   /** In order of time. Each goes `from` a time `to` another, and from the place `left` to `right`. */
   pieces = [];
 
-  constructor(fold, now, shorten) {
+  constructor(layout, now, shorten) {
     this.now = now;
     const idle = [];
-    for (const [from, to] of shorten ? [...fold.idle, ...(fold.isIdle ? [[fold.time, now]] : [])] : []) {
+    for (const [from, to] of shorten ? [...layout.idle, ...(layout.isIdle ? [[layout.time, now]] : [])] : []) {
       if (idle.at(-1)?.[1] === from) idle.at(-1)[1] = to;
       else if (to > from) idle.push([from, to]);
     }
-    const busy = Math.max(now - fold.start - idle.reduce((sum, [from, to]) => sum + to - from, 0), 0.001);
+    const busy = Math.max(now - layout.start - idle.reduce((sum, [from, to]) => sum + to - from, 0), 0.001);
     const longest = busy * Math.min(IDLE_SHARE_EACH, IDLE_SHARE_ALL / idle.length);
-    let time = fold.start;
+    let time = layout.start;
     let length = 0;
     const extend = (to, width, isIdle) => {
       if (to > time) this.pieces.push({ from: time, to, left: length, right: (length += width), isIdle });

@@ -1,4 +1,4 @@
-// Puts one session's fold, toolbar, lanes and details together.
+// Puts one session's layout, toolbar, lanes and details together.
 
 class Timeline {
   details = new Details(() => {
@@ -27,8 +27,8 @@ class Timeline {
 
   /** Start over, with no events. */
   open(session) {
-    this.fold = new Fold();
-    this.outline = new Outline(this.fold);
+    this.layout = new Layout();
+    this.outline = new Outline(this.layout);
     this.criticalAt = -1;
     this.now = 0;
     this.lanes.zoomed = null;
@@ -41,18 +41,18 @@ class Timeline {
   }
 
   refresh() {
-    const { fold, outline } = this;
-    if (this.criticalAt !== fold.seq) [this.critical, this.criticalAt] = [criticalPath(fold), fold.seq];
-    const status = fold.lastRun?.status;
-    const now = status && !ENDED.has(status) ? Math.max(this.now, fold.time) : fold.time;
+    const { layout, outline } = this;
+    if (this.criticalAt !== layout.seq) [this.critical, this.criticalAt] = [criticalPath(layout), layout.seq];
+    const status = layout.lastRun?.status;
+    const now = status && !ENDED.has(status) ? Math.max(this.now, layout.time) : layout.time;
     outline.wanted = this.wanted();
-    this.lanes.show(outline, new Scale(fold, now, byId("shorten").checked), this.critical);
+    this.lanes.show(outline, new Scale(layout, now, byId("shorten").checked), this.critical);
     this.details.update();
     setText(byId("found"), outline.wanted ? `${outline.found.toLocaleString("en")} found` : "");
     setNotice("status", status ?? "");
     byId("status").className = `badge ${status}`;
-    const totals = [count(fold.runs.size, "run"), count(fold.branches, "branch", "branches"), count(fold.seq, "event")];
-    setText(byId("totals"), fold.seq ? dotted(...totals, duration(now - fold.start), spent(fold.usage)) : "");
+    const totals = [count(layout.runs.size, "run"), count(layout.branches, "branch", "branches"), count(layout.seq, "event")];
+    setText(byId("totals"), layout.seq ? dotted(...totals, duration(now - layout.start), spent(layout.usage)) : "");
   }
 
   wanted() {
@@ -60,7 +60,7 @@ class Timeline {
     const test = {
       critical: (lane) => this.critical.has(lane),
       failures: (lane) => lane.hasFailure,
-      waiting: (lane) => lane.open.size > 0 && lane.standing === "waiting",
+      waiting: (lane) => lane.status === "waiting",
     }[byId("filter").value];
     if (!text && !test) return null;
     return (lane) => lane.path !== "" && (!test || test(lane)) && lane.path.toLowerCase().includes(text);

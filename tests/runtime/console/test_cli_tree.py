@@ -6,23 +6,23 @@ from tellask.actors.log import events
 from tellask.actors.log.failure import Failure
 from tellask.actors.ports.model import Usage
 from tellask.runtime.console.progress.counts import ProgressCounts
-from tellask.runtime.console.progress.display import Progress
+from tellask.runtime.console.progress.display import ProgressDisplay
 from tellask.runtime.console.progress.tree import frame
 from tellask.topology.values import NULL, encode
 
 
 class Story:
-    """Tells a tally of a run whose root is a map."""
+    """Feeds the counts a run whose root is a map."""
 
     def __init__(self, items):
-        self.tally, self.time, self.log = ProgressCounts(), 1000.0, []
+        self.counts, self.time, self.log = ProgressCounts(), 1000.0, []
         self.tell(events.RunStarted, "", topology="t", input_json=NULL)
         self.start("main", "map")
         self.tell(events.FannedOut, "main", ordinal=0, count=items, tolerant=True)
 
     def tell(self, kind, branch, **fields):
         self.log.append(kind(seq=len(self.log) + 1, time=self.time, run="r", branch=branch, **fields))
-        self.tally.see(self.log[-1])
+        self.counts.add(self.log[-1])
 
     def start(self, branch, type="llm", attempt=1):
         name = branch.rpartition("/")[2].partition("[")[0]
@@ -39,7 +39,7 @@ class Story:
             self.finish(f"main/item[{index}]")
 
     def view(self, width=100, height=20):
-        lines = frame(self.tally, self.tally.clock(self.time), width, height)
+        lines = frame(self.counts, self.counts.projection.seconds(self.time), width, height)
         return ["".join(text for text, _ in line) for line in lines]
 
 
@@ -50,7 +50,7 @@ def test_items_share_a_row_and_are_forgotten_once_they_complete():
     assert header == "50.0s  5,000 done, 0 running"
     assert bar.endswith("5,000/100,000  100/s  15m50s left")
     assert items == "✓ └ item  5,000 done"
-    assert list(story.tally._branches) == ["main"]
+    assert list(story.counts._branches) == ["main"]
 
 
 def test_neither_a_resumed_runs_past_nor_its_break_counts_for_the_rate():
@@ -78,7 +78,7 @@ def test_a_new_attempt_takes_a_failure_back(map_status):
         story.start("main", "map", attempt=2)
     story.start("main/item[1]", attempt=2)
     assert story.view()[1].endswith("1/2")
-    assert story.tally.top.children["main"].items_left == 1
+    assert story.counts.top.children["main"].items_left == 1
     story.finish("main/item[1]")
     assert story.view()[1].endswith("█ 2/2")
 
@@ -113,8 +113,8 @@ def test_a_tree_that_is_too_high_keeps_what_is_running(height):
 def test_a_pipe_gets_few_plain_lines_however_long_the_run(capsys):
     story = Story(1000)
     story.work(range(10), 1)
-    with Progress(now=lambda: story.time) as progress:
-        progress.see(story.log, 0)
+    with ProgressDisplay(now=lambda: story.time) as progress:
+        progress.add(story.log, 0)
         for _ in range(3600):
             story.time += 1
             progress.draw()

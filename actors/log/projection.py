@@ -1,0 +1,256 @@
+"""The one reading of the log that every display shares: statuses, work in flight, waits, usage and running time.
+
+`Projection.apply` turns each event into an `Update`. A display counts, lays out or words the updates, and decides no
+status itself. The projection is pure, takes amortised O(1) for each event, and forgets a branch once it completes.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from ...topology.specs import traits_of
+from ..message import Frozen
+from ..ports.model import ToolCall, Usage
+from ..ports.store import Status
+from . import events
+from .result import Wait
+
+Ending: TypeAlias = Literal["completed", "failed", "cancelled", "denied"]
+DisplayStatus: TypeAlias = Literal["running", "waiting"] | Ending
+ActivityKind: TypeAlias = Literal["model", "tool", "step", "queue", "approval", "message"]
+
+OPEN = ("running", "waiting")
+_TOOL_ENDINGS: dict[str, Ending] = {"ok": "completed", "cancelled": "cancelled", "denied": "denied"}
+
+
+class Activity(Frozen, frozen=True, gc=False):
+    """Something that a branch does or waits for. The `id` of an approval or a message is that of its `Wait`.
+
+    The log has no event for a permit, so a `queue` lasts from when an agent is ready until its request.
+    """
+
+    id: str
+    kind: ActivityKind
+    branch: str
+    label: str
+    since: float
+
+
+class Transition(Frozen, frozen=True, gc=False):
+    """A branch's change of status, in the attempt that began at `since`. `kind` is its agent's, or `tool`.
+
+    An agent also waits while one of its tool calls does. A `running` branch stays so while its run is suspended.
+    """
+
+    branch: str
+    name: str
+    kind: str
+    before: DisplayStatus | None
+    after: DisplayStatus
+    since: float
+
+
+class Update(Frozen, frozen=True, omit_defaults=True, gc=False):
+    """What one event changed. Its `time` never goes back, though a clock can, or can be another machine's."""
+
+    time: float
+    run_status: Status | None = None
+    transitions: tuple[Transition, ...] = ()
+    ended: tuple[Activity, ...] = ()
+    began: tuple[Activity, ...] = ()
+    outcome: Ending | None = None
+    """Set if the event ends a run, an attempt, a request, a tool call or a step."""
+    usage: Usage | None = None
+
+
+@dataclass(slots=True)
+class _Branch:
+    path: str
+    name: str = ""
+    kind: str = "tool"
+    status: DisplayStatus | None = None
+    since: float = 0
+    activities: dict[str, Activity] = field(default_factory=dict)
+    waits: int = 0
+    unanswered_calls: int = 0
+    answers_call: bool = False
+    """Set for an agent that a model has called. It is kept until the `tool_returned` that follows its end."""
+
+
+class Projection:
+    """Takes a session's events in order. `status`, `usage`, `waits` and `seconds` describe the latest run.
+
+    It may start in the middle of a run, and then knows nothing of what was open before.
+    """
+
+    def __init__(self) -> None:
+        self.status: Status = "idle"
+        self.usage = Usage()
+        self.waits: dict[str, Wait] = {}
+        """By id, oldest first."""
+        self._branches: dict[str, _Branch] = {}
+        self._in_flight: dict[str, Activity] = {}
+        """The open activities but the waits, which outlast a suspension."""
+        self._suspended: list[Activity] = []
+        self._time = self._running_since = self._seconds = 0.0
+        self._transitions: list[Transition] = []
+        self._ended: list[Activity] = []
+        self._began: list[Activity] = []
+
+    def seconds(self, now: float) -> float:
+        """The run's running time at the time of day `now`, without the time for which it was stopped."""
+        return self._seconds + (max(0, now - self._running_since) if self.status == "running" else 0)
+
+    def apply(self, event: events.Event) -> Update:
+        # A crash is logged only when the run is next touched, which may be days later. It dates from the last work.
+        if not (isinstance(event, events.RunSuspended) and event.error and event.error.type == "CutOff"):
+            self._time = max(self._time, event.time)
+        if isinstance(event, (events.Emitted, events.Token, events.StateSet, events.MessageSent)):
+            return Update(self._time)
+        self._transitions, self._ended, self._began = [], [], []
+        if event.branch:
+            if (branch := self._branches.get(event.branch)) is None:
+                branch = self._branches[event.branch] = _Branch(event.branch)
+            outcome = self._apply_to_branch(branch, event)
+            if branch.status == "completed" and not branch.answers_call:
+                del self._branches[branch.path]
+        else:
+            outcome = self._apply_to_run(event)
+        if usage := getattr(event, "usage", None):
+            self.usage += usage
+        run_status = None if event.branch else self.status
+        changes = tuple(self._transitions), tuple(self._ended), tuple(self._began)
+        return Update(self._time, run_status, *changes, outcome, usage)
+
+    def _apply_to_run(self, event: events.Event) -> Ending | None:
+        if isinstance(event, events.RunSuspended | events.RunFinished):
+            self.status, self._seconds = event.status, event.seconds
+            self._suspended += self._in_flight.values()
+            for id, activity in list(self._in_flight.items()):
+                self._end(self._branches[activity.branch], id)
+            if isinstance(event, events.RunSuspended):
+                return None
+            for wait in list(self.waits.values()):
+                self._end(self._branches[wait.branch], wait.id)
+            return event.status
+        if isinstance(event, events.RunStarted):
+            self.usage, self._seconds, self._branches = Usage(), 0, {}
+        self.status, self._running_since = "running", event.time
+        while self._suspended:
+            if branch := self._branches.get(self._suspended.pop().branch):
+                self._queue_if_ready(branch)
+        return None
+
+    def _apply_to_branch(self, branch: _Branch, event: events.Event) -> Ending | None:
+        path = branch.path
+        match event:
+            case events.AgentStarted():
+                branch.name, branch.kind, branch.answers_call = event.agent, event.type, bool(event.call)
+                if branch.status is None and event.attempt > 1:
+                    branch.status = "completed"  # It was forgotten, and `retry_failed` reopens it.
+                if branch.status:
+                    self._queue_if_ready(branch)
+                self._open(branch)
+            case events.AgentFinished():
+                self._close(branch, event.status)
+                return event.status
+            case events.StepStarted():
+                self._begin(branch, f"{path}:{event.ordinal}", "step", event.name)
+            case events.StepFinished():
+                self._end(branch, f"{path}:{event.ordinal}")
+                return "failed" if event.error else "completed"
+            case events.ModelCalled():
+                self._end(branch, f"{path}:queue")
+                self._begin(branch, f"{path}:model", "model", event.model)
+            case events.ModelReplied():
+                self._end(branch, f"{path}:model")
+                branch.unanswered_calls = sum(isinstance(part, ToolCall) for part in event.content)
+                return "completed"
+            case events.ModelFailed():
+                self._end(branch, f"{path}:model")
+                if event.retrying:
+                    self._begin(branch, f"{path}:queue", "queue", "backing off")
+                return "cancelled" if event.error.type == "Cancelled" else "failed"
+            case (
+                events.Prompted() | events.AnswerRejected() | events.Nudged() | events.Truncated() | events.Summarized()
+            ):
+                self._end(branch, f"{path}:model")
+                self._begin(branch, f"{path}:queue", "queue", "queued")
+            case events.HandedOff():
+                self._end(branch, f"{path}:queue")
+            case events.ToolCalled():
+                branch.name = event.tool
+                self._open(branch)
+                self._begin(branch, f"{path}:tool", "tool", event.tool)
+            case events.ToolReturned():
+                return self._return_to_model(branch, event)
+            case events.ApprovalRequested():
+                branch.name, agent = event.tool, self._caller(branch).name
+                self._open(branch)
+                self._wait(branch, Wait(event.id, "approval", path, agent, event.tool, event.args_json))
+            case events.ApprovalDecided():
+                self._end(branch, event.id)
+            case events.MessageAwaited():
+                self._wait(branch, Wait(f"{path}:{event.ordinal}", "message", path, branch.name))
+            case events.MessageReceived():
+                self._end(branch, f"{path}:{event.ordinal}")
+        return None
+
+    def _return_to_model(self, branch: _Branch, event: events.ToolReturned) -> Ending:
+        ending = _TOOL_ENDINGS.get(event.status, "failed")
+        if branch.kind == "tool":
+            branch.name = event.tool
+            self._close(branch, ending)
+        if ending != "cancelled":  # A cancelled call is answered again, if its agent gets another attempt.
+            branch.answers_call = False
+            (caller := self._caller(branch)).unanswered_calls -= 1
+            self._queue_if_ready(caller)
+        return ending
+
+    def _caller(self, branch: _Branch) -> _Branch:
+        return self._branches.get(branch.path.rpartition("/")[0]) or _Branch("")
+
+    def _queue_if_ready(self, branch: _Branch) -> None:
+        if traits_of(branch.kind).converses and branch.unanswered_calls <= 0:
+            self._begin(branch, f"{branch.path}:queue", "queue", "queued")
+
+    def _open(self, branch: _Branch) -> None:
+        if branch.status not in OPEN:
+            branch.since = self._time
+            self._set_status(branch, "running")
+
+    def _close(self, branch: _Branch, ending: Ending) -> None:
+        self._set_status(branch, ending)
+        for id in list(branch.activities):
+            self._end(branch, id)
+
+    def _set_status(self, branch: _Branch, status: DisplayStatus) -> None:
+        if status != branch.status:
+            since = branch.since or self._time
+            self._transitions.append(Transition(branch.path, branch.name, branch.kind, branch.status, status, since))
+            branch.status = status
+
+    def _wait(self, branch: _Branch, wait: Wait) -> None:
+        self.waits[wait.id] = wait
+        self._begin(branch, wait.id, wait.kind, wait.kind)
+
+    def _begin(self, branch: _Branch, id: str, kind: ActivityKind, label: str) -> None:
+        if id not in branch.activities:
+            activity = branch.activities[id] = Activity(id, kind, branch.path, label, self._time)
+            self._began.append(activity)
+            if id in self.waits:
+                self._count_waits(branch, 1)
+            else:
+                self._in_flight[id] = activity
+
+    def _end(self, branch: _Branch, id: str) -> None:
+        if activity := branch.activities.pop(id, None):
+            self._ended.append(activity)
+            self._in_flight.pop(id, None)
+            if self.waits.pop(id, None):
+                self._count_waits(branch, -1)
+
+    def _count_waits(self, branch: _Branch, change: int) -> None:
+        for each in (branch, self._caller(branch)) if branch.kind == "tool" else (branch,):
+            each.waits += change
+            if each.status in OPEN:
+                self._set_status(each, "waiting" if each.waits > 0 else "running")
