@@ -18,12 +18,16 @@ from click.core import ParameterSource
 
 from .actors.ports.store import Status
 from .runtime.bench import measure
-from .runtime.console import archive, foreground, listing, serving, simulating, text
+from .runtime.console import text
 from .runtime.console.answers import Answers
-from .runtime.console.chat import command as chat
-from .runtime.console.job import Job
+from .runtime.console.chat.command import run_chat
+from .runtime.console.foreground import resume_run, start_run
+from .runtime.console.log import Selection, print_log
+from .runtime.console.options import RunOptions
 from .runtime.console.report import FAILED, WRONG_CALL
-from .runtime.console.selection import Selection
+from .runtime.console.serve import serve_topologies
+from .runtime.console.sessions import named_or_latest, open_existing, prune_sessions, read_log, save_timeline
+from .runtime.console.simulate import simulate_topology
 from .runtime.files.inputs import Form, read_input
 from .runtime.files.outputs import STANDARD_OUTPUT, require_writable
 from .runtime.simulation.checker import check_log
@@ -40,6 +44,7 @@ _store = click.option(
     "--store",
     help="A SQLite file, a postgresql:// URL, or 'memory'. [default: $TELLASK_STORE, or .tellask/sessions.db]",
 )
+_option_with_default = functools.partial(click.option, show_default=True)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -47,14 +52,14 @@ def _options(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
-def _job_with_output(output: str | None, **options: Any) -> Job:
-    job = Job(output=None if output in STANDARD_OUTPUT else output, **options)
-    if job.output is not None:
-        require_writable(job.output, job.where)
-    return job
+def _with_checked_output(output: str | None, **given: Any) -> RunOptions:
+    options = RunOptions(output=None if output in STANDARD_OUTPUT else output, **given)
+    if options.output is not None:
+        require_writable(options.output, options.where)
+    return options
 
 
-_job_options = _options(
+_run_options = _options(
     _store,
     click.option("--model", metavar="PROVIDER/NAME", help="Replaces every model: openai/, anthropic/ or ollama/."),
     click.option("--base-url", metavar="URL", help="Where the models are served."),
@@ -93,14 +98,11 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except TellaskError as error:
-            click.echo(text.inert(f"error: {error}"), err=True)
-            ctx.exit(WRONG_CALL)
         except BrokenPipeError:
-            raise  # The reader has had enough, and click leaves quietly.
-        except OSError as error:  # Such as a full disk behind standard output.
+            raise  # The reader has closed the pipe, and click exits quietly.
+        except (TellaskError, OSError) as error:  # An OSError may be a full disk behind standard output.
             click.echo(text.inert(f"error: {error}"), err=True)
-            ctx.exit(FAILED)
+            ctx.exit(WRONG_CALL if isinstance(error, TellaskError) else FAILED)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -110,7 +112,7 @@ def main() -> None:
 
     Exit status: 0 completed, 1 failed or cancelled, 2 a wrong call or file, 3 waiting or paused.
     """
-    # A wide run makes many objects and few cycles, so at its default pace the collector searches in vain.
+    # A wide run makes many objects and few cycles, so the default thresholds waste time on collections.
     gc.freeze()
     gc.set_threshold(100_000, 20, 100)
     for stream in (sys.stdout, sys.stderr):
@@ -124,13 +126,13 @@ def main() -> None:
 @_input_options
 @click.option("--session", metavar="ID", help="Continue this session, or name a new one.")
 @click.option("--request-id", metavar="ID", help="Repeating an id gives the run that it first made.")
-@_job_options
+@_run_options
 @_cluster
 @_result_options
-def run(session: str | None, request_id: str | None, **job: Any) -> None:
+def run(session: str | None, request_id: str | None, **options: Any) -> None:
     """Run the topology in FILE on INPUT."""
-    input = _take_input(job)
-    sys.exit(foreground.start(_job_with_output(**job), input, session, request_id))
+    input = _take_input(options)
+    sys.exit(start_run(_with_checked_output(**options), input, session, request_id))
 
 
 @main.command()
@@ -142,7 +144,7 @@ def run(session: str | None, request_id: str | None, **job: Any) -> None:
 @click.option("--send", metavar="TEXT", multiple=True, help="Send a message. May be repeated.")
 @click.option("--to", metavar="AGENT", help="Who gets --send, if several agents could.")
 @click.option("--retry-failed", is_flag=True, help="Also rerun failures that a join tolerated, and the steps after.")
-@_job_options
+@_run_options
 @_cluster
 @_result_options
 def resume(
@@ -153,23 +155,23 @@ def resume(
     send: tuple[str, ...],
     to: str | None,
     retry_failed: bool,
-    **job: Any,
+    **options: Any,
 ) -> None:
     """Go on with a run that is waiting, paused, interrupted or failed, or answer one that is live elsewhere."""
     if (reason and not deny) or (to and not send):
         raise click.UsageError("--reason goes with --deny, and --to with --send")
     answers = Answers(approve=approve, deny=tuple((id, reason) for id in deny), send=send, to=to)
-    sys.exit(foreground.resume(_job_with_output(**job), session, answers, retry_failed))
+    sys.exit(resume_run(_with_checked_output(**options), session, answers, retry_failed))
 
 
-@main.command("chat")
+@main.command()
 @click.argument("file")
 @click.option("--session", metavar="ID", help="Continue this session, or name a new one.")
-@_job_options
+@_run_options
 @_cluster
-def converse(session: str | None, **job: Any) -> None:
+def chat(session: str | None, **options: Any) -> None:
     """Talk with the topology in FILE. Ctrl-C cancels a turn, and Ctrl-D leaves."""
-    sys.exit(chat.chat(Job(**job), session))
+    sys.exit(run_chat(RunOptions(**options), session))
 
 
 @main.command()
@@ -181,42 +183,32 @@ def converse(session: str | None, **job: Any) -> None:
 @click.option(
     "--no-faults", is_flag=True, help="Vary only the schedule: no crashes, failed commits or failed requests."
 )
-@_job_options
+@_run_options
 @_json
-def simulate(
-    seeds: int | None,
-    seed: int | None,
-    session: str | None,
-    no_faults: bool,
-    **job: Any,
-) -> None:
+def simulate(seeds: int | None, seed: int | None, session: str | None, no_faults: bool, **options: Any) -> None:
     """Search for races: run FILE once, then replay its answers under many schedules."""
     if seeds is not None and seed is not None:
         raise click.UsageError("give --seeds to search, or --seed to replay one schedule, not both")
-    input = _take_input(job)
-    if session and (input is not None or job["model"] or job["base_url"]):
+    input = _take_input(options)
+    if session and (input is not None or options["model"] or options["base_url"]):
         raise click.UsageError("the run that --session names has its input and its answers already")
-    sys.exit(simulating.simulate(Job(**job), input, session, seeds_of(seeds, seed), faults=not no_faults))
+    sys.exit(simulate_topology(RunOptions(**options), input, session, seeds_of(seeds, seed), faults=not no_faults))
 
 
 @main.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
-@click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs a token, or --public.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks a free one.")
+@_option_with_default("--host", default="127.0.0.1", help="Any but loopback needs a token, or --public.")
+@_option_with_default("--port", type=click.IntRange(0, 65535), default=8000, help="0 picks a free one.")
 @click.option("--token", envvar="TELLASK_TOKEN", help="The bearer token that clients need. [default: $TELLASK_TOKEN]")
 @click.option("--public", is_flag=True, help="Let anyone who reaches the address start and read runs.")
 @click.option("--a2a/--no-a2a", default=None, help="Serve A2A too. [default: if that extra is installed]")
 @click.option("--url", help="The server's address as clients see it, for the agent card.")
 @click.option("--accept", metavar="TYPE", multiple=True, help="A media type of files that A2A clients may send.")
-@click.option("--max-body-bytes", type=click.IntRange(1), default=16 << 20, show_default=True, help="Or else 413.")
-@click.option("--max-live-runs", type=click.IntRange(1), default=1000, show_default=True, help="Or else 429.")
-@click.option(
-    "--max-resuming", type=click.IntRange(0), default=100, show_default=True, help="Interrupted runs, at a time."
-)
-@click.option(
-    "--grace", type=click.FloatRange(0, 86400), default=20, show_default=True, help="Seconds to drain on SIGTERM."
-)
-@_job_options
+@_option_with_default("--max-body-bytes", type=click.IntRange(1), default=16 << 20, help="Or else 413.")
+@_option_with_default("--max-live-runs", type=click.IntRange(1), default=1000, help="Or else 429.")
+@_option_with_default("--max-resuming", type=click.IntRange(0), default=100, help="Interrupted runs, at a time.")
+@_option_with_default("--grace", type=click.FloatRange(0, 86400), default=20, help="Seconds to drain on SIGTERM.")
+@_run_options
 @_cluster
 def serve(files: tuple[str, ...], **options: Any) -> None:
     """Serve the topologies in these files over HTTP, and resume their interrupted runs."""
@@ -224,8 +216,8 @@ def serve(files: tuple[str, ...], **options: Any) -> None:
         inherited = click.get_current_context().get_parameter_source("token") is ParameterSource.ENVIRONMENT
         token, remedy = ("$TELLASK_TOKEN", "unset it") if inherited else ("--token", "drop it")
         raise click.UsageError(f"--public lets anyone call, and {token} only some; {remedy}, or drop --public")
-    job = Job(file=files[0], **{key: options.pop(key) for key in ("store", "model", "base_url", "deps", "cluster")})
-    serving.serve(job, files, **options)
+    shared = {key: options.pop(key) for key in ("store", "model", "base_url", "deps", "cluster")}
+    serve_topologies(RunOptions(file=files[0], **shared), files, **options)
 
 
 @main.command()
@@ -254,12 +246,12 @@ def log(
             raise click.UsageError("give --check or --follow, not both")
         if branch or kind:
             raise click.UsageError("--check reads the whole log, so it takes no --branch or --kind")
-        with archive.existing(store) as system:
-            violations = check_log(archive.log_of(system, session, follow=False))
+        with open_existing(store) as system:
+            violations = check_log(read_log(system, named_or_latest(system, session)))
         lines = text.inert("\n".join(map(str, violations))) or "the log obeys every rule"
         click.echo(text.json_line([violation._asdict() for violation in violations]) if as_json else lines)
         sys.exit(FAILED if violations else 0)
-    listing.print_log(store, session, Selection(branch, kind), follow=follow, as_json=as_json)
+    print_log(store, session, Selection(branch, kind), follow=follow, as_json=as_json)
 
 
 @main.command()
@@ -270,9 +262,9 @@ def log(
 @_json
 def sessions(store: str | None, status: Status | None, prefix: str, prune: str | None, as_json: bool) -> None:
     """List the store's sessions, latest first."""
-    with archive.existing(store) as system:
+    with open_existing(store) as system:
         if prune is not None:
-            deleted = archive.prune(system, prune, status, prefix)
+            deleted = prune_sessions(system, prune, status, prefix)
             click.echo(text.json_line({"deleted": deleted}) if as_json else f"sessions deleted: {len(deleted):,}")
         else:
             found = system.sessions(status, prefix).get()
@@ -284,7 +276,7 @@ def sessions(store: str | None, status: Status | None, prefix: str, prune: str |
 @_store
 def cancel(session: str, store: str | None) -> None:
     """Cancel a session's last run, also if another process is running it."""
-    with archive.existing(store) as system:
+    with open_existing(store) as system:
         system.cancel(session).get()
         click.echo(f"the last run of {session} is {system.status(session).get().status}")
 
@@ -307,7 +299,7 @@ def check(files: tuple[str, ...]) -> None:
 
 @main.command()
 @click.argument("file")
-@click.option("--format", "form", type=click.Choice(["mermaid", "dot"]), default="mermaid", show_default=True)
+@_option_with_default("--format", "form", type=click.Choice(["mermaid", "dot"]), default="mermaid")
 def graph(file: str, form: str) -> None:
     """Draw the topology in FILE."""
     with redirect_stdout(sys.stderr):  # Its modules may print.
@@ -321,9 +313,7 @@ def graph(file: str, form: str) -> None:
 @click.option("--output", "-o", metavar="PATH", help="Where to write it, or - to print it. [default: SESSION.html]")
 def show(session: str | None, store: str | None, output: str | None) -> None:
     """Write a session's timeline as one HTML file. SESSION defaults to the latest."""
-    from .runtime.console import showing
-
-    showing.show(store, session, output)
+    save_timeline(store, session, output)
 
 
 @main.command()
@@ -343,14 +333,14 @@ def schema() -> None:
 
 
 @main.command()
-@click.option("--width", type=click.IntRange(1), default=1000, show_default=True, help="Agents that run at once.")
-@click.option("--steps", type=click.IntRange(1), default=10, show_default=True, help="Appends for each agent.")
+@_option_with_default("--width", type=click.IntRange(1), default=1000, help="Agents that run at once.")
+@_option_with_default("--steps", type=click.IntRange(1), default=10, help="Appends for each agent.")
 @click.option("--latency", type=click.FloatRange(0, 3600), default=0.0, help="Seconds that each step first sleeps.")
-@click.option("--store", type=click.Choice(["memory", "sqlite"]), default="sqlite", show_default=True)
+@_option_with_default("--store", type=click.Choice(["memory", "sqlite"]), default="sqlite")
 @_json
 def bench(as_json: bool, **work: Any) -> None:
     """Measure a fan-out in which every append is acknowledged."""
-    if math.isnan(work["latency"]):  # It passes every range.
+    if math.isnan(work["latency"]):  # NaN passes any range check.
         raise click.BadParameter("it must be a number of seconds", param_hint="--latency")
     measurement = asyncio.run(measure(**work))
     click.echo(text.json_line(measurement) if as_json else str(measurement))

@@ -19,6 +19,8 @@ DisplayStatus: TypeAlias = Literal["running", "waiting"] | Ending
 ActivityKind: TypeAlias = Literal["model", "tool", "step", "queue", "approval", "message"]
 
 OPEN = ("running", "waiting")
+_NO_CHANGE = {events.Emitted, events.Token, events.ReasoningToken, events.StateSet, events.MessageSent}
+_BEFORE_A_REQUEST = {events.Prompted, events.AnswerRejected, events.Nudged, events.Truncated, events.Summarized}
 _TOOL_ENDINGS: dict[str, Ending] = {"ok": "completed", "cancelled": "cancelled", "denied": "denied"}
 
 
@@ -49,7 +51,7 @@ class Transition(Frozen, frozen=True, gc=False):
     since: float
 
 
-class Update(Frozen, frozen=True, omit_defaults=True, gc=False):
+class Update(Frozen, frozen=True, gc=False):
     """What one event changed. Its `time` never goes back, though a clock can, or can be another machine's."""
 
     time: float
@@ -102,14 +104,13 @@ class Projection:
 
     def apply(self, event: events.Event) -> Update:
         # A crash is logged only when the run is next touched, which may be days later. It dates from the last work.
-        if not (isinstance(event, events.RunSuspended) and event.error and event.error.type == "CutOff"):
+        if not (type(event) is events.RunSuspended and event.error and event.error.type == "CutOff"):
             self._time = max(self._time, event.time)
-        if isinstance(event, (events.Emitted, events.Token, events.StateSet, events.MessageSent)):
+        if type(event) in _NO_CHANGE:
             return Update(self._time)
         self._transitions, self._ended, self._began = [], [], []
         if event.branch:
-            if (branch := self._branches.get(event.branch)) is None:
-                branch = self._branches[event.branch] = _Branch(event.branch)
+            branch = self._branch(event.branch)
             outcome = self._apply_to_branch(branch, event)
             if branch.status == "completed" and not branch.answers_call:
                 del self._branches[branch.path]
@@ -125,13 +126,11 @@ class Projection:
         if isinstance(event, events.RunSuspended | events.RunFinished):
             self.status, self._seconds = event.status, event.seconds
             self._suspended += self._in_flight.values()
-            for id, activity in list(self._in_flight.items()):
-                self._end(self._branches[activity.branch], id)
-            if isinstance(event, events.RunSuspended):
-                return None
-            for wait in list(self.waits.values()):
-                self._end(self._branches[wait.branch], wait.id)
-            return event.status
+            ending = event.status if isinstance(event, events.RunFinished) else None
+            stopped: list[Activity | Wait] = [*self._in_flight.values(), *(self.waits.values() if ending else ())]
+            for each in stopped:
+                self._end(self._branch(each.branch), each.id)
+            return ending
         if isinstance(event, events.RunStarted):
             self.usage, self._seconds, self._branches = Usage(), 0, {}
         self.status, self._running_since = "running", event.time
@@ -170,9 +169,7 @@ class Projection:
                 if event.retrying:
                     self._begin(branch, f"{path}:queue", "queue", "backing off")
                 return "cancelled" if event.error.type == "Cancelled" else "failed"
-            case (
-                events.Prompted() | events.AnswerRejected() | events.Nudged() | events.Truncated() | events.Summarized()
-            ):
+            case _ if type(event) in _BEFORE_A_REQUEST:
                 self._end(branch, f"{path}:model")
                 self._begin(branch, f"{path}:queue", "queue", "queued")
             case events.HandedOff():
@@ -205,6 +202,9 @@ class Projection:
             (caller := self._caller(branch)).unanswered_calls -= 1
             self._queue_if_ready(caller)
         return ending
+
+    def _branch(self, path: str) -> _Branch:
+        return self._branches.get(path) or self._branches.setdefault(path, _Branch(path))
 
     def _caller(self, branch: _Branch) -> _Branch:
         return self._branches.get(branch.path.rpartition("/")[0]) or _Branch("")

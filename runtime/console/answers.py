@@ -55,8 +55,8 @@ class Answers(Struct, frozen=True, kw_only=True):
 
 
 def ask_for_approvals(result: Result) -> tuple[Answers, type[BaseException] | None]:
-    """Ask about each call that waits. Also says how the person broke off, if so, which leaves the rest waiting."""
-    approve, deny, broke_off = [], [], None
+    """Ask about each call that waits. Ctrl-C or Ctrl-D leaves the rest waiting, and its type is returned."""
+    approve, deny, interruption = [], [], None
     try:
         for wait in result.waits:
             if wait.kind == "approval":
@@ -70,8 +70,8 @@ def ask_for_approvals(result: Result) -> tuple[Answers, type[BaseException] | No
                     deny.append((wait.id, _ask("Why not") or None))
     except (EOFError, KeyboardInterrupt) as error:
         click.echo(err=True)
-        broke_off = type(error)
-    return Answers(approve=tuple(approve), deny=tuple(deny)), broke_off
+        interruption = type(error)
+    return Answers(approve=tuple(approve), deny=tuple(deny)), interruption
 
 
 def _ask(question: str) -> str:

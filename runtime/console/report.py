@@ -12,7 +12,7 @@ import click
 from ...actors.log.result import Result
 from ...topology.values import NULL
 from ..files.outputs import write_output
-from .job import Job
+from .options import RunOptions
 from .text import inert, output_text, result_json, usage_line, wait_line
 
 COMPLETED, FAILED, WRONG_CALL, RESUMABLE = 0, 1, 2, 3
@@ -37,20 +37,20 @@ def stdout_for_the_result() -> Iterator[TextIO]:
         yield private
 
 
-def report(job: Job, result: Result, seconds: float, out: TextIO, err: TextIO) -> None:
-    is_news = True  # Standard error hears of the run even if nobody reads the result.
+def report(options: RunOptions, result: Result, seconds: float, out: TextIO, err: TextIO) -> None:
+    print_summary = True  # Also if writing the result fails, as into a closed pipe.
     try:
-        if job.output and result.status == "completed":
-            write_output(job.output, result.output_json)
-        if job.as_json:
+        if options.output and result.status == "completed":
+            write_output(options.output, result.output_json)
+        if options.as_json:
             click.echo(result_json(result), out)
-        elif result.status == "completed" and result.output_json != NULL and not job.output:
+        elif result.status == "completed" and result.output_json != NULL and not options.output:
             output = output_text(result)
             click.echo(inert(output) if out.isatty() else output, out, color=True)
-        is_news = not job.quiet or result.status != "completed"
+        print_summary = not options.quiet or result.status != "completed"
     finally:
-        if is_news:
-            click.echo(inert("\n".join(_summary(job, result, seconds))), err)
+        if print_summary:
+            click.echo(inert("\n".join(_summary(options, result, seconds))), err)
 
 
 def exit_status(result: Result) -> int:
@@ -60,7 +60,7 @@ def exit_status(result: Result) -> int:
     return RESUMABLE if result.status in ("waiting", "paused") or stopped_on_request else FAILED
 
 
-def _summary(job: Job, result: Result, seconds: float) -> Iterator[str]:
+def _summary(options: RunOptions, result: Result, seconds: float) -> Iterator[str]:
     if error := result.error:
         yield from [error.traceback.rstrip()] if error.traceback else []
         yield f"error: {error}"
@@ -72,10 +72,10 @@ def _summary(job: Job, result: Result, seconds: float) -> Iterator[str]:
     yield f"{result.status} after {seconds:.1f} s{spent}; session {result.session}"
     if result.status in ("completed", "cancelled"):
         return
-    if job.where in ("memory", ":memory:"):
+    if options.is_in_memory:
         yield "The store was in memory, so this run cannot be resumed."
     else:
-        yield f"To go on: {job.command('resume', result.session)}{_answer_hint(result)}"
+        yield f"To go on: {options.command('resume', result.session)}{_answer_hint(result)}"
 
 
 def _answer_hint(result: Result) -> str:

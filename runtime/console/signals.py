@@ -1,4 +1,4 @@
-"""Hearing Ctrl-C, whatever the user's code is doing."""
+"""Handles Ctrl-C, whatever the user's code is doing."""
 
 import signal
 import threading
@@ -8,7 +8,7 @@ from functools import partial
 from types import FrameType
 
 STOP_SECONDS = 1.0
-"""After a second Ctrl-C, how long the run gets to stop tidily. The log needs no tidy stop."""
+"""After a second Ctrl-C, how long the run gets to stop cleanly. The log is safe even if it does not."""
 
 
 def in_a_thread(work: Callable[[], object], after: float = 0) -> None:

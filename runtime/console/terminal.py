@@ -1,4 +1,4 @@
-"""What a stream can show."""
+"""Detects what a stream can show: escape sequences, colour, and its size."""
 
 import os
 from typing import TextIO
@@ -14,7 +14,7 @@ def has_colour(stream: TextIO) -> bool:
 
 
 def size_of(stream: TextIO) -> tuple[int, int]:
-    """Its columns and lines as they are now. A terminal that nobody has sized says that it has none."""
+    """Its columns and lines as they are now. A terminal whose size was never set reports zeros."""
     try:
         columns, lines = os.get_terminal_size(stream.fileno())
     except (OSError, ValueError):

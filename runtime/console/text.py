@@ -1,4 +1,4 @@
-"""Events, results and sessions as text for people. Whatever a user or a model wrote stays text."""
+"""Events, results and sessions as text for people. What a user or a model wrote cannot control the terminal."""
 
 import re
 import time
@@ -68,13 +68,12 @@ def output_text(result: Result) -> str:
 
 
 def result_json(result: Result) -> str:
-    error = result.error and msgspec.structs.asdict(result.error)
     summary = {
         "session": result.session,
         "status": result.status,
         "output": result.output_json,
         "state": result.state_json,
-        "error": error,
+        "error": result.error and msgspec.structs.asdict(result.error),
         "usage": {**msgspec.structs.asdict(result.usage), "total_tokens": result.usage.total_tokens},
         "waiting": [_wait_json(wait) for wait in result.waits],
     }
@@ -82,7 +81,7 @@ def result_json(result: Result) -> str:
 
 
 def json_line(value: object) -> str:
-    """JSON whose escapes also cover the controls that JSON itself lets through."""
+    """JSON in which every control character is escaped, also those that JSON allows, such as bidi overrides."""
     return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", msgspec.json.encode(value).decode())
 
 
@@ -127,26 +126,20 @@ def event_detail(event: events.Event) -> str:
             return f"{event.agent} {_json(event.input_json)}"
         case events.HandedOff():
             return f"to {event.to}"
-        case events.Nudged() | events.Summarized():
-            return event.text
+        case events.Nudged(text=text) | events.Summarized(text=text) | events.AnswerRejected(reason=text):
+            return text
+        case events.StepStarted(name=name) | events.ModelCalled(model=name):
+            return name
         case events.Truncated():
             return ", ".join(f"{id} to {limit:,} characters" for id, limit in event.limits)
-        case events.Emitted():
-            return _json(event.data_json)
+        case events.Emitted(data_json=value) | events.ToolCalled(args_json=value):
+            return _json(value)
         case events.StateSet():
             return f"{event.key} <- {_json(event.value_json)}"
-        case events.StepStarted():
-            return event.name
-        case events.ModelCalled():
-            return event.model
         case events.Prompted() | events.ModelReplied() if message := message_of(event):
             return " ".join([message.text, *(f"{call.name}({call.arguments})" for call in message.calls)]).strip()
         case events.ModelFailed():
             return ("retrying: " if event.retrying else "too long: " if event.overflow else "") + event.error.message
-        case events.AnswerRejected():
-            return event.reason
-        case events.ToolCalled():
-            return _json(event.args_json)
         case events.ToolReturned():
             texts = (getattr(part, "text", f"[{type(part).__name__.lower()}]") for part in event.content)
             return f"{event.status} {''.join(texts)}"

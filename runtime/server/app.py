@@ -20,7 +20,7 @@ from ..system import System
 from .caller import Caller
 from .problems import Problem
 from .recovery import Recovery
-from .service import Service, call
+from .service import Service, call_host
 
 
 class App:
@@ -121,7 +121,7 @@ class App:
             yield
 
     async def __aenter__(self) -> Self:
-        """Open the store, and begin to resume interrupted runs. Nothing here waits, so it happens only once."""
+        """Open the store, and begin to resume interrupted runs. It never yields, so it cannot run twice at once."""
         from .web import Web
 
         if self._loop is not None:
@@ -145,7 +145,7 @@ class App:
             self._drain_on_signals(stack, self._loop)
             if self._max_resuming:
                 work = Recovery(service, self._max_resuming).run()
-                stack.push_async_callback(_end, self._loop.create_task(work, context=contextvars.Context()))
+                stack.push_async_callback(_cancel_and_wait, self._loop.create_task(work, context=contextvars.Context()))
             self._stack = stack.pop_all()
         return self
 
@@ -175,7 +175,7 @@ class App:
     async def _caller_of(self, request: Any) -> Caller:
         assert self._service is not None
         tenant = None
-        if self._tenant is not None and not (tenant := await call(self._tenant, request)):
+        if self._tenant is not None and not (tenant := await call_host(self._tenant, request)):
             raise Problem(401, "the request does not say whose it is")
         return Caller(self._service, request, None if tenant is None else str(tenant), self._authorize)
 
@@ -198,17 +198,17 @@ class App:
             return
 
         def stop(number: int) -> None:
-            # Not a second SIGTERM: a worker gets one from its parent, after the one that came to their group.
+            # Only a second SIGINT ends the grace. A worker gets SIGTERM twice: for its group, then from its parent.
             self.system.close(0 if self.system.closed and number == signal.SIGINT else self._grace)
 
-        def chain(number: int, servers: Callable[..., object]) -> None:
-            def hear(*arguments: object) -> None:
+        def chain(number: int, previous: Callable[..., object]) -> None:
+            def handle(*arguments: object) -> None:
                 with suppress(RuntimeError):
                     loop.call_soon_threadsafe(stop, number)
-                servers(*arguments)
+                previous(*arguments)
 
-            signal.signal(number, hear)
-            stack.callback(lambda: signal.getsignal(number) is hear and signal.signal(number, servers))
+            signal.signal(number, handle)
+            stack.callback(lambda: signal.getsignal(number) is handle and signal.signal(number, previous))
 
         for number in (signal.SIGINT, signal.SIGTERM):
             if callable(handler := signal.getsignal(number)):
@@ -216,7 +216,7 @@ class App:
 
 
 def _origin(given: object) -> str:
-    """As a browser sends it. Any other form would never match."""
+    """Require the form in which a browser sends an origin. Any other would never match."""
     if not isinstance(given, str) or not re.fullmatch(r"null|[\w+.-]+://[^\s/*?#@]+", given):
         raise Refused(f"an origin is a scheme and a host with no path, such as https://app.example, not {given!r:.80}")
     return given.lower()
@@ -232,6 +232,6 @@ def _by_name(topologies: Sequence[Topology]) -> dict[str, Topology]:
     return served
 
 
-async def _end(task: "asyncio.Task[None]") -> None:
+async def _cancel_and_wait(task: "asyncio.Task[None]") -> None:
     task.cancel()
     await asyncio.wait([task])

@@ -19,13 +19,13 @@ from ..run import Run
 from ..subscription import Subscription
 from ..system import run_id
 from .problems import Problem
-from .service import Service, call, prefix_of
+from .service import Service, call_host, prefix_of
 
 Action: TypeAlias = Literal["start", "read", "send", "approve", "deny", "pause", "resume", "cancel", "delete"]
 
 
 class Caller:
-    """Sessions go by the client's names here. Results and handles carry the store's, which may have a prefix."""
+    """Methods take the client's name for a session. Results and runs carry the stored one, with a tenant's prefix."""
 
     def __init__(
         self, service: Service, request: Any, tenant: str | None, authorize: Callable[..., Any] | None
@@ -36,7 +36,7 @@ class Caller:
         self._tenant = tenant
         self._prefix = prefix_of(tenant)
         self._authorize = authorize
-        self._name: str | None = None
+        self._user_name: str | None = None
 
     def name_of(self, run: Run | Result) -> str:
         return run.session.removeprefix(self._prefix)
@@ -46,7 +46,7 @@ class Caller:
         return self._tenant is not None or self._authorize is not None
 
     def explain(self, error: Exception) -> Problem:
-        """The system's messages have the store's name for a session."""
+        """The error as the client should see it, without the tenant's prefix on the names of sessions."""
         problem = Problem.of(error)
         return Problem(problem.status, problem.message.replace(f"'{self._prefix}", "'"), problem.headers)
 
@@ -62,8 +62,7 @@ class Caller:
     async def start(self, name: str | None, input: object, session: str | None, key: str | None) -> Run:
         """Gives the run once it is in the log. A repeated idempotency `key` gives the run that it first made."""
         topology, service = self.topology(name), self.service
-        if key is not None:
-            _identifier(key, "an idempotency key")
+        _check_id(key, "an idempotency key")
         if session is None:
             same = f"{topology.name}\0{key}".encode()
             session = uuid.uuid4().hex if key is None else hashlib.blake2b(same, digest_size=16).hexdigest()
@@ -119,17 +118,16 @@ class Caller:
     async def send(
         self, session: str, data: object, to: str | None, run: str | None = None, key: str | None = None
     ) -> Ack:
-        if key is not None:
-            _identifier(key, "an idempotency key")
+        _check_id(key, "an idempotency key")
         return await self._wake(session, "send", run, lambda handle: handle.send(data, to, request_id=key))
 
     async def approve(self, session: str, id: str, by: str | None, run: str | None = None) -> Ack:
-        _identifier(id, "an approval's id")
-        return await self._wake(session, "approve", run, lambda handle: handle.approve(id, self._name or by))
+        _check_id(id, "an approval's id")
+        return await self._wake(session, "approve", run, lambda handle: handle.approve(id, self._user_name or by))
 
     async def deny(self, session: str, id: str, reason: str | None, by: str | None, run: str | None = None) -> Ack:
-        _identifier(id, "an approval's id")
-        return await self._wake(session, "deny", run, lambda handle: handle.deny(id, reason, self._name or by))
+        _check_id(id, "an approval's id")
+        return await self._wake(session, "deny", run, lambda handle: handle.deny(id, reason, self._user_name or by))
 
     async def pause(self, session: str) -> Run:
         handle = await self._attach(session, "pause", None)
@@ -137,18 +135,16 @@ class Caller:
         return handle
 
     async def cancel(self, session: str, run: str | None = None) -> Result:
-        """Gives the run's one final state, which is not `cancelled` if it had finished first."""
+        """Gives the run's one final state, which is not `cancelled` if the run had finished first."""
         handle = await self._attach(session, "cancel", run)
         await handle.cancel()
         return await handle.result()
 
     async def resume(self, session: str, *, retry_failed: bool) -> Run:
-        info = await self.info(session, "resume")
-        deps = await self.service.deps(self._tenant, session)
-        counts = self._admit(info)
+        info, deps, is_new = await self._admit(session, "resume")
         run = self._system.resume(self.topology(info.topology), info.session, deps=deps, retry_failed=retry_failed)
-        if counts:
-            self.service.follow(info.session, run.result())
+        if is_new:
+            self.service.track(info.session, run.result())
         try:
             await run.accepted()
         except SessionBusy:  # It is live in another process.
@@ -162,38 +158,38 @@ class Caller:
         info = await self.info(session, action)
         return self._system.attach(self.topology(info.topology), info.session, run=run)
 
-    async def _wake(self, session: str, action: Action, run: str | None, steer: Callable[[Run], Future[Ack]]) -> Ack:
-        info = await self.info(session, action)
-        deps = await self.service.deps(self._tenant, session)
-        counts = self._admit(info)
+    async def _wake(self, session: str, action: Action, run: str | None, command: Callable[[Run], Future[Ack]]) -> Ack:
+        info, deps, is_new = await self._admit(session, action)
         handle = self._system.attach(self.topology(info.topology), info.session, run=run, deps=deps)
-        ack = steer(handle)
-        if counts:
-            self.service.follow(info.session, handle.result())
+        ack = command(handle)
+        if is_new:
+            self.service.track(info.session, handle.result())
         return await ack
 
-    def _admit(self, info: SessionInfo) -> bool:
-        """Whether a run that goes on adds to those that are live. If so, there must be room for it."""
-        if info.status == "running" and info.session in self.service.live:
-            return False
-        self.service.require_room()
-        return True
+    async def _admit(self, session: str, action: Action) -> tuple[SessionInfo, object, bool]:
+        """A session's info and deps, and whether waking it adds a live run, in which case there must be room."""
+        info = await self.info(session, action)
+        deps = await self.service.deps(self._tenant, session)
+        if is_new := not (info.status == "running" and info.session in self.service.live):
+            self.service.require_room()
+        return info, deps, is_new
 
     async def _allow(self, action: Action, session: str) -> str:
-        """The session's name in the store."""
-        stored = _identifier(self._prefix + _identifier(session, "a session id"), "a session id")
+        """Raises unless the host allows the action. Returns the session's name in the store."""
+        _check_id(session, "a session id")
+        _check_id(stored := self._prefix + session, "a session id")
         if self._authorize is not None:
-            verdict = await call(self._authorize, self._request, action, session)
+            verdict = await call_host(self._authorize, self._request, action, session)
             if not verdict:
                 raise Problem(403, f"you may not {action} here")
-            self._name = verdict if isinstance(verdict, str) else None
+            self._user_name = verdict if isinstance(verdict, str) else None
         return stored
 
     async def _may_list(self, session: str) -> bool:
         from starlette.exceptions import HTTPException
 
         try:
-            return self._authorize is None or bool(await call(self._authorize, self._request, "read", session))
+            return self._authorize is None or bool(await call_host(self._authorize, self._request, "read", session))
         except HTTPException as refusal:
             if refusal.status_code not in (403, 404):
                 raise
@@ -203,8 +199,9 @@ class Caller:
         return info.topology is None or info.topology in self.service.topologies
 
 
-def _identifier(value: str, what: str) -> str:
+def _check_id(value: str | None, what: str) -> None:
     try:
-        return identifier(value, what)
+        if value is not None:
+            identifier(value, what)
     except Refused as error:
         raise Problem(400, str(error)) from None

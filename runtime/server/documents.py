@@ -27,11 +27,11 @@ _SETTLED_ERROR = re.compile(rb'(?<=,)"error":("[^"\\]*(?:\\.[^"\\]*)*")')
 _URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^/\s]+@")
 
 
-class Given(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class StrictInput(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
-class StartRun(Given, frozen=True, kw_only=True):
+class StartRun(StrictInput, frozen=True, kw_only=True):
     """`topology` may be left out if only one is served, and `session` to get a new one."""
 
     input: Any = None
@@ -39,7 +39,7 @@ class StartRun(Given, frozen=True, kw_only=True):
     session: str | None = None
 
 
-class SendMessage(Given, frozen=True, kw_only=True):
+class SendMessage(StrictInput, frozen=True, kw_only=True):
     """`to` may be left out when only one agent can take the message. With `run`, no later run can get it."""
 
     data: Any
@@ -47,7 +47,7 @@ class SendMessage(Given, frozen=True, kw_only=True):
     run: Id | None = None
 
 
-class Approve(Given, frozen=True, kw_only=True):
+class Approve(StrictInput, frozen=True, kw_only=True):
     id: Id
     by: str | None = None
 
@@ -56,11 +56,11 @@ class Deny(Approve, frozen=True, kw_only=True):
     reason: str | None = None
 
 
-class ResumeRun(Given, frozen=True, kw_only=True):
+class ResumeRun(StrictInput, frozen=True, kw_only=True):
     retry_failed: bool = False
 
 
-class WaitQuery(Given, frozen=True, kw_only=True):
+class WaitQuery(StrictInput, frozen=True, kw_only=True):
     wait: Annotated[bool, Meta(description="Answer only when the run has stopped.")] = False
 
 
@@ -70,14 +70,14 @@ class StartQuery(WaitQuery, frozen=True, kw_only=True):
     reasoning: Annotated[bool, Meta(description="Stream the events, and streamed reasoning too.")] = False
 
 
-class SessionsQuery(Given, frozen=True, kw_only=True):
+class SessionsQuery(StrictInput, frozen=True, kw_only=True):
     status: Status | None = None
     prefix: str = ""
     offset: Seq = 0
     limit: PageSize = 100
 
 
-class AfterQuery(Given, frozen=True, kw_only=True):
+class AfterQuery(StrictInput, frozen=True, kw_only=True):
     after: Seq = 0
 
 
@@ -85,7 +85,7 @@ class EventsQuery(AfterQuery, frozen=True, kw_only=True):
     limit: PageSize = MAX_PAGE
 
 
-class StreamQuery(Given, frozen=True, kw_only=True):
+class StreamQuery(StrictInput, frozen=True, kw_only=True):
     after: Annotated[Seq, Meta(description="The header Last-Event-ID takes its place.")] = 0
     tokens: Annotated[bool, Meta(description="Also give streamed text, in events that have no id.")] = False
     reasoning: Annotated[bool, Meta(description="Also give streamed reasoning, in events that have no id.")] = False
@@ -181,7 +181,7 @@ def public_failure(failure: Failure) -> Failure:
 
 
 def public_event(event: Event) -> bytes:
-    """An event's JSON, without what its error says of the server."""
+    """An event's JSON, without tracebacks, and with secrets masked in its errors."""
     if (failure := getattr(event, "error", None)) is not None:
         event = replace(event, error=public_failure(failure))
         if isinstance(event, StepFinished):
@@ -193,13 +193,13 @@ def public_event(event: Event) -> bytes:
 
 
 def public_json(value: Json) -> Json:
-    """A `settled` join puts its items' errors into values, which can end up anywhere."""
+    """Masks secrets in the errors that a `settled` join puts into its output, which can end up in any value."""
 
-    def blanked(match: re.Match[bytes]) -> bytes:
+    def masked(match: re.Match[bytes]) -> bytes:
         return b'"error":%b' % bytes(encode(_without_secrets(decode(Json(match[1])))))
 
     data = bytes(value)
-    return Json(_SETTLED_ERROR.sub(blanked, data)) if b'"status":"failed"' in data else value
+    return Json(_SETTLED_ERROR.sub(masked, data)) if b'"status":"failed"' in data else value
 
 
 def _without_secrets(text: str) -> str:

@@ -10,7 +10,6 @@ from starlette.routing import BaseRoute, Match, Route
 from starlette.types import Message, Receive, Scope
 
 from ...topology.values import nested_deeper
-from .pages import asks_for_page
 from .problems import Problem
 
 MAX_NESTING = 100
@@ -19,7 +18,11 @@ _PROBES = ("/health", "/ready")
 
 
 class OpenRoute(Route):
-    """A route whose own methods need no token."""
+    """A route that needs no token, for the methods that it declares."""
+
+
+def asks_for_page(scope: Scope) -> bool:
+    return scope["method"] in ("GET", "HEAD") and scope["path"].removeprefix(scope.get("root_path", "")) in ("", "/")
 
 
 def is_loopback(host: str | None) -> bool:
@@ -38,7 +41,7 @@ class Guard:
         self._max_body_bytes = max_body_bytes
 
     async def admit(self, request: Request, routes: Sequence[BaseRoute]) -> Receive:
-        """Raises `Problem`, or gives a way to read the body again."""
+        """Raises `Problem`, or returns a `receive` that gives the body again, since the checks have read it."""
         if self._local_only:
             self._require_local(request)
         if self._token is None:

@@ -16,7 +16,9 @@ _PROBES = {"/health": "Whether the process answers.", "/ready": "Whether it take
 
 
 def describe(topologies: Iterable[str], base: str, *, bearer: bool) -> dict[str, Any]:
-    used = (kind for each in OPERATIONS for kind in (each.types.get("query"), each.types.get("body"), *_gives(each)))
+    used = (
+        kind for each in OPERATIONS for kind in (each.types.get("query"), each.types.get("body"), *_return_types(each))
+    )
     kinds = list(dict.fromkeys([Refusal, Health, *(kind for kind in used if kind not in (None, NoneType, Response))]))
     schemas: dict[str, Any]
     refs, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
@@ -27,10 +29,10 @@ def describe(topologies: Iterable[str], base: str, *, bearer: bool) -> dict[str,
 
     paths: dict[str, Any] = {}
     for operation in OPERATIONS:
-        gives, body = _gives(operation), operation.types.get("body")
-        forms = {media: form for kind in gives for media, form in content.get(kind, {}).items()}
+        returns, body = _return_types(operation), operation.types.get("body")
+        forms = {media: form for kind in returns for media, form in content.get(kind, {}).items()}
         done = {"description": "Done."} | ({"content": forms} if forms else {})
-        ended = {"204": {"description": "Nothing is left to come."}} if gives == (Response,) else {}
+        ended = {"204": {"description": "Nothing is left to come."}} if returns == (Response,) else {}
         described = paths.setdefault(operation.path, {})[operation.method.lower()] = {
             "operationId": operation.handler.__name__,
             "description": operation.handler.__doc__,
@@ -57,7 +59,7 @@ def describe(topologies: Iterable[str], base: str, *, bearer: bool) -> dict[str,
     }
 
 
-def _gives(operation: Operation) -> tuple[Any, ...]:
+def _return_types(operation: Operation) -> tuple[Any, ...]:
     return get_args(operation.types["return"]) or (operation.types["return"],)
 
 

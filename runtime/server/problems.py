@@ -23,7 +23,7 @@ class Problem(Exception):
 
     @classmethod
     def of(cls, error: Exception) -> "Problem":
-        """Whatever is no fault of the client's goes to the log, and the client hears only that it happened."""
+        """An error that is not the client's fault is logged, and the client gets no details."""
         from starlette.exceptions import HTTPException
 
         match error:

@@ -29,24 +29,20 @@ class Operation(NamedTuple):
     types: dict[str, Any]
 
     async def respond(self, caller: Caller, request: Request) -> Response:
-        given: dict[str, Any] = {"session": unquote(request.path_params["session"])} if "session" in self.types else {}
-        if "request" in self.types:
-            given["request"] = request
-        kind = self.types.get("query", documents.Given)
+        kind = self.types.get("query", documents.StrictInput)
         # The host's rules may read parameters of their own, since a browser's EventSource can set no header.
-        ours = {
-            k: v for k, v in request.query_params.items() if k in kind.__struct_fields__ or not caller.has_host_rules
-        }
+        given, is_strict = request.query_params.items(), not caller.has_host_rules
+        ours = {name: value for name, value in given if is_strict or name in kind.__struct_fields__}
         query = _convert(ours, kind, "the query")
-        if "query" in self.types:
-            given["query"] = query
         try:
-            body = msgspec.json.decode(await request.body() or b"{}", type=self.types.get("body", documents.Given))
+            body = msgspec.json.decode(
+                await request.body() or b"{}", type=self.types.get("body", documents.StrictInput)
+            )
         except (msgspec.DecodeError, UnicodeError) as error:
             raise Problem(400, f"the body does not fit: {error}") from None
-        if "body" in self.types:
-            given["body"] = body
-        work = self.handler(caller, **given)
+        session = unquote(request.path_params.get("session", ""))
+        arguments = {"session": session, "request": request, "query": query, "body": body}
+        work = self.handler(caller, **{name: value for name, value in arguments.items() if name in self.types})
         answer = await (_while_connected(request, work) if getattr(query, "wait", False) else work)
         if answer is None:
             return Response(status_code=self.status)
@@ -72,7 +68,7 @@ def _route(method: str, path: str, status: int = 200, table: list[Operation] = O
 
 
 async def _while_connected(request: Request, work: Awaitable[Any]) -> Any:
-    """Only the waiting is given up. A run that has been handed to its session still runs."""
+    """Stops waiting if the client disconnects. A run that its session has accepted still runs."""
     answer, gone = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)

@@ -40,7 +40,7 @@ async def respond(caller: Caller, session: str, query: StreamQuery) -> Response:
 
 
 async def respond_with_run(caller: Caller, run: Run, *, tokens: bool, reasoning: bool) -> Response:
-    """The header says which session to come back to, which the client may not have named."""
+    """A header names the session for reconnecting, since the client may have left the id to the server."""
     headers = _HEADERS | {"Tellask-Session": quote(caller.name_of(run))}
     try:
         frames = _frames(run.events(tokens=tokens, reasoning=reasoning))
@@ -56,7 +56,7 @@ async def respond_with_updates(caller: Caller, session: str, after: int) -> Resp
 
     def frame(event: Event) -> bytes:
         update = projection.apply(event)
-        return b"data: %b\n\n" % with_update(public_event(event), update) if event.seq > after else b""
+        return b"data: %b\n\n" % with_update(event, public_event(event), update) if event.seq > after else b""
 
     return StreamingResponse(_frames(subscription, frame), headers=_HEADERS, media_type="text/event-stream")
 

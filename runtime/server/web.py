@@ -5,17 +5,17 @@ from functools import partial
 from urllib.parse import unquote
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import HTMLResponse, Response
 from starlette.routing import BaseRoute, Route, Router
 from starlette.types import Message, Receive, Scope, Send
 
 from ...topology.errors import TellaskError
 from ..tracing.host import continuing
+from ..viewer.page import served_page
 from .caller import Caller
 from .documents import Error, Health, Refusal
-from .guard import Guard
+from .guard import Guard, asks_for_page
 from .openapi import describe
-from .pages import asks_for_page, timeline
 from .problems import Problem
 from .routes import OPERATIONS, PAGE_OPERATIONS, Operation, json_response
 from .service import Service
@@ -31,14 +31,27 @@ class Web:
         *,
         bearer: bool,
     ) -> None:
-        self._service = service
+        async def operate(operation: Operation, request: Request) -> Response:
+            caller = await caller_of(request)
+            try:
+                return await operation.respond(caller, request)
+            except TellaskError as error:
+                raise caller.explain(error) from None
+
+        async def health(request: Request) -> Response:
+            return json_response(Health())
+
+        async def ready(request: Request) -> Response:
+            await service.system.info("ready")
+            return json_response(Health())
+
+        async def openapi(request: Request) -> Response:
+            return json_response(describe(service.topologies, request.scope.get("root_path", ""), bearer=bearer))
+
+        fixed = {"/": _timeline_page, "/health": health, "/ready": ready, "/openapi.json": openapi}
+        api = [Route(each.path, partial(operate, each), methods=[each.method]) for each in OPERATIONS + PAGE_OPERATIONS]
+        self._router = Router([*api, *(Route(*each) for each in fixed.items()), *more_routes], False)
         self._guard = guard
-        self._caller_of = caller_of
-        self._bearer = bearer
-        operations = OPERATIONS + PAGE_OPERATIONS
-        routes = [Route(each.path, partial(self._operate, each), methods=[each.method]) for each in operations]
-        fixed = {"/": timeline, "/health": self._health, "/ready": self._ready, "/openapi.json": self._describe}
-        self._router = Router([*routes, *(Route(*each) for each in fixed.items()), *more_routes], False)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         begun = False
@@ -48,7 +61,7 @@ class Web:
             begun = True
             await send(message)
 
-        # With an "app" the router raises its 404 and 405. Without the host's handlers, errors come back here.
+        # "app" makes the router raise for 404 and 405. Emptying the host's handlers lets every error reach us.
         scope = {"app": self, **scope, "starlette.exception_handlers": ({}, {})}
         if asks_for_page(scope):  # A host may pass its prefix on with no slash after it.
             scope["path"] = f"{scope.get('root_path', '')}/"
@@ -67,23 +80,19 @@ class Web:
                 response.headers.update(problem.headers)
                 await response(scope, receive, send)
 
-    async def _operate(self, operation: Operation, request: Request) -> Response:
-        caller = await self._caller_of(request)
-        try:
-            return await operation.respond(caller, request)
-        except TellaskError as error:
-            raise caller.explain(error) from None
 
-    async def _health(self, request: Request) -> Response:
-        return json_response(Health())
-
-    async def _ready(self, request: Request) -> Response:
-        await self._service.system.info("ready")
-        return json_response(Health())
-
-    async def _describe(self, request: Request) -> Response:
-        base = request.scope.get("root_path", "")
-        return json_response(describe(self._service.topologies, base, bearer=self._bearer))
+async def _timeline_page(request: Request) -> Response:
+    """The page holds no data: it calls the API, and so is under the same rules as any client."""
+    page, policy = served_page()
+    headers = {
+        # In a frame, another site could lure a click onto Approve.
+        "Content-Security-Policy": f"{policy}; frame-ancestors 'none'",
+        "X-Frame-Options": "DENY",
+        "X-Content-Type-Options": "nosniff",
+        "Referrer-Policy": "same-origin",
+        "Cache-Control": "no-store",
+    }
+    return HTMLResponse(page, headers=headers)
 
 
 def _with_session_escaped(scope: Scope) -> str:

@@ -16,15 +16,27 @@ from ...topology.specs import KINDS, traits_of
 _TIMELINE = ("dom", "layout", "critical", "scale", "rows", "paint", "lanes", "details", "timeline")
 
 
-def with_update(event_json: bytes, update: Update) -> bytes:
-    """An event as the page's script reads it: with the projection's update under the key `update`."""
-    return b'%b,"update":%b}' % (event_json[:-1], msgspec.json.encode(update))
+def with_update(event: Event, event_json: bytes, update: Update) -> bytes:
+    """An event's JSON with its `update`, for layout.js. What repeats the event is left out, to keep pages small."""
+
+    def other(branch: str) -> str | None:
+        return None if branch == event.branch else branch
+
+    fields = {
+        "time": update.time != event.time and update.time,
+        "run_status": update.run_status,
+        "outcome": update.outcome,
+        "transitions": [(other(each.branch), each.kind, each.after) for each in update.transitions],
+        "ended": [(other(a.branch), a.id.removeprefix(a.branch)) for a in update.ended],
+        "began": [(other(a.branch), a.id.removeprefix(a.branch), a.kind, a.label) for a in update.began],
+    }
+    return b'%b,"update":%b}' % (event_json[:-1], msgspec.json.encode({k: v for k, v in fields.items() if v}))
 
 
 def saved_page(session: str, events: Iterable[Event]) -> bytes:
     """The page with a log in it, as JSON Lines: the session's id, and then its events."""
     projection = Projection()
-    entries = (with_update(encode_event(event), projection.apply(event)) for event in events)
+    entries = (with_update(event, encode_event(event), projection.apply(event)) for event in events)
     lines = b"\n".join([msgspec.json.encode(session), *entries])
     # In JSON a `<` can only be inside a string. Without one, no text can end the element or open a comment.
     log = lines.replace(b"<", rb"\u003c").decode()

@@ -1,4 +1,4 @@
-"""What the route and the handler share for one request, and what its client hears of a failure."""
+"""What the route and the handler share for one request, and how its failures become A2A errors."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,7 +31,7 @@ class Exchange:
     @classmethod
     @contextmanager
     def serving(cls, context: ServerCallContext) -> Iterator[Caller]:
-        """The SDK gives the client the text of any exception, so none but its own may reach it."""
+        """The SDK gives the client the text of any exception, so only its own `A2AError`s may reach it."""
         exchange: Self = context.state[KEY]
         if context.tenant:
             raise errors.InvalidParamsError("this agent's card names no tenant, so a request may not")

@@ -19,7 +19,7 @@ from .exchange import Exchange
 from .listing import list_tasks
 from .parts import value_of
 from .replies import deliver
-from .tasks import TaskId, View
+from .tasks import TaskId, TaskView
 from .updates import TaskUpdate, follow
 
 
@@ -33,7 +33,7 @@ class Handler(RequestHandler):
         with Exchange.serving(context) as caller:
             message, history_length = _checked(params), _history_length(params.configuration)
             if message.task_id:
-                view = await self._addressed(caller, message)
+                view = await self._read_target(caller, message)
                 await deliver(caller, view, message)
                 id = view.id
             else:
@@ -59,7 +59,7 @@ class Handler(RequestHandler):
             accepted: TaskId | None = None
             try:
                 if message.task_id:
-                    before = await self._addressed(caller, message)
+                    before = await self._read_target(caller, message)
                     after = before.result.seq
                     _, subscription = await caller.subscribe(before.id.session, after, tokens=True)
                     stack.enter_context(subscription)
@@ -113,25 +113,19 @@ class Handler(RequestHandler):
                 raise errors.TaskNotCancelableError(f"the task has {view.result.status} already")
             return view.task()
 
-    async def on_create_task_push_notification_config(self, params: object, context: ServerCallContext) -> NoReturn:
+    async def _refuse_push(self, params: object, context: ServerCallContext) -> NoReturn:
         raise errors.PushNotificationNotSupportedError
 
-    async def on_get_task_push_notification_config(self, params: object, context: ServerCallContext) -> NoReturn:
-        raise errors.PushNotificationNotSupportedError
-
-    async def on_list_task_push_notification_configs(self, params: object, context: ServerCallContext) -> NoReturn:
-        raise errors.PushNotificationNotSupportedError
-
-    async def on_delete_task_push_notification_config(self, params: object, context: ServerCallContext) -> NoReturn:
-        raise errors.PushNotificationNotSupportedError
+    on_create_task_push_notification_config = on_get_task_push_notification_config = _refuse_push
+    on_list_task_push_notification_configs = on_delete_task_push_notification_config = _refuse_push
 
     async def on_get_extended_agent_card(self, params: object, context: ServerCallContext) -> NoReturn:
         raise errors.UnsupportedOperationError("this agent has no extended card")
 
-    async def _read(self, caller: Caller, id: TaskId) -> View:
-        return await View.read(caller, self._topology.name, id)
+    async def _read(self, caller: Caller, id: TaskId) -> TaskView:
+        return await TaskView.read(caller, self._topology.name, id)
 
-    async def _addressed(self, caller: Caller, message: types.Message) -> View:
+    async def _read_target(self, caller: Caller, message: types.Message) -> TaskView:
         view = await self._read(caller, TaskId.parse(message.task_id))
         if message.context_id not in ("", view.id.session):
             raise errors.InvalidParamsError("the message's contextId is not that of its task")
@@ -168,7 +162,7 @@ def _history_length(
 
 
 def _accepted(id: TaskId) -> types.Task:
-    """All that a closing server can say of a message that has taken effect. A refusal would have it sent again."""
+    """A closing server's answer to a message that has taken effect. An error would make the client send it again."""
     return _as_working(types.Task(id=str(id), context_id=id.session))
 
 

@@ -15,7 +15,7 @@ from ....actors.ports.store import SessionInfo
 from ...server.caller import Caller
 from ...server.documents import MAX_PAGE
 from ...server.problems import Problem
-from .tasks import STATES, TaskId, View, nanoseconds
+from .tasks import STATES, TaskId, TaskView, nanoseconds
 
 _ONLY_OF_LAST_RUNS = (TaskState.TASK_STATE_WORKING, TaskState.TASK_STATE_INPUT_REQUIRED)
 
@@ -35,7 +35,7 @@ async def list_tasks(
         page.next_page_token = encode_list_tasks_cursor(ListTasksCursor(*rest[size - 1]))
     for _, id in rest[:size]:
         with suppress(TaskNotFoundError):  # It was deleted meanwhile.
-            page.tasks.append((await View.read(caller, topology, TaskId.parse(id))).task(history_length))
+            page.tasks.append((await TaskView.read(caller, topology, TaskId.parse(id))).task(history_length))
     return page
 
 

@@ -1,4 +1,4 @@
-"""What a message to an unfinished task asks for. Whatever is unclear is refused, and so approves nothing."""
+"""Turns a message to an unfinished task into a command. An unclear one is refused, and so approves nothing."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,10 +10,10 @@ from ....actors.log.events import MessageSent
 from ....actors.log.result import Wait
 from ...server.caller import Caller
 from .parts import value_of
-from .tasks import View
+from .tasks import TaskView
 
 _BY = "a2a:"
-"""A decision is logged as made by its message, which is how a repeat of that message is known."""
+"""A decision's `by` is this prefix and its message's id, so that a repeat of the message can be recognised."""
 _WORDS = {"yes": True, "no": False}
 _FORMS = 'a data part, {"approve": ID} or {"deny": ID, "reason": TEXT}'
 
@@ -24,13 +24,13 @@ class _Decision(NamedTuple):
     reason: str | None = None
 
 
-async def deliver(caller: Caller, view: View, message: Message) -> None:
+async def deliver(caller: Caller, view: TaskView, message: Message) -> None:
     (session, run), result = view.id, view.result
     value, to, by = value_of(message, caller.service.files), _addressee(message), _BY + message.message_id
-    if any(isinstance(each, MessageSent) and each.request_id == message.message_id for each in view.said):
+    if any(isinstance(each, MessageSent) and each.request_id == message.message_id for each in view.history):
         return
     is_repeat = any(decision.by == by for decision in view.decisions)
-    if is_repeat and (view.is_final or isinstance(value, str)):  # Decisions by id go again: some may be left to make.
+    if is_repeat and (view.is_final or isinstance(value, str)):  # A list by id is sent again: some may be missing.
         return
     if view.is_final:
         raise UnsupportedOperationError(
@@ -55,8 +55,8 @@ def _addressee(message: Message) -> str | None:
     return to
 
 
-def _decisions(view: View, value: Any) -> list[_Decision]:
-    """None at all if the value is a message for an agent."""
+def _decisions(view: TaskView, value: Any) -> list[_Decision]:
+    """Empty if the value is a message for an agent."""
     approvals = [wait for wait in view.result.waits if wait.kind == "approval"]
     known = {wait.id: None for wait in approvals} | {each.id: each.approved for each in view.decisions}
     items = value if isinstance(value, list) else [value]
@@ -82,7 +82,7 @@ def _decisions(view: View, value: Any) -> list[_Decision]:
     return []
 
 
-def _may_be_stale(view: View) -> bool:
+def _may_be_stale(view: TaskView) -> bool:
     """Whether the log has a decision without its message's id, which a "yes" might be a repeat of."""
     return any(not (each.by or "").startswith(_BY) for each in view.decisions)
 

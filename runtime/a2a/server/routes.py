@@ -1,9 +1,11 @@
 """The A2A routes: a card and an endpoint for each topology under /a2a/NAME/, and for the first also at the root."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from importlib.metadata import version
 from urllib.parse import quote
 
+from a2a import types
 from a2a.server.request_handlers import build_error_response
 from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes
 from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH
@@ -17,11 +19,11 @@ from ...server.caller import Caller
 from ...server.guard import OpenRoute
 from ...server.problems import Problem
 from ...server.service import Service
-from .card import card_of
 from .exchange import KEY, ContextBuilder, Exchange
 from .handler import Handler
-from .parts import JSON, is_json
+from .parts import IMAGES, JSON, TEXT, is_json
 
+_VERSION = version("tellask")
 _PREFIX = "/a2a/{topology:path}"
 _CARDS = {"/0.3": ("1.0", "0.3"), "": ("1.0",)}
 """A card that offers 0.3 has that version's fields too, which 1.0's schema forbids. So it has a path of its own."""
@@ -46,7 +48,7 @@ def a2a_routes(
         topology = topology_of(request)
         base = url or f"{request.url.scheme}://{request.url.netloc}{quote(request.scope.get('root_path', ''))}"
         path = f"/a2a/{quote(topology.name)}/" if "topology" in request.path_params else "/"
-        document = card_of(topology, base.rstrip("/") + path, versions, service.files, bearer=bearer)
+        document = _agent_card(topology, base.rstrip("/") + path, versions, service.files, bearer=bearer)
         # Private, because the address in it may come from the request's own Host.
         [route] = create_agent_card_routes(document, cache_control="private, max-age=300")
         response: Response = await route.endpoint(request)
@@ -76,3 +78,26 @@ def a2a_routes(
         ),
         *(Route(path, call, methods=["POST"]) for path in ("/", f"{_PREFIX}/", _PREFIX)),
     ]
+
+
+def _agent_card(
+    topology: Topology, url: str, versions: Sequence[str], files: Sequence[str], *, bearer: bool
+) -> types.AgentCard:
+    root = topology.agents[topology.root]
+    description = root.description or f"Runs {topology.name}."
+    card = types.AgentCard(
+        name=topology.name,
+        description=description,
+        version=_VERSION,
+        supported_interfaces=[
+            types.AgentInterface(url=url, protocol_binding="JSONRPC", protocol_version=each) for each in versions
+        ],
+        capabilities=types.AgentCapabilities(streaming=True, push_notifications=False, extended_agent_card=False),
+        default_input_modes=[TEXT, JSON, *IMAGES, *files],
+        default_output_modes=[TEXT, JSON, *IMAGES],
+        skills=[types.AgentSkill(id=topology.name, name=topology.name, description=description, tags=[topology.name])],
+    )
+    if bearer:
+        card.security_schemes["bearer"].http_auth_security_scheme.scheme = "Bearer"
+        card.security_requirements.append(types.SecurityRequirement(schemes={"bearer": types.StringList()}))
+    return card

@@ -49,19 +49,19 @@ class TaskId(NamedTuple):
         return Message(message_id=id, context_id=self.session, task_id=str(self), role=role, parts=parts)
 
 
-class View:
-    """A run as it stands at `result.seq`."""
+class TaskView:
+    """A run as it stands at `result.seq`. `history` holds the events that are the task's messages."""
 
     def __init__(self, id: TaskId, result: Result) -> None:
         self.id = id
         self.result = result
         self.decisions: list[events.ApprovalDecided] = []
         self._projection = Projection()
-        self._changed: events.Event | None = None
-        self.said: list[events.Event] = []
+        self._last_change: events.Event | None = None
+        self.history: list[events.Event] = []
         self._emitted: dict[str, events.Emitted] = {}
-        self._questions: dict[str, events.Emitted | None] = {}
-        """By branch, what it last emitted on its way to its latest `receive`."""
+        self._questions: dict[str, Any] = {}
+        """For each branch, what it last emitted before its latest `receive`."""
 
     @classmethod
     async def read(cls, caller: Caller, topology: str, id: TaskId) -> Self:
@@ -91,62 +91,60 @@ class View:
         return STATES[self.result.status] == TaskState.TASK_STATE_WORKING
 
     def task(self, history_length: int | None = None) -> Task:
-        said = self.said if history_length is None else self.said[max(0, len(self.said) - history_length) :]
+        history = self.history[0 if history_length is None else max(0, len(self.history) - history_length) :]
         artifact = self.artifact()
         return Task(
             id=str(self.id),
             context_id=self.id.session,
             status=self.status(),
             artifacts=[] if artifact is None else [artifact],
-            history=[message_of(self.id, event) for event in said],
+            history=[message_of(self.id, event) for event in history],
         )
 
     def status(self) -> TaskStatus:
-        if (changed := self._changed) is None:  # The session was deleted while it was read.
+        if (changed := self._last_change) is None:  # The session was deleted while it was read.
             raise TaskNotFoundError
         status = TaskStatus(state=STATES[self.result.status], timestamp=timestamp(changed.time))
-        if parts := self._remarks():
+        if parts := self._status_parts():
             status.message.CopyFrom(self.id.message(Role.ROLE_AGENT, f"{self.id}:{changed.seq}:status", parts))
         return status
 
     def artifact(self) -> Artifact | None:
-        if (
-            self.result.status != "completed"
-            or (output := decode(public_json(self.result.output_json))) is None
-            or _is_message(output)
-        ):
+        output = decode(public_json(self.result.output_json)) if self.result.status == "completed" else None
+        if output is None or _is_message(output):
             return None
         return Artifact(artifact_id=OUTPUT, name=OUTPUT, parts=parts_of(output))
 
     def reply(self) -> Message | None:
-        """The run's output, if that asks to be given as a message."""
+        """The run's output, if it has the form `{type: message, content: ...}`."""
         return self.status().message if self.result.status == "completed" and _is_message(self.result.output) else None
 
     def _apply(self, event: events.Event) -> None:
         if self._projection.apply(event).run_status:
-            self._changed = event
+            self._last_change = event
         match event:
             case events.RunStarted() | events.MessageSent(sender=None):
-                self.said.append(event)
+                self.history.append(event)
             case events.ApprovalDecided():
-                self.said.append(event)
+                self.history.append(event)
                 self.decisions.append(event)
             case events.Emitted():
                 self._emitted[event.branch] = event
             case events.MessageAwaited():
-                question = self._questions[event.branch] = self._emitted.pop(event.branch, None)
-                if question is not None:
-                    self.said.append(question)
+                self._questions[event.branch] = None
+                if question := self._emitted.pop(event.branch, None):
+                    self._questions[event.branch] = question.data
+                    self.history.append(question)
             case events.AgentFinished():
                 self._emitted.pop(event.branch, None)
 
-    def _remarks(self) -> list[Part]:
+    def _status_parts(self) -> list[Part]:
         result = self.result
         error = public_failure(result.error) if result.error else None
         match result.status:
             case "waiting":
-                lines = "\n".join(dict.fromkeys(map(self._asking, result.waits)))
-                return [text_part(lines), *parts_of({"waiting": [self._document(wait) for wait in result.waits]})]
+                lines = "\n".join(dict.fromkeys(map(self._wait_text, result.waits)))
+                return [text_part(lines), *parts_of({"waiting": [self._wait_data(wait) for wait in result.waits]})]
             case "paused":
                 why = f": {error.message}" if error else ""
                 text = f'The run is paused{why}. To go on, send the data {{"resume": true}}.'
@@ -159,22 +157,17 @@ class View:
                 return parts_of(output["content"])
         return []
 
-    def _asking(self, wait: Wait) -> str:
+    def _wait_text(self, wait: Wait) -> str:
         if wait.kind == "approval":
             call = f"{wait.tool} with {bytes(wait.args_json).decode()}"
             return f"{wait.agent} needs approval to call {call}. The call's id is {wait.id}."
-        question = self._question(wait)
+        question = self._questions.get(wait.branch)
         return question if isinstance(question, str) else f"{wait.agent} waits for a message."
 
-    def _document(self, wait: Wait) -> dict[str, Any]:
-        detail = (
-            {"tool": wait.tool, "args": wait.args} if wait.kind == "approval" else {"question": self._question(wait)}
-        )
+    def _wait_data(self, wait: Wait) -> dict[str, Any]:
+        question = self._questions.get(wait.branch)
+        detail = {"tool": wait.tool, "args": wait.args} if wait.kind == "approval" else {"question": question}
         return {"id": wait.id, "kind": wait.kind, "agent": wait.agent, "branch": wait.branch, **detail}
-
-    def _question(self, wait: Wait) -> Any:
-        asked = self._questions.get(wait.branch)
-        return None if asked is None else asked.data
 
 
 def message_of(id: TaskId, event: events.Event) -> Message:

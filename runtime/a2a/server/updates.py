@@ -1,8 +1,8 @@
 """A run's events as a task's updates."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 
-from a2a.types import Artifact, TaskArtifactUpdateEvent, TaskState, TaskStatus, TaskStatusUpdateEvent
+from a2a.types import Artifact, TaskArtifactUpdateEvent, TaskStatus, TaskStatusUpdateEvent
 
 from ....actors.log import events
 from ....actors.log.projection import Projection
@@ -11,60 +11,45 @@ from ....topology.topology import Topology
 from ...server.caller import Caller
 from ...subscription import Subscription
 from .parts import text_part
-from .tasks import OUTPUT, TaskId, View, message_of, timestamp
+from .tasks import OUTPUT, STATES, TaskId, TaskView, message_of, timestamp
 
 TaskUpdate = TaskStatusUpdateEvent | TaskArtifactUpdateEvent
 
 
 async def follow(
-    caller: Caller, topology: Topology, view: View, subscription: Subscription, *, after: int, until: int | None
+    caller: Caller, topology: Topology, view: TaskView, subscription: Subscription, *, after: int, until: int | None
 ) -> AsyncIterator[TaskUpdate]:
     """The updates after the seq `after`, up to the task's next stop. `until` is that stop's seq, if it is known."""
-    id, translator, projection = view.id, _UpdateTranslator(topology, view.id), Projection()
+    id, projection = view.id, Projection()
+    # The branch whose tokens are a draft of the output. It stays unset for a reply whose beginning was missed.
+    drafting, has_draft, append = None, False, False
     while until is None or after < until:
         page, stopped = await subscription.page(), False
         for event in page:
             after, status = event.seq, projection.apply(event).run_status
             stopped |= status not in (None, "running")
-            for update in translator.updates(event) if event.run == id.run else ():
-                yield update
+            match event if event.run == id.run else None:
+                case events.ModelCalled(branch=branch) if gives_the_output(topology, branch):
+                    drafting, append = branch, False
+                case events.ModelFailed(branch=branch) if branch == drafting:
+                    append = False
+                case events.Token(branch=branch, text=text) if branch == drafting:
+                    yield _artifact_update(id, _draft(text), append=append)
+                    has_draft = append = True
+                case events.Emitted() | events.RunResumed():
+                    message = message_of(id, event) if isinstance(event, events.Emitted) else None
+                    working = TaskStatus(state=STATES["running"], timestamp=timestamp(event.time), message=message)
+                    yield _status_update(id, working)
         if stopped or not page:
-            view = await View.read(caller, topology.name, id)
+            view = await TaskView.read(caller, topology.name, id)
             until = None if view.is_working else view.result.seq
         if not page:
             break
     if (artifact := view.artifact()) is not None:
         yield _artifact_update(id, artifact, last_chunk=True)
-    elif translator.has_draft:
+    elif has_draft:
         yield _artifact_update(id, _draft(""), last_chunk=True)
     yield _status_update(id, view.status())
-
-
-class _UpdateTranslator:
-    """Turns tokens into drafts of the task's artifact, and emits into status messages."""
-
-    def __init__(self, topology: Topology, id: TaskId) -> None:
-        self.has_draft = False
-        self._topology = topology
-        self._id = id
-        self._output_branch: str | None = None
-        """The branch whose reply may become the output. It is unset if this stream missed that reply's beginning."""
-        self._append = False
-
-    def updates(self, event: events.Event) -> Iterator[TaskUpdate]:
-        match event:
-            case events.ModelCalled() if gives_the_output(self._topology, event.branch):
-                self._output_branch, self._append = event.branch, False
-            case events.ModelFailed() if event.branch == self._output_branch:
-                self._append = False
-            case events.Token() if event.branch == self._output_branch:
-                yield _artifact_update(self._id, _draft(event.text), append=self._append)
-                self.has_draft = self._append = True
-            case events.Emitted() | events.RunResumed():
-                status = TaskStatus(state=TaskState.TASK_STATE_WORKING, timestamp=timestamp(event.time))
-                if isinstance(event, events.Emitted):
-                    status.message.CopyFrom(message_of(self._id, event))
-                yield _status_update(self._id, status)
 
 
 def gives_the_output(topology: Topology, branch: str) -> bool:

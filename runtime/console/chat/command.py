@@ -1,6 +1,6 @@
 """`tellask chat`: each line is a run in one session, or a message to the run that waits for one.
 
-The main thread reads the keyboard and hears Ctrl-C. The system has a loop on another, so that its connections and the
+The main thread reads the keyboard and handles Ctrl-C. The system has a loop on another, so that its connections and the
 user's deps stay alive for as long as a person thinks.
 """
 
@@ -11,11 +11,10 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from types import FrameType
-from typing import NamedTuple
 
 from ....actors.errors import Refused, SessionBusy, UnknownSession
 from ....actors.kernel.future import Future
@@ -27,12 +26,12 @@ from ....topology.values import NULL
 from ...run import FINAL, Run
 from ...system import System
 from ..answers import Answers, ask_for_approvals, read_line
-from ..job import Job
+from ..options import RunOptions
 from ..report import COMPLETED, FAILED, MAX_WAITS_SHOWN, RESUMABLE, stdout_for_the_result
 from ..signals import STOP_SECONDS, in_a_thread, on_signals
 from ..text import output_text, wait_line
-from .dialogue import Dialogue
-from .output import Voice
+from .output import ChatOutput
+from .transcript import Transcript
 
 _TERMINAL_LINE_BYTES = 4095
 """Linux drops the rest of a longer line, and does not say so."""
@@ -40,107 +39,100 @@ _TERMINAL_LINE_BYTES = 4095
 _GARBLED = re.compile(r"[\x00\udc80-\udcff]")
 
 
-class _Host(NamedTuple):
-    system: System
-    loop: asyncio.AbstractEventLoop
-    deps: object
-
-
-def chat(job: Job, session: str | None) -> int:
+def run_chat(options: RunOptions, session: str | None) -> int:
     """Converse until the input ends, and give the exit status."""
     if isinstance(sys.stdin, io.TextIOWrapper):
         encoding = sys.stdin.encoding if sys.stdin.isatty() else "utf-8-sig"
         sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape")
-    with stdout_for_the_result() as out:
-        topology = load(job.file)
-        with _hosted(job, topology) as host:
-            host.system.check(topology, deps=host.deps)
-            return _Chat(job, topology, host, session, Voice(out, sys.stderr)).converse()
+    ready: Future[_Chat] = Future()
+    ended: Future[None] = Future()
+    closed: Future[None] = Future()
 
-
-@contextmanager
-def _hosted(job: Job, topology: Topology) -> Iterator[_Host]:
-    ready: Future[_Host] = Future()
-    leave: Future[None] = Future()
-    left: Future[None] = Future()
-
-    async def main() -> None:
+    async def host_system(topology: Topology, output: ChatOutput) -> None:
         try:
-            deps = await job.make_deps()
-            async with job.system(topology, create=True) as system:
-                ready.resolve(_Host(system, asyncio.get_running_loop(), deps))
-                await leave
+            deps = await options.make_deps()
+            async with options.system(topology, create=True) as system:
+                system.check(topology, deps=deps)
+                ready.resolve(_Chat(options, topology, system, deps, output))
+                await ended
         except Exception as error:
-            (left if ready.done else ready).fail(error)
+            (closed if ready.done else ready).fail(error)
         else:
-            left.resolve()
+            closed.resolve()
 
-    threading.Thread(target=lambda: asyncio.run(main()), name="tellask-chat", daemon=True).start()
-    host = ready.get()
-    try:
-        yield host
-    finally:
-        leave.resolve()
-        left.get()
+    with stdout_for_the_result() as out:
+        hosting = host_system(load(options.file), ChatOutput(out, sys.stderr))
+        threading.Thread(target=asyncio.run, args=(hosting,), name="tellask-chat", daemon=True).start()
+        chat = ready.get()
+        try:
+            return chat.converse(session)
+        finally:
+            ended.resolve()
+            closed.get()
 
 
 class _Chat:
-    def __init__(self, job: Job, topology: Topology, host: _Host, session: str | None, voice: Voice) -> None:
-        self._job = job
+    def __init__(
+        self, options: RunOptions, topology: Topology, system: System, deps: object, output: ChatOutput
+    ) -> None:
+        self._options = options
         self._topology = topology
-        self._system, self._loop, self._deps = host
-        self._session = session
-        self._voice = voice
-        self._is_attended = bool(sys.stdin) and sys.stdin.isatty() and sys.stderr.isatty()
+        self._system, self._loop, self._deps = system, asyncio.get_running_loop(), deps
+        self._session: str | None = None
+        self._output = output
+        self._is_interactive = bool(sys.stdin) and sys.stdin.isatty() and sys.stderr.isatty()
         self._last: Result | None = None
         self._live: Run | None = None
         self._interrupts = 0
         self._any_failed = False
 
-    def converse(self) -> int:
-        self._open()
+    def converse(self, session: str | None) -> int:
+        self._session = session
+        self._greet_and_resume()
         with suppress(EOFError):
             while True:
                 try:
-                    if not self._go_on():
+                    if not self._step():
                         break
                 except KeyboardInterrupt:
-                    if not self._is_attended:
+                    if not self._is_interactive:
                         break
-                    self._voice.say("")
-                    self._give_up()
+                    self._output.print("")
+                    self._cancel_turn()
                 except (Refused, SessionBusy, NotJSON) as error:
                     self._any_failed = True
-                    self._voice.say(f"error: {error}")
-                    self._look()
-        self._take_leave()
+                    self._output.print(f"error: {error}")
+                    self._refresh_status()
+        if self._last:
+            self._output.print(self._resume_hint(self._last.session))
         if self._unfinished:
             return RESUMABLE
-        return FAILED if self._any_failed and not self._is_attended else COMPLETED
+        return FAILED if self._any_failed and not self._is_interactive else COMPLETED
 
     @property
     def _unfinished(self) -> Result | None:
         return self._last if self._last and self._last.run and self._last.status not in FINAL else None
 
-    def _look(self) -> None:
+    def _refresh_status(self) -> None:
         if self._session is not None:
             with suppress(UnknownSession):
                 self._last = self._system.status(self._session).get()
 
-    def _open(self) -> None:
-        self._look()
-        if self._is_attended:
-            self._voice.say(f"Chatting with {self._topology.name}. Ctrl-C cancels a turn, and Ctrl-D leaves.", dim=True)
+    def _greet_and_resume(self) -> None:
+        self._refresh_status()
+        if self._is_interactive:
+            greeting = f"Chatting with {self._topology.name}. Ctrl-C cancels a turn, and Ctrl-D leaves."
+            self._output.print(greeting, dim=True)
         if (last := self._unfinished) is None:
             return
         if last.status == "waiting":
-            self._voice.note("the last turn is still waiting")
+            self._output.note("the last turn is still waiting")
         else:
-            self._voice.note(f"going on with the last turn, which is {last.status}")
+            self._output.note(f"going on with the last turn, which is {last.status}")
             self._turn(lambda: self._system.resume(self._topology, last.session, deps=self._deps))
 
-    def _go_on(self) -> bool:
-        """Take one step. False if the session needs something that this chat cannot give."""
+    def _step(self) -> bool:
+        """Read one line or decision, and act on it. False if the session needs something that this chat cannot give."""
         if (last := self._unfinished) is None:
             line = self._read("> ")
             self._turn(lambda: self._system.start(self._topology, line, session=self._session, deps=self._deps))
@@ -154,33 +146,33 @@ class _Chat:
         return True
 
     def _approve(self, last: Result) -> bool:
-        if not self._is_attended:  # A line that was written before the call was shown must not approve it.
+        if not self._is_interactive:  # A line that was written before the call was shown must not approve it.
             for wait in last.waits[:MAX_WAITS_SHOWN]:
-                self._voice.say(wait_line(wait))
+                self._output.print(wait_line(wait))
             return False
-        answers, broke_off = ask_for_approvals(last)
-        if broke_off is KeyboardInterrupt:
-            self._give_up()
+        answers, interruption = ask_for_approvals(last)
+        if interruption is KeyboardInterrupt:
+            self._cancel_turn()
         elif answers:
             self._turn(self._attach, answers)
-        return broke_off is not EOFError
+        return interruption is not EOFError
 
     def _read(self, prompt: str) -> str:
         try:
             while sys.stdin:
-                if (line := read_line(prompt if self._is_attended else "")).strip():
-                    return self._whole(line)
+                if (line := read_line(prompt if self._is_interactive else "")).strip():
+                    return self._checked_line(line)
             raise EOFError
         except EOFError:
-            if self._is_attended:
-                self._voice.say("")
+            if self._is_interactive:
+                self._output.print("")
             raise
 
-    def _whole(self, line: str) -> str:
+    def _checked_line(self, line: str) -> str:
         if not sys.stdin.isatty():
             if _GARBLED.search(line):  # The lines after it would be answered out of their context.
                 self._any_failed = True
-                self._voice.say("error: standard input is not UTF-8; save it as UTF-8, or convert it with iconv")
+                self._output.print("error: standard input is not UTF-8; save it as UTF-8, or convert it with iconv")
                 raise EOFError
         elif len(line.encode(sys.stdin.encoding, "replace")) >= _TERMINAL_LINE_BYTES:
             raise Refused(
@@ -195,15 +187,15 @@ class _Chat:
         assert self._last is not None
         return self._system.attach(self._topology, self._last.session, run=self._last.run, deps=self._deps)
 
-    def _give_up(self) -> None:
+    def _cancel_turn(self) -> None:
         if self._unfinished:
             self._turn(self._attach, cancel=True)
         else:
-            self._voice.note("Ctrl-D leaves")
+            self._output.note("Ctrl-D leaves")
 
     def _turn(self, begin: Callable[[], Run], answers: Answers | None = None, *, cancel: bool = False) -> None:
         self._interrupts = int(cancel)
-        with on_signals(self._hear_signal, (signal.SIGINT,)):
+        with on_signals(self._on_signal, (signal.SIGINT,)):
             turn = asyncio.run_coroutine_threadsafe(self._follow(begin, answers), self._loop)
             while not turn.done():
                 # A signal that comes just before a wait begins does not interrupt it, so no wait may be long.
@@ -212,7 +204,7 @@ class _Chat:
             turn.result()
 
     async def _follow(self, begin: Callable[[], Run], answers: Answers | None) -> None:
-        dialogue = Dialogue()
+        transcript = Transcript()
         self._live = run = begin()
         self._session = run.session
         try:
@@ -220,51 +212,48 @@ class _Chat:
                 self._cancel()
             elif answers:
                 await answers.give(run)
-            with run.events(tokens=self._voice.streams, after=self._last.seq if self._last else 0) as subscription:
+            with run.events(tokens=self._output.streams, after=self._last.seq if self._last else 0) as subscription:
                 async for event in subscription:
-                    self._voice.show(dialogue.see(event))
+                    self._output.show(transcript.add(event))
             self._last = result = await run.result()
         finally:
             self._live = None
-            self._voice.show(dialogue.finish())
-        self._conclude(result, dialogue)
+            self._output.show(transcript.finish())
+        self._show_result(result, transcript)
 
-    def _conclude(self, result: Result, dialogue: Dialogue) -> None:
+    def _show_result(self, result: Result, transcript: Transcript) -> None:
         has_output = result.status == "completed" and result.output_json != NULL
         if result.status in ("completed", "waiting"):
-            self._voice.answer(output_text(result) if has_output else None, said=dialogue.has_said(result.output))
+            answer = output_text(result) if has_output else None
+            self._output.answer(answer, already_shown=transcript.has_shown(result.output))
             return
         self._any_failed = True
         if error := result.error:
-            self._voice.say(f"{error.traceback or ''}error: {error}")
+            self._output.print(f"{error.traceback or ''}error: {error}")
         if result.status != "failed":
-            self._voice.note(f"the turn is {result.status}")
+            self._output.note(f"the turn is {result.status}")
 
-    def _hear_signal(self, number: int, frame: FrameType | None) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self._interrupts += 1
         self._loop.call_soon_threadsafe(self._cancel)
         if run := self._live:
-            in_a_thread(partial(self._if_stuck, run, leave=self._interrupts > 1), after=STOP_SECONDS)
+            in_a_thread(partial(self._warn_or_exit_if_stuck, run, leave=self._interrupts > 1), after=STOP_SECONDS)
 
     def _cancel(self) -> None:
         if self._live:
             self._live.cancel()
 
-    def _if_stuck(self, run: Run, *, leave: bool) -> None:
+    def _warn_or_exit_if_stuck(self, run: Run, *, leave: bool) -> None:
         """A turn cannot be cancelled while the user's code blocks the loop."""
         if self._live is run and not leave:
-            self._voice.say("\nCancelling, but an agent's code does not yield. Press Ctrl-C again to leave.")
+            self._output.print("\nCancelling, but an agent's code does not yield. Press Ctrl-C again to leave.")
         elif self._live is run:
             try:
-                self._voice.say(f"\n{self._way_back(run.session)}")
+                self._output.print(f"\n{self._resume_hint(run.session)}")
             finally:
                 os._exit(RESUMABLE)
 
-    def _take_leave(self) -> None:
-        if self._last:
-            self._voice.say(self._way_back(self._last.session))
-
-    def _way_back(self, session: str) -> str:
-        if self._job.is_in_memory:
+    def _resume_hint(self, session: str) -> str:
+        if self._options.is_in_memory:
             return "The store was in memory, so this chat cannot be continued."
-        return f"To go on: {self._job.command('chat', session)}"
+        return f"To go on: {self._options.command('chat', session)}"

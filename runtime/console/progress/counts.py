@@ -39,6 +39,8 @@ class Row:
 
     name: str
     traits: Traits
+    parent: "Row | None" = None
+    depth: int = -1
     children: dict[str, "Row"] = field(default_factory=dict)
     statuses: Counter[str] = field(default_factory=Counter)
     usage: Usage = field(default_factory=Usage)
@@ -78,10 +80,17 @@ class ProgressCounts:
         self.projection = Projection()
         self.top = Row("", Traits())
         self._branches: dict[str, _BranchCounts] = {}
-        self._maps: list[Row] = []
         self._causes: dict[str, str] = {}
         """Why each branch failed, for the notice of its retry. A resume clears them: they have been reported."""
         self._replaying = False
+
+    def rows(self) -> list[Row]:
+        """Depth first."""
+        rows, stack = [], [self.top]
+        while stack:
+            rows.append(stack.pop())
+            stack += reversed(rows[-1].children.values())
+        return rows[1:]
 
     def add(self, event: events.Event) -> str | None:
         """Count an event. Returns a notice if it shows trouble that the run survives; the report covers the rest."""
@@ -90,8 +99,8 @@ class ProgressCounts:
             # Replay logs nothing, so the pace is measured anew from the first event after it.
             self._replaying = update.run_status == "running"
             self._causes.clear()
-            for row in self._maps:
-                row.pace = None if self._replaying else Pace(self.projection.seconds(event.time))
+            for row in self.rows():
+                row.pace = Pace(self.projection.seconds(event.time)) if row.traits.per_item else None
         for transition in update.transitions:
             self._count(transition, self.projection.seconds(event.time))
         if (branch := self._branches.get(event.branch)) is None:
@@ -123,10 +132,9 @@ class ProgressCounts:
 
     def _count(self, change: Transition, clock: float) -> None:
         parent = self._parent(change.branch)
-        if (row := parent.row.children.get(change.name)) is None:
-            row = parent.row.children[change.name] = Row(change.name, traits_of(change.kind))
-            if row.traits.per_item:
-                self._maps.append(row)
+        above = parent.row
+        if (row := above.children.get(change.name)) is None:
+            row = above.children[change.name] = Row(change.name, traits_of(change.kind), above, above.depth + 1)
         # Only `retry_failed` reopens a completed branch, and only for the failures that it tolerated.
         branch = self._branches.setdefault(change.branch, _BranchCounts(row, tolerant=change.before == "completed"))
         opened = (change.after in OPEN) - (change.before in OPEN)
@@ -139,7 +147,7 @@ class ProgressCounts:
         if change.before:
             row.statuses[change.before] -= 1
             parent.add_items_left(opened)
-        if opened < 0 and parent.row.pace:
-            parent.row.pace.count(clock)
+        if opened < 0 and above.pace:
+            above.pace.count(clock)
         if change.after == "completed":
             del self._branches[change.branch]

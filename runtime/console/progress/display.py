@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from typing import Self
 
 from ....actors.log.events import Event
-from ....actors.ports.model import Usage
 from ..terminal import is_screen
 from ..text import one_line
 from . import tree
@@ -23,7 +22,7 @@ class ProgressDisplay:
     """The tree is shown inside a `with` block. The counts carry over from one such block to the next."""
 
     def __init__(self, *, quiet: bool = False, now: Callable[[], float] = time.time) -> None:
-        self._counts = ProgressCounts()
+        self.counts = ProgressCounts()
         self._now = now
         self._notices = 0
         self._caught_up = False
@@ -35,22 +34,17 @@ class ProgressDisplay:
 
             self._screen = Screen(sys.stderr)
 
-    @property
-    def usage(self) -> Usage:
-        return self._counts.projection.usage
-
     def __enter__(self) -> Self:
         self._caught_up = False
         if self._screen:
-            self._screen.open()
+            self._screen.show()
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
-        self.stop()
-
-    def stop(self) -> None:
+    def stop(self, *exc_info: object) -> None:
         if self._screen:
-            self._screen.close()
+            self._screen.hide()
+
+    __exit__ = stop
 
     def print(self, text: str) -> None:
         """Print a line above the tree. Any thread may call this."""
@@ -59,7 +53,7 @@ class ProgressDisplay:
     def add(self, events: Iterable[Event], resumed_at: int) -> None:
         """Count events. Those up to the seq `resumed_at` were logged before this command, and get no notices."""
         for event in events:
-            notice = self._counts.add(event)
+            notice = self.counts.add(event)
             self._caught_up = event.seq > resumed_at
             if notice and self._caught_up and self._notices <= MAX_NOTICES:
                 self._notices += 1
@@ -68,12 +62,12 @@ class ProgressDisplay:
 
     def draw(self) -> None:
         now = self._now()
-        clock = self._counts.projection.seconds(now)
+        clock = self.counts.projection.seconds(now)
         if self._screen:
-            width, height = self._screen.room()
-            lines = tree.frame(self._counts, clock, width, height) if self._caught_up else [[("starting", "dim")]]
+            width, height = self._screen.usable_size()
+            lines = tree.frame(self.counts, clock, width, height) if self._caught_up else [[("starting", "dim")]]
             self._screen.draw(lines[:height], width)
         elif self._caught_up and now >= self._next_line:
             self._line_seconds = min(2 * self._line_seconds, MAX_LINE_SECONDS)
             self._next_line = now + self._line_seconds
-            self.print(tree.summary(self._counts, clock))
+            self.print(tree.summary(self.counts, clock))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from ....actors.log.result import Wait
 from ..text import duration, one_line, usage_line
@@ -21,76 +21,61 @@ _STATUS_STYLES |= {"denied": "yellow", "cancelled": "dim"}
 ASCII = str.maketrans("█▒░├└│─✓✗●◆…", "#x.+`|-+x*?~")
 
 
-class _Node(NamedTuple):
-    row: Row
-    parent: Row
-    depth: int
-
-
 def frame(counts: ProgressCounts, clock: float, width: int, height: int) -> list[Line]:
     """The totals, the tree and the waits. What matters least comes last in a line, where it can be cut off."""
     waits = [_wait_line(wait) for wait in islice(counts.projection.waits.values(), min(MAX_WAITS, height // 4))]
-    nodes = list(_walk(counts.top))
-    lines = [[(duration(clock) if clock >= 1 else f"{max(0, clock):.1f}s", "bold"), *_totals(counts, nodes)]]
+    rows = counts.rows()
+    lines = [[(duration(clock) if clock >= 1 else f"{max(0, clock):.1f}s", "bold"), *_totals(counts, rows)]]
     if counts.projection.usage.total_tokens and width < NARROW and height > 6:
         lines.append([(lines[0].pop()[0].strip(), "dim")])
     room = height - len(lines) - len(waits)
-    shown = _choose(nodes, room)
+    shown = _choose(rows, room)
     labels = [_shorten(label, max(10, width // 3)) for label in _labels(shown)]
     column = max(map(len, labels), default=0)
-    for node, label in zip(shown, labels, strict=True):
-        lines.append([_mark(node.row), (f" {label:<{column}}  ", ""), *_facts(node, clock, width - column - 4)])
-    if len(shown) < min(len(nodes), room):
-        lines.append([(f"  and {len(nodes) - len(shown):,} more", "dim")])
+    for row, label in zip(shown, labels, strict=True):
+        lines.append([_mark(row), (f" {label:<{column}}  ", ""), *_facts(row, clock, width - column - 4)])
+    if len(shown) < min(len(rows), room):
+        lines.append([(f"  and {len(rows) - len(shown):,} more", "dim")])
     return (lines + waits)[:height]
 
 
 def summary(counts: ProgressCounts, clock: float) -> str:
     """One plain line: the totals, and the open map that has the most left to do."""
-    nodes = list(_walk(counts.top))
-    line = duration(clock) + "".join(text for text, _ in _totals(counts, nodes))
-    if row := max((node.row for node in nodes if node.row.items_left), key=lambda r: r.items_left, default=None):
+    rows = counts.rows()
+    line = duration(clock) + "".join(text for text, _ in _totals(counts, rows))
+    if row := max((row for row in rows if row.items_left), key=lambda r: r.items_left, default=None):
         line += f"; {row.name}: " + ", ".join(text for text, _ in _map_facts(row, clock))
     return line
 
 
-def _walk(top: Row) -> Iterator[_Node]:
-    stack = [_Node(row, top, 0) for row in reversed(top.children.values())]
-    while stack:
-        yield (node := stack.pop())
-        stack += [_Node(row, node.row, node.depth + 1) for row in reversed(node.row.children.values())]
-
-
-def _choose(nodes: list[_Node], room: int) -> list[_Node]:
+def _choose(rows: list[Row], room: int) -> list[Row]:
     """If not all rows fit, prefer open ones, then failed ones, then the latest, each with its ancestors."""
-    if len(nodes) <= room:
-        return nodes
-    parents = {node.row: node.parent for node in nodes}
+    if len(rows) <= room:
+        return rows
     room -= room > 2
     chosen: set[Row] = set()
 
-    def rank(node: _Node) -> tuple[bool, ...]:
-        row = node.row
+    def rank(row: Row) -> tuple[bool, ...]:
         return row.items_left > 0, row.statuses["waiting"] > 0, row.open > 0, row.statuses["failed"] > 0
 
-    ranked = sorted(nodes, key=rank)
+    ranked = sorted(rows, key=rank)
     while len(chosen) < room:
-        chain, row = [], ranked.pop().row
-        while row in parents and row not in chosen:
+        chain, row = [], ranked.pop()
+        while row.parent and row not in chosen:
             chain.append(row)
-            row = parents[row]
+            row = row.parent
         chosen.update(chain[len(chosen) - room :])
-    return [node for node in nodes if node.row in chosen]
+    return [row for row in rows if row in chosen]
 
 
-def _labels(nodes: list[_Node]) -> Iterator[str]:
-    last = {node.parent: node.row for node in nodes}
+def _labels(rows: list[Row]) -> Iterator[str]:
+    last = {row.parent: row for row in rows}
     guides: list[str] = []
-    for row, parent, depth in nodes:
-        del guides[max(0, depth - 1) :]
-        is_last = last[parent] is row
-        yield "".join(guides[-MAX_INDENT:]) + (("└ " if is_last else "├ ") if depth else "") + one_line(row.name)
-        guides += ["  " if is_last else "│ "] if depth else []
+    for row in rows:
+        del guides[max(0, row.depth - 1) :]
+        is_last = last[row.parent] is row
+        yield "".join(guides[-MAX_INDENT:]) + (("└ " if is_last else "├ ") if row.depth else "") + one_line(row.name)
+        guides += ["  " if is_last else "│ "] if row.depth else []
 
 
 def _shorten(label: str, width: int) -> str:
@@ -103,31 +88,30 @@ def _shorten(label: str, width: int) -> str:
 
 def _mark(row: Row) -> Piece:
     if row.open:
-        return ("◆", "yellow") if not row.statuses["running"] else ("●", "cyan")
+        return ("●", "cyan") if row.statuses["running"] else ("◆", "yellow")
     if row.statuses["completed"]:
         return "✓", "yellow" if row.statuses["failed"] else "green"
     return ("✗", "red") if row.statuses["failed"] else ("─", "dim")
 
 
-def _totals(counts: ProgressCounts, nodes: list[_Node]) -> Line:
+def _totals(counts: ProgressCounts, rows: list[Row]) -> Line:
     # A map or a sequence only holds the agents that do the work, so it would count that work twice.
-    rows = [node.row for node in nodes if node.row.traits.leaf]
-    done, running, failed = (sum(row.statuses[each] for row in rows) for each in ("completed", "running", "failed"))
+    leaves = [row for row in rows if row.traits.leaf]
+    done, running, failed = (sum(row.statuses[each] for row in leaves) for each in ("completed", "running", "failed"))
     facts = [(f"{done:,} done", ""), (f"{running:,} running", "")]
     facts += _status_counts({"failed": failed, "waiting": len(counts.projection.waits)})
     spent = [(f"  {usage_line(counts.projection.usage)}", "dim")] if counts.projection.usage.total_tokens else []
     return [("  ", ""), *_joined(facts, ", "), *spent]
 
 
-def _facts(node: _Node, clock: float, width: int) -> Line:
-    row = node.row
+def _facts(row: Row, clock: float, width: int) -> Line:
     if row.items:
         facts = _joined(_map_facts(row, clock), "  ")
         # The bar's width does not follow the text's, which changes with each frame.
         bar = min(width - 40 - 2 * len(f"{row.items:,}"), BAR_WIDTHS[-1])
         bar = max(bar, BAR_WIDTHS[0]) if width >= 42 else 0
         return [*_bar(row, bar), (" ", ""), *facts] if bar else facts
-    if row.statuses.total() == 1 and not node.parent.items:
+    if row.statuses.total() == 1 and not (row.parent and row.parent.items):
         facts = [(status, _STATUS_STYLES[status]) for status in +row.statuses if status not in ("running", "completed")]
         facts.append((duration(row.seconds(clock)), "dim"))
     else:
@@ -167,11 +151,8 @@ def _wait_line(wait: Wait) -> Line:
 
 
 def _status_counts(counts: dict[str, int]) -> Line:
-    return [
-        (f"{count:,} {'done' if status == 'completed' else status}", _STATUS_STYLES[status])
-        for status, count in counts.items()
-        if count > 0
-    ]
+    words = {"completed": "done"}
+    return [(f"{n:,} {words.get(status, status)}", _STATUS_STYLES[status]) for status, n in counts.items() if n > 0]
 
 
 def _joined(pieces: Line, gap: str) -> Line:

@@ -1,4 +1,4 @@
-// Calls to the server's API, beside this page's own address, and the token that they may need.
+// Calls to the server's API, relative to this page's address, and the token that they may need.
 
 const BASE = location.origin + location.pathname.replace(/\/?$/, "/");
 const TOKEN_KEY = `tellask token ${BASE}`;
@@ -6,25 +6,21 @@ const TOKEN_KEY = `tellask token ${BASE}`;
 const SILENCE_MS = 45000;
 const RETRY_MS = 1000;
 
-class Refusal extends Error {
-  constructor(status, message) {
-    super(message);
-    this.status = status;
+const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+const sessionPath = (session, action) => `sessions/${encodeURIComponent(session)}/${action}`;
+const explain = (error) => (error.status ? error.message : "The server cannot be reached");
+
+function withStorage(use) {
+  try {
+    return use(sessionStorage);
+  } catch {
+    return null; // Storage is turned off, so the token lasts until the page is loaded again.
   }
 }
 
-const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
-const sessionPath = (session, action) => `sessions/${encodeURIComponent(session)}/${action}`;
-const explain = (error) => (error instanceof Refusal ? error.message : "The server cannot be reached");
-
-let token = null;
+let token = withStorage((storage) => storage.getItem(TOKEN_KEY));
 let login = null;
 let clockSkew = 0;
-try {
-  token = sessionStorage.getItem(TOKEN_KEY);
-} catch {
-  // Storage is turned off, so the token lasts until the page is loaded again.
-}
 
 const serverTime = () => Date.now() / 1000 + clockSkew;
 
@@ -40,16 +36,12 @@ function askForToken() {
       byId("login").hidden = true;
       login = null;
       resolve();
-      try {
-        sessionStorage.setItem(TOKEN_KEY, token);
-      } catch {
-        // As above.
-      }
+      withStorage((storage) => storage.setItem(TOKEN_KEY, token));
     };
   }));
 }
 
-/** Gives a successful response, asking for a token as often as that takes. */
+/** Returns a successful response, asking for a token as often as that takes. A refusal throws, with its `status`. */
 async function request(path, options = {}) {
   for (;;) {
     const headers = { ...options.headers, ...(token && { Authorization: `Bearer ${token}` }) };
@@ -58,9 +50,8 @@ async function request(path, options = {}) {
     clockSkew = Math.abs(skew) > 3 ? skew : 0; // The header has only whole seconds.
     if (response.ok) return response;
     const refusal = await response.json().catch(() => null);
-    if (response.status !== 401) {
-      throw new Refusal(response.status, refusal?.error?.message ?? `The server answered ${response.status}`);
-    }
+    const message = refusal?.error?.message ?? `The server answered ${response.status}`;
+    if (response.status !== 401) throw Object.assign(new Error(message), { status: response.status });
     await askForToken();
   }
 }
@@ -70,7 +61,7 @@ function post(path, body = {}, headers = {}) {
   return request(path, { method: "POST", body: JSON.stringify(body), headers });
 }
 
-/** Hands over a stream's events until it ends. An EventSource would do, if it could send a token. */
+/** Calls `onEvent` for each of a stream's events until it ends. An EventSource would do, if it could send a token. */
 async function readStream(response, onEvent) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";

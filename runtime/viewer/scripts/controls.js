@@ -1,4 +1,4 @@
-// What steers a served run: a form for each thing that it waits for, and the buttons in the header.
+// The controls of a served run: a form for each thing that it waits for, and the buttons in the header.
 
 const MOST_FORMS = 20;
 
@@ -27,7 +27,7 @@ class Controls {
     const status = layout.lastRun?.status;
     for (const button of this.buttons) button.hidden = !button.when.includes(status);
     const wanted = new Map(this.composing && !ENDED.has(status) ? [["compose", () => this.messageForm(null)]] : []);
-    for (const span of layout.waiting.values()) {
+    for (const span of layout.open.values()) {
       if (span.kind === "approval") wanted.set(span, () => this.approvalForm(span.event));
       if (span.kind === "message") wanted.set(`to ${span.lane.agent}`, () => this.messageForm(span.lane.agent));
     }
@@ -92,7 +92,7 @@ class Controls {
     return el("form", properties, heading, to, text, el("label", {}, isJson, "JSON"), send);
   }
 
-  /** Gives whether the server took it. What came of it arrives by the stream. */
+  /** Returns whether the server accepted the command. Its effects arrive by the stream. */
   async act(button, action, body, headers) {
     button.disabled = true;
     setNotice("refusal", "");

@@ -1,4 +1,4 @@
-// The panel that tells one lane's events: prompts, answers, arguments, results, errors, usage and the state written.
+// The panel that shows one lane's events: prompts, answers, arguments, results, errors, usage and the state written.
 
 const EVENTS_AT_ONCE = 100;
 const CHARACTERS_AT_ONCE = 20000;
@@ -16,6 +16,7 @@ function textBlock(value) {
 const titled = (title, ...blocks) => el("div", {}, el("h4", {}, title), ...blocks);
 const field = (title, value) => (value == null || value === "" ? null : titled(title, textBlock(value)));
 const note = (text) => (text ? el("p", { className: "muted" }, text) : null);
+const usageNote = (usage, ...more) => note(withDots(usageText(usage), ...more));
 const written = (key, value = null, how = "") => titled(`State written: ${key}${how}`, textBlock(value));
 
 function errorField(error) {
@@ -44,7 +45,7 @@ function contentField(title, parts) {
 }
 
 /** For each kind of event: its color, its heading, and its blocks. */
-const TELLINGS = {
+const DESCRIPTIONS = {
   run_started: (e) => ["", "Started", note(`Run ${e.run}`), field("Input", e.input), changesField(e.changes)],
   run_suspended: (e) => [e.error ? "failure" : "", `Stopped: ${e.status}`, errorField(e.error)],
   run_resumed: (e) => ["", e.retry_failed ? "Resumed, to retry what failed" : "Resumed"],
@@ -67,17 +68,17 @@ const TELLINGS = {
   ],
   prompted: (e) => ["", "Prompted", field("Instruction", e.instruction), contentField("Prompt", e.content)],
   model_called: (e) => ["model", `Asked ${e.model}`],
-  model_replied: (e) => ["model", "Replied", contentField("Answer", e.content), note(dotted(spent(e.usage), e.finish))],
+  model_replied: (e) => ["model", "Replied", contentField("Answer", e.content), usageNote(e.usage, e.finish)],
   model_failed: (e) => [
     "failure",
     e.overflow ? "The request was too long" : e.retrying ? "The request failed, and is retried" : "The request failed",
     errorField(e.error),
-    note(spent(e.usage)),
+    usageNote(e.usage),
   ],
   answer_rejected: (e) => ["failure", "The answer was sent back", field("Reason", e.reason)],
   nudged: (e) => ["", "Nudged", textBlock(e.text)],
   truncated: (e) => ["", "Cut results", ...e.limits.map(([id, limit]) => note(`${id}: ${count(limit, "character")}`))],
-  summarized: (e) => ["model", "Summarized", textBlock(e.text), note(spent(e.usage))],
+  summarized: (e) => ["model", "Summarized", textBlock(e.text), usageNote(e.usage)],
   tool_called: (e) => ["tool", `Called ${e.tool}`, field("Arguments", e.args)],
   tool_returned: (e) => [
     e.update.outcome === "failed" ? "failure" : "tool",
@@ -142,14 +143,15 @@ class Details {
   update() {
     const { lane } = this;
     if (!lane) return;
+    const took = lane.end < Infinity && duration(lane.end - lane.start);
     this.badge.className = `badge ${lane.statusLabel}`;
     setText(this.badge, lane.statusLabel);
-    setText(this.facts, dotted(lane.type, lane.end < Infinity && duration(lane.end - lane.start), spent(lane.usage)));
+    setText(this.facts, withDots(lane.type, took, usageText(lane.usage)));
     for (; this.next < Math.min(this.limit, lane.events.length); this.next++) {
       const event = lane.events[this.next];
-      const [className, heading, ...blocks] = TELLINGS[event.kind]?.(event) ?? ["", event.kind, textBlock(event)];
+      const [className, heading, ...blocks] = DESCRIPTIONS[event.kind]?.(event) ?? ["", event.kind, textBlock(event)];
       const title = `Event ${event.seq}, ${new Date(event.time * 1000).toLocaleString()}`;
-      const time = el("time", { title }, `+${duration(event.update.time - lane.start)}`);
+      const time = el("time", { title }, `+${duration(Math.max(event.time - lane.start, 0))}`);
       this.list.append(el("section", { className }, el("h3", {}, el("span", {}, heading), time), ...blocks));
     }
     this.more.hidden = this.next >= lane.events.length;

@@ -1,8 +1,9 @@
 // Elements, and values as text. Strings only ever become text nodes: nothing on this page parses markup.
 
 const byId = (id) => document.getElementById(id);
+const clamp = (value, least, most) => Math.min(Math.max(value, least), most);
 
-// As on the terminal. These would hide or reorder text, so that a call could read as another. A CRLF is a line's end.
+// Escaped, as on the terminal, since they could hide or reorder text and disguise a call. CRLF is left as a line break.
 const CONTROLS = /\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]/g;
 
 function escaped(character) {
@@ -44,12 +45,12 @@ function duration(seconds) {
 const CLOCK = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
 const clock = (time) => CLOCK.format(time * 1000);
 
-function spent({ input_tokens: input = 0, output_tokens: output = 0, cost = 0 }) {
+function usageText({ input_tokens: input = 0, output_tokens: output = 0, cost = 0 }) {
   const tokens = input || output ? `${count(input, "token")} in, ${output.toLocaleString("en")} out` : "";
-  return dotted(tokens, cost && `cost ${cost < 10 ? +cost.toPrecision(4) : cost.toFixed(2)}`);
+  return withDots(tokens, cost && `cost ${cost < 10 ? +cost.toPrecision(4) : cost.toFixed(2)}`);
 }
 
-const dotted = (...parts) => parts.filter(Boolean).join(" · ");
+const withDots = (...parts) => parts.filter(Boolean).join(" · ");
 const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
 
 /** An integer beyond 2**53 keeps its digits: whoever approves a call must see the id that the tool will get. */

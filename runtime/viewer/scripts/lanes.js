@@ -11,13 +11,13 @@ class Lanes {
   /** The times at the view's edges, which stay put while a live run grows. Null shows everything. */
   zoomed = null;
 
-  /** `onSelect(lane, span)` hears of a choice, and of its end with no lane. */
+  /** `onSelect(lane, span)` is called for each selection, and with no lane when the selection is cleared. */
   constructor(onSelect) {
     this.onSelect = onSelect;
     this.tree.addEventListener("scroll", () => this.draw());
     this.tree.addEventListener("keydown", (event) => this.onKey(event));
     this.tree.addEventListener("click", (event) => this.onClick(event));
-    this.tree.addEventListener("dblclick", (event) => this.onDoubleClick(event));
+    this.tree.addEventListener("dblclick", (event) => event.target.matches(".twist") || this.fit(this.selected));
     this.tree.addEventListener("wheel", (event) => this.onWheel(event), { passive: false });
     this.tree.addEventListener("pointerdown", (event) => (this.drag = { x: event.clientX, moved: false }));
     this.tree.addEventListener("pointermove", (event) => this.onMove(event));
@@ -36,8 +36,8 @@ class Lanes {
     return zoomed ? { from: scale.place(zoomed.from), to: scale.place(zoomed.to) } : { from: 0, to: 1 };
   }
 
-  look(from, width) {
-    from = Math.min(Math.max(from, 0), 1 - width);
+  setView(from, width) {
+    from = clamp(from, 0, 1 - width);
     const times = { from: this.scale.time(from), to: this.scale.time(from + width) };
     if (times.to > times.from) this.zoomed = width >= 1 ? null : times;
     this.draw();
@@ -45,25 +45,26 @@ class Lanes {
 
   zoom(factor, around = (this.view.from + this.view.to) / 2) {
     const { from, to } = this.view;
-    const width = Math.min(Math.max((to - from) / factor, NARROWEST_VIEW), 1);
-    this.look(around - ((around - from) * width) / (to - from), width);
+    const width = clamp((to - from) / factor, NARROWEST_VIEW, 1);
+    this.setView(around - ((around - from) * width) / (to - from), width);
   }
 
   pan(pixels) {
     const { from, to } = this.view;
-    this.look(from + (pixels / this.painter.pixels) * (to - from), to - from);
+    this.setView(from + (pixels / this.painter.pixels) * (to - from), to - from);
   }
 
   fit(lane) {
+    if (!lane) return;
     const [from, to] = [this.scale.place(lane.start), this.scale.place(lane.end)];
-    const width = Math.min(Math.max((to - from) * 1.1, NARROWEST_VIEW), 1);
-    this.look((from + to - width) / 2, width);
+    const width = clamp((to - from) * 1.1, NARROWEST_VIEW, 1);
+    this.setView((from + to - width) / 2, width);
   }
 
   draw() {
     const { clientWidth: width, clientHeight: height, scrollTop } = this.tree;
     if (!this.scale || !width) return;
-    const labels = Math.round(Math.min(Math.max(width * 0.33, 150), 380));
+    const labels = Math.round(clamp(width * 0.33, 150, 380));
     this.tree.style.setProperty("--labels", `${labels}px`);
     const { scale, view, critical } = this;
     this.painter = new Painter(byId("canvas"), { width, height: height + AXIS, labels, scale, view, critical });
@@ -107,7 +108,7 @@ class Lanes {
     row.ariaSelected = lane === this.selected;
     row.ariaExpanded = children.length ? this.outline.isOpen(lane) : null;
     const items = TRAITS[lane.type]?.per_item ? ` of ${children.length.toLocaleString("en")}` : "";
-    setText(type, dotted(lane.topology ?? lane.type + items, statusLabel !== "completed" && statusLabel));
+    setText(type, withDots(lane.topology ?? lane.type + items, statusLabel !== "completed" && statusLabel));
     setText(took, duration(Math.min(lane.end, this.scale.now) - lane.start));
   }
 
@@ -142,10 +143,6 @@ class Lanes {
     else this.select(lane, this.spanAt(lane, event));
   }
 
-  onDoubleClick(event) {
-    if (this.selected && !event.target.matches(".twist")) this.fit(this.selected);
-  }
-
   onMove(event) {
     const { drag } = this;
     if (drag && event.buttons === 1 && (drag.moved || Math.abs(event.clientX - drag.x) > 4)) {
@@ -153,14 +150,14 @@ class Lanes {
       this.drag = { x: event.clientX, moved: true };
     }
     const row = event.target.closest(".row");
-    const span = row && this.spanAt(row.lane, event);
-    if (row) row.title = span ? dotted(inert(span.label), duration(Math.min(span.end, this.scale.now) - span.start)) : "";
+    if (!row) return;
+    const span = this.spanAt(row.lane, event);
+    row.title = span ? withDots(inert(span.label), duration(Math.min(span.end, this.scale.now) - span.start)) : "";
   }
 
   onWheel(event) {
     if (event.ctrlKey || event.metaKey) {
-      const amount = Math.min(Math.max(event.deltaY, -40), 40);
-      this.zoom(Math.exp(-amount / 100), this.painter.placeAt(this.xOf(event)));
+      this.zoom(Math.exp(-clamp(event.deltaY, -40, 40) / 100), this.painter.placeAt(this.xOf(event)));
     } else if (event.shiftKey || Math.abs(event.deltaX) > Math.abs(event.deltaY)) {
       this.pan(event.deltaX || event.deltaY);
     } else return;
@@ -171,7 +168,7 @@ class Lanes {
     if (event.ctrlKey || event.metaKey || event.altKey || !this.rows.length) return;
     const { rows, selected: lane } = this;
     const page = Math.floor(this.tree.clientHeight / ROW);
-    const move = (by) => this.select(rows[Math.min(Math.max(rows.indexOf(lane) + by, 0), rows.length - 1)]);
+    const move = (by) => this.select(rows[clamp(rows.indexOf(lane) + by, 0, rows.length - 1)]);
     const isOpen = lane?.children.length && this.outline.isOpen(lane);
     const action = {
       ArrowDown: () => move(1),
@@ -191,8 +188,8 @@ class Lanes {
       "+": () => this.zoom(2),
       "=": () => this.zoom(2),
       "-": () => this.zoom(0.5),
-      0: () => this.look(0, 1),
-      z: () => lane && this.fit(lane),
+      0: () => this.setView(0, 1),
+      z: () => this.fit(lane),
     }[event.key];
     if (!action) return;
     event.preventDefault();

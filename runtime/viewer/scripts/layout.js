@@ -1,5 +1,5 @@
 // Arranges a session as a tree of lanes, each with its spans of time. It does not touch the page.
-// Statuses and spans come from each event's `update`, which actors/log/projection.py makes.
+// Statuses and spans come from each event's `update`, which actors/log/projection.py makes and page.py encodes.
 
 const WORK = new Set(["model", "tool", "step"]);
 const ENDED = new Set(["completed", "failed", "cancelled", "denied"]);
@@ -48,9 +48,9 @@ class Layout {
   runs = new Map();
   /** The stretches, as [from, to], in which nothing worked. */
   idle = [];
-  /** The open spans, by their activity's id. */
-  working = new Map();
-  waiting = new Map();
+  /** The open spans, by their lane's path and their id in it, and how many of them are work. */
+  open = new Map();
+  working = 0;
   usage = noUsage();
   branches = 0;
   seq = 0;
@@ -59,26 +59,26 @@ class Layout {
   lastRun = null;
 
   get isIdle() {
-    return this.lastRun?.status !== "running" || (!this.working.size && this.waiting.size > 0);
+    return this.lastRun?.status !== "running" || (!this.working && this.open.size > 0);
   }
 
   add(event) {
     if (event.seq <= this.seq) return;
-    const { time, run_status: runStatus, transitions = [], ended = [], began = [], outcome, usage } = event.update;
+    const { time = event.time ?? 0, run_status, outcome, transitions = [], ended = [], began = [] } = event.update;
     if (!this.seq) this.start = this.time = time;
     if (this.isIdle && time - this.time > LEAST_IDLE_SECONDS) this.idle.push([this.time, time]);
     [this.seq, this.time] = [event.seq, time];
     const lane = this.laneOf(event);
     lane.events.push(event);
     this.annotate(lane, event);
-    if (runStatus) lane.setStatus(runStatus, this);
-    for (const { branch, name, kind, after } of transitions) {
-      Object.assign(this.branch(lane.run, branch), { type: kind, agent: name }).setStatus(after, this);
-    }
+    if (run_status) lane.setStatus(run_status, this);
+    const laneAt = (branch) => (branch ? this.branch(lane.run, branch) : lane);
+    for (const [branch, type, status] of transitions) Object.assign(laneAt(branch), { type }).setStatus(status, this);
     // If the whole lane failed, its line shows that, and its spans need not.
-    for (const activity of ended) this.endSpan(activity, outcome === "failed" && lane.status !== "failed");
-    for (const activity of began) this.beginSpan(this.branch(lane.run, activity.branch), activity, event);
-    if (usage) this.spend(lane, usage);
+    const spanFailed = outcome === "failed" && lane.status !== "failed";
+    for (const [branch, id] of ended) this.endSpan(laneAt(branch), id, spanFailed);
+    for (const [branch, id, kind, label] of began) this.beginSpan(laneAt(branch), id, { kind, label, event });
+    if (event.usage) this.spend(lane, event.usage);
   }
 
   laneOf(event) {
@@ -108,42 +108,42 @@ class Layout {
 
   /** Adds the marks for failures, retries and resumptions, and the span between two attempts. */
   annotate(lane, event) {
-    if (event.update.outcome === "failed" || (event.kind === "run_suspended" && event.error)) lane.mark("failure", this);
+    const { outcome, ended = [] } = event.update;
+    if (outcome === "failed" || (event.kind === "run_suspended" && event.error)) lane.mark("failure", this);
     if (event.retrying || event.kind === "answer_rejected") lane.mark("retry", this);
     if (event.kind === "run_suspended") {
-      for (const { branch } of event.update.ended ?? []) lane.suspended.push(this.branch(lane, branch));
+      for (const [branch] of ended) lane.suspended.push(this.branch(lane, branch));
     } else if (event.kind === "run_resumed") {
       lane.resumedSeq = event.seq;
       for (const each of [lane, ...lane.suspended.splice(0)]) each.mark("resume", this);
     } else if (event.kind === "agent_started") {
-      Object.assign(lane, { index: event.index, after: event.after ?? [] });
+      Object.assign(lane, { agent: event.agent, index: event.index, after: event.after ?? [] });
       if (lane.events.length > 1) lane.mark(lane.status === "failed" ? "retry" : "resume", this);
       if (lane.status !== "failed" || lane.run.resumedSeq > lane.endSeq) return;
-      const backoff = { id: "backoff", kind: "queue", label: "backing off", since: lane.end };
-      this.beginSpan(lane, backoff, { seq: lane.endSeq });
-      this.endSpan(backoff, false);
+      this.beginSpan(lane, ":backoff", { kind: "queue", label: "backing off", start: lane.end, startSeq: lane.endSeq });
+      this.endSpan(lane, ":backoff", false);
     }
   }
 
-  beginSpan(lane, { id, kind, label, since }, event) {
-    const span = { lane, kind, label, event, start: since, startSeq: event.seq, end: Infinity, endSeq: Infinity };
+  beginSpan(lane, id, fields) {
+    const span = { lane, start: this.time, startSeq: this.seq, end: Infinity, endSeq: Infinity, ...fields };
     lane.spans.push(span);
-    (WORK.has(kind) ? this.working : this.waiting).set(id, span);
+    this.open.set(lane.path + id, span);
+    this.working += WORK.has(span.kind);
   }
 
-  endSpan({ id, kind }, failed) {
-    const open = WORK.has(kind) ? this.working : this.waiting;
-    const span = Object.assign(open.get(id), { end: this.time, endSeq: this.seq, failed });
-    open.delete(id);
-    if (kind === "queue" && span.end - span.start < LEAST_QUEUE_SECONDS) {
-      span.lane.spans.splice(span.lane.spans.lastIndexOf(span), 1);
-    }
+  endSpan(lane, id, failed) {
+    const span = Object.assign(this.open.get(lane.path + id), { end: this.time, endSeq: this.seq, failed });
+    this.open.delete(lane.path + id);
+    this.working -= WORK.has(span.kind);
+    const isBrief = span.kind === "queue" && span.end - span.start < LEAST_QUEUE_SECONDS;
+    if (isBrief) lane.spans.splice(lane.spans.lastIndexOf(span), 1);
   }
 
   spend(lane, usage) {
     for (const key in this.usage) {
-      this.usage[key] += usage[key];
-      for (let each = lane; each; each = each.parent) each.usage[key] += usage[key];
+      this.usage[key] += usage[key] ?? 0;
+      for (let each = lane; each; each = each.parent) each.usage[key] += usage[key] ?? 0;
     }
   }
 }

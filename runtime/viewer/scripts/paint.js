@@ -38,7 +38,7 @@ class Painter {
   }
 
   x(time) {
-    return Math.min(Math.max(this.xOf(this.scale.place(time)), this.labels - 8), this.width + 8);
+    return clamp(this.xOf(this.scale.place(time)), this.labels - 8, this.width + 8);
   }
 
   box(color, x, y, width, height, alpha = 1) {
@@ -97,7 +97,7 @@ class Painter {
     const outOfSight = collapsed ? lane.children.length > 0 : lane.children.length > MANY_SIBLINGS;
     const summed = outOfSight || lane.spans.length > MOST_BARS;
     this.box(lane.status === "failed" ? "failure" : "agent", left, y + 10, width, 3, 0.8);
-    if (summed) this.sum(lane, y);
+    if (summed) this.densityBand(lane, y);
     else for (const span of lane.spans) this.span(span, y);
     if (lane.parent && this.critical.has(lane)) {
       const own = summed ? [] : lane.spans.filter((span) => this.critical.has(span));
@@ -107,7 +107,7 @@ class Painter {
         this.box("path", this.x(start), y + 20, Math.max(this.x(end) - this.x(start), 2), 2);
       }
     }
-    this.marks(summed ? this.summary(lane).marks : this.spread(lane.marks), y);
+    this.marks(summed ? this.summary(lane).marks : this.thinMarks(lane.marks), y);
   }
 
   span(span, y) {
@@ -121,11 +121,11 @@ class Painter {
     const room = left + width - x - 4;
     if (room < 16) return;
     const took = duration(Math.min(span.end, this.scale.now) - span.start);
-    [dotted(span.label, took), took].some((label) => this.text(works ? "on-bar" : "text", label, x, y + 12, room));
+    [withDots(span.label, took), took].some((label) => this.text(works ? "on-bar" : "text", label, x, y + 12, room));
   }
 
   /** All the spans in and under a lane, stacked by how many are open at each pixel. */
-  sum(lane, y) {
+  densityBand(lane, y) {
     const { heights, totals, most } = this.summary(lane);
     for (let x = this.labels; x < this.width; x++) {
       if (totals[x] < 1e-6) continue;
@@ -138,7 +138,7 @@ class Painter {
     }
   }
 
-  /** It walks the whole subtree, so it is kept for as long as only the scroll position changes. */
+  /** This walks the whole subtree, so it is cached until something other than the scroll position changes. */
   summary(top) {
     const key = [this.view.from, this.view.to, this.width].join();
     if (summaries.scale !== this.scale || summaries.key !== key || summaries.lanes.size > MOST_SUMMARIES) {
@@ -154,22 +154,24 @@ class Painter {
       counts[pixel] += by * (pixel + 1 - x);
       counts[pixel + 1] += by * (x - pixel);
     };
-    eachLane(top, (lane) => {
+    const subtree = [top];
+    for (const lane of subtree) {
+      for (const child of lane.children) subtree.push(child);
       for (const mark of lane.marks) marks.push(mark);
       for (const span of lane.spans) {
         change(heights[span.kind], this.x(span.start), 1);
         change(heights[span.kind], this.x(span.end), -1);
       }
-    });
+    }
     for (const counts of Object.values(heights)) {
       for (let x = 1; x < size; x++) totals[x] += counts[x] += counts[x - 1];
     }
-    summaries.lanes.set(top, { heights, totals, most: Math.max(1, ...totals), marks: this.spread(marks) });
+    summaries.lanes.set(top, { heights, totals, most: Math.max(1, ...totals), marks: this.thinMarks(marks) });
     return summaries.lanes.get(top);
   }
 
-  /** The marks in sight, one of a kind for every few pixels. */
-  spread(marks) {
+  /** The visible marks, thinned to one of each kind for every few pixels. */
+  thinMarks(marks) {
     const spots = new Map();
     for (const { kind, time } of marks) {
       const x = this.x(time);
@@ -193,11 +195,6 @@ class Painter {
       this.text("on-bar", GLYPHS[kind], middle - this.pen.measureText(GLYPHS[kind]).width / 2, y + 12);
     }
   }
-}
-
-function eachLane(lane, visit) {
-  visit(lane);
-  for (const child of lane.children) eachLane(child, visit);
 }
 
 function tickStep(least) {

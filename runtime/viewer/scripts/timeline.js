@@ -8,21 +8,22 @@ class Timeline {
   lanes = new Lanes((lane, span) => this.details.open(lane, span));
 
   constructor() {
-    const setAll = (open) => () => {
-      this.outline.setAll(open);
-      this.refresh();
-    };
-    byId("expand").onclick = setAll(true);
-    byId("collapse").onclick = setAll(false);
+    byId("expand").onclick = () => this.resetOutline(true);
+    byId("collapse").onclick = () => this.resetOutline(false);
     byId("zoom-in").onclick = () => this.lanes.zoom(2);
     byId("zoom-out").onclick = () => this.lanes.zoom(0.5);
-    byId("zoom-fit").onclick = () => this.lanes.look(0, 1);
+    byId("zoom-fit").onclick = () => this.lanes.setView(0, 1);
     byId("shorten").onchange = () => this.refresh();
     byId("find").oninput = byId("filter").onchange = () => {
-      this.outline.chosen.clear();
       this.lanes.tree.scrollTop = 0;
-      this.refresh();
+      this.resetOutline(this.outline.allOpen);
     };
+  }
+
+  resetOutline(allOpen) {
+    this.outline.chosen.clear();
+    this.outline.allOpen = allOpen;
+    this.refresh();
   }
 
   /** Start over, with no events. */
@@ -51,8 +52,9 @@ class Timeline {
     setText(byId("found"), outline.wanted ? `${outline.found.toLocaleString("en")} found` : "");
     setNotice("status", status ?? "");
     byId("status").className = `badge ${status}`;
-    const totals = [count(layout.runs.size, "run"), count(layout.branches, "branch", "branches"), count(layout.seq, "event")];
-    setText(byId("totals"), layout.seq ? dotted(...totals, duration(now - layout.start), spent(layout.usage)) : "");
+    const { runs, branches, seq, start, usage } = layout;
+    const totals = [count(runs.size, "run"), count(branches, "branch", "branches"), count(seq, "event")];
+    setText(byId("totals"), seq ? withDots(...totals, duration(now - start), usageText(usage)) : "");
   }
 
   wanted() {

@@ -9,7 +9,7 @@ from support.provider import Answer, Broken, Call, Held, Provider, Status
 
 from tellask.actors.log import events
 from tellask.actors.ports.model import Text, Usage
-from tellask.runtime.console.chat.dialogue import Dialogue
+from tellask.runtime.console.chat.transcript import Transcript
 
 CTRL_D = "\x04"
 PROMPT = r"^>\Z"
@@ -128,19 +128,19 @@ def reply(agent, text):
     )
 
 
-def shown(dialogue, *log):
+def shown(transcript, *log):
     forms = {"speaker": "{}: ", "text": "{}", "end": "\n", "note": "({})\n"}
-    return "".join(forms[kind].format(text) for event in log for kind, text in dialogue.see(event))
+    return "".join(forms[kind].format(text) for event in log for kind, text in transcript.add(event))
 
 
 def test_parallel_replies_take_turns_and_their_join_is_not_news():
-    dialogue = Dialogue()
-    assert shown(dialogue, token("a", "1"), token("b", "x"), token("a", "2"), token("b", "y")) == "a: 12"
-    assert shown(dialogue, reply("c", '{"n": 1}'), reply("a", "123")) == "3\nb: xy"
-    assert shown(dialogue, reply("b", "xy")) == '\nc: {"n": 1}\n'
-    assert dialogue.has_said({"a": "123", "b": "xy", "c": {"n": 1}})
-    assert not dialogue.has_said({"a": "123", "b": "other"})
+    transcript = Transcript()
+    assert shown(transcript, token("a", "1"), token("b", "x"), token("a", "2"), token("b", "y")) == "a: 12"
+    assert shown(transcript, reply("c", '{"n": 1}'), reply("a", "123")) == "3\nb: xy"
+    assert shown(transcript, reply("b", "xy")) == '\nc: {"n": 1}\n'
+    assert transcript.has_shown({"a": "123", "b": "xy", "c": {"n": 1}})
+    assert not transcript.has_shown({"a": "123", "b": "other"})
 
 
 def test_a_reply_whose_tokens_were_dropped_is_shown_whole():
-    assert shown(Dialogue(), token("a", "1"), token("a", "3"), reply("a", "123")).endswith("all of it)\na: 123\n")
+    assert shown(Transcript(), token("a", "1"), token("a", "3"), reply("a", "123")).endswith("all of it)\na: 123\n")

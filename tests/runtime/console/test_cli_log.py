@@ -9,8 +9,7 @@ from cli_support import project as project
 from support.provider import Answer, Provider
 
 from tellask.actors.log.events import StepFinished, StepStarted
-from tellask.runtime.console.listing import Listing
-from tellask.runtime.console.selection import Selection
+from tellask.runtime.console.log import LogFormatter, Selection
 
 BRANCHES = ["", "m", "m/w1", "m/w1/a#2", "m/w10", "m/r[3]", "m/r[3]/a", "m/r[31]", "m/r3"]
 
@@ -53,8 +52,8 @@ def test_a_wrong_kind_is_refused_with_a_hint(project, kind, hint):
 
 def test_an_old_log_has_dates_and_a_duration_needs_no_selected_beginning():
     step = {"run": "r", "branch": "m", "ordinal": 0, "name": "fetch"}
-    listing = Listing(Selection(kinds=["step_finished"]), 2, columns=None, colour=False)
-    (line,) = listing.lines([StepStarted(seq=1, time=1e9, **step), StepFinished(seq=2, time=1e9 + 75, **step)])
+    formatter = LogFormatter(Selection(kinds=["step_finished"]), 2, columns=None, colour=False)
+    (line,) = formatter.lines([StepStarted(seq=1, time=1e9, **step), StepFinished(seq=2, time=1e9 + 75, **step)])
     assert re.fullmatch(r"  2 2001-09-0\d [\d:]{8}\.000 step_finished +m  1m15s  fetch", line)
 
 

@@ -140,14 +140,14 @@ def test_crlf_is_a_line_end_and_a_lone_return_is_shown():
 def test_the_tree_leaves_an_unfinished_line_alone():
     stream = io.TextIOWrapper(io.BytesIO(), "utf-8", newline="\r\n")
     screen = Screen(stream)
-    screen.open()
+    screen.show()
     try:
         for text in ("0123456789", "ab", "\n"):
-            screen.print(text)
+            screen.write(text)
             screen.draw([[("tree", "")]], 9)
         written = stream.buffer.getvalue()
     finally:
-        screen.close()
+        screen.hide()
     shown = pyte.Screen(10, 5)
     pyte.ByteStream(shown).feed(written)
     assert b"0123456789ab" in written

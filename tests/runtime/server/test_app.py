@@ -3,6 +3,7 @@
 import socket
 import threading
 from contextlib import ExitStack
+from itertools import islice
 
 import httpx
 import pytest
@@ -399,3 +400,27 @@ def test_the_repeats_of_one_key_take_one_place():
         for _ in range(3):
             run(http, ["hang", None], session="busy", wait=False, headers={"Idempotency-Key": "k"})
         assert run(http).json()["status"] == "completed"
+
+
+def test_the_pages_stream_is_undescribed_redacted_resumable_and_under_the_hosts_rules(listen, monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", "sk-very-secret")
+    agents = app(
+        tenant=lambda request: request.headers.get("tenant"),
+        authorize=lambda request, action, session: "banned" not in request.headers,
+    )
+    http, path = listen(agents, headers={"tenant": "a"}), "/sessions/s/timeline/stream"
+    last = run(http, ["raise", None]).json()["seq"]
+
+    def read(after):
+        with http.stream("GET", path, params={"after": after}) as response:
+            return [event for _, event in islice(sse(response), last - after)]
+
+    whole = read(0)
+    assert read(3) == whole[3:]
+    updates = [event.pop("update") for event in whole]
+    assert whole == http.get("/sessions/s/events").json()["events"]
+    assert "secret" not in str([whole, updates])
+    assert updates[-1]["run_status"] == "failed"
+    others = [{"tenant": "b"}, {"tenant": ""}, {"banned": "yes"}]
+    assert [http.get(path, headers=headers).status_code for headers in others] == [404, 401, 403]
+    assert "timeline" not in http.get("/openapi.json").text

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tellask import Refused, StoreError, open_store
-from tellask.runtime.console.job import Job
+from tellask.runtime.console.options import RunOptions
 from tellask.runtime.stores.postgres.address import Address
 
 
@@ -62,7 +62,7 @@ def test_a_missing_driver_gives_the_command_that_installs_it(monkeypatch):
 
 def test_the_command_that_goes_on_has_no_password(monkeypatch):
     def command(store):
-        job = Job(file="t.yaml", store=store, model=None, base_url=None, deps=None, as_json=False)
+        job = RunOptions(file="t.yaml", store=store, model=None, base_url=None, deps=None, as_json=False)
         return job.command("resume", "s").partition("--store ")[2]
 
     assert command("postgresql://me:secret@host/db") == "postgresql://me@host/db"

@@ -50,6 +50,7 @@ def test_the_file_holds_the_whole_log_as_data_and_names_nothing_outside(cli):
     session, *lines = map(json.loads, page.log.strip().split("\n"))
     assert (session, lines[0]["input"]) == (MARKUP, log[0].input)
     assert [line["seq"] for line in lines] == [event.seq for event in log]
+    assert [line["update"].get("run_status") for line in lines] == ["running", None, None, "completed"]
     assert "<!--" not in text
     assert text.lower().count("</script") == 2
     assert [value for _, given in page.tags for name, value in given.items() if name in ("src", "href")] == ["data:,"]
@@ -95,7 +96,7 @@ def test_the_served_page_needs_no_token_holds_no_data_and_cannot_be_framed():
         assert "sesame" not in response.text
         assert response.headers["x-frame-options"] == "DENY"
         assert "frame-ancestors 'none'" in response.headers["content-security-policy"]
-        for path in ("/sessions", "/sessions/", "/sessions/private-1/stream"):
+        for path in ("/sessions", "/sessions/", "/sessions/private-1/stream", "/sessions/private-1/timeline/stream"):
             assert http.get(path).status_code == 401
 
 

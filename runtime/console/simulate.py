@@ -1,4 +1,4 @@
-"""`tellask simulate`: one real run, which is stored so that a seed can be replayed for nothing, and a search."""
+"""`tellask simulate`: makes one real run, stored so that replaying a seed costs nothing, and searches schedules."""
 
 import asyncio
 import sys
@@ -13,18 +13,20 @@ from ...actors.log.events import Event
 from ...actors.log.result import Result
 from ...topology.load.files import load
 from ..simulation.search import NOTHING_COMPARED, Divergence, search
-from .job import Job
+from .options import RunOptions
 from .report import COMPLETED, FAILED, stdout_for_the_result
 from .text import inert, json_line
 
 
-def simulate(job: Job, input: object, session: str | None, seeds: Sequence[int], *, faults: bool) -> int:
+def simulate_topology(
+    options: RunOptions, input: object, session: str | None, seeds: Sequence[int], *, faults: bool
+) -> int:
     with stdout_for_the_result() as out, asyncio.Runner() as runner:
-        topology = load(job.file)
+        topology = load(options.file)
 
         async def record() -> tuple[Result, list[Event], object]:
-            deps = await job.make_deps()
-            async with job.system(topology, create=session is None) as system:
+            deps = await options.make_deps()
+            async with options.system(topology, create=session is None) as system:
                 stop = system.status(session) if session else system.start(topology, input, deps=deps).result()
                 result = await stop
                 return result, await system.events(result.session), deps
@@ -32,34 +34,25 @@ def simulate(job: Job, input: object, session: str | None, seeds: Sequence[int],
         result, log, deps = runner.run(record())
         cause = f" ({result.error})" if result.error else ""
         click.echo(inert(f"the recorded run is {result.status}{cause}; session {result.session}"), err=True)
-        summary: dict[str, object] = {"session": result.session, "status": result.status}
+        summary: dict[str, object] = {"session": result.session, "status": result.status, "divergence": None}
         try:
             with (
-                _kept_running(runner.get_loop()) if job.deps else nullcontext(),
+                _kept_running(runner.get_loop()) if options.deps else nullcontext(),
                 click.progressbar(length=len(seeds), file=sys.stderr, hidden=not sys.stderr.isatty()) as bar,
             ):
                 report = search(topology, result, log, seeds, faults=faults, deps=deps, progress=lambda: bar.update(1))
         except Divergence as found:
-            summary["divergence"] = {
-                "seed": found.seed,
-                "branch": found.branch,
-                "event": found.event,
-                "message": str(found),
-            }
-            click.echo(json_line(summary) if job.as_json else inert(str(found)), out)
-            if not job.is_in_memory:
+            where = {"seed": found.seed, "branch": found.branch, "event": found.event}
+            summary["divergence"] = {**where, "message": str(found)}
+            click.echo(json_line(summary) if options.as_json else inert(str(found)), out)
+            if not options.is_in_memory:
                 more = ["--seed", str(found.seed), *([] if faults else ["--no-faults"])]
-                command = replace(job, model=None, base_url=None).command("simulate", result.session, *more)
+                command = replace(options, model=None, base_url=None).command("simulate", result.session, *more)
                 click.echo(inert(f"To replay it: {command}"), err=True)
             return FAILED
-        summary |= {
-            "divergence": None,
-            "schedules": report.schedules,
-            "compared": report.compared,
-            "faults": report.faults,
-        }
-        click.echo(json_line(summary) if job.as_json else str(report), out)
-        if job.as_json and not report.compared:
+        summary |= {"schedules": report.schedules, "compared": report.compared, "faults": report.faults}
+        click.echo(json_line(summary) if options.as_json else str(report), out)
+        if options.as_json and not report.compared:
             click.echo(NOTHING_COMPARED, err=True)
         # A search over a run that failed has tried little of the topology, and must not pass for a clean one.
         return FAILED if result.status == "failed" else COMPLETED

@@ -1,6 +1,6 @@
-"""One turn's events as what a chat shows. Pure.
+"""Turns the events of one chat turn into fragments to print. Pure.
 
-One reply has the floor at a time. Whatever else happens meanwhile, other agents' tokens included, waits behind it.
+One reply is streamed at a time. Whatever else happens meanwhile, other agents' tokens included, is queued behind it.
 """
 
 from collections import deque
@@ -18,7 +18,7 @@ from ....topology.values import as_text
 from ..text import event_detail, one_line
 
 
-class Piece(NamedTuple):
+class Fragment(NamedTuple):
     """A reply is a `speaker`, its `text` in any number of pieces, and an `end`. A `note` is a line of its own."""
 
     kind: Literal["speaker", "text", "end", "note"]
@@ -30,17 +30,17 @@ class _Reply:
     speaker: str
     parts: list[str] = field(default_factory=list)
     shown: int = 0
-    over: bool = False
+    finished: bool = False
 
 
-class Dialogue:
+class Transcript:
     def __init__(self) -> None:
         self._projection = Projection()
         self._queue: deque[_Reply | str] = deque()
-        self._speaking: dict[str, _Reply] = {}
-        self._said: set[bytes] = set()
+        self._open_replies: dict[str, _Reply] = {}
+        self._reply_keys: set[bytes] = set()
 
-    def see(self, event: events.Event) -> list[Piece]:
+    def add(self, event: events.Event) -> list[Fragment]:
         who, outcome = event.branch.rpartition("/")[2], self._projection.apply(event).outcome
         match event:
             case events.Token():
@@ -69,66 +69,66 @@ class Dialogue:
                 self._note(f"{who} hands off to {event.to}")
             case events.Emitted() if isinstance(event.data, str):
                 # This is how a function agent speaks before it waits for a message.
-                self._queue.append(_Reply(who, [as_text(event.data_json)], over=True))
+                self._queue.append(_Reply(who, [as_text(event.data_json)], finished=True))
             case events.Emitted():
                 self._note(f"{who}: {event_detail(event)}")
         return list(self._drain())
 
-    def finish(self) -> list[Piece]:
+    def finish(self) -> list[Fragment]:
         """The run has stopped, so nothing more will come of the replies that are open."""
-        for branch in list(self._speaking):
+        for branch in list(self._open_replies):
             self._abandon(branch)
         return list(self._drain())
 
-    def has_said(self, output: object) -> bool:
-        """Whether the replies hold all of this value: it is one of them, or a join of them."""
-        if _key(output) in self._said:
+    def has_shown(self, output: object) -> bool:
+        """Whether the replies already showed this output: it is one of them, or a list or object of them."""
+        if _key(output) in self._reply_keys:
             return True
         parts = list(output.values()) if isinstance(output, dict) else output
-        return isinstance(parts, list) and bool(parts) and all(_key(part) in self._said for part in parts)
+        return isinstance(parts, list) and bool(parts) and all(_key(part) in self._reply_keys for part in parts)
 
     def _reply(self, branch: str) -> _Reply:
-        if (reply := self._speaking.get(branch)) is None:
-            reply = self._speaking[branch] = _Reply(branch.rpartition("/")[2])
+        if (reply := self._open_replies.get(branch)) is None:
+            reply = self._open_replies[branch] = _Reply(branch.rpartition("/")[2])
             self._queue.append(reply)
         return reply
 
     def _complete(self, branch: str, text: str) -> None:
-        """Tokens can be dropped, and some models stream none, so the logged reply has the last word."""
+        """Tokens can be dropped, and some models stream none, so the logged reply corrects what was streamed."""
         reply = self._reply(branch)
         if not text.startswith(shown := "".join(reply.parts[: reply.shown])):
             self._abandon(branch)
             self._note("some of that was lost on the way; here is all of it")
             reply, shown = self._reply(branch), ""
         reply.parts[reply.shown :] = [text[len(shown) :]] if text else []
-        reply.over = True
-        del self._speaking[branch]
-        self._said.update(_keys_of(text))
+        reply.finished = True
+        del self._open_replies[branch]
+        self._reply_keys.update(_keys_of(text))
 
     def _abandon(self, branch: str) -> bool:
-        """Says whether any of its reply has been shown."""
-        if (reply := self._speaking.pop(branch, None)) is None:
+        """Drop the unshown part of a branch's open reply. Returns whether any of it was shown."""
+        if (reply := self._open_replies.pop(branch, None)) is None:
             return False
-        reply.over = True
+        reply.finished = True
         del reply.parts[reply.shown :]
         return bool(reply.shown)
 
     def _note(self, text: str) -> None:
         self._queue.append(one_line(text))
 
-    def _drain(self) -> Iterator[Piece]:
+    def _drain(self) -> Iterator[Fragment]:
         while self._queue:
             head = self._queue[0]
             if isinstance(head, str):
-                yield Piece("note", head)
+                yield Fragment("note", head)
             else:
                 if fresh := head.parts[head.shown :]:
-                    yield from [] if head.shown else [Piece("speaker", head.speaker)]
-                    yield Piece("text", "".join(fresh))
+                    yield from [] if head.shown else [Fragment("speaker", head.speaker)]
+                    yield Fragment("text", "".join(fresh))
                     head.shown = len(head.parts)
-                if not head.over:
+                if not head.finished:
                     return
-                yield from [Piece("end")] if head.shown else []
+                yield from [Fragment("end")] if head.shown else []
             self._queue.popleft()
 
 

@@ -23,7 +23,7 @@ from ..stores import open_store, without_secrets
 from ..system import DEFAULT_STORE, System, default_store
 
 
-class Job(Struct, frozen=True, kw_only=True):
+class RunOptions(Struct, frozen=True, kw_only=True):
     file: str
     store: str | None
     model: str | None
@@ -79,24 +79,24 @@ class Job(Struct, frozen=True, kw_only=True):
         return PerWorker(factory, local=deps) if self.cluster else deps
 
     def command(self, verb: str, session: str, *more: str) -> str:
-        """It names a store that came from the environment too, since that may have been set for one command."""
+        """The command line that continues a session. It names $TELLASK_STORE's store too: that may not stay set."""
         store = None if self.where == DEFAULT_STORE else without_secrets(self.where)
-        # The variable brings its password along, which the URL as it is shown would not.
+        # A URL is shown without its password, so one that has a password is passed by the variable.
         by_variable = self.store is None and store not in (None, self.where)
-        options = {
+        flags = {
             "--store": None if by_variable else store,
             "--model": self.model,
             "--base-url": self.base_url,
             "--deps": self.deps,
         }
-        options |= {"--cluster": self.cluster, "--output": self.output}
-        given = [word for option, value in options.items() if value for word in (option, value)]
+        flags |= {"--cluster": self.cluster, "--output": self.output}
+        given = [word for option, value in flags.items() if value for word in (option, value)]
         command = shlex.join([_program(), verb, self.file, "--session", session, *given, *more])
         return f'{command} --store "$TELLASK_STORE"' if by_variable else command
 
 
 def _program() -> str:
-    """The command as it was typed, if its bare name would not find it."""
+    """The command as it was typed, if plain `tellask` on the PATH would not run this program."""
     typed, found = sys.argv[0], shutil.which("tellask")
     if Path(typed).stem != "tellask" or (found and os.path.realpath(found) == os.path.realpath(typed)):
         return "tellask"

@@ -1,35 +1,72 @@
-"""`tellask log`: a session's events in columns, one a line."""
+"""`tellask log`: selects a session's events, and prints them in columns, one a line."""
 
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from typing import get_args
 
 import click
 
+from ...actors.errors import Refused
 from ...actors.log import events
 from ...actors.log.projection import Projection, Update
 from ...actors.session.reading import PAGE
-from . import archive
-from .selection import Selection
+from ...topology.wording import closest, excerpt
+from .sessions import named_or_latest, open_existing, read_log
 from .terminal import has_colour, size_of
 from .text import DETAIL_CHARACTERS, duration, event_detail, json_line, one_line, usage_line
 
 MAX_BRANCH_COLUMN = 40
 MIN_DETAIL_COLUMN = 24
 
+_KINDS: dict[str, type[events.Event]] = {kind.__struct_config__.tag: kind for kind in get_args(events.Logged)}
 _CODES = {"bold": 1, "dim": 2, "red": 31, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
 _COLOURS = {"agent": "blue", "model": "magenta", "tool": "cyan", "step": "cyan", "approval": "yellow"}
 
 
+class Selection:
+    """An event must be in or under one of the branches, and of one of the kinds. With none given, any will do."""
+
+    def __init__(self, branches: Sequence[str] = (), kinds: Sequence[str] = ()) -> None:
+        paths = "|".join(_pattern(branch.strip("/")) for branch in branches)
+        self._branches = re.compile(f"(?:{paths})(?:/|$)") if branches else None
+        self.has_branches = bool(branches)
+        self._kinds = {found for kind in kinds for found in _kinds_named(kind)}
+
+    def __contains__(self, event: events.Event) -> bool:
+        if self._kinds and type(event) not in self._kinds:
+            return False
+        return self._branches is None or self._branches.match(event.branch) is not None
+
+
+def _pattern(text: str) -> str:
+    """Only `*` is special: brackets are part of a branch's name."""
+    return ".*".join(map(re.escape, re.split(r"\*+", text)))
+
+
+def _kinds_named(word: str) -> Iterable[type[events.Event]]:
+    name = word.lower().replace("-", "_")
+    if found := [kind for tag, kind in _KINDS.items() if re.fullmatch(_pattern(name), tag)]:
+        return found
+    if name in ("token", "reasoning_token"):
+        raise Refused("tokens are never logged; the whole text is in the kind 'model_replied'")
+    guess = f"{name}_*" if any(tag.startswith(f"{name}_") for tag in _KINDS) else closest(name, _KINDS)
+    hint = f"did you mean {guess!r}?" if guess else f"the kinds are {', '.join(sorted(_KINDS))}"
+    raise Refused(f"there is no kind of event {excerpt(word)}; {hint}")
+
+
 def print_log(store: str | None, session: str | None, selection: Selection, *, follow: bool, as_json: bool) -> None:
     out, printed = sys.stdout, False
-    with archive.existing(store) as system, suppress(KeyboardInterrupt):
-        info = next(iter(system.sessions().get()), None) if session is None else system.info(session).get()
-        known = info.events if info else 0
-        listing = Listing(selection, known, columns=size_of(out)[0] if out.isatty() else None, colour=has_colour(out))
-        for page in _pages(archive.log_of(system, info.session if info else session, follow=follow), known):
-            lines = [json_line(event) for event in page if event in selection] if as_json else listing.lines(page)
+    with open_existing(store) as system, suppress(KeyboardInterrupt):
+        session = named_or_latest(system, session)
+        known = info.events if (info := system.info(session).get()) else 0
+        formatter = LogFormatter(
+            selection, known, columns=size_of(out)[0] if out.isatty() else None, colour=has_colour(out)
+        )
+        for page in _pages(read_log(system, session, follow=follow), known):
+            lines = [json_line(event) for event in page if event in selection] if as_json else formatter.lines(page)
             if lines:
                 out.write("\n".join(lines) + "\n")
                 out.flush()
@@ -40,7 +77,7 @@ def print_log(store: str | None, session: str | None, selection: Selection, *, f
 
 
 def _pages(log: Iterable[events.Event], known: int) -> Iterator[list[events.Event]]:
-    """Past the `known` events, the next may be long in coming, so none is held back for it."""
+    """Batches the `known` events. Later ones come singly, since the next may be a long time away."""
     page = []
     for event in log:
         page.append(event)
@@ -50,11 +87,11 @@ def _pages(log: Iterable[events.Event], known: int) -> Iterator[list[events.Even
     yield page
 
 
-class Listing:
-    """It sees every event, so that a duration is right even if its beginning is not selected."""
+class LogFormatter:
+    """Takes every event, so that a duration is right even if the event that began it is not selected."""
 
     def __init__(self, selection: Selection, count: int, *, columns: int | None, colour: bool) -> None:
-        """`columns` is a terminal's width. Anything else gets nothing but the events' lines."""
+        """`columns` is a terminal's width. Without it, as for a pipe, runs get no headings."""
         self._selection = selection
         self._columns = columns
         self._colour = colour

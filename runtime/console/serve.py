@@ -13,33 +13,35 @@ from ...topology.load.files import load
 from ..extras import extra
 from ..server.app import App
 from ..system import System
-from .job import Job
+from .options import RunOptions
 
 LINGER_SECONDS = 5
-"""After the grace, how long a client that does not read may keep the process."""
+"""After the grace period, how long a client that has stopped reading may delay the exit."""
 
 
-def serve(job: Job, files: Sequence[str], host: str, port: int, **options: Any) -> None:
+def serve_topologies(options: RunOptions, files: Sequence[str], host: str, port: int, **app_options: Any) -> None:
     with extra("server", "tellask serve"):
         import uvicorn
 
         from ..server.guard import is_loopback
 
-    if not (is_loopback(host) or options["token"] or options["public"]):
+    if not (is_loopback(host) or app_options["token"] or app_options["public"]):
         raise Refused(
             f"other machines could reach {host or 'every address'}: set $TELLASK_TOKEN or --token, "
             "or give --public to let anyone start and read runs"
         )
-    topologies = [job.redirected(load(file)) for file in files]
+    topologies = [options.redirected(load(file)) for file in files]
     logging.basicConfig(format="%(levelname)s: %(message)s")
 
     async def main() -> None:
-        deps = await job.make_deps()
+        deps = await options.make_deps()
 
         async def same_deps(tenant: None, session: str) -> object:
             return deps
 
-        app = App(*topologies, system=lambda: System(job.where, cluster=job.cluster), deps=same_deps, **options)
+        app = App(
+            *topologies, system=lambda: System(options.where, cluster=options.cluster), deps=same_deps, **app_options
+        )
         config = uvicorn.Config(
             app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=LINGER_SECONDS
         )
@@ -50,18 +52,17 @@ def serve(job: Job, files: Sequence[str], host: str, port: int, **options: Any) 
                 loop.call_soon_threadsafe(self.drain)
 
             def drain(self) -> None:
-                """It listens until the system has closed, so that streams see their runs out."""
+                """Keep listening until the system has closed, so that each stream gets its run's last events."""
                 self.force_exit = again = app.system.closed
-                app.system.close(0 if again else options["grace"]).on_done(lambda: setattr(self, "should_exit", True))
+                app.system.close(0 if again else app_options["grace"]).on_done(
+                    lambda: setattr(self, "should_exit", True)
+                )
 
         with _listen(host, port) as listener:
             async with app:
                 shown = f"[{host}]" if ":" in host else host
-                names = ", ".join(topology.name for topology in topologies)
-                click.echo(
-                    f"serving {names} at http://{shown}:{listener.getsockname()[1]} (a browser shows its sessions)",
-                    err=True,
-                )
+                url, names = f"http://{shown}:{listener.getsockname()[1]}", ", ".join(each.name for each in topologies)
+                click.echo(f"serving {names} at {url} (a browser shows its sessions)", err=True)
                 await Server(config).serve([listener])
 
     asyncio.run(main())

@@ -1,0 +1,90 @@
+"""The commands that work on a store without a topology: reading a log, saving its timeline, and pruning."""
+
+import hashlib
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+
+from ...actors.errors import Refused, SessionBusy, UnknownSession
+from ...actors.log.events import Event
+from ...actors.ports.store import Status
+from ...actors.session.reading import PAGE
+from ..files.outputs import STANDARD_OUTPUT, require_writable, write_atomically
+from ..stores import open_store
+from ..system import System, default_store
+from ..viewer.page import saved_page
+from .text import inert
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_NAME_CHARACTERS = 60
+
+
+@contextmanager
+def open_existing(where: str | None) -> Iterator[System]:
+    """A system on a store that exists already. A command that only reads must not create one."""
+    with (
+        closing(open_store(default_store() if where is None else where, create=False)) as store,
+        System(store) as system,
+    ):
+        yield system
+
+
+def named_or_latest(system: System, session: str | None) -> str:
+    if session is not None:
+        return session
+    if not (sessions := system.sessions().get()):
+        raise UnknownSession("the store has no sessions")
+    return sessions[0].session
+
+
+def read_log(system: System, session: str, *, follow: bool = False) -> Iterator[Event]:
+    """A session's events. With `follow`, it then waits for more, without end."""
+    seq = 0
+    while page := system.events(session, seq, PAGE).get():
+        yield from page
+        seq = page[-1].seq
+    if follow:
+        if not seq:
+            print(f"there is no session {session!r} yet; waiting for it", file=sys.stderr)
+        yield from system.subscribe(session, seq)
+    elif not seq:
+        raise UnknownSession(f"there is no session {session!r}; `tellask sessions` lists them")
+
+
+def prune_sessions(system: System, age: str, status: Status | None, prefix: str) -> list[str]:
+    """Delete the sessions that have no unfinished run and have been idle for an age such as `30d`."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([smhdw])", age.strip().lower())
+    if match is None:
+        raise Refused(f"--prune needs an age with a unit (s, m, h, d or w), such as 30d, not {age!r}")
+    before = time.time() - float(match[1]) * _SECONDS[match[2]]
+    deleted = []
+    for info in system.sessions(status, prefix).get():
+        with suppress(SessionBusy):
+            if info.updated < before and system.delete(info.session, idle_since=before).get():
+                deleted.append(info.session)
+    return deleted
+
+
+def save_timeline(store: str | None, session: str | None, output: str | None) -> None:
+    with open_existing(store) as system:
+        session = named_or_latest(system, session)
+        path = output or _file_name(session)
+        if path not in STANDARD_OUTPUT:
+            require_writable(path, default_store() if store is None else store)
+        page = saved_page(session, read_log(system, session))
+    if path in STANDARD_OUTPUT:
+        sys.stdout.buffer.write(page)
+        sys.stdout.buffer.flush()
+    else:
+        write_atomically(path, page)
+        print(inert(path))
+
+
+def _file_name(session: str) -> str:
+    """An id can be any text. One that had to change gets a checksum, so that two sessions do not share a file."""
+    name = re.sub(r"[^A-Za-z0-9_.-]+", "_", session)[:_NAME_CHARACTERS].strip("._-")
+    if name != session:
+        name = f"{name or 'session'}-{hashlib.blake2b(session.encode(), digest_size=4).hexdigest()}"
+    return f"{name}.html"
