@@ -29,24 +29,20 @@ class Operation(NamedTuple):
     types: dict[str, Any]
 
     async def respond(self, caller: Caller, request: Request) -> Response:
-        given: dict[str, Any] = {"session": unquote(request.path_params["session"])} if "session" in self.types else {}
-        if "request" in self.types:
-            given["request"] = request
-        kind = self.types.get("query", documents.Given)
+        kind = self.types.get("query", documents.StrictInput)
         # The host's rules may read parameters of their own, since a browser's EventSource can set no header.
-        ours = {
-            k: v for k, v in request.query_params.items() if k in kind.__struct_fields__ or not caller.has_host_rules
-        }
+        given, is_strict = request.query_params.items(), not caller.has_host_rules
+        ours = {name: value for name, value in given if is_strict or name in kind.__struct_fields__}
         query = _convert(ours, kind, "the query")
-        if "query" in self.types:
-            given["query"] = query
         try:
-            body = msgspec.json.decode(await request.body() or b"{}", type=self.types.get("body", documents.Given))
+            body = msgspec.json.decode(
+                await request.body() or b"{}", type=self.types.get("body", documents.StrictInput)
+            )
         except (msgspec.DecodeError, UnicodeError) as error:
             raise Problem(400, f"the body does not fit: {error}") from None
-        if "body" in self.types:
-            given["body"] = body
-        work = self.handler(caller, **given)
+        session = unquote(request.path_params.get("session", ""))
+        arguments = {"session": session, "request": request, "query": query, "body": body}
+        work = self.handler(caller, **{name: value for name, value in arguments.items() if name in self.types})
         answer = await (_while_connected(request, work) if getattr(query, "wait", False) else work)
         if answer is None:
             return Response(status_code=self.status)
@@ -54,6 +50,8 @@ class Operation(NamedTuple):
 
 
 OPERATIONS: list[Operation] = []
+PAGE_OPERATIONS: list[Operation] = []
+"""Served under the same rules, but private to the timeline page, and so left out of the description."""
 
 
 def json_response(document: object, status: int = 200) -> Response:
@@ -61,16 +59,16 @@ def json_response(document: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(document), status, headers, "application/json")
 
 
-def _route(method: str, path: str, status: int = 200) -> Callable[[F], F]:
+def _route(method: str, path: str, status: int = 200, table: list[Operation] = OPERATIONS) -> Callable[[F], F]:
     def add(handler: F) -> F:
-        OPERATIONS.append(Operation(method, path, status, handler, get_type_hints(handler)))
+        table.append(Operation(method, path, status, handler, get_type_hints(handler)))
         return handler
 
     return add
 
 
 async def _while_connected(request: Request, work: Awaitable[Any]) -> Any:
-    """Only the waiting is given up. A run that has been handed to its session still runs."""
+    """Stops waiting if the client disconnects. A run that its session has accepted still runs."""
     answer, gone = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
@@ -137,6 +135,11 @@ async def follow(caller: Caller, request: Request, session: str, query: document
     if last := request.headers.get("last-event-id"):
         query = replace(query, after=_convert(last, documents.Seq, "Last-Event-ID"))
     return await stream.respond(caller, session, query)
+
+
+@_route("GET", "/sessions/{session}/timeline/stream", table=PAGE_OPERATIONS)
+async def follow_timeline(caller: Caller, session: str, query: documents.AfterQuery) -> Response:
+    return await stream.respond_with_updates(caller, session, query.after)
 
 
 @_route("POST", "/sessions/{session}/send")

@@ -1,4 +1,4 @@
-// Puts one session's fold, toolbar, lanes and details together.
+// Puts one session's layout, toolbar, lanes and details together.
 
 class Timeline {
   details = new Details(() => {
@@ -8,27 +8,28 @@ class Timeline {
   lanes = new Lanes((lane, span) => this.details.open(lane, span));
 
   constructor() {
-    const setAll = (open) => () => {
-      this.outline.setAll(open);
-      this.refresh();
-    };
-    byId("expand").onclick = setAll(true);
-    byId("collapse").onclick = setAll(false);
+    byId("expand").onclick = () => this.resetOutline(true);
+    byId("collapse").onclick = () => this.resetOutline(false);
     byId("zoom-in").onclick = () => this.lanes.zoom(2);
     byId("zoom-out").onclick = () => this.lanes.zoom(0.5);
-    byId("zoom-fit").onclick = () => this.lanes.look(0, 1);
+    byId("zoom-fit").onclick = () => this.lanes.setView(0, 1);
     byId("shorten").onchange = () => this.refresh();
     byId("find").oninput = byId("filter").onchange = () => {
-      this.outline.chosen.clear();
       this.lanes.tree.scrollTop = 0;
-      this.refresh();
+      this.resetOutline(this.outline.allOpen);
     };
+  }
+
+  resetOutline(allOpen) {
+    this.outline.chosen.clear();
+    this.outline.allOpen = allOpen;
+    this.refresh();
   }
 
   /** Start over, with no events. */
   open(session) {
-    this.fold = new Fold();
-    this.outline = new Outline(this.fold);
+    this.layout = new Layout();
+    this.outline = new Outline(this.layout);
     this.criticalAt = -1;
     this.now = 0;
     this.lanes.zoomed = null;
@@ -41,18 +42,19 @@ class Timeline {
   }
 
   refresh() {
-    const { fold, outline } = this;
-    if (this.criticalAt !== fold.seq) [this.critical, this.criticalAt] = [criticalPath(fold), fold.seq];
-    const status = fold.lastRun?.status;
-    const now = status && !ENDED.has(status) ? Math.max(this.now, fold.time) : fold.time;
+    const { layout, outline } = this;
+    if (this.criticalAt !== layout.seq) [this.critical, this.criticalAt] = [criticalPath(layout), layout.seq];
+    const status = layout.lastRun?.status;
+    const now = status && !ENDED.has(status) ? Math.max(this.now, layout.time) : layout.time;
     outline.wanted = this.wanted();
-    this.lanes.show(outline, new Scale(fold, now, byId("shorten").checked), this.critical);
+    this.lanes.show(outline, new Scale(layout, now, byId("shorten").checked), this.critical);
     this.details.update();
     setText(byId("found"), outline.wanted ? `${outline.found.toLocaleString("en")} found` : "");
     setNotice("status", status ?? "");
     byId("status").className = `badge ${status}`;
-    const totals = [count(fold.runs.size, "run"), count(fold.branches, "branch", "branches"), count(fold.seq, "event")];
-    setText(byId("totals"), fold.seq ? dotted(...totals, duration(now - fold.start), spent(fold.usage)) : "");
+    const { runs, branches, seq, start, usage } = layout;
+    const totals = [count(runs.size, "run"), count(branches, "branch", "branches"), count(seq, "event")];
+    setText(byId("totals"), seq ? withDots(...totals, duration(now - start), usageText(usage)) : "");
   }
 
   wanted() {
@@ -60,7 +62,7 @@ class Timeline {
     const test = {
       critical: (lane) => this.critical.has(lane),
       failures: (lane) => lane.hasFailure,
-      waiting: (lane) => lane.open.size > 0 && lane.standing === "waiting",
+      waiting: (lane) => lane.status === "waiting",
     }[byId("filter").value];
     if (!text && !test) return null;
     return (lane) => lane.path !== "" && (!test || test(lane)) && lane.path.toLowerCase().includes(text);
