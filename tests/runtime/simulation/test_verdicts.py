@@ -67,7 +67,6 @@ def test_a_race_that_leaves_a_message_unsent_is_reported(system, beside, what):
         simulate(agents, recorded=(system, "s"), seeds=20, faults=False)
 
 
-@pytest.mark.filterwarnings("ignore:NO SCHEDULE WAS COMPARED")
 @pytest.mark.parametrize("hearer", [hears, LLM(prompt="hello")])
 def test_a_message_that_comes_late_or_whose_sender_lost_is_timing(hearer):
     async def tells(ctx, input):
@@ -82,7 +81,9 @@ def test_a_message_that_comes_late_or_whose_sender_lost_is_timing(hearer):
         works=works,
         hears=hearer,
     )
-    logs = [simulate(agents, seed=n, models={"default": ScriptedModel(lambda request: "ok")}).log for n in range(20)]
+    reports = [simulate(agents, seed=n, models={"default": ScriptedModel(lambda request: "ok")}) for n in range(20)]
+    assert {report.compared for report in reports[1:]} == {0, 1}  # Seed 0 is the reference itself.
+    logs = [report.log for report in reports]
     assert {any(event.kind == "message_sent" for event in log) for log in logs} == {True, False}
 
 
@@ -200,7 +201,6 @@ def test_a_timeout_that_does_not_run_out_hides_no_race():
         simulate(topology(main=Map(agent="a"), a=racy(patiently)), [1, 2, 3], seeds=20, faults=False)
 
 
-@pytest.mark.filterwarnings("ignore:NO SCHEDULE WAS COMPARED")
 def test_which_attempts_timed_out_is_timing():
     async def counts(ctx, input):
         ctx.deps.append(None)
@@ -215,7 +215,9 @@ def test_which_attempts_timed_out_is_timing():
         reset=lambda ctx, input: ctx.deps.clear(),
         a=Function(run=counts, timeout=0.2, retry=Retry(attempts=50, backoff=0.001)),
     )
-    simulate(agents, seeds=30, faults=False, deps=[])
+    report = simulate(agents, seeds=30, faults=False, deps=[])
+    # Some schedules time out in the same attempts as the reference, and must agree with it. The rest need not.
+    assert 0 < report.compared < report.schedules == 30
 
 
 def test_a_session_that_was_mended_and_resumed_is_replayed_with_todays_code(system):
@@ -262,6 +264,7 @@ def test_a_request_that_was_cancelled_in_the_recording_does_not_starve_the_one_t
     agents = topology(main=Parallel(branches=["a", "b"]), a=LLM(), b=LLM(), models=only_one)
     report = simulate(agents, seeds=10, faults=False, models={"default": model}, allow_failure=True)
     assert (report.result.error.branch, report.schedules) == ("main/a", 10)
+    assert report.compared > 0
 
 
 def test_what_a_plain_function_emitted_just_before_it_raised_is_logged_under_every_schedule():
