@@ -12,7 +12,7 @@ from .load.indentation import straighten
 from .load.nodes import Node, Report
 from .load.reader import Reader
 from .rules import Role
-from .specs import LLM, Agent, Limits, McpServer, ModelSpec, Outline, StateKey
+from .specs import Agent, Limits, McpServer, ModelSpec, Outline, StateKey, traits_of
 
 _NONE: Mapping[str, Any] = FrozenDict()
 _NO_LIMITS = Limits()
@@ -87,11 +87,13 @@ def _fill(topology: Topology, document: Node, report: Report, folder: Path | Non
     root = Checks(reader.reading, report).run(document.members() or {}, document)
     report.raise_if_any()
 
-    tools: dict[str, list[ToolSignature]] = {name: [] for name, cls in reader.reading.kinds.items() if cls is LLM}
+    tools: dict[str, list[ToolSignature]] = {
+        name: [] for name, agent in outline.agents.items() if traits_of(agent.kind).converses
+    }
     outputs, inputs = {}, {}
     for use in reader.reading.uses:
         if use.role is Role.TOOL:
-            tools[use.agent].append(use.value)
+            tools.setdefault(use.agent, []).append(use.value)
         elif use.role is Role.TYPE:
             outputs[use.agent] = use.value
         elif use.role is Role.FUNCTION and (shape := input_shape(use.value)):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ...actors.log import events
 from ...actors.log.events import Event
 from ...actors.ports.model import ToolCall
+from ...topology.specs import traits_of
 
 _ONCE_IN_AN_ATTEMPT = (
     events.Emitted,
@@ -140,9 +141,9 @@ class _Checker:
         last, seen.attempt, seen.done, seen.announced = seen.attempt, event.attempt, set(), set()
         _require(event.attempt == last + 1, f"attempt {event.attempt} follows attempt {last}")
         if parent := self._branches.get(event.branch.rpartition("/")[0]):
-            if parent.kind in ("sequence", "loop", "graph"):
+            if (sequential := traits_of(parent.kind).sequential) or event.after:
                 running = (self._branches[path].index for path in parent.children if path != event.branch)
-                awaited = [index for index in running if parent.kind != "graph" or index in event.after]
+                awaited = [index for index in running if sequential or index in event.after]
                 _require(not awaited, "it starts before a step that it depends on has ended")
             if event.call:
                 self._reopen_call(parent, event.call)

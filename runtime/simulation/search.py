@@ -10,6 +10,7 @@ from ...actors.errors import Refused
 from ...actors.kernel.lockstep import virtual_sleep
 from ...actors.log.events import Event, RunStarted, encode_event
 from ...actors.log.result import Result
+from ...topology.specs import traits_of
 from ...topology.topology import Topology
 from ..arguments import count
 from ..console.text import event_line
@@ -227,4 +228,4 @@ def _starved(trace: Trace) -> bool:
         elif event.kind in ("agent_finished", "tool_returned"):
             kinds.pop(event.branch, None)
     busy = {path.rpartition("/")[0] for path in kinds} | {branch for branch, _ in trace.unanswered}
-    return any(kind == "llm" and path not in busy for path, kind in kinds.items())
+    return any(traits_of(kind).converses and path not in busy for path, kind in kinds.items())

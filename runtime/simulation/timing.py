@@ -7,8 +7,7 @@ from typing import NamedTuple
 from ...actors.log import events
 from ...actors.log.events import Event
 from ...actors.log.failure import Failure
-
-_ISOLATING = ("map", "parallel")
+from ...topology.specs import traits_of
 
 
 class Source(NamedTuple):
@@ -168,11 +167,16 @@ class _Reach:
     def covers(self, branch: str) -> bool:
         below = 0
         for path in _lineage(branch):
-            isolates = path != branch and path in self._started and self._started[path].type in _ISOLATING
+            isolates = path != branch and path in self._started and _is_fan_out(self._started[path].type)
             if path in self._sources or (self._beneath[path] > below and not isolates):
                 return True
             below = self._beneath[path]
         return False
+
+
+def _is_fan_out(kind: str) -> bool:
+    traits = traits_of(kind)
+    return (traits.per_item or traits.runs_all) and not traits.sequential
 
 
 def _lineage(branch: str) -> Iterator[str]:

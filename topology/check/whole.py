@@ -8,7 +8,7 @@ from ..functions.tool_names import HANDOFF_PREFIX, LONGEST, NAME, NAME_RULE, saf
 from ..load.nodes import Node, Report
 from ..load.reader import Reading, Use
 from ..rules import Role
-from ..specs import A2A, LLM, Function, Graph, Loop, Parallel
+from ..specs import KINDS, Graph, Loop, Parallel, traits_of
 from ..wording import excerpt, explain_cycle, listing, suggest
 from . import digraphs
 
@@ -54,9 +54,9 @@ class Checks:
                     self._report.add(use.node, use.path, f"there is no agent {excerpt(use.value)}{hint}")
             elif use.role is Role.HANDOFF and use.value == use.agent:
                 self._report.add(use.node, use.path, f"{use.value!r} cannot hand off to itself")
-            elif use.role is Role.LISTENER and (cls := self._kinds[use.value]) not in (Function, LLM, A2A, None):
-                assert cls is not None
-                message = f"{use.value!r} is a {cls.kind}, but only function, llm and a2a agents can be told"
+            elif use.role is Role.LISTENER and (cls := self._kinds[use.value]) and not traits_of(cls.kind).leaf:
+                leaves = listing(kind for kind in KINDS if traits_of(kind).leaf)
+                message = f"{use.value!r} is a {cls.kind}, but only {leaves} agents can be told"
                 self._report.add(use.node, use.path, message)
 
     def _check_repeats(self) -> None:
@@ -76,7 +76,8 @@ class Checks:
     def _check_tool_names(self) -> None:
         taken: dict[tuple[str, str], Use] = {}
         for use in self._with(Role.TOOL, Role.MCP_TOOL, Role.CALLEE, Role.HANDOFF):
-            if self._kinds[use.agent] is not LLM or (name := _tool_name(use)) is None:
+            cls = self._kinds[use.agent]
+            if cls is None or not traits_of(cls.kind).converses or (name := _tool_name(use)) is None:
                 continue
             first = taken.setdefault((use.agent, name), use)
             is_repeat = first.role is use.role is not Role.TOOL and first.value == use.value

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..specs import LLM, Agent, Function, Graph, Loop, Map, Parallel, Router, Sequence
+from ..specs import Agent, Graph, Loop, Map, Router, Sequence
 from ..topology import Topology
 
 _LABEL_CHARACTERS = 60
@@ -61,7 +61,7 @@ def _short(text: str) -> str:
 
 
 def _caption(name: str, agent: Agent) -> list[str]:
-    join = f", join {agent.join}" if isinstance(agent, Parallel | Map) and agent.join != "all" else ""
+    join = f", join {rule}" if (rule := getattr(agent, "join", "all")) != "all" else ""
     return [name, f"({agent.kind}{join})", *([agent.description] if agent.description else [])]
 
 
@@ -70,8 +70,6 @@ def _arrows(topology: Topology) -> Iterator[_Arrow]:
         match agent:
             case Sequence():
                 yield from (_Arrow(name, step, f"step {number}") for number, step in enumerate(agent.steps, 1))
-            case Parallel():
-                yield from (_Arrow(name, branch) for branch in agent.branches)
             case Map():
                 yield _Arrow(name, agent.agent, f"each of {agent.over}")
             case Loop():
@@ -83,9 +81,7 @@ def _arrows(topology: Topology) -> Iterator[_Arrow]:
                 targets = {edge.to for edge in agent.links}
                 yield from (_Arrow(name, node, "starts") for node in agent.children if node not in targets)
                 yield from (_Arrow(e.source, e.to, f"when {e.when}" if e.when else "then") for e in agent.links)
-            case Function():
-                yield from (_Arrow(name, callee, "calls", True) for callee in agent.calls)
-                yield from (_Arrow(name, listener, "tells", True) for listener in agent.tells)
-            case LLM():
-                yield from (_Arrow(name, callee, "calls", True) for callee in agent.calls)
-                yield from (_Arrow(name, heir, "hands off", True) for heir in agent.hands_off_to)
+            case _:
+                yield from (_Arrow(name, child) for child in agent.children)
+        for key, label in (("calls", "calls"), ("tells", "tells"), ("hands_off_to", "hands off")):
+            yield from (_Arrow(name, target, label, True) for target in getattr(agent, key, ()))

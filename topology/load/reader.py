@@ -201,7 +201,7 @@ class Reader:
 
     def _kind(self, node: Node, path: Path) -> tuple[type[Agent] | None, Node]:
         """An agent's class, or a good guess that lets its other keys be checked, and its node without `kind`."""
-        if cls := next((cls for cls in KINDS.values() if isinstance(node.value, cls)), None):
+        if cls := next((cls for cls in type(node.value).__mro__ if cls in KINDS.values()), None):
             return cls, node
         members = self._members(node, path, "an agent, with a 'kind'")
         if members is None:
