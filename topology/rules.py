@@ -2,7 +2,6 @@
 
 import enum
 from dataclasses import dataclass
-from typing import Annotated, TypeAlias
 
 VARIABLES = ("input", "task", "state", "output", "round")
 """Every name that a template or an expression can be given."""
@@ -56,15 +55,3 @@ class Form:
 @dataclass(frozen=True)
 class OneOrMore:
     """A list of texts, for which a lone text may stand."""
-
-
-Count: TypeAlias = Annotated[int, Range(1)]
-Tally: TypeAlias = Annotated[int, Range(0)]
-Amount: TypeAlias = Annotated[float, Range(0)]
-Positive: TypeAlias = Annotated[float, Range(0, open=True)]
-Filled: TypeAlias = Annotated[str, Form(r"(?s)\s*\S.*", "text that is not empty")]
-AgentName: TypeAlias = Annotated[str, Role.CHILD]
-Callee: TypeAlias = Annotated[str, Role.CALLEE]
-Url: TypeAlias = Annotated[str, Form(r"(?i)https?://\S+", "a URL that starts with http:// or https://")]
-Template: TypeAlias = Annotated[str, Role.TEMPLATE]
-Expression: TypeAlias = Annotated[str, Role.EXPRESSION]

@@ -7,24 +7,19 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 from msgspec import UNSET, Struct, field
 
 from .check import digraphs
-from .rules import (
-    AgentName,
-    Amount,
-    Callee,
-    Count,
-    Expression,
-    Filled,
-    Form,
-    OneOrMore,
-    Positive,
-    Range,
-    Role,
-    Tally,
-    Template,
-    Url,
-)
+from .rules import Form, OneOrMore, Range, Role
 from .wording import keyword_repr, public_url
 
+Count: TypeAlias = Annotated[int, Range(1)]
+Tally: TypeAlias = Annotated[int, Range(0)]
+Amount: TypeAlias = Annotated[float, Range(0)]
+Positive: TypeAlias = Annotated[float, Range(0, open=True)]
+Filled: TypeAlias = Annotated[str, Form(r"(?s)\s*\S.*", "text that is not empty")]
+AgentName: TypeAlias = Annotated[str, Role.CHILD]
+Callee: TypeAlias = Annotated[str, Role.CALLEE]
+Url: TypeAlias = Annotated[str, Form(r"(?i)https?://\S+", "a URL that starts with http:// or https://")]
+Template: TypeAlias = Annotated[str, Role.TEMPLATE]
+Expression: TypeAlias = Annotated[str, Role.EXPRESSION]
 Join: TypeAlias = Literal["all", "settled", "first"] | Count
 Provider: TypeAlias = Literal["openai", "anthropic", "ollama"]
 ReducerName: TypeAlias = Literal["append", "sum", "merge", "last"]

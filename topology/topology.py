@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
+from msgspec.structs import asdict
+
 from .check.whole import Checks
 from .frozen import FrozenDict
 from .functions.shapes import Shape
@@ -49,16 +51,8 @@ class Topology:
         state: Mapping[str, StateKey] = _NONE,
         limits: Limits = _NO_LIMITS,
     ) -> None:
-        given = {
-            "name": name,
-            "root": root,
-            "agents": agents,
-            "models": models,
-            "mcp": mcp,
-            "state": state,
-            "limits": limits,
-        }
-        _fill(self, Node(given), Report(), None)
+        spec = Outline(name=name, root=root, agents=agents, models=models, mcp=mcp, state=state, limits=limits)
+        vars(self).update(vars(from_document(Node(asdict(spec)), Report(), None)))
 
     def replace(self, **changes: Any) -> Self:
         """A topology like this one but for the given arguments of the constructor, checked afresh."""
@@ -75,29 +69,24 @@ class Topology:
 
 def from_document(document: Node, report: Report, folder: Path | None) -> Topology:
     """The topology of a parsed file, whose modules are looked for in `folder` first."""
-    topology = Topology.__new__(Topology)
-    _fill(topology, document, report, folder)
-    return topology
-
-
-def _fill(topology: Topology, document: Node, report: Report, folder: Path | None) -> None:
     document = straighten(document, report)
     reader = Reader(report, folder)
     outline = reader.read(document, Outline, ())
-    root = Checks(reader.reading, report).run(document.members() or {}, document)
+    root = Checks(reader, report).run(document.members() or {}, document)
     report.raise_if_any()
 
     tools: dict[str, list[ToolSignature]] = {
         name: [] for name, agent in outline.agents.items() if traits_of(agent.kind).converses
     }
     outputs, inputs = {}, {}
-    for use in reader.reading.uses:
+    for use in reader.uses:
         if use.role is Role.TOOL:
             tools.setdefault(use.agent, []).append(use.value)
         elif use.role is Role.TYPE:
             outputs[use.agent] = use.value
         elif use.role is Role.FUNCTION and (shape := input_shape(use.value)):
             inputs[use.agent] = shape
+    topology = Topology.__new__(Topology)
     vars(topology).update(
         name=outline.name,
         root=root,
@@ -110,3 +99,4 @@ def _fill(topology: Topology, document: Node, report: Report, folder: Path | Non
         outputs=FrozenDict(outputs),
         inputs=FrozenDict(inputs),
     )
+    return topology

@@ -6,7 +6,6 @@ that wants another says so in a refusal, which `MENDS` maps to the change that i
 
 import enum
 import re
-from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from ...topology.specs import Provider
@@ -16,8 +15,7 @@ Protocol: TypeAlias = Literal["chat", "responses", "messages"]
 ROUTES: dict[Protocol, str] = {"chat": "/chat/completions", "responses": "/responses", "messages": "/messages"}
 
 
-@dataclass(frozen=True)
-class Defaults:
+class Defaults(NamedTuple):
     """The last two fields are for the vendor's own address."""
 
     url: str

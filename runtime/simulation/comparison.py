@@ -20,22 +20,17 @@ class Difference(NamedTuple):
     expected: Event | None = None
 
 
-class CallResult(NamedTuple):
-    in_full: bool
-    """If not, only what no differing decision can have reached was compared."""
-    difference: Difference | None
-
-
 def timing_differs(a: Trace, b: Trace) -> bool:
     """Whether the runs made a different decision that the topology leaves to timing, or that a crash forced."""
     return bool(a.timing.sources(b.timing) or b.timing.sources(a.timing))
 
 
-def compare(expected: Trace, got: Trace) -> CallResult:
+def compare(expected: Trace, got: Trace) -> tuple[bool, Difference | None]:
+    """Whether the runs were compared in full, and their first difference. See the module's docstring."""
     ours, theirs = expected.timing.sources(got.timing), got.timing.sources(expected.timing)
     if expected.result and got.result and not ours and not theirs:
-        return CallResult(True, _in_full(expected, got))
-    return CallResult(False, _in_part(expected, got, expected.timing.unreached(ours), got.timing.unreached(theirs)))
+        return True, _in_full(expected, got)
+    return False, _in_part(expected, got, expected.timing.unreached(ours), got.timing.unreached(theirs))
 
 
 def _in_part(expected: Trace, got: Trace, clean_expected: set[int], clean_got: set[int]) -> Difference | None:
@@ -125,25 +120,20 @@ def _in_full(expected: Trace, got: Trace) -> Difference | None:
 
 
 def _differences(expected: Trace, got: Trace) -> Iterator[tuple[str, str]]:
-    assert expected.result is not None
-    assert got.result is not None
+    a, b = expected.result, got.result
+    assert a is not None
+    assert b is not None
     for place, asked in got.asked.items():
         if what := _asked_otherwise(place[2], expected.asked.get(place, asked).given, asked.given):
             yield what, place[0]
     prompts = {event.branch: event for event in expected.log if isinstance(event, events.Prompted)}
     for branch, event in {event.branch: event for event in got.log if isinstance(event, events.Prompted)}.items():
         other = prompts.get(branch, event)
-        if expected.result.status == "completed" and (other.instruction, other.content) != (
-            event.instruction,
-            event.content,
-        ):
+        if a.status == "completed" and (other.instruction, other.content) != (event.instruction, event.content):
             yield "the prompt differs", branch
-    a, b = expected.result, got.result
     if a.status != b.status:
-        yield (
-            f"the run is {b.status}{f' ({b.error})' if b.error else ''}, not {a.status}",
-            b.error.branch if b.error else "",
-        )
+        cause, branch = (f" ({b.error})", b.error.branch) if b.error else ("", "")
+        yield f"the run is {b.status}{cause}, not {a.status}", branch
     if not same(a.output_json, b.output_json):
         yield f"the output differs: {_contrast(a.output_json, b.output_json)}", ""
     if not same(a.state_json, b.state_json):

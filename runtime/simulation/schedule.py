@@ -63,21 +63,12 @@ class _FaultyStore(MemoryStore):
         """By seq, the fault that strikes the commit of that event."""
         self.crashed = False
         self._own, self._loop, self._faults = own, loop, faults
-        (lease,) = self.acquire([subject.session])
+        session, before = subject.session, subject.before
+        (lease,) = self.acquire([session])
         assert isinstance(lease, Lease)
-        super().commit(
-            [
-                Batch(
-                    session=subject.session,
-                    epoch=lease.epoch,
-                    first_seq=1,
-                    events=subject.before,
-                    time=EPOCH,
-                    status="running",
-                )
-            ]
-        )
-        self.release(subject.session)
+        first = Batch(session=session, epoch=lease.epoch, first_seq=1, events=before, time=EPOCH, status="running")
+        super().commit([first])
+        self.release(session)
 
     def commit(self, batches: Sequence[Batch]) -> list[SessionBusy | None]:
         (batch,) = batches
@@ -170,16 +161,11 @@ class _Schedule:
                 return await system.status(subject.session)
             reopened = len(own.reopenings)
             with suppress(StoreError):
-                run = system.resume(
-                    subject.topology,
-                    subject.session,
-                    deps=subject.deps,
-                    retry_failed=bool(again) and again[0].retry_failed,
-                )
+                retry_failed = bool(again) and again[0].retry_failed
+                run = system.resume(subject.topology, subject.session, deps=subject.deps, retry_failed=retry_failed)
                 result = await self._answer_waits(run)
-                if result.status in ("waiting", "paused") or (
-                    again and not result.error and len(own.reopenings) == reopened
-                ):
+                nothing_to_resume = again and not result.error and len(own.reopenings) == reopened
+                if result.status in ("waiting", "paused") or nothing_to_resume:
                     return result
         return None
 
@@ -189,13 +175,9 @@ class _Schedule:
             for letter in letters:
                 run.send(letter.data, letter.to)
         while (result := await run.result()).status == "waiting":
-            known = [
-                (wait, self._real.decisions[wait.branch])
-                for wait in result.waits
-                if wait.branch in self._real.decisions
-            ]
-            if known:
-                wait, decision = self._loop.chance.choice(known)
+            if decided := [wait for wait in result.waits if wait.branch in self._real.decisions]:
+                wait = self._loop.chance.choice(decided)
+                decision = self._real.decisions[wait.branch]
                 await (run.approve(wait.id, decision.by) if decision.approved else run.deny(wait.id, decision.reason))
             elif unsent := letters[len(self._own.from_outside) :]:
                 await run.send(unsent[0].data, unsent[0].to)

@@ -80,9 +80,8 @@ class StandIns:
         for key, value in (*enumerate(call.args), *call.keywords.items()):
             with suppress(NotJSON):
                 arguments[key] = encode(value)
-        self.asked[event.branch, f"step {event.name}", event.ordinal, given] = Question(
-            (intent or event).seq, arguments
-        )
+        question = Question((intent or event).seq, arguments)
+        self.asked[event.branch, f"step {event.name}", event.ordinal, given] = question
         answer = nth(self._real.steps.get(place), given)
         if answer is None:
             await self._never(event.branch, f"the step {event.name} at ordinal {event.ordinal}")
@@ -120,9 +119,8 @@ class StandIns:
         self._tries[call] += 1
         if self._tries[call] > 1 and not tool.idempotent:
             self.violations.append((branch, f"the tool {name} ran twice for one call, and is not idempotent"))
-        answer = nth(self._real.tools.get(branch), len(self._own.tools.get(branch, ()))) or self._real.cut_short.get(
-            branch
-        )
+        given = len(self._own.tools.get(branch, ()))
+        answer = nth(self._real.tools.get(branch), given) or self._real.cut_short.get(branch)
         if answer is None:
             await self._never(branch, f"the tool {name}")
         for effect in answer.effects:
@@ -140,7 +138,7 @@ class StandIns:
             approved = {event.tool for event in used if isinstance(event, events.ApprovalRequested)}
             servers = [topology.mcp[each.server] for each in map(McpReference.parse, agent.tools) if each]
             for unknown in sorted({event.tool for event in used} - {*tools, *agent.calls}):
-                tools[unknown] = _Tool(self, _Remote(unknown, unknown in approved, servers))
+                tools[unknown] = _McpTool(self, unknown, unknown in approved, servers)
         return tools
 
     def _announced(self, branch: str, ordinal: int | None, what: str) -> events.Event | None:
@@ -184,32 +182,8 @@ class _Model:
         return await self._stand_ins.respond(request, report, self.may_go_down)
 
 
-class _Remote:
-    idempotent, timeout, is_async = False, None, True
-
-    def __init__(self, name: str, asks: bool, servers: list[McpServer]) -> None:
-        """The log does not name a tool's server, so it is the first that has options for the tool, if any has."""
-        known = [
-            (server, own) for server in servers for key, own in (server.tools or {}).items() if safe_name(key) == name
-        ]
-        server, own = known[0] if known else (servers[0], McpTool())
-        self.max_output = own.max_output or server.max_output
-        self.polls = server.polls if own.polls is None else own.polls
-        self.definition = ToolDefinition(name, "", EMPTY_OBJECT)
-        self._asks = asks
-
-    def bind(self, arguments: str) -> "_Remote":
-        return self
-
-    def needs_approval(self) -> bool:
-        return self._asks
-
-    def run(self, ctx: Context) -> NoReturn:
-        raise ToolError("a simulation has no server for this tool")
-
-
 class _Tool:
-    """Checks arguments and asks for approval as the real tool does, and never runs it."""
+    """A stub of a tool. It checks arguments and asks for approval as the real tool does, but never runs that tool."""
 
     timeout, is_async = None, True
 
@@ -225,4 +199,23 @@ class _Tool:
         return self._bound is not None and self._bound.needs_approval()
 
     async def run(self, ctx: Context) -> object:
-        return await self._stand_ins.run_tool(ctx, self._real)
+        return await self._stand_ins.run_tool(ctx, self)
+
+
+class _McpTool(_Tool):
+    """A stub of an MCP server's tool. No server runs in a simulation, so any arguments are accepted."""
+
+    def __init__(self, stand_ins: StandIns, name: str, needs_approval: bool, servers: list[McpServer]) -> None:
+        # The log does not name a tool's server. Assume the first that has options for the tool, or else the first.
+        known = ((each, own) for each in servers for key, own in (each.tools or {}).items() if safe_name(key) == name)
+        server, own = next(known, (servers[0], McpTool()))
+        self.definition, self.idempotent = ToolDefinition(name, "", EMPTY_OBJECT), False
+        self.max_output = own.max_output or server.max_output
+        self.polls = server.polls if own.polls is None else own.polls
+        self._stand_ins, self._needs_approval = stand_ins, needs_approval
+
+    def bind(self, arguments: str) -> "_Tool":
+        return self
+
+    def needs_approval(self) -> bool:
+        return self._needs_approval

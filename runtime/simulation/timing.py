@@ -103,6 +103,8 @@ class Timing:
             case events.AgentStarted():
                 self._started[branch] = event
                 self.starts[branch] += 1
+                if self.starts[branch] == 1:
+                    self._cuts.discard(branch)
             case events.AgentFinished():
                 self._end(event)
             case events.AgentCalled():
@@ -127,8 +129,6 @@ class Timing:
                 self._endings[branch, 0, None] = here
             case events.RunSuspended(status="paused") if event.error:
                 self._struck["limit"] = _Decision(event.seq, self._struck.get("limit", _Decision(0, here)).source)
-        if isinstance(event, events.AgentStarted) and self.starts[branch] == 1:
-            self._cuts.discard(branch)
 
     def _end(self, event: events.AgentFinished) -> None:
         branch, attempt = event.branch, self.starts[event.branch]

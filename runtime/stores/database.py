@@ -15,6 +15,7 @@ from typing import TypeVar
 
 from ...actors.errors import StoreError
 from ...actors.kernel.forks import ForkGuard
+from .refusals import Unusable
 from .schema import APPLICATION_ID, FORMAT, INCOMING, TABLES
 
 T = TypeVar("T")
@@ -36,10 +37,6 @@ _CAUSES = {
 }
 # A connection outlives these. On a full disk it can still read, and a new one might not even open.
 _PASSING = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
-
-
-class Unusable(Exception):
-    """The cause of a failure that SQLite itself does not report."""
 
 
 class Database:

@@ -142,9 +142,7 @@ class SessionLocks:
 
     def release_all(self) -> None:
         with self._table():
-            for file in _files.values():
-                for session in [session for holders in file.holders.values() for session in holders]:
-                    file.give_up(session, self)
+            self.release([session for file in _files.values() for held in file.holders.values() for session in held])
 
     def free(self, sessions: Sequence[str]) -> set[str]:
         """Those of the sessions whose lock nobody holds. Asking takes no lock, so it turns no writer away."""

@@ -10,6 +10,10 @@ from ...actors.ports.store import Batch, Lease
 _NEWLINES = repeat(ord("\n"))
 
 
+class Unusable(Exception):
+    """A failure that the database's driver does not report itself. The caller turns it into a `StoreError`."""
+
+
 def locked(session: str) -> SessionBusy:
     return SessionBusy(f"session {session!r} is in use by another writer")
 

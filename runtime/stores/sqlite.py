@@ -15,10 +15,10 @@ from typing import TypeAlias
 
 from ...actors.errors import SessionBusy
 from ...actors.ports.store import Batch, Lease, SessionInfo, Status
-from .chunks import chunks
-from .database import Database, Unusable, error_code, transaction
+from .chunks import MAX_SEQ, chunks
+from .database import Database, error_code, transaction
 from .locks import SessionLocks
-from .refusals import check_form, locked, refusal, replaced
+from .refusals import Unusable, check_form, locked, refusal, replaced
 from .schema import REFUSED, UNSETTLED
 
 _Row: TypeAlias = tuple[object, ...]
@@ -26,7 +26,6 @@ _Row: TypeAlias = tuple[object, ...]
 # These bound the memory of cached statements, each of which keeps its program and a copy of its last values.
 _STATEMENT_ROWS = 2048
 _STATEMENT_BYTES = 2 << 20
-_MAX_SEQ = 2**63 - 1
 _MAIL_SECONDS = 60
 
 _INSERT = "INSERT INTO incoming VALUES {}"
@@ -42,7 +41,7 @@ _PAGE = f"""
     SELECT min(first_seq), max(last_seq), CAST(group_concat(lines, char(10)) AS BLOB) FROM (
         SELECT first_seq, events.last_seq, lines FROM sessions JOIN events ON session = id
         WHERE name = :name AND events.last_seq > :after AND events.last_seq <= coalesce(
-            (SELECT min(last_seq) FROM events WHERE session = id AND last_seq >= :end), {_MAX_SEQ}
+            (SELECT min(last_seq) FROM events WHERE session = id AND last_seq >= :end), {MAX_SEQ}
         )
         ORDER BY events.last_seq
     )
@@ -108,7 +107,7 @@ class SqliteStore:
 
     def read(self, session: str, after: int, limit: int) -> list[bytes]:
         after = max(after, 0)
-        end = min(after + limit, _MAX_SEQ)
+        end = min(after + limit, MAX_SEQ)
         return self._database.read(lambda connection: _page(connection, session, after, end)) if end > after else []
 
     def mark(self, session: str, key: str) -> bytes | None:
@@ -235,11 +234,9 @@ def _rows(batches: Sequence[Batch]) -> tuple[list[_Row], int]:
     rows: list[_Row] = []
     size = 0
     for batch in batches:
-        seq, status, topology = batch.first_seq, batch.status or 0, 0 if batch.topology is None else batch.topology
-        for count, lines in chunks(batch.events):
-            last = seq + count - 1
-            rows.append((batch.session, batch.epoch, seq, last, batch.time, status, topology, 0, bytearray(lines)))
-            seq += count
+        status, topology = batch.status or 0, 0 if batch.topology is None else batch.topology
+        for first, last, lines in chunks(batch.events, batch.first_seq):
+            rows.append((batch.session, batch.epoch, first, last, batch.time, status, topology, 0, bytearray(lines)))
             size += len(lines)
         # A batch's marks follow its chunks, whose trigger has by then refused a stale writer.
         for key, value in batch.marks:

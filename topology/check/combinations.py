@@ -28,8 +28,8 @@ class Combination:
             self._check_default()
         elif cls is Parallel:
             self._check_quorum()
-        elif cls is Loop:
-            self._check_exhaustion()
+        elif cls is Loop and self._values.get("on_exhausted") == "fail" and "until" not in self._values:
+            self._refuse("on_exhausted", "with no 'until', the loop would run all its rounds and then always fail")
         elif cls is Retry:
             self._check_backoff()
         elif cls is Memory:
@@ -51,10 +51,6 @@ class Combination:
         if isinstance(join, int) and isinstance(branches, tuple) and join > len(branches):
             count = "is only 1 branch" if len(branches) == 1 else f"are only {len(branches)} branches"
             self._refuse("join", f"a quorum of {join} cannot be reached: there {count}")
-
-    def _check_exhaustion(self) -> None:
-        if self._values.get("on_exhausted") == "fail" and "until" not in self._values:
-            self._refuse("on_exhausted", "with no 'until', the loop would run all its rounds and then always fail")
 
     def _check_backoff(self) -> None:
         usual = Retry()

@@ -6,7 +6,7 @@ from .. import templates
 from ..errors import TemplateError
 from ..functions.tool_names import HANDOFF_PREFIX, LONGEST, NAME, NAME_RULE, safe_name
 from ..load.nodes import Node, Report
-from ..load.reader import Reading, Use
+from ..load.reader import Reader, Use
 from ..rules import Role
 from ..specs import KINDS, Graph, Loop, Parallel, traits_of
 from ..wording import excerpt, explain_cycle, listing, suggest
@@ -20,9 +20,9 @@ _MOST_HINTS = 50
 class Checks:
     """Works from what could be read, so that a mistake in one key hides none in another."""
 
-    def __init__(self, reading: Reading, report: Report) -> None:
-        self._kinds = reading.kinds
-        self._uses = reading.uses
+    def __init__(self, reader: Reader, report: Report) -> None:
+        self._kinds = reader.kinds
+        self._uses = reader.uses
         self._report = report
         self._children = self._graph(Role.CHILD)
 

@@ -246,16 +246,11 @@ def _check_returns_once(fn: Any) -> None:
             raise SignatureError(f"{_name_of(fn)} is a generator; it must return its result, not yield it")
 
 
-def _described(fn: Any) -> Any:
-    """The layer that has the name and the docstring: a partial has neither, unless it was given them."""
-    return next(
-        (each for each in layers(fn) if not isinstance(each, functools.partial) or "__name__" in vars(each)), fn
-    )
-
-
 def _name_of(fn: Any) -> str:
-    described = _described(fn)
-    return str(getattr(described, "__name__", type(described).__name__))
+    """The name of the outermost layer that has one. A partial has none, unless the user gave it one."""
+    named = (each for each in layers(fn) if not isinstance(each, functools.partial) or "__name__" in vars(each))
+    layer = next(named, fn)
+    return str(getattr(layer, "__name__", type(layer).__name__))
 
 
 def _docstring_of(fn: Any) -> str:

@@ -127,9 +127,10 @@ def _find_in(directory: str, name: str) -> machinery.ModuleSpec | None:
     ).find_spec(name)
 
 
-def _find_normally(name: str) -> machinery.ModuleSpec | None:
+def _normal_origin(name: str) -> str | None:
+    """The file that a plain `import name` would load from Python's own path."""
     try:
-        return importlib.util.find_spec(name)
+        return getattr(importlib.util.find_spec(name), "origin", None)
     except (ImportError, ValueError):
         return None
 
@@ -170,7 +171,7 @@ class _Folder:
         if held is None or (not held and (afresh or top not in sys.modules)):
             spec = None if top in sys.builtin_module_names or top == "__main__" else _find_in(self.path, top)
             # A folder with no __init__.py gives way to a real module of its name.
-            held = spec is not None and (spec.has_location or not getattr(_find_normally(top), "origin", None))
+            held = spec is not None and (spec.has_location or not _normal_origin(top))
             self.held[top] = held
         return held
 
@@ -200,11 +201,6 @@ class _Folder:
 
 
 _folders: dict[str, _Folder] = {}
-
-
-def _normal_origin(top: str) -> str | None:
-    spec = _find_normally(top)
-    return spec.origin if spec else None
 
 
 class _Finder:

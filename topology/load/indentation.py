@@ -31,9 +31,8 @@ def straighten(document: Node, report: Report) -> Node:
     agents = {} if top["agents"].value is None else top["agents"].members()
     if agents is None:
         return document
-    layout = _Layout(top, agents, report)
-    layout.straighten()
-    return replace(document, value=top | {"agents": replace(top["agents"], value=layout.agents())})
+    agents = _Layout(top, agents, report).straighten()
+    return replace(document, value=top | {"agents": replace(top["agents"], value=agents)})
 
 
 class _Layout:
@@ -43,13 +42,8 @@ class _Layout:
         self._report = report
         self._members = {name: members for name, node in agents.items() if (members := node.members()) is not None}
 
-    def agents(self) -> Members:
-        return {
-            name: replace(node, value=self._members[name]) if name in self._members else node
-            for name, node in self._nodes.items()
-        }
-
-    def straighten(self) -> None:
+    def straighten(self) -> Members:
+        """Move every misplaced key, and return the new members of `agents`."""
         for key, node in list(self._top.items()):
             if key in TOP_KEYS or str(key).startswith("x-"):
                 continue
@@ -68,6 +62,10 @@ class _Layout:
                 self._adopt_key(name, node, self._owner(name, node))
         for name in list(self._members):
             self._look_inside(name)
+        return {
+            name: replace(node, value=self._members[name]) if name in self._members else node
+            for name, node in self._nodes.items()
+        }
 
     def _look_inside(self, name: str) -> None:
         members = self._members[name]
@@ -79,20 +77,18 @@ class _Layout:
                 elif key not in self._top and _is_section(key, node):
                     self._adopt_top(key, members.pop(key))
             elif key in _NESTED:
-                members[key] = self._lift(name, node, _NESTED[key])
+                if (cls := _NESTED[key]) in (Route, Edge) and (items := node.items()):
+                    members[key] = replace(node, value=[self._lift_members(name, item, cls) for item in items])
+                else:
+                    members[key] = self._lift_members(name, node, cls)
             elif key in ("instruction", "prompt", "description"):
                 found = _SWALLOWED.search(text := "\n".join(line for _, line in node.source[1:]))
                 if found and found[1] in own and found[1] not in members:
                     line = node.source[1 + text.count("\n", 0, found.start())][0]
                     self._report.add(node, (), f"{misplaced(found[1], name)}; here it is part of the {key}", line)
 
-    def _lift(self, name: str, node: Node, cls: type[Spec]) -> Node:
-        """Take an agent's own keys out of one of its values."""
-        if cls in (Route, Edge) and (items := node.items()):
-            return replace(node, value=[self._lift_members(name, item, cls) for item in items])
-        return self._lift_members(name, node, cls)
-
     def _lift_members(self, name: str, node: Node, cls: type[Spec]) -> Node:
+        """Move keys of the agent `name` out of `node`, a nested value into which they were indented by mistake."""
         inner = node.members() or {}
         own = _keys(self._members[name])
         strays = [key for key in inner if key in own and key not in keys_of(cls) and key not in self._members[name]]

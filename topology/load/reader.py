@@ -5,7 +5,6 @@ import pathlib
 import re
 import types
 from collections import abc
-from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
 import msgspec
@@ -43,20 +42,14 @@ class Use(NamedTuple):
         return str(self.path[1])
 
 
-@dataclass
-class Reading:
-    """What could be read, even of specs that have mistakes."""
-
-    uses: list[Use] = field(default_factory=list)
-    kinds: dict[str, type[Agent] | None] = field(default_factory=dict)
-    """Each declared agent, with None where its kind is a mistake."""
-
-
 class Reader:
     """Every method gives the value that it read, or else reports why not and gives `BAD`."""
 
     def __init__(self, report: Report, folder: pathlib.Path | None) -> None:
-        self.reading = Reading()
+        self.uses: list[Use] = []
+        """Every value with a role that could be read, even in specs that have mistakes."""
+        self.kinds: dict[str, type[Agent] | None] = {}
+        """The class of each declared agent, or None if its `kind` is wrong."""
         self._report = report
         self._folder = folder
         self._bad_modules: set[str] = set()
@@ -89,16 +82,13 @@ class Reader:
         if node.value is None and types.NoneType in options:
             return None
         first, *others = (option for option in options if option is not types.NoneType)
-        if others and get_origin(first) is Literal:
-            return self._word_or_number(node, get_args(first), others[0], path)
-        # Any other choice is between a scalar and a spec.
+        if others and get_origin(first) is Literal:  # A keyword or a number, as in `join`.
+            if type(node.value) in (int, float) or (isinstance(node.value, str) and node.value.isdecimal()):
+                return self.read(node, others[0], path)
+            return read_choice(node, path, self._report, get_args(first), "a whole number")
+        # Every other union in the specs is of a scalar and a spec, as in `memory`.
         is_spec = isinstance(node.value, Spec | abc.Mapping)
         return self.read(node, others[0] if others and is_spec else first, path)
-
-    def _word_or_number(self, node: Node, words: tuple[str, ...], number: Any, path: Path) -> Any:
-        if type(node.value) in (int, float) or (isinstance(node.value, str) and node.value.isdecimal()):
-            return self.read(node, number, path)
-        return read_choice(node, path, self._report, words, "a whole number")
 
     def _annotated(self, node: Node, hint: Any, rules: tuple[Any, ...], path: Path) -> Any:
         if rules[0] is Role.EDGES:
@@ -115,7 +105,7 @@ class Reader:
             if value is BAD:
                 break
             if isinstance(rule, Role):
-                self.reading.uses.append(Use(rule, value, node, path))
+                self.uses.append(Use(rule, value, node, path))
             elif isinstance(rule, Range) and value not in rule:
                 value = self._report.add(node, path, f"must be {rule}, not {node.describe()}")
             elif isinstance(rule, Form) and not re.fullmatch(rule.pattern, value):
@@ -179,13 +169,13 @@ class Reader:
             return self._report.add(node, path, f"expected 'a -> b' or {{from, to, when}}, not {node.describe()}")
         if any("," in name for name in names):
             return self._report.add(node, path, "an arrow joins two agents, not lists of them; write an edge for each")
-        self.reading.uses += (Use(Role.CHILD, name, node, path) for name in names)
+        self.uses += (Use(Role.CHILD, name, node, path) for name in names)
         return [Edge(source=source, to=to) for source, to in itertools.pairwise(names)]
 
     def _mcp_tool(self, node: Node, reference: McpReference, path: Path) -> Any:
         if "" in reference:
             return self._report.add(node, path, f"expected mcp:server or mcp:server/tool, not {excerpt(node.value)}")
-        self.reading.uses.append(Use(Role.MCP_TOOL, reference, node, path))
+        self.uses.append(Use(Role.MCP_TOOL, reference, node, path))
         return node.value
 
     def _agent(self, node: Node, path: Path) -> Any:
@@ -193,7 +183,7 @@ class Reader:
         if not NAME.fullmatch(name):
             self._report.add(node, (), f"{excerpt(name)} cannot name an agent: use {NAME_RULE}")
         cls, node = self._kind(node, path)
-        self.reading.kinds[name] = cls
+        self.kinds[name] = cls
         if cls is None:
             self._report.whole = False
             return BAD
@@ -266,7 +256,7 @@ class Reader:
         if isinstance(value, str) and (value := self._resolve(node, path)) is BAD:
             return BAD
         try:
-            self.reading.uses.append(Use(role, _prepare(value, role), node, path))
+            self.uses.append(Use(role, _prepare(value, role), node, path))
         except (ShapeError, SignatureError) as error:
             return self._report.add(node, path, str(error))
         return value

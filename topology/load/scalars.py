@@ -30,9 +30,9 @@ def read_string(node: Node, path: Path, report: Report) -> Any:
 
 def read_bool(node: Node, path: Path, report: Report) -> Any:
     value = _TRUTH_WORDS.get((node.spelling or "").lower(), node.value)
-    return (
-        value if isinstance(value, bool) else report.add(node, path, f"expected true or false, not {node.describe()}")
-    )
+    if isinstance(value, bool):
+        return value
+    return report.add(node, path, f"expected true or false, not {node.describe()}")
 
 
 def read_number(node: Node, path: Path, report: Report, *, whole: bool) -> Any:

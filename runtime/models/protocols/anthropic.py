@@ -8,28 +8,16 @@ import msgspec
 from msgspec import Struct
 
 from ....actors.errors import ModelError
-from ....actors.ports.model import (
-    Document,
-    Image,
-    Opaque,
-    Part,
-    Reply,
-    Report,
-    Request,
-    Text,
-    ToolCall,
-    ToolResult,
-    Usage,
-)
+from ....actors.ports.model import Document, Image, Opaque, Part, Reply, Report, Request, Text, ToolCall, ToolResult
 from ....topology.values import Json
 from .. import quirks
 from ..endpoints import Endpoint
 from ..failures import stream_error
 from ..quirks import Mend
-from .decoder import Decoder, finish_of
+from .decoder import Decoder, finish_of, tool_call
 from .encoding import BLANK, PAUSED, call_name, has_media, media_after_results, overlay, sendable, tidy
 from .schemas import tool_schema
-from .surrogates import encode_joined, joined
+from .surrogates import arguments_text, encode_joined, joined
 
 PROTOCOL = "anthropic"
 
@@ -188,12 +176,8 @@ class _Block:
             case "text":
                 return Text(streamed) if streamed else None
             case "tool_use":
-                if not fields.get("name"):
-                    raise ModelError("the reply holds a tool call that has no name", retryable=True)
-                # A stream opens each call with an empty object, which says nothing of its arguments.
-                if not streamed and (given := fields.get("input")):
-                    streamed = joined([given]) if isinstance(given, str) else bytes(encode_joined(given)).decode()
-                return ToolCall(joined([str(fields["name"])]), streamed, str(fields.get("id") or ""))
+                # A stream opens each call with an empty `input`, so the streamed pieces take precedence.
+                return tool_call(fields.get("name"), streamed or fields.get("input"), fields.get("id"))
             case "thinking":
                 fields["thinking"] = f"{fields.get('thinking') or ''}{streamed}"
             case _ if streamed:  # a call to one of the provider's own tools
@@ -258,15 +242,9 @@ class MessagesDecoder(Decoder):
         self._uncached_tokens = usage.input_tokens or self._uncached_tokens
         read = usage.cache_read_input_tokens or known.cached_tokens
         written = usage.cache_creation_input_tokens or known.cache_write_tokens
-        self._count(
-            Usage(
-                self._uncached_tokens + read + written,
-                usage.output_tokens or known.output_tokens,
-                cached_tokens=read,
-                reasoning_tokens=details.thinking_tokens or known.reasoning_tokens,
-                cache_write_tokens=written,
-            )
-        )
+        output = usage.output_tokens or known.output_tokens
+        reasoning = details.thinking_tokens or known.reasoning_tokens
+        self._count(self._uncached_tokens + read + written, output, read, reasoning, written)
 
     def _start(self, index: int, fields: dict[str, Any]) -> None:
         # A start always opens a new block, even from a server that gives them all one index.
@@ -287,11 +265,9 @@ class MessagesDecoder(Decoder):
             block.fields |= delta
             self._grow(len(str(delta)))
         elif piece := delta.get(name):
-            block.pieces.append(piece if isinstance(piece, str) else bytes(encode_joined(piece)).decode())
-            if name == "text":
-                self._say(block.pieces[-1])
-            elif name == "thinking":
-                self._think(block.pieces[-1])
+            block.pieces.append(arguments_text(piece))
+            if name in ("text", "thinking"):
+                self._show(block.pieces[-1], reasoning=name == "thinking")
             else:
                 self._grow(len(block.pieces[-1]))
 

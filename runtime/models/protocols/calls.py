@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ....actors.errors import ModelError
 from ....actors.ports.model import Opaque, ToolCall
-from .surrogates import encode_joined, joined
+from .decoder import tool_call
+from .surrogates import arguments_text, encode_joined, joined
 
 PROTOCOL = "openai"
 
@@ -97,9 +97,7 @@ class CallAssembler:
             self._by_id[index, id] = call
 
         if function.arguments is not None and function.arguments != "":
-            text = function.arguments
-            if not isinstance(text, str):
-                text = bytes(encode_joined(text)).decode()
+            text = arguments_text(function.arguments)
             if call.pieces == ["{}"] and text.startswith("{"):  # an empty object held the arguments' place
                 call.pieces.clear()
             call.pieces.append(text)
@@ -112,11 +110,9 @@ class CallAssembler:
         for call in self._calls:
             if call.is_echo or not (call.name or call.pieces):
                 continue
-            if not call.name:
-                raise ModelError("the reply holds a tool call that has no name", retryable=True)
             extra = call.extra_content
             opaque = None if extra is None else Opaque(PROTOCOL, encode_joined({"extra_content": extra}))
-            whole.append(ToolCall(joined([call.name]), call.arguments, call.id, opaque))
+            whole.append(tool_call(call.name, call.arguments, call.id, opaque))
         return whole
 
     def _start(self, id: str, name: str, follows: _Call | None = None) -> _Call:

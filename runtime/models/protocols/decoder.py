@@ -1,18 +1,20 @@
 """What the decoders of all protocols share: framing, bodies that are not streams, limits, and how a reply may end."""
 
+import json
+import re
 from abc import ABC, abstractmethod
 from codecs import BOM_UTF8
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import msgspec
 
 from ....actors.errors import ModelError
-from ....actors.ports.model import Finish, Reasoning, Reply, Report, Usage
+from ....actors.ports.model import Finish, Opaque, Reasoning, Reply, Report, ToolCall, Usage
 from ....topology.errors import NotJSON
 from .. import quirks
 from ..failures import stream_error
 from .sse import Event, EventReader
-from .surrogates import decode_halves, joined
+from .surrogates import arguments_text, joined
 
 T = TypeVar("T")
 
@@ -24,7 +26,7 @@ _LEAST_PIECE_BYTES = 16
 _STREAM_OPENINGS = (b"data:", b"event:", b"id:", b"retry:", b":")
 _ENOUGH_TO_TELL = max(map(len, _STREAM_OPENINGS))
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, NotJSON)
-_ENDED_EARLY = "the stream ended before the reply was complete"
+_ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 
 def require_size(size: int) -> None:
@@ -43,6 +45,20 @@ def finish_of(reason: str) -> Finish:
     if quirks.REFUSAL_REASONS.search(reason):
         return "refusal"
     return "length" if reason in quirks.CUT_OFF_REASONS else "pause" if reason in quirks.PAUSE_REASONS else "stop"
+
+
+def tool_call(name: object, arguments: object, id: object, opaque: Opaque | None = None) -> ToolCall:
+    if not name:
+        raise ModelError("the reply holds a tool call that has no name", retryable=True)
+    return ToolCall(joined([str(name)]), joined([arguments_text(arguments or "")]), str(id or ""), opaque)
+
+
+class TokenDetails(msgspec.Struct, gc=False):
+    """The breakdown of a token count in both of OpenAI's protocols."""
+
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
 
 
 class Decoder(ABC):
@@ -90,7 +106,7 @@ class Decoder(ABC):
         except _UNREADABLE:
             reply = None
         if reply is None:
-            raise ModelError(_ENDED_EARLY, retryable=True)
+            raise ModelError("the stream ended before the reply was complete", retryable=True)
         if self._halves and self._halves[False]:
             self._report("\ufffd")
         return reply
@@ -119,31 +135,32 @@ class Decoder(ABC):
             return decoder.decode(data)
         except msgspec.DecodeError as error:
             self._halves = self._halves or {False: "", True: ""}
-            return decode_halves(data, decoder, error)
+            if not _ESCAPED_SURROGATE.search(data):
+                raise
+            try:  # Unlike msgspec, the standard library accepts lone surrogates. They stay in the result's strings.
+                return cast("T", msgspec.convert(json.loads(data), decoder.type))
+            except ValueError:
+                raise error from None
 
     def _grow(self, size: int) -> None:
         """Count a piece of the reply. The limit is checked after each chunk."""
         self.size += size if size > _LEAST_PIECE_BYTES else _LEAST_PIECE_BYTES
 
-    def _say(self, piece: str) -> None:
+    def _show(self, piece: str, *, reasoning: bool = False) -> None:
+        """Report a piece of the answer or of the reasoning. A trailing high surrogate waits for the next piece."""
+        if not piece:
+            return
+        self._grow(len(piece))
+        if (halves := self._halves) is not None:
+            text = halves[reasoning] + piece
+            text, halves[reasoning] = (text[:-1], text[-1]) if "\ud800" <= text[-1] <= "\udbff" else (text, "")
+            piece = joined([text])
         if piece:
-            self._grow(len(piece))
-            if text := piece if self._halves is None else self._whole(piece, self._halves, reasoning=False):
-                self._report(text)
+            self._report(Reasoning(piece) if reasoning else piece)
 
-    def _think(self, piece: str) -> None:
-        if piece:
-            self._grow(len(piece))
-            if text := piece if self._halves is None else self._whole(piece, self._halves, reasoning=True):
-                self._report(Reasoning(text))
-
-    def _whole(self, piece: str, halves: dict[bool, str], *, reasoning: bool) -> str:
-        """The piece in whole characters. A first half at its end waits for the next piece."""
-        text = halves[reasoning] + piece
-        text, halves[reasoning] = (text[:-1], text[-1]) if "\ud800" <= text[-1] <= "\udbff" else (text, "")
-        return joined([text])
-
-    def _count(self, usage: Usage) -> None:
+    def _count(self, input: int, output: int, cached: int | None, reasoning: int | None, written: int | None) -> None:
+        """Report the token counts so far, if they have changed. `written` counts tokens written to the cache."""
+        usage = Usage(input, output, 0, cached or 0, reasoning or 0, written or 0)
         if usage != self._usage:
             self._usage = usage
             self._report(usage)

@@ -5,26 +5,14 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ....actors.ports.model import (
-    Document,
-    Image,
-    Message,
-    Opaque,
-    Reply,
-    Report,
-    Request,
-    Text,
-    ToolCall,
-    ToolResult,
-    Usage,
-)
+from ....actors.ports.model import Document, Image, Message, Opaque, Reply, Report, Request, Text, ToolCall, ToolResult
 from ....topology.values import Json
 from .. import quirks
 from ..endpoints import Endpoint
 from ..failures import stream_error
 from ..quirks import Mend
 from .calls import PROTOCOL, CallAssembler, Fragment
-from .decoder import Decoder, finish_of
+from .decoder import Decoder, TokenDetails, finish_of
 from .encoding import (
     BLANK,
     call_name,
@@ -184,33 +172,14 @@ class _Choice(Struct, gc=False):
     error: Any = None
 
 
-class _TokenDetails(Struct, gc=False):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-    reasoning_tokens: int | None = None
-
-
 class _Usage(Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
-    prompt_tokens_details: _TokenDetails | None = None
-    completion_tokens_details: _TokenDetails | None = None
+    prompt_tokens_details: TokenDetails | None = None
+    completion_tokens_details: TokenDetails | None = None
     prompt_cache_hit_tokens: int | None = None  # DeepSeek
     cached_tokens: int | None = None  # Kimi
-
-    def counted(self) -> Usage:
-        read, written = self.prompt_tokens or 0, self.completion_tokens or 0
-        prompt, completion = self.prompt_tokens_details or _NO_DETAILS, self.completion_tokens_details or _NO_DETAILS
-        # Some providers count reasoning in the total alone.
-        unlisted = max(0, (self.total_tokens or 0) - read - written)
-        return Usage(
-            read,
-            written + unlisted,
-            cached_tokens=prompt.cached_tokens or self.prompt_cache_hit_tokens or self.cached_tokens or 0,
-            reasoning_tokens=completion.reasoning_tokens or (unlisted if written else 0),
-            cache_write_tokens=prompt.cache_write_tokens or 0,
-        )
 
 
 class _Chunk(Struct, gc=False):
@@ -219,7 +188,6 @@ class _Chunk(Struct, gc=False):
     error: Any = None
 
 
-_NO_DETAILS = _TokenDetails()
 _CHUNK = msgspec.json.Decoder(_Chunk)
 _DETAIL_TEXTS = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
@@ -262,7 +230,7 @@ class ChatDecoder(Decoder):
         """Count a chunk's usage, raise its error, and give its first choice."""
         chunk = self._decode(_CHUNK, data)
         if chunk.usage:
-            self._count(chunk.usage.counted())
+            self._take_usage(chunk.usage)
         if chunk.error:
             raise stream_error(data)
         for choice in chunk.choices or ():
@@ -271,6 +239,16 @@ class ChatDecoder(Decoder):
             if not choice.index:
                 return choice
         return None
+
+    def _take_usage(self, usage: _Usage) -> None:
+        input, output = usage.prompt_tokens or 0, usage.completion_tokens or 0
+        prompt = usage.prompt_tokens_details or TokenDetails()
+        completion = usage.completion_tokens_details or TokenDetails()
+        # Some providers count reasoning tokens only in the total.
+        unlisted = max(0, (usage.total_tokens or 0) - input - output)
+        cached = prompt.cached_tokens or usage.prompt_cache_hit_tokens or usage.cached_tokens
+        reasoning = completion.reasoning_tokens or (unlisted if output else 0)
+        self._count(input, output + unlisted, cached, reasoning, prompt.cache_write_tokens)
 
     def _end(self, reason: str) -> None:
         """Some servers send `stop` after the true reason. A failure is raised at once."""
@@ -293,7 +271,7 @@ class ChatDecoder(Decoder):
             text = (text or "") + delta.refusal
         if text:
             self._text.append(text)
-            self._say(text)
+            self._show(text)
         if delta.tool_calls:
             for fragment in delta.tool_calls:
                 self._grow(self._calls.add(fragment))
@@ -305,7 +283,7 @@ class ChatDecoder(Decoder):
         for name, piece in pieces.items():
             self._reasoning.setdefault(name, []).extend([piece] * bool(piece))
         details = "".join([self._add_detail(detail) for detail in delta.reasoning_details or ()])
-        self._think(next(filter(None, pieces.values()), details))
+        self._show(next(filter(None, pieces.values()), details), reasoning=True)
 
     def _add_detail(self, detail: dict[str, Any]) -> str:
         """A signature covers a block's whole text, so the block's pieces must go back as one item."""
@@ -328,7 +306,7 @@ class ChatDecoder(Decoder):
             self._thinking.append(({"type": "thinking"}, []))
         fields, pieces = self._thinking[-1]
         pieces.extend([piece] * bool(piece))
-        self._think(piece)
+        self._show(piece, reasoning=True)
         if part.signature:
             fields["signature"] = part.signature
             self._grow(len(part.signature))

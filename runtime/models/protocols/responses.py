@@ -9,7 +9,6 @@ from msgspec import Struct
 from ....actors.errors import ModelError
 from ....actors.ports.model import (
     Document,
-    Finish,
     Image,
     Message,
     Opaque,
@@ -20,13 +19,12 @@ from ....actors.ports.model import (
     Text,
     ToolCall,
     ToolResult,
-    Usage,
 )
 from ....topology.values import Json
 from ..endpoints import Endpoint
 from ..failures import stream_error
 from ..quirks import CHAT_ONLY_PARAMS, FEWEST_OUTPUT_TOKENS, Mend
-from .decoder import Decoder, finish_of, require_size
+from .decoder import Decoder, TokenDetails, finish_of, require_size, tool_call
 from .encoding import PAUSED, call_name, data_url, file_name, has_media, overlay, result_text, sendable, tidy
 from .schemas import tool_schema
 from .surrogates import encode_joined, joined
@@ -194,20 +192,11 @@ def _own_items(content: Iterable[Part], mends: frozenset[Mend]) -> list[dict[str
     return items
 
 
-class _InputDetails(Struct, gc=False):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-
-
-class _OutputDetails(Struct, gc=False):
-    reasoning_tokens: int | None = None
-
-
 class _Usage(Struct, gc=False):
     input_tokens: int | None = None
     output_tokens: int | None = None
-    input_tokens_details: _InputDetails | None = None
-    output_tokens_details: _OutputDetails | None = None
+    input_tokens_details: TokenDetails | None = None
+    output_tokens_details: TokenDetails | None = None
 
 
 class _Response(Struct, gc=False):
@@ -252,11 +241,11 @@ class ResponsesDecoder(Decoder):
         match event.type.removeprefix("response."):
             case "output_text.delta" | "refusal.delta" if isinstance(event.delta, str):
                 self._open_text.append(event.delta)
-                self._say(event.delta)
+                self._show(event.delta)
             case "reasoning_summary_text.delta" | "reasoning_text.delta" if isinstance(event.delta, str):
-                self._think(event.delta)
+                self._show(event.delta, reasoning=True)
             case "reasoning_summary_part.done":
-                self._think("\n\n")
+                self._show("\n\n", reasoning=True)
             case "output_item.done" if event.item:
                 self._item_bytes += len(data)
                 require_size(self._item_bytes)
@@ -277,14 +266,14 @@ class ResponsesDecoder(Decoder):
             return False
         self._end(response, "completed")
         for item in self._items:
-            self._say(_text_of(item))
+            self._show(_text_of(item))
         return True
 
     def _end(self, response: _Response, status: str) -> None:
         if usage := response.usage:
-            read, wrote = usage.input_tokens_details or _InputDetails(), usage.output_tokens_details or _OutputDetails()
-            parts = (read.cached_tokens or 0, wrote.reasoning_tokens or 0, read.cache_write_tokens or 0)
-            self._count(Usage(usage.input_tokens or 0, usage.output_tokens or 0, 0, *parts))
+            read, wrote = usage.input_tokens_details or TokenDetails(), usage.output_tokens_details or TokenDetails()
+            details = (read.cached_tokens, wrote.reasoning_tokens, read.cache_write_tokens)
+            self._count(usage.input_tokens or 0, usage.output_tokens or 0, *details)
         status = response.status or status
         if response.error or status == "failed":
             raise stream_error(bytes(encode_joined({"error": response.error or "the response failed"})))
@@ -308,7 +297,7 @@ class ResponsesDecoder(Decoder):
         parts = [part for item in self._items for part in _parts(item, answered=phases != {"commentary"})]
         if self._open_text:
             parts.append(Text(joined(self._open_text)))
-        finish: Finish = finish_of(self._reason)
+        finish = finish_of(self._reason)
         if any(part.get("refusal") for item in self._items for part in _message_parts(item)):
             finish = "refusal"
         elif finish == "stop" and phases == {"commentary"} and not any(isinstance(part, ToolCall) for part in parts):
@@ -329,11 +318,7 @@ class ResponsesDecoder(Decoder):
 def _parts(item: dict[str, Any], *, answered: bool) -> Iterator[Text | Opaque | ToolCall]:
     match item:
         case {"type": "function_call"}:
-            if not item.get("name"):
-                raise ModelError("the reply holds a tool call that has no name", retryable=True)
-            given = item.get("arguments") or ""
-            arguments = joined([given]) if isinstance(given, str) else bytes(encode_joined(given)).decode()
-            yield ToolCall(joined([str(item["name"])]), arguments, str(item.get("call_id") or ""))
+            yield tool_call(item.get("name"), item.get("arguments"), item.get("call_id"))
         case {"type": "message", "phase": "commentary"} if answered:
             # It goes back to the model, but is no part of the answer.
             remark = {"type": "message", "role": "assistant", "content": _text_of(item), "phase": "commentary"}

@@ -1,29 +1,10 @@
 """Some servers cut text in the middle of an emoji, and send each half as a JSON escape, which msgspec refuses."""
 
 import json
-import re
 from collections.abc import Iterable
-from typing import TypeVar
-
-import msgspec
 
 from ....topology.errors import NotJSON
 from ....topology.values import Json, encode
-
-T = TypeVar("T")
-
-_ESCAPED_HALF = re.compile(rb"\\u[dD][89a-fA-F]")
-
-
-def decode_halves(data: bytes, decoder: "msgspec.json.Decoder[T]", error: msgspec.DecodeError) -> T:
-    """Read what msgspec refused with this error, if halves were the cause. They stay in the result's strings."""
-    if not _ESCAPED_HALF.search(data):
-        raise error
-    try:
-        value: T = msgspec.convert(json.loads(data), decoder.type)
-    except ValueError:
-        raise error from None
-    return value
 
 
 def joined(pieces: Iterable[str]) -> str:
@@ -37,3 +18,8 @@ def encode_joined(value: object) -> Json:
         return encode(value)
     except NotJSON:
         return encode(json.loads(joined([json.dumps(value, ensure_ascii=False)])))
+
+
+def arguments_text(value: object) -> str:
+    """A tool call's arguments, or a piece of them, as JSON text. Some servers send an object in place of the text."""
+    return value if isinstance(value, str) else bytes(encode_joined(value)).decode()

@@ -56,10 +56,7 @@ def values_of(batches: Sequence[Batch]) -> dict[str, object]:
     """What `COMMIT` takes. It answers with the positions, from 1, of the batches that it refused."""
     pieces: list[tuple[int, int, int, str | None, bytes]] = []
     for position, batch in enumerate(batches, 1):
-        seq = batch.first_seq
-        for count, lines in chunks(batch.events):
-            pieces.append((position, seq, seq + count - 1, None, lines))
-            seq += count
+        pieces += ((position, first, last, None, lines) for first, last, lines in chunks(batch.events, batch.first_seq))
         pieces += ((position, 0, 0, key, value) for key, value in dict(batch.marks).items())
     positions, first_seqs, last_seqs, keys, data = zip(*pieces, strict=True)
     sizes = list(map(len, data))

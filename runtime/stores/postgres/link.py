@@ -12,6 +12,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from ....actors.errors import StoreError
 from ....actors.kernel.forks import ForkGuard
+from ..refusals import Unusable
 from .address import Address
 
 Row: TypeAlias = tuple[Any, ...]
@@ -27,10 +28,6 @@ _SETTINGS = """
     SELECT set_config(name, value, false) FROM unnest(%s::text[], %s::text[]) AS wanted (name, value)
     WHERE (name, current_setting(name)) <> ('synchronous_commit', 'remote_apply')
 """
-
-
-class Unusable(Exception):
-    """The cause of a failure that the driver itself does not report."""
 
 
 class _Connection(psycopg.Connection[Row]):

@@ -1,7 +1,8 @@
 """The PostgreSQL store's format. Any change to `_TABLES` needs a new `FORMAT`."""
 
+from ..refusals import Unusable
 from ..schema import UNSETTLED
-from .link import Link, Unusable
+from .link import Link
 
 FORMAT = 1
 

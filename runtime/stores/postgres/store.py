@@ -8,21 +8,20 @@ import psycopg
 
 from ....actors.errors import SessionBusy, StoreError
 from ....actors.ports.store import Batch, Lease, SessionInfo, Status
-from ..refusals import check_form, locked, refusal, replaced
+from ..chunks import MAX_SEQ
+from ..refusals import Unusable, check_form, locked, refusal, replaced
 from ..schema import UNSETTLED
 from .address import Address
 from .commit import COMMIT, values_of
 from .hints import Hints
-from .link import Link, Row, Unusable, numbers, texts
+from .link import Link, Row, numbers, texts
 from .presence import GONE, Presence
 from .schema import prepare
-
-_MAX_SEQ = 2**63 - 1
 
 _PAGE = f"""
     SELECT first_seq, e.last_seq, lines FROM sessions AS s, LATERAL (
         SELECT * FROM events WHERE session = s.id AND last_seq > %(after)s::bigint AND last_seq <= coalesce(
-            (SELECT min(last_seq) FROM events WHERE session = s.id AND last_seq >= %(end)s::bigint), {_MAX_SEQ}
+            (SELECT min(last_seq) FROM events WHERE session = s.id AND last_seq >= %(end)s::bigint), {MAX_SEQ}
         ) ORDER BY last_seq
     ) AS e WHERE name = %(name)b ORDER BY e.last_seq
 """
@@ -87,7 +86,7 @@ class PostgresStore:
 
     def read(self, session: str, after: int, limit: int) -> list[bytes]:
         after = max(after, 0)
-        end = min(after + limit, _MAX_SEQ)
+        end = min(after + limit, MAX_SEQ)
         rows = self._read(_PAGE, name=session.encode(), after=str(after), end=str(end)) if end > after else []
         if not rows:
             return []
