@@ -1,4 +1,4 @@
-"""Checks on what callers pass, made on their own thread before anything reaches an actor."""
+"""Validates arguments of the public API, on the caller's thread, before anything reaches an actor."""
 
 from ..actors.errors import Refused
 from ..topology.values import encode

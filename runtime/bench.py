@@ -23,7 +23,7 @@ _PAGE = 10_000
 
 
 class Measurement(Struct, frozen=True, kw_only=True):
-    """`events` counts only what the agents emitted, though `seconds` also covers the log's other events."""
+    """One run's figures. `events` counts only emitted events, though `seconds` includes logging all the others."""
 
     store: str
     width: int
@@ -64,7 +64,7 @@ async def measure(width: int, steps: int, latency: float, store: Literal["memory
     with ExitStack() as stack:
         where = "memory"
         if store == "sqlite":
-            # The system's temporary folder is often in memory, where a sync costs nothing.
+            # Avoid the OS's temporary folder: it is often in memory, where fsync costs nothing.
             here = "." if os.access(".", os.W_OK) else None
             where = os.path.join(
                 stack.enter_context(tempfile.TemporaryDirectory(prefix=".tellask-bench-", dir=here)), "bench.db"
@@ -102,7 +102,7 @@ def peak_memory_mb() -> float | None:
 
 
 async def _check_log(system: System, session: str, width: int, steps: int) -> None:
-    """Every step of every agent is there once, in order, and the seqs have no gap."""
+    """Check that the log has every step of every agent once and in order, and that its seqs have no gap."""
     seen: Counter[int] = Counter()
     seq = 0
     while page := await system.events(session, seq, _PAGE):

@@ -1,4 +1,4 @@
-"""The one system that a process shares."""
+"""The default `System`, which all callers in a process share."""
 
 import atexit
 from contextlib import suppress
@@ -15,7 +15,7 @@ _system: System | None = None
 
 
 def default_system() -> System:
-    """The process's own system, on the default store and a thread of its own, built by whichever thread asks first.
+    """The process's shared system. The first call builds it, with the default store and a thread of its own.
 
     After it is closed, and in a forked child, the next call builds a new one. It is closed when the process exits.
     """

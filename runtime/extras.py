@@ -1,4 +1,4 @@
-"""What to say when an optional part's packages are missing."""
+"""The error for an optional feature whose packages are not installed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ _PACKAGES = {
 
 @contextmanager
 def extra(name: str, needed_for: str) -> Iterator[None]:
-    """Around the imports of an extra."""
+    """Wrap the imports of an optional feature, to turn `ImportError` into advice on what to install."""
     try:
         yield
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""`${NAME}` in a spec's URL, headers and environment, and the values that must then be kept out of messages."""
+"""Expands `${NAME}` in a spec's URL, headers and environment, and remembers the values to redact from errors."""
 
 import os
 import re
@@ -10,11 +10,11 @@ HIDDEN = "***"
 
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}", re.ASCII)
 _SHORTEST_SECRET = 6
-"""Hiding shorter values, such as `1` or `debug`, would only garble a message."""
+"""Shorter values, such as `1` or `debug`, are not redacted: that would only garble a message."""
 
 
 class Variables:
-    """Fills in one spec, which errors call `owner`. With `strip`, white space around a variable's value is dropped."""
+    """Expands the variables of one spec, which errors name as `owner`. `strip` trims white space around each value."""
 
     def __init__(self, owner: str, *, strip: bool = False) -> None:
         self._owner = owner
@@ -29,7 +29,7 @@ class Variables:
         for key, value in headers.items():
             if not (value.isascii() and value.isprintable()):
                 raise self.bad_header(key)
-            self.hide(value.rpartition(" ")[2])  # A server that quotes a token leaves its scheme out.
+            self.hide(value.rpartition(" ")[2])  # A server may echo the token without its "Bearer " prefix.
         return headers
 
     def bad_header(self, key: str) -> Refused:
@@ -39,7 +39,7 @@ class Variables:
         self._secrets.setdefault(value, HIDDEN)
 
     def secrets(self) -> tuple[tuple[str, str], ...]:
-        """Each value that must not be shown, with what may stand in for it. Longest first: one may hold another."""
+        """Pairs of a secret and the text to show instead. Longest first, since one secret may contain another."""
         long_enough = (pair for pair in self._secrets.items() if len(pair[0]) >= _SHORTEST_SECRET)
         return tuple(sorted(long_enough, key=lambda pair: (-len(pair[0]), pair[0])))
 

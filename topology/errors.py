@@ -26,7 +26,7 @@ class TemplateError(TellaskError):
 
 
 class SignatureError(TellaskError, TypeError):
-    """A function cannot be called in the way that its role needs."""
+    """A function's signature does not suit its use as an agent, a tool or a reducer."""
 
 
 class UnreadableFile(TellaskError):
@@ -34,7 +34,7 @@ class UnreadableFile(TellaskError):
 
 
 class BadReference(TellaskError):
-    """A `module:name` leads nowhere."""
+    """A `module:name` is malformed, or names nothing that exists."""
 
 
 class BadModule(BadReference):
@@ -49,8 +49,8 @@ class Problem(NamedTuple):
     message: str
 
     def __str__(self) -> str:
-        place = ":".join(str(part) for part in (self.file, self.line) if part is not None)
-        return f"{place}: {self.message}" if place else self.message
+        location = ":".join(str(part) for part in (self.file, self.line) if part is not None)
+        return f"{location}: {self.message}" if location else self.message
 
 
 class TopologyError(TellaskError):

@@ -1,4 +1,4 @@
-"""What the annotations of a spec can say about a field, beyond its type. The reader enforces them."""
+"""Constraints that a spec's field can declare with `Annotated`. load/reader.py enforces them."""
 
 import enum
 from dataclasses import dataclass
@@ -45,8 +45,8 @@ class Range:
 
 
 @dataclass(frozen=True)
-class Form:
-    """Text that matches a pattern. A refusal gives `wanted` and never the text, which may be a secret."""
+class Regex:
+    """Text that must match `pattern`. The error message quotes `wanted` and never the text, which may be a secret."""
 
     pattern: str
     wanted: str
@@ -54,4 +54,4 @@ class Form:
 
 @dataclass(frozen=True)
 class OneOrMore:
-    """A list of texts, for which a lone text may stand."""
+    """A list of strings, which may be written as a single string if it has one item."""

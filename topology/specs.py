@@ -7,17 +7,18 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 from msgspec import UNSET, Struct, field
 
 from .check import digraphs
-from .rules import Form, OneOrMore, Range, Role
+from .rules import OneOrMore, Range, Regex, Role
 from .wording import keyword_repr, public_url
 
 Count: TypeAlias = Annotated[int, Range(1)]
-Tally: TypeAlias = Annotated[int, Range(0)]
-Amount: TypeAlias = Annotated[float, Range(0)]
+CountOrZero: TypeAlias = Annotated[int, Range(0)]
+NonNegative: TypeAlias = Annotated[float, Range(0)]
 Positive: TypeAlias = Annotated[float, Range(0, open=True)]
-Filled: TypeAlias = Annotated[str, Form(r"(?s)\s*\S.*", "text that is not empty")]
+NonBlank: TypeAlias = Annotated[str, Regex(r"(?s)\s*\S.*", "text that is not empty")]
+VariableName: TypeAlias = Annotated[str, Regex(r"\w+", "the name of an environment variable, not the key itself")]
 AgentName: TypeAlias = Annotated[str, Role.CHILD]
 Callee: TypeAlias = Annotated[str, Role.CALLEE]
-Url: TypeAlias = Annotated[str, Form(r"(?i)https?://\S+", "a URL that starts with http:// or https://")]
+Url: TypeAlias = Annotated[str, Regex(r"(?i)https?://\S+", "a URL that starts with http:// or https://")]
 Template: TypeAlias = Annotated[str, Role.TEMPLATE]
 Expression: TypeAlias = Annotated[str, Role.EXPRESSION]
 Join: TypeAlias = Literal["all", "settled", "first"] | Count
@@ -26,25 +27,25 @@ ReducerName: TypeAlias = Literal["append", "sum", "merge", "last"]
 Reducer: TypeAlias = ReducerName | abc.Callable[[Any, Any], Any]
 
 SECRET_KEYS = ("env", "headers")
-"""The keys whose values no message shows."""
+"""The keys whose values may hold credentials, and so never appear in a repr or an error message."""
 
 
 class Spec(Struct, frozen=True, kw_only=True):
     """The base of every spec. A `Topology` checks the specs that it is given, and keeps frozen copies."""
 
 
-class _Discreet(Spec, frozen=True, kw_only=True):
+class _Redacted(Spec, frozen=True, kw_only=True):
     """A spec that may hold credentials. Its repr, which tracebacks and test reports show, leaves them out."""
 
     def __rich_repr__(self) -> list[tuple[str, Any]]:
         given = ((key, getattr(self, key)) for key in self.__struct_fields__)
-        return [(key, _shown(key, value)) for key, value in given if value is not None]
+        return [(key, _redact(key, value)) for key, value in given if value is not None]
 
     def __repr__(self) -> str:
         return keyword_repr(self, self.__rich_repr__())
 
 
-def _shown(key: str, value: Any) -> Any:
+def _redact(key: str, value: Any) -> Any:
     if key in SECRET_KEYS:
         return dict.fromkeys(value, "...") if isinstance(value, abc.Mapping) else "..."
     return public_url(str(value)) if key in ("url", "base_url") else value
@@ -53,38 +54,38 @@ def _shown(key: str, value: Any) -> Any:
 class Price(Spec, frozen=True, kw_only=True):
     """What a million tokens cost, in any one currency. Reading and writing the cache cost `input` if left out."""
 
-    input: Amount = 0
-    output: Amount = 0
-    cached_input: Amount | None = None
-    cache_write: Amount | None = None
+    input: NonNegative = 0
+    output: NonNegative = 0
+    cached_input: NonNegative | None = None
+    cache_write: NonNegative | None = None
 
 
 class NoPrice(Price, frozen=True, kw_only=True):
     """Stands in where no price was given. Unlike a price of 0, it does not say that tokens are free."""
 
 
-class ModelSpec(_Discreet, frozen=True, kw_only=True):
+class ModelSpec(_Redacted, frozen=True, kw_only=True):
     """A model at a provider, and the limits on its use."""
 
     provider: Provider
-    name: Filled
+    name: NonBlank
     base_url: Url | None = None
-    api_key_env: Annotated[str, Form(r"\w+", "the name of an environment variable, not the key itself")] | None = None
+    api_key_env: VariableName | None = None
     headers: abc.Mapping[str, str] | None = None
     params: abc.Mapping[str, Any] | None = None
     price: Price | None = None
     max_concurrency: Count = 64
-    max_retries: Tally = 4
+    max_retries: CountOrZero = 4
     rpm: Positive | None = None
     tpm: Positive | None = None
     timeout: Positive = 600
     """How many seconds the provider may stay silent before a request counts as failed."""
     protocol: Literal["responses", "chat"] | None = None
-    """Which of OpenAI's protocols to speak. If left out, the address decides, and the server may overrule that."""
+    """Which of OpenAI's protocols to use. By default the URL decides, and the server's errors can change that."""
     cache: bool | None = None
-    """Whether to use the provider's prompt cache. If left out, only at Anthropic's own address."""
-    fallback: Annotated[abc.Sequence[Annotated[Filled, Role.FALLBACK]], OneOrMore()] = ()
-    """The models that take a request, in this order, when this one is down. One name needs no list."""
+    """Whether to use the provider's prompt cache. By default it is used only with Anthropic's own API."""
+    fallback: Annotated[abc.Sequence[Annotated[NonBlank, Role.FALLBACK]], OneOrMore()] = ()
+    """The models to try, in this order, when this model is down. A single name may be written without a list."""
 
 
 class McpTool(Spec, frozen=True, kw_only=True):
@@ -97,7 +98,7 @@ class McpTool(Spec, frozen=True, kw_only=True):
     polls: bool | None = None
 
 
-class McpServer(_Discreet, frozen=True, kw_only=True):
+class McpServer(_Redacted, frozen=True, kw_only=True):
     """An MCP server: a `command` that speaks on its standard streams, or a `url` that speaks streamable HTTP.
 
     `${NAME}` in `url`, or in a value of `env` or `headers`, stands for that environment variable.
@@ -105,8 +106,8 @@ class McpServer(_Discreet, frozen=True, kw_only=True):
 
     command: abc.Sequence[str] | None = None
     env: abc.Mapping[str, str] | None = None
-    cwd: Filled | None = None
-    """Where the command runs. In a file, it is relative to the file's folder, which is also the default."""
+    cwd: NonBlank | None = None
+    """The command's working directory. In a topology file it is relative to that file's folder, the default."""
     url: Url | None = None
     headers: abc.Mapping[str, str] | None = None
     connect_timeout: Positive = 30
@@ -140,10 +141,10 @@ class Retry(Spec, frozen=True, kw_only=True):
     """`attempts` includes the first. The wait starts at `backoff` seconds and doubles up to `max_backoff`."""
 
     attempts: Count = 3
-    backoff: Amount = 0.5
-    max_backoff: Amount = 30
+    backoff: NonNegative = 0.5
+    max_backoff: NonNegative = 30
     jitter: Annotated[float, Range(0, 1)] = 0.5
-    """The share of each wait, from 0 to 1, that chance may take off."""
+    """The largest fraction, from 0 to 1, by which each wait is randomly shortened."""
 
 
 class Memory(Spec, frozen=True, kw_only=True):
@@ -177,19 +178,19 @@ class Traits(Struct, frozen=True, kw_only=True):
     """All that the log's fold, the session and the displays know about a kind of agent."""
 
     leaf: bool = False
-    """It does work of its own, logs its output and can take messages. Other kinds only run their children."""
+    """The agent does work itself, logs its output and can receive messages. Other kinds only run their children."""
     converses: bool = False
-    """Its effects make up a conversation, and it can hand that off."""
+    """The agent holds a conversation with a model, and can hand the conversation off to another agent."""
     remote: bool = False
-    """Its steps record the status of a task in another system, which outlives an attempt."""
+    """The agent's steps record the status of a task in another system. That task outlives an attempt."""
     sequential: bool = False
-    """Each child sees the writes of the children before it."""
+    """The children run one at a time, and each sees the state that the earlier children wrote."""
     positional: bool = False
     """A child's index is its position in the spec's `children`."""
     runs_all: bool = False
-    """It starts every one of its `children`, so a finished one cannot gain or lose any."""
+    """The agent starts all of its `children`, so the list must not change once the agent has finished."""
     per_item: bool = False
-    """It runs one child for each item of its input."""
+    """The agent runs one child for each item of its input."""
 
 
 class Agent(Spec, frozen=True, kw_only=True):
@@ -199,12 +200,12 @@ class Agent(Spec, frozen=True, kw_only=True):
     _traits: ClassVar[Traits] = Traits()
 
     description: str | None = None
-    save_as: Filled | None = None
+    save_as: NonBlank | None = None
     retry: Retry | None = None
     timeout: Positive | None = None
     result: Expression | None = None
     placement: Literal["ray"] | None = None
-    """Where the agent and all that it runs are hosted, if the system has a cluster."""
+    """Where this agent and its descendants run, if the system has a cluster."""
 
     @property
     def children(self) -> abc.Sequence[str]:
@@ -231,7 +232,7 @@ class LLM(Agent, frozen=True, kw_only=True):
 
     instruction: Template | None = None
     prompt: Template | None = None
-    model: Annotated[Filled, Role.MODEL] = "default"
+    model: Annotated[NonBlank, Role.MODEL] = "default"
     params: abc.Mapping[str, Any] | None = None
     tools: abc.Sequence[Annotated[abc.Callable[..., Any] | str, Role.TOOL]] = ()
     """Functions, `mcp:server` and `mcp:server/tool`."""
@@ -246,7 +247,7 @@ class LLM(Agent, frozen=True, kw_only=True):
     on_max_turns: Literal["fail", "answer"] = "fail"
 
 
-class A2A(Agent, _Discreet, frozen=True, kw_only=True):
+class A2A(Agent, _Redacted, frozen=True, kw_only=True):
     """Gives its input to a remote agent over the A2A protocol. `url` is that agent's base URL, or its card's.
 
     `${NAME}` in `url`, or in a value of `headers`, stands for that environment variable.
@@ -296,7 +297,7 @@ class Map(Agent, frozen=True, kw_only=True):
     over: Expression = "input"
     join: Join = "all"
     max_concurrency: Count = 1000
-    max_failures: Tally | None = None
+    max_failures: CountOrZero | None = None
     """How many items may fail before the map does. Under `join: all`, a tolerated failure's output is null."""
     collect: bool = True
     """False drops the items' outputs, for a map that works through state. Its own output is then null."""
@@ -343,11 +344,11 @@ class Graph(Agent, frozen=True, kw_only=True):
     _traits = Traits(positional=True)
 
     edges: Annotated[abc.Sequence[Edge | str], Role.EDGES]
-    """Text is a chain, such as `a -> b -> c`. A topology's copy holds only `Edge`s."""
+    """A string is a chain of edges, such as `a -> b -> c`. Loading expands chains, so a `Topology` has only `Edge`s."""
 
     @property
     def links(self) -> tuple[Edge, ...]:
-        """The edges in declared order, with each chain taken apart."""
+        """The edges in declared order, with each chain expanded into its edges."""
         links: list[Edge] = []
         for edge in self.edges:
             if isinstance(edge, str):
@@ -358,8 +359,8 @@ class Graph(Agent, frozen=True, kw_only=True):
 
     @property
     def children(self) -> abc.Sequence[str]:
-        """The nodes, each after all that lead to it, and otherwise in order of first mention."""
-        return digraphs.ordered(digraphs.successors((edge.source, edge.to) for edge in self.links))
+        """The nodes in topological order. Ties are in order of first mention."""
+        return digraphs.topological_order(digraphs.successors((edge.source, edge.to) for edge in self.links))
 
 
 KINDS: abc.Mapping[str, type[Agent]] = {
@@ -368,17 +369,20 @@ KINDS: abc.Mapping[str, type[Agent]] = {
 
 
 def traits_of(kind: str) -> Traits:
-    """An unknown kind, such as that of a tool call's branch, has none."""
+    """The traits of a kind of agent. For an unknown kind, such as "tool" for a tool call's branch, all are false."""
     return KINDS.get(kind, Agent)._traits
 
 
-class Outline(Spec, frozen=True, kw_only=True):
+class TopologySpec(Spec, frozen=True, kw_only=True):
     """The top level of a topology."""
 
-    name: Filled = "topology"
+    name: NonBlank = "topology"
     root: Annotated[str, Role.ROOT] | None = None
     agents: abc.Mapping[str, Agent]
     models: abc.Mapping[str, ModelSpec] = {}
     mcp: abc.Mapping[str, McpServer] = {}
     state: abc.Mapping[str, StateKey] = {}
     limits: Limits = Limits()
+
+
+Outline = TopologySpec

@@ -6,22 +6,22 @@ from typing import Any, NoReturn, Self
 
 from msgspec.structs import asdict
 
-from .check.whole import Checks
+from .check.whole_topology import Checks
 from .frozen import FrozenDict
 from .functions.shapes import Shape
 from .functions.signatures import ToolSignature, input_shape
-from .load.indentation import straighten
+from .load.indentation import move_misplaced_keys
 from .load.nodes import Node, Report
 from .load.reader import Reader
 from .rules import Role
-from .specs import Agent, Limits, McpServer, ModelSpec, Outline, StateKey, traits_of
+from .specs import Agent, Limits, McpServer, ModelSpec, StateKey, TopologySpec, traits_of
 
 _NONE: Mapping[str, Any] = FrozenDict()
 _NO_LIMITS = Limits()
 
 
 class Topology:
-    """Raises `TopologyError`, with every mistake, unless all that can be checked before a run is right.
+    """A validated set of agents. The constructor raises `TopologyError`, which lists every mistake that it finds.
 
     If `root` is left out, it is the only agent that no other runs, calls or hands off to, or else the one named `main`.
     """
@@ -51,12 +51,12 @@ class Topology:
         state: Mapping[str, StateKey] = _NONE,
         limits: Limits = _NO_LIMITS,
     ) -> None:
-        spec = Outline(name=name, root=root, agents=agents, models=models, mcp=mcp, state=state, limits=limits)
+        spec = TopologySpec(name=name, root=root, agents=agents, models=models, mcp=mcp, state=state, limits=limits)
         vars(self).update(vars(from_document(Node(asdict(spec)), Report(), None)))
 
     def replace(self, **changes: Any) -> Self:
-        """A topology like this one but for the given arguments of the constructor, checked afresh."""
-        return type(self)(**{key: getattr(self, key) for key in Outline.__struct_fields__} | changes)
+        """A copy with the given constructor arguments changed. The copy is validated again."""
+        return type(self)(**{key: getattr(self, key) for key in TopologySpec.__struct_fields__} | changes)
 
     def __setattr__(self, name: str, value: object = None) -> NoReturn:
         raise AttributeError("a topology cannot be changed; use topology.replace(...)")
@@ -68,15 +68,15 @@ class Topology:
 
 
 def from_document(document: Node, report: Report, folder: Path | None) -> Topology:
-    """The topology of a parsed file, whose modules are looked for in `folder` first."""
-    document = straighten(document, report)
+    """Validate a parsed document and build its topology. Modules that it names are looked for in `folder` first."""
+    document = move_misplaced_keys(document, report)
     reader = Reader(report, folder)
-    outline = reader.read(document, Outline, ())
+    spec = reader.read(document, TopologySpec, ())
     root = Checks(reader, report).run(document.members() or {}, document)
     report.raise_if_any()
 
     tools: dict[str, list[ToolSignature]] = {
-        name: [] for name, agent in outline.agents.items() if traits_of(agent.kind).converses
+        name: [] for name, agent in spec.agents.items() if traits_of(agent.kind).converses
     }
     outputs, inputs = {}, {}
     for use in reader.uses:
@@ -88,13 +88,13 @@ def from_document(document: Node, report: Report, folder: Path | None) -> Topolo
             inputs[use.agent] = shape
     topology = Topology.__new__(Topology)
     vars(topology).update(
-        name=outline.name,
+        name=spec.name,
         root=root,
-        agents=outline.agents,
-        models=FrozenDict(outline.models),
-        mcp=FrozenDict(outline.mcp),
-        state=FrozenDict(outline.state),
-        limits=outline.limits,
+        agents=spec.agents,
+        models=FrozenDict(spec.models),
+        mcp=FrozenDict(spec.mcp),
+        state=FrozenDict(spec.state),
+        limits=spec.limits,
         tools=FrozenDict({name: tuple(signatures) for name, signatures in tools.items()}),
         outputs=FrozenDict(outputs),
         inputs=FrozenDict(inputs),

@@ -1,4 +1,4 @@
-"""Users' values as JSON. They travel encoded, so nothing is shared and each reader gets a copy of its own."""
+"""Users' values as JSON. Actors pass them encoded, so nothing mutable is shared and each reader decodes a copy."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -16,10 +16,10 @@ NULL = Json(b"null")
 EMPTY_OBJECT = Json(b"{}")
 
 MAX_DEPTH = 200
-"""Far enough below Python's recursion limit that whatever is stored can be read again, from any depth of stack."""
+"""The deepest nesting allowed. It is far below Python's recursion limit, so a stored value can always be decoded."""
 
 MAX_BYTES = 256 << 20
-"""For one value. An event holds at most two, so it stays below the gigabyte that databases take."""
+"""The largest value allowed. An event holds at most two values, so it stays below databases' limit of 1 GB."""
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _SCALARS = frozenset({str, int, bool, type(None)})
@@ -31,7 +31,7 @@ def encode(value: object, what: str = "the value") -> Json:
     """Encode plain data, Structs, dataclasses and Pydantic models. `what` names the value in a `NotJSON` error."""
     try:
         data = _dump(value)
-        # A value that comes back equal is plain JSON. That check runs in C, and spares most values the walk.
+        # A value that survives a round trip is plain JSON. That check runs in C, so most values skip `_plain`.
         kinds = map(type, value.values()) if type(value) is dict else (type(value),)
         plain = _SCALARS.issuperset(kinds) or _load(data) == value
     except (TypeError, ValueError, RecursionError, msgspec.MsgspecError):
@@ -63,12 +63,12 @@ def decode(value: Json) -> Any:
 
 
 def array(items: Iterable[Json]) -> Json:
-    """Join encoded items without decoding them."""
+    """A JSON array of already encoded items."""
     return Json(_dump(list(items)))
 
 
 def record(members: Mapping[str, Json]) -> Json:
-    """Join encoded members without decoding them."""
+    """A JSON object of already encoded members."""
     return Json(_dump(dict(members)))
 
 
@@ -84,7 +84,7 @@ def as_text(value: Json) -> str:
 
 
 def nested_deeper(data: bytes, depth: int) -> bool:
-    """Whether JSON has more levels than that. It takes linear time, also on what is not JSON."""
+    """Whether JSON text is nested more than `depth` levels. Takes linear time, even if the text is malformed."""
     if data.count(b"[") + data.count(b"{") <= depth:
         return False
     between_strings = b"".join(data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])

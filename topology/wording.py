@@ -13,20 +13,21 @@ def closest(word: str, choices: Iterable[str]) -> str | None:
     word = word.lower()[:100]
     if matches := difflib.get_close_matches(word, folded, n=1, cutoff=0.7):
         return folded[matches[0]]
-    return next((choice for key, choice in folded.items() if _one_slip_apart(word, key)), None)
+    return next((choice for key, choice in folded.items() if _one_typo_apart(word, key)), None)
 
 
-def _one_slip_apart(word: str, other: str) -> bool:
-    """One wrong letter, or two swapped ones, make a short word look far from its own spelling."""
+def _one_typo_apart(word: str, other: str) -> bool:
+    """Whether one letter differs, or only the letters' order. difflib scores such typos too low in short words."""
     if len(word) != len(other) or len(word) < 3:
         return False
     return sorted(word) == sorted(other) or sum(a != b for a, b in zip(word, other, strict=True)) == 1
 
 
 def is_typo(word: str, other: str) -> bool:
-    """Whether two names are so alike that one must be meant as the other. This is stricter than `closest`.
+    """Whether two names are so alike that one must be a typo of the other. This is stricter than `closest`.
 
-    People tell names apart by a number, a tag or a word, as in `model1`, `modelB`, `fast` and `last`, or `xlarge`.
+    Names that differ by a number, a tag or a word are taken as deliberate: `model1` and `model2`, `modelA` and
+    `modelB`, `fast` and `last`, `large` and `xlarge`.
     """
     ours, theirs = ([part.lower() for part in _PARTS.findall(name)] for name in (word, other))
     if len(ours) != len(theirs):
@@ -36,7 +37,7 @@ def is_typo(word: str, other: str) -> bool:
 
 
 def _misspelt(word: str, other: str) -> bool:
-    """Two neighbours swapped, or one letter added, dropped or changed, though not the first."""
+    """Whether two adjacent letters are swapped, or one letter other than the first is added, dropped or changed."""
     short, long = sorted((word, other), key=len)
     if len(long) < 4 or not long.isalpha() or long == f"{short}r":  # As in `large` and `larger`.
         return False
@@ -48,7 +49,7 @@ def _misspelt(word: str, other: str) -> bool:
 
 
 def suggest(word: str, choices: Iterable[str], plural: str | None = None) -> str:
-    """The end of a message: the likely intent, or else, if `plural` names them, what there is to choose from."""
+    """A suffix for an error: "did you mean" the closest choice, or else, given their `plural` noun, all choices."""
     choices = list(choices)
     if match := closest(word, choices):
         return f"; did you mean {match!r}?"
@@ -56,7 +57,7 @@ def suggest(word: str, choices: Iterable[str], plural: str | None = None) -> str
 
 
 def listing(words: Iterable[str], last: str = "and", most: int = 16) -> str:
-    """`a, b and c`."""
+    """Join words as `a, b and c`. Those beyond the first `most` are only counted."""
     items = list(words)
     if len(items) > most:
         items[most:] = [f"{len(items) - most} more"]

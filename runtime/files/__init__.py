@@ -1,1 +1,1 @@
-"""Inputs from files as people save them, and outputs to files."""
+"""Reads a run's input from a file, and writes a run's output to a file."""

@@ -1,4 +1,4 @@
-"""`--input-file`: text, JSON, JSON Lines, CSV or TSV."""
+"""Reads the file of `--input-file`: text, JSON, JSON Lines, CSV or TSV."""
 
 import json
 import re
@@ -17,7 +17,7 @@ from .tables import BadTable, read_table
 
 Form: TypeAlias = Literal["text", "json", "jsonl", "csv", "tsv"]
 
-_ENDINGS: dict[str, Form] = {".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv"}
+_SUFFIXES: dict[str, Form] = {".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv"}
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
 _STRING_OR_BRACE = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?|[{}]')
 
@@ -27,11 +27,11 @@ class _BadJson(Exception):
 
 
 def form_of(path: str) -> Form:
-    return _ENDINGS.get(PurePath(path).suffix.lower(), "text")
+    return _SUFFIXES.get(PurePath(path).suffix.lower(), "text")
 
 
 def read_input(path: str, form: Form | None, note: Callable[[str], None]) -> object:
-    """`-` is standard input, which has no ending to go by. It is JSON if it holds objects or lists, or else text."""
+    """Read a file in `form`, or as its suffix says. `-` is standard input: JSON if it starts with { or [, or text."""
     if path.lower().endswith(WORKBOOKS):
         raise UnreadableFile(f"{path}: this is a workbook; save its sheet as CSV")
     name = "standard input" if path == "-" else path
@@ -63,7 +63,7 @@ def _json_lines(text: str) -> list[object]:
 
 
 def _json(text: str, line: int | None = None) -> object:
-    """By the standard library, which knows the line of a mistake and can see a key that is given twice."""
+    """Parse with the standard library, since msgspec gives no line numbers and cannot detect a repeated key."""
 
     def refuse(token: str, cause: str) -> NoReturn:
         only = text.count("\n", 0, text.find(token)) + 1 if text.count(token) == 1 else None
@@ -71,8 +71,8 @@ def _json(text: str, line: int | None = None) -> object:
 
     def members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(found := dict(pairs)) < len(pairs):
-            key, place = _repeated_key(text)
-            number = line or text.count("\n", 0, place) + 1
+            key, position = _repeated_key(text)
+            number = line or text.count("\n", 0, position) + 1
             raise _BadJson(f"line {number}: an object has the key {excerpt(key)} twice; keep one")
         return found
 
@@ -92,7 +92,7 @@ def _json(text: str, line: int | None = None) -> object:
 
 
 def _repeated_key(text: str) -> tuple[str, int]:
-    """The first one and its place, in text that is valid JSON up to there."""
+    """The first key that an object repeats, and its offset. The text must be valid JSON up to that point."""
     objects: list[set[str]] = []
     for token in _STRING_OR_BRACE.finditer(text):
         if token[0] == "{":

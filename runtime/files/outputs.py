@@ -1,4 +1,4 @@
-"""`--output`: a run's output as text, JSON, JSON Lines, CSV or TSV. A file is replaced whole, or not at all."""
+"""Writes the file of `--output`: text, JSON, JSON Lines, CSV or TSV. The file is replaced atomically."""
 
 import os
 import re
@@ -18,14 +18,15 @@ STANDARD_OUTPUT = ("-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")
 
 _SIGN = r"[=+\-@\uff1d\uff0b\uff0d\uff20]"
 _NUMBER = r"[+-]?\d+(?:[.,]\d+)*(?:[eE][+-]?\d+)?"
-# A spreadsheet that splits on another delimiter does not see the quotes, so a cell may begin inside a value too.
+# Matches where a spreadsheet would see a formula start. That includes after a ; or a tab inside a value, since a
+# spreadsheet that splits on that delimiter ignores our quotes.
 _FORMULA = re.compile(rf'\A(?!{_NUMBER}\Z)(?=\s*{_SIGN}|[\t\r])|(?<=[;\t])(?! *{_NUMBER}(?:[;\t]|\Z))(?=[ "]*{_SIGN})')
-# At the start of a file, the last three would be taken for a comment, a Markdown fence and a byte-order mark.
+# A leading #, ` or U+FEFF is quoted too, or it could be read as a comment, a Markdown fence or a byte order mark.
 _NEEDS_QUOTES = re.compile(r'[,;\t|"\r\n]|\A[#`\ufeff]')
 
 
 def require_writable(path: str, store: str) -> None:
-    """Asked before the work, so that none is paid for in vain."""
+    """Refuse a path that cannot be written. Called before the run, so that no paid output is lost."""
     target = Path(os.path.realpath(path))
     if path.lower().endswith(WORKBOOKS):
         raise Refused(f"cannot write {path}: tellask writes no workbooks; use .csv, which a spreadsheet opens")
@@ -52,19 +53,19 @@ def write_atomically(path: str, data: bytes) -> None:
         Path(path).write_bytes(data)
         return
     target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             with suppress(FileNotFoundError):
-                shutil.copymode(target, draft)
+                shutil.copymode(target, temporary)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+        temporary.replace(target)
     except OSError as error:
         raise OSError(f"cannot write {path}: {error.strerror}") from None
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def write_output(path: str, output: Json) -> None:
@@ -87,14 +88,14 @@ def _render(path: str, output: Json) -> str:
         return ""
     rows = [[_cell(name) for name in columns], *([_cell(record.get(name)) for name in columns] for record in records)]
     delimiter = "," if form == "csv" else "\t"
-    # A quoted header tells a reader of TSV that what looks like rows inside a value is meant.
+    # A value with tabs and newlines looks like several rows. A quoted header tells `read_table` that it is one value.
     all_quoted = form == "tsv" and any("\t" in cell and "\n" in cell for row in rows for cell in row)
     lines = (delimiter.join(_quoted(cell, always=all_quoted) for cell in row) or '""' for row in rows)
     return "".join(f"{line}\r\n" for line in lines)
 
 
 def _cell(value: Any) -> str:
-    """A spreadsheet would run text that starts like a formula. An apostrophe before it keeps it text."""
+    """The text of a cell. An apostrophe is put before anything that a spreadsheet would run as a formula."""
     text = value if isinstance(value, str) else "" if value is None else msgspec.json.encode(value).decode()
     return _FORMULA.sub("'", text)
 

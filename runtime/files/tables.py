@@ -1,4 +1,4 @@
-"""A table as a spreadsheet or a person saved it, as a list of objects. Every value stays the text that was typed."""
+"""Reads CSV or TSV as a list of objects, guessing the delimiter and the header row. Values stay strings."""
 
 import csv
 import io
@@ -14,13 +14,13 @@ from ...topology.wording import excerpt
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 200
 _SAMPLE_CHARACTERS = 1 << 20
-_MOST_TITLES = 20
+_MAX_TITLES = 20
 _QUOTED = re.compile(r'(?<![^,;\t|\n])"[^"]*(?:""[^"]*)*"(?![^,;\t|\n])')
 _MARKDOWN_RULE = re.compile(r"^(?=.*\|)(?=.*---)[-|: ]+$", re.MULTILINE)
 _COMMENTS = re.compile(r"(?:# .*\n+)*")
 _DATUM = re.compile(r"[-+$€£]?\d[\d.,:/ -]*[%€]?|[^\s@]+@[^\s@]+|https?://\S+")
 _YEAR = re.compile(r"(?:19|20)\d\d")
-_EXCELS_HINT = re.compile(r'"?sep=(.)"?[,;\t]*\n')
+_EXCEL_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\n')
 
 
 class BadTable(Exception):
@@ -32,9 +32,9 @@ class _Row(NamedTuple):
     line: int
     cells: list[str]
     width: int
-    """Up to its last cell that is not empty."""
+    """The number of cells, not counting empty ones at the end."""
     gap: bool
-    """Whether an empty row is above it."""
+    """Whether an empty row comes directly before this row."""
 
     @property
     def filled(self) -> int:
@@ -42,11 +42,11 @@ class _Row(NamedTuple):
 
 
 def read_table(text: str, usual_delimiter: str, note: Callable[[str], None]) -> list[dict[str, str]]:
-    """`note` hears of each line that is left out as a title."""
+    """Parse a table. Rows above the header are titles: they are dropped, and `note` is called for each."""
     unquoted = _QUOTED.sub(lambda value: "x" + "\nx" * value[0].count("\n"), text[:_SAMPLE_CHARACTERS])
     if rule := _MARKDOWN_RULE.search(unquoted):
         raise BadTable(unquoted.count("\n", 0, rule.start()) + 1, "this is a Markdown table; save it as CSV")
-    if hint := _EXCELS_HINT.match(text):
+    if hint := _EXCEL_SEP_LINE.match(text):
         text, delimiter = text[hint.end() - 1 :], hint[1]
     else:
         delimiter = _find_delimiter(text, usual_delimiter, [each for each in _DELIMITERS if each in unquoted])
@@ -57,11 +57,11 @@ def read_table(text: str, usual_delimiter: str, note: Callable[[str], None]) -> 
     if not rows:
         raise BadTable(1, "the table is empty; it needs a header")
     start = _find_header(rows, text)
-    if spaced and not _stands_out(rows, start, text):  # It may as well be one column of "Smith, John".
+    if spaced and not _is_marked_as_header(rows, start, text):  # It could also be one column of "Smith, John".
         start = 0
     header, body = rows[start], rows[start + 1 :]
     if delimiter == "\t" and not text.startswith('"'):
-        _refuse_swallowed_rows(text, header, body)
+        _refuse_merged_rows(text, header, body)
     columns = _columns(header, body, delimiter)
     for row in rows[:start]:
         note(f"line {row.line} is above the header, and is left out: {excerpt(delimiter.join(row.cells[: row.width]))}")
@@ -69,7 +69,7 @@ def read_table(text: str, usual_delimiter: str, note: Callable[[str], None]) -> 
 
 
 def _rows(text: str, delimiter: str, sample: int | None = None, *, spaced: bool = False) -> list[_Row]:
-    """In a `spaced` table, which was typed by hand, a space after the delimiter is part of it."""
+    """Parse the non-empty rows. With `spaced`, for a table typed by hand, spaces after a delimiter are dropped."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=sample is None)
     rows, line, gap = [], 1, False
@@ -87,7 +87,7 @@ def _rows(text: str, delimiter: str, sample: int | None = None, *, spaced: bool 
 
 
 def _find_delimiter(text: str, usual: str, others: list[str]) -> str:
-    best = max(dict.fromkeys([usual, *others]), key=lambda each: _fit(text, each))
+    best = max(dict.fromkeys([usual, *others]), key=lambda each: _score(text, each))
     rows = _rows(text, best, _SAMPLE_ROWS)
     if (
         best == usual
@@ -96,20 +96,20 @@ def _find_delimiter(text: str, usual: str, others: list[str]) -> str:
         or any(row.width > 1 for row in _rows(text, usual, _SAMPLE_ROWS))
     ):
         return best
-    # It reads well as one column, so it takes more than even rows to make its first line a title.
+    # The file is also valid as one column. Equal row lengths alone are too little to treat line 1 as a title.
     with suppress(BadTable):
         if start := _find_header(rows, text):
             table = rows[start:]
-            # No text has semicolons or tabs in every line, equally many, with no space after them.
+            # Prose never has the same number of semicolons or tabs in every line, with no space after them.
             even = best in ";\t" and len({len(row.cells) for row in table}) == 1 and not any(map(_is_prose, table))
-            if _stands_out(rows, start, text) or (even and len(table) > 1):
+            if _is_marked_as_header(rows, start, text) or (even and len(table) > 1):
                 return best
     return usual
 
 
-def _stands_out(rows: list[_Row], start: int, text: str) -> bool:
-    """Whether more than the number of its cells shows that this row is the header."""
-    return text.startswith("# ") or rows[start].gap or _heads_data(rows[start : start + _SAMPLE_ROWS])
+def _is_marked_as_header(rows: list[_Row], start: int, text: str) -> bool:
+    """Whether `rows[start]` is marked as the header by a comment or an empty row above, or by data below."""
+    return text.startswith("# ") or rows[start].gap or _starts_with_header(rows[start : start + _SAMPLE_ROWS])
 
 
 def _usual_length(rows: list[_Row]) -> tuple[int, int]:
@@ -118,8 +118,8 @@ def _usual_length(rows: list[_Row]) -> tuple[int, int]:
     return max(counts.items(), key=lambda pair: pair[::-1], default=(0, 0))
 
 
-def _fit(text: str, delimiter: str) -> tuple[bool, int, int]:
-    """The right delimiter cuts the rows evenly, the header too, and no space follows it as one does in prose."""
+def _score(text: str, delimiter: str) -> tuple[bool, int, int]:
+    """Score a delimiter. The right one gives rows of equal length, and is not followed by a space as in prose."""
     rows = _rows(text, delimiter, _SAMPLE_ROWS)
     length, count = _usual_length(rows)
     even = [row for row in rows if len(row.cells) == length]
@@ -133,17 +133,17 @@ def _is_prose(row: _Row) -> bool:
 
 
 def _is_datum(cell: str) -> bool:
-    """A number, a date or an address."""
+    """Whether a cell is a number, a date, an email address or a URL, and so is unlikely to be a column's name."""
     return len(cell) < 200 and _DATUM.fullmatch(cell.strip()) is not None
 
 
 def _has_data(row: _Row) -> bool:
-    """A year may name a column."""
+    """Whether any cell looks like data. A year does not count, since it may be a column's name."""
     return any(_is_datum(cell) and not _YEAR.fullmatch(cell.strip()) for cell in row.cells)
 
 
-def _heads_data(rows: list[_Row]) -> bool:
-    """Whether the first row has only names, and one of them has only data below it."""
+def _starts_with_header(rows: list[_Row]) -> bool:
+    """Whether the first row looks like a header: it holds no data, and some column has only data below it."""
     top, *body = rows
     named = [n for n, cell in enumerate(top.cells) if cell.strip()]
     columns = ([row.cells[n] for row in body if n < row.width and row.cells[n].strip()] for n in named)
@@ -151,32 +151,32 @@ def _heads_data(rows: list[_Row]) -> bool:
 
 
 def _find_header(rows: list[_Row], text: str) -> int:
-    """The first row, unless there is evidence for a later one."""
+    """The index of the header row: the first row, unless the rows before a later one look like titles."""
     comments = _COMMENTS.match(text)
     last_comment = comments[0].count("\n") if comments else 0
     first = next((n for n, row in enumerate(rows) if row.line > last_comment or row.filled > 1), 0)
     sample = rows[first : first + _SAMPLE_ROWS]
-    if len(sample) > 2 and all(row.gap for row in sample[1:]):  # In a double-spaced file a gap says nothing.
+    if len(sample) > 2 and all(row.gap for row in sample[1:]):  # In a double-spaced file, empty rows are no clue.
         sample = [row._replace(gap=False) for row in sample]
     start = 0
-    for later in range(1, min(len(sample), _MOST_TITLES + 1)):
-        if _heads_data(sample[start:]) and sample[start].filled > 1:
+    for later in range(1, min(len(sample), _MAX_TITLES + 1)):
+        if _starts_with_header(sample[start:]) and sample[start].filled > 1:
             break
         if _are_titles(sample[start:later], sample[later:]):
             start = later
-    _refuse_rival(sample[start:])
+    _refuse_ambiguous_header(sample[start:])
     return first + start
 
 
 def _are_titles(above: list[_Row], table: list[_Row]) -> bool:
     header = table[0]
     apart = any(row.gap for row in (*above[1:], header))
-    if _heads_data(table):
+    if _starts_with_header(table):
         fits = all(row.width <= header.width for row in table)
-        return fits and all(_cannot_head(row, header, apart=apart) for row in above)
+        return fits and all(_cannot_be_header(row, header, apart=apart) for row in above)
     if _has_data(header) or header.filled < 2 or (not apart and (_is_prose(header) or len(table) == 1)):
         return False
-    # A cell alone in a later column may be a header whose first column has no name.
+    # A row with one cell, in a later column, may not be a title but a header whose first column is unnamed.
     indent = next(n for n, cell in enumerate(header.cells) if cell.strip())
     return all(
         row.width <= indent + 1 or (apart and row.width < header.width and len(row.cells) == len(header.cells))
@@ -184,34 +184,34 @@ def _are_titles(above: list[_Row], table: list[_Row]) -> bool:
     )
 
 
-def _cannot_head(row: _Row, header: _Row, *, apart: bool) -> bool:
-    """Whether a row is too short for the table, or reads as a sentence, or stands apart and is no list of names."""
+def _cannot_be_header(row: _Row, header: _Row, *, apart: bool) -> bool:
+    """Whether `row` cannot be the header: it is too short, is prose, or is set `apart` and is not a list of names."""
     if row.width < header.width or row.filled == 1 < header.filled or (_is_prose(row) and not _is_prose(header)):
         return True
     return apart and (row.filled == 1 or any(map(_is_datum, " ".join(row.cells).split())))
 
 
-def _refuse_rival(table: list[_Row]) -> None:
-    """Names below the first empty row may be the header, with titles above them."""
+def _refuse_ambiguous_header(table: list[_Row]) -> None:
+    """Raise if the header is ambiguous: the row after the first empty row could be the header too."""
     header = table[0]
-    place = next((n for n, row in enumerate(table[1:_MOST_TITLES], 1) if row.gap), None)
-    if place is None or place == len(table) - 1 or _heads_data(table):
+    position = next((n for n, row in enumerate(table[1:_MAX_TITLES], 1) if row.gap), None)
+    if position is None or position == len(table) - 1 or _starts_with_header(table):
         return
-    rival = table[place]
+    later = table[position]
     if (
-        not _has_data(rival)
-        and not _is_datum(rival.cells[0])
-        and (place == 1 or _has_data(header) or _heads_data(table[place:]))
+        not _has_data(later)
+        and not _is_datum(later.cells[0])
+        and (position == 1 or _has_data(header) or _starts_with_header(table[position:]))
     ):
         raise BadTable(
             header.line,
-            f"this could be a title or the header; if the header is line {rival.line}, remove the lines above that, "
-            f"and otherwise remove the empty line {rival.line - 1}",
+            f"this could be a title or the header; if the header is line {later.line}, remove the lines above that, "
+            f"and otherwise remove the empty line {later.line - 1}",
         )
 
 
-def _refuse_swallowed_rows(text: str, header: _Row, body: list[_Row]) -> None:
-    """Many programs write TSV with no quoting, so a value may just begin with a quote, and a later one end with one."""
+def _refuse_merged_rows(text: str, header: _Row, body: list[_Row]) -> None:
+    """Raise if quotes seem to have merged rows. In unquoted TSV, a value may simply begin or end with a quote."""
     suspects = [row for row in body if any("\n" in cell and "\t" in cell for cell in row.cells)]
     lines = text.split("\n") if suspects else []
     for row in suspects:

@@ -1,4 +1,4 @@
-"""The one class that has a socket. It carries each protocol's bytes, and keeps keys out of its errors."""
+"""The HTTP client for all model protocols. It sends requests, enforces timeouts and redacts keys from errors."""
 
 import asyncio
 import base64
@@ -19,7 +19,7 @@ from ...actors.errors import ModelError
 from ...actors.ports.model import Reply, Report, Request, Text
 from .endpoints import Endpoint
 from .failures import ProviderError, status_error
-from .mends import Draft, Mender, Wire
+from .fixes import Draft, RequestEncoder, Wire
 from .protocols.anthropic import MessagesDecoder
 from .protocols.decoder import Decoder
 from .protocols.openai import ChatDecoder
@@ -27,14 +27,14 @@ from .protocols.responses import ResponsesDecoder
 from .quirks import PROVIDERS, Protocol
 
 KEEP_ALIVE_TIMEOUTS = 6
-"""For how many times its `timeout` a provider may send keep-alives and no content. Models think in silence."""
+"""A stream may carry only keep-alives for this many times the model's `timeout`, since models can think silently."""
 MAX_REPLY_SECONDS = 3600.0
-"""For a whole reply, unless the time that keep-alives get is longer."""
+"""The time limit for a whole reply. If the limit on keep-alives is longer, that applies instead."""
 
 _CONNECT_SECONDS = 30
 _DRAIN_SECONDS = 0.25
 _SLACK = 1.01
-"""The timer for silence is set this much too long, so that few chunks have to move it."""
+"""The idle timer is set 1% too long, so that it need not be rescheduled for every chunk."""
 _ERROR_BODY_BYTES = 65536
 _MESSAGE_CHARACTERS = 600
 _DECODERS: dict[Protocol, Callable[[Report], Decoder]] = {
@@ -50,25 +50,25 @@ class HttpModel:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self._urls = {protocol: endpoint.url_for(protocol) for protocol in PROVIDERS[endpoint.provider].protocols}
-        # These go with each request. As the session's defaults they would also go to a proxy, in its CONNECT.
+        # Headers are passed with each request. As the session's defaults they would also reach a proxy, in CONNECT.
         self._headers = {"content-type": "application/json", "user-agent": "tellask", **dict(endpoint.headers)}
         self._proxy = proxy_for(endpoint)
         self._session: aiohttp.ClientSession | None = None
-        self._mender = Mender(endpoint)
+        self._encoder = RequestEncoder(endpoint)
 
     def __repr__(self) -> str:
         return f"<HttpModel {self.endpoint}>"
 
     async def respond(self, request: Request, report: Report) -> Reply:
-        """Make one attempt. Cancelling it closes its connection."""
+        """Send the request once, with no retry. Cancelling the call closes its connection."""
         protocol, remark = None, ""
         try:
-            draft = self._mender.draft(request)
+            draft = self._encoder.draft(request)
             protocol = draft.wire.protocol
             return await self._attempt(draft.wire, report, caches=request.cache != "none")
         except ProviderError as error:
             if error.by_policy:
-                return Reply((Text(self._fit_to_store(error.words)),), "refusal")
+                return Reply((Text(self._redact(error.detail)),), "refusal")
             failure: ModelError = error
             remark = self._learn(draft, error)
         except ModelError as error:
@@ -79,10 +79,10 @@ class HttpModel:
                 self._describe(error), retryable=not (untrusted or isinstance(error, aiohttp.InvalidURL))
             )
             failure.unavailable = untrusted
-        # Raised out here so that it has no context: aiohttp's errors carry the request's headers.
+        # Raised outside `except`, so that it has no __context__: aiohttp's errors hold the headers, and so the key.
         where = self.endpoint.described(protocol or self.endpoint.usual_protocol)
         public = ModelError(
-            f"{where}: {self._fit_to_store(str(failure))}{remark}",
+            f"{where}: {self._redact(str(failure))}{remark}",
             retryable=failure.retryable,
             throttled=failure.throttled,
             retry_after=failure.retry_after,
@@ -92,19 +92,19 @@ class HttpModel:
         raise public
 
     async def close(self) -> None:
-        """Close every connection. It may be called twice, or before any request."""
+        """Close every connection. Safe to call twice, or before any request."""
         session, self._session = self._session, None
         if session is not None:
             await session.close()
 
     def _learn(self, draft: Draft, error: ProviderError) -> str:
-        """Mend later requests as a refusal asks. Gives what to add to its message."""
+        """If the error calls for a fix to the request, make it retryable. Returns a suffix for its message."""
         if error.overflow or error.unavailable:
             return ""
-        if mend := self._mender.learn(draft, error.status, error.words):
+        if fix := self._encoder.learn(draft, error.status, error.detail):
             error.mended = error.retryable = True
-            return f" (asking again {mend.value})"
-        if draft.wire.protocol == "chat" and "v1/responses" in error.words:
+            return f" (asking again {fix.value})"
+        if draft.wire.protocol == "chat" and "v1/responses" in error.detail:
             return " (set `protocol: responses` on the model)"
         return ""
 
@@ -113,29 +113,30 @@ class HttpModel:
         if wire.beta and wire.beta not in (given := headers.get("anthropic-beta", "")):
             headers = headers | {"anthropic-beta": f"{given},{wire.beta}".lstrip(",")}
         decoder, timeout = _DECODERS[wire.protocol](report), self.endpoint.timeout
-        # The limiter hears from the first report that the cache is written, and a tool call makes none.
+        # The limiter takes the first report as the sign that the provider has cached the prompt. A reply that is only a
+        # tool call reports no text, so send an empty report.
         begun = partial(report, "") if caches else None
         response = None
         try:
-            # One timer serves throughout. aiohttp's own would start only once the body is sent, which a server may
-            # never read, and would be made anew for each chunk.
-            async with asyncio.timeout(timeout * _SLACK) as silence:
+            # One idle timer covers the whole exchange. aiohttp's own starts only once the body is sent, which a server
+            # may never read, and is recreated for each chunk.
+            async with asyncio.timeout(timeout * _SLACK) as idle_timer:
                 response = await self._open().post(
                     self._urls[wire.protocol], data=wire.data, headers=headers, proxy=self._proxy, allow_redirects=False
                 )
                 if response.status < 300:
-                    await _read_reply(response.content, decoder, silence, timeout, begun)
+                    await _read_reply(response.content, decoder, idle_timer, timeout, begun)
             if response.status >= 300:
                 raise await self._rejection(response)
             if not response.content.is_eof():
                 await _drain(response.content)
         finally:
-            # A body that was read to its end has already given its connection back, so this closes only the others.
+            # If the body was read to its end, the connection is back in the pool and this does nothing.
             if response is not None:
                 response.close()
         reply = decoder.finish()
         if reply.finish == "stop" and reply.usage.output_tokens == wire.max_output_tokens:
-            return replace(reply, finish="length")  # llama.cpp calls such a response complete.
+            return replace(reply, finish="length")  # llama.cpp reports a reply that hit the limit as complete.
         return reply
 
     def _open(self) -> aiohttp.ClientSession:
@@ -151,7 +152,7 @@ class HttpModel:
 
     async def _rejection(self, response: aiohttp.ClientResponse) -> ModelError:
         body = b""
-        with suppress(aiohttp.ClientError, OSError):  # the status says enough
+        with suppress(aiohttp.ClientError, OSError):  # If the body cannot be read, the status alone will do.
             async with asyncio.timeout(self.endpoint.timeout):
                 while len(body) < _ERROR_BODY_BYTES and (chunk := await response.content.readany()):
                     body += chunk
@@ -182,10 +183,10 @@ class HttpModel:
             return "its address, or the proxy's, is not a valid URL"
         return f"the connection failed: {error}"
 
-    def _fit_to_store(self, text: str) -> str:
-        """One short line, without any credential that the server may have echoed."""
+    def _redact(self, text: str) -> str:
+        """Shorten an error to one line for the log, and redact any credential that the server echoed."""
         for secret in sorted(_secrets(self.endpoint, self._proxy), key=len, reverse=True):
-            # A stand-in key such as "x" must not take letters out of other words.
+            # Match a short dummy key, such as "x", only as a whole word.
             pattern = re.escape(secret) if len(secret) >= 8 else rf"(?<!\w){re.escape(secret)}(?!\w)"
             text = re.sub(pattern, "[hidden]", text)
         line = "".join(filter(str.isprintable, " ".join(text.split())[: _MESSAGE_CHARACTERS + 1]))
@@ -200,17 +201,17 @@ def _is_not_tls(error: Exception) -> bool:
 async def _read_reply(
     body: aiohttp.StreamReader,
     decoder: Decoder,
-    silence: asyncio.Timeout,
+    idle_timer: asyncio.Timeout,
     timeout: float,
     begun: Callable[[], None] | None = None,
 ) -> None:
-    """The longer limits of time are checked as chunks come, since `silence` ends a wait for the next."""
-    clock, patience = asyncio.get_running_loop().time, KEEP_ALIVE_TIMEOUTS * timeout
+    """Feed the body to the decoder. `idle_timer` bounds each wait, and the other limits are checked per chunk."""
+    clock, keep_alive_limit = asyncio.get_running_loop().time, KEEP_ALIVE_TIMEOUTS * timeout
     now = began = grown_at = clock()
     size = 0
     while True:
-        if (silence.when() or 0) < now + timeout:
-            silence.reschedule(now + timeout * _SLACK)
+        if (idle_timer.when() or 0) < now + timeout:
+            idle_timer.reschedule(now + timeout * _SLACK)
         if not (chunk := await body.readany()):
             return
         decoder.feed(chunk)
@@ -221,18 +222,18 @@ async def _read_reply(
             size, grown_at = decoder.size, now
         if decoder.done:
             return
-        if now - grown_at > patience:
+        if now - grown_at > keep_alive_limit:
             error = ModelError(
-                f"it sent only keep-alives for {patience:g} s, which is {KEEP_ALIVE_TIMEOUTS} times `timeout`"
+                f"it sent only keep-alives for {keep_alive_limit:g} s, which is {KEEP_ALIVE_TIMEOUTS} times `timeout`"
             )
             error.unavailable = True
             raise error
-        if now - began > (most := max(MAX_REPLY_SECONDS, patience)):
+        if now - began > (most := max(MAX_REPLY_SECONDS, keep_alive_limit)):
             raise ModelError(f"the reply passed the limit of {most:g} s without ending")
 
 
 async def _drain(body: aiohttp.StreamReader) -> None:
-    """The connection can be used again only if the body ends, but a whole reply should not wait long for that."""
+    """Briefly read what follows a complete reply: the connection can be reused only if its body ends."""
     with suppress(aiohttp.ClientError, OSError):
         async with asyncio.timeout(_DRAIN_SECONDS):
             while await body.readany():
@@ -240,7 +241,7 @@ async def _drain(body: aiohttp.StreamReader) -> None:
 
 
 def proxy_for(endpoint: Endpoint) -> str | None:
-    """The proxy that the environment names. aiohttp's `trust_env` would look again, on a thread, for each request."""
+    """The proxy from the environment, read once. aiohttp's `trust_env` would read it on a thread for each request."""
     if endpoint.local:
         return None
     url, proxies = urlsplit(endpoint.url), urllib.request.getproxies()
@@ -251,7 +252,7 @@ def proxy_for(endpoint: Endpoint) -> str | None:
 
 
 def _secrets(endpoint: Endpoint, proxy: str | None) -> set[str]:
-    """Any header or query value might be a key. So might the password in a login."""
+    """The strings to redact from errors: header and query values, which may be keys, and passwords in URLs."""
     found = {value for name, value in parse_qsl(urlsplit(endpoint.url).query) if name != "api-version"}
     for name, value in endpoint.headers:
         if name == "authorization":

@@ -1,4 +1,4 @@
-"""Where a model is and how to be let in, resolved from its spec and the environment."""
+"""A model's URL and credentials, resolved from its spec and the environment."""
 
 import base64
 import ipaddress
@@ -13,7 +13,7 @@ from ...topology.wording import public_url
 from ..variables import Variables
 from .quirks import PROVIDERS, ROUTES, Protocol
 
-# Later versions drop `temperature`, and compatible servers implement this one.
+# Later versions of the API drop `temperature`, and compatible servers implement this version.
 _ANTHROPIC_VERSION = "2023-06-01"
 _OLLAMA_PORT = 11434
 _HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
@@ -30,9 +30,9 @@ class Endpoint:
     headers: tuple[tuple[str, str], ...]
     timeout: float
     protocol: Protocol | None = None
-    """The one that the user chose, if any."""
+    """The protocol that the user chose, if any. It is never changed."""
     routed: Protocol | None = None
-    """The one whose route ends the base URL. Unlike a choice, it gives way if the server asks for another."""
+    """The protocol whose path the base URL ends with, if any. The server's errors can still switch to another."""
 
     def __repr__(self) -> str:
         return f"<Endpoint {self}>"
@@ -44,7 +44,7 @@ class Endpoint:
         return f"{self.provider}/{self.name} at {public_url(self.url_for(protocol))}"
 
     def url_for(self, protocol: Protocol) -> str:
-        """`url` itself has the route of the provider's first protocol."""
+        """The URL for a protocol. `self.url` ends with the path of the provider's first protocol, which is replaced."""
         url, first = urlsplit(self.url), PROVIDERS[self.provider].protocols[0]
         return url._replace(path=url.path.removesuffix(ROUTES[first]) + ROUTES[protocol]).geturl()
 
@@ -91,12 +91,12 @@ def _filled(text: str) -> str:
 
 
 def _is_official(provider: Provider, url: SplitResult) -> bool:
-    # The leading dot admits regional hosts, such as eu.api.openai.com.
+    # Matches api.openai.com, and also regional hosts such as eu.api.openai.com.
     return provider != "ollama" and f".{url.hostname}".endswith(f".api.{provider}.com")
 
 
 def _url(spec: ModelSpec) -> tuple[SplitResult, Protocol | None]:
-    """The address of the provider's first protocol, and the protocol whose route the user wrote, if any."""
+    """The URL for the provider's first protocol, and the protocol whose path the user's URL ended with, if any."""
     defaults = PROVIDERS[spec.provider]
     given = (spec.base_url or "").strip()
     text = _filled(given) or _variable(defaults.url_variable) or defaults.url
@@ -122,7 +122,7 @@ def _url(spec: ModelSpec) -> tuple[SplitResult, Protocol | None]:
 
 
 def _ollama_url(text: str) -> SplitResult:
-    """OLLAMA_HOST also tells the server where to listen, so any part may be missing and the host may be a wildcard."""
+    """Parse OLLAMA_HOST. It is also the server's listen address, so parts may be missing or the host a wildcard."""
     text = text.strip("\"'")
     bare = "://" not in text
     if bare and text.count(":") > 1 and re.fullmatch(r"[0-9A-Fa-f:]+", text):
@@ -149,7 +149,7 @@ def _headers(spec: ModelSpec, url: SplitResult) -> dict[str, str]:
         headers["authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
     for name, value in (spec.headers or {}).items():
         if not _HEADER_NAME.fullmatch(name):
-            # Only the first word is shown: the usual slip is a whole header line, key and all.
+            # Show only the first word: the usual mistake is to give a whole header line, which includes the key.
             raise Refused(f"the header name that starts with {re.split('[: ]', name)[0]!r} is not valid in HTTP")
         headers[name.lower()] = _header_value(_filled(value).strip(), f"the header {name}")
     if _is_official(spec.provider, url) and headers.keys().isdisjoint(("authorization", "x-api-key")):

@@ -1,4 +1,4 @@
-"""From a model's name to a model that answers. Importing this does not import aiohttp."""
+"""Turns a model's name into a spec, and an endpoint into a client. Importing this does not import aiohttp."""
 
 from typing import TYPE_CHECKING
 

@@ -1,7 +1,7 @@
-"""All that differs from one provider to the next, as data: addresses, limits, and the words of their errors.
+"""Everything that differs between providers, as data: URLs, limits, and the wording of their errors.
 
-No list of models stays true, so few rules name one. A request goes out in its protocol's plain form, and a provider
-that wants another says so in a refusal, which `MENDS` maps to the change that it asks for.
+Lists of models go out of date, so few rules name a model. Instead, `FIX_RULES` maps the error with which a provider
+rejects a request to the change that makes the request acceptable.
 """
 
 import enum
@@ -16,12 +16,12 @@ ROUTES: dict[Protocol, str] = {"chat": "/chat/completions", "responses": "/respo
 
 
 class Defaults(NamedTuple):
-    """The last two fields are for the vendor's own address."""
+    """A provider's defaults. `own_protocol` and `own_cache` apply only at the vendor's own API."""
 
     url: str
     url_variable: str
     protocols: tuple[Protocol, ...]
-    """The first is the one that any server is likely to speak."""
+    """The first protocol is the one that compatible servers are most likely to support."""
     key_variables: tuple[str, ...] = ()
     own_protocol: Protocol | None = None
     own_cache: bool = False
@@ -49,11 +49,11 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 # Models that are known by name, wherever they are served.
 
 NO_USER_AFTER_TOOL = _any_of("[sx]tral")
-"""Mistral's refuse a user message straight after a tool's."""
+"""Mistral's models reject a user message that directly follows a tool message."""
 TAKES_CACHE_CONTROL = _any_of("claude")
-"""Gateways pass Anthropic's cache marks on from Chat Completions."""
+"""Models for which gateways pass `cache_control` in a Chat Completions request on to Anthropic."""
 
-# Params.
+# Parameters of requests.
 
 CHAT_ONLY_PARAMS: dict[str, object] = {
     **dict.fromkeys(("audio", "function_call", "functions", "messages", "prediction", "seed", "web_search_options")),
@@ -65,20 +65,20 @@ CHAT_ONLY_PARAMS: dict[str, object] = {
     "n": 1,
     "stop": [],
 }
-"""Responses has nothing like these, or not for the models that take them.
+"""Chat Completions params that Responses lacks, at least for the models that accept them.
 
-Each has the value, if any, at which it changes nothing and can be left out.
+Each maps to its neutral value, if it has one: a param with that value has no effect and can be dropped.
 """
-FEWEST_OUTPUT_TOKENS = 16
-"""OpenAI refuses a lower limit over Responses."""
+MIN_OUTPUT_TOKENS = 16
+"""The lowest `max_output_tokens` that OpenAI accepts in the Responses protocol."""
 MESSAGES_MAX_TOKENS = 8192
 ANTHROPIC_MAX_TOKENS = 32_000
-"""Messages demands a limit. Anthropic's own models think unasked, out of the same allowance, so they get more."""
+"""Defaults for `max_tokens`, which Messages requires. Anthropic's models get more: they think within that limit."""
 DROP_BLOCK_BETA = "thinking-binding-controls-2026-08-01"
 NO_REASONING = " "
-"""The least that DeepSeek and Kimi take for `reasoning_content`."""
+"""The shortest `reasoning_content` that DeepSeek and Kimi accept."""
 NO_THOUGHT_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
-"""What Gemini takes on a call that it did not make."""
+"""The placeholder signature that Gemini accepts on a tool call that another model made."""
 
 # How a reply ends.
 
@@ -104,10 +104,10 @@ STATUS_OF_KIND = {
     **dict.fromkeys(("rate_limit_error", "rate_limit_exceeded", "resource_unavailable", "flex_unavailable"), 429),
     **dict.fromkeys(("overloaded_error", "server_is_overloaded"), 529),
 }
-"""An error inside a stream has no status of its own, so its kind stands for one."""
+"""The HTTP status to assume for an error inside a stream, which has only a code or a type."""
 BAD_INPUT_KINDS = _any_of("image")
 OUT_OF_CREDIT_KINDS = frozenset({"insufficient_quota", "billing_not_active", "billing_error"})
-"""These may come as a 429, but no wait will help."""
+"""Errors that mean the credit has run out. They may come with status 429, but waiting does not help."""
 POLICY_KINDS = _any_of("^content_filter$", "_policy(_violation)?$")
 
 # Errors, by their message.
@@ -135,11 +135,11 @@ TOO_LONG = _any_of(
     "'(input|messages)': array too long",
 )
 WAIT = re.compile(r"""(?:retryDelay["']: ?["']|(?:retry|try again) (?:in|after) )((?:[\d.]+ ?[a-z]+ ?)+)""", re.I)
-"""A wait that only the body gives, such as `35s`, `1m43.2s` or `8 seconds`."""
+"""Matches a retry delay in the body of an error, such as `35s`, `1m43.2s` or `8 seconds`."""
 
 
-class Mend(enum.Enum):
-    """A change to requests. The value says what it does, after "asking again"."""
+class Fix(enum.Enum):
+    """A change that makes a provider accept a request. The value completes "asking again ..." in an error message."""
 
     RESPONSES = "over Responses"
     CHAT = "over Chat Completions"
@@ -163,8 +163,8 @@ class Mend(enum.Enum):
 
 
 class Rule(NamedTuple):
-    refusal: re.Pattern[str]
-    mends: tuple[Mend, ...]
+    pattern: re.Pattern[str]
+    fixes: tuple[Fix, ...]
     statuses: tuple[int, ...] = (400, 404, 422)
 
 
@@ -175,25 +175,25 @@ def _forbids(field: str) -> re.Pattern[str]:
 
 _NO_SUCH_PART = _any_of(r"unsupported content\[\]\.type", "(unsupported|unknown).{0,30}part type")
 _NO_IMAGES = _any_of("(support|for) image input", "image input is not supported", "not a multimodal")
-_ANY_REFUSAL = _any_of("")
+_ANY_ERROR = _any_of("")
 
-MENDS = (
-    Rule(_any_of("not supported (with|by|in|on) the responses api"), (Mend.CHAT,)),
-    Rule(_any_of("v1/responses"), (Mend.RESPONSES,)),
-    Rule(_any_of("use .?max_completion_tokens"), (Mend.NEW_TOKEN_PARAM,)),
-    Rule(_any_of("cache_control", "prompt_cache_breakpoint"), (Mend.NO_CACHE_MARKS,)),
-    Rule(_any_of(r"\.items: missing field"), (Mend.TYPED_ITEMS,)),
-    Rule(_any_of("bound to a different conversation"), (Mend.DROP_BLOCK,)),
-    Rule(_any_of(_forbids("block_binding").pattern, "unexpected value.*anthropic-beta"), (Mend.NO_DROP_BLOCK,)),
-    Rule(_any_of("must start with a thinking block", "expected .?thinking.? or"), (Mend.NO_THINKING,)),
-    Rule(_any_of("encrypted content is not supported"), (Mend.NO_INCLUDE,)),
-    Rule(_any_of("item with id '(?!rs_).*not found"), (Mend.NO_HOSTED_CALLS,)),
-    Rule(_any_of("must be passed back", "reasoning.content.{0,40}(missing|required)"), (Mend.BLANK_REASONING,)),
-    Rule(_any_of("(missing|required).{0,40}reasoning.content"), (Mend.BLANK_REASONING,)),
-    Rule(_any_of("missing.{0,10}thought.signature"), (Mend.NO_SIGNATURE,)),
-    Rule(_forbids("reasoning_content"), (Mend.NO_REASONING_CONTENT,)),
-    Rule(_forbids("reasoning_details"), (Mend.NO_REASONING_DETAILS,)),
-    Rule(_forbids("reasoning"), (Mend.NO_REASONING_FIELD,)),
+FIX_RULES = (
+    Rule(_any_of("not supported (with|by|in|on) the responses api"), (Fix.CHAT,)),
+    Rule(_any_of("v1/responses"), (Fix.RESPONSES,)),
+    Rule(_any_of("use .?max_completion_tokens"), (Fix.NEW_TOKEN_PARAM,)),
+    Rule(_any_of("cache_control", "prompt_cache_breakpoint"), (Fix.NO_CACHE_MARKS,)),
+    Rule(_any_of(r"\.items: missing field"), (Fix.TYPED_ITEMS,)),
+    Rule(_any_of("bound to a different conversation"), (Fix.DROP_BLOCK,)),
+    Rule(_any_of(_forbids("block_binding").pattern, "unexpected value.*anthropic-beta"), (Fix.NO_DROP_BLOCK,)),
+    Rule(_any_of("must start with a thinking block", "expected .?thinking.? or"), (Fix.NO_THINKING,)),
+    Rule(_any_of("encrypted content is not supported"), (Fix.NO_INCLUDE,)),
+    Rule(_any_of("item with id '(?!rs_).*not found"), (Fix.NO_HOSTED_CALLS,)),
+    Rule(_any_of("must be passed back", "reasoning.content.{0,40}(missing|required)"), (Fix.BLANK_REASONING,)),
+    Rule(_any_of("(missing|required).{0,40}reasoning.content"), (Fix.BLANK_REASONING,)),
+    Rule(_any_of("missing.{0,10}thought.signature"), (Fix.NO_SIGNATURE,)),
+    Rule(_forbids("reasoning_content"), (Fix.NO_REASONING_CONTENT,)),
+    Rule(_forbids("reasoning_details"), (Fix.NO_REASONING_DETAILS,)),
+    Rule(_forbids("reasoning"), (Fix.NO_REASONING_FIELD,)),
     Rule(
         _any_of(
             "thinking.{0,80}(signature|cannot be modified|must contain)",
@@ -205,18 +205,18 @@ MENDS = (
             "provided without its required",
             "item with id .*not found",
         ),
-        # What is left must not be refused in its turn, for the reasoning that it now lacks.
-        (Mend.OMIT_REASONING, Mend.NO_THINKING),
+        # Also turn thinking off, or the retry would be rejected for lacking the reasoning that was just omitted.
+        (Fix.OMIT_REASONING, Fix.NO_THINKING),
     ),
     Rule(
-        _any_of("response_format", "output_config", "(output|text).format", "schema", "grammar"), (Mend.NO_CONSTRAINT,)
+        _any_of("response_format", "output_config", "(output|text).format", "schema", "grammar"), (Fix.NO_CONSTRAINT,)
     ),
-    # Self-hosted servers and gateways refuse a file with a status that otherwise means something else.
-    Rule(_NO_SUCH_PART, (Mend.OMIT_DOCUMENTS,), (500, 501)),
-    Rule(_any_of(_NO_IMAGES.pattern, _NO_SUCH_PART.pattern), (Mend.OMIT_IMAGES,), (404, 500, 501)),
-    # Files are refused in more words than can be listed. If leaving them out does not help, that is undone.
-    Rule(_any_of("image"), (Mend.OMIT_IMAGES,), (400, 415, 422)),
-    Rule(_ANY_REFUSAL, (Mend.OMIT_DOCUMENTS,), (400, 415, 422)),
-    Rule(_ANY_REFUSAL, (Mend.OMIT_IMAGES,), (400, 415, 422)),
+    # Self-hosted servers and gateways reject a file with statuses that normally mean something else.
+    Rule(_NO_SUCH_PART, (Fix.OMIT_DOCUMENTS,), (500, 501)),
+    Rule(_any_of(_NO_IMAGES.pattern, _NO_SUCH_PART.pattern), (Fix.OMIT_IMAGES,), (404, 500, 501)),
+    # Errors about files vary too much to list, so as a last resort try without files. That is undone if it fails too.
+    Rule(_any_of("image"), (Fix.OMIT_IMAGES,), (400, 415, 422)),
+    Rule(_ANY_ERROR, (Fix.OMIT_DOCUMENTS,), (400, 415, 422)),
+    Rule(_ANY_ERROR, (Fix.OMIT_IMAGES,), (400, 415, 422)),
 )
-"""The first rule that fits a refusal, and that changes the request, is applied and remembered."""
+"""The first rule that matches a provider's error, and whose fixes change the request, is applied and remembered."""

@@ -1,4 +1,4 @@
-"""A model for tests, which says what it is told to."""
+"""A model for tests, which gives scripted replies."""
 
 import inspect
 import re

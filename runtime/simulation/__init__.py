@@ -1,1 +1,1 @@
-"""Runs the production actors under seeded schedules and faults, on the answers of one recorded run."""
+"""Searches for races: replays one recorded run on the real actors, under seeded schedules and faults."""

@@ -1,4 +1,4 @@
-"""The rules that every log obeys, whatever its topology and its schedule. It shares nothing with the fold."""
+"""Checks the invariants of a log. It shares no code with the fold in actors/log, so it can catch the fold's bugs."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -31,8 +31,8 @@ class _Broken(Exception):
     pass
 
 
-class _Seen:
-    """One branch, as far as the log has come."""
+class _Branch:
+    """What the log has said about one branch so far."""
 
     def __init__(self, kind: str, index: int) -> None:
         self.kind = kind
@@ -40,7 +40,7 @@ class _Seen:
         self.attempt = 0
         self.open = False
         self.children: set[str] = set()
-        """Those that are open."""
+        """The paths of the children that have started and not ended."""
         self.done: set[int | None] = set()
         self.announced: set[int] = set()
         self.unanswered: set[str] = set()
@@ -48,7 +48,7 @@ class _Seen:
 
 
 def check_log(log: Iterable[Event]) -> list[Violation]:
-    """Every breach of the rules in a session's events, given from the first. The last run need not have finished."""
+    """Every violation in a session's log, which must start at its first event. The last run may be unfinished."""
     checker, violations = _Checker(), []
     for event in log:
         for check in (checker.check_seq, checker.check):
@@ -69,9 +69,9 @@ class _Checker:
         self._seq = 0
         self._run: str | None = None
         self._finished = False
-        self._branches: dict[str, _Seen] = {}
+        self._branches: dict[str, _Branch] = {}
         self._approvals: dict[str, bool | None] = {}
-        self._letters: set[int | None] = set()
+        self._messages: set[int | None] = set()
 
     def check_seq(self, event: Event) -> None:
         expected, self._seq = self._seq + 1, event.seq
@@ -80,7 +80,7 @@ class _Checker:
     def check(self, event: Event) -> None:
         if isinstance(event, events.RunStarted):
             overlaps = self._run is not None and not self._finished
-            self._run, self._finished, self._branches, self._letters = event.run, False, {}, set()
+            self._run, self._finished, self._branches, self._messages = event.run, False, {}, set()
             _require(not overlaps, "a run starts before the one before it has finished")
             return
         if event.run is None:
@@ -108,18 +108,18 @@ class _Checker:
                 _require(self._approvals.get(event.id, True) is None, "it decides a call that does not wait for that")
                 self._approvals[event.id] = event.approved
             case events.MessageSent() if not event.branch:
-                self._letters.add(event.seq)
+                self._messages.add(event.seq)
             case _ if event.branch:
                 self._effect(event, self._open(event.branch))
 
-    def _open(self, path: str) -> _Seen:
+    def _open(self, path: str) -> _Branch:
         seen = self._branches.get(path)
         if seen is None or not seen.open:
             raise _Broken(f"{path} is not open")
         return seen
 
-    def _begin(self, path: str, kind: str, index: int) -> _Seen:
-        seen = self._branches.setdefault(path, _Seen(kind, index))
+    def _begin(self, path: str, kind: str, index: int) -> _Branch:
+        seen = self._branches.setdefault(path, _Branch(kind, index))
         seen.open = True
         if parent := path.rpartition("/")[0]:
             self._open(parent).children.add(path)
@@ -135,7 +135,7 @@ class _Checker:
     def _start_agent(self, event: events.AgentStarted) -> None:
         earlier = self._branches.get(event.branch)
         _require(earlier is None or not earlier.open, "it starts twice in one attempt")
-        if event.attempt == 1:  # Also a branch that was forgotten, and is run afresh.
+        if event.attempt == 1:  # Attempt 1 also restarts a branch whose earlier history was discarded.
             self._branches.pop(event.branch, None)
         seen = self._begin(event.branch, event.type, event.index)
         last, seen.attempt, seen.done, seen.announced = seen.attempt, event.attempt, set(), set()
@@ -148,7 +148,7 @@ class _Checker:
             if event.call:
                 self._reopen_call(parent, event.call)
 
-    def _reopen_call(self, parent: _Seen, id: str) -> None:
+    def _reopen_call(self, parent: _Branch, id: str) -> None:
         if id in parent.cancelled:
             parent.cancelled.remove(id)
             parent.unanswered.add(id)
@@ -172,7 +172,7 @@ class _Checker:
         else:
             _require(self._approvals.get(event.id, True), "the tool runs without its approval")
 
-    def _effect(self, event: Event, seen: _Seen) -> None:
+    def _effect(self, event: Event, seen: _Branch) -> None:
         ordinal = getattr(event, "ordinal", None)
         match event:
             case events.StepStarted() | events.ModelCalled():
@@ -191,10 +191,10 @@ class _Checker:
             case events.Truncated():
                 _require(not seen.unanswered, "results are cut before each of the model's calls has one")
             case events.MessageSent():
-                self._letters.add(event.seq)
+                self._messages.add(event.seq)
             case events.MessageReceived() if event.sent is not None:
-                _require(event.sent in self._letters, "it takes a message that was never sent, or was taken before")
-                self._letters.remove(event.sent)
+                _require(event.sent in self._messages, "it takes a message that was never sent, or was taken before")
+                self._messages.remove(event.sent)
         if isinstance(event, _ONCE_IN_AN_ATTEMPT) or (isinstance(event, events.ModelFailed) and event.overflow):
             _require(ordinal not in seen.done, f"the effect at ordinal {ordinal} happens twice in one attempt")
             seen.done.add(ordinal)

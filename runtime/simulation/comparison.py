@@ -1,4 +1,8 @@
-"""Whether two runs of one topology on the same answers agree, and if not, where they first part. Pure."""
+"""Compares two runs of one topology on the same recorded answers, and finds their first difference.
+
+Runs that made the same timing decisions (see timing.py) are compared in full. Otherwise they are compared in part: only
+the events that no differing decision can have affected.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,8 +11,8 @@ from ...actors.log import events
 from ...actors.log.events import Event
 from ...actors.ports.model import Request, Text
 from ...topology.values import NULL, Json, as_text, encode, same
-from .schedule import Trace
-from .stand_ins import Given
+from .schedule import ScheduleResult
+from .stand_ins import StubInput
 
 _SHOWN_CHARACTERS = 300
 
@@ -20,49 +24,46 @@ class Difference(NamedTuple):
     expected: Event | None = None
 
 
-def timing_differs(a: Trace, b: Trace) -> bool:
-    """Whether the runs made a different decision that the topology leaves to timing, or that a crash forced."""
-    return bool(a.timing.sources(b.timing) or b.timing.sources(a.timing))
-
-
-def compare(expected: Trace, got: Trace) -> tuple[bool, Difference | None]:
+def compare(expected: ScheduleResult, got: ScheduleResult) -> tuple[bool, Difference | None]:
     """Whether the runs were compared in full, and their first difference. See the module's docstring."""
     ours, theirs = expected.timing.sources(got.timing), got.timing.sources(expected.timing)
     if expected.result and got.result and not ours and not theirs:
         return True, _in_full(expected, got)
-    return False, _in_part(expected, got, expected.timing.unreached(ours), got.timing.unreached(theirs))
+    return False, _in_part(expected, got, expected.timing.unaffected(ours), got.timing.unaffected(theirs))
 
 
-def _in_part(expected: Trace, got: Trace, clean_expected: set[int], clean_got: set[int]) -> Difference | None:
+def _in_part(
+    expected: ScheduleResult, got: ScheduleResult, clean_expected: set[int], clean_got: set[int]
+) -> Difference | None:
     for other, event in _contradictions(expected, got):
         if other.seq in clean_expected and event.seq in clean_got:
             return Difference(_describe(other, event), event.branch, event, other)
-    for place, asked in got.asked.items():
-        before = expected.asked.get(place)
+    for key, asked in got.asked.items():
+        before = expected.asked.get(key)
         if before is None or before.seq not in clean_expected or asked.seq not in clean_got:
             continue
-        if what := _asked_otherwise(place[2], before.given, asked.given):
-            return Difference(what, place[0], next(event for event in got.log if event.seq == asked.seq))
+        if what := _input_difference(key[2], before.given, asked.given):
+            return Difference(what, key[0], next(event for event in got.log if event.seq == asked.seq))
     return None
 
 
-def _contradictions(expected: Trace, got: Trace) -> Iterator[tuple[Event, Event]]:
-    """The values that both runs gave at one place, differently. An attempt that another replaced does not count.
+def _contradictions(expected: ScheduleResult, got: ScheduleResult) -> Iterator[tuple[Event, Event]]:
+    """Yield pairs of events that have the same key but different values. Superseded attempts are ignored.
 
-    A message that only one run has is paired with its sender's end in the other.
+    A message that only one run sent is paired with its sender's `agent_finished` in the other run.
     """
-    known, found = ({place: event for place, _, event in _facts(each.log) if _value(event)} for each in (expected, got))
-    for place, event in found.items():
-        if (other := known.get(place)) and (a := _value(other)) and (b := _value(event)):
+    known, found = ({key: event for key, _, event in _facts(each.log) if _value(event)} for each in (expected, got))
+    for key, event in found.items():
+        if (other := known.get(key)) and (a := _value(other)) and (b := _value(event)):
             end = (event.branch, "agent_finished", None)
             once = max(expected.timing.starts[event.branch], got.timing.starts[event.branch]) <= 1
             if (once or (end in known and end in found)) and not (a[0] == b[0] and same(a[1], b[1])):
                 yield other, event
-    for place, event in (known | found).items():
-        if isinstance(event, events.MessageSent) and (place in known) != (place in found):
-            ended = (found if place in known else known).get((event.branch, "agent_finished", None))
+    for key, event in (known | found).items():
+        if isinstance(event, events.MessageSent) and (key in known) != (key in found):
+            ended = (found if key in known else known).get((event.branch, "agent_finished", None))
             if ended and expected.timing.starts[event.branch] == got.timing.starts[event.branch] == 1:
-                yield (event, ended) if place in known else (ended, event)
+                yield (event, ended) if key in known else (ended, event)
 
 
 def _value(event: Event) -> tuple[str, Json] | None:
@@ -89,7 +90,7 @@ def _describe(expected: Event, got: Event) -> str:
     return f"{b[0]} differs: {_contrast(a[1], b[1])}"
 
 
-def _asked_otherwise(position: int, expected: Given, got: Given) -> str | None:
+def _input_difference(position: int, expected: StubInput, got: StubInput) -> str | None:
     if isinstance(expected, Request) and isinstance(got, Request) and expected != got:
         return f"the prompt of model turn {position + 1} differs: {_contrast(*_texts(expected, got))}"
     if isinstance(expected, dict) and isinstance(got, dict):
@@ -99,33 +100,31 @@ def _asked_otherwise(position: int, expected: Given, got: Given) -> str | None:
     return None
 
 
-def _in_full(expected: Trace, got: Trace) -> Difference | None:
+def _in_full(expected: ScheduleResult, got: ScheduleResult) -> Difference | None:
     what = next(_differences(expected, got), None)
     if what is None:
         for other, event in _contradictions(expected, got):
             if isinstance(event, events.MessageSent) or isinstance(other, events.MessageSent):
                 return Difference(_describe(other, event), event.branch, event, other)
         return None
-    known = {place: event for place, _, event in _facts(expected.log)}
-    facts = {place: fact for place, fact, _ in _facts(expected.log)}
-    last = {place: event for place, _, event in _facts(got.log)}
-    parted = [
-        (place, event) for place, fact, event in _facts(got.log) if last[place] is event and facts.get(place) != fact
-    ]
-    # An event that the other run lacks may only have been cancelled there, so one that it contradicts comes first.
-    for place, event in sorted(parted, key=lambda pair: pair[0] not in facts):
-        return Difference(what[0], event.branch, event, known.get(place))
+    known = {key: event for key, _, event in _facts(expected.log)}
+    facts = {key: fact for key, fact, _ in _facts(expected.log)}
+    last = {key: event for key, _, event in _facts(got.log)}
+    differing = [(key, event) for key, fact, event in _facts(got.log) if last[key] is event and facts.get(key) != fact]
+    # Prefer an event that contradicts the other run. One that the other run lacks may just have been cancelled there.
+    for key, event in sorted(differing, key=lambda pair: pair[0] not in facts):
+        return Difference(what[0], event.branch, event, known.get(key))
     in_branch = [event for event in got.log if event.branch == what[1]]
     return Difference(what[0], what[1], (in_branch or got.log)[-1])
 
 
-def _differences(expected: Trace, got: Trace) -> Iterator[tuple[str, str]]:
+def _differences(expected: ScheduleResult, got: ScheduleResult) -> Iterator[tuple[str, str]]:
     a, b = expected.result, got.result
     assert a is not None
     assert b is not None
-    for place, asked in got.asked.items():
-        if what := _asked_otherwise(place[2], expected.asked.get(place, asked).given, asked.given):
-            yield what, place[0]
+    for key, asked in got.asked.items():
+        if what := _input_difference(key[2], expected.asked.get(key, asked).given, asked.given):
+            yield what, key[0]
     prompts = {event.branch: event for event in expected.log if isinstance(event, events.Prompted)}
     for branch, event in {event.branch: event for event in got.log if isinstance(event, events.Prompted)}.items():
         other = prompts.get(branch, event)
@@ -146,16 +145,16 @@ def _texts(a: Request, b: Request) -> tuple[str, str]:
 
 
 def _contrast(expected: Json | str, got: Json | str) -> str:
-    """The two values, from a little before the point where they part."""
+    """Show both values, starting shortly before their first difference."""
     a, b = (value if isinstance(value, str) else as_text(value) for value in (expected, got))
-    parts_at = next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
-    start = max(0, parts_at - _SHOWN_CHARACTERS // 3)
+    differs_at = next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    start = max(0, differs_at - _SHOWN_CHARACTERS // 3)
     a, b = (("..." if start else "") + text[start : start + _SHOWN_CHARACTERS] for text in (a, b))
     return f"{b} instead of {a}"
 
 
 def _facts(log: list[Event]) -> Iterator[tuple[tuple[object, ...], object, Event]]:
-    """What the topology's own code decided, each with its place, which is the same under every schedule."""
+    """Yield (key, value, event) for each event that the user's code determines. Keys do not vary with schedules."""
     for event in log:
         fact: object
         match event:

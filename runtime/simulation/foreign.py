@@ -1,4 +1,4 @@
-"""Objects of the user's that belong to another event loop, while each schedule has a loop of its own."""
+"""Deals with users' objects that are bound to another event loop, since each schedule runs on a new loop."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from ...actors.errors import Refused
 from ...actors.log.events import Event
 from .scheduling import VirtualLoop
 
-_SYMPTOMS = (
+_WRONG_LOOP_ERRORS = (
     "bound to a different event loop",
     "attached to a different loop",
     "belongs to a different loop",
@@ -21,8 +21,8 @@ _SYMPTOMS = (
 
 @contextlib.contextmanager
 def portable_locks() -> Iterator[None]:
-    """Meanwhile asyncio's locks, semaphores, events and queues serve any simulated loop, and outlive a closed one."""
-    # They share this one check, and hold nothing else of a loop once nobody waits on them.
+    """Patch asyncio's locks, semaphores, events and queues to work on any simulated loop, and after a loop closes."""
+    # All of them check their loop in this one method, and hold nothing else of a loop while nobody waits on them.
     base: Any = getattr(mixins, "_LoopBoundMixin", None)
     before = getattr(base, "_get_loop", None)
     if before is None:
@@ -44,10 +44,10 @@ def portable_locks() -> Iterator[None]:
 
 
 def refuse_foreign_objects(log: Iterable[Event], recorded: Iterable[Event]) -> None:
-    """An error that only the simulation's own loop caused says nothing about a race."""
+    """Raise `Refused` if a schedule failed only because an object belongs to another loop. That is not a race."""
     for event in log:
         error = getattr(event, "error", None)
-        if not error or not any(symptom in error.message for symptom in _SYMPTOMS):
+        if not error or not any(symptom in error.message for symptom in _WRONG_LOOP_ERRORS):
             continue
         if all(getattr(each, "error", None) != error for each in recorded):
             raise Refused(

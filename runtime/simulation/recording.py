@@ -1,4 +1,4 @@
-"""The answers that a run's log holds, by the place at which each was given. Pure."""
+"""Indexes a run's log: the results of its model requests, tools and steps, by where each was requested."""
 
 from collections.abc import Iterable
 from typing import NamedTuple, TypeVar
@@ -15,23 +15,26 @@ class ToolRun(NamedTuple):
 
 
 class Recording:
-    """A place has several answers if it was retried. A simulation keeps one of its own, to know which is next."""
+    """The index of one log. A retried request has several answers.
+
+    A simulation also indexes its own log as it grows, to count how many of the recorded answers it has used.
+    """
 
     def __init__(self, log: Iterable[Event] = ()) -> None:
         self.log: list[Event] = []
         self.turns: dict[str, dict[int, list[events.ModelReplied | events.Summarized | events.ModelFailed]]] = {}
         self.steps: dict[tuple[str, int, str], list[events.StepFinished]] = {}
-        """By name too, since mended code may do another step at an ordinal."""
+        """Keyed by (branch, ordinal, name). The name is included since edited code may run another step there."""
         self.tools: dict[str, list[ToolRun]] = {}
         self.cut_short: dict[str, ToolRun] = {}
         self.intents: dict[tuple[str, int | None], Event] = {}
-        """The effects that have been announced and have not ended. Only a step's key has its ordinal."""
+        """Effects whose start is logged and whose end is not, by (branch, ordinal). Only steps have an ordinal."""
         self.asked_at: dict[str, int] = {}
-        """For each call's id, the seq of the reply that made it."""
+        """For each tool call's id, the seq of the model's reply that made the call."""
         self.decisions: dict[str, events.ApprovalDecided] = {}
         self.from_outside: list[events.MessageSent] = []
         self.reopenings: list[events.RunResumed] = []
-        """The times that the run was resumed after it had finished."""
+        """The events that resumed the run after it had finished."""
         self.finished = self.completed = False
         self._effects: dict[str, dict[int | None, events.Emitted | events.StateSet]] = {}
         for event in log:
@@ -78,5 +81,5 @@ class Recording:
 
 
 def nth(answers: list[T] | None, given: int) -> T | None:
-    """The answer that follows those already given. The last one stands for any more."""
+    """The next answer after `given` answers have been used. Once they run out, the last answer repeats."""
     return answers[min(given, len(answers) - 1)] if answers else None

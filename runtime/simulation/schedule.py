@@ -1,4 +1,4 @@
-"""One schedule: the recorded run again from its start, on a real System, with the faults that its seed draws."""
+"""Runs one schedule: replays the recorded run from its start on a real `System`, with faults chosen by the seed."""
 
 import asyncio
 import contextvars
@@ -30,8 +30,8 @@ STORE_FAULTS = ("refused commit", "lost reply", "crash")
 MODEL_FAULT_RATE = 0.2
 
 
-class Subject(NamedTuple):
-    """What is simulated. `before` is the session's log up to and including the run's `run_started`."""
+class Scenario(NamedTuple):
+    """The recorded run to simulate. `before` is the session's log up to and including that run's `run_started`."""
 
     topology: Topology
     session: str
@@ -40,8 +40,8 @@ class Subject(NamedTuple):
     deps: object
 
 
-class Trace(NamedTuple):
-    """What came of a schedule. There is a result unless the run hung."""
+class ScheduleResult(NamedTuple):
+    """The outcome of one schedule, or of the recorded run. `result` is None only if the run hung."""
 
     log: list[Event]
     result: Result | None
@@ -52,18 +52,18 @@ class Trace(NamedTuple):
     unanswered: tuple[tuple[str, str], ...] = ()
     violations: tuple[tuple[str, str], ...] = ()
     has_deadlines: bool = False
-    gave_up: bool = False
+    timed_out: bool = False
     """Whether a timeout in the user's own code ran out."""
 
 
 class _FaultyStore(MemoryStore):
-    def __init__(self, subject: Subject, own: Recording, loop: VirtualLoop, faults: Counter[str]) -> None:
+    def __init__(self, scenario: Scenario, simulated: Recording, loop: VirtualLoop, faults: Counter[str]) -> None:
         super().__init__()
         self.plan: dict[int, str] = {}
-        """By seq, the fault that strikes the commit of that event."""
+        """Maps a seq to the fault to inject into the commit that holds that event."""
         self.crashed = False
-        self._own, self._loop, self._faults = own, loop, faults
-        session, before = subject.session, subject.before
+        self._simulated, self._loop, self._faults = simulated, loop, faults
+        session, before = scenario.session, scenario.before
         (lease,) = self.acquire([session])
         assert isinstance(lease, Lease)
         first = Batch(session=session, epoch=lease.epoch, first_seq=1, events=before, time=EPOCH, status="running")
@@ -84,7 +84,7 @@ class _FaultyStore(MemoryStore):
             answers = list(super().commit([batch]))
             self._loop.clock.silent_turns = 0
             for line in () if answers[0] else batch.events:
-                self._own.add(decode_event(line))
+                self._simulated.add(decode_event(line))
         if fault:
             self._faults[fault] += 1
             raise StoreError(f"a simulated fault: {fault}")
@@ -101,93 +101,93 @@ class _System(System):
 
 
 class _Schedule:
-    def __init__(self, subject: Subject, loop: VirtualLoop, *, faulty: bool) -> None:
-        self._subject, self._loop, self._real = subject, loop, subject.recording
-        self._own, self._faults = Recording(), Counter[str]()
-        self._store = _FaultyStore(subject, self._own, loop, self._faults)
-        self._stand_ins = StandIns(self._real, self._own, loop, self._faults, MODEL_FAULT_RATE * faulty)
-        chance, first = loop.chance, len(subject.before) + 1
-        for _ in range(chance.randint(1, 3) * faulty):
-            self._store.plan[first + chance.randrange(len(self._real.log) + 3)] = chance.choice(STORE_FAULTS)
-        self._sends_early = chance.random() < 0.5
-        self._gave_up_at: int | None = None
-        loop.on_deadline = self._give_up
+    def __init__(self, scenario: Scenario, loop: VirtualLoop, *, faulty: bool) -> None:
+        self._scenario, self._loop, self._recorded = scenario, loop, scenario.recording
+        self._simulated, self._faults = Recording(), Counter[str]()
+        self._store = _FaultyStore(scenario, self._simulated, loop, self._faults)
+        self._stand_ins = StandIns(self._recorded, self._simulated, loop, self._faults, MODEL_FAULT_RATE * faulty)
+        rng, first = loop.rng, len(scenario.before) + 1
+        for _ in range(rng.randint(1, 3) * faulty):
+            self._store.plan[first + rng.randrange(len(self._recorded.log) + 3)] = rng.choice(STORE_FAULTS)
+        self._sends_early = rng.random() < 0.5
+        self._timed_out_at: int | None = None
+        loop.on_deadline = self._note_timeout
 
-    def _give_up(self) -> None:
-        self._gave_up_at = self._gave_up_at or len(self._subject.before) + len(self._own.log) + 1
+    def _note_timeout(self) -> None:
+        self._timed_out_at = self._timed_out_at or len(self._scenario.before) + len(self._simulated.log) + 1
 
-    async def run(self) -> Trace:
+    async def run(self) -> ScheduleResult:
         result = None
         while result is None:
             self._store.crashed = False
             async with _System(self._store, _scheduler=SeededScheduler(self._loop)) as system:
                 system.stand_ins = self._stand_ins
-                over: Future[None] = Future()
-                work = asyncio.create_task(self._see_through(system))
-                work.add_done_callback(lambda _, over=over: over.resolve())  # type: ignore[misc]
-                self._loop.clock.stuck.on_done(over.resolve)
-                await over
+                finished: Future[None] = Future()
+                work = asyncio.create_task(self._drive(system))
+                work.add_done_callback(lambda _, finished=finished: finished.resolve())  # type: ignore[misc]
+                self._loop.clock.stuck.on_done(finished.resolve)
+                await finished
                 if not work.done():
                     work.cancel()
                     hang, self._loop.clock.stuck = self._loop.clock.stuck.get(), Future()
                     self._loop.clock.silent_turns = 0
-                    return self._trace(None, hang)
+                    return self._outcome(None, hang)
                 result = work.result()
-        return self._trace(result, None)
+        return self._outcome(result, None)
 
-    def _trace(self, result: Result | None, hang: str | None) -> Trace:
-        world = self._stand_ins
-        return Trace(
-            list(self._own.log),
+    def _outcome(self, result: Result | None, hang: str | None) -> ScheduleResult:
+        stubs = self._stand_ins
+        return ScheduleResult(
+            list(self._simulated.log),
             result,
-            world.asked,
+            stubs.asked,
             self._faults,
-            Timing(list(self._own.log), self._gave_up_at),
+            Timing(list(self._simulated.log), self._timed_out_at),
             hang,
-            tuple(world.unanswered.items()),
-            tuple(world.violations),
+            tuple(stubs.unanswered.items()),
+            tuple(stubs.violations),
             self._loop.has_deadlines,
-            self._gave_up_at is not None,
+            self._timed_out_at is not None,
         )
 
-    async def _see_through(self, system: System) -> Result | None:
-        """Resume until the run stops for good, doing what the recorded run's callers did. None after a crash."""
-        subject, own = self._subject, self._own
+    async def _drive(self, system: System) -> Result | None:
+        """Drive the run to its end, repeating the recorded resumes, approvals and messages. None after a crash."""
+        scenario, simulated = self._scenario, self._simulated
         while not self._store.crashed:
-            again = self._real.reopenings[len(own.reopenings) :] if own.finished else []
-            if own.completed:  # Mended code may not fail where the recorded run did.
+            again = self._recorded.reopenings[len(simulated.reopenings) :] if simulated.finished else []
+            if simulated.completed:  # Code that has been fixed may succeed where the recorded run failed.
                 again = [reopening for reopening in again if reopening.retry_failed]
-            if own.finished and not again:
-                return await system.status(subject.session)
-            reopened = len(own.reopenings)
+            if simulated.finished and not again:
+                return await system.status(scenario.session)
+            reopened = len(simulated.reopenings)
             with suppress(StoreError):
                 retry_failed = bool(again) and again[0].retry_failed
-                run = system.resume(subject.topology, subject.session, deps=subject.deps, retry_failed=retry_failed)
+                run = system.resume(scenario.topology, scenario.session, deps=scenario.deps, retry_failed=retry_failed)
                 result = await self._answer_waits(run)
-                nothing_to_resume = again and not result.error and len(own.reopenings) == reopened
+                nothing_to_resume = again and not result.error and len(simulated.reopenings) == reopened
                 if result.status in ("waiting", "paused") or nothing_to_resume:
                     return result
         return None
 
     async def _answer_waits(self, run: Run) -> Result:
-        letters = self._real.from_outside
-        if self._sends_early and not self._own.from_outside:
-            for letter in letters:
-                run.send(letter.data, letter.to)
+        messages = self._recorded.from_outside
+        if self._sends_early and not self._simulated.from_outside:
+            for message_id in messages:
+                run.send(message_id.data, message_id.to)
         while (result := await run.result()).status == "waiting":
-            if decided := [wait for wait in result.waits if wait.branch in self._real.decisions]:
-                wait = self._loop.chance.choice(decided)
-                decision = self._real.decisions[wait.branch]
+            if decided := [wait for wait in result.waits if wait.branch in self._recorded.decisions]:
+                wait = self._loop.rng.choice(decided)
+                decision = self._recorded.decisions[wait.branch]
                 await (run.approve(wait.id, decision.by) if decision.approved else run.deny(wait.id, decision.reason))
-            elif unsent := letters[len(self._own.from_outside) :]:
+            elif unsent := messages[len(self._simulated.from_outside) :]:
                 await run.send(unsent[0].data, unsent[0].to)
             else:
                 break
         return result
 
 
-def run_schedule(subject: Subject, seed: int, *, faults: bool, instant: bool = False) -> Trace:
-    """Half of the seeds draw faults. With `instant`, no commit, request, tool or step takes any time."""
+def run_schedule(scenario: Scenario, seed: int, *, faults: bool, instant: bool = False) -> ScheduleResult:
+    """Run one seed. With `faults`, half of all seeds inject faults. With `instant`, all simulated latencies are 0."""
     loop = VirtualLoop(random.Random(seed), instant=instant)
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
-        return runner.run(_Schedule(subject, loop, faulty=faults and loop.chance.random() < 0.5).run())
+        return runner.run(_Schedule(scenario, loop, faulty=faults and loop.rng.random() < 0.5).run())

@@ -25,18 +25,18 @@ T = TypeVar("T")
 
 EPOCH = 1_700_000_000.0
 SPIN_TURNS = 1000
-"""A loop that has been busy for this many turns is polling, so its clock moves on as a real one would."""
+"""A loop that stays busy for this many turns is polling, so the virtual clock advances as a real clock would."""
 MAX_SILENT_TURNS = 300_000
 """A run that logs nothing for this many turns of the loop is taken to hang."""
 SOCKET_SECONDS = 30.0
 OUTSIDE_SECONDS = 5.0
-"""Real time for a thread or a subprocess of the user's to wake a loop that has nothing else to do."""
+"""How long, in real seconds, an idle loop waits for a thread or a subprocess of the user's to wake it."""
 _PACKAGE = __name__.partition(".")[0]
 _SCALES = (0, 0, 1e-4, 1e-2, 1.0)
 
 
 class _Clock(selectors.DefaultSelector):
-    """Where a loop would wait, this moves the time instead."""
+    """A selector that advances virtual time instead of sleeping. It resolves `stuck` if the run can never go on."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -50,14 +50,14 @@ class _Clock(selectors.DefaultSelector):
         if self.silent_turns > MAX_SILENT_TURNS:
             self.stuck.resolve("it keeps polling, and logs nothing")
         self._busy_turns = self._busy_turns + 1 if timeout == 0 else 0
-        if len(self.get_map()) > 1 and timeout != 0:  # Beside the loop's own, the user's code has a real socket open.
+        if len(self.get_map()) > 1 and timeout != 0:  # The user's code has a real socket open.
             began = time.monotonic()
             ready = super().select(SOCKET_SECONDS if timeout is None else timeout)
             self.now += time.monotonic() - began
             if ready or timeout is not None:
                 return ready
         if timeout is None:
-            # Runtime code waits on tellask's futures, so a pending one of asyncio's is the user's.
+            # The runtime waits only on tellask's futures, so a pending asyncio future must be the user's.
             awaits = not self.stuck.done and any(not future.done() for future in self.futures)
             if awaits and (ready := super().select(OUTSIDE_SECONDS if _users_threads_live() else 0)):
                 return ready
@@ -79,26 +79,26 @@ def _users_threads_live() -> bool:
 
 
 def _sets_users_deadline(frame: FrameType | None) -> bool:
-    """Whether the timer that this frame asks for is neither a sleep nor the runtime's, as that of `wait_for` is."""
+    """Whether `frame` is setting a timeout for the user's code, as `wait_for` does. Sleeps do not count."""
     while frame and (module := str(frame.f_globals.get("__name__"))).startswith("asyncio."):
         if frame.f_code is asyncio.sleep.__code__:
             return False
-        if module == "asyncio.events":  # It is a task of its own, as under `gather`.
+        if module == "asyncio.events":  # The caller runs as its own task, as `wait_for` does under `gather`.
             return True
         frame = frame.f_back
     return frame is not None and module.partition(".")[0] != _PACKAGE
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
-    """Timers that are due together fire in a seeded order, and `to_thread` runs in lockstep like any plain function."""
+    """An event loop on virtual time. Simultaneous timers fire in seeded order, and `to_thread` runs in lockstep."""
 
-    def __init__(self, chance: random.Random, *, instant: bool) -> None:
+    def __init__(self, rng: random.Random, *, instant: bool) -> None:
         self.clock = _Clock()
         super().__init__(self.clock)
-        self.chance = chance
+        self.rng = rng
         self.pool: Pool | None = None
         self.has_deadlines = False
-        """Whether the user's code has set a timeout of its own. No log shows those."""
+        """Whether the user's code has set a timeout of its own. Such timeouts leave no event in the log."""
         self.on_deadline: Callable[[], None] = lambda: None
         self._instant = instant
         self.set_debug(False)
@@ -109,7 +109,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> asyncio.TimerHandle:  # type: ignore[override]
         if _sets_users_deadline(sys._getframe(1)):
             callback = self._watched(callback)
-        return super().call_at(when + self.chance.random() * 1e-6, callback, *args, context=context)
+        return super().call_at(when + self.rng.random() * 1e-6, callback, *args, context=context)
 
     def deadline(self, seconds: float, callback: Callable[[], None]) -> asyncio.TimerHandle:
         return self.call_later(seconds, self._watched(callback))
@@ -132,8 +132,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return self.create_task(self.pool.run(partial(func, *args)))
 
     def latency(self, scale: float = 1) -> float:
-        """Often none at all, and sometimes thousands of times the usual, since races hide at both ends."""
-        return 0 if self._instant else self.chance.choice(_SCALES) * self.chance.expovariate(1) * scale
+        """A random delay in seconds: often 0 and sometimes very long, since races hide at both extremes."""
+        return 0 if self._instant else self.rng.choice(_SCALES) * self.rng.expovariate(1) * scale
 
     def soon(self, callback: Callable[[], None], scale: float) -> None:
         if seconds := self.latency(scale):
@@ -143,8 +143,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
 
 class _Shuffled(Generic[T]):
-    def __init__(self, chance: random.Random) -> None:
-        self._chance = chance
+    def __init__(self, rng: random.Random) -> None:
+        self._rng = rng
         self._items: list[T] = []
 
     def __len__(self) -> int:
@@ -155,16 +155,16 @@ class _Shuffled(Generic[T]):
 
     def popleft(self) -> T:
         items = self._items
-        place = int(self._chance.random() * len(items))
-        items[place], items[-1] = items[-1], items[place]
+        index = int(self._rng.random() * len(items))
+        items[index], items[-1] = items[-1], items[index]
         return items.pop()
 
 
 class _ShuffledRunQueue:
-    """Serves ready mailboxes in any order, and each one's messages in theirs."""
+    """A run queue that picks a random mailbox next, but keeps the order of messages within each mailbox."""
 
-    def __init__(self, chance: random.Random) -> None:
-        self._ready: _Shuffled[Mailbox] = _Shuffled(chance)
+    def __init__(self, rng: random.Random) -> None:
+        self._ready: _Shuffled[Mailbox] = _Shuffled(rng)
         self._boxes: dict[Mailbox, deque[Delivery]] = {}
 
     def __len__(self) -> int:
@@ -185,9 +185,9 @@ class _ShuffledRunQueue:
 class SeededScheduler(Scheduler):
     def __init__(self, loop: VirtualLoop) -> None:
         self._loop = loop
-        self.random = loop.chance
-        self.run_queue = _ShuffledRunQueue(loop.chance)
-        self.woken = _Shuffled(loop.chance)
+        self.random = loop.rng
+        self.run_queue = _ShuffledRunQueue(loop.rng)
+        self.woken = _Shuffled(loop.rng)
         self.now = lambda: round(EPOCH + loop.time(), 6)
 
     def pool(self, size: int) -> Pool:

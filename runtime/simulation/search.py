@@ -4,6 +4,7 @@ import asyncio
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ...actors.errors import Refused
@@ -17,19 +18,18 @@ from ..console.text import event_line
 from ..resources import ModelChoice
 from ..system import System
 from .checker import check_log
-from .comparison import Difference, compare, timing_differs
+from .comparison import Difference, compare
 from .foreign import portable_locks, refuse_foreign_objects
 from .recording import Recording
-from .schedule import Subject, Trace, run_schedule
+from .schedule import Scenario, ScheduleResult, run_schedule
 from .timing import Timing
 
 DEFAULT_SEEDS = 100
 REFERENCE_SEED = 0
-"""The schedule that the others are held to. It has no faults, and is itself held to the recorded run."""
+"""The seed of the schedule that all others are compared with. It has no faults, and is compared with the recording."""
 
-_WHOLE = ("completed", "failed", "waiting")
-"""The statuses of a recorded run that went as far as it could."""
-_AGAINST_REAL = "against the recorded run, "
+_SETTLED = ("completed", "failed", "waiting")
+"""The statuses of a recorded run that was not stopped early, so that a schedule should end the same way."""
 NOTHING_COMPARED = (
     "NO SCHEDULE WAS COMPARED IN FULL: a timing decision fell otherwise in each, so a race in what follows from one "
     "would not have been found. Try more seeds, or simulate that part alone"
@@ -38,10 +38,10 @@ NOTHING_COMPARED = (
 
 @dataclass
 class Report:
-    """`compared` of the `schedules` were compared in full, and the rest only where timing cannot have reached."""
+    """What a search found. Of its `schedules`, `compared` were compared in full, and the rest only in part."""
 
     result: Result
-    """The recorded run's."""
+    """The result of the recorded run."""
     schedules: int = 0
     compared: int = 0
     faults: Counter[str] = field(default_factory=Counter)
@@ -93,7 +93,8 @@ def simulate(
     Raises `Divergence` at the first schedule that differs, and otherwise `AssertionError` if the recorded run failed,
     unless `allow_failure` is set. It blocks, so call it from plain code.
     """
-    if _in_a_loop():
+    with suppress(RuntimeError):  # Raised if no loop is running in this thread.
+        asyncio.get_running_loop()
         raise Refused(
             "simulate blocks and runs loops of its own: in a coroutine, await asyncio.to_thread(simulate, ...)"
         )
@@ -121,14 +122,6 @@ def simulate(
     return report
 
 
-def _in_a_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
-
-
 def seeds_of(seeds: int | None, seed: int | None) -> Sequence[int]:
     if seed is None:
         return range(1, count(DEFAULT_SEEDS if seeds is None else seeds, "seeds", 1) + 1)
@@ -150,82 +143,86 @@ def search(
     start = next((event.seq for event in log if isinstance(event, RunStarted) and event.run == result.run), None)
     if start is None:
         raise Refused(f"the session {result.session!r} has had no run")
-    before, own = log[:start], [event for event in log[start : result.seq] if event.run]
-    subject = Subject(topology, result.session, tuple(map(encode_event, before)), Recording(own), deps)
+    before, run_log = log[:start], [event for event in log[start : result.seq] if event.run]
+    scenario = Scenario(topology, result.session, tuple(map(encode_event, before)), Recording(run_log), deps)
     if violations := check_log(log):
         raise Divergence(REFERENCE_SEED, Difference(f"the recorded log is not sound: {violations[0]}", ""), log)
-    real, report = Trace(own, result, {}, Counter(), Timing(own, None)), Report(result)
+    real, report = ScheduleResult(run_log, result, {}, Counter(), Timing(run_log, None)), Report(result)
 
-    def attempt(seed: int, *, instant: bool = False) -> Trace:
-        trace = run_schedule(subject, seed, faults=faults and seed != REFERENCE_SEED, instant=instant)
-        refuse_foreign_objects(trace.log, own)
-        if found := _breach(trace, before, real):
-            raise Divergence(seed, found, trace.log)
-        return trace
+    def attempt(seed: int, *, instant: bool = False) -> ScheduleResult:
+        outcome = run_schedule(scenario, seed, faults=faults and seed != REFERENCE_SEED, instant=instant)
+        refuse_foreign_objects(outcome.log, run_log)
+        if found := _find_fault(outcome, before, real):
+            raise Divergence(seed, found, outcome.log)
+        return outcome
 
-    def hold_to(expected: Trace, seed: int, trace: Trace) -> bool:
-        """Whether they could be compared in full."""
-        in_full, found = compare(expected, trace)
+    def check_against(expected: ScheduleResult, seed: int, outcome: ScheduleResult) -> bool:
+        """Raise `Divergence` if the two runs differ. Otherwise return whether they were compared in full."""
+        in_full, found = compare(expected, outcome)
         if found is None:
             return in_full
         if expected is not real:
-            raise Divergence(seed, found, trace.log)
-        if trace.has_deadlines:  # One of them may have run out in the recorded run, whose log would not show it.
+            raise Divergence(seed, found, outcome.log)
+        if outcome.has_deadlines:  # A user's timeout may have expired in the recorded run, and no log shows that.
             return False
-        raise Divergence(seed, found._replace(what=_AGAINST_REAL + found.what), trace.log)
+        raise Divergence(seed, found._replace(what=f"against the recorded run, {found.what}"), outcome.log)
 
     with virtual_sleep(), portable_locks():
         reference = attempt(REFERENCE_SEED)
-        if reference.gave_up:  # Or no schedule could be compared with it in full.
+        if reference.timed_out:  # Avoid expired timeouts in the reference, or nothing could be compared in full.
             reference = attempt(REFERENCE_SEED, instant=True)
         for seed in seeds:
-            trace = reference if seed == REFERENCE_SEED else attempt(seed)
-            compared = hold_to(reference, seed, trace)
-            if result.status in _WHOLE and not (compared and trace.result and trace.result.status == result.status):
-                compared = hold_to(real, seed, trace) or compared
+            outcome = reference if seed == REFERENCE_SEED else attempt(seed)
+            compared = check_against(reference, seed, outcome)
+            if result.status in _SETTLED and not (
+                compared and outcome.result and outcome.result.status == result.status
+            ):
+                compared = check_against(real, seed, outcome) or compared
             report.schedules += 1
             report.compared += compared
-            report.faults += trace.faults
-            report.log = trace.log
+            report.faults += outcome.faults
+            report.log = outcome.log
             progress()
-    # Last, because a difference between two seeds can be replayed, and the real run's schedule cannot.
-    if result.status in _WHOLE:
-        hold_to(real, REFERENCE_SEED, reference)
+    # Compare with the recorded run last: a difference between two seeds is more useful, since both can be replayed.
+    if result.status in _SETTLED:
+        check_against(real, REFERENCE_SEED, reference)
     return report
 
 
-def _breach(trace: Trace, before: list[Event], real: Trace) -> Difference | None:
-    """What is wrong with a schedule in itself."""
+def _find_fault(outcome: ScheduleResult, before: list[Event], real: ScheduleResult) -> Difference | None:
+    """Find a fault that needs no comparison: a broken invariant, a hang, or a request that was never recorded."""
 
     def at(branch: str, what: str) -> Difference:
-        return Difference(what, branch, next((e for e in reversed(trace.log) if e.branch == branch), None))
+        return Difference(what, branch, next((e for e in reversed(outcome.log) if e.branch == branch), None))
 
-    if trace.violations:
-        return at(*trace.violations[0])
-    if violations := check_log([*before, *trace.log]):
-        event = next(event for event in trace.log if event.seq == violations[0].seq)
+    if outcome.violations:
+        return at(*outcome.violations[0])
+    if violations := check_log([*before, *outcome.log]):
+        event = next(event for event in outcome.log if event.seq == violations[0].seq)
         return Difference(f"the log breaks a rule: {violations[0].rule}", event.branch, event)
-    if trace.hang is None:
+    if outcome.hang is None:
         return None
-    if not trace.unanswered:
-        ended = {event.branch for event in trace.log if event.kind in ("agent_finished", "tool_returned")}
-        begun = [event.branch for event in trace.log if event.branch and event.branch not in ended]
-        return at(begun[-1] if begun else "", f"the run hangs: {trace.hang}")
-    if real.result is None or real.result.status not in _WHOLE or trace.has_deadlines or timing_differs(real, trace):
-        return None  # It has left the recorded path for a good reason, and there are no answers here.
-    if _starved(trace):
+    if not outcome.unanswered:
+        ended = {event.branch for event in outcome.log if event.kind in ("agent_finished", "tool_returned")}
+        begun = [event.branch for event in outcome.log if event.branch and event.branch not in ended]
+        return at(begun[-1] if begun else "", f"the run hangs: {outcome.hang}")
+    if real.result is None or real.result.status not in _SETTLED:
+        return None  # The recorded run was stopped early, so its later answers are missing.
+    if outcome.has_deadlines or real.timing.sources(outcome.timing) or outcome.timing.sources(real.timing):
+        return None  # Timing took the schedule off the recorded path, where the recording has no answers.
+    if _waits_for_limiter(outcome):
         return None
-    branch, what = trace.unanswered[0]
+    branch, what = outcome.unanswered[0]
     return at(branch, f"it asks for {what}, which the recorded run never did")
 
 
-def _starved(trace: Trace) -> bool:
-    """Whether an llm agent queues for a permit. A request that has no answer keeps its own, as no real one would."""
+def _waits_for_limiter(outcome: ScheduleResult) -> bool:
+    """Whether an llm agent is waiting for the limiter. An unanswerable request never frees its slot there."""
     kinds: dict[str, str] = {}
-    for event in trace.log:
+    for event in outcome.log:
         if event.kind in ("agent_started", "tool_called", "approval_requested"):
             kinds[event.branch] = getattr(event, "type", "tool")
         elif event.kind in ("agent_finished", "tool_returned"):
             kinds.pop(event.branch, None)
-    busy = {path.rpartition("/")[0] for path in kinds} | {branch for branch, _ in trace.unanswered}
+    busy = {path.rpartition("/")[0] for path in kinds} | {branch for branch, _ in outcome.unanswered}
     return any(traits_of(kind).converses and path not in busy for path, kind in kinds.items())

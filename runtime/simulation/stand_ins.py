@@ -1,4 +1,4 @@
-"""Models, tools and steps that give a recording's answers, after a seeded delay, and check that they may be asked."""
+"""Stubs for models, tools and steps. They return recorded answers after a seeded delay, and check each call."""
 
 import asyncio
 from collections import Counter
@@ -28,81 +28,83 @@ from .scheduling import VirtualLoop
 FAULTS_PER_TURN = 2
 _UNDECLARED = ModelSpec(provider="openai", name="recorded")
 
-Given = Request | dict[int | str, Json]
-"""A model's request, or those of a step's arguments that are JSON."""
+StubInput = Request | dict[int | str, Json]
+"""The input of a stub: a model's request, or the arguments of a step that can be encoded as JSON."""
 
 
-class Question(NamedTuple):
+class StubCall(NamedTuple):
     seq: int
-    given: Given
+    given: StubInput
 
 
-Asked = dict[tuple[str, str, int, int], Question]
-"""What each model request and step was given: by branch, name, position and how many answers came before."""
+Asked = dict[tuple[str, str, int, int], StubCall]
+"""The input of each model request and step, keyed by (branch, name, turn or ordinal, number of earlier answers)."""
 
 
 class StandIns:
-    def __init__(self, real: Recording, own: Recording, loop: VirtualLoop, faults: Counter[str], rate: float) -> None:
-        """`own` holds what this simulation has committed. `rate` is the chance that a request fails."""
+    def __init__(
+        self, recorded: Recording, simulated: Recording, loop: VirtualLoop, faults: Counter[str], rate: float
+    ) -> None:
+        """`simulated` indexes what this schedule has committed. `rate` is the probability that a request fails."""
         self.asked: Asked = {}
         self.unanswered: dict[str, str] = {}
-        """The branches that want something which the recorded run never got, and what."""
+        """For each branch that waits for an answer that the recording lacks, a description of its request."""
         self.violations: list[tuple[str, str]] = []
-        self._real = real
-        self._own = own
+        self._recorded = recorded
+        self._simulated = simulated
         self._loop = loop
         self._faults = faults
         self._rate = rate
         self._tries: Counter[object] = Counter()
 
     def bindings(self, topology: Topology) -> MappingProxyType[str, Binding]:
-        bindings, lanes = {}, dict[str, _Model]()
+        bindings, stubs = {}, dict[str, _Model]()
         for name, agent in topology.agents.items():
             if isinstance(agent, LLM):
                 models = []
                 for each in fallback_chain(agent.model, lambda name: topology.models.get(name, _UNDECLARED).fallback):
-                    spec, model = topology.models.get(each, _UNDECLARED), lanes.setdefault(each, _Model(self))
+                    spec, model = topology.models.get(each, _UNDECLARED), stubs.setdefault(each, _Model(self))
                     retries = max(spec.max_retries, FAULTS_PER_TURN)
                     quota = Quota(id(model), spec.max_concurrency, retries, spec.rpm, spec.tpm)
-                    # With no price, each reply costs what it did, also if another model replaced the declared one.
+                    # With a zero price the recorded cost is kept, even if the recorded run used another model.
                     models.append(BoundModel("recorded", model, quota, Price(), EMPTY_OBJECT))
                 bindings[name] = Binding(tuple(models), MappingProxyType(self._tools_of(name, agent, topology)))
         last = {binding.models[-1].model for binding in bindings.values()}
-        for model in lanes.values():
+        for model in stubs.values():
             model.may_go_down = model not in last
         return MappingProxyType(bindings)
 
     async def step(self, event: events.StepStarted, call: Any) -> events.StepFinished:
-        place = (event.branch, event.ordinal, event.name)
-        intent = self._announced(event.branch, event.ordinal, f"the step {event.name}")
-        given = len(self._own.steps.get(place, ()))
+        key = (event.branch, event.ordinal, event.name)
+        intent = self._intent(event.branch, event.ordinal, f"the step {event.name}")
+        given = len(self._simulated.steps.get(key, ()))
         arguments: dict[int | str, Json] = {}
-        for key, value in (*enumerate(call.args), *call.keywords.items()):
+        for parameter, value in (*enumerate(call.args), *call.keywords.items()):
             with suppress(NotJSON):
-                arguments[key] = encode(value)
-        question = Question((intent or event).seq, arguments)
-        self.asked[event.branch, f"step {event.name}", event.ordinal, given] = question
-        answer = nth(self._real.steps.get(place), given)
+                arguments[parameter] = encode(value)
+        stub_call = StubCall((intent or event).seq, arguments)
+        self.asked[event.branch, f"step {event.name}", event.ordinal, given] = stub_call
+        answer = nth(self._recorded.steps.get(key), given)
         if answer is None:
-            await self._never(event.branch, f"the step {event.name} at ordinal {event.ordinal}")
+            await self._wait_forever(event.branch, f"the step {event.name} at ordinal {event.ordinal}")
         await asyncio.sleep(self._loop.latency())
         return answer
 
     async def respond(self, request: Request, report: Report, may_go_down: bool) -> Reply:
         branch = request.branch
-        intent = self._announced(branch, None, "a model request")
+        intent = self._intent(branch, None, "a model request")
         ordinal = getattr(intent, "ordinal", 0)
-        # Turns match by position, since a message that comes earlier or later shifts the ordinals.
-        own, real = self._own.turns.get(branch, {}), self._real.turns.get(branch, {})
-        turn, given = sum(earlier < ordinal for earlier in own), len(own.get(ordinal, ()))
-        self.asked[branch, "prompt", turn, given] = Question(intent.seq if intent else 0, request)
+        # Match turns by position, not by ordinal: a message that arrives earlier or later shifts the ordinals.
+        done, real = self._simulated.turns.get(branch, {}), self._recorded.turns.get(branch, {})
+        turn, given = sum(earlier < ordinal for earlier in done), len(done.get(ordinal, ()))
+        self.asked[branch, "prompt", turn, given] = StubCall(intent.seq if intent else 0, request)
         await asyncio.sleep(self._loop.latency())
-        if self._tries[branch, turn, given] < FAULTS_PER_TURN and self._loop.chance.random() < self._rate:
+        if self._tries[branch, turn, given] < FAULTS_PER_TURN and self._loop.rng.random() < self._rate:
             self._tries[branch, turn, given] += 1
             self._fail(report, may_go_down)
         answer = nth(real[sorted(real)[turn]] if turn < len(real) else None, given)
         if answer is None:
-            await self._never(branch, f"model turn {turn + 1}")
+            await self._wait_forever(branch, f"model turn {turn + 1}")
         if isinstance(answer, events.ModelFailed) and answer.overflow:
             report(answer.usage)
             raise ModelError(answer.error.message, overflow=True)
@@ -114,15 +116,15 @@ class StandIns:
 
     async def run_tool(self, ctx: Context, tool: Tool) -> object:
         branch, name = ctx.branch, tool.definition.name
-        id = getattr(self._announced(branch, None, f"the tool {name}"), "id", "")
-        call = (branch, self._own.asked_at.get(id))
+        id = getattr(self._intent(branch, None, f"the tool {name}"), "id", "")
+        call = (branch, self._simulated.asked_at.get(id))
         self._tries[call] += 1
         if self._tries[call] > 1 and not tool.idempotent:
             self.violations.append((branch, f"the tool {name} ran twice for one call, and is not idempotent"))
-        given = len(self._own.tools.get(branch, ()))
-        answer = nth(self._real.tools.get(branch), given) or self._real.cut_short.get(branch)
+        given = len(self._simulated.tools.get(branch, ()))
+        answer = nth(self._recorded.tools.get(branch), given) or self._recorded.cut_short.get(branch)
         if answer is None:
-            await self._never(branch, f"the tool {name}")
+            await self._wait_forever(branch, f"the tool {name}")
         for effect in answer.effects:
             await asyncio.sleep(self._loop.latency(0.1))
             await (ctx.emit(effect.data) if isinstance(effect, events.Emitted) else ctx.set(effect.key, effect.value))
@@ -134,34 +136,34 @@ class StandIns:
     def _tools_of(self, name: str, agent: LLM, topology: Topology) -> dict[str, Tool]:
         tools: dict[str, Tool] = {each.name: _Tool(self, FunctionTool(each)) for each in topology.tools[name]}
         if len(tools) < len(agent.tools):  # No MCP server is started, so its tools are known only from the log.
-            used = [e for e in self._real.log if isinstance(e, events.ToolCalled | events.ApprovalRequested)]
+            used = [e for e in self._recorded.log if isinstance(e, events.ToolCalled | events.ApprovalRequested)]
             approved = {event.tool for event in used if isinstance(event, events.ApprovalRequested)}
             servers = [topology.mcp[each.server] for each in map(McpReference.parse, agent.tools) if each]
             for unknown in sorted({event.tool for event in used} - {*tools, *agent.calls}):
                 tools[unknown] = _McpTool(self, unknown, unknown in approved, servers)
         return tools
 
-    def _announced(self, branch: str, ordinal: int | None, what: str) -> events.Event | None:
-        intent = self._own.intents.get((branch, ordinal))
+    def _intent(self, branch: str, ordinal: int | None, what: str) -> events.Event | None:
+        intent = self._simulated.intents.get((branch, ordinal))
         if intent is None:
             self.violations.append((branch, f"{what} began before its intent was committed"))
         return intent
 
     def _fail(self, report: Report, may_go_down: bool) -> NoReturn:
-        if may_go_down and self._loop.chance.random() < 0.5:
+        if may_go_down and self._loop.rng.random() < 0.5:
             self._faults["outage"] += 1
             error = ModelError("the model is down")
             error.unavailable = True
             raise error
-        if self._loop.chance.random() < 0.5:
+        if self._loop.rng.random() < 0.5:
             self._faults["429"] += 1
             raise ModelError("429: too many requests", throttled=True, retry_after=self._loop.latency())
         self._faults["broken stream"] += 1
         report("The beginning of an")
         raise ModelError("the stream ended early", retryable=True)
 
-    async def _never(self, branch: str, what: str) -> NoReturn:  # type: ignore[misc]
-        """There is no answer. That is as it should be for a branch that the recorded run cancelled."""
+    async def _wait_forever(self, branch: str, what: str) -> NoReturn:  # type: ignore[misc]
+        """Wait forever: the recording has no answer. That is expected in a branch that the recorded run cancelled."""
         self.unanswered[branch] = what
         try:
             await Future[None]()
@@ -170,10 +172,10 @@ class StandIns:
 
 
 class _Model:
-    """One for each of the topology's models, so that each has its own lane in the limiter."""
+    """The stub of one of the topology's models. Each is a separate object, so the limiter tracks each separately."""
 
     may_go_down = False
-    """Whether every agent that uses it has a fallback for it."""
+    """Whether an outage may be injected, which is so only if every agent that uses the model has a fallback."""
 
     def __init__(self, stand_ins: StandIns) -> None:
         self._stand_ins = stand_ins

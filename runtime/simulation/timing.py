@@ -1,4 +1,8 @@
-"""The decisions that two runs left to timing and made differently, and what those can have reached. Pure."""
+"""Finds the timing decisions in which two runs differ, and the events that those decisions can have affected.
+
+A timing decision is an outcome that may rightly vary with the schedule: which branches win a join, which message is
+received first, or whether a timeout expires.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,8 +14,8 @@ from ...actors.log.failure import Failure
 from ...topology.specs import traits_of
 
 
-class Source(NamedTuple):
-    """From the event `since` on, what this branch does may depend on timing. An empty branch stands for them all."""
+class TimingSource(NamedTuple):
+    """From the seq `since` on, what `branch` does may depend on timing. An empty `branch` means every branch."""
 
     branch: str
     since: int
@@ -19,11 +23,11 @@ class Source(NamedTuple):
 
 class _Decision(NamedTuple):
     choice: object
-    source: Source
+    source: TimingSource
 
 
-class _Letter(NamedTuple):
-    """A message by its place, which is the same under every schedule. One from outside has no branch."""
+class _MessageId(NamedTuple):
+    """Identifies a message in the same way under every schedule. A message from outside has an empty branch."""
 
     branch: str
     ordinal: int | None
@@ -31,128 +35,128 @@ class _Letter(NamedTuple):
 
 
 class Timing:
-    """What one log left to timing. `gave_up_at` is the seq at which a timeout in the user's own code first ran out."""
+    """The timing decisions in one log. `timed_out_at` is the seq at which a user's own timeout first expired."""
 
-    def __init__(self, log: list[Event], gave_up_at: int | None) -> None:
+    def __init__(self, log: list[Event], timed_out_at: int | None) -> None:
         self.starts: Counter[str] = Counter()
         self._log = log
-        self._gave_up = [] if gave_up_at is None else [Source("", gave_up_at)]
-        self._chosen: dict[object, _Decision] = {}
-        """These differ only from another choice at the same place."""
-        self._struck: dict[object, _Decision] = {}
-        """These also differ from nothing having happened there."""
+        self._timed_out = [] if timed_out_at is None else [TimingSource("", timed_out_at)]
+        self._choices: dict[object, _Decision] = {}
+        """Decisions such as a join's winners. Two runs differ only if both have the key, with different choices."""
+        self._incidents: dict[object, _Decision] = {}
+        """Timeouts, crashes and limits. Two runs also differ if only one of them has the key."""
         self._started: dict[str, events.AgentStarted] = {}
-        self._letters: dict[int, _Letter] = {}
+        self._messages: dict[int, _MessageId] = {}
         self._repeats: Counter[tuple[str, int | None]] = Counter()
-        self._taken: dict[_Letter, events.MessageReceived] = {}
+        self._taken: dict[_MessageId, events.MessageReceived] = {}
         self._awaited: set[tuple[str, int]] = set()
-        self._endings: dict[tuple[str, int, str | None], Source] = {}
-        """Each attempt that failed, with the branch that the failure began in, or with None if it was cut short."""
-        self._ran_out: dict[str, bool] = {}
-        """For each branch that ended, whether it always ran to its own end."""
-        self._cuts: set[str] = set()
+        self._endings: dict[tuple[str, int, str | None], TimingSource] = {}
+        """Attempts that did not complete, by (branch, attempt, branch where the failure began or None if cancelled)."""
+        self._uninterrupted: dict[str, bool] = {}
+        """For each branch that ended, whether none of its attempts was cancelled or timed out."""
+        self._cut_short: set[str] = set()
         """The branches at or under which work may have been stopped, or never begun."""
         for event in log:
             self._add(event)
 
-    def sources(self, other: "Timing") -> list[Source]:
-        """Where this log decided otherwise than the other."""
-        found = [own.source for at, own in self._chosen.items() if other._chosen.get(at, own).choice != own.choice]
-        for at, own in self._struck.items():
-            if at not in other._struck or other._struck[at].choice != own.choice:
+    def sources(self, other: "Timing") -> list[TimingSource]:
+        """The points at which this log made a different timing decision from the other log."""
+        found = [own.source for at, own in self._choices.items() if other._choices.get(at, own).choice != own.choice]
+        for at, own in self._incidents.items():
+            if at not in other._incidents or other._incidents[at].choice != own.choice:
                 found.append(own.source)
-        for letter, taken in self._taken.items():
-            # An llm agent takes its mail without waiting, so it could always have done so.
-            place = (taken.branch, taken.ordinal)
-            if (place in other._awaited or place not in self._awaited) and other._missed(letter):
-                found.append(Source(taken.branch, taken.seq))
-        # How far a failure's siblings had come is timing too. But a failure that only one of the runs had is not.
+        for message, taken in self._taken.items():
+            # A receiver that did not wait, such as an llm agent, could have missed the message under any schedule.
+            key = (taken.branch, taken.ordinal)
+            if (key in other._awaited or key not in self._awaited) and other._missed(message):
+                found.append(TimingSource(taken.branch, taken.seq))
+        # If both runs failed, timing decides how far siblings got. A failure in only one run is a real difference.
         own_origins, other_origins = ({origin for _, _, origin in each._endings} for each in (self, other))
         if own_origins - {None} and other_origins - {None} and None in own_origins | other_origins:
             found += [source for ending, source in self._endings.items() if ending not in other._endings]
-        return found + self._gave_up
+        return found + self._timed_out
 
-    def unreached(self, sources: list[Source]) -> set[int]:
-        """The seqs of the events that cannot depend on any of the sources."""
+    def unaffected(self, sources: list[TimingSource]) -> set[int]:
+        """The seqs of the events that cannot depend on any of `sources`, and so must be the same in both runs."""
         due = sorted(sources, key=lambda source: source.since, reverse=True)
-        reach, clean = _Reach(self._started), set[int]()
+        affected, clean = _Affected(self._started), set[int]()
         for event in self._log:
             while due and due[-1].since <= event.seq:
-                reach.add(due.pop().branch)
+                affected.add(due.pop().branch)
             match event:
                 case events.MessageReceived(sent=int(sent)) if sent not in clean:
-                    reach.add(event.branch)
-                case events.AgentStarted() if event.attempt > 1 and reach.covers(event.branch):
-                    reach.add(event.branch)
-            if not reach.covers(event.branch):
+                    affected.add(event.branch)
+                case events.AgentStarted() if event.attempt > 1 and affected.covers(event.branch):
+                    affected.add(event.branch)
+            if not affected.covers(event.branch):
                 clean.add(event.seq)
         return clean
 
-    def _missed(self, letter: _Letter) -> bool:
-        """Whether nobody took it for a reason of timing. That its sender chose not to send it is no such reason."""
-        if letter in self._taken:
+    def _missed(self, message: _MessageId) -> bool:
+        """Whether timing kept the message from being received. False if its sender simply chose not to send it."""
+        if message in self._taken:
             return False
-        if not letter.branch or self._repeats[letter.branch, letter.ordinal] > letter.repeat:
+        if not message.branch or self._repeats[message.branch, message.ordinal] > message.repeat:
             return True
-        return not self._ran_out.get(letter.branch) and not self._cuts.isdisjoint(_lineage(letter.branch))
+        return not self._uninterrupted.get(message.branch) and not self._cut_short.isdisjoint(_lineage(message.branch))
 
     def _add(self, event: Event) -> None:
         branch = event.branch
-        here = Source(branch, event.seq)
+        here = TimingSource(branch, event.seq)
         match event:
             case events.AgentStarted():
                 self._started[branch] = event
                 self.starts[branch] += 1
                 if self.starts[branch] == 1:
-                    self._cuts.discard(branch)
+                    self._cut_short.discard(branch)
             case events.AgentFinished():
                 self._end(event)
             case events.AgentCalled():
-                self._cuts.add(event.child)  # Until it begins: its caller may return first.
+                self._cut_short.add(event.child)  # Removed once the child starts. Its caller may return before that.
             case events.Joined():
-                self._chosen[branch, "winners"] = _Decision(event.winners, here)
-                self._cuts.add(branch)
+                self._choices[branch, "winners"] = _Decision(event.winners, here)
+                self._cut_short.add(branch)
             case events.MessageSent():
-                self._letters[event.seq] = _Letter(branch, event.ordinal, self._repeats[branch, event.ordinal])
+                self._messages[event.seq] = _MessageId(branch, event.ordinal, self._repeats[branch, event.ordinal])
                 self._repeats[branch, event.ordinal] += 1
             case events.MessageAwaited():
                 self._awaited.add((branch, event.ordinal))
             case events.MessageReceived():
-                letter = None if event.sent is None else self._letters[event.sent]
-                self._chosen[branch, event.ordinal, self.starts[branch]] = _Decision(letter, here)
-                if letter:
-                    self._taken[letter] = event
-                    self._chosen["taker", letter] = _Decision((branch, event.ordinal), here)
+                message = None if event.sent is None else self._messages[event.sent]
+                self._choices[branch, event.ordinal, self.starts[branch]] = _Decision(message, here)
+                if message:
+                    self._taken[message] = event
+                    self._choices["taker", message] = _Decision((branch, event.ordinal), here)
             case events.ToolReturned(status="unknown") if event.error is None:
-                self._struck[branch, "unknown"] = _Decision(True, here)
+                self._incidents[branch, "unknown"] = _Decision(True, here)
             case events.ToolReturned(status="cancelled"):
                 self._endings[branch, 0, None] = here
             case events.RunSuspended(status="paused") if event.error:
-                self._struck["limit"] = _Decision(event.seq, self._struck.get("limit", _Decision(0, here)).source)
+                self._incidents["limit"] = _Decision(event.seq, self._incidents.get("limit", _Decision(0, here)).source)
 
     def _end(self, event: events.AgentFinished) -> None:
         branch, attempt = event.branch, self.starts[event.branch]
-        here = Source(branch, event.seq)
-        # Code that is being stopped may still act, before its end is logged.
-        throughout = Source(branch, self._started[branch].seq)
+        here = TimingSource(branch, event.seq)
+        # Code that is being cancelled may still act before its end is logged, so timing affects the whole attempt.
+        throughout = TimingSource(branch, self._started[branch].seq)
         stopped = event.status == "cancelled"
         match event.error:
             case Failure(type="TimeoutError", traceback=None, branch=origin) if origin == branch:
-                self._struck[branch, attempt, "timeout"] = _Decision(True, throughout)
+                self._incidents[branch, attempt, "timeout"] = _Decision(True, throughout)
                 stopped = True
             case Failure(type="TooManyFailures", message=message):
-                self._chosen[branch, "failures"] = _Decision(message, here)
+                self._choices[branch, "failures"] = _Decision(message, here)
             case Failure(branch=origin) if origin != branch:
-                self._chosen[branch, "first failure"] = _Decision(origin, here)
-        self._ran_out[branch] = self._ran_out.get(branch, True) and not stopped
+                self._choices[branch, "first failure"] = _Decision(origin, here)
+        self._uninterrupted[branch] = self._uninterrupted.get(branch, True) and not stopped
         if event.status != "completed":
-            self._cuts.add(branch)
+            self._cut_short.add(branch)
             origin_or_cut = event.error.branch if event.error and event.status == "failed" else None
             self._endings[branch, attempt, origin_or_cut] = throughout
 
 
-class _Reach:
-    """A branch reaches every other, unless the two part at a fan-out, whose children see nothing of each other."""
+class _Affected:
+    """The branches that timing can affect. A branch affects all others, except its siblings in a fan-out."""
 
     def __init__(self, started: dict[str, events.AgentStarted]) -> None:
         self._started = started
@@ -180,7 +184,7 @@ def _is_fan_out(kind: str) -> bool:
 
 
 def _lineage(branch: str) -> Iterator[str]:
-    """The branch and its ancestors, up to the run's own empty path."""
+    """Yield the branch and then each ancestor, ending with the empty path of the run itself."""
     yield branch
     while branch:
         branch = branch.rpartition("/")[0]

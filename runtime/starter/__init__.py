@@ -1,4 +1,4 @@
-"""`tellask init`: the project that a newcomer starts from. Its files are beside this one, with `.txt` added."""
+"""`tellask init`: writes a starter project. Its files are in this folder, with `.txt` added to their names."""
 
 import json
 import os
@@ -21,12 +21,12 @@ _PYTEST_SETTINGS = (
 
 
 def write_project(folder: Path) -> list[str]:
-    """Gives the names of the new files. It overwrites nothing."""
+    """Write the starter project and return the names of its files. Refuses to overwrite any file."""
     templates = sorted((each for each in resources.files(__name__).iterdir() if each.name.endswith(".txt")), key=str)
     files = {each.name.removesuffix(".txt"): each.read_text(encoding="utf-8") for each in templates}
     files["topology.schema.json"] = json.dumps(file_schema(), indent=2) + "\n"
     if any(os.path.lexists(folder / name) for name in _PYTEST_SETTINGS):
-        del files["pytest.ini"]  # It would override the project's own settings.
+        del files["pytest.ini"]  # Our pytest.ini would override the project's own settings.
     if taken := [name for name in files if os.path.lexists(folder / name)]:
         raise Refused(f"{folder.resolve()} has {listing(taken)} already; name a new folder, as in: tellask init demo")
     try:

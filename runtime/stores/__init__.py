@@ -11,7 +11,7 @@ from .postgres.address import SCHEMES, Address
 
 __all__ = ["MemoryStore", "open_store", "without_secrets"]
 
-# One slash is enough, since a Path folds two into one. A single letter is a Windows drive.
+# Matches a URL's scheme. One slash is enough, since `Path` folds two into one. A single letter is a Windows drive.
 _URL = re.compile(r"\s*([A-Za-z][A-Za-z0-9+.:_-]+):/")
 _KEYWORDS = re.compile(r"(^|[\s;])(host|hostaddr|port|dbname|user|(ssl)?password|passfile|service|sslmode)\s*=", re.I)
 _CHOICES = '"memory", the path of a SQLite file or a postgresql:// URL'
@@ -28,7 +28,7 @@ def open_store(where: str | os.PathLike[str], *, create: bool = True) -> Store:
 
         return PostgresStore(path, create=create)
     if url := _URL.match(path):
-        # Only the scheme is repeated: the rest may hold a password.
+        # The error quotes only the scheme: the rest of the URL may hold a password.
         if url[1].lower().startswith("postgres"):
             raise StoreError("the URL of a PostgreSQL store must be a string that starts with exactly postgresql://")
         raise StoreError(f"{url[1]}:// stores are not supported; use {_CHOICES}")
@@ -43,5 +43,5 @@ def open_store(where: str | os.PathLike[str], *, create: bool = True) -> Store:
 
 
 def without_secrets(where: str) -> str:
-    """The name of a store as it may be shown."""
+    """A store's path or URL without any password, for messages."""
     return Address(where).shown if where.startswith(SCHEMES) else where

@@ -1,9 +1,9 @@
-"""How a database store cuts a batch's events into rows."""
+"""Splits a batch's events into chunks. The SQLite and PostgreSQL stores keep one chunk in each row."""
 
 from collections.abc import Sequence
 
 MAX_SEQ = 2**63 - 1
-# A reader loads whole chunks, so these bound what a small page costs. A larger event has a chunk of its own.
+# A reader loads whole chunks, so these limits bound the cost of a small read. A larger event gets its own chunk.
 _CHUNK_EVENTS = 256
 _CHUNK_BYTES = 64 << 10
 

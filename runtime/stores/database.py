@@ -1,6 +1,6 @@
-"""The connection to a SQLite store: opening it, keeping it from forks, and naming its failures.
+"""The connection to a SQLite store. It opens lazily, closes before a fork, and turns failures into `StoreError`.
 
-The database file is opened only through SQLite. Closing any other descriptor of it would drop the POSIX locks of
+The database file is opened only through SQLite. Closing any other descriptor of that file would drop the POSIX locks of
 every connection in the process.
 """
 
@@ -35,8 +35,8 @@ _CAUSES = {
     sqlite3.SQLITE_READONLY: "it is read-only",
     sqlite3.SQLITE_TOOBIG: "a value is too large for SQLite",
 }
-# A connection outlives these. On a full disk it can still read, and a new one might not even open.
-_PASSING = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+# These errors leave the connection open. On a full disk it can still read, and a new one might not even open.
+_TRANSIENT = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 
 
 class Database:
@@ -46,7 +46,7 @@ class Database:
         self._name = os.fspath(path)
         self._connection: sqlite3.Connection | None = None
         self._ready_to_write = False
-        # A connection that crosses a fork makes the child's own connections believe in locks that they do not hold.
+        # Close before a fork. Otherwise SQLite in the child would believe that it holds the parent's file locks.
         self._guard = ForkGuard(before=self.close)
         if "\0" in self._name:
             raise StoreError(f"cannot open the store {self._name!r}: a path cannot hold a null character")
@@ -64,7 +64,7 @@ class Database:
 
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
-        """A connection in autocommit that has the `incoming` view."""
+        """Yield a connection for writing. It is in autocommit mode, and has the `incoming` view of schema.py."""
         with self._calling("write to"):
             if self._connection is None and (cause := self._why_read_only()):
                 raise Unusable(cause)
@@ -88,13 +88,13 @@ class Database:
             try:
                 yield
             except (sqlite3.Error, OSError, UnicodeError, Unusable) as error:
-                if verb == "open" or error_code(error) not in _PASSING:
+                if verb == "open" or error_code(error) not in _TRANSIENT:
                     self.close()
                 raise StoreError(f"cannot {verb} the store {self._name}: {_cause(error)}") from error
 
     def _create_if_missing(self) -> None:
         if self._size():
-            # A journal may be that of a creation cut short, and rolling it back then leaves an empty file.
+            # A journal file may be left from an interrupted creation. Rolling it back then leaves an empty database.
             if not Path(f"{self.path}-journal").exists() or self._why_read_only():
                 return
             self._identify()
@@ -102,7 +102,7 @@ class Database:
         if cause := self._why_read_only():
             raise Unusable(cause)
         with closing(self._open("mode=rwc")) as connection:
-            # The tables come before WAL, so that the main file always has the application id for `_identify`.
+            # Create the tables before switching to WAL, so that `_identify` finds the application id in the main file.
             with transaction(connection):
                 if not connection.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
                     for statement in TABLES:
@@ -113,8 +113,8 @@ class Database:
     def _read(self, query: Callable[[sqlite3.Connection], T]) -> T:
         if self._connection is not None or not self._why_read_only():
             return query(self._connect())
-        # One who cannot write must not make the -wal and -shm files, which the owner could then not write. With
-        # no -wal the main file is the whole store, and is read without locks: again, if a writer came meanwhile.
+        # A read-only user must not create the -wal and -shm files, since the owner could not write to them. With no
+        # -wal file the main file is the whole store, so read it without locks, and retry if it changed meanwhile.
         while True:
             before = self._fingerprint()
             shared = before[0]
@@ -155,10 +155,10 @@ class Database:
         )
 
     def _identify(self) -> None:
-        """Refuse another program's database by its header: an ordinary connection would recover its journal."""
+        """Reject another program's database by its header. A normal connection might modify it, to recover it."""
         if not self._size():
             raise Unusable("it is an empty file" if self.path.exists() else _MISSING)
-        # This look takes no lock and may catch a write halfway, so an error is left for a connection to confirm.
+        # This read takes no lock and may see a half-done write, so ignore errors: a real connection checks again.
         with suppress(sqlite3.Error), closing(self._open("immutable=1")) as connection:
             if connection.execute("PRAGMA application_id").fetchone()[0] != APPLICATION_ID:
                 raise Unusable(_FOREIGN)
@@ -182,14 +182,14 @@ class Database:
         return None
 
     def _fingerprint(self) -> tuple[bool, int, int]:
-        """Whether there is a -wal file, and what changes when the main file is written."""
+        """Whether a -wal file exists, and the main file's mtime and size. Used to detect a concurrent writer."""
         found = self.path.stat()
         return self._wal.exists(), found.st_mtime_ns, found.st_size
 
 
 @contextmanager
 def transaction(connection: sqlite3.Connection) -> Iterator[None]:
-    """It takes the write lock first: SQLite does not wait for that lock on behalf of one who has already read."""
+    """A transaction that takes the write lock at once. After a read, SQLite would fail rather than wait for it."""
     connection.execute("BEGIN IMMEDIATE")
     with connection:
         yield
@@ -219,7 +219,7 @@ def _check_format(connection: sqlite3.Connection) -> None:
 
 
 def _switch_to_wal(connection: sqlite3.Connection) -> None:
-    """The switch upgrades a read lock, so it can fail as busy at once, whatever the connection's timeout."""
+    """Switch to WAL mode, with retries: this upgrades a read lock, so SQLite may fail as busy without waiting."""
     deadline = time.monotonic() + BUSY_SECONDS
     while True:
         try:

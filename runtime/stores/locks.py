@@ -1,8 +1,8 @@
-"""The single-writer lock: one byte of a lock file for each session.
+"""The SQLite store's single-writer locks: each session locks one byte of a lock file.
 
-The operating system frees these locks when their process ends, and a forked child does not inherit them. But
-they belong to the process: it never conflicts with itself, and closing any descriptor of the file drops them all.
-So one table says who in this process holds what, and a file has one descriptor, open while any lock is held in it.
+The operating system frees these locks when their process ends, and a forked child does not inherit them. But they
+belong to the whole process: two stores in one process do not conflict, and closing any descriptor of the file drops all
+its locks. So `_files` records which store holds each lock, and keeps one descriptor open while any is held.
 """
 
 import os
@@ -15,7 +15,7 @@ from pathlib import Path
 from ...actors.errors import StoreError
 from ...actors.kernel.forks import ForkGuard
 
-# Each of these raises BlockingIOError or PermissionError if another process holds the byte.
+# `_lock` and `_probe` raise BlockingIOError or PermissionError if another process holds the byte.
 if sys.platform == "win32":
     import msvcrt
 
@@ -32,8 +32,8 @@ if sys.platform == "win32":
         os.lseek(descriptor, offset, os.SEEK_SET)
         os.read(descriptor, 1)
 
-    def _share(descriptor: int, database: Path) -> None:
-        """A new file inherits its folder's permissions."""
+    def _copy_permissions(descriptor: int, database: Path) -> None:
+        """Nothing to do: on Windows a new file inherits its folder's permissions."""
 
 else:
     import fcntl
@@ -48,8 +48,8 @@ else:
         os.lseek(descriptor, offset, os.SEEK_SET)
         os.lockf(descriptor, os.F_TEST, 1)
 
-    def _share(descriptor: int, database: Path) -> None:
-        """Let whoever may write the database write a new lock file, as far as this user can grant it."""
+    def _copy_permissions(descriptor: int, database: Path) -> None:
+        """Give a new lock file the database's mode and owner, if permitted, so that the same users can write both."""
         with suppress(OSError):
             like = database.stat()
             os.fchmod(descriptor, like.st_mode & 0o666)
@@ -57,7 +57,7 @@ else:
 
 
 def _offset(session: str) -> int:
-    """Part of the format. Forty bits, since a probe seeks there, and some file systems allow no more."""
+    """The byte that locks a session; part of the format. 40 bits, as some file systems cannot seek further."""
     return int.from_bytes(blake2b(session.encode(errors="surrogatepass"), digest_size=5).digest(), "big")
 
 
@@ -81,7 +81,7 @@ class _LockFile:
         holders[session] = owner
         return True
 
-    def give_up(self, session: str, owner: "SessionLocks") -> None:
+    def release(self, session: str, owner: "SessionLocks") -> None:
         offset = _offset(session)
         holders = self.holders.get(offset, {})
         if holders.get(session) is owner:
@@ -101,7 +101,7 @@ class _LockFile:
         return False
 
 
-# By device and inode, not by path: after a lock file is removed, new locks must meet in the one that replaces it.
+# The open lock files, keyed by device and inode. A key by path would go stale if the file were removed and recreated.
 _files: dict[tuple[int, int], _LockFile] = {}
 
 
@@ -121,7 +121,7 @@ class SessionLocks:
         self._path = Path(f"{database}-lock")
 
     def take(self, sessions: Sequence[str]) -> list[bool]:
-        """Whether each session's lock was free and is now held. After an error, none of them has been taken."""
+        """Try to lock each session, and return which were locked. If this raises, it has taken no lock."""
         with self._table():
             file = self._find() or self._open_for_locking()
             taken: list[bool] = []
@@ -134,18 +134,18 @@ class SessionLocks:
             return taken
 
     def release(self, sessions: Sequence[str]) -> None:
-        """Give up those of the locks that this store holds."""
+        """Release the sessions' locks. Sessions that this store has not locked are ignored."""
         with self._table():
             for file in _files.values():
                 for session in sessions:
-                    file.give_up(session, self)
+                    file.release(session, self)
 
     def release_all(self) -> None:
         with self._table():
             self.release([session for file in _files.values() for held in file.holders.values() for session in held])
 
     def free(self, sessions: Sequence[str]) -> set[str]:
-        """Those of the sessions whose lock nobody holds. Asking takes no lock, so it turns no writer away."""
+        """The sessions that nobody has locked. This only tests the locks, so it cannot make a writer fail."""
         with self._table():
             try:
                 file = self._find() or _register(os.open(self._path, os.O_RDONLY))
@@ -177,7 +177,7 @@ class SessionLocks:
         except FileExistsError:
             descriptor = os.open(self._path, os.O_RDWR)
         else:
-            _share(descriptor, self._database)
+            _copy_permissions(descriptor, self._database)
         return _register(descriptor)
 
 

@@ -1,4 +1,4 @@
-"""A store that lasts as long as the object."""
+"""A store that keeps its logs in memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -34,12 +34,12 @@ class _Log:
 
 
 class MemoryStore:
-    """A `Store` in this process's memory. Its logs outlive `close`, so one system can follow another on it."""
+    """A `Store` in this process's memory. Its logs survive `close`, so a later system can use the same object."""
 
     def __init__(self) -> None:
         self._logs: dict[str, _Log] = {}
         self._locked: set[str] = set()
-        # One counter for all sessions, so that a deleted session leaves nothing behind and still repeats no epoch.
+        # Epochs come from one counter, so a session that is deleted and created again never reuses an epoch.
         self._epoch = 0
 
     def acquire(self, sessions: Sequence[str]) -> list[Lease | SessionBusy]:

@@ -1,4 +1,4 @@
-"""What every store refuses, in the same words."""
+"""The checks and errors that all stores share, so that they reject the same things with the same messages."""
 
 from collections.abc import Sequence
 from itertools import repeat
@@ -23,7 +23,7 @@ def replaced(session: str) -> SessionBusy:
 
 
 def refusal(batch: Batch, latest: Lease | None) -> SessionBusy | None:
-    """Why the batch may not follow a log whose epoch and end are `latest`, or None if it may."""
+    """The error for a batch whose epoch or first seq does not continue `latest`, or None if it may be appended."""
     if latest is None or latest.epoch != batch.epoch:
         return replaced(batch.session)
     if batch.first_seq != latest.last_seq + 1:
@@ -34,7 +34,7 @@ def refusal(batch: Batch, latest: Lease | None) -> SessionBusy | None:
 
 
 def check_form(batches: Sequence[Batch]) -> None:
-    """Raise if the caller broke the protocol in a way that would shift the seq of every later event."""
+    """Raise for an empty batch, a newline in an event or a repeated session. Each would corrupt later seqs."""
     for batch in batches:
         if not batch.events or any(map(contains, batch.events, _NEWLINES)):
             raise StoreError(f"a batch for session {batch.session!r} must hold one or more events, each on one line")

@@ -5,7 +5,7 @@ FORMAT = 1
 
 UNSETTLED = "status IN ('running', 'interrupted')"
 
-# Events and marks keep their rowids: in a WITHOUT ROWID table, a search would load the large values that it passes.
+# `events` and `marks` keep their rowids: in a WITHOUT ROWID table, a search loads the large values that it passes.
 TABLES = (
     """CREATE TABLE sessions (
         id INTEGER PRIMARY KEY,
@@ -32,7 +32,7 @@ TABLES = (
         PRIMARY KEY (session, key)
     )""",
     "CREATE TABLE mail (id INTEGER PRIMARY KEY, address TEXT NOT NULL, epoch INTEGER, posted REAL, data BLOB)",
-    # One counter for all sessions, so that a deleted session leaves nothing behind and still repeats no epoch.
+    # Epochs come from one counter, so a session that is deleted and created again never reuses an epoch.
     "CREATE TABLE epochs (latest INTEGER NOT NULL)",
     "INSERT INTO epochs VALUES (0)",
     f"PRAGMA application_id = {APPLICATION_ID}",
@@ -42,9 +42,9 @@ TABLES = (
 REFUSED = "batch refused"
 """The message with which an insert into `incoming` aborts."""
 
-# One INSERT into this view is a whole commit: the checks, the events, the marks and the sessions' rows. A row
-# whose key is text is a mark, one with a seq is a chunk of events, and a zero stands for nothing. The view is
-# TEMP, so it belongs to a connection and is no part of the format.
+# One INSERT into this view performs a whole commit: its triggers check the epoch and seq, then write events, marks and
+# the session's row. A row with a `key` is a mark, and a row with a `last_seq` is a chunk of events. 0 means "no value".
+# The view is TEMP, so it belongs to one connection and is not part of the format.
 INCOMING = f"""
 CREATE TEMP VIEW incoming (name, epoch, first_seq, last_seq, time, status, topology, key, data)
 AS SELECT 0, 0, 0, 0, 0, 0, 0, 0, 0;

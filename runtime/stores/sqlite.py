@@ -1,7 +1,7 @@
 """A store in one SQLite file, which many processes can share.
 
-Each call into SQLite, and each row fetched, gives up the GIL and may wait long to get it back. So a commit is one
-statement, and what is read for a run comes back as one row.
+Each call into SQLite, and each row fetched, releases the GIL and may wait long to get it back. So a commit is a single
+statement, and the queries that a run makes return their results packed into a single row.
 """
 
 import json
@@ -23,7 +23,7 @@ from .schema import REFUSED, UNSETTLED
 
 _Row: TypeAlias = tuple[object, ...]
 
-# These bound the memory of cached statements, each of which keeps its program and a copy of its last values.
+# Limits for one statement. They bound memory, since a cached statement keeps its program and its last values.
 _STATEMENT_ROWS = 2048
 _STATEMENT_BYTES = 2 << 20
 _MAIL_SECONDS = 60
@@ -115,7 +115,7 @@ class SqliteStore:
         return row[0] if row else None
 
     def sessions(self, prefix: str, status: Status | None = None) -> list[SessionInfo]:
-        # A range, since LIKE and GLOB give meaning to some characters. No UTF-8 text holds the byte FF.
+        # Match the prefix as a range, since LIKE and GLOB have wildcards. The byte FF sorts after all UTF-8 text.
         condition = "name >= :name AND name < :name || x'ff'"
         if status in ("running", "interrupted"):
             condition += f" AND {UNSETTLED}"
@@ -155,7 +155,7 @@ class SqliteStore:
         return [(address, data) for address, data in mail if address in addresses]
 
     def hint(self, callback: Callable[[], None], on: bool) -> None:
-        """SQLite cannot tell one process of another's commit."""
+        """Do nothing: SQLite cannot notify one process of another's commit."""
 
     def close(self) -> None:
         try:
@@ -169,8 +169,8 @@ class SqliteStore:
 
         rows = self._database.read(query)
         running = {session: epoch for session, epoch, status, *_ in rows if status == "running"}
-        # A lock is taken before its epoch is given, so a free lock means that the owner of that epoch has gone.
-        # It may have finished its run first, or been followed by another, which only a second reading can tell.
+        # A writer locks before it gets its epoch, so a free lock means that the epoch's owner is gone. But it may have
+        # finished the run first, or a new owner may have followed. So read again before reporting "interrupted".
         gone = {(session, running[session]) for session in self._locks.free(list(running))} if running else set()
         if gone:
             rows = self._database.read(query)
@@ -209,7 +209,7 @@ def _leases(connection: sqlite3.Connection, sessions: Sequence[str]) -> dict[str
 def _insert(connection: sqlite3.Connection, batches: Sequence[Batch]) -> None:
     """Commit all of the batches, or none."""
     rows, size = _rows(batches)
-    if size <= _STATEMENT_BYTES and len(rows) <= _most_rows(connection, len(rows[0])):
+    if size <= _STATEMENT_BYTES and len(rows) <= _max_rows(connection, len(rows[0])):
         connection.execute(*next(_statements(connection, _INSERT, rows)))
     else:
         with transaction(connection):
@@ -221,15 +221,15 @@ def _insert_many(connection: sqlite3.Connection, rows: Sequence[_Row]) -> None:
     for sql, values in _statements(connection, _INSERT, rows):
         connection.execute(sql, values)
         used[sql] = len(values)
-    # Padding alone inserts nothing, and takes the place of the large values in the cached statement.
+    # Run each statement again with zeros. That inserts nothing, and frees the large values that the cache holds.
     for sql, count in used.items():
         connection.execute(sql, [0] * count)
 
 
 def _rows(batches: Sequence[Batch]) -> tuple[list[_Row], int]:
-    """The rows of `incoming` for the batches, and the bytes of data in them.
+    """The rows to insert into the `incoming` view for the batches, and the size of their data in bytes.
 
-    They hold no None and no `bytes`, each of which takes `sqlite3` as long to bind as twenty other values.
+    They use 0 for None and `bytearray` for `bytes`, since `sqlite3` binds None and `bytes` twenty times more slowly.
     """
     rows: list[_Row] = []
     size = 0
@@ -238,7 +238,7 @@ def _rows(batches: Sequence[Batch]) -> tuple[list[_Row], int]:
         for first, last, lines in chunks(batch.events, batch.first_seq):
             rows.append((batch.session, batch.epoch, first, last, batch.time, status, topology, 0, bytearray(lines)))
             size += len(lines)
-        # A batch's marks follow its chunks, whose trigger has by then refused a stale writer.
+        # Marks come after chunks, because only a chunk's trigger rejects a stale writer.
         for key, value in batch.marks:
             rows.append((batch.session, 0, 0, 0, 0, 0, 0, key, bytearray(value)))
             size += len(value)
@@ -265,15 +265,15 @@ def _page(connection: sqlite3.Connection, session: str, after: int, end: int) ->
 def _statements(
     connection: sqlite3.Connection, template: str, rows: Sequence[_Row]
 ) -> Iterator[tuple[str, list[object]]]:
-    """The template filled with the rows, as few times as SQLite's limit on variables allows.
+    """Yield (SQL, values) that put the rows into `template`, in as few statements as SQLite's limits allow.
 
-    Preparing a statement costs more than running it, so rows of zeros pad each to a power of two: a dozen sizes,
-    which all stay in the connection's cache.
+    Preparing a statement costs more than running it. So each is padded with rows of zeros to a power of two, which
+    leaves a dozen distinct statements, and they all stay in the connection's cache.
     """
     if not rows:
         return
     width = len(rows[0])
-    most = _most_rows(connection, width)
+    most = _max_rows(connection, width)
     for start in range(0, len(rows), most):
         part = rows[start : start + most]
         count = 1 << (len(part) - 1).bit_length()
@@ -282,7 +282,7 @@ def _statements(
         yield _sql(template, width, count), values
 
 
-def _most_rows(connection: sqlite3.Connection, width: int) -> int:
+def _max_rows(connection: sqlite3.Connection, width: int) -> int:
     allowed = connection.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // width
     return min(1 << (allowed.bit_length() - 1), _STATEMENT_ROWS)
 

@@ -6,15 +6,15 @@ from ..frozen import FrozenDict
 from ..load.nodes import BAD, Node, Path, Report
 from ..specs import Loop, McpServer, Memory, ModelSpec, Parallel, Retry, Spec, StateKey
 
-_FOLDS_INTO: dict[str, tuple[str, tuple[type, ...]]] = {
+_DEFAULT_TYPES: dict[str, tuple[str, tuple[type, ...]]] = {
     "append": ("a list", (tuple,)),
     "sum": ("a number", (int, float)),
     "merge": ("a mapping", (FrozenDict,)),
 }
 
 
-class Combination:
-    """The values that were read for a spec, some of which may be `BAD`."""
+class KeyCombinations:
+    """Checks the values that were read for one spec. A value is `BAD` if it was already reported as wrong."""
 
     def __init__(self, values: dict[str, Any], node: Node, members: dict[str, Node], path: Path, report: Report):
         self._values = {key: value for key, value in values.items() if value is not None or key == "default"}
@@ -41,8 +41,8 @@ class Combination:
 
     def _check_default(self) -> None:
         reducer, default = self._values.get("reduce"), self._values.get("default", BAD)
-        if isinstance(reducer, str) and reducer in _FOLDS_INTO and default is not BAD:
-            wanted, classes = _FOLDS_INTO[reducer]
+        if isinstance(reducer, str) and reducer in _DEFAULT_TYPES and default is not BAD:
+            wanted, classes = _DEFAULT_TYPES[reducer]
             if type(default) not in classes:
                 self._refuse("default", f"{reducer!r} needs {wanted} here, not {self._members['default'].describe()}")
 
@@ -55,7 +55,7 @@ class Combination:
     def _check_backoff(self) -> None:
         usual = Retry()
         first, most = self._values.get("backoff", usual.backoff), self._values.get("max_backoff", usual.max_backoff)
-        # A low 'max_backoff' may be meant to cut the default short.
+        # The default 'backoff' may exceed 'max_backoff': the user may have lowered the cap to shorten it.
         if BAD not in (first, most) and first != usual.backoff and first > most:
             self._refuse("backoff", f"no wait is longer than 'max_backoff', which is {most:g}; raise that too")
 
@@ -73,12 +73,12 @@ class Combination:
                     self._refuse("cwd", "this goes with 'command', not with 'url'")
 
     def _one_of(self, first: str, second: str, hint: str = "") -> str | None:
-        """The one of two keys that is given."""
+        """Return whichever of the two keys is given. Report a mistake if neither is, or both are."""
         given = [key for key in (first, second) if key in self._values]
         if len(given) == 1:
             return given[0]
         if not given:
-            # An unknown key, which has been reported, is probably meant for one of them.
+            # A `BAD` value may be a misspelling of one of the two keys, and that has been reported already.
             if not any(value is BAD for value in self._values.values()):
                 self._report.add(self._node, self._path, f"it needs {first!r} or {second!r}{hint}")
         elif all(key in self._members for key in given):

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 Successors: TypeAlias = Mapping[str, Collection[str]]
-"""Has a key for every node."""
+"""Maps each node to the nodes that its edges lead to. Every node is a key, even one with no edges."""
 
 
 def successors(pairs: Iterable[tuple[str, str]], nodes: Iterable[str] = ()) -> dict[str, list[str]]:
-    """The graph of these edges, with its nodes in order of first mention."""
+    """Build a graph from (source, target) pairs. Its nodes are in order of first mention."""
     graph: dict[str, list[str]] = {node: [] for node in nodes}
     for source, target in pairs:
         graph.setdefault(source, []).append(target)
@@ -18,18 +18,18 @@ def successors(pairs: Iterable[tuple[str, str]], nodes: Iterable[str] = ()) -> d
     return graph
 
 
-def ordered(graph: Successors) -> tuple[str, ...]:
-    """Each node after all that lead to it, and otherwise in the graph's own order. There must be no cycle."""
+def topological_order(graph: Successors) -> tuple[str, ...]:
+    """Sort an acyclic graph topologically. Ties keep the order of the graph's keys."""
     nodes = list(graph)
     rank = {node: index for index, node in enumerate(nodes)}
-    awaited = Counter(target for targets in graph.values() for target in targets)
-    ready = [rank[node] for node in nodes if not awaited[node]]
+    in_degree = Counter(target for targets in graph.values() for target in targets)
+    ready = [rank[node] for node in nodes if not in_degree[node]]
     order = []
     while ready:
         order.append(node := nodes[heapq.heappop(ready)])
         for target in graph[node]:
-            awaited[target] -= 1
-            if not awaited[target]:
+            in_degree[target] -= 1
+            if not in_degree[target]:
                 heapq.heappush(ready, rank[target])
     return tuple(order)
 
@@ -38,21 +38,21 @@ def cycles(graph: Successors) -> Iterator[list[str]]:
     """A path such as `[a, b, a]` for each edge that closes a cycle. That edge is the path's last."""
     done: set[str] = set()
     for start in graph:
-        # The nodes on the way down, each with the successors that it has left.
-        trail = {start: iter(dict.fromkeys(graph[start]))} if start not in done else {}
-        while trail:
-            node = next(trail[next(reversed(trail))], None)
+        # The current path of the depth-first search: each node, with its successors that are still to visit.
+        stack = {start: iter(dict.fromkeys(graph[start]))} if start not in done else {}
+        while stack:
+            node = next(stack[next(reversed(stack))], None)
             if node is None:
-                done.add(trail.popitem()[0])
-            elif node in trail:
-                path = list(trail)
+                done.add(stack.popitem()[0])
+            elif node in stack:
+                path = list(stack)
                 yield [*path[path.index(node) :], node]
             elif node not in done:
-                trail[node] = iter(dict.fromkeys(graph[node]))
+                stack[node] = iter(dict.fromkeys(graph[node]))
 
 
-def below(graph: Successors, starts: Iterable[str], found: set[str] | None = None) -> set[str]:
-    """What one or more edges lead to from `starts`. It adds to `found`, and does not search what is there again."""
+def reachable(graph: Successors, starts: Iterable[str], found: set[str] | None = None) -> set[str]:
+    """Add the nodes that one or more edges lead to from `starts` to `found`. Nodes in `found` are not searched."""
     found = set() if found is None else found
     waiting = list(starts)
     while waiting:
@@ -62,21 +62,22 @@ def below(graph: Successors, starts: Iterable[str], found: set[str] | None = Non
     return found
 
 
-def entrances(graph: Successors) -> list[str]:
-    """The nodes that nothing leads to, other than what they lead to themselves."""
-    # A sweep's start can be reached only from later starts, so a second sweep, backwards, keeps one for each group.
+def roots(graph: Successors) -> list[str]:
+    """The nodes with no incoming edge, and the nodes of each cycle that no outside edge enters."""
+    # A start that a sweep keeps can be reached only from a later start. Sweeping the starts in reverse drops those,
+    # which leaves one node of each strongly connected component that has no incoming edge.
     starts = _sweep(graph, reversed(_sweep(graph, graph)))
     backwards = successors(((target, node) for node in graph for target in graph[node]), graph)
-    found = below(backwards, starts, set(starts))
+    found = reachable(backwards, starts, set(starts))
     return [node for node in graph if node in found]
 
 
 def _sweep(graph: Successors, nodes: Iterable[str]) -> list[str]:
-    """Those of `nodes` that no earlier one leads to."""
+    """Keep each of `nodes` that cannot be reached from an earlier node in that sequence."""
     starts = []
     found: set[str] = set()
     for node in nodes:
         if node not in found:
             starts.append(node)
-            below(graph, [node], found)
+            reachable(graph, [node], found)
     return starts

@@ -1,4 +1,4 @@
-"""A topology as a Mermaid flowchart or a DOT graph. Whatever a user wrote stays text in a label."""
+"""A topology as a Mermaid flowchart or a DOT graph. Users' text is escaped, so it cannot break out of a label."""
 
 import re
 from collections.abc import Iterator
@@ -14,8 +14,8 @@ class _Arrow(NamedTuple):
     source: str
     target: str
     label: str = ""
-    chosen: bool = False
-    """Whether an agent decides to take it, rather than the file."""
+    dynamic: bool = False
+    """Whether an agent chooses at run time to follow this arrow. Such arrows are drawn dashed."""
 
 
 def mermaid(topology: Topology) -> str:
@@ -30,7 +30,7 @@ def mermaid(topology: Topology) -> str:
         lines.append(f"  {ids[name]}{left}{quoted(*_caption(name, agent))}{right}")
     for arrow in _arrows(topology):
         label = f"|{quoted(arrow.label)}|" if arrow.label else ""
-        lines.append(f"  {ids[arrow.source]} {'-.->' if arrow.chosen else '-->'}{label} {ids[arrow.target]}")
+        lines.append(f"  {ids[arrow.source]} {'-.->' if arrow.dynamic else '-->'}{label} {ids[arrow.target]}")
     return "\n".join([*lines, f"  style {ids[topology.root]} stroke-width:3px"])
 
 
@@ -42,16 +42,16 @@ def dot(topology: Topology) -> str:
     ids = _ids(topology)
     lines = [f"digraph {quoted(topology.name)} {{", "  node [shape=box];"]
     for name, agent in topology.agents.items():
-        looks = ", style=rounded" * bool(agent.children) + ", penwidth=2" * (name == topology.root)
-        lines.append(f"  {ids[name]} [label={quoted(*_caption(name, agent))}{looks}];")
+        style = ", style=rounded" * bool(agent.children) + ", penwidth=2" * (name == topology.root)
+        lines.append(f"  {ids[name]} [label={quoted(*_caption(name, agent))}{style}];")
     for arrow in _arrows(topology):
-        looks = ", style=dashed" * arrow.chosen
-        lines.append(f"  {ids[arrow.source]} -> {ids[arrow.target]} [label={quoted(arrow.label)}{looks}];")
+        style = ", style=dashed" * arrow.dynamic
+        lines.append(f"  {ids[arrow.source]} -> {ids[arrow.target]} [label={quoted(arrow.label)}{style}];")
     return "\n".join([*lines, "}"])
 
 
 def _ids(topology: Topology) -> dict[str, str]:
-    """Not the names, which may be either language's keywords."""
+    """A generated id for each agent, since an agent's name may be a keyword of Mermaid or DOT."""
     return {name: f"n{number}" for number, name in enumerate(topology.agents)}
 
 

@@ -9,7 +9,7 @@ import msgspec
 
 from ..load.keys import hints_of, required_of
 from ..rules import OneOrMore, Range, Role
-from ..specs import KINDS, Agent, Outline, Spec
+from ..specs import KINDS, Agent, Spec, TopologySpec
 
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", types.NoneType: "null"}
 _REFERENCE = {"type": "string", "pattern": r"^[^:]+:[^:]+$", "description": "module:name"}
@@ -18,9 +18,9 @@ _REFERENCE = {"type": "string", "pattern": r"^[^:]+:[^:]+$", "description": "mod
 def file_schema() -> dict[str, Any]:
     definitions: dict[str, Any] = {}
     return {
-        "$schema": "http://json-schema.org/draft-07/schema#",  # The latest that every editor reads.
+        "$schema": "http://json-schema.org/draft-07/schema#",  # The newest draft that all editors support.
         "title": "A tellask topology",
-        **_spec(Outline, definitions),
+        **_spec(TopologySpec, definitions),
         "patternProperties": {"^x-": {}},
         "definitions": definitions,
     }
@@ -57,7 +57,7 @@ def _schema(hint: Any, definitions: dict[str, Any]) -> dict[str, Any]:
 
 
 def _agent(definitions: dict[str, Any]) -> dict[str, Any]:
-    """By `if`, so that an editor offers the keys of the kind that is written, and complains only of those."""
+    """The schema of any agent. With `if`/`then`, an editor offers and checks only the keys of the given `kind`."""
     return {
         "type": "object",
         "properties": {"kind": {"enum": list(KINDS)}},

@@ -1,4 +1,4 @@
-"""What is behind a callable: the layers of partials, methods and decorators, and the annotations at the bottom."""
+"""Looks through partials, bound methods and decorators to find the underlying function and its annotations."""
 
 import contextlib
 import functools
@@ -9,12 +9,12 @@ import typing
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_MOST_LAYERS = 50
+_MAX_LAYERS = 50
 
 
 def layers(fn: Any, *, decorators: bool = True) -> Iterator[Any]:
-    """`fn`, then each callable that it passes the call on to."""
-    for _ in range(_MOST_LAYERS):
+    """Yield `fn`, then the callable that `fn` wraps, and so on down to the underlying function."""
+    for _ in range(_MAX_LAYERS):
         yield fn
         if isinstance(fn, functools.partial):
             fn = fn.func
@@ -49,12 +49,12 @@ def signature(fn: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect
 
 
 def resolve_annotation(annotation: Any, fn: Any) -> Any:
-    """Evaluate one annotation of `fn`, so that another that cannot be evaluated does no harm. It may raise anything."""
+    """Evaluate one annotation of `fn` alone, so that its other, broken ones do not matter. May raise any error."""
     function = innermost(fn)
     enclosed = {}
     if isinstance(function, types.FunctionType):
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # The variable has no value yet.
+            with contextlib.suppress(ValueError):  # The closure's variable is not assigned yet.
                 enclosed[name] = cell.cell_contents
     holder = types.SimpleNamespace(__annotations__={"value": annotation})
     return typing.get_type_hints(holder, getattr(function, "__globals__", {}), enclosed, include_extras=True)["value"]

@@ -8,7 +8,7 @@ _ENTRY = re.compile(r"(\w+)\s*(?:\(.*?\))?\s*:(.*)")
 
 
 def split_docstring(docstring: str) -> tuple[str, dict[str, str]]:
-    """The text without its Args section, and that section's entries by name."""
+    """Return the docstring without its Args section, and that section's text for each parameter."""
     kept: list[str] = []
     entries: dict[str, str] = {}
     heading_indent: int | None = None

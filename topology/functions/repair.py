@@ -1,7 +1,7 @@
-"""Mends two slips that models make in JSON, where a schema leaves no doubt about what was meant.
+"""Repairs two mistakes that models make in JSON, where the schema leaves no doubt about what was meant.
 
-A list or an object comes as text that holds its JSON, or null stands for "use the default". A value that the schema
-allows is never changed.
+A model may send a list or an object as a string that holds its JSON, or send null to mean "use the default". A value
+that the schema allows is never changed.
 """
 
 import re
@@ -13,16 +13,16 @@ from msgspec import DecodeError
 from ..errors import NotJSON
 from ..values import Json, decode, encode
 
-_MAY_HOLD_A_SLIP = re.compile(rb'null|"(?:\s|\\[nrt])*[\[{]')
+_MAY_NEED_REPAIR = re.compile(rb'null|"(?:\s|\\[nrt])*[\[{]')
 _TYPES: dict[type, str] = {str: "string", list: "array", dict: "object", type(None): "null"}
-_MOST_REFERENCES = 8
-"""How many are followed in a row. A foreign schema may refer to itself."""
+_MAX_REFERENCES = 8
+"""The longest chain of `$ref`s that is followed, since a third party's schema may refer to itself."""
 
 
 def repaired(value: Json, schema: Json) -> Json:
-    if _MAY_HOLD_A_SLIP.search(value):
+    if _MAY_NEED_REPAIR.search(value):
         root = decode(schema)
-        with suppress(NotJSON, RecursionError):  # The text held more levels than a value may have.
+        with suppress(NotJSON, RecursionError):  # The JSON inside a string was nested too deeply.
             return encode(_repair(decode(value), root, root))
     return value
 
@@ -36,9 +36,9 @@ def referred(reference: str, root: Any) -> Any:
 
 
 def _alternatives(schema: Any, root: Any, references: int = 0) -> list[dict[str, Any]]:
-    """The plain schemas that a union or a reference stands for. `{}` stands for whatever is not understood."""
+    """Expand unions and `$ref`s into a list of plain schemas. What is not understood becomes `{}`, which allows all."""
     match schema:
-        case {"$ref": str(path)} if references < _MOST_REFERENCES:
+        case {"$ref": str(path)} if references < _MAX_REFERENCES:
             return _alternatives(referred(path, root), root, references + 1)
         case {"anyOf": list(options)} | {"oneOf": list(options)} if "properties" not in schema:
             return [each for option in options for each in _alternatives(option, root, references)]

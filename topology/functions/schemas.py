@@ -14,7 +14,7 @@ def is_model(cls: object) -> bool:
 
 
 def schema_of(annotation: Any) -> dict[str, Any]:
-    """Raises `TypeError` if any part of the type has no JSON form."""
+    """The JSON Schema of a Python type. Raises `TypeError` if any part of the type has no JSON form."""
     definitions: dict[str, Any] = {}
     models: list[object] = []
 
@@ -22,7 +22,7 @@ def schema_of(annotation: Any) -> dict[str, Any]:
         if is_model(cls):
             if cls not in models:
                 models.append(cls)
-            # Two models may each use a class of the same name.
+            # Two Pydantic models may use different classes of the same name, so each gets its own prefix.
             prefix = f"m{models.index(cls)}_"
             schema: dict[str, Any] = cls.model_json_schema(ref_template=_DEFS + prefix + "{model}")
             definitions.update({prefix + name: part for name, part in schema.pop("$defs", {}).items()})
@@ -46,7 +46,7 @@ def _inline(root: dict[str, Any], definitions: dict[str, Any]) -> dict[str, Any]
             return [expand(item, inside) for item in part]
         if not isinstance(part, dict):
             return part
-        if isinstance(part.get("propertyName"), str):  # A discriminator's mapping points at what is now inlined.
+        if isinstance(part.get("propertyName"), str):  # Drop a discriminator's `mapping`: its targets get inlined.
             return {"propertyName": part["propertyName"]}
         expanded = {key: expand(value, inside) for key, value in part.items()}
         reference = part.get("$ref")
@@ -60,6 +60,6 @@ def _inline(root: dict[str, Any], definitions: dict[str, Any]) -> dict[str, Any]
         return expand(definitions[name], (*inside, name)) | expanded
 
     schema: dict[str, Any] = expand(root, ())
-    for name in recursive:  # The list may grow meanwhile.
+    for name in recursive:  # `expand` may append to this list during the loop.
         schema.setdefault("$defs", {})[name] = expand(definitions[name], (name,))
     return schema

@@ -19,9 +19,9 @@ _CACHE_SIZE = 1024
 
 
 class Shape:
-    """Any type that msgspec can decode, with Pydantic models and paths allowed at any depth.
+    """The JSON Schema and the decoder of a type: any that msgspec can decode, Pydantic models and paths included.
 
-    Raises `ShapeError` for any other. A `lenient` shape also takes "3" for 3 and "true" for true.
+    Raises `ShapeError` for any other type. A `lenient` shape also takes "3" for 3 and "true" for true.
     """
 
     __slots__ = ("_annotation", "_decode", "_schema")
@@ -56,7 +56,7 @@ class Shape:
 
 
 def shape_of(annotation: Any) -> Shape | None:
-    """The shape of an annotation, or None if it is missing, says nothing or cannot be decoded."""
+    """The shape of an annotation, or None if it is missing, is `Any`, `object` or None, or cannot be decoded."""
     if any(annotation is blank for blank in (inspect.Parameter.empty, Any, object, None, types.NoneType)):
         return None
     return _cached_shape(annotation) if _is_hashable(annotation) else _usable_shape(annotation)
@@ -66,13 +66,13 @@ def annotated(annotation: Any, fn: Callable[..., Any]) -> Shape | None:
     """The shape of one of the annotations of `fn`, which may be a string."""
     try:
         return shape_of(resolve_annotation(annotation, fn))
-    except Exception:  # Such as a name that is imported only for type checkers.
+    except Exception:  # For example, the annotation uses a name that is imported only for type checkers.
         return None
 
 
-# The key holds nothing of the function, which may be a fresh closure at each call. The value keeps the
-# function's globals alive, so that their id is not used again.
-_returned: dict[tuple[int, Any], tuple[Shape | None, object]] = {}
+# The cache of `returns`, keyed by (id of the function's globals, annotation) because the function itself may be a new
+# closure on each call. The value keeps the globals alive, so that their id is not reused.
+_return_shapes: dict[tuple[int, Any], tuple[Shape | None, object]] = {}
 
 
 def returns(fn: Callable[..., Any]) -> Shape | None:
@@ -90,10 +90,10 @@ def returns(fn: Callable[..., Any]) -> Shape | None:
     if not _is_hashable(annotation) or (isinstance(annotation, str) and any(map(_words(annotation).count, enclosed))):
         return annotated(annotation, function)
     key = (id(function.__globals__), annotation)
-    if (entry := _returned.get(key)) is None:
-        if len(_returned) >= _CACHE_SIZE:
-            _returned.clear()
-        entry = _returned[key] = (annotated(annotation, function), function.__globals__)
+    if (entry := _return_shapes.get(key)) is None:
+        if len(_return_shapes) >= _CACHE_SIZE:
+            _return_shapes.clear()
+        entry = _return_shapes[key] = (annotated(annotation, function), function.__globals__)
     return entry[0]
 
 
@@ -123,7 +123,7 @@ _cached_shape = functools.lru_cache(_CACHE_SIZE)(_usable_shape)
 def _decode_custom(cls: Any, value: Any) -> Any:
     if is_model(cls):
         try:
-            # A strict model takes a date or a tuple from JSON text, but not from plain data.
+            # A strict Pydantic model accepts a date or a tuple from JSON text, but not from decoded data.
             return cls.model_validate_json(msgspec.json.encode(value))
         except ValueError as error:
             if not hasattr(error, "errors"):

@@ -37,9 +37,6 @@ class _Options(Struct, frozen=True):
     polls: bool = False
 
 
-_NO_OPTIONS = _Options()
-
-
 @overload
 def tool(fn: F, /) -> F: ...
 @overload
@@ -81,7 +78,7 @@ def tool(
 
 
 def _with_options(options: _Options, fn: Any) -> Any:
-    """Mark a copy, so that one function can be two tools with different options."""
+    """Attach the options to a copy of `fn`, so that one function can be two tools with different options."""
     if isinstance(fn, staticmethod | classmethod):
         return type(fn)(_with_options(options, fn.__func__))
     if not callable(fn):
@@ -100,7 +97,7 @@ def _with_options(options: _Options, fn: Any) -> Any:
 
 
 def is_async(fn: Callable[..., Any]) -> bool:
-    """Whether `fn` is a coroutine function, or a partial, method or callable object that stands for one."""
+    """Whether `fn` is a coroutine function, or a partial, method or callable object that wraps one."""
     if type(fn) is types.FunctionType and not vars(fn):
         return bool(fn.__code__.co_flags & inspect.CO_COROUTINE)
     return any(map(inspect.iscoroutinefunction, layers(fn, decorators=False)))
@@ -109,7 +106,8 @@ def is_async(fn: Callable[..., Any]) -> bool:
 def check_call(fn: Any, *arguments: str) -> None:
     """Raise `SignatureError` unless `fn` takes these positional arguments and returns one result."""
     _check_returns_once(fn)
-    # A decorator may supply arguments itself, or may pass on whatever it gets: either reading will do.
+    # A decorator that takes *args passes them on, so check the function inside it. Otherwise check the decorator's own
+    # signature, since it may supply further arguments itself.
     outer, inner = signature(fn, follow_wrapped=False), signature(fn)
     passes_on = outer is None or any(each.kind is each.VAR_POSITIONAL for each in outer.parameters.values())
     if (found := inner if passes_on else outer) is None:
@@ -123,7 +121,7 @@ def check_call(fn: Any, *arguments: str) -> None:
 
 
 def skipped_safeguards(fn: Any) -> str | None:
-    """Why `fn` may only be a tool, if `@tool` gave it a safeguard that nothing else would apply."""
+    """An error message if `fn` has a `@tool` approval or timeout, which are enforced only when a model calls it."""
     if type(fn) is types.FunctionType and not vars(fn):
         return None
     options = _options_of(fn)
@@ -141,7 +139,7 @@ def _options_of(fn: Any) -> _Options:
     for layer in layers(fn):
         if isinstance(options := getattr(layer, _OPTIONS, None), _Options):
             return options
-    return _NO_OPTIONS
+    return _Options()
 
 
 def input_shape(fn: Callable[..., Any]) -> Shape | None:
@@ -176,23 +174,23 @@ class ToolSignature(Struct, frozen=True, kw_only=True):
             raise SignatureError(f"{_name_of(fn)} cannot be a tool: wrap it in a function with typed parameters")
         options = _options_of(fn)
         name = _name_of(fn) if options.name is None else options.name
-        faults = _option_faults(options, name)
+        errors = _option_errors(options, name)
 
         docstring = _docstring_of(fn)
         if not docstring:
-            faults.append("it has no docstring, which is what tells the model when to use it")
+            errors.append("it has no docstring, which is what tells the model when to use it")
         description, notes = split_docstring(docstring)
 
         declared = list(found.parameters.values())
         takes_ctx = bool(declared) and declared[0].name == "ctx" and declared[0].kind in _BY_POSITION
         declared = declared[takes_ctx:]
-        # What a partial has fixed is not the model's to change.
+        # Keyword arguments that a partial has bound are hidden from the model.
         fixed = {key for each in layers(fn) if isinstance(each, functools.partial) for key in each.keywords}
         offered = [each for each in declared if each.name not in fixed]
-        annotations = [_annotation_of(each, fn, faults) for each in offered]
-        approval = _approval(options.needs_approval, declared, faults)
-        if faults:
-            raise SignatureError(f"{_name_of(fn)} cannot be a tool: {'; '.join(faults)}")
+        annotations = [_annotation_of(each, fn, errors) for each in offered]
+        approval = _approval(options.needs_approval, declared, errors)
+        if errors:
+            raise SignatureError(f"{_name_of(fn)} cannot be a tool: {'; '.join(errors)}")
 
         arguments = _arguments_shape(offered, annotations)
         return cls(
@@ -212,29 +210,29 @@ class ToolSignature(Struct, frozen=True, kw_only=True):
         )
 
     def bind(self, arguments: str) -> dict[str, Any]:
-        """Decode a model's JSON object into keyword arguments. A `ShapeError` tells the model what to mend."""
+        """Decode a model's JSON object into keyword arguments. A `ShapeError` tells the model what to correct."""
         # Models send nothing, or null, for a tool that they call with no arguments.
         if arguments.strip() in ("", "null"):
             arguments = "{}"
         try:
             values = msgspec.structs.astuple(self._arguments.decode(arguments))
         except ShapeError as error:
-            raise ShapeError(f"wrong arguments for {self.name}: {self._misnamed(arguments) or error}") from None
+            raise ShapeError(f"wrong arguments for {self.name}: {self._explain_names(arguments) or error}") from None
         return {name: value for name, value in zip(self._names, values, strict=True) if value is not UNSET}
 
     def needs_approval(self, kwargs: Mapping[str, Any]) -> bool:
         """Whether a call with these arguments must wait for approval. This may run the user's code."""
         return bool(self._approval(kwargs))
 
-    def _misnamed(self, arguments: str) -> str | None:
+    def _explain_names(self, arguments: str) -> str | None:
         try:
             given = _ANY_OBJECT.decode(arguments)
         except ShapeError:
             return None
         unused = [name for name in self._names if name not in given]
-        faults = [f"unknown argument {key!r}{suggest(key, unused)}" for key in given if key not in self._names]
-        faults += [f"missing argument {name!r}" for name in self._required if name not in given]
-        return f"{'; '.join(faults)} (it takes {listing(self._names) or 'no arguments'})" if faults else None
+        errors = [f"unknown argument {key!r}{suggest(key, unused)}" for key in given if key not in self._names]
+        errors += [f"missing argument {name!r}" for name in self._required if name not in given]
+        return f"{'; '.join(errors)} (it takes {listing(self._names) or 'no arguments'})" if errors else None
 
 
 def _check_returns_once(fn: Any) -> None:
@@ -264,39 +262,39 @@ def _docstring_of(fn: Any) -> str:
     return ""
 
 
-def _option_faults(options: _Options, name: object) -> list[str]:
-    faults = []
+def _option_errors(options: _Options, name: object) -> list[str]:
+    errors = []
     if not isinstance(name, str) or not NAME.fullmatch(name):
-        faults.append(f"its name, {name!r}, must be {NAME_RULE}; set one with @tool(name=...)")
-    faults += [
+        errors.append(f"its name, {name!r}, must be {NAME_RULE}; set one with @tool(name=...)")
+    errors += [
         f"{key} must be True or False" for key in ("idempotent", "polls") if type(getattr(options, key)) is not bool
     ]
     if (most := options.max_output) is not None and not (type(most) is int and most > 0):
-        faults.append(f"max_output must be a number of characters above 0, not {most!r}")
+        errors.append(f"max_output must be a number of characters above 0, not {most!r}")
     timeout = options.timeout
     if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < math.inf):
-        faults.append(f"timeout must be a number of seconds above 0, not {timeout!r}")
-    return faults
+        errors.append(f"timeout must be a number of seconds above 0, not {timeout!r}")
+    return errors
 
 
-def _annotation_of(parameter: Parameter, fn: Any, faults: list[str]) -> Any:
+def _annotation_of(parameter: Parameter, fn: Any, errors: list[str]) -> Any:
     if parameter.name == "ctx":
-        faults.append("ctx must be its first positional parameter")
+        errors.append("ctx must be its first positional parameter")
     elif parameter.kind not in _BY_KEYWORD:
-        faults.append(f"a model passes each argument by name, but {parameter.name!r} is {parameter.kind.description}")
+        errors.append(f"a model passes each argument by name, but {parameter.name!r} is {parameter.kind.description}")
     elif parameter.annotation is not parameter.empty:
         try:
             annotation = resolve_annotation(parameter.annotation, fn)
             Shape(annotation)
-        except Exception as error:  # An annotation is the user's code.
-            faults.append(f"the type of {parameter.name!r} is unusable: {error}")
+        except Exception as error:  # Evaluating an annotation runs the user's code, which may raise anything.
+            errors.append(f"the type of {parameter.name!r} is unusable: {error}")
         else:
             return annotation
     return Any
 
 
 def _arguments_shape(parameters: list[Parameter], annotations: list[Any]) -> Shape:
-    """One Struct for all the arguments. Its fields are numbered, since not every name can be a field's."""
+    """One Struct for all the arguments. Fields are named p0, p1..., since not every parameter name is a legal field."""
     fields = [
         (f"p{index}", annotation, msgspec.NODEFAULT if parameter.default is parameter.empty else UNSET)
         for index, (parameter, annotation) in enumerate(zip(parameters, annotations, strict=True))
@@ -319,12 +317,12 @@ def _parameters_schema(arguments: Shape, parameters: list[Parameter], notes: Map
     return encode(schema)
 
 
-def _approval(rule: Any, parameters: list[Parameter], faults: list[str]) -> Callable[[Mapping[str, Any]], object]:
+def _approval(rule: Any, parameters: list[Parameter], errors: list[str]) -> Callable[[Mapping[str, Any]], object]:
     """Turn `needs_approval` into a function of a call's keyword arguments."""
     if isinstance(rule, bool):
         return lambda _: rule
     if not callable(rule) or is_async(rule) or (found := signature(rule)) is None:
-        faults.append("needs_approval must be True, False or a plain function of the arguments")
+        errors.append("needs_approval must be True, False or a plain function of the arguments")
         return bool
     names = [each.name for each in parameters]
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
@@ -336,7 +334,7 @@ def _approval(rule: Any, parameters: list[Parameter], faults: list[str]) -> Call
     try:
         found.bind(**dict.fromkeys(names))
     except TypeError:
-        faults.append(
+        errors.append(
             f"needs_approval takes ({', '.join(found.parameters)}), which does not match the tool's arguments "
             f"({', '.join(each.name for each in parameters)})"
         )

@@ -6,23 +6,23 @@ from typing import NamedTuple, Self
 
 HANDOFF_PREFIX = "transfer_to_"
 MCP_PREFIX = "mcp:"
-LONGEST = 64
+MAX_NAME_LENGTH = 64
 
-NAME = re.compile(rf"[A-Za-z0-9_-]{{1,{LONGEST}}}")
+NAME = re.compile(rf"[A-Za-z0-9_-]{{1,{MAX_NAME_LENGTH}}}")
 """What providers accept as the name of a tool."""
-NAME_RULE = f"1 to {LONGEST} letters, digits, _ and -"
+NAME_RULE = f"1 to {MAX_NAME_LENGTH} letters, digits, _ and -"
 NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
 class McpReference(NamedTuple):
-    """`mcp:server/tool`, or `mcp:server` for all of its tools."""
+    """`mcp:server/tool`, or `mcp:server` for all of that server's tools."""
 
     server: str
     tool: str | None
 
     @classmethod
     def parse(cls, entry: object) -> Self | None:
-        """What an entry of an agent's `tools` refers to, unless it is a function."""
+        """Parse an entry of an agent's `tools`. Returns None for an entry that does not start with `mcp:`."""
         if not isinstance(entry, str) or not entry.startswith(MCP_PREFIX):
             return None
         server, slash, tool = entry.removeprefix(MCP_PREFIX).partition("/")
@@ -33,12 +33,12 @@ class McpReference(NamedTuple):
 
 
 def safe_name(name: str) -> str:
-    """A name that providers accept, which is `name` itself if they accept that."""
+    """Turn a name into one that providers accept. A name that is acceptable already is unchanged."""
     plain = NOT_IN_A_NAME.sub("_", name)
     return plain if name.isascii() and NAME.fullmatch(plain) else marked_name(name)
 
 
 def marked_name(name: str) -> str:
-    """A safe name for where what is cut off or blotted out may be all that tells two names apart."""
+    """A safe name that ends in a hash of `name`, so that names stay distinct after cutting or replacing characters."""
     digest = hashlib.blake2b(name.encode(errors="replace"), digest_size=4).hexdigest()
-    return f"{NOT_IN_A_NAME.sub('_', name)[: LONGEST - len(digest) - 1]}_{digest}"
+    return f"{NOT_IN_A_NAME.sub('_', name)[: MAX_NAME_LENGTH - len(digest) - 1]}_{digest}"

@@ -1,4 +1,4 @@
-"""Topologies from files."""
+"""The entry point of loading: picks a parser by the file's suffix, and builds the topology."""
 
 import os
 from collections.abc import Mapping
@@ -51,11 +51,11 @@ def _parse(text: str, suffix: str, report: Report) -> Node:
         return parse(text, report) if text.strip() else Node(None)
     except TopologyError as error:
         lines = text.split("\n")
-        raise TopologyError(_blame_pasting(problem, lines) for problem in error.problems) from None
+        raise TopologyError(_add_pasting_hint(problem, lines) for problem in error.problems) from None
 
 
-def _blame_pasting(problem: Problem, lines: list[str]) -> Problem:
-    """Add to a syntax error what copying from a web page or a chat may have left on its line."""
+def _add_pasting_hint(problem: Problem, lines: list[str]) -> Problem:
+    """Add a hint to a syntax error if its line has a leftover from pasting: a Markdown fence or a no-break space."""
     if problem.line is None or not problem.message.startswith("not valid"):
         return problem
     line = lines[problem.line - 1]

@@ -1,8 +1,8 @@
-"""Finding what `module:name` refers to.
+"""Resolves `module:name` references.
 
-The modules beside a topology file are imported as parts of a package that stands for their folder, so two folders
-never share a name and `sys.path` is left alone. They get an `__import__` of their own, which sends a plain
-`import helpers` to the same package. All else, locking included, is importlib's.
+The modules beside a topology file are imported as submodules of a synthetic package, one for each folder. So modules of
+the same name in two folders do not clash, and `sys.path` is left alone. These modules get their own `__import__`, which
+redirects a plain `import helpers` to that package. importlib does the rest, including locking.
 """
 
 import builtins
@@ -50,19 +50,22 @@ def resolve(reference: str, folder: Path | None) -> object:
 
 
 def folder_of(module: str) -> str | None:
-    """The folder that a module's top package stands for, if it stands for one."""
+    """The path of the topology folder that a module was imported from, or None for any other module."""
     folder = _folders.get(module.partition(".")[0])
     return folder.path if folder else None
 
 
 def meaning_of(name: str, importer: str) -> str:
-    """The module that `import name` gives inside the module `importer`."""
+    """The full name of the module that `import name` loads when it runs inside the module `importer`."""
     folder = _folders.get(importer.partition(".")[0])
     return f"{folder.package}.{name}" if folder and folder.holds(name.partition(".")[0]) else name
 
 
 def adopt(module: str, path: str) -> dict[str, Any]:
-    """Count a module from another process as part of its folder, which need not exist here. Gives its builtins."""
+    """Register a module that another process sent as part of the folder `path`, which need not exist here.
+
+    Returns the `__builtins__` that the module must run with.
+    """
     package, _, inner = module.partition(".")
     folder = _Folder.named(package, path)
     folder.held[inner.partition(".")[0]] = True
@@ -83,7 +86,7 @@ def _malformed(reference: str) -> str:
 
 def _import(name: str, folder: Path | None) -> ModuleType:
     try:
-        if folder is not None and (home := _Folder.at(folder)).holds(name.partition(".")[0], afresh=True):
+        if folder is not None and (home := _Folder.at(folder)).holds(name.partition(".")[0], recheck=True):
             return home.load(name)
         return _load(name)
     except (Exception, SystemExit) as error:
@@ -119,11 +122,11 @@ def _load(name: str) -> ModuleType:
 
 
 def _find_in(directory: str, name: str) -> machinery.ModuleSpec | None:
-    """Search with a new finder, since a cached listing can miss a file that was written a moment ago."""
+    """Find a module in one directory. A new finder is used, since a cached listing can miss a file just written."""
     return machinery.FileFinder(
         directory,
         (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
-        (_SiblingLoader, machinery.SOURCE_SUFFIXES),
+        (_FolderLoader, machinery.SOURCE_SUFFIXES),
     ).find_spec(name)
 
 
@@ -142,7 +145,7 @@ def _same_file(one: object, other: str | None) -> bool:
 
 
 class _Folder:
-    """The modules of one folder."""
+    """The synthetic package of one folder. `held` caches which top-level names are modules in the folder."""
 
     def __init__(self, path: str, package: str) -> None:
         self.path = path
@@ -165,12 +168,12 @@ class _Folder:
             sys.modules.setdefault(package, importlib.util.module_from_spec(spec))
         return _folders.get(package) or _folders.setdefault(package, _Folder(path, package))
 
-    def holds(self, top: str, *, afresh: bool = False) -> bool:
-        """Whether a top-level name means a module of this folder, by the rules for a script's own folder."""
+    def holds(self, top: str, *, recheck: bool = False) -> bool:
+        """Whether `import top` finds a module in this folder, by the rules that Python uses for a script's folder."""
         held = self.held.get(top)
-        if held is None or (not held and (afresh or top not in sys.modules)):
+        if held is None or (not held and (recheck or top not in sys.modules)):
             spec = None if top in sys.builtin_module_names or top == "__main__" else _find_in(self.path, top)
-            # A folder with no __init__.py gives way to a real module of its name.
+            # As in Python, a directory with no __init__.py loses to a regular module of the same name.
             held = spec is not None and (spec.has_location or not _normal_origin(top))
             self.held[top] = held
         return held
@@ -179,7 +182,7 @@ class _Folder:
         top, dot, rest = name.partition(".")
         module = _load(f"{self.package}.{top}")
         if top not in sys.modules and _same_file(vars(module).get("__file__"), _normal_origin(top)):
-            # A later `import steps` in the host would otherwise run the file again.
+            # Register the plain name too, or the host program's own import would run the file a second time.
             sys.modules.setdefault(top, module)
         return _load(f"{module.__name__}.{rest}") if dot else module
 
@@ -204,24 +207,24 @@ _folders: dict[str, _Folder] = {}
 
 
 class _Finder:
-    """Finds the modules of the folders' packages, and no others."""
+    """The `sys.meta_path` finder for submodules of the synthetic packages. It ignores every other module."""
 
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None, target: object = None) -> machinery.ModuleSpec | None:
         package, _, inner = name.partition(".")
         if package not in _folders or not path or (spec := _find_in(path[0], name)) is None:
             return None
-        twin = _imported_as(spec.origin) if target is None else None
+        existing = _imported_as(spec.origin) if target is None else None
         is_top_package = spec.submodule_search_locations is not None and "." not in inner
-        if twin is None and is_top_package and _same_file(spec.origin, _normal_origin(inner)):
-            twin = inner  # The host can import this package too, and must get the same submodules.
-        return spec if twin is None else machinery.ModuleSpec(name, _TwinLoader(twin))
+        if existing is None and is_top_package and _same_file(spec.origin, _normal_origin(inner)):
+            existing = inner  # The host program can import this package too, and must get the same submodules.
+        return spec if existing is None else machinery.ModuleSpec(name, _ReuseLoader(existing))
 
 
 def _imported_as(file: str | None) -> str | None:
     """The name under which the process has already imported a file."""
     for name, module in sys.modules.copy().items():
-        # An ordinary attribute look-up would set off a lazy module.
+        # An ordinary attribute look-up would make a lazily loaded module load.
         if issubclass(type(module), ModuleType):
             namespace = object.__getattribute__(module, "__dict__")
             if _same_file(namespace.get("__file__"), file):
@@ -229,24 +232,24 @@ def _imported_as(file: str | None) -> str | None:
     return None
 
 
-class _SiblingLoader(machinery.SourceFileLoader):
+class _FolderLoader(machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         if folder := _folders.get(self.name.partition(".")[0]):
             vars(module)["__builtins__"] = folder.builtins
         super().exec_module(module)
 
 
-class _TwinLoader(Loader):
-    """Puts the module that a file has under another name in place of a second copy."""
+class _ReuseLoader(Loader):
+    """Reuses the module that a file was already imported as, under another name, instead of running the file again."""
 
     def __init__(self, name: str) -> None:
         self._name = name
 
     def exec_module(self, module: ModuleType) -> None:
         try:
-            twin = _load(self._name)
-        except ModuleNotFoundError:  # It was put in sys.modules by hand, under a package that does not exist.
+            existing = _load(self._name)
+        except ModuleNotFoundError:  # The module was put in sys.modules by hand, and its package does not exist.
             if self._name not in sys.modules:
                 raise
-            twin = sys.modules[self._name]
-        sys.modules[module.__name__] = twin
+            existing = sys.modules[self._name]
+        sys.modules[module.__name__] = existing

@@ -1,4 +1,4 @@
-"""Which keys each spec takes, and what someone who wrote another probably meant."""
+"""The keys that each spec takes, and the error messages for unknown keys."""
 
 import functools
 import typing
@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from ..specs import KINDS, LLM, Agent, Graph, McpServer, ModelSpec, Outline, Spec
+from ..specs import KINDS, LLM, Agent, Graph, McpServer, ModelSpec, Spec, TopologySpec
 from ..wording import closest, excerpt, listing
 
 _SYNONYMS = {
@@ -33,7 +33,7 @@ _PROVIDER_PARAMS = ("temperature", "top_p", "max_tokens", "seed", "stop", "reaso
 
 @functools.cache
 def fields_of(cls: type[Spec]) -> Mapping[str, str]:
-    """The name in Python of each key."""
+    """Maps each key, as a file spells it, to the name of the spec's field."""
     return {field.encode_name: field.name for field in msgspec.structs.fields(cls)}
 
 
@@ -50,16 +50,16 @@ def required_of(cls: type[Spec]) -> tuple[str, ...]:
 
 
 def keys_of(cls: type[Spec]) -> tuple[str, ...]:
-    """The keys as a file has them."""
+    """Every key that a file may give for this spec. For an agent that includes `kind`."""
     return ("kind", *fields_of(cls)) if issubclass(cls, Agent) else tuple(fields_of(cls))
 
 
 AGENT_KEYS = frozenset(key for cls in KINDS.values() for key in keys_of(cls))
-TOP_KEYS = keys_of(Outline)
+TOP_KEYS = keys_of(TopologySpec)
 
 
 def intended(key: str, known: Collection[str]) -> str | None:
-    """The known key that an unknown one stands for."""
+    """The known key that an unknown key is probably a synonym or a misspelling of."""
     synonym = _SYNONYMS.get(key.lower())
     return synonym if synonym in known else closest(key, known)
 
@@ -69,7 +69,7 @@ def explain_unknown(key: str, cls: type[Spec]) -> tuple[str, str | None]:
     known = keys_of(cls)
     if issubclass(cls, Agent) and key in AGENT_KEYS:
         owners = listing(kind for kind, other in KINDS.items() if key in keys_of(other))
-        # Each composite has its own word for its children, and those are easily mixed up.
+        # Each composite kind has its own key for its children (steps, branches, body...), and users mix them up.
         mixed_up = required_of(cls) and any(key in required_of(other) for other in KINDS.values())
         meant = required_of(cls)[0] if mixed_up else None
         hint = f"; did you mean {meant!r}?" if meant else ""
@@ -84,6 +84,6 @@ def explain_unknown(key: str, cls: type[Spec]) -> tuple[str, str | None]:
         return "unknown key 'nodes'; a graph's nodes are the agents that its 'edges' name", None
     if meant := intended(key, known):
         return f"unknown key {excerpt(key)}; did you mean {meant!r}?", meant
-    if cls is Outline and key in AGENT_KEYS:
+    if cls is TopologySpec and key in AGENT_KEYS:
         return f"{key!r} is a key of an agent; the keys here are {listing(known)}", None
     return f"unknown key {excerpt(key)}; the keys here are {listing(known)}", None

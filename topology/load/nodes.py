@@ -1,4 +1,4 @@
-"""The tree that every source of a topology is read as, and the list of what is wrong with it."""
+"""`Node`, the tree that files and Python objects are both read as, and `Report`, which collects mistakes."""
 
 import bisect
 import re
@@ -13,22 +13,22 @@ MAX_DEPTH = 64
 TOO_DEEP = f"this is nested more than {MAX_DEPTH} levels deep"
 
 BAD: Any = object()
-"""Stands for a value whose mistake has been reported. Whatever meets it says nothing more."""
+"""Replaces a value whose mistake has been reported. Code that meets it must not report a second error."""
 
 Path: TypeAlias = tuple[str | int, ...]
 
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """A value and where it was written. A file's lists and dicts hold nodes; Python's are wrapped as they are read."""
+    """A value and its line. Parsed lists and dicts hold nodes. Items of Python objects are wrapped on access."""
 
     value: Any
     line: int | None = None
     """For a member of a mapping, the line of its key."""
     spelling: str | None = None
-    """An unquoted YAML scalar as it was typed, for where text is expected."""
+    """The source text of an unquoted YAML scalar, so that `name: 1.10` can be read as the string "1.10"."""
     source: tuple[tuple[int, str], ...] = ()
-    """The numbered lines of the file, for text that takes several."""
+    """For a string that spans several lines of the file: each of those lines, with its number."""
 
     def members(self) -> dict[Any, "Node"] | None:
         return {key: _wrap(item) for key, item in self.value.items()} if isinstance(self.value, Mapping) else None
@@ -37,7 +37,7 @@ class Node:
         return [_wrap(item) for item in self.value] if isinstance(self.value, list | tuple) else None
 
     def line_of(self, text_line: int | None) -> int | None:
-        """The line of the file that holds a given line of this text, as near as can be told."""
+        """Map a line number within this node's string to a line number in the file, or else give the node's line."""
         lines = self.value.split("\n") if isinstance(self.value, str) else []
         if text_line is None or text_line > len(lines) or not (wanted := lines[text_line - 1].strip()):
             return self.line
@@ -86,31 +86,31 @@ class Lines:
 
 
 class Report:
-    """The mistakes found so far."""
+    """Collects the mistakes in one topology, so that they can all be raised together."""
 
     def __init__(self, file: str | None = None) -> None:
         self.file = file
         self.problems: list[Problem] = []
-        self.whole = True
-        """False once a mistake hides which agents run which. Checks that need all of that are then left out."""
+        self.structure_known = True
+        """False once a mistake hides which agents run which others. Checks that need that structure are skipped."""
         self._seen: set[tuple[Node, str]] = set()
 
     def add(self, node: Node, path: Path, message: str, line: int | None = None) -> Any:
-        """Note a mistake, once however many YAML aliases lead to it, and give `BAD`."""
+        """Record a mistake and return `BAD`. A node that several YAML aliases refer to is reported only once."""
         if node.value is not BAD and (node, message) not in self._seen:
             self._seen.add((node, message))
-            place = "".join(f"[{part}]" if isinstance(part, int) else f".{_show(part)}" for part in path)[1:]
-            self.problems.append(Problem(self.file, line or node.line, f"{place}: {message}" if place else message))
+            where = "".join(f"[{part}]" if isinstance(part, int) else f".{_show(part)}" for part in path)[1:]
+            self.problems.append(Problem(self.file, line or node.line, f"{where}: {message}" if where else message))
         return BAD
 
     def put(self, members: dict[str, Node], key: str, node: Node) -> None:
-        """Add a member to a mapping of a file, unless its key is there already."""
+        """Add a member to a parsed mapping. If the key is there already, report the duplicate instead."""
         if (first := members.setdefault(key, node)) is not node:
-            self.whole = False
+            self.structure_known = False
             self.add(Node(None, node.line), (), f"{excerpt(key)} is given twice, first on line {first.line}; keep one")
 
     def stop(self, line: int | None, message: str) -> NoReturn:
-        """Give up at a mistake that nothing can be read past."""
+        """Raise `TopologyError` now, for a mistake that makes the rest of the file unreadable."""
         last = Problem(self.file, line, message)
         raise TopologyError([*(problem for problem in self.problems if problem != last), last]) from None
 

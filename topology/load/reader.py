@@ -1,4 +1,4 @@
-"""Turns nodes into specs, guided by the specs' annotations. Files and Python's own specs take this one path."""
+"""Turns nodes into specs, guided by the specs' annotations. Specs built in Python are validated the same way."""
 
 import itertools
 import pathlib
@@ -10,14 +10,14 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 import msgspec
 
 from ..check import digraphs
-from ..check.combinations import Combination
+from ..check.combinations import KeyCombinations
 from ..errors import BadModule, BadReference, ShapeError, SignatureError
 from ..frozen import FrozenDict
 from ..functions.shapes import Shape
 from ..functions.signatures import ToolSignature, check_call, is_async, skipped_safeguards
 from ..functions.tool_names import NAME, NAME_RULE, McpReference
-from ..rules import Form, OneOrMore, Range, Role
-from ..specs import KINDS, SECRET_KEYS, Agent, Edge, McpServer, Outline, ReducerName, Spec, split_chain
+from ..rules import OneOrMore, Range, Regex, Role
+from ..specs import KINDS, SECRET_KEYS, Agent, Edge, McpServer, ReducerName, Spec, TopologySpec, split_chain
 from ..wording import closest, excerpt, explain_cycle, listing, suggest
 from .imports import resolve
 from .keys import explain_unknown, fields_of, hints_of, intended, keys_of, required_of
@@ -29,7 +29,7 @@ _IMPORTED = (Role.FUNCTION, Role.TOOL, Role.REDUCER, Role.TYPE)
 
 
 class Use(NamedTuple):
-    """A value with a role, kept for the checks that need the whole topology."""
+    """One occurrence of a value that has a `Role`, such as an agent's name. Kept for the whole-topology checks."""
 
     role: Role
     value: Any
@@ -38,12 +38,12 @@ class Use(NamedTuple):
 
     @property
     def agent(self) -> str:
-        """The agent that has it, for a path of the form `agents.NAME.KEY`."""
+        """The name of the agent whose spec holds this value. `path` must start with `agents.NAME`."""
         return str(self.path[1])
 
 
 class Reader:
-    """Every method gives the value that it read, or else reports why not and gives `BAD`."""
+    """Reads one topology. Each method returns the value that it read, or reports the mistake and returns `BAD`."""
 
     def __init__(self, report: Report, folder: pathlib.Path | None) -> None:
         self.uses: list[Use] = []
@@ -108,7 +108,7 @@ class Reader:
                 self.uses.append(Use(rule, value, node, path))
             elif isinstance(rule, Range) and value not in rule:
                 value = self._report.add(node, path, f"must be {rule}, not {node.describe()}")
-            elif isinstance(rule, Form) and not re.fullmatch(rule.pattern, value):
+            elif isinstance(rule, Regex) and not re.fullmatch(rule.pattern, value):
                 value = self._report.add(node, path, f"expected {rule.wanted}")
         return value
 
@@ -147,20 +147,20 @@ class Reader:
     def _edges(self, node: Node, path: Path) -> Any:
         if (items := self._items(node, path)) is None:
             return BAD
-        places: dict[tuple[str, str], tuple[Node, Path]] = {}
+        locations: dict[tuple[str, str], tuple[Node, Path]] = {}
         chains = [self._chain(item, (*path, index)) for index, item in enumerate(items)]
         for index, (item, chain) in enumerate(zip(items, chains, strict=True)):
             for edge in () if chain is BAD else chain:
-                if (edge.source, edge.to) in places:
+                if (edge.source, edge.to) in locations:
                     advice = "keep one, and join any conditions with 'or'"
                     self._report.add(item, (*path, index), f"{edge.source} -> {edge.to} is an edge twice; {advice}")
-                places.setdefault((edge.source, edge.to), (item, (*path, index)))
-        for cycle in digraphs.cycles(digraphs.successors(places)):
-            self._report.add(*places[cycle[-2], cycle[-1]], explain_cycle(cycle))
+                locations.setdefault((edge.source, edge.to), (item, (*path, index)))
+        for cycle in digraphs.cycles(digraphs.successors(locations)):
+            self._report.add(*locations[cycle[-2], cycle[-1]], explain_cycle(cycle))
         return BAD if any(chain is BAD for chain in chains) else tuple(itertools.chain(*chains))
 
     def _chain(self, node: Node, path: Path) -> Any:
-        """The edges that one entry of `edges` stands for."""
+        """Read one entry of `edges`, which is a mapping or a chain such as `a -> b -> c`, as a list of edges."""
         if isinstance(node.value, Edge | abc.Mapping):
             edge = self._spec(node, Edge, path)
             return BAD if edge is BAD else [edge]
@@ -185,12 +185,12 @@ class Reader:
         cls, node = self._kind(node, path)
         self.kinds[name] = cls
         if cls is None:
-            self._report.whole = False
+            self._report.structure_known = False
             return BAD
         return self._spec(node, cls, path)
 
     def _kind(self, node: Node, path: Path) -> tuple[type[Agent] | None, Node]:
-        """An agent's class, or a good guess that lets its other keys be checked, and its node without `kind`."""
+        """Return an agent's class, and its node without `kind`. A wrong kind is guessed, to check the other keys."""
         if cls := next((cls for cls in type(node.value).__mro__ if cls in KINDS.values()), None):
             return cls, node
         members = self._members(node, path, "an agent, with a 'kind'")
@@ -220,7 +220,7 @@ class Reader:
         for key, member in members.items():
             if key in hints:
                 values[key] = self.read(member, hints[key], (*path, key))
-            elif cls is not Outline or not key.startswith("x-"):
+            elif cls is not TopologySpec or not key.startswith("x-"):
                 message, meant = explain_unknown(key, cls)
                 self._report.add(member, path, message)
                 if meant not in members:
@@ -230,17 +230,17 @@ class Reader:
                 values[key] = self._report.add(node, path, f"{key!r} is missing")
             elif values[key] in ((), {}):
                 values[key] = self._report.add(members[key], (*path, key), "it is empty, but needs at least one entry")
-        Combination(values, node, members, path, self._report).check(cls)
+        KeyCombinations(values, node, members, path, self._report).check(cls)
         if bad := [key for key, value in values.items() if value is BAD]:
-            if any(_links(hints.get(key)) for key in bad):
-                self._report.whole = False
+            if any(_names_agents(hints.get(key)) for key in bad):
+                self._report.structure_known = False
             return BAD
         if cls is McpServer and self._folder is not None and values.get("command"):
             values["cwd"] = str(self._folder / (values.get("cwd") or ""))
         return cls(**{fields_of(cls)[key]: value for key, value in values.items()})
 
     def _imported(self, node: Node, role: Role, path: Path) -> Any:
-        """A function or a type, given as itself or as `module:name`."""
+        """Read a function or a type, which is given either as the object or as `module:name`."""
         value = node.value
         if role is Role.TYPE and value is None:
             return None
@@ -274,7 +274,7 @@ class Reader:
 
 
 def _prepare(value: Any, role: Role) -> Any:
-    """Check that an object can play its role, and give the form in which the runtime uses it."""
+    """Check that a function or type suits its role, and return it in the form that the runtime uses."""
     if role is Role.TOOL:
         return ToolSignature.of(value)
     if role is Role.TYPE:
@@ -295,8 +295,8 @@ def _given(spec: Spec, cls: type[Spec]) -> dict[str, Node]:
     return {key: Node(value) for key, value in values.items() if value is not msgspec.UNSET}
 
 
-def _links(hint: Any) -> bool:
-    """Whether a field of this type says which agents are run."""
+def _names_agents(hint: Any) -> bool:
+    """Whether a field of this type names agents to run, so that a mistake in it hides the topology's structure."""
     if isinstance(hint, type) and issubclass(hint, Spec):
-        return any(map(_links, hints_of(hint).values())) and hint is not Agent
-    return hint in (Role.CHILD, Role.CALLEE, Role.HANDOFF, Role.ROOT) or any(map(_links, get_args(hint)))
+        return any(map(_names_agents, hints_of(hint).values())) and hint is not Agent
+    return hint in (Role.CHILD, Role.CALLEE, Role.HANDOFF, Role.ROOT) or any(map(_names_agents, get_args(hint)))

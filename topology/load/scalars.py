@@ -1,4 +1,4 @@
-"""Reading a node as text, a number, a truth value, one of several words, or free JSON."""
+"""Reads a node as a string, a number, a boolean, one of several keywords, or arbitrary JSON."""
 
 import math
 from collections.abc import Collection
@@ -10,7 +10,7 @@ from ..values import decode, encode
 from ..wording import closest, listing
 from .nodes import BAD, MAX_DEPTH, TOO_DEEP, Node, Path, Report
 
-_TRUTH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+_BOOLEAN_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 _LARGEST = 2**63 - 1
 
 
@@ -22,14 +22,14 @@ def read_string(node: Node, path: Path, report: Report) -> Any:
         hint = "; put it in quotes" if isinstance(value, int | float) else ""
         return report.add(node, path, f"expected text, not {node.describe()}{hint}")
     try:
-        # YAML leaves the two escaped halves of a character such as an emoji apart.
+        # YAML does not combine an escaped surrogate pair, such as an emoji's, into one character. This does.
         return value.encode("utf-16", "surrogatepass").decode("utf-16")
     except UnicodeError:
         return report.add(node, path, "the text holds half of a surrogate pair, which is not a character")
 
 
 def read_bool(node: Node, path: Path, report: Report) -> Any:
-    value = _TRUTH_WORDS.get((node.spelling or "").lower(), node.value)
+    value = _BOOLEAN_WORDS.get((node.spelling or "").lower(), node.value)
     if isinstance(value, bool):
         return value
     return report.add(node, path, f"expected true or false, not {node.describe()}")
@@ -48,7 +48,7 @@ def read_number(node: Node, path: Path, report: Report, *, whole: bool) -> Any:
 
 
 def read_choice(node: Node, path: Path, report: Report, choices: Collection[str], *others: str) -> Any:
-    """One of `choices`. `others` names what else the caller would have taken."""
+    """Read one of `choices`, in any case. `others` describes what else the caller accepts, for the error message."""
     word = node.value if isinstance(node.value, str) else ""
     if word.lower() in choices:
         return word.lower()
@@ -58,31 +58,27 @@ def read_choice(node: Node, path: Path, report: Report, choices: Collection[str]
 
 
 def read_json(node: Node, path: Path, report: Report) -> Any:
-    """A frozen copy of a value that no spec gives a type."""
+    """Read an untyped value, such as an entry of `params`, as frozen JSON data."""
     if len(path) > MAX_DEPTH:
         return report.add(node, path[:4], TOO_DEEP)
-    if node.line is not None:  # Taking a file's value apart puts each mistake on its own line.
+    if node.line is not None:  # Read a file's value item by item, so that each mistake gets its own line number.
         if (members := node.members()) is not None:
             record = {key: read_json(item, (*path, key), report) for key, item in members.items()}
             return BAD if BAD in record.values() else FrozenDict(record)
         if (items := node.items()) is not None:
             array = tuple(read_json(item, (*path, index), report) for index, item in enumerate(items))
             return BAD if BAD in array else array
-    if (truth := _TRUTH_WORDS.get((node.spelling or "").lower())) is not None:
+    if (truth := _BOOLEAN_WORDS.get((node.spelling or "").lower())) is not None:
         advice = f'write {str(truth).lower()}, or "{node.spelling}" in quotes'
         return report.add(node, path, f"{node.spelling} could be text or a truth value here; {advice}")
     if isinstance(node.value, str):
         return read_string(node, path, report)
+    value = node.value
+    if isinstance(value, dict):  # indentation.py leaves nodes in a Python mapping when it moves a key out of it.
+        value = {key: item.value if isinstance(item, Node) else item for key, item in value.items()}
     try:
-        return freeze(decode(encode(_unwrap(node.value), "it")))
+        return freeze(decode(encode(value, "it")))
     except NotJSON as error:
         return report.add(node, path, str(error))
     except RecursionError:
         return report.add(node, path, TOO_DEEP)
-
-
-def _unwrap(value: Any) -> Any:
-    """Moving a stray key out of a Python mapping leaves nodes in it."""
-    if isinstance(value, dict):
-        return {key: item.value if isinstance(item, Node) else item for key, item in value.items()}
-    return value

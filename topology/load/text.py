@@ -9,8 +9,8 @@ from ..errors import UnreadableFile
 from ..values import MAX_BYTES
 from ..wording import closest
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
+# Byte order marks. UTF-32's little-endian mark starts with UTF-16's, so it must be tested first.
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -57,15 +57,15 @@ def _cause(name: str, error: Exception) -> str:
 
 
 def _encoding_of(data: bytes) -> str:
-    for mark, encoding in _MARKS:
+    for mark, encoding in _BYTE_ORDER_MARKS:
         if data.startswith(mark):
             return encoding
     # In UTF-16 with no mark, every other byte of Latin text is zero.
     even, odd = data[0:400:2].count(0), data[1:400:2].count(0)
     if max(even, odd) > max(len(data[:400]) // 4, 10 * min(even, odd)):
         return "utf-16-be" if even > odd else "utf-16-le"
-    # Damaged UTF-8 would decode as Windows-1252 too, with every accent garbled. It shows in having more
-    # well-formed sequences than stray bytes.
+    # Damaged UTF-8 would also decode as Windows-1252, with every accent garbled. So choose Windows-1252 only if the
+    # invalid bytes outnumber the valid multi-byte characters.
     text = data.decode("utf-8", "ignore")
     stray = len(data) - len(text.encode())
     return "windows-1252" if stray > len(text) - len(text.encode("ascii", "ignore")) else "utf-8"

@@ -1,7 +1,7 @@
-"""TOML and JSON as nodes.
+"""Parses TOML and JSON into nodes.
 
-The standard parsers judge the syntax and decode each scalar, but they give no lines and cannot list repeated keys.
-So a scanner walks the structure as well. It is one scanner, since TOML's inline values nest as JSON's do.
+The standard library checks the syntax and decodes each scalar, but gives no line numbers and cannot list repeated keys.
+So `_Scanner` also walks the text. It serves both formats, since TOML's inline values nest as JSON's do.
 """
 
 import json
@@ -16,13 +16,13 @@ _SPACE = re.compile(r"(?:\s+|#.*)*+")
 _STRING = r'"(?:[^"\\\n]|\\.)*+"' + r"|'[^'\n]*+'"
 _KEY = re.compile(rf"{_STRING}|[\w-]+")
 _SCALAR = re.compile(rf'"""(?:[^\\]|\\[\s\S])*?"{{3,5}}|\'\'\'[\s\S]*?\'{{3,5}}|{_STRING}|[^,\]}}#\n]+')
-_PLACE = re.compile(r" \(at (?:line (\d+), column \d+|end of document)\)")
+_LOCATION = re.compile(r" \(at (?:line (\d+), column \d+|end of document)\)")
 _TRAILING_COMMA = re.compile(r",\s*[]}]")
 _REPEATED = ("Cannot overwrite", "Cannot declare", "Duplicate inline")
 
 
 def trailing_comma(error: json.JSONDecodeError) -> int | None:
-    """Its position, if one is the cause. Python points at the comma from 3.13 on, and before that at the bracket."""
+    """The position of a trailing comma that caused `error`. Before 3.13, Python points at the bracket after it."""
     comma = error.doc.rfind(",", 0, error.pos + 1)
     found = _TRAILING_COMMA.match(error.doc, comma) if comma >= 0 else None
     return comma if found and error.pos < found.end() else None
@@ -38,7 +38,7 @@ def parse_json(text: str, report: Report) -> Node:
         reason = "it has no comments" if after.startswith(("//", "/*", "#")) else error.msg.removesuffix(" at")
         report.stop(lines.at(error.pos), f"not valid JSON: {reason} (column {error.colno})")
     except (RecursionError, ValueError):
-        pass  # The scanner finds the line of what is too deep or too long.
+        pass  # Too deep, or a number too long. The scanner below reports that with a line number.
     scanner = _Scanner(text, report, json.loads)
     try:
         return scanner.value(0)
@@ -51,9 +51,9 @@ def parse_toml(text: str, report: Report) -> Node:
     try:
         tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        place = _PLACE.search(str(error))
-        line = int(place[1]) if place and place[1] else Lines(text).at(len(text))
-        refusal = (line, f"not valid TOML: {_PLACE.sub('', str(error))}")
+        location = _LOCATION.search(str(error))
+        line = int(location[1]) if location and location[1] else Lines(text).at(len(text))
+        refusal = (line, f"not valid TOML: {_LOCATION.sub('', str(error))}")
         if not str(error).startswith(_REPEATED):
             report.stop(*refusal)
     except (RecursionError, ValueError):
@@ -62,14 +62,14 @@ def parse_toml(text: str, report: Report) -> Node:
     try:
         document = scanner.tables()
     except ValueError as error:
-        report.stop(scanner.line, f"not valid TOML: {_PLACE.sub('', str(error))}")
+        report.stop(scanner.line, f"not valid TOML: {_LOCATION.sub('', str(error))}")
     if refusal and not report.problems:
         report.stop(*refusal)
     return document
 
 
 class _Scanner:
-    """Raises `ValueError` at what it cannot read."""
+    """Builds nodes with line numbers from TOML or JSON text. Raises `ValueError` at text that it cannot read."""
 
     def __init__(self, text: str, report: Report, decode: Callable[[str], Any]) -> None:
         self._text = text
@@ -78,14 +78,14 @@ class _Scanner:
         self._decode = decode
         self._position = 0
         self._implied: set[Node] = set()
-        """The tables that a longer name brought about, which may still get a header of their own."""
+        """Tables created implicitly, as `a` is by `[a.b]`. TOML lets each still get a header of its own later."""
 
     @property
     def line(self) -> int:
         return self._lines.at(self._position)
 
     def tables(self) -> Node:
-        """A whole TOML document."""
+        """Read a whole TOML document."""
         document = table = Node({}, 1)
         while self._skip() < len(self._text):
             if self._take("[["):

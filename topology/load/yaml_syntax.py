@@ -1,4 +1,4 @@
-"""YAML as nodes. They are built from the parser's events, so nothing is constructed and size is checked as it grows."""
+"""Parses YAML into nodes, from the parser's events: no tag constructs an object, and size limits apply early."""
 
 import re
 from dataclasses import replace
@@ -12,13 +12,13 @@ from .keys import AGENT_KEYS, TOP_KEYS
 from .nodes import BAD, MAX_DEPTH, TOO_DEEP, Lines, Node, Report
 
 MAX_ALIASED = 100_000
-"""How many values aliases may add to a file."""
+"""How many values aliases may add to a file. Nested aliases could otherwise expand exponentially."""
 
 _STANDARD = "tag:yaml.org,2002:"
 _TAGS = (None, "!", *(_STANDARD + name for name in ("str", "int", "float", "bool", "null", "seq", "map", "merge")))
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
-_BASED = re.compile(r"0x[0-9a-fA-F]+|0o[0-7]+")
+_HEX_OR_OCTAL = re.compile(r"0x[0-9a-fA-F]+|0o[0-7]+")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(_[0-9]+)*(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _KEY = re.compile(r"( *)([\w-]+):(?: +(.*)|$)")
 _BROKEN_KEY = re.compile(r" *(?:- +)?([\w-]+)(:\xa0|:(?=\S)|\s+)\s*(\S.*)")
@@ -38,7 +38,7 @@ def _plain_value(spelling: str) -> Any:
         return spelling
     if _INTEGER.fullmatch(word):
         return int(word)
-    if _BASED.fullmatch(spelling):
+    if _HEX_OR_OCTAL.fullmatch(spelling):
         return int(word, 0)
     if word in (".nan", ".inf", "+.inf", "-.inf"):
         return float(word.replace(".", ""))
@@ -54,8 +54,8 @@ class _Builder:
         self._anchors: dict[str, tuple[Node, int]] = {}
         self._size = 0
         self._aliased = 0
-        self._outline: list[tuple[int, str, int]] = []
-        """The depth, the name and the line of each key so far, to explain a syntax error by."""
+        self._keys_seen: list[tuple[int, str, int]] = []
+        """The depth, name and line of each key read so far. Used to explain a syntax error."""
 
     def document(self) -> Node:
         document = Node(None)
@@ -77,7 +77,7 @@ class _Builder:
             self._report.stop(
                 self._lines.at(error.position), f"YAML does not allow the character U+{error.character:04X}"
             )
-        except (ValueError, OverflowError) as error:  # The scanner does not check the numbers in escapes.
+        except (ValueError, OverflowError) as error:  # PyYAML does not check the range of an escape such as \UFFFFFFFF.
             self._report.stop(self._line, f"not valid YAML: {error}")
         self._line = self._lines.at(event.start_mark.index)
         return event
@@ -128,7 +128,7 @@ class _Builder:
             key = self._node(event, depth + 1)
             name = key.value if key.spelling is None else key.spelling
             if isinstance(name, str):
-                self._outline.append((depth, name, self._line))
+                self._keys_seen.append((depth, name, self._line))
             value = replace(self._node(self._next(), depth + 1), line=key.line)
             if not isinstance(name, str):
                 broken = True
@@ -155,22 +155,22 @@ class _Builder:
         if "quoted scalar" in context and "unexpected" in problem:
             self._report.stop(opened, "not valid YAML: the quote that opens here is never closed")
         if "simple key" in context:
-            self._blame_colon(opened)
-        # With no ': ' in it, a mapping's first line begins a text, which runs on to the next line's colon.
+            self._stop_at_colon(opened)
+        # If a mapping's first line lacks ': ', YAML reads it as text and fails only at the next line's colon.
         above = self._lines.texts[self._line - 1].partition(" #")[0]
         if "mapping values" in problem and self._line < line and not re.search(r":( |$)", above):
-            self._blame_colon(self._line)
+            self._stop_at_colon(self._line)
         if context.startswith("while parsing a flow") and opened != line:
             self._report.stop(opened, f"not valid YAML: the bracket that opens here is still open on line {line}")
         hint = ""
         if "mapping values" in problem and text.rstrip().count(": ") + text.rstrip().endswith(":") > 1:
             hint = "; text that holds ': ' must be in quotes"
         elif "block" in context or "mapping values" in problem:
-            self._blame_indentation(line)
+            self._stop_at_indentation(line)
             hint = "; check the quotes and the indentation"
         self._report.stop(line, f"not valid YAML: {problem}{hint}")
 
-    def _blame_colon(self, line: int) -> NoReturn:
+    def _stop_at_colon(self, line: int) -> NoReturn:
         found = _BROKEN_KEY.match(self._lines.texts[line - 1])
         advice = "expected 'key: value' here; is the colon missing?"
         if found and ":" in found[2]:
@@ -179,10 +179,10 @@ class _Builder:
             advice += f" Write {excerpt(f'{found[1]}: {found[3]}')}"
         self._report.stop(line, f"not valid YAML: {advice}")
 
-    def _blame_indentation(self, error_line: int) -> None:
-        """Stop at an agent's key that is out of line with the others, if the error is at one or just after one."""
+    def _stop_at_indentation(self, error_line: int) -> None:
+        """Raise if the syntax error is at, or just after, an agent's key that is indented unlike the others."""
         section = agent = column = None
-        for depth, name, line in self._outline:
+        for depth, name, line in self._keys_seen:
             found = _KEY.match(self._lines.texts[line - 1])
             if depth == 0 and name in TOP_KEYS:
                 section = name
@@ -199,7 +199,7 @@ class _Builder:
             self._report.stop(error_line, misplaced(found[2], agent))
 
     def _has_simple_value(self, line: int, rest: str | None) -> bool:
-        """Whether a key's value is text or a list, which an agent of the same name would not have."""
+        """Whether a key's value is a scalar or a list. If so it is an agent's key, not an agent with that name."""
         if rest and not rest.startswith("#"):
             return not rest.startswith(("{", "&", "*"))
         return "".join(self._lines.texts[line : line + 1]).lstrip().startswith("- ")

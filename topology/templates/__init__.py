@@ -35,7 +35,7 @@ def names(source: str, *, expression: bool) -> frozenset[str]:
 
 
 def line_of(name: str, source: str, *, expression: bool) -> int:
-    """The line on which one of its `names` is first used."""
+    """The line of `source` on which the variable `name` is first used."""
     return 1 if source == name else _compile(source, expression).names[name]
 
 

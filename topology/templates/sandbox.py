@@ -1,4 +1,4 @@
-"""Jinja, set up for JSON data: strict, read-only, repeatable, and with no Python showing through."""
+"""Jinja, set up for JSON data: strict, read-only and deterministic. Values print as JSON, never as Python."""
 
 import functools
 import json
@@ -19,7 +19,7 @@ from ..rules import VARIABLES
 from ..wording import excerpt, suggest
 
 _CALLED = "()"
-"""Ends the name of an attribute that is called at once. Only then can it be a method."""
+"""`_rewrite` appends this to the attribute in `x.name(...)`. Only an attribute so marked may resolve to a method."""
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _WRAPPED = re.compile(r"\s*\{\{((?:(?!\{\{).)*)\}\}\s*", re.DOTALL)
@@ -45,7 +45,7 @@ class Program:
             raise self._error("it is too large or too deeply nested to compile", 1) from None
         self._expression = TemplateExpression(self._template, undefined_to_none=False)
         self.names: dict[str, int] = {}
-        """The variables that it uses, each with the line of its first use."""
+        """The variables that the source uses, each with the line of its first use."""
         for node in tree.find_all((nodes.Name, nodes.NSRef)):
             if isinstance(node, nodes.Name | nodes.NSRef) and node.name in used:
                 self.names.setdefault(node.name, node.lineno)
@@ -93,12 +93,12 @@ def _parse_expression(source: str) -> nodes.Template:
 
 
 def _check(tree: nodes.Template) -> None:
-    """Refuse now what Jinja would refuse only when it got there."""
+    """Reject at compile time what is forbidden, and what Jinja would reject only while rendering."""
     for node in tree.find_all(nodes.Node):
         if isinstance(node, nodes.Include | nodes.Import | nodes.FromImport | nodes.Extends):
             raise TemplateError("a template cannot include, import or extend another", node.lineno)
         if isinstance(node, nodes.AssignBlock) and isinstance(node.target, nodes.NSRef):
-            # In this form, Jinja does not check that the target is a namespace and not one of the values.
+            # With a block, Jinja does not check that the target is a namespace, so it could modify an input.
             raise TemplateError("a {% set %} block can set only a plain name", node.lineno)
         if isinstance(node, nodes.Filter | nodes.Test):
             what, known = (
@@ -109,7 +109,7 @@ def _check(tree: nodes.Template) -> None:
 
 
 def _set_in_branches(tree: nodes.Template) -> set[str]:
-    """Jinja counts a name that is set under an `if` as one that the caller may have to give."""
+    """The names that are set under an `if`. Jinja lists them as undeclared, though the caller need not pass them."""
     names = (name for branch in tree.find_all(nodes.If) for name in branch.find_all(nodes.Name))
     return {name.name for name in names if name.ctx == "store"}
 
@@ -140,7 +140,7 @@ class _Missing(StrictUndefined):
 
 
 class _Environment(ImmutableSandboxedEnvironment):
-    """A method is found only where it is called, so `input.items` is the user's key or else undefined."""
+    """Resolves a method only where it is called, so `input.items` means the user's key, never `dict.items`."""
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         if not attribute.endswith(_CALLED):
@@ -177,7 +177,7 @@ def _plain(value: Any) -> Any:
     if isinstance(_defined(value), Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, str):
-        return "".join(value)  # Jinja's Markup would escape what is added to it.
+        return "".join(value)  # Drop Jinja's Markup type, which would HTML-escape text that is added to it.
     if isinstance(value, set | frozenset):
         return sorted(map(_plain, value))
     if isinstance(value, Iterable) and not isinstance(value, bytes):
@@ -197,7 +197,7 @@ def _to_text(value: Any) -> str:
 
 
 def _adapt(function: Callable[..., Any], before: Callable[[Any], Any]) -> Callable[..., Any]:
-    """Prepare the value that a filter or a test gets, and make its result a list if it is lazy."""
+    """Wrap a filter or a test: pass its input through `before`, and turn an iterator that it returns into a list."""
     position = int(hasattr(function, "jinja_pass_arg"))
 
     @functools.wraps(function)
@@ -219,12 +219,12 @@ def _make_environment() -> _Environment:
         undefined=_Missing,
         finalize=_to_text,
         keep_trailing_newline=True,
-        # There are no comments: the `{#` of a shell's `${#x}` would swallow the text after it.
+        # Disable Jinja's comments: the `{#` of a shell's `${#x}` would swallow the text after it.
         comment_start_string="\0{#\0",
     )
     filters: dict[str, Any] = environment.filters
     tests: dict[str, Any] = environment.tests
-    # The same values must give the same prompt.
+    # Remove the sources of randomness: the same values must always give the same prompt.
     del filters["random"], environment.globals["lipsum"]
     environment.globals["null"] = None
     filters.update({name: _adapt(filters[name], _to_text) for name in _TEXT_FILTERS.split()})

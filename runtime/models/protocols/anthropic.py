@@ -8,14 +8,14 @@ import msgspec
 from msgspec import Struct
 
 from ....actors.errors import ModelError
-from ....actors.ports.model import Document, Image, Opaque, Part, Reply, Report, Request, Text, ToolCall, ToolResult
+from ....actors.ports.model import Document, Image, Opaque, Part, Report, Request, Text, ToolCall, ToolResult
 from ....topology.values import Json
 from .. import quirks
 from ..endpoints import Endpoint
 from ..failures import stream_error
-from ..quirks import Mend
-from .decoder import Decoder, finish_of, tool_call
-from .encoding import BLANK, PAUSED, call_name, has_media, media_after_results, overlay, sendable, tidy
+from ..quirks import Fix
+from .decoder import Decoded, Decoder, finish_of, tool_call
+from .encoding import BLANK, PAUSED, call_name, has_media, media_after_results, normalize, overlay, sendable
 from .schemas import tool_schema
 from .surrogates import arguments_text, encode_joined, joined
 
@@ -26,7 +26,7 @@ _THINKING = ("thinking", "redacted_thinking")
 
 
 def request_body(
-    request: Request, endpoint: Endpoint, schema: Json | None, mends: frozenset[Mend] = frozenset()
+    request: Request, endpoint: Endpoint, schema: Json | None, fixes: frozenset[Fix] = frozenset()
 ) -> dict[str, Any]:
     """The body for one request. `schema`, if given, constrains the answer."""
     params, messages = request.params, _messages(request)
@@ -36,27 +36,27 @@ def request_body(
         "messages": messages,
         "stream": True,
         "tools": [
-            {"name": tool.name, "description": tool.description, "input_schema": tool_schema(tool, mends)}
+            {"name": tool.name, "description": tool.description, "input_schema": tool_schema(tool, fixes)}
             for tool in request.tools
         ],
     }
     if request.instruction.strip():
         body["system"] = request.instruction
-    # A request may have only four marks, so a user who sets any places them all.
+    # A request may have only four cache breakpoints, so add none if the user's params set any.
     if request.cache != "none" and b'"cache_control"' not in bytes(request.params_json):
         _mark_cache(body, whole=request.cache == "conversation")
     match params:
-        case {"thinking": {"budget_tokens": int(budget)}}:  # it counts toward max_tokens, and must be less
+        case {"thinking": {"budget_tokens": int(budget)}}:  # The budget counts toward max_tokens, which must exceed it.
             body["max_tokens"] = max(body["max_tokens"], quirks.MESSAGES_MAX_TOKENS + budget)
-    if mends:
-        _mend_thinking(params, messages, mends)
-    # The constraint shares its key with other settings, such as `effort`.
+    if fixes:
+        _fix_thinking(params, messages, fixes)
+    # The answer's schema goes in `output_config`, so merge it with the user's settings there, such as `effort`.
     if isinstance(given := params.get("output_config", {}), dict):
         config = overlay({} if schema is None else {"format": {"type": "json_schema", "schema": schema}}, given)
         params["output_config"] = config or None
     overlay(body, params)
 
-    # A history with calls is refused unless tools are defined, so name those that it used, and forbid them.
+    # The API rejects tool calls in the history unless tools are defined. So define those tools, and forbid their use.
     if "tools" not in body and (used := {call_name(call.name) for each in request.messages for call in each.calls}):
         body["tools"] = [{"name": name, "input_schema": {"type": "object"}} for name in sorted(used)]
         body["tool_choice"] = {"type": "none"}
@@ -64,27 +64,28 @@ def request_body(
 
 
 def _mark_cache(body: dict[str, Any], *, whole: bool) -> None:
-    """The tools have a mark of their own, since agents whose instructions differ may share them."""
+    """Add cache breakpoints. The tools get their own, since agents with different instructions may share tools."""
     if body["tools"]:
         body["tools"][-1]["cache_control"] = _CACHE_MARK
     if "system" in body:
         body["system"] = [{"type": "text", "text": body["system"], "cache_control": _CACHE_MARK}]
-    # The last request ended at the user message before this one. The provider looks back only 20 blocks for it.
+    # Mark the last two user messages. The previous request's cache entry ends at the earlier one, and the provider
+    # looks back only 20 blocks from a breakpoint to find an entry.
     for message in [each for each in body["messages"] if each["role"] == "user"][-2:] if whole else ():
         message["content"][-1]["cache_control"] = _CACHE_MARK
 
 
-def _mend_thinking(params: dict[str, Any], messages: list[dict[str, Any]], mends: frozenset[Mend]) -> None:
+def _fix_thinking(params: dict[str, Any], messages: list[dict[str, Any]], fixes: frozenset[Fix]) -> None:
     def thinks(some: list[dict[str, Any]]) -> bool:
         return any(block.get("type") in _THINKING for message in some for block in message["content"])
 
-    thinking = params.get("thinking") or {"type": "adaptive"}  # A model that thought unasked is adaptive.
+    thinking = params.get("thinking") or {"type": "adaptive"}  # Thinking that was not requested is adaptive.
     if not isinstance(thinking, dict):
         return
     prompts = (n for n, m in enumerate(messages) if m["role"] == "user" and m["content"][0]["type"] != "tool_result")
     turn = messages[max(prompts, default=0) + 1 :]
-    may_drop = Mend.DROP_BLOCK in mends and Mend.NO_DROP_BLOCK not in mends
-    if Mend.NO_THINKING in mends and thinking.get("type") == "enabled" and turn and not thinks(turn):
+    may_drop = Fix.DROP_BLOCK in fixes and Fix.NO_DROP_BLOCK not in fixes
+    if Fix.NO_THINKING in fixes and thinking.get("type") == "enabled" and turn and not thinks(turn):
         params["thinking"] = None
     elif may_drop and thinking.get("type") in ("enabled", "adaptive") and thinks(messages):
         params["thinking"] = {"block_binding": {"prefix_mismatch_behavior": "drop_block"}, **thinking}
@@ -92,15 +93,15 @@ def _mend_thinking(params: dict[str, Any], messages: list[dict[str, Any]], mends
 
 def _messages(request: Request) -> list[dict[str, Any]]:
     sent: list[dict[str, Any]] = []
-    # A result that is an error can hold only text.
-    for message in tidy(media_after_results(request.messages, errors_only=True), PROTOCOL):
+    # In this protocol a failed tool result can hold only text, so its files move to a user message.
+    for message in normalize(media_after_results(request.messages, errors_only=True), PROTOCOL):
         role = "assistant" if message.role == "assistant" else "user"
         if sent and sent[-1]["role"] == role:
             sent[-1]["content"] += _blocks(message.content)
         elif blocks := _blocks(message.content):
             sent.append({"role": role, "content": blocks})
     if sent[-1]["role"] == "assistant" and (last := sent[-1]["content"][-1]).get("type") == "text":
-        last["text"] = last["text"].rstrip()  # A paused reply is refused if it ends in white space.
+        last["text"] = last["text"].rstrip()  # The API rejects a final assistant message that ends in white space.
     return sent
 
 
@@ -161,7 +162,7 @@ class _Event(Struct, gc=False):
 
 
 _EVENT, _MESSAGE = msgspec.json.Decoder(_Event), msgspec.json.Decoder(_Message)
-# The deltas that add to a field. Any other sets its fields outright, as a signature's does.
+# The types of delta that append to a field. Any other delta, such as a signature's, replaces its fields.
 _STREAMED_FIELDS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 
 
@@ -180,7 +181,7 @@ class _Block:
                 return tool_call(fields.get("name"), streamed or fields.get("input"), fields.get("id"))
             case "thinking":
                 fields["thinking"] = f"{fields.get('thinking') or ''}{streamed}"
-            case _ if streamed:  # a call to one of the provider's own tools
+            case _ if streamed:  # A call to a tool that the provider runs itself.
                 try:
                     fields["input"] = msgspec.json.decode(streamed)
                 except msgspec.DecodeError:
@@ -189,14 +190,13 @@ class _Block:
 
 
 class MessagesDecoder(Decoder):
-    """A reply is whole once it has a stop reason and `message_stop` has come."""
+    """Decodes a Messages response. The reply is complete once it has a stop reason and `message_stop` has come."""
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self._blocks: list[_Block] = []
         self._by_index: dict[int, _Block] = {}
         self._uncached_tokens = 0
-        self._reason = ""
         self._details: Any = None
 
     def _read_event(self, data: bytes) -> None:
@@ -235,7 +235,7 @@ class MessagesDecoder(Decoder):
         self._reason, self._details = message.stop_reason or "", message.stop_details
 
     def _take_usage(self, usage: _Usage | None) -> None:
-        """Each count is the total so far, and one that is left out stands."""
+        """Update the token counts. Each is a running total, and a count that is absent keeps its earlier value."""
         if usage is None:
             return
         known, details = self._usage, usage.output_tokens_details or _OutputDetails()
@@ -247,7 +247,7 @@ class MessagesDecoder(Decoder):
         self._count(self._uncached_tokens + read + written, output, read, reasoning, written)
 
     def _start(self, index: int, fields: dict[str, Any]) -> None:
-        # A start always opens a new block, even from a server that gives them all one index.
+        # Always open a new block, since some servers give every block the same index.
         self._blocks.append(_Block(fields))
         self._by_index[index] = self._blocks[-1]
         if fields.get("type") == "text":
@@ -271,7 +271,7 @@ class MessagesDecoder(Decoder):
             else:
                 self._grow(len(block.pieces[-1]))
 
-    def _reply(self) -> Reply | None:
+    def _reply(self) -> Decoded | None:
         if not (self.done and self._reason):
             return None
         if self._reason == "schema_enforcement_failed":
@@ -282,7 +282,7 @@ class MessagesDecoder(Decoder):
             parts.append(Opaque(PROTOCOL, PAUSED))
         elif finish == "refusal" and (why := _explanation(self._details)):
             parts.append(Text(f" ({why})" if any(isinstance(part, Text) for part in parts) else why))
-        return Reply(tuple(parts), finish, self._usage)
+        return tuple(parts), finish
 
 
 def _explanation(stop_details: Any) -> str:

@@ -1,8 +1,8 @@
-"""Puts streamed Chat Completions tool calls back together.
+"""Reassembles the tool calls of a Chat Completions stream from their fragments.
 
-The protocol says that `index` tells calls apart. Servers give every call index 0, or none; leave ids empty, repeat
-them, or change them in mid-call; and repeat the name on each fragment. What holds for all of them is that a call
-opens with its name, so a fragment with no name continues a call if it can.
+The protocol says that `index` tells calls apart. But some servers give every call index 0, or no index. Some leave ids
+empty, repeat them or change them in mid-call, and some repeat the name in each fragment. On all servers a call starts
+with its name, so a fragment with no name continues an existing call if it can.
 """
 
 from dataclasses import dataclass, field
@@ -39,14 +39,14 @@ class _Call:
     pieces: list[str] = field(default_factory=list)
     extra_content: Any = None
     follows: "_Call | None" = None
-    """The call before, if nothing but a repeat of its name set this one apart from it."""
+    """The previous call, if this call was started only because a fragment repeated that call's name."""
 
     @property
     def arguments(self) -> str:
         return joined(self.pieces)
 
     @property
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         if not self.pieces or not self.pieces[-1].rstrip().endswith("}"):
             return False
         try:
@@ -56,8 +56,8 @@ class _Call:
         return True
 
     @property
-    def is_echo(self) -> bool:
-        """Whether this only closed or restated the call before. Running it would run that call twice."""
+    def is_duplicate(self) -> bool:
+        """Whether this is no real call, but the server closing or repeating the previous one. It must not run."""
         if self.follows is None:
             return False
         return not self.pieces or (bool(self.id) and self.arguments == self.follows.arguments)
@@ -72,17 +72,17 @@ class CallAssembler:
         self._by_id: dict[tuple[int | None, str], _Call] = {}
 
     def add(self, fragment: Fragment) -> int:
-        """Gives about how many characters of the fragment are kept."""
+        """Add a fragment, and return roughly how many characters it adds, for the limit on a reply's size."""
         function = fragment.function or Function()
         piece, open_call = function.arguments, self._by_index.get(fragment.index)
-        # Nearly every fragment is only a further piece of the last call's arguments.
+        # Fast path: nearly every fragment is just the next piece of the latest call's arguments.
         is_plain = piece and type(piece) is str and not (fragment.id or function.name or fragment.extra_content)
         if is_plain and open_call and open_call is self._by_index[None] and piece[0] != "{":
             open_call.pieces.append(piece)
             return len(piece)
         name, id, index = function.name or "", str(fragment.id or ""), fragment.index
         call = self._by_id.get((index, id)) or self._by_index.get(index)
-        if call is None and not (id or name) and self._calls and not self._calls[-1].is_whole:
+        if call is None and not (id or name) and self._calls and not self._calls[-1].is_complete:
             call = self._calls[-1]
         if call is None:
             call = self._start(id, name)
@@ -98,7 +98,7 @@ class CallAssembler:
 
         if function.arguments is not None and function.arguments != "":
             text = arguments_text(function.arguments)
-            if call.pieces == ["{}"] and text.startswith("{"):  # an empty object held the arguments' place
+            if call.pieces == ["{}"] and text.startswith("{"):  # The earlier "{}" was only a placeholder.
                 call.pieces.clear()
             call.pieces.append(text)
         if fragment.extra_content is not None:
@@ -108,7 +108,7 @@ class CallAssembler:
     def calls(self) -> list[ToolCall]:
         whole = []
         for call in self._calls:
-            if call.is_echo or not (call.name or call.pieces):
+            if call.is_duplicate or not (call.name or call.pieces):
                 continue
             extra = call.extra_content
             opaque = None if extra is None else Opaque(PROTOCOL, encode_joined({"extra_content": extra}))
@@ -120,12 +120,12 @@ class CallAssembler:
         return self._calls[-1]
 
     def _named_again(self, call: _Call, id: str, name: str) -> _Call:
-        """The call that a fragment with a name belongs to, when the call in its place already has one."""
+        """Decide whether a fragment that has a name continues `call`, which has a name already, or starts a call."""
         if id and call.id and id != call.id:
             return self._start(id, name)
         if name == call.name:
-            return self._start(id, name, follows=call) if call.is_whole else call
-        if call.id and not id and not call.pieces:  # the name itself comes in pieces
+            return self._start(id, name, follows=call) if call.is_complete else call
+        if call.id and not id and not call.pieces:  # The name itself is streamed in pieces.
             call.name += name
             return call
         return self._start(id, name)

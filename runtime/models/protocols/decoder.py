@@ -9,7 +9,7 @@ from typing import TypeVar, cast
 import msgspec
 
 from ....actors.errors import ModelError
-from ....actors.ports.model import Finish, Opaque, Reasoning, Reply, Report, ToolCall, Usage
+from ....actors.ports.model import Finish, Opaque, Reasoning, Reply, Report, Text, ToolCall, Usage
 from ....topology.errors import NotJSON
 from .. import quirks
 from ..failures import stream_error
@@ -17,14 +17,15 @@ from .sse import Event, EventReader
 from .surrogates import arguments_text, joined
 
 T = TypeVar("T")
+Decoded = tuple[tuple[Text | Opaque | ToolCall, ...], Finish]
 
 MAX_REPLY_BYTES = 32 << 20
-"""For a reply's content, and for any one event. The longest real replies have a few hundred kilobytes."""
-_LEAST_PIECE_BYTES = 16
-"""What a piece counts as, however short, since each takes memory of its own."""
+"""The size limit for a reply's content, and for any one event. Real replies have a few hundred kilobytes at most."""
+_MIN_PIECE_BYTES = 16
+"""Each streamed piece counts as at least this size, since even a tiny piece takes memory."""
 
 _STREAM_OPENINGS = (b"data:", b"event:", b"id:", b"retry:", b":")
-_ENOUGH_TO_TELL = max(map(len, _STREAM_OPENINGS))
+_LONGEST_OPENING = max(map(len, _STREAM_OPENINGS))
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError, NotJSON)
 _ESCAPED_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
@@ -62,7 +63,7 @@ class TokenDetails(msgspec.Struct, gc=False):
 
 
 class Decoder(ABC):
-    """Reads the body of one response. It gives a reply only if the provider said that the reply is whole.
+    """Decodes the body of one response. It returns a reply only if the provider marked the reply as complete.
 
     The body's first bytes tell whether it is a stream, since servers mislabel streams and some ignore `stream`.
     """
@@ -71,24 +72,25 @@ class Decoder(ABC):
         self.done = False
         """Whether the stream's closing event has come. Whatever follows it is ignored."""
         self.size = 0
-        """How much content has come. Keep-alives add nothing."""
+        """The size of the reply so far, roughly in characters. Keep-alives do not count."""
         self._report = report
-        self._halves: dict[bool, str] | None = None
-        """Once half a character has been seen: the half that each stream, reasoning or not, has ended on."""
+        self._surrogates: dict[bool, str] | None = None
+        """The pending high surrogate of the reasoning (True) and the answer (False). None until one is possible."""
         self._usage = Usage()
+        self._reason = ""
         self._events: EventReader | None = None
-        self._held = bytearray()
+        self._buffer = bytearray()
 
     def feed(self, chunk: bytes) -> None:
-        """Take the next bytes. Raises `ModelError` if they hold an error or cannot be read."""
+        """Decode the next bytes of the body. Raises `ModelError` if they hold an error or cannot be decoded."""
         if self._events is None:
-            self._held += chunk
-            opening = self._held[:1024].removeprefix(BOM_UTF8).lstrip()
+            self._buffer += chunk
+            opening = self._buffer[:1024].removeprefix(BOM_UTF8).lstrip()
             if not opening.startswith(_STREAM_OPENINGS):
-                require_size(len(self._held))
+                require_size(len(self._buffer))
                 return
             self._events = EventReader()
-            chunk = bytes(self._held).removeprefix(BOM_UTF8).lstrip()
+            chunk = bytes(self._buffer).removeprefix(BOM_UTF8).lstrip()
         try:
             self._take(self._events.feed(chunk))
             require_size(max(self.size, self._events.unfinished_bytes))
@@ -96,20 +98,20 @@ class Decoder(ABC):
             raise ModelError(f"the stream holds an event that cannot be read: {error}", retryable=True) from None
 
     def finish(self) -> Reply:
-        """The reply, once the body has ended."""
+        """Return the reply, once the body has ended. Raises `ModelError` if the reply is incomplete."""
         try:
             if self._events is not None:
                 self._take(self._events.flush())
             else:
-                self._take_body(bytes(self._held).removeprefix(BOM_UTF8).strip())
-            reply = self._reply()
+                self._take_body(bytes(self._buffer).removeprefix(BOM_UTF8).strip())
+            decoded = self._reply()
         except _UNREADABLE:
-            reply = None
-        if reply is None:
+            decoded = None
+        if decoded is None:
             raise ModelError("the stream ended before the reply was complete", retryable=True)
-        if self._halves and self._halves[False]:
+        if self._surrogates and self._surrogates[False]:
             self._report("\ufffd")
-        return reply
+        return Reply(*decoded, self._usage)
 
     def _take(self, events: list[Event]) -> None:
         for name, data in events:
@@ -121,7 +123,7 @@ class Decoder(ABC):
                 self._read_event(data)
 
     def _take_body(self, body: bytes) -> None:
-        if len(body) < _ENOUGH_TO_TELL and any(opening.startswith(body) for opening in _STREAM_OPENINGS):
+        if len(body) < _LONGEST_OPENING and any(opening.startswith(body) for opening in _STREAM_OPENINGS):
             return
         try:
             if body.startswith(b"{") and self._read_body(body):
@@ -134,7 +136,7 @@ class Decoder(ABC):
         try:
             return decoder.decode(data)
         except msgspec.DecodeError as error:
-            self._halves = self._halves or {False: "", True: ""}
+            self._surrogates = self._surrogates or {False: "", True: ""}
             if not _ESCAPED_SURROGATE.search(data):
                 raise
             try:  # Unlike msgspec, the standard library accepts lone surrogates. They stay in the result's strings.
@@ -143,17 +145,17 @@ class Decoder(ABC):
                 raise error from None
 
     def _grow(self, size: int) -> None:
-        """Count a piece of the reply. The limit is checked after each chunk."""
-        self.size += size if size > _LEAST_PIECE_BYTES else _LEAST_PIECE_BYTES
+        """Add a piece's size to `size`. `feed` checks the limit after each chunk."""
+        self.size += size if size > _MIN_PIECE_BYTES else _MIN_PIECE_BYTES
 
     def _show(self, piece: str, *, reasoning: bool = False) -> None:
         """Report a piece of the answer or of the reasoning. A trailing high surrogate waits for the next piece."""
         if not piece:
             return
         self._grow(len(piece))
-        if (halves := self._halves) is not None:
-            text = halves[reasoning] + piece
-            text, halves[reasoning] = (text[:-1], text[-1]) if "\ud800" <= text[-1] <= "\udbff" else (text, "")
+        if (pending := self._surrogates) is not None:
+            text = pending[reasoning] + piece
+            text, pending[reasoning] = (text[:-1], text[-1]) if "\ud800" <= text[-1] <= "\udbff" else (text, "")
             piece = joined([text])
         if piece:
             self._report(Reasoning(piece) if reasoning else piece)
@@ -167,12 +169,12 @@ class Decoder(ABC):
 
     @abstractmethod
     def _read_event(self, data: bytes) -> None:
-        """Take the data of one event."""
+        """Decode the data of one server-sent event."""
 
     @abstractmethod
     def _read_body(self, body: bytes) -> bool:
-        """Take a reply that came as one JSON object, or return False if the object is something else."""
+        """Decode a reply that came as one JSON object, not as a stream. Returns False if the object is no reply."""
 
     @abstractmethod
-    def _reply(self) -> Reply | None:
-        """The reply, or None if its end has not come."""
+    def _reply(self) -> Decoded | None:
+        """The reply's content and finish reason, or None if the provider has not marked it as complete."""

@@ -19,13 +19,13 @@ from ....actors.ports.model import (
     ToolCall,
     ToolResult,
 )
-from ....topology.functions.tool_names import LONGEST, NOT_IN_A_NAME
+from ....topology.functions.tool_names import MAX_NAME_LENGTH, NOT_IN_A_NAME
 from ....topology.values import Json
 
 BLANK = "(empty)"
-"""Stands in where a provider demands text and there is none."""
+"""The placeholder for empty text, where a provider requires some."""
 PAUSED = Json(b'{"type":"paused"}')
-"""The data of the opaque part that ends a reply which the model is to go on with. It is never sent."""
+"""Marks a reply that the model paused and must continue. It is that reply's last part, and is never sent."""
 
 _BLANK_PROMPT = Message("user", (Text(BLANK),))
 _IMAGE_TYPES = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp"})
@@ -33,10 +33,10 @@ _MEDIA_TYPES = frozenset({Image, Document})
 _DATA_URL = re.compile(r"data:([^;,]+);base64,(.+)", re.DOTALL)
 
 
-def tidy(messages: Iterable[Message], protocol: str) -> list[Message]:
-    """The conversation with no empty message and no role twice in a row.
+def normalize(messages: Iterable[Message], protocol: str) -> list[Message]:
+    """Normalize a conversation so that no message is empty and no role comes twice in a row.
 
-    The model does not open it, and closes it only with a reply that it paused in this protocol.
+    It never starts with an assistant message, and ends with one only if that reply was paused in this `protocol`.
     """
     kept: list[Message] = []
     paused = False
@@ -45,14 +45,16 @@ def tidy(messages: Iterable[Message], protocol: str) -> list[Message]:
             if paused:
                 message = Message("assistant", kept.pop().content[:-1] + message.content)
             paused = _is_paused(message, protocol)
-            # Reasoning that led to nothing goes too: providers refuse a message that holds nothing else.
+            # Drop a message that has only reasoning: providers reject it.
             if ToolCall in map(type, message.content) or message.text.strip() or paused:
                 kept += (_BLANK_PROMPT, message) if not kept or kept[-1].role == "assistant" else (message,)
         elif message.role == "tool":
             kept.append(message)
             paused = False
         elif parts := sendable(message.content):
-            if paused:  # It never went on, and a call to the provider's own tools is refused without its result.
+            # The paused reply was never continued. Keep only its text, since a call to a provider's own tool is
+            # rejected without its result.
+            if paused:
                 said, paused = kept.pop().text, False
                 kept += [Message("assistant", (Text(said),))] * bool(said.strip())
             if kept and kept[-1].role == "user":
@@ -71,7 +73,7 @@ def _is_paused(message: Message, protocol: str) -> bool:
 
 
 def sendable(content: Sequence[Part]) -> tuple[Content, ...]:
-    """Texts and files in their order, with neighbouring texts joined and blank ones left out."""
+    """The texts and files of `content` in order, with adjacent texts joined and blank texts dropped."""
     if len(content) == 1 and type(only := content[0]) is Text:
         return (only,) if only.text.strip() else ()
     parts: list[Content] = []
@@ -85,7 +87,7 @@ def sendable(content: Sequence[Part]) -> tuple[Content, ...]:
 
 
 def _media(part: Media) -> Content:
-    """One file that a provider cannot take would have every later request of its conversation refused."""
+    """Normalize a file, or replace it with a note. An unsupported file would fail every later request too."""
     media_type, data = part.media_type, part.data
     if part.url and (inline := _DATA_URL.fullmatch(part.url)):
         media_type, data = inline.groups()
@@ -99,7 +101,7 @@ def _media(part: Media) -> Content:
 
 
 def named(part: Media) -> str:
-    """For a note that stands in for the file."""
+    """Describe a file, for the note that replaces it in a request."""
     kind = " ".join(filter(None, ("document", part.name))) if isinstance(part, Document) else "image"
     return f"{kind} at {part.url[:100]}" if part.url else f"{kind} of type {part.media_type}"
 
@@ -109,13 +111,13 @@ def data_url(part: Media) -> str:
 
 
 def file_name(document: Document) -> str:
-    """OpenAI demands one, and takes the file's type from its ending."""
+    """A name that ends in .pdf. OpenAI requires a file name, and infers the file's type from its suffix."""
     name = document.name or "document"
     return name if name.lower().endswith(".pdf") else f"{name}.pdf"
 
 
 def media_after_results(messages: Iterable[Message], *, errors_only: bool = False) -> Iterator[Message]:
-    """Move tool results' files to a user message that follows all of the turn's results, and names the calls."""
+    """Move files out of tool results into a user message after them, with a label that names each file's call."""
     for message in messages:
         if message.role != "tool" or not has_media([p for r in message.content for p in getattr(r, "content", ())]):
             yield message
@@ -142,18 +144,18 @@ def has_media(content: Iterable[Part]) -> bool:
 
 
 def result_text(result: ToolResult) -> str:
-    """OpenAI's protocols have no flag for a failed call, so the text has to say it."""
+    """The text of a tool result. OpenAI's protocols have no flag for a failed call, so "Error:" is prefixed."""
     text = result.text or BLANK
     return f"Error: {text}" if result.is_error and not text.lower().startswith("error") else text
 
 
 def call_name(name: str) -> str:
-    """A model may make up a tool name that its provider then refuses to see in the history."""
-    return NOT_IN_A_NAME.sub("_", name)[:LONGEST] or "_"
+    """Sanitize a tool's name. A model may invent a name that its provider then rejects in the history."""
+    return NOT_IN_A_NAME.sub("_", name)[:MAX_NAME_LENGTH] or "_"
 
 
 def overlay(body: dict[str, Any], params: dict[str, Any]) -> dict[str, Any]:
-    """Lay `params` over a body. A null removes a key, and `tools` (a provider's own) adds to the agent's."""
+    """Merge `params` into a request body. A null removes a key, and `tools` is appended to the agent's tools."""
     for key, value in params.items():
         if value is None:
             body.pop(key, None)
@@ -162,7 +164,7 @@ def overlay(body: dict[str, Any], params: dict[str, Any]) -> dict[str, Any]:
         else:
             body[key] = value
     if not body.get("tools"):
-        # A model's params reach all of its agents, and these are errors in a request that has no tools.
+        # A model's params apply to all agents that use it, but these keys are errors in a request with no tools.
         for key in ("tools", "tool_choice", "parallel_tool_calls"):
             body.pop(key, None)
     return body

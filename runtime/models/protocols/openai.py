@@ -5,14 +5,14 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ....actors.ports.model import Document, Image, Message, Opaque, Reply, Report, Request, Text, ToolCall, ToolResult
+from ....actors.ports.model import Document, Image, Message, Opaque, Report, Request, Text, ToolCall, ToolResult
 from ....topology.values import Json
 from .. import quirks
 from ..endpoints import Endpoint
 from ..failures import stream_error
-from ..quirks import Mend
+from ..quirks import Fix
 from .calls import PROTOCOL, CallAssembler, Fragment
-from .decoder import Decoder, TokenDetails, finish_of
+from .decoder import Decoded, Decoder, TokenDetails, finish_of
 from .encoding import (
     BLANK,
     call_name,
@@ -21,26 +21,26 @@ from .encoding import (
     has_media,
     media_after_results,
     named,
+    normalize,
     overlay,
     result_text,
-    tidy,
 )
 from .schemas import tool_schema
 from .surrogates import encode_joined, joined
 
 _REFUSED_FIELDS = {
-    Mend.NO_REASONING_CONTENT: "reasoning_content",
-    Mend.NO_REASONING_DETAILS: "reasoning_details",
-    Mend.NO_REASONING_FIELD: "reasoning",
+    Fix.NO_REASONING_CONTENT: "reasoning_content",
+    Fix.NO_REASONING_DETAILS: "reasoning_details",
+    Fix.NO_REASONING_FIELD: "reasoning",
 }
 
 
 def request_body(
-    request: Request, endpoint: Endpoint, schema: Json | None, mends: frozenset[Mend] = frozenset()
+    request: Request, endpoint: Endpoint, schema: Json | None, fixes: frozenset[Fix] = frozenset()
 ) -> dict[str, Any]:
     """The body for one request. `schema`, if given, constrains the answer."""
     messages = _messages(request, endpoint)
-    _mend_reasoning([message for message in messages if message["role"] == "assistant"], mends)
+    _fix_reasoning([message for message in messages if message["role"] == "assistant"], fixes)
     if request.cache != "none" and quirks.TAKES_CACHE_CONTROL.search(endpoint.name):
         _mark_cache(messages, whole=request.cache == "conversation")
     body: dict[str, Any] = {
@@ -54,7 +54,7 @@ def request_body(
                 "function": {
                     "name": tool.name,
                     "description": tool.description,
-                    "parameters": tool_schema(tool, mends),
+                    "parameters": tool_schema(tool, fixes),
                 },
             }
             for tool in request.tools
@@ -66,8 +66,8 @@ def request_body(
     overlay(body, request.params)
     if not body.get("stream"):
         body.pop("stream_options", None)
-    # OpenAI's reasoning models refuse the old name, and many other servers know no other.
-    if "max_tokens" in body and (endpoint.official or Mend.NEW_TOKEN_PARAM in mends):
+    # OpenAI's reasoning models reject `max_tokens`, but many other servers know only that name.
+    if "max_tokens" in body and (endpoint.official or Fix.NEW_TOKEN_PARAM in fixes):
         body.setdefault("max_completion_tokens", body.pop("max_tokens"))
     return body
 
@@ -76,8 +76,8 @@ def _messages(request: Request, endpoint: Endpoint) -> list[dict[str, Any]]:
     sent: list[dict[str, Any]] = []
     if request.instruction.strip():
         sent.append({"role": "system", "content": request.instruction})
-    # A tool message can hold only text.
-    for message in tidy(media_after_results(request.messages), PROTOCOL):
+    # A tool message can hold only text, so its files move to a user message.
+    for message in normalize(media_after_results(request.messages), PROTOCOL):
         if message.role == "assistant":
             sent.append(_assistant(message))
         elif message.role == "tool":
@@ -93,15 +93,15 @@ def _messages(request: Request, endpoint: Endpoint) -> list[dict[str, Any]]:
     return sent
 
 
-def _mend_reasoning(replies: list[dict[str, Any]], mends: frozenset[Mend]) -> None:
-    # DeepSeek and Kimi, once they reason, demand the field on every message of theirs.
-    if Mend.BLANK_REASONING in mends or any("reasoning_content" in reply for reply in replies):
+def _fix_reasoning(replies: list[dict[str, Any]], fixes: frozenset[Fix]) -> None:
+    # Once any assistant message has `reasoning_content`, DeepSeek and Kimi require it on all of them.
+    if Fix.BLANK_REASONING in fixes or any("reasoning_content" in reply for reply in replies):
         for reply in replies:
             reply["reasoning_content"] = reply.get("reasoning_content") or quirks.NO_REASONING
-    for reply in replies if mends else ():
-        for mend in mends.intersection(_REFUSED_FIELDS):
-            reply.pop(_REFUSED_FIELDS[mend], None)
-        if Mend.NO_SIGNATURE in mends and "tool_calls" in reply:  # Only a message's first call has one.
+    for reply in replies if fixes else ():
+        for fix in fixes.intersection(_REFUSED_FIELDS):
+            reply.pop(_REFUSED_FIELDS[fix], None)
+        if Fix.NO_SIGNATURE in fixes and "tool_calls" in reply:  # Gemini signs only a message's first call.
             reply["tool_calls"][0].setdefault("extra_content", quirks.NO_THOUGHT_SIGNATURE)
 
 
@@ -114,7 +114,7 @@ def _mark_cache(messages: list[dict[str, Any]], *, whole: bool) -> None:
 
 
 def _user(message: Message) -> dict[str, Any]:
-    # Some servers for text alone take no list of parts.
+    # Send a plain string if possible: some text-only servers reject a list of parts.
     if not has_media(message.content):
         return {"role": "user", "content": message.text}
     parts: list[dict[str, Any]] = []
@@ -124,7 +124,7 @@ def _user(message: Message) -> dict[str, Any]:
                 parts.append({"type": "text", "text": part.text})
             case Image():
                 parts.append({"type": "image_url", "image_url": {"url": part.url or data_url(part)}})
-            case Document(url=url) if url:  # The protocol has no form for an address.
+            case Document(url=url) if url:  # This protocol cannot send a document by URL.
                 parts.append({"type": "text", "text": f"[{named(part)}, not shown]"})
             case Document():
                 parts.append({"type": "file", "file": {"filename": file_name(part), "file_data": data_url(part)}})
@@ -135,17 +135,17 @@ def _assistant(message: Message) -> dict[str, Any]:
     sent: dict[str, Any] = {"role": "assistant", "content": message.text or None}
     for part in message.content:
         if type(part) is Opaque:
-            sent |= _own_fields(part)
+            sent |= _opaque_fields(part)
         elif type(part) is ToolCall:
             function = {"name": call_name(part.name), "arguments": part.arguments or "{}"}
-            call = {"id": part.id, "type": "function", "function": function, **_own_fields(part.opaque)}
+            call = {"id": part.id, "type": "function", "function": function, **_opaque_fields(part.opaque)}
             sent.setdefault("tool_calls", []).append(call)
-    if isinstance(sent["content"], list) and message.text:  # Mistral's reasoning is a part of the content.
+    if isinstance(sent["content"], list) and message.text:  # Mistral's reasoning made `content` a list.
         sent["content"].append({"type": "text", "text": message.text})
     return sent
 
 
-def _own_fields(part: Opaque | None) -> dict[str, Any]:
+def _opaque_fields(part: Opaque | None) -> dict[str, Any]:
     return part.data if part is not None and part.protocol == PROTOCOL else {}
 
 
@@ -193,19 +193,18 @@ _DETAIL_TEXTS = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
 
 class ChatDecoder(Decoder):
-    """A reply is whole once it has a finish reason. `[DONE]` proves nothing: gateways send it after a failure too."""
+    """Decodes Chat Completions. Only a finish reason completes a reply: gateways send `[DONE]` after failures too."""
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self._text: list[str] = []
         self._reasoning: dict[str, list[str]] = {}
-        """By the field that it came in, which is the one that it goes back in."""
+        """Pieces of reasoning, keyed by the field they arrived in. Later requests return them in the same field."""
         self._details: list[tuple[dict[str, Any], list[str]]] = []
         self._thinking: list[tuple[dict[str, Any], list[str]]] = []
-        """These two hold each block's other fields, and the pieces of its text."""
+        """`_details` (OpenRouter) and `_thinking` (Mistral) list reasoning blocks as (other fields, text pieces)."""
         self._calls = CallAssembler()
         self._refused = False
-        self._reason = ""
 
     def _read_event(self, data: bytes) -> None:
         if data[:6] == b"[DONE]":
@@ -227,7 +226,7 @@ class ChatDecoder(Decoder):
         return True
 
     def _choice(self, data: bytes) -> _Choice | None:
-        """Count a chunk's usage, raise its error, and give its first choice."""
+        """Decode a chunk and return its first choice. Also records its token counts, and raises if it is an error."""
         chunk = self._decode(_CHUNK, data)
         if chunk.usage:
             self._take_usage(chunk.usage)
@@ -251,10 +250,10 @@ class ChatDecoder(Decoder):
         self._count(input, output + unlisted, cached, reasoning, prompt.cache_write_tokens)
 
     def _end(self, reason: str) -> None:
-        """Some servers send `stop` after the true reason. A failure is raised at once."""
+        """Record the finish reason, and raise if it is a failure. A `stop` never replaces a more specific reason."""
         if not self._reason or self._reason in quirks.STOP_REASONS:
             self._reason = reason.lower()
-        if self._reason not in quirks.FULL_CONTEXT_REASONS:  # Such a reply is billed, so its usage is waited for.
+        if self._reason not in quirks.FULL_CONTEXT_REASONS:  # An overflow is billed: await its usage, and raise later.
             finish_of(self._reason)
 
     def _add(self, delta: _Delta) -> None:
@@ -277,7 +276,7 @@ class ChatDecoder(Decoder):
                 self._grow(self._calls.add(fragment))
 
     def _add_reasoning(self, delta: _Delta) -> None:
-        """Some servers send the same text in two fields, so it is reported from one."""
+        """Collect reasoning from every field, but report it from only one: some servers send the same text in two."""
         fields = {"reasoning_content": delta.reasoning_content, "reasoning": delta.reasoning}
         pieces = {name: piece for name, piece in fields.items() if isinstance(piece, str)}
         for name, piece in pieces.items():
@@ -286,7 +285,7 @@ class ChatDecoder(Decoder):
         self._show(next(filter(None, pieces.values()), details), reasoning=True)
 
     def _add_detail(self, detail: dict[str, Any]) -> str:
-        """A signature covers a block's whole text, so the block's pieces must go back as one item."""
+        """Merge a piece into its block. A signature covers the whole text, so the block must be sent back whole."""
         last = self._details[-1][0] if self._details else {}
         key = _DETAIL_TEXTS.get(str(detail.get("type")))
         piece = str(detail.get(key) or "") if key else ""
@@ -311,7 +310,7 @@ class ChatDecoder(Decoder):
             fields["signature"] = part.signature
             self._grow(len(part.signature))
 
-    def _reply(self) -> Reply | None:
+    def _reply(self) -> Decoded | None:
         if not self._reason:
             return None
         finish = finish_of(self._reason)
@@ -319,12 +318,12 @@ class ChatDecoder(Decoder):
         content: list[Text | Opaque | ToolCall] = [Opaque(PROTOCOL, encode_joined(reasoning))] if reasoning else []
         if self._text:
             content.append(Text(joined(self._text)))
-        return Reply((*content, *self._calls.calls()), "refusal" if self._refused else finish, self._usage)
+        return (*content, *self._calls.calls()), "refusal" if self._refused else finish
 
     def _reasoning_fields(self) -> dict[str, Any]:
         found: dict[str, Any] = {name: "".join(pieces) for name, pieces in self._reasoning.items()}
         if self._details:
-            found.pop("reasoning", None)  # OpenRouter's is a copy of the details' text.
+            found.pop("reasoning", None)  # OpenRouter's `reasoning` only repeats the text of the details.
             found["reasoning_details"] = [
                 fields | {_DETAIL_TEXTS[fields["type"]]: "".join(pieces)} if pieces else fields
                 for fields, pieces in self._details

@@ -7,25 +7,13 @@ import msgspec
 from msgspec import Struct
 
 from ....actors.errors import ModelError
-from ....actors.ports.model import (
-    Document,
-    Image,
-    Message,
-    Opaque,
-    Part,
-    Reply,
-    Report,
-    Request,
-    Text,
-    ToolCall,
-    ToolResult,
-)
+from ....actors.ports.model import Document, Image, Message, Opaque, Part, Report, Request, Text, ToolCall, ToolResult
 from ....topology.values import Json
 from ..endpoints import Endpoint
 from ..failures import stream_error
-from ..quirks import CHAT_ONLY_PARAMS, FEWEST_OUTPUT_TOKENS, Mend
-from .decoder import Decoder, TokenDetails, finish_of, require_size, tool_call
-from .encoding import PAUSED, call_name, data_url, file_name, has_media, overlay, result_text, sendable, tidy
+from ..quirks import CHAT_ONLY_PARAMS, MIN_OUTPUT_TOKENS, Fix
+from .decoder import Decoded, Decoder, TokenDetails, finish_of, require_size, tool_call
+from .encoding import PAUSED, call_name, data_url, file_name, has_media, normalize, overlay, result_text, sendable
 from .schemas import tool_schema
 from .surrogates import encode_joined, joined
 
@@ -40,33 +28,33 @@ _NESTED_PARAMS = {
 _CLIENT_CALLS = frozenset(
     {"apply_patch_call", "computer_call", "custom_tool_call", "local_shell_call", "mcp_approval_request", "shell_call"}
 )
-"""Items that the caller has to answer, unless the reply holds their output."""
+"""Types of item that the client would have to answer, unless the same reply holds their output."""
 
 
-def takes(params: dict[str, Any]) -> bool:
-    """Whether params that were written for Chat Completions can all be translated."""
+def supports(params: dict[str, Any]) -> bool:
+    """Whether Responses has an equivalent for each of these Chat Completions params."""
     if any(params.get(key) not in (None, neutral) for key, neutral in CHAT_ONLY_PARAMS.items()):
         return False
-    return not any(type(limit := params.get(key)) is int and limit < FEWEST_OUTPUT_TOKENS for key in _TOKEN_LIMITS)
+    return not any(type(limit := params.get(key)) is int and limit < MIN_OUTPUT_TOKENS for key in _TOKEN_LIMITS)
 
 
 def request_body(
-    request: Request, endpoint: Endpoint, schema: Json | None, mends: frozenset[Mend] = frozenset()
+    request: Request, endpoint: Endpoint, schema: Json | None, fixes: frozenset[Fix] = frozenset()
 ) -> dict[str, Any]:
     """The body for one request. `schema`, if given, constrains the answer."""
     params = _translated(request.params)
     body: dict[str, Any] = {
         "model": endpoint.name,
-        "input": [item for message in tidy(request.messages, PROTOCOL) for item in _items(message, mends)],
+        "input": [item for message in normalize(request.messages, PROTOCOL) for item in _items(message, fixes)],
         "stream": True,
         "store": False,
         "tools": [
-            # Left to itself, the server makes a tool strict, and with that each optional parameter required.
+            # By default the server makes a tool strict, which makes its optional parameters required.
             {
                 "type": "function",
                 "name": tool.name,
                 "description": tool.description,
-                "parameters": tool_schema(tool, mends),
+                "parameters": tool_schema(tool, fixes),
                 "strict": False,
             }
             for tool in request.tools
@@ -74,7 +62,7 @@ def request_body(
     }
     if request.instruction.strip():
         _add_instruction(body, request, params)
-    if Mend.NO_INCLUDE not in mends and isinstance(given := params.get("include", []), list):
+    if Fix.NO_INCLUDE not in fixes and isinstance(given := params.get("include", []), list):
         params["include"] = list(dict.fromkeys([*map(str, given), "reasoning.encrypted_content"]))
     if isinstance(given := params.get("text", {}), dict):
         constraint = {"format": {"type": "json_schema", "name": "output", "strict": True, "schema": schema}}
@@ -86,10 +74,11 @@ def _add_instruction(body: dict[str, Any], request: Request, params: dict[str, A
     part: dict[str, Any] = {"type": "input_text", "text": request.instruction}
     match params:
         case _ if request.cache != "none":
-            # The server's own breakpoint is at the end of a request, where another prompt's cannot match it.
+            # The server's default cache breakpoint is at the request's end, so another prompt could not share the
+            # entry.
             part["prompt_cache_breakpoint"] = {"mode": "explicit"}
         case {"text": {"format": {"type": "json_object"}}}:
-            pass  # The server demands the word "JSON", and looks for it only in the input.
+            pass  # JSON mode requires the word "JSON" in `input`, and does not look in `instructions`.
         case _:
             body["instructions"] = request.instruction
             return
@@ -97,7 +86,7 @@ def _add_instruction(body: dict[str, Any], request: Request, params: dict[str, A
 
 
 def _translated(params: dict[str, Any]) -> dict[str, Any]:
-    """Params under this protocol's names. What has none goes as it is, for the server to take or refuse."""
+    """Translate Chat Completions params to this protocol's names. Unknown params pass through unchanged."""
     for key, neutral in CHAT_ONLY_PARAMS.items():
         if params.get(key) == neutral:
             params.pop(key, None)
@@ -125,18 +114,18 @@ def _translated(params: dict[str, Any]) -> dict[str, Any]:
 
 
 def _flat(value: Any) -> Any:
-    """Chat Completions writes `{"type": "x", "x": {...}}` where this protocol has those keys beside `type`."""
+    """Flatten Chat Completions' `{"type": "x", "x": {...}}` to this protocol's `{"type": "x", ...}`."""
     match value:
         case {"type": str(kind)} if isinstance(value.get(kind), dict):
             return {key: each for key, each in value.items() if key != kind} | value[kind]
     return value
 
 
-def _items(message: Message, mends: frozenset[Mend]) -> Iterator[dict[str, Any]]:
+def _items(message: Message, fixes: frozenset[Fix]) -> Iterator[dict[str, Any]]:
     if message.role == "user":
         yield {"type": "message", "role": "user", "content": _content(message.content)}
     elif message.role == "assistant":
-        yield from _own_items(message.content, mends)
+        yield from _assistant_items(message.content, fixes)
     else:
         for result in message.content:
             if isinstance(result, ToolResult):
@@ -166,8 +155,8 @@ def _content(content: Sequence[Part]) -> str | list[dict[str, Any]]:
     return parts
 
 
-def _own_items(content: Iterable[Part], mends: frozenset[Mend]) -> list[dict[str, Any]]:
-    """Messages and calls go back without their ids, which would tie each to the reasoning before it."""
+def _assistant_items(content: Iterable[Part], fixes: frozenset[Fix]) -> list[dict[str, Any]]:
+    """Encode an assistant message. Item ids are left out, or the server would require the reasoning before each."""
     items: list[dict[str, Any]] = []
     phase: dict[str, Any] = {}
     for part in content:
@@ -183,11 +172,11 @@ def _own_items(content: Iterable[Part], mends: frozenset[Mend]) -> list[dict[str
                 if item.get("type") == "phase":
                     phase = {"phase": item["phase"]}
                 elif item.get("type") == "reasoning":
-                    # With no content, the server would look for it in its store.
+                    # Skip reasoning that has no content: the server would look it up by id, but stores nothing.
                     items += [item] * bool(item.get("encrypted_content") or item.get("content"))
-                elif item.get("type") == "message" or Mend.NO_HOSTED_CALLS not in mends:
+                elif item.get("type") == "message" or Fix.NO_HOSTED_CALLS not in fixes:
                     items.append(item)
-    while items and items[-1].get("type") == "reasoning":  # It is refused without the item that it led to.
+    while items and items[-1].get("type") == "reasoning":  # The server rejects reasoning that no item follows.
         items.pop()
     return items
 
@@ -219,9 +208,9 @@ _EVENT, _RESPONSE = msgspec.json.Decoder(_Event), msgspec.json.Decoder(_Response
 
 
 class ResponsesDecoder(Decoder):
-    """A reply is whole once the response has completed, or has said why it is incomplete.
+    """Decodes Responses. A reply is complete once the response has completed, or has said why it is incomplete.
 
-    Deltas are only for showing. The reply is made of the finished items, since only those have all their reasoning.
+    Deltas are only for display. The reply is built from the finished items, since only those have all their reasoning.
     """
 
     def __init__(self, report: Report) -> None:
@@ -229,11 +218,10 @@ class ResponsesDecoder(Decoder):
         self._items: list[dict[str, Any]] = []
         self._item_bytes = self._calls_begun = 0
         self._open_text: list[str] = []
-        """Of a message that has not finished, which a token limit can leave so."""
-        self._reason = ""
+        """The text of the unfinished message. It is kept in case the token limit cuts that message off."""
 
     def _read_event(self, data: bytes) -> None:
-        if data.startswith(b"[DONE]"):  # Gateways add it, also after a failure.
+        if data.startswith(b"[DONE]"):  # Gateways send this even after a failure, so it means nothing.
             return
         event = self._decode(_EVENT, data)
         if event.error or event.type == "error":
@@ -289,7 +277,7 @@ class ResponsesDecoder(Decoder):
             raise ModelError("the response ended in the middle of a tool call", retryable=True)
         self.done = True
 
-    def _reply(self) -> Reply | None:
+    def _reply(self) -> Decoded | None:
         if not self.done:
             return None
         self._refuse_client_calls()
@@ -301,9 +289,9 @@ class ResponsesDecoder(Decoder):
         if any(part.get("refusal") for item in self._items for part in _message_parts(item)):
             finish = "refusal"
         elif finish == "stop" and phases == {"commentary"} and not any(isinstance(part, ToolCall) for part in parts):
-            finish = "pause"  # It has only said what it is about to do.
+            finish = "pause"  # The model has only said what it is about to do, so it must be asked to continue.
             parts.append(Opaque(PROTOCOL, PAUSED))
-        return Reply(tuple(parts), finish, self._usage)
+        return tuple(parts), finish
 
     def _refuse_client_calls(self) -> None:
         answered = {str(item.get("call_id")) for item in self._items if str(item.get("type")).endswith("_output")}
@@ -320,7 +308,7 @@ def _parts(item: dict[str, Any], *, answered: bool) -> Iterator[Text | Opaque | 
         case {"type": "function_call"}:
             yield tool_call(item.get("name"), item.get("arguments"), item.get("call_id"))
         case {"type": "message", "phase": "commentary"} if answered:
-            # It goes back to the model, but is no part of the answer.
+            # Commentary is sent back to the model in later requests, but is not part of the answer.
             remark = {"type": "message", "role": "assistant", "content": _text_of(item), "phase": "commentary"}
             yield Opaque(PROTOCOL, encode_joined(remark))
         case {"type": "message"}:

@@ -12,12 +12,12 @@ from typing import Any
 from ....actors.ports.model import ToolDefinition
 from ....topology.functions.repair import referred
 from ....topology.values import Json, decode, encode
-from ..quirks import Mend
+from ..quirks import Fix
 
-# No higher than either vendor allows. The bound on depth also ends the walk of a recursive schema.
-_MOST = {"properties": 100, "unions": 16, "choices": 250}
-_MOST_LEVELS = 5
-_MOST_REFERENCES = 20
+# Limits that both OpenAI and Anthropic allow. The limit on depth also stops the walk of a recursive schema.
+_MAX = {"properties": 100, "unions": 16, "choices": 250}
+_MAX_LEVELS = 5
+_MAX_REFERENCES = 20
 _SCALAR_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 
 _NOT_AT_THE_ROOT = ("anyOf", "oneOf", "allOf", "enum", "const", "not", "$ref")
@@ -32,7 +32,7 @@ class _Unsupported(Exception):
 
 @lru_cache(maxsize=256)
 def portable(schema: bytes) -> Json | None:
-    """A schema with references inlined and each object closed and wholly required, or None if there is none."""
+    """Rewrite a schema for strict mode: no `$ref`, no extra or optional properties. None if that is impossible."""
     root = decode(Json(schema))
     try:
         result = _Rewriter(root).rewrite(root, 0, 0)
@@ -47,7 +47,7 @@ class _Rewriter:
         self._used: Counter[str] = Counter()
 
     def rewrite(self, node: Any, level: int, references: int) -> dict[str, Any]:
-        if not isinstance(node, dict) or level > _MOST_LEVELS or references > _MOST_REFERENCES:
+        if not isinstance(node, dict) or level > _MAX_LEVELS or references > _MAX_REFERENCES:
             raise _Unsupported
         result: dict[str, Any]
         match node:
@@ -88,13 +88,13 @@ class _Rewriter:
 
     def _use(self, what: str, count: int) -> None:
         self._used[what] += count
-        if self._used[what] > _MOST[what]:
+        if self._used[what] > _MAX[what]:
             raise _Unsupported
 
 
-def tool_schema(tool: ToolDefinition, mends: frozenset[Mend]) -> Json:
-    """One tool whose schema is refused would have every request of its agent refused."""
-    return _tool_schema(bytes(tool.parameters_json), Mend.TYPED_ITEMS in mends)
+def tool_schema(tool: ToolDefinition, fixes: frozenset[Fix]) -> Json:
+    """A tool's schema in a form that providers accept. One rejected schema would fail all the agent's requests."""
+    return _tool_schema(bytes(tool.parameters_json), Fix.TYPED_ITEMS in fixes)
 
 
 @lru_cache(maxsize=1024)
@@ -102,12 +102,12 @@ def _tool_schema(schema: bytes, typed_items: bool) -> Json:
     root = decode(Json(schema))
     root = _one_object(root) if any(key in root for key in _NOT_AT_THE_ROOT) else root
     root = root | {"type": "object", "properties": root.get("properties", {})}
-    _mend_parts(root, _ANY_TYPE if typed_items else {})
+    _fix_subschemas(root, _ANY_TYPE if typed_items else {})
     return encode(root)
 
 
 def _one_object(root: dict[str, Any]) -> dict[str, Any]:
-    """An object with the fields of all the root's parts. Its description says which go together."""
+    """Merge a union at the root into one object with all its fields. The description lists the valid combinations."""
     forms: dict[str, list[Any]] = {}
     groups = _required_sets(root, root, forms, 0)
     merged = {key: value for key, value in root.items() if key not in _NOT_AT_THE_ROOT}
@@ -117,7 +117,7 @@ def _one_object(root: dict[str, Any]) -> dict[str, Any]:
         hint = f"Give one of these sets of arguments: {' or '.join(listed)}."
         merged["description"] = f"{root.get('description', '')} {hint}".strip()
     text = bytes(encode(merged)).decode()
-    if moved := [key for key in _NOT_AT_THE_ROOT if f'"$ref":"#/{key}/' in text]:  # Other parts refer to these.
+    if moved := [key for key in _NOT_AT_THE_ROOT if f'"$ref":"#/{key}/' in text]:  # Keep what a `$ref` points to.
         merged["$defs"] = {**root.get("$defs", {}), "root": {key: root[key] for key in moved if key in root}}
         text = re.sub(
             rf'"\$ref":"#/(?=(?:{"|".join(moved)})/)', '"$ref":"#/$defs/root/', bytes(encode(merged)).decode()
@@ -126,8 +126,8 @@ def _one_object(root: dict[str, Any]) -> dict[str, Any]:
 
 
 def _required_sets(node: Any, root: Any, forms: dict[str, list[Any]], depth: int) -> list[list[str]]:
-    """The names that each way to satisfy a schema requires. Each field's forms are added to `forms` on the way."""
-    if not isinstance(node, dict) or depth > _MOST_LEVELS:
+    """For each alternative of a schema, its required fields. Also collects each field's schemas in `forms`."""
+    if not isinstance(node, dict) or depth > _MAX_LEVELS:
         return [[]]
 
     def parts(key: str) -> list[list[list[str]]]:
@@ -141,35 +141,30 @@ def _required_sets(node: Any, root: Any, forms: dict[str, list[Any]], depth: int
         factors.append(_required_sets(referred(node["$ref"], root), root, forms, depth + 1))
     groups = [list(map(str, node["required"])) if isinstance(node.get("required"), list) else []]
     for factor in filter(None, factors):
-        if len(groups) * len(factor) > _MOST["unions"]:  # Too many to list: keep what they all require.
+        if len(groups) * len(factor) > _MAX["unions"]:  # Too many combinations: keep the fields that all require.
             factor = [[name for name in factor[0] if all(name in each for each in factor)]]
         groups = [list(dict.fromkeys(group + more)) for group in groups for more in factor]
     return groups
 
 
-def _mend_parts(node: Any, any_item: dict[str, Any]) -> None:
+def _fix_subschemas(node: Any, any_item: dict[str, Any]) -> None:
     """Give each array its `items`, and drop each pattern that providers cannot compile."""
     if isinstance(node, list):
         for each in node:
-            _mend_parts(each, any_item)
+            _fix_subschemas(each, any_item)
     if not isinstance(node, dict):
         return
     for key in _HOLD_SCHEMAS:
-        _mend_parts(node.get(key), any_item)
+        _fix_subschemas(node.get(key), any_item)
     for key in _HOLD_NAMED_SCHEMAS:
-        _mend_parts(list(node[key].values()) if isinstance(node.get(key), dict) else None, any_item)
-    if isinstance(node.get("items"), list):  # An older draft's form of a tuple.
+        _fix_subschemas(list(node[key].values()) if isinstance(node.get(key), dict) else None, any_item)
+    if isinstance(node.get("items"), list):  # Older drafts of JSON Schema write a tuple this way.
         node["prefixItems"] = node.pop("items")
     kinds = node.get("type")
     if "array" in (kinds if isinstance(kinds, list) else [kinds]) and node.get("items") in (None, True, False, {}):
         node["items"] = {"anyOf": node["prefixItems"]} if node.get("prefixItems") else any_item
-    if isinstance(node.get("pattern"), str) and not _compiles(node["pattern"]):
-        del node["pattern"]
-
-
-def _compiles(pattern: str) -> bool:
-    try:
-        re.compile(pattern)
-    except (re.error, RecursionError, OverflowError):
-        return False
-    return True
+    if isinstance(node.get("pattern"), str):
+        try:
+            re.compile(node["pattern"])
+        except (re.error, RecursionError, OverflowError):
+            del node["pattern"]

@@ -1,13 +1,13 @@
-"""Server-sent events: bytes in, however they were cut, and whole events out."""
+"""An incremental parser of server-sent events. The input may be split at any byte."""
 
 from typing import TypeAlias
 
 Event: TypeAlias = tuple[bytes, bytes]
-"""A name, which may be empty, and the data. Both stay bytes, so a cut inside a character does no harm."""
+"""An event's name, which may be empty, and its data. Both stay bytes, so a split inside a character is harmless."""
 
 
 class EventReader:
-    """Frames one stream."""
+    """Splits one stream into events."""
 
     def __init__(self) -> None:
         self._partial_line = bytearray()
@@ -18,7 +18,7 @@ class EventReader:
 
     @property
     def unfinished_bytes(self) -> int:
-        """How much is held for an event that has not ended."""
+        """The number of bytes buffered for the event that has not ended yet."""
         return len(self._partial_line) + self._data_bytes
 
     def feed(self, chunk: bytes) -> list[Event]:

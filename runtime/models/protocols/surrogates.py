@@ -1,4 +1,4 @@
-"""Some servers cut text in the middle of an emoji, and send each half as a JSON escape, which msgspec refuses."""
+"""Repairs surrogate pairs. Some servers split an emoji into two JSON escapes, sent in different events."""
 
 import json
 from collections.abc import Iterable
@@ -8,12 +8,13 @@ from ....topology.values import Json, encode
 
 
 def joined(pieces: Iterable[str]) -> str:
-    """Halves that meet become their character, and a lone one becomes U+FFFD."""
+    """Join pieces of text. A surrogate pair becomes its character, and a lone surrogate becomes U+FFFD."""
     text = "".join(pieces)
     return text if text.isascii() else text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 def encode_joined(value: object) -> Json:
+    """Encode a value as JSON, after repairing any surrogates in its strings as `joined` does."""
     try:
         return encode(value)
     except NotJSON:

@@ -1,4 +1,4 @@
-"""A `postgresql://` URL, taken apart so that its passwords reach the driver and nothing else."""
+"""Parses a `postgresql://` URL, and separates its passwords so that only the driver sees them."""
 
 import math
 import re
@@ -8,16 +8,16 @@ from ....actors.errors import StoreError
 
 SCHEMES = ("postgresql://", "postgres://")
 
-# libpq would read a stray @ or / of a password as part of the host, and repeat it in its errors.
+# Reject an unescaped @ or / in a password: libpq would take the rest for the host, and quote it in its errors.
 _URL = re.compile(
     r"(?P<scheme>\w+://)(?:(?P<user>[^:@/?]*)(?::(?P<password>[^@/]*))?@)?(?P<place>[^?@]*)(?:\?(?P<query>[^@]*))?"
 )
 _SECRETS = ("password", "sslpassword", "oauth_client_secret", "scram_client_key", "scram_server_key")
-_OURS = ("schema", "lease", "timeout")
+_OWN_PARAMETERS = ("schema", "lease", "timeout")
 
 
 class Address:
-    """`shown` is the URL without its secrets, and `for_driver` also without the parameters that are tellask's."""
+    """A parsed URL. `shown` omits the secrets. `for_driver` also omits tellask's own parameters, such as `schema`."""
 
     def __init__(self, url: str) -> None:
         parts = _URL.fullmatch(url)
@@ -36,10 +36,10 @@ class Address:
             return f"{base}?{kept}" if kept else base
 
         self.shown = without(_SECRETS)
-        self.for_driver = without(_SECRETS + _OURS)
+        self.for_driver = without(_SECRETS + _OWN_PARAMETERS)
         self.secrets = {"password": unquote(parts["password"])} if parts["password"] else {}
         for name, value in values.items():
-            if name.lower() in _SECRETS + _OURS and not name.islower():
+            if name.lower() in _SECRETS + _OWN_PARAMETERS and not name.islower():
                 raise self._wrong(f"write the parameter {name} in lower case")
             if name in _SECRETS:
                 self.secrets[name] = value

@@ -1,15 +1,16 @@
-"""A group commit as one statement."""
+"""The single SQL statement that commits the batches of many sessions."""
 
 from collections.abc import Sequence
 from itertools import accumulate
 
 from ....actors.ports.store import Batch
 from ..chunks import chunks
-from .link import numbers, texts
+from .database import numbers, texts
 
-# `judged` locks and checks each session's row, in the order given. The events and marks of all batches travel as one
-# binary value, and find their session by position in `ids`, where 0 stands for a refused batch. `moved` always
-# conflicts: it is an update with no join, which a plan made for an empty table could make quadratic.
+# `judged` locks each session's row, in the order given, and checks its epoch and seq. `verdict.ids` has each batch's
+# session id, or 0 if the batch is refused. `piece` locates each chunk and mark in one binary value, `data`. `moved`
+# updates the sessions by an INSERT that always conflicts: an UPDATE would need a join, and a join that was planned
+# while the table was empty could take quadratic time.
 COMMIT = """
     WITH judged AS MATERIALIZED (
         SELECT b.*, coalesce(s.id, 0) AS id
@@ -53,7 +54,7 @@ COMMIT = """
 
 
 def values_of(batches: Sequence[Batch]) -> dict[str, object]:
-    """What `COMMIT` takes. It answers with the positions, from 1, of the batches that it refused."""
+    """The parameters of `COMMIT`. That statement returns the 1-based positions of the batches that it refused."""
     pieces: list[tuple[int, int, int, str | None, bytes]] = []
     for position, batch in enumerate(batches, 1):
         pieces += ((position, first, last, None, lines) for first, last, lines in chunks(batch.events, batch.first_seq))

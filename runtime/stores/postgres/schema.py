@@ -2,13 +2,13 @@
 
 from ..refusals import Unusable
 from ..schema import UNSETTLED
-from .link import Link
+from .database import Database
 
 FORMAT = 1
 
 _CREATION_LOCK = int.from_bytes(b"tlsk", "big")
 
-# Epochs come from an identity, which repeats none after a deletion and, unlike a sequence, needs no grant of its own.
+# Epochs come from an identity column. It repeats no value after a deletion and, unlike a sequence, needs no grant.
 _TABLES = f"""
     CREATE TABLE sessions (
         id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -41,7 +41,7 @@ _TABLES = f"""
     INSERT INTO tellask_format VALUES ({FORMAT});
 """
 _PRESENT = "SELECT tablename::text FROM pg_tables WHERE schemaname = '{schema}'"
-# IF NOT EXISTS would race with another replica, and would need the right to create a schema that is there already.
+# CREATE ... IF NOT EXISTS would race with other replicas, and needs the right to create a schema even if it exists.
 _CREATE = f"""
     SELECT pg_advisory_xact_lock({_CREATION_LOCK}, 0);
     DO $$ BEGIN
@@ -51,17 +51,17 @@ _CREATE = f"""
 """
 
 
-def prepare(link: Link, schema: str, *, create: bool) -> None:
-    """Check that the schema holds a store that this version can use. An empty one is filled only if `create`."""
+def prepare(database: Database, schema: str, *, create: bool) -> None:
+    """Check that the schema holds a store that this version can use. With `create`, an empty schema is set up."""
     present = _PRESENT.format(schema=schema)
-    if not (tables := link.run(present)):
+    if not (tables := database.run(present)):
         if not create:
             raise Unusable(f"it does not exist: the database has no tables in the schema {schema}")
-        link.say(_CREATE.format(schema=schema))
-        tables = link.run(present)
+        database.run_script(_CREATE.format(schema=schema))
+        tables = database.run(present)
     if ("tellask_format",) not in tables:
         raise Unusable(f"the schema {schema} holds another program's tables; choose another with ?schema=NAME")
-    ((found,),) = link.run(f'SELECT max(version) FROM "{schema}".tellask_format')
+    ((found,),) = database.run(f'SELECT max(version) FROM "{schema}".tellask_format')
     if found is None:
         raise Unusable("it is corrupt: the table tellask_format is empty")
     if found > FORMAT:

@@ -13,9 +13,9 @@ from ..refusals import Unusable, check_form, locked, refusal, replaced
 from ..schema import UNSETTLED
 from .address import Address
 from .commit import COMMIT, values_of
-from .hints import Hints
-from .link import Link, Row, numbers, texts
-from .presence import GONE, Presence
+from .database import Database, Row, numbers, texts
+from .locks import OWNER_GONE, SessionLocks
+from .notifier import Notifier
 from .schema import prepare
 
 _PAGE = f"""
@@ -28,11 +28,11 @@ _PAGE = f"""
 _MARK = "SELECT value FROM marks WHERE session = (SELECT id FROM sessions WHERE name = %(name)b) AND key = %(key)b"
 _LATEST = "SELECT name, epoch, last_seq FROM sessions WHERE name = ANY (%(names)s::bytea[])"
 _LISTING = f"""
-    SELECT name, CASE WHEN status = 'running' THEN CASE WHEN {GONE} THEN concat(epoch, ' ', owner) END END,
+    SELECT name, CASE WHEN status = 'running' THEN CASE WHEN {OWNER_GONE} THEN concat(epoch, ' ', owner) END END,
         status, topology, last_seq, created, updated
     FROM sessions WHERE last_seq > 0 AND {{}} ORDER BY updated DESC, name
 """
-# Nobody waits for a row of mail: whoever has it locked is removing it.
+# SKIP LOCKED is safe here: a row of mail is locked only by a statement that is deleting it.
 _DROP_MAIL = "DELETE FROM mail WHERE id = ANY (ARRAY(SELECT id FROM mail WHERE {} FOR UPDATE SKIP LOCKED))"
 _DELETE = f"""
     WITH gone AS (DELETE FROM sessions WHERE name = %(name)b AND epoch = %(epoch)s::bigint RETURNING id),
@@ -54,25 +54,25 @@ _COLLECT = _DROP_MAIL.format("id = ANY (%(ids)s::bigint[])") + " RETURNING id, a
 
 
 class PostgresStore:
-    """It has up to three connections, however many sessions it owns. A call after `close` connects again."""
+    """A store with up to three connections, however many sessions it owns. A call after `close` connects again."""
 
     def __init__(self, url: str, *, create: bool = True) -> None:
         self._address = address = Address(url)
-        self._link = Link(address, "store", {})
-        self._presence = Presence(address)
-        self._hints = Hints(address)
-        with self._link.using("open"):
-            prepare(self._link, address.schema, create=create)
+        self._database = Database(address, "store", {})
+        self._locks = SessionLocks(address)
+        self._notifier = Notifier(address)
+        with self._database.using("open"):
+            prepare(self._database, address.schema, create=create)
 
     def __repr__(self) -> str:
         return f"<PostgresStore {self._address.shown}>"
 
     def acquire(self, sessions: Sequence[str]) -> list[Lease | SessionBusy]:
-        leases = self._presence.take(sessions) if sessions else {}
+        leases = self._locks.take(sessions) if sessions else {}
         return [leases.pop(session) if session in leases else locked(session) for session in sessions]
 
     def release(self, *sessions: str) -> None:
-        self._presence.release(sessions)
+        self._locks.release(sessions)
 
     def commit(self, batches: Sequence[Batch]) -> list[SessionBusy | None]:
         if not batches:
@@ -80,7 +80,7 @@ class PostgresStore:
         check_form(batches)
         ordered = sorted(batches, key=attrgetter("session"))
         ((positions,),) = self._write(COMMIT, **values_of(ordered))
-        self._hints.give()
+        self._notifier.notify()
         refusals = self._explain([ordered[position - 1] for position in positions]) if positions else {}
         return [refusals.get(batch.session) for batch in batches]
 
@@ -93,7 +93,7 @@ class PostgresStore:
         first, last = rows[0][0], rows[-1][1]
         lines = [line for _, _, chunk in rows for line in chunk.split(b"\n")]
         if first > after + 1 or len(lines) != last - first + 1:
-            with self._link.using("read"):
+            with self._database.using("read"):
                 raise Unusable(f"it is corrupt: session {session!r} has lost events between {after + 1} and {last}")
         return lines[after + 1 - first : end + 1 - first]
 
@@ -102,7 +102,7 @@ class PostgresStore:
         return rows[0][0] if rows else None
 
     def sessions(self, prefix: str, status: Status | None = None) -> list[SessionInfo]:
-        # No UTF-8 text holds the byte FF.
+        # Match the prefix as a range. The byte FF sorts after all UTF-8 text.
         condition = "name >= %(name)b AND name < %(beyond)b"
         values: dict[str, object] = {"name": prefix.encode(), "beyond": prefix.encode() + b"\xff"}
         if status in ("running", "interrupted"):
@@ -124,44 +124,44 @@ class PostgresStore:
 
     def post(self, address: str, data: bytes) -> None:
         self._write(_POST, address=address.encode(), data=data)
-        self._hints.give()
+        self._notifier.notify()
 
     def collect(self, addresses: Collection[str]) -> list[tuple[str, bytes]]:
-        # An owner that was replaced, and has not noticed yet, must leave the mail to its successor.
+        # Skip mail for an epoch other than ours: another replica has taken over that session, and must get it.
         ours = [
             id
             for id, address, epoch in self._read(_WAITING_MAIL)
-            if address.decode() in addresses and self._presence.epoch_of(address.decode()) in (None, epoch)
+            if address.decode() in addresses and self._locks.epoch_of(address.decode()) in (None, epoch)
         ]
         mail = sorted(self._write(_COLLECT, ids=numbers(ours))) if ours else []
         return [(address.decode(), data) for _, address, data in mail]
 
     def hint(self, callback: Callable[[], None], on: bool) -> None:
-        self._hints.follow(callback, on)
+        self._notifier.subscribe(callback, on)
 
     def close(self) -> None:
-        self._presence.close()
-        self._hints.close()
-        self._link.close()
+        self._locks.close()
+        self._notifier.close()
+        self._database.close()
 
     def _write(self, statement: str, **values: object) -> list[Row]:
-        """Never tried again, since a statement whose answer was lost may have been committed."""
-        with self._link.using("write to"):
-            return self._link.run(statement, values)
+        """Run a write with no retry, since a statement whose response was lost may have been committed."""
+        with self._database.using("write to"):
+            return self._database.run(statement, values)
 
     def _read(self, statement: str, **values: object) -> list[Row]:
-        with self._link.using("read"):
+        with self._database.using("read"):
             try:
-                return self._link.run(statement, values)
+                return self._database.run(statement, values)
             except psycopg.OperationalError:
-                if self._link.connection is None or not self._link.connection.broken:
+                if self._database.connection is None or not self._database.connection.broken:
                     raise
-            self._link.close()
-            return self._link.run(statement, values)
+            self._database.close()
+            return self._database.run(statement, values)
 
     def _explain(self, refused: Sequence[Batch]) -> dict[str, SessionBusy]:
         latest = {}
-        # The other batches are committed, so nothing may fail now.
+        # The other batches are already committed, so a failed look-up must not fail the whole call.
         with suppress(StoreError):
             rows = self._read(_LATEST, names=texts(batch.session for batch in refused))
             latest = {name.decode(): Lease(epoch, last_seq) for name, epoch, last_seq in rows}
@@ -169,18 +169,18 @@ class PostgresStore:
 
     def _list(self, condition: str, **values: object) -> list[SessionInfo]:
         rows = self._read(_LISTING.format(condition), **values)
-        # The lock is tested later than the row was read. Its owner may have finished the run in between, or been
-        # followed by another, which only a second reading can tell.
-        if gone := {(name, absentee) for name, absentee, *_ in rows if absentee is not None}:
+        # The lock is tested after the row is read. In between, its owner may have finished the run, or a new owner may
+        # have followed. So read again before reporting "interrupted".
+        if gone := {(name, dead_owner) for name, dead_owner, *_ in rows if dead_owner is not None}:
             rows = self._read(_LISTING.format(condition), **values)
         return [
             SessionInfo(
                 session=name.decode(),
-                status="interrupted" if (name, absentee) in gone else status,
+                status="interrupted" if (name, dead_owner) in gone else status,
                 topology=None if topology is None else topology.decode(),
                 events=events,
                 created=created,
                 updated=updated,
             )
-            for name, absentee, status, topology, events, created, updated in rows
+            for name, dead_owner, status, topology, events, created, updated in rows
         ]

@@ -11,7 +11,7 @@ from wire import ADD, read, request
 
 import tellask
 from tellask import LLM, Map, ModelSpec
-from tellask.runtime.models.mends import Mender
+from tellask.runtime.models.fixes import RequestEncoder
 from tellask.runtime.models.providers import endpoint
 
 NO_TOOLS_HERE = (
@@ -52,7 +52,7 @@ def current_gpt(request):
 def test_the_protocol_follows_the_spec_the_address_and_the_params(monkeypatch, options, params, protocol):
     monkeypatch.setenv("OPENAI_API_KEY", "unused")
     address = endpoint(ModelSpec(**{"provider": "openai", "name": "m", **options}))
-    wire = Mender(address).draft(request(tools=[ADD], params=params)).wire
+    wire = RequestEncoder(address).draft(request(tools=[ADD], params=params)).wire
     assert (wire.protocol, "input" in json.loads(wire.data)) == (protocol, protocol == "responses")
     assert address.url_for(protocol).endswith("/v1/responses" if protocol == "responses" else "/v1/chat/completions")
 
@@ -85,12 +85,12 @@ def test_a_chosen_protocol_is_kept_and_the_error_says_what_to_set(system):
 
 def test_a_model_that_responses_lacks_goes_back_to_chat_completions(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "unused")
-    mender = Mender(endpoint(ModelSpec(provider="openai", name="m")))
-    assert mender.learn(
-        mender.draft(request()), 400, "The requested model 'm' is not supported with the Responses API."
+    encoder = RequestEncoder(endpoint(ModelSpec(provider="openai", name="m")))
+    assert encoder.learn(
+        encoder.draft(request()), 400, "The requested model 'm' is not supported with the Responses API."
     )
-    assert mender.draft(request()).wire.protocol == "chat"
-    assert not mender.learn(mender.draft(request()), 400, NO_TOOLS_HERE)
+    assert encoder.draft(request()).wire.protocol == "chat"
+    assert not encoder.learn(encoder.draft(request()), 400, NO_TOOLS_HERE)
 
 
 def test_under_json_mode_the_instruction_is_part_of_the_input(system):

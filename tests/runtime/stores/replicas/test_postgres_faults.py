@@ -156,7 +156,7 @@ def test_after_a_lost_connection_it_takes_back_only_what_nobody_else_took(postgr
     url = postgres.url(lease=3600)
     old, new = opened(f"{url}&application_name=old"), opened(url)
     kept, lost = running(old, "kept"), running(old, "lost")
-    with old._presence._link.guard:
+    with old._locks._database.guard:
         postgres.terminate("old")
         assert [info.status for info in new.sessions("")] == ["interrupted", "interrupted"]
         (taken,) = new.acquire(["lost"])

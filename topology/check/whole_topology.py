@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from .. import templates
 from ..errors import TemplateError
-from ..functions.tool_names import HANDOFF_PREFIX, LONGEST, NAME, NAME_RULE, safe_name
+from ..functions.tool_names import HANDOFF_PREFIX, MAX_NAME_LENGTH, NAME, NAME_RULE, safe_name
 from ..load.nodes import Node, Report
 from ..load.reader import Reader, Use
 from ..rules import Role
@@ -12,13 +12,13 @@ from ..specs import KINDS, Graph, Loop, Parallel, traits_of
 from ..wording import excerpt, explain_cycle, listing, suggest
 from . import digraphs
 
-_EVERYWHERE = ("input", "task", "state")
-_MOST_HINTS = 50
-"""Each hint is a search of all the names, which a generated topology may have thousands of."""
+_ALWAYS_AVAILABLE = ("input", "task", "state")
+_MAX_HINTS = 50
+"""After this many problems, "did you mean" hints stop: each searches all names, and there may be thousands."""
 
 
 class Checks:
-    """Works from what could be read, so that a mistake in one key hides none in another."""
+    """Checks whatever the reader could read, so that a mistake in one key does not hide mistakes in others."""
 
     def __init__(self, reader: Reader, report: Report) -> None:
         self._kinds = reader.kinds
@@ -27,7 +27,7 @@ class Checks:
         self._children = self._graph(Role.CHILD)
 
     def run(self, top: dict[str, Node], document: Node) -> str | None:
-        """Report what is wrong, and give the root's name."""
+        """Report every mistake, and return the root agent's name if it can be determined."""
         self._check_names()
         self._check_repeats()
         self._check_tool_names()
@@ -47,10 +47,10 @@ class Checks:
     def _check_names(self) -> None:
         for use in self._with(Role.CHILD, Role.CALLEE, Role.HANDOFF, Role.LISTENER, Role.ROOT):
             if use.value not in self._kinds:
-                self._report.whole &= use.role is Role.LISTENER
+                self._report.structure_known &= use.role is Role.LISTENER
                 if self._kinds:
                     others = (name for name in self._kinds if use.path[1:2] != (name,))
-                    hint = suggest(use.value, others, "agents") if len(self._report.problems) < _MOST_HINTS else ""
+                    hint = suggest(use.value, others, "agents") if len(self._report.problems) < _MAX_HINTS else ""
                     self._report.add(use.node, use.path, f"there is no agent {excerpt(use.value)}{hint}")
             elif use.role is Role.HANDOFF and use.value == use.agent:
                 self._report.add(use.node, use.path, f"{use.value!r} cannot hand off to itself")
@@ -83,16 +83,16 @@ class Checks:
             is_repeat = first.role is use.role is not Role.TOOL and first.value == use.value
             if first is not use and not is_repeat:
                 self._report.add(use.node, use.path, _clash(name, first, use))
-            elif use.role is Role.HANDOFF and len(name) > LONGEST and use.value in self._kinds:
-                most = LONGEST - len(HANDOFF_PREFIX)
-                message = f"the tool {HANDOFF_PREFIX}NAME may have {LONGEST} characters; shorten this name to {most}"
+            elif use.role is Role.HANDOFF and len(name) > MAX_NAME_LENGTH and use.value in self._kinds:
+                limit, most = MAX_NAME_LENGTH, MAX_NAME_LENGTH - len(HANDOFF_PREFIX)
+                message = f"the tool {HANDOFF_PREFIX}NAME may have {limit} characters; shorten this name to {most}"
                 self._report.add(use.node, use.path, message)
 
     def _check_cycles(self) -> None:
         uses = {(use.agent, use.value): use for use in reversed(list(self._with(Role.CHILD)))}
         for cycle in digraphs.cycles(self._children):
             use = uses[cycle[-2], cycle[-1]]
-            self._report.whole = False
+            self._report.structure_known = False
             self._report.add(use.node, use.path, explain_cycle(cycle))
 
     def _check_models(self, models: Node | None) -> None:
@@ -118,7 +118,7 @@ class Checks:
                 self._report.add(use.node, use.path, f"there is no server {excerpt(name)} under 'mcp'{hint}")
 
     def _check_templates(self) -> None:
-        looped = digraphs.below(self._children, (name for name, cls in self._kinds.items() if cls is Loop))
+        looped = digraphs.reachable(self._children, (name for name, cls in self._kinds.items() if cls is Loop))
         for use in self._with(Role.TEMPLATE, Role.EXPRESSION):
             key, expression = use.path[-1], use.role is Role.EXPRESSION
             try:
@@ -126,31 +126,31 @@ class Checks:
             except TemplateError as error:
                 self._report.add(use.node, use.path, str(error), use.node.line_of(error.line))
                 continue
-            available = [*_EVERYWHERE]
+            available = [*_ALWAYS_AVAILABLE]
             if key in ("until", "result") or (key == "when" and self._kinds[use.agent] is Graph):
                 available.append("output")
             if key == "until" or use.agent in looped:
                 available.append("round")
             for name in sorted(used.difference(available)):
-                if name != "round" or self._report.whole or Loop not in self._kinds.values():
+                if name != "round" or self._report.structure_known or Loop not in self._kinds.values():
                     line = use.node.line_of(templates.line_of(name, use.value, expression=expression))
                     self._report.add(use.node, use.path, _unavailable(name, available), line)
 
     def _root(self, agents: Node) -> str | None:
         if given := next(self._with(Role.ROOT), None):
             return str(given.value)
-        free = digraphs.entrances(self._graph(Role.CHILD, Role.CALLEE, Role.HANDOFF))
+        free = digraphs.roots(self._graph(Role.CHILD, Role.CALLEE, Role.HANDOFF))
         if len(free) == 1:
             return free[0]
         if "main" in self._kinds:
             return "main"
-        if self._report.whole and free:
+        if self._report.structure_known and free:
             self._report.add(agents, (), f"'root' is missing, and it could be {listing(map(repr, free), 'or')}")
         return None
 
 
 def _tool_name(use: Use) -> str | None:
-    """What the model calls it. Only the server knows that of `mcp:server`."""
+    """The name that the model sees for a tool. None for `mcp:server`, whose tools only the running server knows."""
     if use.role is Role.MCP_TOOL:
         return None if use.value.tool is None else safe_name(use.value.tool)
     if use.role is Role.TOOL:

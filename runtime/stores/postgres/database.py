@@ -1,4 +1,4 @@
-"""One connection to PostgreSQL: opening it when needed, bounding each wait, keeping it from forks, naming failures."""
+"""A connection to PostgreSQL that opens lazily, times out, survives a fork, and raises only `StoreError`."""
 
 import os
 import selectors
@@ -20,8 +20,8 @@ Row: TypeAlias = tuple[Any, ...]
 _OLDEST_SERVER = 14
 _CONNECT_SECONDS = 5
 _SLACK_SECONDS = 1.0
-"""The server's timeout comes first, since its error says that nothing was committed."""
-# Neither takes a descriptor of its own, and `select` alone fails on a descriptor above 1023.
+"""The client waits this much longer than the server's timeout, whose error proves that nothing was committed."""
+# Prefer poll, since select fails on descriptors above 1023. Unlike epoll, neither needs a descriptor of its own.
 Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 _SETTINGS = """
@@ -31,14 +31,14 @@ _SETTINGS = """
 
 
 class _Connection(psycopg.Connection[Row]):
-    patience_seconds: float
+    timeout_seconds: float
 
     def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().wait(_within(self.patience_seconds, gen), *args, **kwargs)
+        return super().wait(_within(self.timeout_seconds, gen), *args, **kwargs)
 
 
 def _within(seconds: float, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-    """TCP's timeouts miss a server that is stopped, since its kernel still answers."""
+    """Put a deadline on a psycopg operation. TCP's timeouts miss a frozen server, since its kernel still answers."""
     deadline = time.monotonic() + seconds
     try:
         wanted = next(steps)
@@ -51,8 +51,8 @@ def _within(seconds: float, steps: Generator[Any, Any, Any]) -> Generator[Any, A
         return end.value
 
 
-class Link:
-    """Every statement is a transaction of its own, so the server never waits for this process with rows locked."""
+class Database:
+    """A connection in autocommit mode, so the server never holds row locks while it waits for this process."""
 
     def __init__(
         self, address: Address, role: str, settings: Mapping[str, str], in_child: Callable[[], None] | None = None
@@ -62,11 +62,11 @@ class Link:
         self._settings = settings
         self._in_child = in_child
         self.connection: _Connection | None = None
-        self.guard = ForkGuard(in_child=self._disown)
+        self.guard = ForkGuard(in_child=self._close_in_child)
 
     @contextmanager
     def using(self, verb: str) -> Iterator[None]:
-        """Around all use. A failure closes the connection, and becomes a `StoreError`."""
+        """Wrap every use of the connection. A failure closes the connection and is raised as a `StoreError`."""
         with self.guard:
             try:
                 yield
@@ -79,7 +79,7 @@ class Link:
                 raise StoreError(f"cannot {verb} the store {self._address.shown}: {line}") from None
 
     def is_open(self) -> bool:
-        """Nothing is sent to an idle connection that does not listen, except the news of its end."""
+        """Whether the connection is alive. Unless it listens, data on an idle connection means the server closed it."""
         if self.connection is not None:
             with Selector() as selector:
                 selector.register(self.connection.fileno(), selectors.EVENT_READ)
@@ -103,7 +103,7 @@ class Link:
             defaults["target_session_attrs"] = "primary"
         options: dict[str, Any] = {**defaults, **conninfo_to_dict(address.for_driver), **address.secrets}
         connection = self.connection = _Connection.connect(autocommit=True, prepare_threshold=1, **options)
-        connection.patience_seconds = address.timeout_seconds + _SLACK_SECONDS
+        connection.timeout_seconds = address.timeout_seconds + _SLACK_SECONDS
         if connection.info.server_version < _OLDEST_SERVER * 10_000:
             raise Unusable(f"it needs PostgreSQL {_OLDEST_SERVER} or later")
         settings = {
@@ -114,7 +114,7 @@ class Link:
             "tcp_keepalives_idle": probe,
             "tcp_keepalives_interval": probe,
             "tcp_user_timeout": lease_ms,
-            # Every statement goes by an index. A plan that was made for an empty table must not outlast its growth.
+            # Force the use of indexes, or a plan that was cached while a table was empty would stay as the table grows.
             "enable_seqscan": "off",
             "enable_mergejoin": "off",
             "enable_hashjoin": "off",
@@ -126,15 +126,15 @@ class Link:
         return connection
 
     def run(self, statement: str, values: Mapping[str, object] | None = None) -> list[Row]:
-        """Run a statement once, as a prepared one. A connection that ended while it was idle is replaced first."""
+        """Run a prepared statement, with no retry. Reconnects first if the connection was closed while idle."""
         connection = self.connection if self.is_open() and self.connection else self.open()
         cursor = connection.execute(statement, values, binary=True)
         return cursor.fetchall() if cursor.rownumber is not None else []
 
-    def say(self, statements: str, values: Mapping[str, object] | None = None) -> list[Row]:
-        """Run statements as one transaction on the connection as it is, and give the rows of the first.
+    def run_script(self, statements: str, values: Mapping[str, object] | None = None) -> list[Row]:
+        """Run statements as one transaction, without reconnecting, and return the rows of the first.
 
-        They go as a single message. Between the several messages of `run`, the server's idle timer is off.
+        They are sent as a single message. `run` sends several, and between those the server's idle timer is off.
         """
         assert self.connection is not None
         with closing(psycopg.ClientCursor(self.connection)) as cursor:
@@ -147,8 +147,8 @@ class Link:
             if connection is not None:
                 connection.close()
 
-    def _disown(self) -> None:
-        """The child's copy of the socket must neither say goodbye for the parent nor outlive it."""
+    def _close_in_child(self) -> None:
+        """In a forked child, close the inherited socket without sending anything that ends the parent's session."""
         if self.connection is not None:
             with suppress(psycopg.Error), open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), self.connection.fileno())
@@ -158,10 +158,10 @@ class Link:
 
 
 def numbers(values: Iterable[float]) -> str:
-    """An array's literal, which costs a fraction of what the driver takes to adapt a list."""
+    """The literal of an array of numbers. Building it is much faster than letting the driver adapt a list."""
     return f"{{{','.join(map(repr, values))}}}"
 
 
 def texts(values: Iterable[str | None]) -> str:
-    """The literal of a bytea array. As bytes, text may hold NUL, and compares alike in every locale and encoding."""
+    """The literal of a bytea array. Text is stored as bytes, so it may hold NUL and sorts alike in every locale."""
     return "{" + ",".join("NULL" if value is None else f"\\\\x{value.encode().hex()}" for value in values) + "}"
