@@ -248,7 +248,7 @@ def test_a_restart_under_load_loses_nothing_acknowledged_and_leaves_runs_resumab
 
 FORKER = """
 import os, sys, tellask
-from tellask.actors.store import Batch
+from tellask.actors.ports.store import Batch
 
 store = tellask.open_store(sys.argv[1])
 (lease,) = store.acquire(["parent"])
