@@ -1,8 +1,7 @@
-"""What the annotations of a spec can say about a field, beyond its type. The reader enforces them."""
+"""Constraints that a spec's field can declare with `Annotated`. load/reader.py enforces them."""
 
 import enum
 from dataclasses import dataclass
-from typing import Annotated, TypeAlias
 
 VARIABLES = ("input", "task", "state", "output", "round")
 """Every name that a template or an expression can be given."""
@@ -46,8 +45,8 @@ class Range:
 
 
 @dataclass(frozen=True)
-class Form:
-    """Text that matches a pattern. A refusal gives `wanted` and never the text, which may be a secret."""
+class Regex:
+    """Text that must match `pattern`. The error message quotes `wanted` and never the text, which may be a secret."""
 
     pattern: str
     wanted: str
@@ -55,16 +54,4 @@ class Form:
 
 @dataclass(frozen=True)
 class OneOrMore:
-    """A list of texts, for which a lone text may stand."""
-
-
-Count: TypeAlias = Annotated[int, Range(1)]
-Tally: TypeAlias = Annotated[int, Range(0)]
-Amount: TypeAlias = Annotated[float, Range(0)]
-Positive: TypeAlias = Annotated[float, Range(0, open=True)]
-Filled: TypeAlias = Annotated[str, Form(r"(?s)\s*\S.*", "text that is not empty")]
-AgentName: TypeAlias = Annotated[str, Role.CHILD]
-Callee: TypeAlias = Annotated[str, Role.CALLEE]
-Url: TypeAlias = Annotated[str, Form(r"(?i)https?://\S+", "a URL that starts with http:// or https://")]
-Template: TypeAlias = Annotated[str, Role.TEMPLATE]
-Expression: TypeAlias = Annotated[str, Role.EXPRESSION]
+    """A list of strings, which may be written as a single string if it has one item."""

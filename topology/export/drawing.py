@@ -1,10 +1,10 @@
-"""A topology as a Mermaid flowchart or a DOT graph. Whatever a user wrote stays text in a label."""
+"""A topology as a Mermaid flowchart or a DOT graph. Users' text is escaped, so it cannot break out of a label."""
 
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..specs import LLM, Agent, Function, Graph, Loop, Map, Parallel, Router, Sequence
+from ..specs import Agent, Graph, Loop, Map, Router, Sequence
 from ..topology import Topology
 
 _LABEL_CHARACTERS = 60
@@ -14,8 +14,8 @@ class _Arrow(NamedTuple):
     source: str
     target: str
     label: str = ""
-    chosen: bool = False
-    """Whether an agent decides to take it, rather than the file."""
+    dynamic: bool = False
+    """Whether an agent chooses at run time to follow this arrow. Such arrows are drawn dashed."""
 
 
 def mermaid(topology: Topology) -> str:
@@ -30,7 +30,7 @@ def mermaid(topology: Topology) -> str:
         lines.append(f"  {ids[name]}{left}{quoted(*_caption(name, agent))}{right}")
     for arrow in _arrows(topology):
         label = f"|{quoted(arrow.label)}|" if arrow.label else ""
-        lines.append(f"  {ids[arrow.source]} {'-.->' if arrow.chosen else '-->'}{label} {ids[arrow.target]}")
+        lines.append(f"  {ids[arrow.source]} {'-.->' if arrow.dynamic else '-->'}{label} {ids[arrow.target]}")
     return "\n".join([*lines, f"  style {ids[topology.root]} stroke-width:3px"])
 
 
@@ -42,16 +42,16 @@ def dot(topology: Topology) -> str:
     ids = _ids(topology)
     lines = [f"digraph {quoted(topology.name)} {{", "  node [shape=box];"]
     for name, agent in topology.agents.items():
-        looks = ", style=rounded" * bool(agent.children) + ", penwidth=2" * (name == topology.root)
-        lines.append(f"  {ids[name]} [label={quoted(*_caption(name, agent))}{looks}];")
+        style = ", style=rounded" * bool(agent.children) + ", penwidth=2" * (name == topology.root)
+        lines.append(f"  {ids[name]} [label={quoted(*_caption(name, agent))}{style}];")
     for arrow in _arrows(topology):
-        looks = ", style=dashed" * arrow.chosen
-        lines.append(f"  {ids[arrow.source]} -> {ids[arrow.target]} [label={quoted(arrow.label)}{looks}];")
+        style = ", style=dashed" * arrow.dynamic
+        lines.append(f"  {ids[arrow.source]} -> {ids[arrow.target]} [label={quoted(arrow.label)}{style}];")
     return "\n".join([*lines, "}"])
 
 
 def _ids(topology: Topology) -> dict[str, str]:
-    """Not the names, which may be either language's keywords."""
+    """A generated id for each agent, since an agent's name may be a keyword of Mermaid or DOT."""
     return {name: f"n{number}" for number, name in enumerate(topology.agents)}
 
 
@@ -61,7 +61,7 @@ def _short(text: str) -> str:
 
 
 def _caption(name: str, agent: Agent) -> list[str]:
-    join = f", join {agent.join}" if isinstance(agent, Parallel | Map) and agent.join != "all" else ""
+    join = f", join {rule}" if (rule := getattr(agent, "join", "all")) != "all" else ""
     return [name, f"({agent.kind}{join})", *([agent.description] if agent.description else [])]
 
 
@@ -70,8 +70,6 @@ def _arrows(topology: Topology) -> Iterator[_Arrow]:
         match agent:
             case Sequence():
                 yield from (_Arrow(name, step, f"step {number}") for number, step in enumerate(agent.steps, 1))
-            case Parallel():
-                yield from (_Arrow(name, branch) for branch in agent.branches)
             case Map():
                 yield _Arrow(name, agent.agent, f"each of {agent.over}")
             case Loop():
@@ -83,9 +81,7 @@ def _arrows(topology: Topology) -> Iterator[_Arrow]:
                 targets = {edge.to for edge in agent.links}
                 yield from (_Arrow(name, node, "starts") for node in agent.children if node not in targets)
                 yield from (_Arrow(e.source, e.to, f"when {e.when}" if e.when else "then") for e in agent.links)
-            case Function():
-                yield from (_Arrow(name, callee, "calls", True) for callee in agent.calls)
-                yield from (_Arrow(name, listener, "tells", True) for listener in agent.tells)
-            case LLM():
-                yield from (_Arrow(name, callee, "calls", True) for callee in agent.calls)
-                yield from (_Arrow(name, heir, "hands off", True) for heir in agent.hands_off_to)
+            case _:
+                yield from (_Arrow(name, child) for child in agent.children)
+        for key, label in (("calls", "calls"), ("tells", "tells"), ("hands_off_to", "hands off")):
+            yield from (_Arrow(name, target, label, True) for target in getattr(agent, key, ()))

@@ -1,39 +1,26 @@
-"""Some servers cut text in the middle of an emoji, and send each half as a JSON escape, which msgspec refuses."""
+"""Repairs surrogate pairs. Some servers split an emoji into two JSON escapes, sent in different events."""
 
 import json
-import re
 from collections.abc import Iterable
-from typing import TypeVar
-
-import msgspec
 
 from ....topology.errors import NotJSON
 from ....topology.values import Json, encode
 
-T = TypeVar("T")
-
-_ESCAPED_HALF = re.compile(rb"\\u[dD][89a-fA-F]")
-
-
-def decode_halves(data: bytes, decoder: "msgspec.json.Decoder[T]", error: msgspec.DecodeError) -> T:
-    """Read what msgspec refused with this error, if halves were the cause. They stay in the result's strings."""
-    if not _ESCAPED_HALF.search(data):
-        raise error
-    try:
-        value: T = msgspec.convert(json.loads(data), decoder.type)
-    except ValueError:
-        raise error from None
-    return value
-
 
 def joined(pieces: Iterable[str]) -> str:
-    """Halves that meet become their character, and a lone one becomes U+FFFD."""
+    """Join pieces of text. A surrogate pair becomes its character, and a lone surrogate becomes U+FFFD."""
     text = "".join(pieces)
     return text if text.isascii() else text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 def encode_joined(value: object) -> Json:
+    """Encode a value as JSON, after repairing any surrogates in its strings as `joined` does."""
     try:
         return encode(value)
     except NotJSON:
         return encode(json.loads(joined([json.dumps(value, ensure_ascii=False)])))
+
+
+def arguments_text(value: object) -> str:
+    """A tool call's arguments, or a piece of them, as JSON text. Some servers send an object in place of the text."""
+    return value if isinstance(value, str) else bytes(encode_joined(value)).decode()
