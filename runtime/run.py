@@ -1,20 +1,55 @@
 """A caller's handle on one run."""
 
+import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from ..actors.agents.activation import RunConfig
 from ..actors.errors import SystemClosed
-from ..actors.kernel.future import Future
+from ..actors.kernel.actor import Ref, tell
+from ..actors.kernel.future import Future, copy_of
 from ..actors.log.result import Ack, Result
 from ..actors.message import Frozen
-from ..actors.services.subscriber import FinalPage, Span
-from ..actors.services.system import Subscribe
-from ..actors.session.messages import AwaitStop, Cancel, Decide, Opened, Pause, Send, Ticket
+from ..actors.session.messages import (
+    Attach,
+    AwaitAccepted,
+    AwaitStop,
+    Cancel,
+    Control,
+    Decide,
+    ForgetHandle,
+    Handle,
+    Opened,
+    Pause,
+    Resume,
+    Send,
+    Start,
+)
 from ..topology.values import encode
 from . import arguments
-from .subscription import Subscription
+from .subscription import Subscription, new_request
 
 FINAL = ("completed", "failed", "cancelled")
+_ids = itertools.count()
+
+
+def new_handle(config: RunConfig) -> Handle:
+    return Handle(config, next(_ids))
+
+
+class _HandleInUse:
+    """The session keeps a handle's id until the last reference to this is dropped.
+
+    A `Run` drops its reference when the run is accepted. A thread that is sending a command holds another, so
+    `ForgetHandle` cannot overtake a command that names the id.
+    """
+
+    def __init__(self, system: Ref, message: ForgetHandle) -> None:
+        self._forget = partial(tell, system, message)
+
+    def __del__(self) -> None:
+        self._forget()
 
 
 class Run:
@@ -23,15 +58,25 @@ class Run:
     If the session refused the run, as with `SessionBusy`, every future of this handle fails with that error.
     """
 
-    def __init__(
-        self, ask: Callable[[Frozen], Future[Any]], session: str, ticket: Ticket, first_stop: Future[Result] | None
-    ) -> None:
+    def __init__(self, ask: Callable[[Frozen], Future[Any]], system: Ref, command: Start | Resume | Attach) -> None:
+        session, handle = command.session, command.handle
+        assert handle.id is not None
         self.session = session
         self._ask = ask
-        self._ticket = ticket
-        self._first_stop = first_stop
+        self._system = system
+        self._handle = handle
         self._steered = False
-        self._latest_stop: Future[Result] | None = first_stop
+        self._in_use: _HandleInUse | None = _HandleInUse(system, ForgetHandle(session, handle.id))
+        self._accepted: Future[Opened | None] = ask(
+            command if isinstance(command, Attach) else AwaitAccepted(session, handle)
+        )
+        accepted = self._accepted
+        accepted.on_done(partial(setattr, self, "_in_use", None))
+        first: Future[Result] | None = None if isinstance(command, Attach) else ask(command)
+        if first is not None:  # A closing system may refuse the command, and its session then never sees it.
+            first.on_done(lambda: accepted.fail(first.error) if first.error else None)
+        self._first_stop = first
+        self._latest_stop = first
         """What `result` still gives after the system has closed, unless a later call may have changed that."""
 
     def __repr__(self) -> str:
@@ -42,7 +87,7 @@ class Run:
 
         It gives None if the run was cancelled before its turn came.
         """
-        return self._ticket.opened
+        return copy_of(self._accepted)
 
     def result(self) -> Future[Result]:
         """Answers when the run stops, in any status, and at once if it has."""
@@ -53,7 +98,7 @@ class Run:
                 return first
         known = self._latest_stop
         try:
-            stop: Future[Result] = self._ask(AwaitStop(self.session, self._ticket))
+            stop: Future[Result] = self._control(AwaitStop)
         except SystemClosed:
             if known is None:
                 raise
@@ -74,10 +119,8 @@ class Run:
 
         With `tokens` it also gives streamed text, and with `reasoning` the reasoning that models let be read.
         """
-        farewell: Future[FinalPage] = Future()
-        span = Span(self._ticket.opened, self.result())
-        message = Subscribe(self.session, arguments.count(after, "after"), farewell, span, tokens, reasoning)
-        return Subscription(self._ask(message), farewell)
+        stop, request = self.result(), new_request(self.session, after, tokens, reasoning, for_run=True)
+        return Subscription(self._system, request, self._ask(request), (self._accepted, stop))
 
     def send(self, data: object, to: str | None = None, *, request_id: str | None = None) -> Future[Ack]:
         """Put a message in an agent's queue. `to` may be left out when only one agent can take it.
@@ -85,7 +128,7 @@ class Run:
         Repeating a `request_id` in a run sends nothing, and gives the first message's `Ack`.
         """
         id = None if request_id is None else arguments.identifier(request_id, "a request id")
-        return self._steer(Send(self.session, self._ticket, encode(data, "the message"), arguments.text(to, "to"), id))
+        return self._steer(Send, encode(data, "the message"), arguments.text(to, "to"), id)
 
     def approve(self, id: str, by: str | None = None) -> Future[Ack]:
         """Let a tool call run. Saying it twice does nothing."""
@@ -101,11 +144,11 @@ class Run:
         The pause is durable only once `result` says `paused`.
         An interrupted run becomes paused, so that no server resumes it. The reason becomes the result's `error`.
         """
-        return self._steer(Pause(self.session, self._ticket, arguments.text(reason, "the reason")))
+        return self._steer(Pause, arguments.text(reason, "the reason"))
 
     def cancel(self) -> Future[None]:
         """Stop now, for good. The future answers once the run's end is committed, and fails if the store does."""
-        return self._steer(Cancel(self.session, self._ticket))
+        return self._steer(Cancel)
 
     def _decide(self, id: str, approved: bool, by: str | None, reason: str | None) -> Future[Ack]:
         id, by, reason = (
@@ -113,13 +156,22 @@ class Run:
             arguments.text(by, "by"),
             arguments.text(reason, "the reason"),
         )
-        return self._steer(Decide(self.session, self._ticket, id, approved, by, reason))
+        return self._steer(Decide, id, approved, by, reason)
 
-    def _steer(self, command: Frozen) -> Future[Any]:
+    def _steer(self, kind: Callable[..., Control], *fields: object) -> Future[Any]:
         self._steered = True
-        answer = self._ask(command)
+        answer = self._control(kind, *fields)
         self._latest_stop = None
         return answer
+
+    def _control(self, kind: Callable[..., Control], *fields: object) -> Future[Any]:
+        in_use, accepted = self._in_use, self._accepted
+        if in_use is not None:
+            return self._ask(kind(self.session, self._handle, *fields))
+        # With no `opened`, the command has no effect. It is still sent, so that a closed system raises.
+        handle = Handle(self._handle.config, None, None if accepted.error else accepted.get())
+        answer = self._ask(kind(self.session, handle, *fields))
+        return copy_of(accepted) if accepted.error else answer
 
 
 def _keeping_the_cause(stop: Future[Result], known: Result) -> Future[Result]:

@@ -1,22 +1,35 @@
-"""The caller's end of a subscriber: an iterator for threads and coroutines alike, or a pump for a callback."""
+"""The caller's end of a subscriber: an iterator for threads and coroutines alike, or the source for a callback."""
 
 import asyncio
 import contextvars
 import inspect
+import itertools
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, Self, TypeVar
 
 import pykka
 
 from ..actors.errors import Refused, SystemClosed
-from ..actors.kernel.actor import Ref, Stop, logger, tell
+from ..actors.kernel.actor import Ref, Stop, ask, logger
 from ..actors.kernel.dispatcher import Kernel
 from ..actors.kernel.future import Future
 from ..actors.log.events import Event
-from ..actors.services.subscriber import FinalPage, Next
+from ..actors.log.result import Result
+from ..actors.services.subscriber import EndAt, FinalPage, Next, StartAfter, Subscribe
+from ..actors.services.system import ToSubscriber
+from ..actors.session.messages import Opened
+from .arguments import count
+
+T = TypeVar("T")
+_ids = itertools.count()
+
+
+def new_request(session: str, after: int, tokens: bool, reasoning: bool, **flags: bool) -> Subscribe:
+    return Subscribe(next(_ids), session, count(after, "after"), tokens, reasoning, **flags)
 
 
 class Subscription:
@@ -26,23 +39,33 @@ class Subscription:
     last case it first gives what it had not given yet, and raises `SystemClosed` if that was too much to keep.
     """
 
-    def __init__(self, subscriber: Future[Ref], farewell: Future[FinalPage]) -> None:
-        self._subscriber = subscriber
-        self._farewell = farewell
+    def __init__(
+        self,
+        system: Ref,
+        request: Subscribe,
+        final_page: Future[FinalPage],
+        run: tuple[Future[Opened | None], Future[Result]] | None = None,
+    ) -> None:
+        """With `run`, the futures of a run's acceptance and of its stop, it gives only that run's events."""
+        send = self._send = partial(_send, system, request)
+        self._final_page = final_page
+        self._run = run
         self._ready: deque[Event] = deque()
-        self._asked: deque[Future[tuple[Event, ...]]] = deque()
+        self._asked: deque[Future[tuple[Event, ...] | None]] = deque()
         """Requests whose reader was cancelled. The next reader takes them over, so that nothing is lost."""
-        self._closed = False
-        self._took_leave = False
-        self._pumped = False
+        self._closed = self._on_final_page = self._has_callback = False
         # An iterator that is dropped, as by `break`, must not leave its actor behind.
-        self._dismiss = weakref.finalize(self, _send, subscriber, Stop(), None)
-        self._dismiss.atexit = False
+        self._stop = weakref.finalize(self, send, Stop())
+        self._stop.atexit = False
+        if run:
+            accepted, stop = run
+            accepted.on_done(lambda: send(StartAfter(got.after) if (got := _value(accepted)) else Stop()))
+            stop.on_done(lambda: send(EndAt(end.seq, end.status == "interrupted") if (end := _value(stop)) else Stop()))
 
     def close(self) -> None:
         """Stop at once. This may be called from anywhere, also from the callback, and more than once."""
         self._closed = True
-        self._dismiss()
+        self._stop()
 
     def __enter__(self) -> Self:
         return self
@@ -51,7 +74,7 @@ class Subscription:
         self.close()
 
     def __iter__(self) -> Self:
-        if self._pumped:
+        if self._has_callback:
             raise Refused("this subscription gives its events to a callback, so it cannot be iterated")
         return self
 
@@ -100,30 +123,36 @@ class Subscription:
                 page = self._asked.popleft()
                 if not page.done:
                     return page
-                if page.error is None and (events := page.get()):
-                    self._ready.extend(events)
+                if events := _value(page):
+                    self._add(events)
                     continue
-                if not self._farewell.done:
+                if not self._final_page.done:
                     raise SystemClosed
-            elif not self._farewell.done:
-                page = Future()
-                _send(self._subscriber, Next(), page)
-                return page
-            farewell = self._farewell.get()
-            if not self._took_leave:
-                self._took_leave = True
-                self._ready.extend(farewell.events)
-            elif farewell.truncated:
+            elif not self._final_page.done:
+                return self._send(Next())
+            if self._run and (error := self._run[1].error or self._run[0].error):
+                raise error
+            final_page = self._final_page.get()
+            if not self._on_final_page:
+                self._on_final_page = True
+                self._add(final_page.events)
+            elif final_page.truncated:
                 raise SystemClosed("the system closed before this subscription had caught up; the rest is in the log")
             else:
                 break
         return None
 
-    def _pump(self, callback: Callable[[Event], object], kernel: Kernel) -> None:
-        """Feed a callback from a thread of its own, so that however long it takes, nothing else waits for it."""
-        self._pumped = True
+    def _add(self, events: Iterable[Event]) -> None:
+        if self._run:
+            opened, stop = _value(self._run[0]), _value(self._run[1])
+            events = (e for e in events if opened and e.run == opened.run and (stop is None or e.seq <= stop.seq))
+        self._ready.extend(events)
 
-        def pump() -> None:
+    def _feed(self, callback: Callable[[Event], object], kernel: Kernel) -> None:
+        """Feed a callback from a thread of its own, so that however long it takes, nothing else waits for it."""
+        self._has_callback = True
+
+        def feed() -> None:
             try:
                 for event in iter(self.__next__, None):
                     _call_back(callback, event, kernel)
@@ -135,7 +164,7 @@ class Subscription:
                 self.close()
 
         threading.Thread(
-            target=contextvars.copy_context().run, args=(pump,), name="tellask-callback", daemon=True
+            target=contextvars.copy_context().run, args=(feed,), name="tellask-callback", daemon=True
         ).start()
 
 
@@ -149,11 +178,9 @@ def _call_back(callback: Callable[[Event], object], event: Event, kernel: Kernel
         logger.exception("a subscriber's callback failed on event %d", event.seq)
 
 
-def _send(subscriber: Future[Ref], message: Next | Stop, reply: Future[Any] | None) -> None:
-    def send() -> None:
-        if subscriber.error is None:
-            tell(subscriber.get(), message, reply)
-        elif reply is not None:
-            reply.fail(subscriber.error)
+def _send(system: Ref, request: Subscribe, message: Next | StartAfter | EndAt | Stop) -> Future[Any]:
+    return ask(system, ToSubscriber(request.session, request.id, message))
 
-    subscriber.on_done(send)
+
+def _value(future: Future[T]) -> T | None:
+    return future.get() if future.done and future.error is None else None

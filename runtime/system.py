@@ -17,19 +17,18 @@ from ..actors.log.events import Event
 from ..actors.log.result import Ack, Result
 from ..actors.message import Frozen
 from ..actors.ports.store import SessionInfo, Status, Store
-from ..actors.services.store import GetInfo
-from ..actors.services.subscriber import FinalPage
-from ..actors.services.system import GetEvents, GetSessions, Shutdown, Subscribe, SystemActor
-from ..actors.session.messages import Attach, Cancel, CopyFrom, Delete, GetStatus, Publish, Resume, Start, Ticket
+from ..actors.services.store import GetInfo, ListSessions
+from ..actors.services.system import GetEvents, Shutdown, SystemActor
+from ..actors.session.messages import Attach, Cancel, CopyFrom, Delete, GetStatus, Publish, Resume, Start
 from ..topology.topology import Topology
 from ..topology.values import encode
 from .arguments import count, identifier, seconds, text
 from .cluster.options import Cluster
 from .cluster.placer import Placer, checked_cluster
 from .resources import ModelChoice, Resources, checked_models
-from .run import Run
+from .run import Run, new_handle
 from .stores import open_store
-from .subscription import Subscription
+from .subscription import Subscription, new_request
 from .tracing.host import HostTracer
 
 DEFAULT_STORE = ".tellask/sessions.db"
@@ -118,9 +117,8 @@ class System:
         ):
             raise Refused(f"the state must be a mapping from text keys to values, not {state!r:.80}")
         given = {key: encode(value, f"the state key {key!r}") for key, value in (state or {}).items()}
-        data, ticket = encode(input, "the input"), self._ticket(topology, deps, models)
-        stop = self._ask(Start(session, ticket, run, data, MappingProxyType(given), request_id))
-        return self._handle(session, ticket, stop)
+        data, handle = encode(input, "the input"), new_handle(self._config(topology, deps, models))
+        return Run(self._ask, self._root, Start(session, handle, run, data, MappingProxyType(given), request_id))
 
     def resume(
         self,
@@ -139,10 +137,8 @@ class System:
         """
         if retry_failed and if_interrupted:
             raise Refused("`retry_failed` reopens a run that `if_interrupted` would leave alone; give one or the other")
-        ticket = self._ticket(topology, deps, models)
-        return self._handle(
-            session, ticket, self._ask(Resume(_session_id(session), ticket, retry_failed, if_interrupted))
-        )
+        handle = new_handle(self._config(topology, deps, models))
+        return Run(self._ask, self._root, Resume(_session_id(session), handle, retry_failed, if_interrupted))
 
     def attach(
         self,
@@ -157,16 +153,14 @@ class System:
 
         The topology, `deps` and `models` are for when a message or a decision wakes the run.
         """
-        ticket = self._ticket(topology, deps, models)
-        refusal = self._ask(Attach(_session_id(session), ticket, text(run, "a run's id")))
-        refusal.on_done(lambda: ticket.opened.fail(refusal.error) if refusal.error else None)
-        return Run(self._ask, session, ticket, None)
+        handle = new_handle(self._config(topology, deps, models))
+        return Run(self._ask, self._root, Attach(_session_id(session), handle, text(run, "a run's id")))
 
     def check(
         self, topology: Topology, models: Mapping[str, ModelChoice] | None = None, *, deps: object = None
     ) -> None:
         """Raise what `start` would for this topology, such as a missing model or key."""
-        self._ticket(topology, deps, models)
+        self._config(topology, deps, models)
 
     def status(self, session: str, run: str | None = None) -> Future[Result]:
         """The session's last run as it stands now, or the run with that id."""
@@ -180,7 +174,7 @@ class System:
         """The store's sessions, most recently updated first."""
         if status is not None and status not in get_args(Status):
             raise Refused(f"there is no status {status!r}; there are {', '.join(get_args(Status))}")
-        return self._ask(GetSessions(status, text(prefix, "the prefix") or ""))
+        return self._ask(ListSessions(text(prefix, "the prefix") or "", status))
 
     def cancel(self, session: str) -> Future[None]:
         """Cancel the session's last run, unless it has finished. This needs no topology."""
@@ -223,13 +217,10 @@ class System:
         """
         if callback is not None and not callable(callback):
             raise Refused(f"the callback must be a function of an event, not {callback!r:.80}")
-        farewell: Future[FinalPage] = Future()
-        message = Subscribe(
-            _session_id(session), count(after, "after"), farewell, None, tokens, reasoning, lingers=callback is not None
-        )
-        subscription = Subscription(self._ask(message), farewell)
+        request = new_request(_session_id(session), after, tokens, reasoning, has_callback=callback is not None)
+        subscription = Subscription(self._root, request, self._ask(request))
         if callback is not None:
-            subscription._pump(callback, self._kernel)
+            subscription._feed(callback, self._kernel)
         return subscription
 
     def close(self, grace: float = 0) -> Future[None]:
@@ -256,7 +247,7 @@ class System:
         self._kernel.run_on_thread()
         return ask(self._root, message)
 
-    def _ticket(self, topology: Topology, deps: object, models: Mapping[str, ModelChoice] | None) -> Ticket:
+    def _config(self, topology: Topology, deps: object, models: Mapping[str, ModelChoice] | None) -> RunConfig:
         if not isinstance(topology, Topology):
             raise Refused(f"a Topology is needed, such as tellask.load gives, not {topology!r:.80}")
         bindings = self._resources.bind(topology, checked_models(models))
@@ -271,12 +262,7 @@ class System:
             clients=self._resources.clients,
             tracer=self._tracer,
         )
-        return Ticket(self._placer.arrange(config), Future())
-
-    def _handle(self, session: str, ticket: Ticket, stop: Future[Result]) -> Run:
-        # A command that never reaches the session, because the system is closing, leaves the ticket to us.
-        stop.on_done(lambda: ticket.opened.fail(stop.error) if stop.error else None)
-        return Run(self._ask, session, ticket, stop)
+        return self._placer.arrange(config)
 
     def _new_id(self) -> str:
         return f"{self._kernel.random.getrandbits(64):016x}"

@@ -1,25 +1,24 @@
-"""The actor that watches the store for what other processes do: logs that grow, and mail for this one.
+"""The actor that polls the store for what other processes do: logs that grow, and mail for this process.
 
-However many sessions are followed or live, each look is one message to the store.
+Each poll is one message to the store, however many sessions are followed or live.
 """
 
 import asyncio
-from collections.abc import Callable
 from typing import Any
 
-from ..kernel.actor import LoopActor, Ref, ask, tell
+from ..kernel.actor import Ref, Service, Stop, ask, tell
 from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future
 from ..message import Frozen
 from .store import Poll, PollResult, StoreChanged
 
-LOOK_SECONDS = 0.1
+INTERVAL_SECONDS = 0.1
 HINT_SECONDS = 0.01
-"""After a hint it waits this long, so that a busy database does not keep it looking."""
+"""The delay after a hint from the store, so that a busy database is not polled without pause."""
 
 
 class WatchLog(Frozen, frozen=True):
-    """Send `LogChanged`, once, when the session's log is longer than `seq`, or if that `existed`, shorter."""
+    """Send `LogChanged`, once, when the session's log is longer than `seq`, or if that event `existed`, shorter."""
 
     ref: Ref
     session: str
@@ -28,77 +27,87 @@ class WatchLog(Frozen, frozen=True):
 
 
 class LogChanged(Frozen, frozen=True):
-    """`seq` is the log's end."""
-
-    seq: int
+    last_seq: int
 
 
 class Listen(Frozen, frozen=True):
-    """From now on, hand over the mail for this address. With None, no longer."""
+    """Send `Mail` to `ref` for all that is posted to this address, until `Unlisten`."""
 
     address: str
-    deliver: Callable[[bytes], None] | None
+    ref: Ref
 
 
-class _Due(Frozen, frozen=True):
+class Unlisten(Frozen, frozen=True):
+    address: str
+
+
+class Mail(Frozen, frozen=True):
+    address: str
+    data: bytes
+
+
+class _Tick(Frozen, frozen=True):
     pass
 
 
-class _Looked(Frozen, frozen=True):
-    sighting: Future[PollResult]
+class _Polled(Frozen, frozen=True):
+    pass
 
 
-class StorePoller(LoopActor):
+class StorePoller(Service):
     def __init__(self, kernel: Kernel, parent: Ref, store: Ref) -> None:
         super().__init__(kernel, parent)
         self._store = store
-        self._expected: dict[Ref, WatchLog] = {}
-        self._listeners: dict[str, Callable[[bytes], None]] = {}
+        self._watches: dict[Ref, WatchLog] = {}
+        self._listeners: dict[str, Ref] = {}
         self._timer: asyncio.TimerHandle | None = None
-        self._looking = self._hinted = False
+        self._poll: Future[PollResult] | None = None
+        self._hinted = False
 
     def on_receive(self, message: Frozen) -> Any:
         match message:
-            case Listen(address, None):
+            case Listen(address, ref):
+                self._listeners[address] = ref
+            case Unlisten(address):
                 self._listeners.pop(address, None)
-            case Listen(address, deliver) if deliver:
-                self._listeners[address] = deliver
             case WatchLog(ref):
-                self._expected[ref] = message
+                self._watches[ref] = message
             case StoreChanged() if not self._hinted:
                 self._hinted = True
                 self._cancel_timer()
-            case _Due() if not self._looking:
+            case _Tick() if not self._poll:
                 self._cancel_timer()
-                self._look()
-            case _Looked(sighting):
-                self._looking = False
-                if sighting.error is None:  # Otherwise the next look finds what this one missed.
-                    self._report(sighting.get())
-        if not (self._timer or self._looking) and (self._expected or self._listeners):
-            self._timer = self.tell_later(HINT_SECONDS if self._hinted else LOOK_SECONDS, _Due())
+                self._start_poll()
+            case _Polled() if self._poll:
+                poll, self._poll = self._poll, None
+                if poll.error is None:  # Otherwise the next poll finds what this one missed.
+                    self._report(poll.get())
+            case Stop():
+                self.terminate()
+                return None
+        if not (self._timer or self._poll) and (self._watches or self._listeners):
+            self._timer = self.tell_later(HINT_SECONDS if self._hinted else INTERVAL_SECONDS, _Tick())
         return None
 
     def clean_up(self) -> None:
         self._cancel_timer()
 
-    def _look(self) -> None:
+    def _start_poll(self) -> None:
         self._hinted = False
-        self._expected = {ref: expect for ref, expect in self._expected.items() if ref.is_alive()}
-        if self._expected or self._listeners:
-            self._looking, ref = True, self.actor_ref
-            sessions = tuple({expect.session: None for expect in self._expected.values()})
-            sighting = ask(self._store, Poll(sessions, tuple(self._listeners)))
-            sighting.on_done(lambda: tell(ref, _Looked(sighting)))
+        self._watches = {ref: watch for ref, watch in self._watches.items() if ref.is_alive()}
+        if self._watches or self._listeners:
+            sessions = tuple({watch.session: None for watch in self._watches.values()})
+            self._poll = ask(self._store, Poll(sessions, tuple(self._listeners)))
+            self.tell_when_done(self._poll, _Polled())
 
-    def _report(self, sighting: PollResult) -> None:
-        for address, data in sighting.mail:
-            if deliver := self._listeners.get(address):
-                deliver(data)
-        for ref, expect in list(self._expected.items()):
-            end = sighting.ends.get(expect.session, 0)
-            if end > expect.seq or (expect.existed and end < expect.seq):
-                del self._expected[ref]
+    def _report(self, result: PollResult) -> None:
+        for address, data in result.mail:
+            if listener := self._listeners.get(address):
+                tell(listener, Mail(address, data))
+        for ref, watch in list(self._watches.items()):
+            end = result.ends.get(watch.session, 0)
+            if end > watch.seq or (watch.existed and end < watch.seq):
+                del self._watches[ref]
                 tell(ref, LogChanged(end))
 
     def _cancel_timer(self) -> None:

@@ -1,4 +1,4 @@
-"""The one actor that blocks on the store. It commits all that is waiting, from all sessions, at once."""
+"""The only actor that calls the store. It commits the waiting batches of all sessions in one transaction."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,7 +10,6 @@ from ...topology.errors import TellaskError
 from ..errors import SessionBusy, StoreError
 from ..kernel.actor import BlockingActor, Ref, Terminated, logger, tell
 from ..kernel.dispatcher import Kernel
-from ..kernel.future import Future
 from ..log.failure import Failure
 from ..message import Frozen
 from ..ports.store import Batch, Lease, SharedStore, Status, Store
@@ -19,12 +18,19 @@ T = TypeVar("T")
 
 
 class Acquire(Frozen, frozen=True):
+    """Answered with `Acquired`, after the commits that are waiting."""
+
+    sender: Ref
     session: str
-    reply: Future[Lease]
+
+
+class Acquired(Frozen, frozen=True):
+    lease: Lease | None
+    error: Failure | None = None
 
 
 class Commit(Frozen, frozen=True, gc=False):
-    """Answered with `Committed`. The session's lock is released first if that is asked for, or if the commit fails."""
+    """Answered with `Committed`. The lease is released before that, on request or if the commit fails."""
 
     sender: Ref
     session: str
@@ -102,7 +108,8 @@ class StoreActor(BlockingActor):
 
     def on_start(self) -> None:
         if self._shared:
-            self._shared.hint(self._hint, True)
+            with suppress(Exception):  # Without hints, the poller finds each change a little later.
+                self._shared.hint(self._hint, True)
 
     def on_receive(self, message: Frozen) -> Any:
         store = self._store
@@ -126,7 +133,7 @@ class StoreActor(BlockingActor):
             case ListSessions(prefix, status):
                 return tuple(_attempt(store.sessions, prefix, status))
             case Poll():
-                return _attempt(self._look, message)
+                return _attempt(self._poll, message)
             case Post(address, data) if self._shared:
                 _attempt(self._shared.post, address, data)
             case DeleteSession(session, epoch):
@@ -143,15 +150,15 @@ class StoreActor(BlockingActor):
             logger.exception("the store could not be closed")
         tell(self._parent, Terminated(self.actor_ref))
 
-    def _look(self, look: Poll) -> PollResult:
+    def _poll(self, poll: Poll) -> PollResult:
         if (shared := self._shared) is None:
-            infos = filter(None, map(self._store.info, look.sessions))
+            infos = filter(None, map(self._store.info, poll.sessions))
             return PollResult(MappingProxyType({info.session: info.events for info in infos}), ())
-        mail = shared.collect(frozenset(look.addresses)) if look.addresses else ()
-        return PollResult(MappingProxyType(dict(shared.ends(look.sessions)) if look.sessions else {}), tuple(mail))
+        mail = shared.collect(frozenset(poll.addresses)) if poll.addresses else ()
+        return PollResult(MappingProxyType(dict(shared.ends(poll.sessions)) if poll.sessions else {}), tuple(mail))
 
     def _flush_soon(self) -> None:
-        # The flush queues behind all that is waiting now, which is what makes the group. There is no timer.
+        # Group commit needs no timer: the flush queues behind the requests that are already in the mailbox.
         if not self._commits and not self._acquires:
             tell(self.actor_ref, _Flush())
 
@@ -164,20 +171,26 @@ class StoreActor(BlockingActor):
             with suppress(Exception):
                 self._store.release(*done)
         for commit, error in outcomes:
-            tell(commit.sender, _DONE if error is None else Committed(Failure.of(error)))
+            tell(commit.sender, _DONE if error is None else Committed(_failure(error)))
 
     def _acquire_all(self) -> None:
         acquires, self._acquires = self._acquires, []
         answers = _each(self._store.acquire, [acquire.session for acquire in acquires])
         for acquire, answer in zip(acquires, answers, strict=True):
-            if isinstance(answer, Lease):
-                acquire.reply.resolve(answer)
-            else:
-                acquire.reply.fail(answer)
+            tell(acquire.sender, Acquired(answer) if isinstance(answer, Lease) else Acquired(None, _failure(answer)))
+
+
+def rebuild_error(failure: Failure) -> TellaskError:
+    """The exception for the error in an `Acquired` or a `Committed`."""
+    return SessionBusy(failure.message) if failure.type == "SessionBusy" else StoreError(failure.message)
+
+
+def _failure(error: Exception) -> Failure:
+    return Failure.of(SessionBusy(str(error)) if isinstance(error, SessionBusy) else error)
 
 
 def _each(call: Callable[[list[Any]], Sequence[T]], items: list[Any]) -> Sequence[T | TellaskError]:
-    """One answer for each item, which is the store's error if the whole call fails."""
+    """Call the store once for all the items. If the call fails, its error is the answer for each item."""
     if not items:
         return ()
     try:
@@ -194,5 +207,5 @@ def _attempt(call: Callable[..., T], *args: Any) -> T:
         return call(*args)
     except (StoreError, SessionBusy):
         raise
-    except Exception as error:
+    except BaseException as error:  # Even a user's store that calls `sys.exit` must not end this thread.
         raise StoreError(f"the store failed: {Failure.of(error).cause}") from error

@@ -1,8 +1,10 @@
-"""The root actor. It gives each session one actor, for as long as that has work, and closes everything in order."""
+"""The root actor. It routes each command to its session's actor, which lives for as long as it has work.
 
-from collections.abc import Callable
+It closes in three phases: the sessions stop, then the subscribers give their last events, then the services stop.
+"""
+
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
 from ..agents.kinds import start_agent
 from ..errors import SystemClosed
@@ -11,27 +13,22 @@ from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future
 from ..kernel.tasks import TaskSet
 from ..message import Frozen
-from ..ports.store import SessionInfo, SharedStore, Status, Store
+from ..ports.store import SessionInfo, SharedStore, Store
 from ..session.actor import SessionActor
-from ..session.messages import Close, Command, Passivate, Watchers
+from ..session.messages import Close, Command, ForgetHandle, Passivate, SetSubscribers
 from ..session.reading import read_events
-from ..session.relay import Relay
 from .limiter import Limiter
 from .poller import StorePoller
 from .store import GetInfo, ListSessions, StoreActor, StoreChanged
-from .subscriber import FinalPage, Finish, Span, Subscriber
+from .subscriber import EndAt, Finish, Next, StartAfter, Subscribe, Subscriber
 
 
-class Subscribe(Frozen, frozen=True):
-    """Answered with the ref of a new subscriber."""
+class ToSubscriber(Frozen, frozen=True):
+    """Passed on to the subscriber with this id, and answered with None if that has ended."""
 
     session: str
-    after: int
-    farewell: Future[FinalPage]
-    span: Span | None = None
-    tokens: bool = False
-    reasoning: bool = False
-    lingers: bool = False
+    id: int
+    message: Next | StartAfter | EndAt | Stop
 
 
 class GetEvents(Frozen, frozen=True):
@@ -40,16 +37,11 @@ class GetEvents(Frozen, frozen=True):
     limit: int | None
 
 
-class GetSessions(Frozen, frozen=True):
-    status: Status | None
-    prefix: str
-
-
 class Shutdown(Frozen, frozen=True):
     grace: float
 
 
-class _Review(Frozen, frozen=True):
+class _TaskEnded(Frozen, frozen=True):
     pass
 
 
@@ -57,21 +49,22 @@ class _SessionEntry:
     def __init__(self, ref: Ref) -> None:
         self.ref = ref
         self.commands = 0
+        """How many commands the actor has been sent. If its `Passivate` counts fewer, more are on their way."""
 
 
 class SystemActor(LoopActor):
     def __init__(self, kernel: Kernel, store: Store, owns_store: bool) -> None:
         super().__init__(kernel, None)
         self._start_store = partial(kernel.start_blocking, StoreActor, kernel, store, self.actor_ref, owned=owns_store)
-        self._shared = isinstance(store, SharedStore)
+        self._has_mail = isinstance(store, SharedStore)
         self._limiter: Ref = Limiter.start(kernel, self.actor_ref)
         self._sessions: dict[str, _SessionEntry] = {}
-        self._watchers: dict[str, dict[Ref, None]] = {}
-        self._children: dict[Ref, str] = {}
-        """Each session actor and subscriber that has not ended, with its session."""
-        self._tasks = TaskSet(SystemClosed, partial(tell, self.actor_ref, _Review()))
-        self._closing: list[Callable[[], None]] | None = None
+        self._subscribers: dict[str, dict[int, Ref]] = {}
+        self._children: dict[Ref, tuple[str, int | None]] = {}
+        """Each session actor and subscriber that has not terminated, with its session, and a subscriber's id."""
         self._services: set[Ref] = set()
+        self._tasks = TaskSet(SystemClosed, partial(tell, self.actor_ref, _TaskEnded()))
+        self._stopping: Literal["sessions", "subscribers", "services"] | None = None
 
     @cached_property
     def _store(self) -> Ref:
@@ -79,114 +72,97 @@ class SystemActor(LoopActor):
         return self._start_store()
 
     @cached_property
-    def _lookout(self) -> Ref:
+    def _poller(self) -> Ref:
         return StorePoller.start(self.kernel, self.actor_ref, self._store)
 
     def on_receive(self, message: Frozen) -> Any:
         match message:
-            case Command() | Subscribe() | GetEvents() | GetSessions() | GetInfo() if self._closing is not None:
+            case Command() | Subscribe() | GetEvents() | ListSessions() | GetInfo() if self._stopping:
                 raise SystemClosed
             case Command():
-                self._forward(message, self.defer())
-            case Passivate(session, commands):
-                tenant = self._sessions.get(session)
-                if tenant and tenant.commands == commands:
+                self._route(message, self.defer())
+            case ForgetHandle(session) if session in self._sessions:
+                tell(self._sessions[session].ref, message)
+            case Passivate(sender, session, commands):
+                if (entry := self._sessions.get(session)) and (entry.ref, entry.commands) == (sender, commands):
                     tell(self._sessions.pop(session).ref, Stop())
             case Subscribe():
-                return self._subscribe(message)
+                self._subscribe(message, self.defer())
+            case ToSubscriber(session, id, inner) if id in self._subscribers.get(session, ()):
+                tell(self._subscribers[session][id], inner, self.defer())
             case GetEvents(session, after, limit):
                 self._tasks.start(self, read_events(self._store, session, after, limit), self.defer())
-            case GetSessions():
+            case ListSessions():
                 self._tasks.start(self, self._list(message), self.defer())
             case GetInfo():
                 tell(self._store, message, self.defer())
-            case StoreChanged():
-                tell(self._lookout, message)
+            case StoreChanged() if self._stopping != "services":
+                tell(self._poller, message)
             case Started(child):
                 self._services.add(child)
+                if self._stopping == "services":
+                    tell(child, Stop())
             case Terminated(child):
                 self._forget(child)
             case Shutdown(grace):
-                if self._closing is None:
-                    self._closing = [self._finish_subscribers, self._stop_services, self._exit]
+                self._stopping = self._stopping or "sessions"
                 for session in self._sessions:
-                    self._forward(Close(session, grace), None)
-        # Each stage of closing begins when what the one before left running has ended.
-        while self._closing and self._stage_is_over():
-            self._closing.pop(0)()
+                    self._route(Close(session, grace), None)
+        if self._stopping:
+            self._continue_closing()
         return None
 
-    def _forward(self, command: Command, reply: Future[Any] | None) -> None:
+    def _route(self, command: Command, reply: Future[Any] | None) -> None:
         session = command.session
-        tenant = self._sessions.get(session)
-        if tenant is None:
-            kernel, store = self.kernel, self._store
-            relay = Relay(kernel, session, store, self._lookout) if self._shared else None
-            ref = SessionActor.start(kernel, self.actor_ref, session, store, self._limiter, start_agent, relay)
-            tenant = self._sessions[session] = _SessionEntry(ref)
-            self._children[ref] = session
-            if session in self._watchers:
-                self._update_watchers(session)
-        tenant.commands += 1
-        tell(tenant.ref, command, reply)
+        if (entry := self._sessions.get(session)) is None:
+            poller = self._poller if self._has_mail else None
+            ref = SessionActor.start(
+                self.kernel, self.actor_ref, session, self._store, poller, self._limiter, start_agent
+            )
+            entry = self._sessions[session] = _SessionEntry(ref)
+            self._children[ref] = session, None
+            if session in self._subscribers:
+                self._update_subscribers(session)
+        entry.commands += 1
+        tell(entry.ref, command, reply)
 
-    def _subscribe(self, message: Subscribe) -> Ref:
-        ref = Subscriber.start(
-            self.kernel,
-            self.actor_ref,
-            self._store,
-            self._lookout,
-            message.session,
-            message.after,
-            message.farewell,
-            span=message.span,
-            tokens=message.tokens,
-            reasoning=message.reasoning,
-            lingers=message.lingers,
-        )
-        self._children[ref] = message.session
-        self._watchers.setdefault(message.session, {})[ref] = None
-        self._update_watchers(message.session)
-        return ref
+    def _subscribe(self, request: Subscribe, reply: Future[Any]) -> None:
+        ref = Subscriber.start(self.kernel, self.actor_ref, self._store, self._poller, request)
+        tell(ref, request, reply)
+        self._children[ref] = request.session, request.id
+        self._subscribers.setdefault(request.session, {})[request.id] = ref
+        self._update_subscribers(request.session)
 
-    def _update_watchers(self, session: str) -> None:
-        if tenant := self._sessions.get(session):
-            tell(tenant.ref, Watchers(tuple(self._watchers.get(session, ()))))
+    def _update_subscribers(self, session: str) -> None:
+        if entry := self._sessions.get(session):
+            tell(entry.ref, SetSubscribers(tuple(self._subscribers.get(session, {}).values())))
 
     def _forget(self, child: Ref) -> None:
         self._services.discard(child)
-        session = self._children.pop(child, None)
-        if session is None:
-            return
-        if (tenant := self._sessions.get(session)) and tenant.ref is child:
+        session, id = self._children.pop(child, ("", None))
+        if id is not None:
+            del self._subscribers[session][id]
+            if not self._subscribers[session]:
+                del self._subscribers[session]
+            self._update_subscribers(session)
+        elif (entry := self._sessions.get(session)) and entry.ref is child:
             del self._sessions[session]
-        elif child in (watchers := self._watchers.get(session, {})):
-            del watchers[child]
-            if not watchers:
-                del self._watchers[session]
-            self._update_watchers(session)
 
-    async def _list(self, query: GetSessions) -> list[SessionInfo]:
-        return list(await ask(self._store, ListSessions(query.prefix, query.status)))
+    async def _list(self, query: ListSessions) -> list[SessionInfo]:
+        return list(await ask(self._store, query))
 
-    def _stage_is_over(self) -> bool:
-        if self._closing and self._closing[0] == self._finish_subscribers:
-            return not self._sessions
-        return not (self._children or self._tasks or (self._services and len(self._closing or ()) == 1))
-
-    def _finish_subscribers(self) -> None:
-        for watchers in self._watchers.values():
-            for ref in watchers:
-                tell(ref, Finish())
-
-    def _stop_services(self) -> None:
-        for ref in self._services:
-            tell(ref, Stop())
-        self._services.add(self._store)
-        self._store.stop(block=False)
-        if "_lookout" in vars(self):
-            self._lookout.stop(block=False)
-
-    def _exit(self) -> None:
-        self.terminate()
-        self.kernel.close()
+    def _continue_closing(self) -> None:
+        if self._stopping == "sessions" and not self._sessions:
+            self._stopping = "subscribers"
+            for subscribers in self._subscribers.values():
+                for ref in subscribers.values():
+                    tell(ref, Finish())
+        if self._stopping == "subscribers" and not (self._children or self._tasks):
+            self._stopping = "services"
+            for ref in self._services:
+                tell(ref, Stop())
+            self._services.add(self._store)
+            self._store.stop(block=False)
+        if self._stopping == "services" and not self._services:
+            self.terminate()
+            self.kernel.close()

@@ -1,138 +1,159 @@
-"""The session actor: the one writer of a session's log.
+"""The session actor: the only writer of a session's log.
 
-The lock is given up with the last commit before the session falls idle, so whoever hears that a run has stopped
+    Ready <--> Recovering --> Relaying --> Ready     Ready       has no live run, and serves commands.
+      |  <--> Deleting                               Recovering  acquires the lease, and replays the log.
+      `--> Running --> draining --> stopping         Relaying    sends a command to the process that has the lease.
+                                       `--> Ready    Running     has a live run, and serves its agents and commands.
+
+Commands are served in order. One that does not fit the phase is stashed in the `CommandQueue`. Messages from agents
+bypass that queue, so a slow command cannot delay an append. No handler waits: the store's answers come as messages.
+
+The lease is released with the last commit before the session falls idle, so a caller who hears that a run has stopped
 finds the session free.
 """
 
-from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from ..agents.activation import AcquireSlot, Idle, Spawn
-from ..errors import SessionBusy, StoreError
+from ..agents.activation import Spawn
 from ..kernel.actor import LoopActor, Ref, Stop, Terminated, tell
 from ..kernel.dispatcher import Kernel
-from ..log.branch import Outcome
+from ..kernel.future import Future, answered
 from ..log.events import Event, ReasoningToken, Token
 from ..log.failure import Failure
 from ..message import Frozen
 from ..services.store import Commit, Committed
-from .commands import Desk
-from .journal import Journal
-from .live_run import Alarm
 from .messages import (
     Append,
+    Attach,
+    AwaitAccepted,
     AwaitInput,
     BranchLost,
+    Close,
     Command,
     FinishBranch,
+    ForgetHandle,
     GetCallHistory,
+    Opened,
     Passivate,
     Published,
+    SetSubscribers,
     StartBranch,
     TakeMessages,
-    Watchers,
 )
-from .relay import Relay, Relayed
-from .runs import Runs
+from .phase import Flush, Session
+from .queue import Call
+from .ready import Ready
+from .runs import roll_back
 
 _FROM_AGENTS = frozenset({StartBranch, FinishBranch, GetCallHistory, TakeMessages, AwaitInput, BranchLost})
 
 
-class _Flush(Frozen, frozen=True):
-    """Queued behind the messages that are already waiting, so that their appends share a commit."""
-
-
 class SessionActor(LoopActor):
     def __init__(
-        self, kernel: Kernel, parent: Ref, session: str, store: Ref, limiter: Ref, spawn: Spawn, relay: Relay | None
+        self, kernel: Kernel, parent: Ref, id: str, store: Ref, poller: Ref | None, limiter: Ref, spawn: Spawn
     ) -> None:
         super().__init__(kernel, parent)
-        flush_soon = partial(tell, self.actor_ref, _Flush())
-        self._id = session
-        self._ref = self.actor_ref
+        session = self._session = Session(self, id, store, poller, limiter, spawn)
+        session.phase = session.ready = Ready(session)
         self._system = parent
-        self._store = store
-        self._relay = relay
-        self._journal = Journal(session, kernel.now, flush_soon)
-        self._runs = Runs(self, self._journal, limiter, spawn, relay)
-        self._desk = Desk(self, store, self._journal, self._runs, relay, flush_soon)
-        self._watchers: tuple[Ref, ...] = ()
+        self._journal = session.journal
+        self._subscribers: tuple[Ref, ...] = ()
+        self._handles: dict[int, Future[Opened | None]] = {}
+        """The reply to each handle's `AwaitAccepted` or `Attach`, until the handle is forgotten."""
         self._commands = 0
 
     def on_receive(self, message: Frozen) -> Any:
-        live = self._runs.live
+        session = self._session
+        live = session.live
         match message:
-            # The commonest are told by their type alone, since each class pattern would cost as much as a call.
+            # The most frequent messages are matched by type, since a class pattern costs as much as a call.
             case _ if type(message) is Append and live is not None:
                 live.append(message.event, self.defer())
             case _ if type(message) is Token or type(message) is ReasoningToken:
-                if self._watchers:
+                if self._subscribers:
                     self._publish((replace(message, seq=self._journal.committed_seq, time=self.kernel.now()),))
-            case _ if type(message) is _Flush:
+            case _ if type(message) is Flush:
                 self._flush()
             case _ if type(message) is Committed:
                 self._committed(message.error)
             case _ if type(message) in _FROM_AGENTS and live is not None:
                 live.receive(message, self.defer())
-            case Relayed():
-                if live and self._relay:
-                    self._desk.submit(message, self._relay.reply_to(message.order))
-                    self._desk.serve()
             case Command():
-                self._commands += 1
-                self._desk.submit(message, self.defer())
-                self._desk.serve()
-            case Idle() if live:
-                live.idle(message)
-            case AcquireSlot():
-                pass  # The root competes with nobody for a slot.
-            case Alarm() if live:
-                live.ring(message)
-            case Terminated(outcome=outcome):
-                self._runs.end(outcome if isinstance(outcome, Outcome) else None)
-                self._flush()
-            case Watchers(refs):
-                self._watchers, self._journal.watched = refs, bool(refs)
+                self._submit(message, self.defer())
+                self._serve()
+            case ForgetHandle(id=id):
+                self._handles.pop(id, None)
+                self._serve()
+            case SetSubscribers(refs):
+                self._subscribers, self._journal.has_subscribers = refs, bool(refs)
             case Stop():
                 self.terminate()
+            case _:
+                session.phase.receive(message)
+                if isinstance(message, Terminated):
+                    self._flush()  # The run's end need not share a commit, and its fate, with the next run's start.
+                self._serve()
         return None
 
     def clean_up(self) -> None:
-        del self._runs, self._desk  # They point back here, and a cycle would wait for the collector.
+        del self._session.phase, self._session.ready, self._session  # A cycle would wait for the garbage collector.
+
+    def _submit(self, command: Command, reply: Future[Any]) -> None:
+        session, handle = self._session, getattr(command, "handle", None)
+        self._commands += 1
+        session.closing |= isinstance(command, Close)
+        accepted = None
+        if handle is not None:
+            if isinstance(command, AwaitAccepted | Attach):
+                self._handles[handle.id] = reply
+            accepted = answered(handle.opened) if handle.id is None else self._handles[handle.id]
+        if not isinstance(command, AwaitAccepted):
+            session.phase.submit(Call(command, reply, self.kernel.loop.time(), accepted))
+
+    def _serve(self) -> None:
+        """Serve commands, until one has to wait or the phase takes no more."""
+        session = self._session
+        while session.phase.serves and (call := session.queue.next(may_start=session.live is None)):
+            try:
+                session.phase.handle(call)
+            except Exception as error:
+                session.fail(call, error)
+        if self._journal.filling is None:  # Otherwise a `Flush` is on its way.
+            self._flush()
 
     def _flush(self) -> None:
-        journal, desk = self._journal, self._desk
-        live = self._runs.live is not None
-        if not live:
-            desk.serve()
+        """Commit the pending batch. With nothing left to do, release the lease, and then ask to be stopped."""
+        session, journal = self._session, self._journal
         if journal.committing is not None:
             return
-        if not live and journal.lease and not desk.needs_lock:
-            journal.surrender()
+        idle = session.live is None and not session.queue
+        if idle and journal.lease:
+            journal.release_lease()
         if journal.filling is not None:
-            batch, release = journal.take()
+            batch, release = journal.begin_commit()
             if batch or release:
-                tell(self._store, Commit(self._ref, self._id, batch, release))
+                tell(session.store, Commit(self.actor_ref, session.id, batch, release))
             else:
                 self._committed(None)
-        elif not live and not desk.busy:
-            tell(self._system, Passivate(self._id, self._commands))
+        elif idle and not session.tasks and (session.closing or not self._handles):
+            tell(self._system, Passivate(self.actor_ref, session.id, self._commands))
 
     def _committed(self, error: Failure | None) -> None:
+        journal, live = self._journal, self._session.live
         if error is None:
-            round = self._journal.confirm()
-            if self._watchers and round.lines:
-                self._publish(round.published())
-            round.settle(self._journal.committed_seq)
-            if self._runs.live is not None and self._journal.filling is None:
+            batch = journal.end_commit()
+            if self._subscribers and batch.lines:
+                self._publish(batch.decoded())
+            batch.acknowledge(journal.committed_seq)
+            if live is not None and journal.filling is None:
                 return
         else:
-            self._runs.lose(error, partial(SessionBusy if error.type == "SessionBusy" else StoreError, error.message))
+            roll_back(journal, live, error)
         self._flush()
 
     def _publish(self, events: tuple[Event, ...]) -> None:
         message = Published(events)
-        for watcher in self._watchers:
-            tell(watcher, message)
+        for subscriber in self._subscribers:
+            tell(subscriber, message)

@@ -1,12 +1,31 @@
-"""Decisions about a run's messages and approvals. They hold whether or not the run is live."""
+"""Decisions about a run's messages and approvals. They are the same whether or not the run is live."""
 
+from ...topology.specs import traits_of
 from ...topology.topology import Topology
 from ..errors import Refused
-from ..log.branch import LEAVES
-from ..log.events import ApprovalDecided, Event, MessageReceived
+from ..log.events import ApprovalDecided, Event, MessageReceived, MessageSent
+from ..log.result import Ack
 from ..log.run import RunRecord
 from .journal import Journal
-from .messages import Decide
+from .messages import Decide, Send
+
+
+def check_input(run: RunRecord, topology: Topology, command: Send | Decide) -> MessageSent | ApprovalDecided | Ack:
+    """The event to log for a caller's message or decision, or the first `Ack` if the command is a repeat."""
+    if isinstance(command, Decide):
+        return decision(run, command) or Ack(run.decisions[command.id].seq)
+    if command.request_id is not None and command.request_id in run.requests:
+        return Ack(run.requests[command.request_id])
+    if run.finished:
+        raise Refused(f"the run has {run.status}, so it takes no more input")
+    to = addressee(run, topology, command.to)
+    return MessageSent(run=run.id, branch="", to=to, data_json=command.data, request_id=command.request_id)
+
+
+def log_input(journal: Journal, run: RunRecord, event: MessageSent | ApprovalDecided) -> tuple[Ack, list[Event]]:
+    """Append a checked input. Gives its `Ack`, and the events that end waits because of it."""
+    logged = journal.append(event)
+    return Ack(logged.seq), deliver(journal, run, event.to) if isinstance(event, MessageSent) else [logged]
 
 
 def take(journal: Journal, run: RunRecord, branch: str, ordinal: int) -> Event | None:
@@ -30,7 +49,7 @@ def deliver(journal: Journal, run: RunRecord, agent: str) -> list[Event]:
 
 def addressee(run: RunRecord, topology: Topology, to: str | None) -> str:
     """Check whom a message from outside is for, or find the only agent that it can be for."""
-    readers = [name for name, spec in topology.agents.items() if spec.kind in LEAVES]
+    readers = [name for name, spec in topology.agents.items() if traits_of(spec.kind).leaf]
     if to is not None:
         if to not in readers:
             raise Refused(f"{to!r} cannot take a message; the agents that can are {', '.join(readers)}")
@@ -41,7 +60,7 @@ def addressee(run: RunRecord, topology: Topology, to: str | None) -> str:
             {
                 b.name: None
                 for b in run.branches.values()
-                if b.status == "open" and b.kind in LEAVES and not b.handoff_target
+                if b.status == "open" and b.traits.leaf and not b.handoff_target
             }
         )
         or readers

@@ -1,40 +1,39 @@
 """The write side of a session: events that are not committed yet, and the answers that wait for them."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ..errors import SessionBusy, StoreError
-from ..kernel.future import Future
+from ..kernel.future import Future, answered
 from ..log.events import Event, RunFinished, RunResumed, RunStarted, RunSuspended, decode_event, encode_event_into
 from ..log.history import CHECKPOINT, History, run_mark
 from ..log.result import Ack
 from ..ports.store import Batch, Lease, Status
 
 
-class Round(Struct):
-    """What goes to the store together. An answer that is an exception fails its future."""
+class PendingBatch(Struct):
+    """Events that are committed together, and the answers that wait for them. An exception fails its future."""
 
     events: list[Event] = []
-    """Kept only while someone watches, since a wide round would hold each value twice."""
+    """Kept only for subscribers, since a large batch would otherwise hold each value twice."""
     lines: list[bytes] = []
     acks: list[Future[Ack] | None] = []
-    """For each line, who waits for it."""
+    """For each line, the reply that gets its `Ack`."""
     answers: list[tuple[Future[Any], object]] = []
     status: Status | None = None
     topology: str | None = None
     marks: tuple[tuple[str, bytes], ...] = ()
     release: bool = False
-    began: tuple[str | None, ...] = ()
+    started: tuple[str | None, ...] = ()
     """The runs that start in it."""
 
-    def published(self) -> tuple[Event, ...]:
+    def decoded(self) -> tuple[Event, ...]:
         return tuple(self.events if len(self.events) == len(self.lines) else map(decode_event, self.lines))
 
-    def settle(self, last_seq: int) -> None:
+    def acknowledge(self, last_seq: int) -> None:
+        """Answer every append and command that waited for this batch. Only now may their senders go on."""
         for seq, ack in enumerate(self.acks, last_seq - len(self.acks) + 1):
             if ack is not None:
                 ack.resolve(Ack(seq))
@@ -51,107 +50,118 @@ class Journal:
     Nobody outside hears of it before the commit, and a commit that fails discards the history.
     """
 
-    def __init__(self, session: str, now: Callable[[], float], wanted: Callable[[], None]) -> None:
+    def __init__(self, session: str, now: Callable[[], float], flush_soon: Callable[[], None]) -> None:
         self.session = session
         self.now = now
         self.lease: Lease | None = None
         self.history: History | None = None
-        self.seq = self.committed_seq = 0
-        self.filling: Round | None = None
-        self.committing: Round | None = None
-        self.watched = False
+        self.seq = self.committed_seq = self.epoch = 0
+        self.last_started: str | None = None
+        self.filling: PendingBatch | None = None
+        self.committing: PendingBatch | None = None
+        self.has_subscribers = False
         self._buffer = bytearray()
-        self._wanted = wanted
+        self._flush_soon = flush_soon
+
+    @property
+    def replayed(self) -> History:
+        """The history, in a phase that has recovered it."""
+        assert self.history is not None
+        return self.history
 
     def own(self, lease: Lease) -> None:
-        self.lease = lease
+        self.lease, self.epoch = lease, lease.epoch
         self.seq = self.committed_seq = lease.last_seq
 
-    def surrender(self) -> None:
-        """Give up the lock with the next commit. Others may write after that, so the history goes too."""
+    def release_lease(self) -> None:
+        """Release the lease with the next commit. Others may write after that, so the history is dropped."""
         (self.filling or self._open()).release = True
+        self.lease = self.history = None
 
-    async def settled(self) -> None:
-        """Wait until all that has been appended so far is committed, or lost."""
-        if self.filling or self.committing:
-            done: Future[None] = Future()
-            self.answer(done, None)
-            with suppress(StoreError, SessionBusy):
-                await done
+    def settled(self) -> Future[None]:
+        """Answered when all that has been appended so far is committed. It fails if that commit does."""
+        if not (self.filling or self.committing):
+            return answered(None)
+        done: Future[None] = Future()
+        self.answer(done, None)
+        return done
 
     def append(self, event: Event, time: float | None = None, ack: Future[Ack] | None = None) -> Event:
         """Give the event its place in the log, and return it as it will be stored."""
         seq = self.seq + 1
         event = replace(event, seq=seq, time=self.now() if time is None else time)
-        # By way of a buffer, since what `encode` gives keeps up to half as much again in spare room.
+        # Copied from a buffer, because the bytes that `encode` returns keep up to 50% of spare capacity.
         encode_event_into(event, self._buffer)
         line = bytes(self._buffer)
         if self.history is not None:
             self.history.apply(event, len(line))
         self.seq = seq
-        round = self.filling or self._open()
-        if self.watched:
-            round.events.append(event)
-        round.lines.append(line)
-        round.acks.append(ack)
+        pending = self.filling or self._open()
+        if self.has_subscribers:
+            pending.events.append(event)
+        pending.lines.append(line)
+        pending.acks.append(ack)
         if not event.branch:
-            self._note(event, round)
+            self._index(event, pending)
         return event
 
     def answer(self, future: Future[Any], answer: object) -> None:
         """Answer once all that has been appended so far is committed."""
         (self.filling or self._open()).answers.append((future, answer))
 
-    def take(self) -> tuple[Batch | None, bool]:
-        """Begin to commit what has gathered: the batch, if there are events, and whether to release the lock."""
-        round = self.committing = self.filling or Round()
-        lease, self.filling, self._buffer = self.lease, None, bytearray()
-        if round.release:
-            self.lease = self.history = None
-        if not round.lines or lease is None:
-            return None, round.release
+    def begin_commit(self) -> tuple[Batch | None, bool]:
+        """What to send to the store: a batch if there are events, and whether to release the lease."""
+        pending = self.committing = self.filling or PendingBatch()
+        self.filling, self._buffer = None, bytearray()
+        if not pending.lines:
+            return None, pending.release
         batch = Batch(
             session=self.session,
-            epoch=lease.epoch,
+            epoch=self.epoch,
             first_seq=self.committed_seq + 1,
-            events=tuple(round.lines),
+            events=tuple(pending.lines),
             time=self.now(),
-            status=round.status,
-            topology=round.topology,
-            marks=round.marks,
+            status=pending.status,
+            topology=pending.topology,
+            marks=pending.marks,
         )
-        return batch, round.release
+        return batch, pending.release
 
-    def confirm(self) -> Round:
-        round, self.committing = self.committing or Round(), None
-        self.committed_seq += len(round.lines)
-        return round
+    def end_commit(self) -> PendingBatch:
+        pending, self.committing = self.committing or PendingBatch(), None
+        self.committed_seq += len(pending.lines)
+        return pending
 
-    def abandon(self) -> list[tuple[Future[Any], object]]:
+    def discard(self) -> list[tuple[Future[Any], object]]:
         """Drop all that is not committed, and return the answers that were waiting for it."""
         answers: list[tuple[Future[Any], object]] = []
-        for round in filter(None, (self.committing, self.filling)):
-            answers += [*((ack, None) for ack in round.acks if ack is not None), *round.answers]
+        for pending in filter(None, (self.committing, self.filling)):
+            answers += [*((ack, None) for ack in pending.acks if ack is not None), *pending.answers]
         self.committing = self.filling = self.lease = self.history = None
         return answers
 
-    def _open(self) -> Round:
-        self.filling = Round()
-        self._wanted()
+    def _open(self) -> PendingBatch:
+        self.filling = PendingBatch()
+        self._flush_soon()
         return self.filling
 
-    def _note(self, event: Event, round: Round) -> None:
+    def _index(self, event: Event, pending: PendingBatch) -> None:
+        """Update what the store keeps beside the log: the session's status, and marks."""
         match event:
             case RunStarted():
-                round.status, round.topology = "running", event.topology
-                round.began += (event.run,)
+                pending.status, pending.topology = "running", event.topology
+                pending.started += (event.run,)
+                self.last_started = event.run
                 if event.request_id is not None:
-                    round.marks += ((run_mark(str(event.run)), b"%d" % event.seq),)
+                    pending.marks += ((run_mark(str(event.run)), b"%d" % event.seq),)
             case RunResumed():
-                round.status = "running"
+                pending.status = "running"
             case RunSuspended():
-                round.status = event.status
+                pending.status = event.status
             case RunFinished():
-                round.status = event.status
+                pending.status = event.status
                 if self.history and (checkpoint := self.history.checkpoint()):
-                    round.marks = (*(mark for mark in round.marks if mark[0] != CHECKPOINT), (CHECKPOINT, checkpoint))
+                    pending.marks = (
+                        *(mark for mark in pending.marks if mark[0] != CHECKPOINT),
+                        (CHECKPOINT, checkpoint),
+                    )

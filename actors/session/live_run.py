@@ -40,7 +40,7 @@ from ..message import Frozen
 from . import delivery
 from .journal import Journal
 from .messages import AwaitInput, BranchLost, FinishBranch, GetCallHistory, Held, StartBranch, TakeMessages
-from .remotes import release
+from .remotes import cancel_abandoned_task
 
 Halt: TypeAlias = Literal["waiting", "paused", "interrupted", "cancelled"]
 
@@ -48,8 +48,8 @@ _ENDINGS = {StepFinished, ModelReplied, Summarized, ModelFailed}
 _BEGINNINGS = {StepStarted, ModelCalled, ToolCalled}
 
 
-class Alarm(Frozen, frozen=True):
-    """A timer of the live run went off. `serial` tells it from one of an earlier run that was already on its way."""
+class Timeout(Frozen, frozen=True):
+    """A timer of the live run went off. `serial` tells it from a late one that an earlier run had set."""
 
     serial: int
     reason: Literal["max_seconds", "grace", "wait"]
@@ -57,36 +57,38 @@ class Alarm(Frozen, frozen=True):
 
 
 class LiveRun:
-    def __init__(self, owner: LoopActor, journal: Journal, run: RunRecord, config: RunConfig, root: Ref) -> None:
+    def __init__(self, actor: LoopActor, journal: Journal, run: RunRecord, config: RunConfig, root: Ref) -> None:
         self.run = run
         self.config = config
         self.root = root
         self.callers: list[Future[Result]] = []
+        """The replies that get the result when the run stops."""
         self.cancellers: list[Future[None]] = []
         self.halt: Halt | None = None
+        """The status that the run is draining or stopping for."""
         self.reason: Failure | None = None
         self.stopping = False
-        self.over: Future[None] = Future()
         self.lost: Result | Exception | None = None
-        """What callers get, once the store has failed. Nothing more is logged then."""
-        self._owner = owner
+        """What callers get if a commit has failed. Nothing more is logged then."""
+        self._actor = actor
         self._journal = journal
         self._serial = journal.seq
         self._in_flight: dict[str, set[int]] = {}
+        """By branch, the ordinals of the effects that have begun and not ended. A call of a tool is -1."""
         self._held: list[Future[Any]] = []
         self._listeners: dict[str, Future[Any]] = {}
         self._timers: dict[tuple[str, str], asyncio.TimerHandle] = {}
         if (seconds := config.topology.limits.max_seconds) is not None:
             if (left := seconds - run.seconds()) > 0:
-                self._set_alarm(left, "max_seconds")
+                self._set_timer(left, "max_seconds")
             else:
-                self.ring(Alarm(self._serial, "max_seconds"))
+                self.on_timeout(Timeout(self._serial, "max_seconds"))
 
     def append(self, event: Event, reply: Future[Any]) -> None:
         kind = type(event)
         if kind is ModelCalled and not self.halt:
             self._check_budget()
-        if self.halt is not None and not self._passes(event, reply):
+        if self.halt is not None and not self._is_logged_while_halting(event, reply):
             return
         self._journal.append(event, None, reply)
         if kind is Emitted:
@@ -95,8 +97,8 @@ class LiveRun:
             self._in_flight.setdefault(event.branch, set()).add(getattr(event, "ordinal", -1))
         elif kind in _ENDINGS:
             if self.config.topology.limits.max_cost is not None and isinstance(event, ModelReplied | Summarized):
-                self._check_counted(event)
-            self._land(event.branch, getattr(event, "ordinal", None))
+                self._check_priced(event)
+            self._effect_ended(event.branch, getattr(event, "ordinal", None))
         elif isinstance(event, MessageSent):
             self.notify(delivery.deliver(self._journal, self.run, event.to))
 
@@ -106,43 +108,45 @@ class LiveRun:
             return
         match message:
             case StartBranch():
-                self._begin(message, reply)
+                self._start_branch(message, reply)
             case FinishBranch():
-                self._conclude(message, reply)
+                self._finish_branch(message, reply)
             case TakeMessages():
-                self._collect(message, reply)
+                self._take_messages(message, reply)
             case GetCallHistory(path) if path in self.run.branches:
                 self._journal.answer(reply, self.run.branches[path].call_history())
             case GetCallHistory():
                 reply.resolve(CallHistory())
             case AwaitInput():
-                self._await(message, reply)
+                self._await_input(message, reply)
             case BranchLost():
-                self._write_off(message)
+                self._lose_branch(message)
 
     def notify(self, events: list[Event]) -> None:
         """Pass on the events that end waits."""
         for event in events:
             if isinstance(event, MessageReceived | ApprovalDecided):
-                self._clear_alarm("wait", wait_id(event))
+                self._cancel_timer("wait", wait_id(event))
                 if listener := self._listeners.pop(wait_id(event), None):
                     self._journal.answer(listener, event)
 
-    def idle(self, message: Idle) -> None:
-        """The root has nothing to do. That may be stale news, unless each wait that it names is still open."""
+    def on_idle(self, message: Idle) -> None:
+        """The root has nothing to do. That is out of date unless each wait that it names is still open."""
         waits = self.run.waits
         if not self.halt and all(id in waits and ("wait", id) not in self._timers for id in message.waits):
             self.stop("waiting")
 
-    def ring(self, alarm: Alarm) -> None:
-        if alarm.serial != self._serial or self.stopping or (self.halt and alarm.reason == "wait"):
+    def on_timeout(self, timeout: Timeout) -> None:
+        if timeout.serial != self._serial or self.stopping or (self.halt and timeout.reason == "wait"):
             return
-        match alarm.reason:
+        match timeout.reason:
             case "max_seconds":
-                self.drain("paused", _spent("max_seconds", self.config.topology.limits.max_seconds))
+                self.drain("paused", _limit_reached("max_seconds", self.config.topology.limits.max_seconds))
             case "grace":
                 self.stop(self.halt or "interrupted")
-            case "wait" if self._timers.pop(("wait", alarm.wait), None) and (wait := self.run.waits.get(alarm.wait)):
+            case "wait" if self._timers.pop(("wait", timeout.wait), None) and (
+                wait := self.run.waits.get(timeout.wait)
+            ):
                 ordinal = self.run.receivers[wait.agent][wait.id].ordinal
                 late = MessageReceived(run=self.run.id, branch=wait.branch, ordinal=ordinal, sent=None, data_json=NULL)
                 self.notify([self._journal.append(late)])
@@ -154,22 +158,21 @@ class LiveRun:
         if not self._in_flight or grace == 0:
             self.stop(self.halt)
         elif grace is not None:
-            self._set_alarm(grace, "grace", str(len(self._timers)))
+            self._set_timer(grace, "grace", str(len(self._timers)))
 
     def stop(self, halt: Halt) -> None:
         if not self.stopping:
             self.halt, self.stopping = halt, True
             tell(self.root, Stop())
 
-    def dissolve(self) -> None:
-        """The root has ended. An abandoned thread may still wait for an answer."""
+    def clean_up(self) -> None:
+        """The root has terminated, but a thread that was abandoned may still be waiting for an answer."""
         for timer in self._timers.values():
             timer.cancel()
         for future in (*self._held, *self._listeners.values()):
             future.fail(_stopped())
-        self.over.resolve()
 
-    def _begin(self, message: StartBranch, reply: Future[Any]) -> None:
+    def _start_branch(self, message: StartBranch, reply: Future[Any]) -> None:
         event, branches = message.event, self.run.branches
         branch = branches.get(event.branch)
         parent = branches.get(event.branch.rpartition("/")[0])
@@ -186,7 +189,7 @@ class LiveRun:
             self._journal.append(replace(event, attempt=branch.attempt + 1) if branch else event)
         self._journal.answer(reply, branches[event.branch].history())
 
-    def _conclude(self, message: FinishBranch, reply: Future[Any]) -> None:
+    def _finish_branch(self, message: FinishBranch, reply: Future[Any]) -> None:
         event, journal = message.event, self._journal
         branch = self.run.branches.get(event.branch)
         if branch is not None:
@@ -196,7 +199,7 @@ class LiveRun:
             if branch.status == "completed" and isinstance(event, AgentFinished) and event.status == "completed":
                 journal.answer(reply, branch.history())
                 return
-            if self.halt and isinstance(event, AgentFinished) and event.error and not self._busy(event.branch):
+            if self.halt and isinstance(event, AgentFinished) and event.error and not self._has_effects(event.branch):
                 # It may have failed only because it was held back, as by a timeout. If not, it fails again later.
                 self._held.append(reply)
                 return
@@ -204,10 +207,10 @@ class LiveRun:
                 event = replace(event, stale=tuple(sorted(branch.children.keys() - message.children)))
             for ending in self.run.cancellations(branch) if branch.children else ():
                 self._in_flight.pop(journal.append(ending).branch, None)
-                release(journal, self.run, self.config, ending)
+                cancel_abandoned_task(journal, self.run, self.config, ending)
         journal.append(event)
         if self.config.remotes:
-            release(journal, self.run, self.config, event)
+            cancel_abandoned_task(journal, self.run, self.config, event)
         branch = self.run.branches[event.branch]
         journal.answer(
             reply,
@@ -215,9 +218,9 @@ class LiveRun:
             if isinstance(event, AgentFinished)
             else branch.call_history(no_messages=not self.run.queues),
         )
-        self._land(event.branch, None)
+        self._effect_ended(event.branch, None)
 
-    def _collect(self, message: TakeMessages, reply: Future[Any]) -> None:
+    def _take_messages(self, message: TakeMessages, reply: Future[Any]) -> None:
         if not self.run.queues or not self.run.next_message(message.branch):
             reply.resolve(())
         elif self.halt:
@@ -226,7 +229,7 @@ class LiveRun:
             taken = (delivery.take(self._journal, self.run, message.branch, n) for n in count(message.ordinal))
             self._journal.answer(reply, tuple(takewhile(bool, taken)))
 
-    def _await(self, message: AwaitInput, reply: Future[Any]) -> None:
+    def _await_input(self, message: AwaitInput, reply: Future[Any]) -> None:
         event, run = message.event, self.run
         id = wait_id(event)
         ended: Event | None
@@ -244,18 +247,18 @@ class LiveRun:
                 return
             self._journal.append(event)
         self._listeners[id] = reply
-        self._clear_alarm("wait", id)
+        self._cancel_timer("wait", id)
         if message.timeout is not None:
-            self._set_alarm(message.timeout, "wait", id)
+            self._set_timer(message.timeout, "wait", id)
         self.notify(delivery.deliver(self._journal, run, run.waits[id].agent))
 
-    def _write_off(self, message: BranchLost) -> None:
+    def _lose_branch(self, message: BranchLost) -> None:
         for path in [path for path in self._in_flight if f"{path}/".startswith(f"{message.branch}/")]:
-            self._land(path, None)
+            self._effect_ended(path, None)
         if message.reason is not None:
             self.drain("paused", message.reason)
 
-    def _passes(self, event: Event, reply: Future[Any]) -> bool:
+    def _is_logged_while_halting(self, event: Event, reply: Future[Any]) -> bool:
         """While halting, log only what ends an effect, and what a running tool needs in order to end."""
         if self.lost is not None:
             reply.fail(_stopped())
@@ -269,10 +272,10 @@ class LiveRun:
             self._held.append(reply)
         return False
 
-    def _busy(self, branch: str) -> bool:
+    def _has_effects(self, branch: str) -> bool:
         return any(f"{path}/".startswith(f"{branch}/") for path in self._in_flight)
 
-    def _land(self, branch: str, ordinal: int | None) -> None:
+    def _effect_ended(self, branch: str, ordinal: int | None) -> None:
         """One of a branch's effects is no longer in flight, or with no ordinal, none of them is."""
         if effects := self._in_flight.get(branch):
             effects.discard(ordinal)
@@ -284,12 +287,12 @@ class LiveRun:
     def _check_budget(self) -> None:
         limits, usage = self.config.topology.limits, self.run.usage
         if limits.max_tokens is not None and usage.total_tokens >= limits.max_tokens:
-            self.drain("paused", _spent("max_tokens", limits.max_tokens))
+            self.drain("paused", _limit_reached("max_tokens", limits.max_tokens))
         elif limits.max_cost is not None and usage.cost >= limits.max_cost:
-            self.drain("paused", _spent("max_cost", limits.max_cost))
+            self.drain("paused", _limit_reached("max_cost", limits.max_cost))
 
-    def _check_counted(self, event: ModelReplied | Summarized) -> None:
-        """Only its reply shows whether a model object reports a cost. A hook's reply was never in flight."""
+    def _check_priced(self, event: ModelReplied | Summarized) -> None:
+        """Only a reply shows whether a model object reports costs. One that a hook gave was never in flight."""
         if event.usage.cost or not event.usage.total_tokens or event.branch not in self._in_flight:
             return
         agent = self.run.branches[event.branch].name
@@ -301,15 +304,15 @@ class LiveRun:
             )
             self.drain("paused", Failure("Unpriced", message))
 
-    def _set_alarm(self, seconds: float, reason: Literal["max_seconds", "grace", "wait"], wait: str = "") -> None:
-        self._timers[reason, wait] = self._owner.tell_later(seconds, Alarm(self._serial, reason, wait))
+    def _set_timer(self, seconds: float, reason: Literal["max_seconds", "grace", "wait"], wait: str = "") -> None:
+        self._timers[reason, wait] = self._actor.tell_later(seconds, Timeout(self._serial, reason, wait))
 
-    def _clear_alarm(self, reason: str, wait: str) -> None:
+    def _cancel_timer(self, reason: str, wait: str) -> None:
         if timer := self._timers.pop((reason, wait), None):
             timer.cancel()
 
 
-def _spent(name: str, limit: float | None) -> Failure:
+def _limit_reached(name: str, limit: float | None) -> Failure:
     return Failure("LimitReached", f"the run has reached its limit of {name}: {limit}; raise the limit and resume it")
 
 

@@ -5,7 +5,6 @@ from types import MappingProxyType
 from ...topology.values import Json
 from ..agents.activation import RunConfig
 from ..kernel.actor import Ref
-from ..kernel.future import Future
 from ..log.events import AgentFinished, AgentStarted, ApprovalRequested, Event, MessageAwaited, ToolReturned
 from ..log.failure import Failure
 from ..message import Frozen
@@ -14,17 +13,17 @@ from ..message import Frozen
 
 
 class Append(Frozen, frozen=True, gc=False):
-    """Answered with `Ack`. While the run is pausing, an event that would begin something is held back."""
+    """Answered with `Ack`. While the run is draining, an event that would begin an effect is held back."""
 
     event: Event
 
 
 class Held(Frozen, frozen=True):
-    """The answer to a `model_called` or `tool_called` that was held back, so that its permit or thread can go."""
+    """The answer to a `model_called` or `tool_called` that was held back. The sender frees its permit or thread."""
 
 
 class StartBranch(Frozen, frozen=True, gc=False):
-    """Log the event if the branch needs a new attempt: a failed one only with `retry`. Gives `BranchHistory`."""
+    """Log the event if the branch needs an attempt, which a failed one gets only with `retry`. Gives its history."""
 
     event: AgentStarted
     retry: bool
@@ -79,22 +78,38 @@ class Opened(Frozen, frozen=True):
     after: int
 
 
-class Ticket(Frozen, frozen=True):
-    """A caller's claim on a run, which exists before the session has accepted the run."""
+class Handle(Frozen, frozen=True):
+    """Stands for a caller's `Run`, which exists before the session has said which run it is for.
+
+    Until then the handle has an `id`. Afterwards it has none, and has the session's answer in `opened`.
+    """
 
     config: RunConfig
-    opened: Future[Opened | None]
-    """None if the run was cancelled before its turn."""
+    id: int | None
+    opened: Opened | None = None
+
+
+class ForgetHandle(Frozen, frozen=True):
+    """No later command will name this handle by its id."""
+
+    session: str
+    id: int
 
 
 class Command(Frozen, frozen=True):
     session: str
 
 
+class AwaitAccepted(Command, frozen=True):
+    """Comes before a `Start` or a `Resume`. Answered with `Opened`, or None if the run is cancelled before its turn."""
+
+    handle: Handle
+
+
 class Start(Command, frozen=True):
     """Answered with the `Result` of the run's first stop."""
 
-    ticket: Ticket
+    handle: Handle
     run: str
     input: Json
     state: MappingProxyType[str, Json]
@@ -104,22 +119,22 @@ class Start(Command, frozen=True):
 class Resume(Command, frozen=True):
     """Answered with the `Result` of the run's next stop."""
 
-    ticket: Ticket
+    handle: Handle
     retry_failed: bool
     if_interrupted: bool = False
 
 
 class Attach(Command, frozen=True):
-    """Open the ticket on a run that the log holds, by default the last, and leave that run as it is."""
+    """Answered with `Opened` for a run that the log holds, by default the last. The run is left as it is."""
 
-    ticket: Ticket
+    handle: Handle
     run: str | None
 
 
 class Control(Command, frozen=True):
-    """A command for one run. With no ticket, it is for the session's last run."""
+    """A command for one run. With no handle, it is for the session's last run."""
 
-    ticket: Ticket | None
+    handle: Handle | None
 
 
 class AwaitStop(Control, frozen=True):
@@ -142,6 +157,10 @@ class Decide(Control, frozen=True):
 class Pause(Control, frozen=True):
     reason: str | None = None
 
+    @property
+    def cause(self) -> Failure | None:
+        return None if self.reason is None else Failure("Paused", self.reason)
+
 
 class Cancel(Control, frozen=True):
     pass
@@ -163,7 +182,7 @@ class CopyFrom(Command, frozen=True):
 
 
 class Delete(Command, frozen=True):
-    """With `before`, only a session that has no unfinished run and no event since that time. Gives whether it went."""
+    """Gives whether the session was deleted. With `before`, it stays if it has a later event or an unfinished run."""
 
     before: float | None = None
 
@@ -175,9 +194,7 @@ class Close(Command, frozen=True):
 # Between the session, the system actor and subscribers.
 
 
-class Watchers(Frozen, frozen=True):
-    """The session's subscribers are now these."""
-
+class SetSubscribers(Frozen, frozen=True):
     refs: tuple[Ref, ...]
 
 
@@ -190,5 +207,6 @@ class Published(Frozen, frozen=True):
 class Passivate(Frozen, frozen=True):
     """The session has nothing left to do after this many commands. If no more are on their way, it may be stopped."""
 
+    sender: Ref
     session: str
     commands: int

@@ -1,21 +1,26 @@
-"""Coroutines that read a session from the store, a page at a time. None of them needs the session's lock."""
+"""Coroutines that read a session from the store, a page at a time. None of them needs the session's lease."""
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import suppress
 
 from msgspec.structs import replace
 
-from ..errors import SystemClosed, UnknownSession
+from ..errors import Refused, StoreError, SystemClosed, UnknownSession
 from ..kernel.actor import Ref, ask
 from ..kernel.future import Future
-from ..log.events import Event, RunStarted, decode_event
-from ..log.history import CHECKPOINT, History
-from ..log.result import Result
+from ..log.events import ApprovalDecided, Event, MessageSent, RunStarted, decode_event
+from ..log.history import CHECKPOINT, History, run_mark
+from ..log.result import Ack, Result
+from ..log.run import wait_id
 from ..services.store import GetInfo, Read, ReadMark
+from .messages import Decide, Opened, Send
 
 PAGE = 1000
 POLL_SECONDS = 0.2
 """How often a reader looks for what another process may have written."""
+OUTAGE_SECONDS = 30.0
+"""How long a reader that waits for the end of a run goes on trying while the store fails."""
 
 
 async def pages(store: Ref, session: str, after: int, limit: int | None = None) -> AsyncIterator[tuple[bytes, ...]]:
@@ -31,6 +36,15 @@ async def pages(store: Ref, session: str, after: int, limit: int | None = None) 
 
 async def read_events(store: Ref, session: str, after: int, limit: int | None) -> list[Event]:
     return [decode_event(line) async for page in pages(store, session, after, limit) for line in page]
+
+
+async def read_prefix(store: Ref, session: str, last_seq: int | None) -> list[Event]:
+    events = await read_events(store, session, 0, last_seq)
+    if not events:
+        raise UnknownSession(f"there is no session {session!r}")
+    if last_seq is not None and len(events) < last_seq:
+        raise Refused(f"the session {session!r} has {len(events)} events, so no event {last_seq}")
+    return events
 
 
 async def read_history(store: Ref, session: str, *, whole_run: bool = False) -> History:
@@ -53,7 +67,7 @@ async def read_status(store: Ref, session: str, run: str | None = None) -> Resul
         result = history.result(session)
         if result.status != "running":
             return result
-        # Only the lock tells a live run from one whose process has ended.
+        # Only the lease tells a live run from one whose process has ended.
         info = await ask(store, GetInfo(session))
         if info is not None and info.status == "running":
             return result
@@ -63,12 +77,58 @@ async def read_status(store: Ref, session: str, run: str | None = None) -> Resul
 
 async def read_stop(store: Ref, session: str, run: str | None, closed: Future[None]) -> Result:
     """The run's result, once no process is running it."""
-    while (result := await read_status(store, session, run)).status == "running":
-        while (info := await ask(store, GetInfo(session))) and info.status == "running":
-            if closed.done:
-                raise SystemClosed
-            await asyncio.sleep(POLL_SECONDS)
+    result = await read_status(store, session, run)
+    while result.status == "running":
+        try:
+            while (info := await ask(store, GetInfo(session))) and info.status == "running":
+                if closed.done:
+                    raise SystemClosed
+                await asyncio.sleep(POLL_SECONDS)
+            result = await read_status(store, session, run)
+        except StoreError:
+            if not await _store_recovers(store, session, closed):
+                raise
     return result
+
+
+async def find_run(store: Ref, session: str, run: str | None) -> Opened:
+    found = await read_status(store, session, run)
+    if found.run is None:
+        raise Refused(f"the session {session!r} has had no run")
+    return Opened(found.run, found.first_seq - 1)
+
+
+async def find_start(store: Ref, session: str, run: str) -> Opened | None:
+    """Find a run that was started with a request id."""
+    first_seq = await ask(store, ReadMark(session, run_mark(run)))
+    return None if first_seq is None else Opened(run, int(first_seq) - 1)
+
+
+async def find_ack(store: Ref, run: str | None, command: Send | Decide) -> Ack:
+    """A run that is over takes no input, but a command that it has had before gets its first `Ack` again."""
+    if isinstance(command, Decide) or command.request_id is not None:
+        async for page in pages(store, command.session, 0):
+            for event in map(decode_event, page):
+                if event.run == run and _is_effect_of(event, command):
+                    return Ack(event.seq)
+    raise Refused("the run is over, so it takes no more input")
+
+
+def _is_effect_of(event: Event, command: Send | Decide) -> bool:
+    if isinstance(command, Send):
+        return isinstance(event, MessageSent) and event.request_id == command.request_id
+    return isinstance(event, ApprovalDecided) and (wait_id(event), event.approved) == (command.id, command.approved)
+
+
+async def _store_recovers(store: Ref, session: str, closed: Future[None]) -> bool:
+    now = asyncio.get_running_loop().time
+    deadline = now() + OUTAGE_SECONDS
+    while now() < deadline and not closed.done:
+        await asyncio.sleep(POLL_SECONDS)
+        with suppress(StoreError):
+            await read_status(store, session)
+            return True
+    return False
 
 
 async def _catch_up(store: Ref, session: str, history: History) -> bool:

@@ -1,18 +1,17 @@
-"""Cancels the remote tasks that a2a agents leave behind.
+"""Cancels the remote tasks that agents leave behind.
 
 The session does it, since only the log tells a cancellation from a pause, and a waiting run has no agents.
 """
 
 from ..agents.activation import RunConfig
 from ..kernel.actor import tell
-from ..kernel.future import Future
 from ..log.events import AgentFinished, Event
 from ..log.run import RunRecord
 from ..ports.remote import CancelTask
 from .journal import Journal
 
 
-def release(journal: Journal, run: RunRecord, config: RunConfig | None, ending: Event) -> None:
+def cancel_abandoned_task(journal: Journal, run: RunRecord, config: RunConfig | None, ending: Event) -> None:
     """Once a branch's end is committed, cancel the task that it has given up, if that may still be open."""
     if (
         config
@@ -22,6 +21,5 @@ def release(journal: Journal, run: RunRecord, config: RunConfig | None, ending: 
     ):
         left = run.branches[ending.branch].abandoned_task
         if left and left.state not in ("completed", "failed"):
-            committed: Future[None] = Future()
+            committed = journal.settled()
             committed.on_done(lambda: None if committed.error else tell(clients, CancelTask(remote.id, left.task)))
-            journal.answer(committed, None)

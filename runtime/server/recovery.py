@@ -8,7 +8,7 @@ from ...actors.kernel.actor import logger
 from ...actors.log import events
 from ...actors.ports.store import SessionInfo
 from ...actors.session.reading import PAGE
-from ...actors.session.runs import CUT_OFF
+from ...actors.session.ready import CUT_OFF
 from .service import Service
 
 SWEEP_SECONDS = 2.0

@@ -16,7 +16,6 @@ from ...actors.kernel.future import Future
 from ...actors.log.events import Event, decode_event
 from ...actors.log.result import Result
 from ...actors.ports.store import Batch, Lease
-from ...actors.session.messages import Ticket
 from ...topology.topology import Topology
 from ..run import Run
 from ..stores.memory import MemoryStore
@@ -94,10 +93,10 @@ class _FaultyStore(MemoryStore):
 class _System(System):
     stand_ins: StandIns
 
-    def _ticket(self, topology: Topology, deps: object, models: Mapping[str, Any] | None) -> Ticket:
+    def _config(self, topology: Topology, deps: object, models: Mapping[str, Any] | None) -> RunConfig:
         bindings, context = self.stand_ins.bindings(topology), contextvars.copy_context()
         config = RunConfig(topology, bindings, deps, context, step_override=self.stand_ins.step)
-        return Ticket(self._placer.arrange(config), Future())
+        return self._placer.arrange(config)
 
 
 class _Schedule:

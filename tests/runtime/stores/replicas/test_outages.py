@@ -8,7 +8,7 @@ from support import WAIT, Gate, HookedStore, completed, events, finish, forever,
 
 import tellask
 from tellask.actors.services import subscriber
-from tellask.actors.session import commands as desk
+from tellask.actors.session import reading
 
 
 class Flaky(HookedStore):
@@ -124,7 +124,7 @@ def test_the_events_of_a_finished_run_give_up_on_a_dead_store(store, system, poo
 
 @pytest.mark.parametrize("closes", [False, True], ids=["patience", "closing"])
 def test_following_a_run_elsewhere_does_not_hang_on_a_dead_store(store, system, other, pool, monkeypatch, closes):
-    monkeypatch.setattr(desk, "OUTAGE_SECONDS", 2 * WAIT if closes else 0.1)
+    monkeypatch.setattr(reading, "OUTAGE_SECONDS", 2 * WAIT if closes else 0.1)
     other.start(team := topology(main=forever), session="s").accepted().get(WAIT)
     stream = system.attach(team, "s").events()
     next(stream)

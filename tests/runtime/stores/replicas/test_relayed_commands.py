@@ -7,7 +7,7 @@ import pytest
 from support import WAIT, Gate, check_log, completed, events, forever, topology, wait_for_event
 
 import tellask
-from tellask.actors.session import relay
+from tellask.actors.session import relaying
 from tellask.testing import ScriptedModel, call
 
 
@@ -45,7 +45,7 @@ def systems(replicas):
 
 @pytest.fixture
 def short_rounds(monkeypatch):
-    monkeypatch.setattr(relay, "ROUND_SECONDS", 0.05)
+    monkeypatch.setattr(relaying, "ROUND_SECONDS", 0.05)
 
 
 async def listener(ctx, input):
@@ -157,7 +157,7 @@ def test_a_cancel_that_is_repeated_spares_the_next_run(replicas, systems):
 
 @pytest.mark.usefixtures("short_rounds")
 def test_an_owner_that_never_answers_is_reported(replicas, systems, monkeypatch):
-    monkeypatch.setattr(relay, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(relaying, "PATIENCE_SECONDS", 0.1)
     _, remote = live(*systems)
     replicas[1].store.on_post = lambda address, data: False
     with pytest.raises(tellask.SessionBusy, match="does not answer"):
@@ -171,7 +171,7 @@ def test_closing_does_not_wait_for_an_owner_that_never_answers(replicas, systems
     replicas[1].store.on_post = lambda address, data: lost.resolve() and False
     answer = remote.send("never")
     lost.get(WAIT)
-    systems[1].close().get(relay.PATIENCE_SECONDS / 2)
+    systems[1].close().get(relaying.PATIENCE_SECONDS / 2)
     with pytest.raises(tellask.SystemClosed):
         answer.get(WAIT)
 
@@ -190,7 +190,7 @@ def test_reads_pass_commands_that_wait_for_the_owner_and_those_keep_their_order(
 
 @pytest.mark.usefixtures("short_rounds")
 def test_the_patience_of_queued_commands_does_not_add_up(replicas, systems, monkeypatch):
-    monkeypatch.setattr(relay, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(relaying, "PATIENCE_SECONDS", 0.2)
     _, remote = live(*systems)
     posted = set()
     replicas[1].store.on_post = lambda address, data: posted.add(data)

@@ -1,0 +1,26 @@
+"""Deleting: the session has its lease, and waits for the store to remove its log."""
+
+from ..kernel.actor import Ref, ask
+from ..kernel.future import Future
+from ..services.store import DeleteSession, GetInfo
+from .phase import Waiting
+from .runs import UNFINISHED
+
+
+class Deleting(Waiting):
+    def begin(self, before: float | None) -> None:
+        session = self.session
+        self.wait(session.start_task(_delete(session.store, session.id, self.journal.epoch, before)), self._deleted)
+
+    def _deleted(self, deleted: Future[bool]) -> None:
+        if deleted.error or deleted.get():
+            self.journal.release_lease()
+        self.journal.answer(self.call.reply, deleted.get())
+
+
+async def _delete(store: Ref, session: str, epoch: int, before: float | None) -> bool:
+    info = await ask(store, GetInfo(session))
+    if info is None or (before is not None and (info.updated >= before or info.status in UNFINISHED)):
+        return False
+    await ask(store, DeleteSession(session, epoch))
+    return True

@@ -1,0 +1,151 @@
+"""The base classes of a session's phases, and the state that the phases share."""
+
+import math
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from ...topology.errors import TellaskError
+from ..agents.activation import Spawn
+from ..errors import SystemClosed
+from ..kernel.actor import LoopActor, Ref, logger, tell
+from ..kernel.future import Future
+from ..kernel.tasks import TaskSet
+from ..message import Frozen
+from ..ports.store import Lease
+from ..services.store import Acquire, Acquired, rebuild_error
+from .journal import Journal
+from .live_run import LiveRun
+from .messages import Attach, AwaitStop, Close, GetStatus, Resume, Start
+from .queue import Call, CommandQueue
+from .reading import find_run, read_status, read_stop
+
+T = TypeVar("T")
+
+
+class Flush(Frozen, frozen=True):
+    """Queued behind the messages that are already waiting, so that their appends share a commit."""
+
+
+class Unstash(Frozen, frozen=True):
+    """What a stashed command was waiting for has happened."""
+
+
+class Session:
+    """The state of one session actor. Only that actor's handlers change it. There is no `poller` without mail."""
+
+    phase: "Phase"
+    ready: "Phase"
+
+    def __init__(self, actor: LoopActor, id: str, store: Ref, poller: Ref | None, limiter: Ref, spawn: Spawn) -> None:
+        self.actor, self.id, self.store, self.poller, self.limiter, self.spawn = (
+            actor,
+            id,
+            store,
+            poller,
+            limiter,
+            spawn,
+        )
+        flush_soon = partial(tell, actor.actor_ref, Flush())
+        self.journal = Journal(id, actor.kernel.now, flush_soon)
+        self.queue = CommandQueue(partial(tell, actor.actor_ref, Unstash()))
+        self.tasks = TaskSet(SystemClosed, flush_soon)
+        self.live: LiveRun | None = None
+        self.closing = False
+        """Whether `Close` has arrived. `closed` is answered when it is served."""
+        self.closed: Future[None] = Future()
+        self.owner_answered_at = -math.inf
+        """When another process last answered a relayed command. It is silent if it has missed one since."""
+        self.owner_is_silent = False
+
+    def start_task(self, work: Coroutine[Any, Any, T], reply: Future[T] | None = None) -> Future[T]:
+        """Use the store in the background, once all that has been appended so far is committed or lost."""
+        settled, reply = self.journal.settled(), reply or Future()
+
+        async def after_commit() -> T:
+            with suppress(TellaskError):
+                await settled
+            return await work
+
+        self.tasks.start(self.actor, after_commit(), reply)
+        return reply
+
+    def look_up(self, call: Call, read: Callable[[], Coroutine[Any, Any, T]], key: object = None) -> Future[T] | None:
+        """The result of a read that a command needs. Until there is one for this `key`, the command is stashed."""
+        if call.lookup and call.lookup[0] == key:
+            return call.lookup[1]
+        call.lookup = key, self.start_task(read())
+        self.queue.wait(call, call.lookup[1])
+        return None
+
+    def fail(self, call: Call, error: BaseException) -> None:
+        if not isinstance(error, TellaskError):
+            logger.error("the session %r failed on %s", self.id, type(call.command).__name__, exc_info=error)
+        if call.accepted and isinstance(call.command, Start | Resume):
+            self.journal.answer(call.accepted, error)
+        self.journal.answer(call.reply, error)
+
+
+class Phase:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.journal = session.journal
+
+    @property
+    def serves(self) -> bool:
+        """False while every command is stashed."""
+        return True
+
+    def submit(self, call: Call) -> None:
+        self.session.queue.stash.append(call)
+
+    def handle(self, call: Call) -> None:
+        """Serve a command. This base serves those that need no lease. An exception is the command's answer."""
+        session, store, id = self.session, self.session.store, self.session.id
+        match call.command:
+            case GetStatus(run=run):
+                session.start_task(read_status(store, id, run), call.reply)
+            case Attach(run=run):
+                session.start_task(find_run(store, id, run), call.reply)
+            case AwaitStop():
+                session.start_task(read_stop(store, id, call.run, session.closed), call.reply)
+            case Close():
+                session.closed.resolve()
+
+    def receive(self, message: Frozen) -> None:
+        """Handle a message that is no command. One that was meant for an earlier phase is dropped."""
+
+
+class Waiting(Phase):
+    """A phase that works in steps for one command, and stashes the others. After its last step the session is ready."""
+
+    def __init__(self, session: Session, call: Call) -> None:
+        super().__init__(session)
+        self.call = call
+
+    def wait(self, result: Future[T], then: Callable[[Future[T]], None]) -> None:
+        """Take the step `then` when the result has come."""
+        self.session.phase, self._next_step = self, partial(then, result)
+        self.session.queue.wait(self.call, result)
+
+    def acquire(self, then: Callable[[Future[Lease]], None]) -> None:
+        self._lease: Future[Lease] = Future()
+        tell(self.session.store, Acquire(self.session.actor.actor_ref, self.session.id))
+        self.wait(self._lease, then)
+
+    def serve_again(self) -> None:
+        """Give the command back to `Ready`."""
+        self.session.phase.handle(self.call)
+
+    def handle(self, call: Call) -> None:
+        self.session.phase = self.session.ready
+        vars(self).pop("_next_step")()
+
+    def receive(self, message: Frozen) -> None:
+        match message:
+            case Acquired(Lease() as lease):
+                self.journal.own(lease)
+                self._lease.resolve(lease)
+            case Acquired(error=error) if error:
+                self._lease.fail(rebuild_error(error))
