@@ -1,4 +1,4 @@
-"""An a2a agent's URL and headers with the environment filled in, and the means to keep them out of messages."""
+"""An a2a agent's URL and headers with environment variables filled in, and how to keep those out of errors."""
 
 import re
 from dataclasses import dataclass, field

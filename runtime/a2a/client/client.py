@@ -24,22 +24,22 @@ from a2a.utils.errors import TaskNotFoundError
 from ....actors.ports.remote import RemoteError, RemoteStatus
 from ....topology.values import Json
 from .address import Address
-from .failures import explain, is_passing, is_refusal
+from .failures import explain, is_refusal, is_transient
 from .parts import parts_of, value_of
-from .tasks import is_working, progress_of
+from .tasks import is_working, status_of
 from .transport import Transport
 
 SILENCE_SECONDS = 60.0
-PATIENCE_SECONDS = 30.0
-"""How long a task's server may be away, as when it restarts."""
+OUTAGE_SECONDS = 30.0
+"""How long a task's server may be unreachable, as when it restarts."""
 CANCEL_SECONDS = 5.0
 POLL_SECONDS = (0.05, 2.0)
-"""The first and the longest wait between two looks at a task."""
+"""The first and the longest wait between two polls of a task."""
 
 
 class _Clients(NamedTuple):
     plain: Client
-    """It asks for an answer at once, so that the task's id can be logged before the work is done."""
+    """It asks the server to answer at once, so that the task's id can be logged before the work is done."""
     streaming: Client | None
 
 
@@ -60,42 +60,42 @@ class A2AClient:
             if question:
                 # The answer may have arrived just before a crash, or the task may have ended while it waited.
                 found = await _get(client, task, history=None)
-                progress = progress_of(found, question.asked, self._address)
-                if any(each.message_id == id for each in found.history) or progress.state in ("completed", "failed"):
-                    return progress
+                status = status_of(found, question.asked, self._address)
+                if any(each.message_id == id for each in found.history) or status.state in ("completed", "failed"):
+                    return status
             message = Message(
                 message_id=id, role=Role.ROLE_USER, task_id=task, context_id=context, parts=parts_of(content)
             )
             (reply,) = [each async for each in client.send_message(SendMessageRequest(message=message))]
             if reply.HasField("message"):
                 return RemoteStatus("completed", task, reply.message.context_id, value_of([reply.message.parts]))
-            return progress_of(reply.task, question.asked if question else None, self._address)
+            return status_of(reply.task, question.asked if question else None, self._address)
         except Exception as error:
             if question and isinstance(error, TaskNotFoundError):
-                return self._lost(question)
+                return self._task_missing(question)
             if question and is_refusal(error):  # The same answer would be refused again, so the task is given up.
                 return RemoteStatus("blocked", task, context, str(explain(error, self._address)))
             raise self._failure(error) from None
 
-    async def follow(self, progress: RemoteStatus) -> RemoteStatus:
+    async def follow(self, status: RemoteStatus) -> RemoteStatus:
         clients, clock = await self._clients(), asyncio.get_running_loop().time
         delay, longest = POLL_SECONDS
-        away_since: float | None = None
+        failing_since: float | None = None
         while True:
             try:
-                progress = progress_of(await _get(clients.plain, progress.task), progress.asked, self._address)
+                status = status_of(await _get(clients.plain, status.task), status.asked, self._address)
             except TaskNotFoundError:
-                return self._lost(progress)
+                return self._task_missing(status)
             except Exception as error:
-                away_since = clock() if away_since is None else away_since
-                if not is_passing(error) or clock() - away_since >= PATIENCE_SECONDS:
+                failing_since = clock() if failing_since is None else failing_since
+                if not is_transient(error) or clock() - failing_since >= OUTAGE_SECONDS:
                     raise self._failure(error) from None
             else:
-                if progress.state != "working":
-                    return progress
-                # A stream that tells of an end which the task does not show must not make this spin.
-                prompt, away_since = delay == POLL_SECONDS[0], None
-                if clients.streaming and await _hears_of_end(clients.streaming, progress) and prompt:
+                if status.state != "working":
+                    return status
+                # Skip the sleep only once, or a stream that reports an end which polls do not show would spin this.
+                is_first, failing_since = delay == POLL_SECONDS[0], None
+                if clients.streaming and await _wait_until_not_working(clients.streaming, status) and is_first:
                     delay *= 1.5
                     continue
             await asyncio.sleep(delay)
@@ -112,7 +112,7 @@ class A2AClient:
         await self._http.aclose()
 
     async def _clients(self) -> _Clients:
-        """One request for the card serves all who wait, whichever of them is cancelled."""
+        """All callers share one request for the card, and cancelling a caller does not cancel it."""
         if self._connecting is None or (self._connecting.done() and isinstance(self._connecting.result(), RemoteError)):
             self._connecting = asyncio.create_task(self._connect())
         clients = await asyncio.shield(self._connecting)
@@ -139,12 +139,12 @@ class A2AClient:
 
     def _failure(self, error: Exception) -> RemoteError:
         if self._connecting and self._connecting.done():
-            self._connecting = None  # The agent may have moved, and its card would say so.
+            self._connecting = None  # Fetch the card again, since the agent may have moved.
         return explain(error, self._address)
 
-    def _lost(self, progress: RemoteStatus) -> RemoteStatus:
-        reason = f"the agent at {self._address.shown} no longer has the task {progress.task}"
-        return RemoteStatus("failed", progress.task, progress.context, reason)
+    def _task_missing(self, status: RemoteStatus) -> RemoteStatus:
+        reason = f"the agent at {self._address.shown} no longer has the task {status.task}"
+        return RemoteStatus("failed", status.task, status.context, reason)
 
 
 async def _get(client: Client, task: str, history: int | None = 0) -> Task:
@@ -152,14 +152,14 @@ async def _get(client: Client, task: str, history: int | None = 0) -> Task:
     return await client.get_task(request, context=ClientCallContext(timeout=SILENCE_SECONDS))
 
 
-async def _hears_of_end(client: Client, progress: RemoteStatus) -> bool:
-    """The stream only says when to look at the task, so nothing is lost if it breaks or is refused."""
-    request, context = SubscribeToTaskRequest(id=progress.task), ClientCallContext(timeout=SILENCE_SECONDS)
+async def _wait_until_not_working(client: Client, status: RemoteStatus) -> bool:
+    """The stream only says when to poll the task, so nothing is lost if it breaks or is refused."""
+    request, context = SubscribeToTaskRequest(id=status.task), ClientCallContext(timeout=SILENCE_SECONDS)
     stream = cast(AsyncGenerator[StreamResponse, None], client.subscribe(request, context=context))
     with suppress(Exception):
         async with aclosing(stream) as events:
             async for event in events:
-                status = event.task.status if event.HasField("task") else event.status_update.status
-                if not is_working(status, progress.asked):
+                update = event.task.status if event.HasField("task") else event.status_update.status
+                if not is_working(update, status.asked):
                     return True
     return False

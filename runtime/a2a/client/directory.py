@@ -23,9 +23,8 @@ class Directory:
         return MappingProxyType({name: self._client(name, spec) for name, spec in agents if isinstance(spec, A2A)})
 
     async def cancel(self, request: CancelTask) -> None:
-        await next(client for client in list(self._clients.values()) if client.id == request.remote).cancel(
-            request.task
-        )
+        client = next(client for client in list(self._clients.values()) if client.id == request.remote)
+        await client.cancel(request.task)
 
     async def close(self) -> None:
         await asyncio.gather(*(client.close() for client in list(self._clients.values())))

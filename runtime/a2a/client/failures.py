@@ -1,4 +1,4 @@
-"""Whatever went wrong with a request, as one message that holds no secret."""
+"""Classifies a failed request, and describes it in a message that holds no secret."""
 
 import httpx
 
@@ -6,25 +6,25 @@ from ....actors.ports.remote import RemoteError
 from .address import Address
 from .transport import origin_of
 
-_LONGEST = 500
+_MAX_CHARACTERS = 500
 
 
 def explain(error: Exception, address: Address, *, card: bool = False) -> RemoteError:
-    """The SDK's own messages about HTTP quote whole URLs, so these are made from their causes."""
+    """The SDK's own messages about HTTP quote whole URLs, so this describes their causes."""
     match _http_cause(error):
         case httpx.HTTPStatusError(response=response):
             what = f"answered HTTP {response.status_code}{' for its card' if card else ''}"
-            what += _advice(response, address, card)
+            what += _hint(response, address, card)
         case httpx.TransportError() as cause:
             what = f"cannot be reached: {cause}"
         case _ if card:
             what = f"has no usable agent card: {error}"
         case _:
             what = f"could not serve the request: {type(error).__name__}: {error}"
-    return RemoteError(f"the agent at {address.shown} {address.redact(what)[:_LONGEST]}")
+    return RemoteError(f"the agent at {address.shown} {address.redact(what)[:_MAX_CHARACTERS]}")
 
 
-def is_passing(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     """Whether the same request may soon succeed."""
     cause = _http_cause(error)
     if isinstance(cause, httpx.HTTPStatusError):
@@ -33,12 +33,12 @@ def is_passing(error: Exception) -> bool:
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether the agent itself has turned the request down, and not the way to it."""
+    """Whether the agent itself refused the request, as opposed to the network, a gateway or authentication."""
     cause = _http_cause(error)
     return cause is None or (isinstance(cause, httpx.HTTPStatusError) and cause.response.status_code in (400, 413, 415))
 
 
-def _advice(response: httpx.Response, address: Address, card: bool) -> str:
+def _hint(response: httpx.Response, address: Address, card: bool) -> str:
     if response.status_code in (401, 403):
         if (origin := origin_of(response.url)) != origin_of(httpx.URL(address.url)):
             return f"; its card points to {origin}, and `headers` go only to the origin of `url`"

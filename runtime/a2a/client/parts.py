@@ -25,7 +25,7 @@ def parts_of(content: Json) -> list[Part]:
 
 
 def value_of(groups: Iterable[Iterable[Part]]) -> Any:
-    """What some artifacts or messages hold: all their text, their one value, or else a list."""
+    """The content of some artifacts or messages: their joined text, their only value, or else a list."""
     values: list[Any] = []
     for parts in groups:
         for is_text, run in groupby(parts, lambda part: part.HasField("text")):
@@ -39,16 +39,13 @@ def value_of(groups: Iterable[Iterable[Part]]) -> Any:
 
 def _file_part(media: Media) -> Part:
     name = media.name if isinstance(media, Document) else None
-    if media.data:
-        return Part(raw=_bytes(media.data), media_type=media.media_type, filename=name)
-    head, _, data = (media.url or "").partition(";base64,")
-    if data and head.lower().startswith("data:"):
-        return Part(raw=_bytes(data), media_type=head[len("data:") :], filename=name)
-    return Part(url=media.url, media_type=media.media_type or "image/*", filename=name)
-
-
-def _bytes(data: str) -> bytes:
-    return base64.b64decode(f"{data}==")  # An image's data need not be padded.
+    media_type, data = media.media_type, media.data
+    head, _, inline = (media.url or "").partition(";base64,")
+    if inline and head.lower().startswith("data:"):
+        media_type, data = head[len("data:") :], inline
+    if data:  # An image's data need not be padded.
+        return Part(raw=base64.b64decode(f"{data}=="), media_type=media_type, filename=name)
+    return Part(url=media.url, media_type=media_type or "image/*", filename=name)
 
 
 def _value(part: Part) -> Any:

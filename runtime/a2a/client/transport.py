@@ -1,6 +1,6 @@
-"""Carries the SDK's httpx requests on aiohttp, and adds the address's headers to those that may have them.
+"""Sends the SDK's httpx requests with aiohttp, and adds the address's headers to those for its own origin.
 
-Each task that is followed holds a connection, and httpx's own pool looks at all of its connections for each request.
+httpx's own pool is too slow: it scans all its connections for each request, and each followed task holds one.
 """
 
 from collections.abc import AsyncIterator, Iterator

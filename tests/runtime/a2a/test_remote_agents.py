@@ -238,7 +238,7 @@ def test_a_siblings_failure_cancels_the_task_and_a_retry_makes_another(system, r
 
 
 def test_an_attempt_that_only_lost_touch_goes_on_with_its_task(system, remote, monkeypatch):
-    monkeypatch.setattr("tellask.runtime.a2a.client.client.PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("tellask.runtime.a2a.client.client.OUTAGE_SECONDS", 0)
     run = held(system, remote, one(remote, "/polled"))
     remote.refuses = 503
     assert "HTTP 503" in run.result().get(WAIT).error.message
