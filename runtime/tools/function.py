@@ -1,9 +1,19 @@
 """A typed Python function as a tool."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 from ...actors.ports.model import ToolDefinition
 from ...topology.functions.signatures import ToolSignature, is_async
+
+
+class Call(NamedTuple):
+    """The `BoundCall` of a function or of an MCP tool."""
+
+    is_async: bool
+    needs_approval: Callable[[], bool]
+    run: Callable[..., Any]
 
 
 class FunctionTool:
@@ -15,19 +25,8 @@ class FunctionTool:
         self.max_output = signature.max_output
         self.polls = signature.polls
 
-    def bind(self, arguments: str) -> "_FunctionCall":
-        return _FunctionCall(self._signature, self._signature.bind(arguments))
-
-
-class _FunctionCall:
-    def __init__(self, signature: ToolSignature, kwargs: dict[str, Any]) -> None:
-        self._signature = signature
-        self._kwargs = kwargs
-        self.is_async = is_async(signature.fn)
-
-    def needs_approval(self) -> bool:
-        return self._signature.needs_approval(self._kwargs)
-
-    def run(self, ctx: Any) -> Any:
-        fn = self._signature.fn
-        return fn(ctx, **self._kwargs) if self._signature.takes_ctx else fn(**self._kwargs)
+    def bind(self, arguments: str) -> Call:
+        signature, kwargs = self._signature, self._signature.bind(arguments)
+        fn = partial(signature.fn, **kwargs)
+        run = fn if signature.takes_ctx else lambda ctx: fn()
+        return Call(is_async(signature.fn), partial(signature.needs_approval, kwargs), run)

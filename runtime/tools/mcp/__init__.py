@@ -1,1 +1,1 @@
-"""The tools of MCP servers. Only `link` and `content` import the SDK, and only a connection imports those."""
+"""The tools of MCP servers. Nothing imports the SDK until a connection opens and imports `client`."""

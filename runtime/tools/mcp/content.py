@@ -15,17 +15,17 @@ from mcp import types
 from ....actors.ports.model import Content, Text
 from ....topology.values import Json, as_text, decode, encode
 from .files import SHORTEST_UNLABELLED, File, short_uri
-from .messages import Listed
+from .messages import ToolInfo
 
 _BLOCK_KEYS = {"type", "data", "blob", "resource", "uri", "mimeType", "mime_type", "annotations", "_meta", "meta"}
 
 
-def listed(tool: types.Tool) -> Listed:
-    """The tool's annotations are left out: they are the server's own claims, and decide nothing."""
+def tool_info(tool: types.Tool) -> ToolInfo:
+    """The tool's annotations are left out, since they are the server's own claims and are not trusted."""
     schema = {"type": "object", "properties": {}} | tool.input_schema
     needs_task = tool.execution is not None and tool.execution.task_support == "required"
     description = tool.description or tool.title or ""
-    return Listed(tool.name, description, encode(schema, f"the schema of {tool.name}"), needs_task)
+    return ToolInfo(tool.name, description, encode(schema, f"the schema of {tool.name}"), needs_task)
 
 
 def parts_of(result: types.CallToolResult) -> tuple[Content, ...]:
@@ -73,23 +73,23 @@ class _Files:
 
     def __init__(self, in_blocks: list[File]) -> None:
         self.without_block: list[File] = []
-        """Those that have the form of a block, but only inside JSON."""
+        """Files that have no content block, but appear in the form of one inside JSON."""
         self._references: dict[str, str] = {}
-        """By its data, what stands for each file that has a part of its own."""
+        """For each file that becomes a part of its own: its data, and the text that replaces copies of it."""
         self._descriptions: dict[str, str] = {}
-        """The same for each other file."""
+        """The same for the other files, which are replaced by their descriptions."""
         self._count = 0
         for file in in_blocks:
-            self._number(file)
+            self._add_reference(file)
 
     def strip(self, value: Any, declared_type: str | None = None) -> Any:
-        """A JSON value with a few words in place of each file."""
+        """The JSON value with a placeholder for each file."""
         if isinstance(value, list):
             return [self.strip(item) for item in value]
         if isinstance(value, dict):
             if (file := _file_of_block(value)) and (file.data in self._references or file.is_plausible):
                 if file.data not in self._references:
-                    self._number(file)
+                    self._add_reference(file)
                     self.without_block.append(file)
                 return self._references[file.data]
             declared = _declared_type(value)
@@ -114,30 +114,30 @@ class _Files:
         return text if stripped == value else self.render(stripped)
 
     def render(self, stripped: Any) -> str:
-        return "" if self._only_refers(stripped) else as_text(encode(stripped, "the structured content"))
+        return "" if self._holds_only_references(stripped) else as_text(encode(stripped, "the structured content"))
 
-    def _number(self, file: File) -> None:
+    def _add_reference(self, file: File) -> None:
         self._count += 1
         self._references.setdefault(file.data, f"[file {self._count} of this result]")
 
     def _replace_copies(self, text: str) -> str:
         if len(text) >= SHORTEST_UNLABELLED:
-            for data, stand_in in chain(self._references.items(), self._descriptions.items()):
+            for data, placeholder in chain(self._references.items(), self._descriptions.items()):
                 if len(data) >= SHORTEST_UNLABELLED:
-                    text = text.replace(data, stand_in)
+                    text = text.replace(data, placeholder)
         return text
 
-    def _only_refers(self, value: Any) -> bool:
+    def _holds_only_references(self, value: Any) -> bool:
         """A single key is a wrapper, such as `content` or `result`. Several keys tell the files apart."""
         if isinstance(value, dict):
-            return len(value) == 1 and self._only_refers(*value.values())
+            return len(value) == 1 and self._holds_only_references(*value.values())
         if isinstance(value, list):
-            return bool(value) and all(map(self._only_refers, value))
+            return bool(value) and all(map(self._holds_only_references, value))
         return value in self._references.values()
 
 
 def _file_of_block(value: dict[str, Any]) -> File | None:
-    """The file, if the object is a binary block and says nothing more."""
+    """The file, if the object is a binary block with no extra keys."""
     if value.keys() <= _BLOCK_KEYS:
         match value:
             case {"type": "image" | "audio" as kind, "data": str(data)} if declared := _declared_type(value):

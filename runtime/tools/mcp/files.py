@@ -5,13 +5,10 @@ import re
 from typing import Self
 
 from ....actors.message import Frozen
-from ....actors.ports.model import PDF, Content, Document, Image, Text
+from ....actors.ports.model import _IMAGE_SIGNATURES, PDF, Content, Document, Image, Text
 
 _SIGNATURES = {
-    "image/png": rb"\x89PNG",
-    "image/jpeg": rb"\xff\xd8\xff",
-    "image/gif": rb"GIF8",
-    "image/webp": rb"RIFF....WEBP",
+    **_IMAGE_SIGNATURES,
     PDF: rb"%PDF-",
     "application/zip": rb"PK\x03\x04",
     "audio/wav": rb"RIFF....WAVE",
@@ -43,14 +40,14 @@ class File(Frozen, frozen=True):
 
     @property
     def is_plausible(self) -> bool:
-        """JSON can have a block's form with other data in it, such as a URL or the hash of a git blob."""
-        data = self.data[url.end() :] if (url := _DATA_URL.match(self.data)) else self.data
+        """Whether the data looks like a file. JSON in the form of a block may hold a URL or a git hash instead."""
+        data = _payload(self.data)
         return _is_base64(data) and (len(data) > SHORTEST_UNLABELLED or _type_of(_decoded(data)) is not None)
 
     def part(self) -> Content:
-        """The content decides, since servers guess a type from a file's name.
+        """The type is taken from the content, since servers guess it from a file's name.
 
-        A provider that refuses one file would refuse every later request of its conversation.
+        A wrong type is costly: a provider that refuses a file refuses every later request of that conversation.
         """
         content = _decoded(self.data)
         media_type = _type_of(content) or ""
@@ -68,20 +65,22 @@ class File(Frozen, frozen=True):
 
 
 def short_uri(uri: str) -> str:
-    """A `data:` URI is the whole file."""
+    """Cut a `data:` URI short, since it holds the whole file."""
     return f"{url[0]}..." if (url := _DATA_URL.match(uri)) else uri
 
 
+def _payload(data: str) -> str:
+    return data[url.end() :] if (url := _DATA_URL.match(data)) else data
+
+
 def _is_base64(text: str) -> bool:
-    """Its lines are all of one length, unlike those of a list of words."""
+    """Wrapped base64 has lines of equal length, which tells it from a list of words."""
     return _BASE64.fullmatch(text) is not None and len(set(map(len, text.split()[:-1]))) <= 1
 
 
 def _decoded(data: str) -> bytes:
-    """Empty if it is not base64. Line ends, missing padding and the prefix of a `data:` URL are forgiven."""
-    if url := _DATA_URL.match(data):
-        data = data[url.end() :]
-    data = "".join(data.split()).rstrip("=")
+    """Empty if it is not base64. Line ends, missing padding and the prefix of a `data:` URL are accepted."""
+    data = "".join(_payload(data).split()).rstrip("=")
     try:
         return base64.b64decode(data + "=" * (-len(data) % 4), validate=True)
     except ValueError:

@@ -1,55 +1,77 @@
-"""The parent of a system's connections. It gives each address one that works, for as long as the system is open."""
+"""The parent of a system's MCP connections. It routes each request, and replaces a connection that has broken."""
 
-import logging
+from typing import Any
 
-from ....actors.errors import SystemClosed
-from ....actors.kernel.actor import Ref, Service, Stop, Terminated, tell
+from pykka import ActorDeadError
+
+from ....actors.errors import Cancelled, SystemClosed
+from ....actors.kernel.actor import Ref, Service, Stop, Terminated, ask, logger, tell
 from ....actors.kernel.dispatcher import Kernel
+from ....actors.kernel.future import Future
 from ....actors.message import Frozen
 from .address import Address
 from .connection import Connection
-from .messages import Close, Dismiss, Request, Retired, Warn
+from .messages import CancelCall, Fault, Request, Warn
 
-logger = logging.getLogger("tellask")
+
+class _Answered(Frozen, frozen=True):
+    request: Request
 
 
 class Hub(Service):
     def __init__(self, kernel: Kernel, parent: Ref) -> None:
         super().__init__(kernel, parent)
-        self._serving: dict[Address, Ref] = {}
-        self._children: dict[Ref, Address] = {}
-        """Each connection that has not ended, also those that have retired."""
+        self._current: dict[Address, Ref] = {}
+        self._children: dict[Ref, None] = {}
+        """Every live connection, including those that have been replaced and are finishing their requests."""
+        self._requests: dict[str, tuple[Ref, Future[Any], Future[Any]]] = {}
+        """By id: the connection that has the request, its answer, and the reply to the request's sender."""
         self._warned: set[str] = set()
-        self._closed = False
+        self._stopping = False
 
     def on_receive(self, message: Frozen) -> None:
         match message:
-            case Request() if self._closed:
+            case Request() if self._stopping:
                 self.defer().fail(SystemClosed())
-            case Request(address):
-                tell(self._serving.get(address) or self._connect(address), message, self.defer())
+            case Request():
+                self._route(message, self.defer())
+            case _Answered(request) if request.id in self._requests:
+                connection, answer, reply = self._requests.pop(request.id)
+                error = answer.error
+                if isinstance(error, Fault) and error.reconnect and self._current.get(request.address) is connection:
+                    del self._current[request.address]
+                # ActorDeadError means that the connection ended before it read the request.
+                if isinstance(error, ActorDeadError) or (isinstance(error, Fault) and error.retryable):
+                    self._route(request, reply)
+                else:
+                    answer.pipe(reply)
+            case CancelCall(id) if id in self._requests:
+                connection, _, reply = self._requests.pop(id)
+                tell(connection, message)
+                reply.fail(Cancelled("the answer is no longer wanted"))
             case Warn(text) if text not in self._warned:
                 self._warned.add(text)
                 logger.warning("%s", text)
-            case Retired(child):
-                self._stop_using(child)
-                tell(child, Dismiss())
             case Terminated(child):
-                self._stop_using(child)
                 del self._children[child]
             case Stop():
-                self._closed = True
-                for child in self._children:
-                    tell(child, Close())
-        if self._closed and not self._children:
+                self._stopping = True
+                self.clean_up()
+        if self._stopping and not self._children:
             self.terminate()
 
-    def _connect(self, address: Address) -> Ref:
-        ref = self._serving[address] = Connection.start(self.kernel, self.actor_ref, address)
-        self._children[ref] = address
-        return ref
+    def clean_up(self) -> None:
+        for child in self._children:
+            tell(child, Stop())
+        for _, _, reply in self._requests.values():
+            reply.fail(SystemClosed())
+        self._requests = {}
 
-    def _stop_using(self, child: Ref) -> None:
-        address = self._children[child]
-        if self._serving.get(address) is child:
-            del self._serving[address]
+    def _route(self, request: Request, reply: Future[Any]) -> None:
+        address = request.address
+        if (connection := self._current.get(address)) is None or not connection.is_alive():
+            connection = self._current[address] = Connection.start(self.kernel, self.actor_ref, address)
+            self._children[connection] = None
+        answer = ask(connection, request)
+        self._requests[request.id] = connection, answer, reply
+        self.tell_when_done(answer, _Answered(request))

@@ -1,74 +1,66 @@
-"""What tools ask of a connection, and what they get back."""
+"""What tools send to the hub, and what they get back. The hub passes requests on to a connection."""
 
-from ....actors.kernel.actor import Ref
 from ....actors.message import Frozen
-from ....actors.ports.model import Content
 from ....topology.values import Json
 from .address import Address
 
 
 class Request(Frozen, frozen=True):
-    """Fails with a `Fault`. A sender that no longer wants the answer says so by settling the future itself."""
+    """Fails with a `Fault`. The sender chooses a unique `id`."""
 
+    id: str
     address: Address
 
 
 class ListTools(Request, frozen=True):
-    """Answered with a tuple of `Listed`."""
+    """Answered with a tuple of `ToolInfo`."""
 
 
 class CallTool(Request, frozen=True):
-    """Answered with `Returned`."""
+    """Answered with a tuple of `Content`. Fails with a `ToolError` if the tool reports an error."""
 
     tool: str
     arguments_json: Json
 
 
-class Listed(Frozen, frozen=True):
+class CancelCall(Frozen, frozen=True):
+    """Cancel the `CallTool` with this id, unless it has been answered."""
+
+    id: str
+
+
+class Warn(Frozen, frozen=True):
+    """The hub logs each distinct text once, however many agents send it."""
+
+    text: str
+
+
+class ToolInfo(Frozen, frozen=True):
     """A tool, under the server's own name for it."""
 
     name: str
     description: str
     schema_json: Json
     needs_task: bool
-    """Whether the server runs it only as a task, which the SDK cannot ask for."""
+    """Whether the server runs it only as an MCP task, which the SDK cannot request."""
 
 
-class Returned(Frozen, frozen=True):
-    content: tuple[Content, ...]
-    is_error: bool
+class ToolsChanged(Frozen, frozen=True):
+    """From a client to its connection: the list of tools may be out of date."""
 
 
-class Warn(Frozen, frozen=True):
-    """To the hub, which logs each text once, however many agents start."""
-
-    text: str
-
-
-class Retired(Frozen, frozen=True):
-    """A connection to the hub: send me nothing more. What is on its way will come back."""
-
-    child: Ref
-
-
-class Dismiss(Frozen, frozen=True):
-    """The hub to a retired connection: nothing more is on its way, so end once your requests have."""
-
-
-class Close(Frozen, frozen=True):
-    """End without waiting for requests. The hub answers when all its connections have ended."""
+class Disconnected(Frozen, frozen=True):
+    """From a client to its connection: the server has gone, or no longer knows this connection."""
 
 
 class Fault(Exception):
-    """Why a request got no result, in words that follow the server's name. They hold no secret."""
+    """Why a request got no result. The text holds no secret, and continues a sentence that names the server."""
 
-    def __init__(
-        self, predicate: str, *, in_doubt: bool = False, breaks: bool = False, repeatable: bool = False
-    ) -> None:
-        super().__init__(predicate)
+    def __init__(self, text: str, *, in_doubt: bool = False, reconnect: bool = False, retryable: bool = False) -> None:
+        super().__init__(text)
         self.in_doubt = in_doubt
         """Whether the server may have acted on the request."""
-        self.breaks = breaks
+        self.reconnect = reconnect
         """Whether later requests need a new connection."""
-        self.repeatable = repeatable
+        self.retryable = retryable
         """Whether the request can safely be sent again, on that new connection."""

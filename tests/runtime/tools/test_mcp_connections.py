@@ -11,6 +11,8 @@ from support import WAIT, completed
 
 import tellask
 from tellask import LLM, McpServer, Topology
+from tellask.runtime.tools.mcp.address import Address
+from tellask.runtime.tools.mcp.messages import ListTools
 from tellask.testing import call
 
 
@@ -118,3 +120,15 @@ def test_a_server_that_ignores_the_end_of_its_input_is_killed(tmp_path):
     with tellask.System("memory") as system:
         use(system, using(stub(tmp_path, "lingers")))
     assert not exists(*pids(tmp_path))
+
+
+def test_a_request_that_is_printed_shows_no_secret(monkeypatch):
+    monkeypatch.setenv("KEY", "s3cret-value")
+    servers = {
+        "local": McpServer(command=["server"], env={"KEY": "${KEY}"}),
+        "remote": McpServer(url="https://example.com/${KEY}", headers={"Authorization": "Bearer ${KEY}"}),
+    }
+    topology = Topology(mcp=servers, agents={"main": LLM(tools=["mcp:local", "mcp:remote"])})
+    for name in servers:
+        address = Address.of(name, topology.mcp[name])
+        assert "s3cret" not in f"{ListTools('id', address)!r} {list(address.__rich_repr__())}"
