@@ -1,4 +1,4 @@
-"""All that a worker needs of a run's launch, and how it becomes a launch again."""
+"""The part of a `RunConfig` that is sent to workers, and how a worker makes a `RunConfig` from it."""
 
 import contextvars
 import pickle
@@ -6,7 +6,7 @@ from types import MappingProxyType
 
 from msgspec.structs import replace
 
-from ...actors.agents.activation import Binding, BoundModel, RunConfig
+from ...actors.agents.activation import RunConfig
 from ...actors.message import Frozen
 from ...topology.specs import LLM
 from ...topology.topology import Topology
@@ -16,32 +16,26 @@ from .sources import Source
 
 
 class RunBundle(Frozen, frozen=True):
-    """The fields that are bytes are pickles, which can be loaded only once `sources` can be imported."""
+    """The bytes are pickles, which can be loaded only once `sources` can be imported."""
 
     sources: tuple[Source, ...]
-    outline_and_hooks: bytes
+    config: bytes
+    """The arguments of a `Topology`, the hooks, and each llm agent's `BoundModel`s without their `model`."""
     recipe: bytes | None
-    models: tuple[tuple[str, tuple[BoundModel, ...]], ...]
-    """Those of each llm agent, as `relayed` leaves them."""
+    """The factory of `deps`, and its arguments."""
 
 
-def relayed(agent: str, binding: Binding) -> tuple[BoundModel, ...]:
-    """What an agent needs to know of its models, which stay on the driver."""
-    return tuple(replace(each, model=RelayedModel(agent, position)) for position, each in enumerate(binding.models))
-
-
-def elsewhere(ctx: object, input: object) -> None:
+def driver_only(ctx: object, input: object) -> None:
     """Takes the place of a function that no placed agent can reach."""
     raise AssertionError("this agent does not run on a worker")
 
 
-def unpack(parcel: RunBundle, binder: Resources) -> RunConfig:
-    """A launch with no `deps` yet, and with models that no outpost has been given to."""
-    outline, hooks = pickle.loads(parcel.outline_and_hooks)
+def unpack(bundle: RunBundle, resources: Resources) -> RunConfig:
+    """The host has yet to fill in `deps`, and each endpoint the models."""
+    outline, hooks, models = pickle.loads(bundle.config)
     topology = Topology(**outline)
     names = {*topology.models, *(spec.model for spec in topology.agents.values() if isinstance(spec, LLM))}
-    tooled = binder.bind(topology, dict.fromkeys(names, RelayedModel("", 0)))
-    bindings = {agent: replace(tooled[agent], models=models) for agent, models in parcel.models}
-    return RunConfig(
-        topology, MappingProxyType(bindings), None, contextvars.Context(), hooks, remotes=binder.remotes(topology)
-    )
+    # Only the tools of these bindings are used. The placeholder keeps `bind` from making real models.
+    bound = resources.bind(topology, dict.fromkeys(names, RelayedModel("", 0)))
+    bindings = MappingProxyType({agent: replace(bound[agent], models=chain) for agent, chain in models.items()})
+    return RunConfig(topology, bindings, None, contextvars.Context(), hooks, remotes=resources.remotes(topology))

@@ -1,4 +1,4 @@
-"""The actor that stands in for a run's root, so that the root can start once this process has its `deps`."""
+"""The actor that sits between the session and a run's root agent, and starts the root once `deps` have been made."""
 
 import contextvars
 
@@ -10,11 +10,10 @@ from ...actors.kernel.dispatcher import Kernel
 from ...actors.log.failure import Failure
 from ...actors.message import Frozen
 from ...actors.session.messages import BranchLost
-from .deps_cache import Fetch
-from .options import PerWorker
+from .deps_cache import GetDeps
 
 
-class _Fetched(Frozen, frozen=True):
+class _Loaded(Frozen, frozen=True):
     pass
 
 
@@ -22,23 +21,22 @@ class DepsLoader(LoopActor):
     parent: Ref
 
     def __init__(
-        self, pantry: Ref, spawn: Spawn | None, kernel: Kernel, parent: Ref, run: RunContext, me: Activation
+        self, cache: Ref, spawn: Spawn | None, kernel: Kernel, parent: Ref, run: RunContext, me: Activation
     ) -> None:
         super().__init__(kernel, parent)
-        recipe: PerWorker = run.config.deps
         self._spawn = spawn
         self._run = run
         self._me = me
         self._context = contextvars.copy_context()
         self._root: Ref | None = None
-        self._deps = ask(pantry, Fetch((recipe.factory, recipe.args), recipe.factory, recipe.args))
-        self._deps.on_done(lambda: self.tell_self(_Fetched()))
+        self._deps = ask(cache, GetDeps((run.config.deps.factory, run.config.deps.args)))
+        self.tell_when_done(self._deps, _Loaded())
 
     def on_receive(self, message: Frozen) -> None:
         match message:
-            case _Fetched() if self._deps.error:
+            case _Loaded() if self._deps.error:
                 tell(self._run.session, BranchLost(self._me.branch, Failure.of(self._deps.error)))
-            case _Fetched():
+            case _Loaded():
                 config = replace(self._run.config, deps=self._deps.get(), spawn=self._spawn)
                 run = replace(self._run, config=config)
                 self._root = self._context.run(run.spawn, self.kernel, self.actor_ref, run, self._me)

@@ -1,94 +1,83 @@
-"""What passes between the driver, which has the session, and a worker. It travels pickled, in batches, in order.
+"""What passes between the driver, which has the session, and a worker. It is sent in order, in pickled batches.
 
-A seat is one stay of a placed activation on one worker. It has an envoy on the driver and an outpost on the worker.
+An assignment is one attempt to run a placed activation on one worker. Its two ends are a `RemoteAgentProxy` on the
+driver and a `WorkerEndpoint` on the worker. After a worker dies, the same activation gets a new assignment.
 """
+
+from typing import TypeAlias
 
 from ...actors.agents.activation import Activation
 from ...actors.log.branch import Outcome
+from ...actors.log.conversation import Exchange
 from ...actors.log.failure import Failure
-from ...actors.message import Foreign, Frozen
-from ...actors.ports.model import Reasoning, Request, Usage
+from ...actors.log.raised import Raised
+from ...actors.message import Frozen
+from ...actors.ports.model import Request
+from ...topology.values import Json
+
+CacheEntry: TypeAlias = tuple[int, bytes | Json | tuple[tuple[str, Json], ...] | tuple[Exchange, ...] | None]
+"""An index in the worker's cache, and the value to put there, or None if the worker has the value already."""
 
 
-class Letter(Frozen, frozen=True):
-    """A message for the other end of a seat. `call` numbers one that wants an answer, and all that concerns it."""
+class Packet(Frozen, frozen=True):
+    """A message for the other end of an assignment. One that is asked has a `request` id, as does its answer."""
 
-    seat: str
+    assignment: str
     message: Frozen
-    call: int | None = None
+    request: int | str | None = None
 
 
-# To a worker. An outpost also gets `Stop`.
+# To a worker. An endpoint also gets `Stop`.
 
 
-class Keep(Frozen, frozen=True):
-    """Put a value that many activations share in a slot, in place of what is there."""
-
-    slot: int
-    value: Foreign
-
-
-class Open(Frozen, frozen=True):
-    """Start an activation. `parcel`, `task`, `state` and `exchanges` are slots, and `me` lacks the last two."""
-
-    seat: str
+class StartActivation(Frozen, frozen=True):
+    assignment: str
     session: str
     run: str
     number: int
     me: Activation
-    parcel: int
-    task: int
-    state: int
-    exchanges: int
+    cached: tuple[CacheEntry, ...] = ()
+    """What many activations share: the bundle, the task, and the `state` and `exchanges` that are taken out of `me`."""
 
 
-class Answer(Frozen, frozen=True):
-    value: Foreign
-    error: Foreign = None
+class Response(Frozen, frozen=True):
+    """An ask gets one. A model call gets one for each streamed item, and a last with its `Reply` or `ModelFailure`."""
+
+    value: Frozen | tuple[Frozen, ...] | str | float | None
+    error: tuple[Raised, Failure] | None = None
 
 
-class Streamed(Frozen, frozen=True):
-    progress: str | Reasoning | Usage
-
-
-class ModelFault(Frozen, frozen=True):
-    """A model's exception as data, since it may not pickle."""
+class ModelFailure(Frozen, frozen=True):
+    """A model's exception as data. `retry_hints` are the attributes of a `ModelError`, if it is one."""
 
     failure: Failure
-    attributes: tuple[tuple[str, bool | float | None], ...] = ()
-    """If it is a `ModelError`, those that say what to do about it."""
+    retry_hints: tuple[tuple[str, bool | float | None], ...] = ()
 
 
-# To the driver. A proxy also gets `ReplyStarted`, `RequestFailed`, `ReleasePermit` and a session's messages.
-
-
-class Idled(Frozen, frozen=True):
-    waits: tuple[str, ...]
-
-
-class Roused(Frozen, frozen=True):
-    pass
+# To the driver. A proxy also gets the messages for the session and the limiter, and `Idle` and `AcquireSlot`. A ref
+# cannot leave the worker, so the endpoint replaces a `holder` with a name, and a `child` with None.
 
 
 class Finished(Frozen, frozen=True):
     outcome: Outcome | None
 
 
-class Stranded(Frozen, frozen=True):
+class StartFailed(Frozen, frozen=True):
     """The activation cannot start, and another worker would do no better."""
 
     reason: Failure
 
 
-class Respond(Frozen, frozen=True):
-    """Ask an agent's model. Answered with a `Reply` or a `ModelFault`, after any `Streamed`."""
+class CallModel(Frozen, frozen=True):
+    """Send a request to the agent's model at `position` in its chain of fallbacks. `call` is its request id."""
 
+    call: str
     agent: str
     position: int
     request: Request
 
 
-class Abandon(Frozen, frozen=True):
-    """Cancel the `Respond` that had this number."""
+class EndModelCall(Frozen, frozen=True):
+    """The agent reads no more of this call's output. The call is cancelled if it is still running."""
 
-    call: int
+    call: str

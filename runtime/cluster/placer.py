@@ -27,7 +27,7 @@ def checked_cluster(cluster: Cluster | str | None) -> Cluster | None:
 
 class Placer:
     def __init__(self, kernel: Kernel, parent: Ref, cluster: Cluster | None, threads: int) -> None:
-        self._pantry: Ref = DepsCache.start(kernel, parent)
+        self._deps_cache: Ref = DepsCache.start(kernel, parent)
         self._dispatcher: Ref | None = None
         if cluster is not None:
             from .driver.dispatcher import Dispatcher
@@ -37,7 +37,7 @@ class Placer:
             self._dispatcher = Dispatcher.start(kernel, parent, cluster, threads)
 
     def arrange(self, config: RunConfig) -> RunConfig:
-        """Raises `Refused` if something that a placed agent needs cannot travel."""
+        """Raises `Refused` if something that a placed agent needs cannot be sent to a worker."""
         topology, deps = config.topology, config.deps
         if self._dispatcher and (placed := [name for name, spec in topology.agents.items() if spec.placement]):
             from .driver.proxy import start_placed
@@ -54,4 +54,4 @@ class Placer:
             return config
         if deps.local is not UNSET:
             return replace(config, deps=deps.local)
-        return replace(config, spawn=partial(DepsLoader.start, self._pantry, config.spawn))
+        return replace(config, spawn=partial(DepsLoader.start, self._deps_cache, config.spawn))

@@ -1,43 +1,40 @@
-"""A model as a worker sees it. The driver makes the request, so keys and model objects never travel."""
+"""A model as a worker sees it. The driver makes the request, so keys and model objects are never sent."""
+
+from uuid import uuid4
 
 from ...actors.errors import ModelError
 from ...actors.kernel.actor import Ref, ask, tell
 from ...actors.log.failure import Failed
-from ...actors.message import Foreign, Frozen
+from ...actors.message import Frozen
 from ...actors.ports.model import Reply, Report, Request
-from .messages import ModelFault, Respond
+from .messages import CallModel, EndModelCall, ModelFailure
 
 
-class Consult(Frozen, frozen=True):
-    """To an outpost: send this, and give what is streamed to `report`, which also names the request."""
+class ReadModelOutput(Frozen, frozen=True):
+    """To an endpoint. Answered with the `value` of the call's next `Response`."""
 
-    question: Respond
-    report: Foreign
-
-
-class Withdraw(Frozen, frozen=True):
-    """The `Consult` with this `report` is over, answered or not."""
-
-    report: Foreign
+    call: str
 
 
 class RelayedModel:
-    def __init__(self, agent: str, position: int, outpost: Ref | None = None) -> None:
-        self.agent = agent
-        self.position = position
-        self._outpost = outpost
+    def __init__(self, agent: str, position: int, endpoint: Ref | None = None) -> None:
+        self._agent = agent
+        self._position = position
+        self._endpoint = endpoint
 
     async def respond(self, request: Request, report: Report) -> Reply:
-        assert self._outpost is not None
-        question = Respond(self.agent, self.position, request)
+        endpoint, call = self._endpoint, uuid4().hex
+        assert endpoint is not None
+        tell(endpoint, CallModel(call, self._agent, self._position, request))
         try:
-            answer: Reply | ModelFault = await ask(self._outpost, Consult(question, report))
+            while not isinstance(item := await ask(endpoint, ReadModelOutput(call)), Reply | ModelFailure):
+                report(item)
         finally:
-            tell(self._outpost, Withdraw(report))
-        if isinstance(answer, Reply):
-            return answer
-        if not any(value for _, value in answer.attributes):
-            raise Failed(answer.failure)
-        error = ModelError(answer.failure.message)
-        vars(error).update(answer.attributes)
+            tell(endpoint, EndModelCall(call))
+        if isinstance(item, Reply):
+            return item
+        if not any(value for _, value in item.retry_hints):
+            raise Failed(item.failure)
+        error = ModelError(item.failure.message)
+        vars(error).update(item.retry_hints)
         raise error

@@ -23,9 +23,9 @@ class Source(Frozen, frozen=True):
     locations: tuple[str, ...] | None = None
     """A package's `__path__`."""
     folder: str | None = None
-    """The folder of the topology file that it is beside."""
-    twin: str | None = None
-    """The name of the module that this is only another name for."""
+    """If the module lies beside a topology file, that file's folder."""
+    alias_of: str | None = None
+    """If this is only a second name for a module, the module's own name."""
 
 
 class Sources:
@@ -57,16 +57,16 @@ def _read(name: str) -> Source | None:
         return None
     locations = None if spec.submodule_search_locations is None else tuple(spec.submodule_search_locations)
     file = spec.origin if spec.has_location else None
-    place = file or next(iter(locations or ()), None)
-    if place is None or (file and not file.endswith(".py")) or (not folder and _is_installed(place)):
+    path = file or next(iter(locations or ()), None)
+    if path is None or (file and not file.endswith(".py")) or (not folder and _is_installed(path)):
         return None
     if spec.name != name and spec.name in sys.modules:
-        return Source(name, folder=folder, twin=spec.name)
+        return Source(name, folder=folder, alias_of=spec.name)
     return Source(name, file, Path(file).read_bytes() if file else b"", locations, folder)
 
 
-def _is_installed(place: str) -> bool:
-    return place.startswith(_INSTALLED) or not {"site-packages", "dist-packages"}.isdisjoint(Path(place).parts)
+def _is_installed(path: str) -> bool:
+    return path.startswith(_INSTALLED) or not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
 
 
 def _spec(name: str) -> ModuleSpec | None:
@@ -84,8 +84,8 @@ def _spec(name: str) -> ModuleSpec | None:
 
 def _imports(source: Source) -> Iterator[str]:
     """Every name that may be a module which this one imports."""
-    if source.twin:
-        yield source.twin
+    if source.alias_of:
+        yield source.alias_of
     package = source.name.rpartition(".")[0] if source.locations is None else source.name
     with suppress(SyntaxError):  # It may never be imported, and if it is, the worker reports the mistake.
         for node in ast.walk(ast.parse(source.text)):

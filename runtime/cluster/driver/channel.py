@@ -1,4 +1,7 @@
-"""The dispatcher's line to one worker. One call is outstanding each way, so order holds and batches form unaided."""
+"""The dispatcher's connection to one worker.
+
+Only one call is in flight in each direction. That keeps the order, and what queues up meanwhile is the next batch.
+"""
 
 import asyncio
 import pickle
@@ -9,15 +12,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ....actors.agents.activation import Activation, RunContext
 from ....actors.kernel.actor import Ref, tell
-from ....actors.kernel.future import Future
+from ....actors.kernel.future import Future, answered
 from ....actors.log.state import Workspace
-from ..messages import Keep, Letter, Open
+from ....topology.values import Json
+from ..messages import CacheEntry, Packet, StartActivation
 from ..options import Cluster
 from . import connection
 
-SLOTS = 64
+CACHE_ENTRIES = 64
 START_SECONDS = 600.0
 """As long as Ray gives a runtime environment to install."""
 CLOSE_SECONDS = 5.0
@@ -26,34 +29,34 @@ PING_SECONDS = 1.0
 
 class Channel:
     def __init__(self) -> None:
-        self.envoys: dict[str, Ref] = {}
-        """By seat. A letter from any other seat is late, and is dropped."""
+        self.proxies: dict[str, Ref] = {}
+        """By assignment. A packet of any other assignment is late, and is dropped."""
         self.started = False
         self._worker: Any = None
-        self._batch: list[Keep | Open | Letter] = []
-        self._filled: Future[None] = Future()
-        self._kept: OrderedDict[Hashable, tuple[int, object]] = OrderedDict()
-        """Each slot with its value, which is held so that its `id` is not used again."""
+        self._batch: list[StartActivation | Packet] = []
+        self._has_batch: Future[None] = Future()
+        self._cached: OrderedDict[Hashable, tuple[int, object]] = OrderedDict()
+        """What the worker's cache holds, least recently used first. Each value is kept so its `id` is not reused."""
 
-    def open(self, seat: str, envoy: Ref, parcel: bytes, run: RunContext, me: Activation) -> None:
-        self.envoys[seat] = envoy
-        slots = (
-            self._keep(parcel, parcel),
-            self._keep(id(run.task), run.task),
-            # Flat, since a chain of contributions can be deeper than pickle goes.
-            self._keep(id(me.state), me.state, lambda state: Workspace(state, {}).encoded()),
-            self._keep(id(me.exchanges), me.exchanges),
+    def assign(self, proxy: Ref, start: StartActivation, bundle: bytes, task: Json) -> None:
+        self.proxies[start.assignment], me = proxy, start.me
+        cached = (
+            self._cache(bundle, bundle),
+            self._cache(id(task), task),
+            # The state is flattened, since a chain of contributions can be too deep for pickle.
+            self._cache(id(me.state), me.state, lambda state: tuple(Workspace(state, {}).encoded().items())),
+            self._cache(id(me.exchanges), me.exchanges),
         )
-        self.send(Open(seat, run.session_id, run.id, run.number, replace(me, state=None, exchanges=()), *slots))
+        self.send(replace(start, me=replace(me, state=None, exchanges=()), cached=cached))
 
-    def send(self, item: Keep | Open | Letter) -> None:
+    def send(self, item: StartActivation | Packet) -> None:
         self._batch.append(item)
-        self._filled.resolve()
+        self._has_batch.resolve()
 
     async def serve(self, cluster: Cluster, index: int, threads: int) -> None:
-        """Start the worker and carry letters. This ends only with an error, or by being cancelled."""
+        """Start the worker and exchange packets. This ends only with an error, or by being cancelled."""
         async with asyncio.timeout(START_SECONDS):
-            self._worker = await connection.hire(cluster, index)
+            self._worker = await connection.start_worker(cluster, index)
             await connection.call(self._worker.open, threads)
         self.started = True
         try:
@@ -65,44 +68,42 @@ class Channel:
             raise errors.exceptions[0] from None
 
     async def close(self) -> None:
-        """Let the worker end its MCP servers, and then end it."""
+        """Let the worker stop its MCP servers, and then kill it."""
         if self.started:
             with suppress(Exception):
-                async with asyncio.timeout(CLOSE_SECONDS):
-                    await connection.call(self._worker.close)
+                await asyncio.wait_for(connection.call(self._worker.close), CLOSE_SECONDS)
         await self.kill()
 
-    async def kill(self) -> None:
-        if self._worker is not None:
-            await connection.kill(self._worker)
+    def kill(self) -> Future[None]:
+        return answered(None) if self._worker is None else connection.kill(self._worker)
 
     async def _push(self) -> None:
         while True:
-            await self._filled
-            batch, self._batch, self._filled = tuple(self._batch), [], Future()
+            await self._has_batch
+            batch, self._batch, self._has_batch = tuple(self._batch), [], Future()
             await connection.call(self._worker.push, pickle.dumps(batch))
 
     async def _pull(self) -> None:
         while True:
-            for letter in pickle.loads(await connection.call(self._worker.pull)):
-                if envoy := self.envoys.get(letter.seat):
-                    tell(envoy, letter)
+            for packet in pickle.loads(await connection.call(self._worker.pull)):
+                if proxy := self.proxies.get(packet.assignment):
+                    tell(proxy, packet)
 
     async def _watch(self, lease: float) -> None:
+        ping = self._worker.ping.options(concurrency_group=connection.PING_GROUP)
         while True:
-            answer, silent_seconds = connection.ping(self._worker), 0.0
+            pong, silent_seconds = connection.call(ping).future(), 0.0
             await asyncio.sleep(PING_SECONDS)
-            # Counted in naps, since a clock would blame the worker for the time that this process was held up.
-            while not answer.done():
+            # Count sleeps, since a clock would blame the worker for any time that this process was itself stalled.
+            while not pong.done():
                 if (silent_seconds := silent_seconds + PING_SECONDS) > lease:
                     raise TimeoutError(f"it answered no ping for its lease of {lease:g} seconds")
                 await asyncio.sleep(PING_SECONDS)
 
-    def _keep(self, key: Hashable, value: object, form: Callable[[Any], object] = lambda value: value) -> int:
-        if key in self._kept:
-            self._kept.move_to_end(key)
-        else:
-            slot = len(self._kept) if len(self._kept) < SLOTS else self._kept.popitem(last=False)[1][0]
-            self._kept[key] = (slot, value)
-            self.send(Keep(slot, form(value)))
-        return self._kept[key][0]
+    def _cache(self, key: Hashable, value: Any, encode: Callable[[Any], Any] | None = None) -> CacheEntry:
+        if key in self._cached:
+            self._cached.move_to_end(key)
+            return self._cached[key][0], None
+        entry = len(self._cached) if len(self._cached) < CACHE_ENTRIES else self._cached.popitem(last=False)[1][0]
+        self._cached[key] = entry, value
+        return entry, encode(value) if encode else value

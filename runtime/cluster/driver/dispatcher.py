@@ -1,11 +1,8 @@
-"""The actor that owns a system's workers. It connects on first use, and gives each seat to the least loaded."""
+"""The actor that owns a system's workers. It connects on first use, and gives each assignment to the least loaded."""
 
 import asyncio
-from collections.abc import Coroutine
 from contextlib import suppress
-from typing import Any
 
-from ....actors.agents.activation import Activation, RunContext
 from ....actors.errors import SystemClosed
 from ....actors.kernel.actor import Ref, Service, Stop, logger, tell
 from ....actors.kernel.dispatcher import Kernel
@@ -13,7 +10,8 @@ from ....actors.kernel.future import Future
 from ....actors.kernel.tasks import TaskSet
 from ....actors.log.failure import Failure
 from ....actors.message import Frozen
-from ..messages import Letter, Stranded
+from ....topology.values import Json
+from ..messages import Packet, StartActivation, StartFailed
 from ..options import Cluster
 from . import connection
 from .channel import CLOSE_SECONDS, Channel
@@ -21,20 +19,19 @@ from .channel import CLOSE_SECONDS, Channel
 CONNECT_SECONDS = 60.0
 
 
-class Place(Frozen, frozen=True):
-    seat: str
-    envoy: Ref
-    parcel: bytes
-    run: RunContext
-    me: Activation
+class Assign(Frozen, frozen=True):
+    proxy: Ref
+    start: StartActivation
+    bundle: bytes
+    task: Json
 
 
-class Leave(Frozen, frozen=True):
-    seat: str
+class Unassign(Frozen, frozen=True):
+    assignment: str
 
 
-class Lost(Frozen, frozen=True):
-    """To an envoy: its worker has died, and nothing more comes from that seat."""
+class WorkerDied(Frozen, frozen=True):
+    """To a proxy. No more packets come from its assignment."""
 
     cause: str
 
@@ -45,59 +42,69 @@ class Dispatcher(Service):
         self._cluster = cluster
         self._threads = threads
         self._connection: Future[int] | None = None
-        self._size = 0
-        self._early: dict[str, Place] | None = None
-        """The seats that wait for the connection, while an errand does."""
+        self._worker_count = 0
+        """Zero until it has connected."""
+        self._connecting = False
+        self._waiting: dict[str, Assign] = {}
+        """The assignments that wait for the connection."""
         self._channels: dict[int, Channel] = {}
-        self._seats: dict[str, Channel] = {}
+        self._assigned: dict[str, Channel] = {}
         self._tasks = TaskSet(SystemClosed, lambda: None)
 
     def on_receive(self, message: Frozen) -> None:
         match message:
-            case Letter(seat) if seat in self._seats:
-                self._seats[seat].send(message)
-            case Letter(seat) if self._early and seat in self._early:
-                # Only a Stop can come before the seat has a worker.
-                self._strand(self._early.pop(seat).envoy, seat, "it was stopped")
-            case Place() if self._size:
-                self._place(message)
-            case Place(seat):
-                if self._early is None:
-                    self._early = {}
-                    self._run(self._connect())
-                self._early[seat] = message
-            case Leave(seat) if seat in self._seats:
-                del self._seats.pop(seat).envoys[seat]
+            case Packet(assignment) if assignment in self._assigned:
+                self._assigned[assignment].send(message)
+            case Packet(assignment, Stop()) if assignment in self._waiting:
+                _fail(self._waiting.pop(assignment).proxy, assignment, "it was stopped")
+            case Assign() if self._worker_count:
+                self._assign(message)
+            case Assign(_, start):
+                self._waiting[start.assignment] = message
+                if not self._connecting:
+                    self._connecting = True
+                    self._tasks.start(self, self._connect(), Future())
+            case Unassign(assignment) if assignment in self._assigned:
+                del self._assigned.pop(assignment).proxies[assignment]
             case Stop():
                 self._tasks.cancel()
-                self._tasks.start(self, self._close(), self.defer())
+                self._tasks.start(self, self._close(), Future())
 
-    def _run(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.start(self, work, Future())
+    def clean_up(self) -> None:
+        """Release what `_close` has not, which after a failure is everything. This waits for nothing."""
+        self._tasks.cancel()
+        self._fail_waiting("the dispatcher has stopped")
+        for assignment, channel in self._assigned.items():
+            _fail(channel.proxies[assignment], assignment, "the dispatcher has stopped")
+        for channel in self._channels.values():
+            channel.kill()
+        if (connecting := self._connection) is not None:
+            connecting.on_done(lambda: connecting.error or connection.disconnect())
 
-    def _place(self, order: Place) -> None:
-        if len(self._channels) < self._size:
-            for index in set(range(self._size)) - self._channels.keys():
+    def _assign(self, message: Assign) -> None:
+        if len(self._channels) < self._worker_count:
+            for index in set(range(self._worker_count)) - self._channels.keys():
                 self._channels[index] = Channel()
-                self._run(self._serve(index))
-        channel = self._seats[order.seat] = min(self._channels.values(), key=lambda each: len(each.envoys))
-        channel.open(order.seat, order.envoy, order.parcel, order.run, order.me)
+                self._tasks.start(self, self._serve(index), Future())
+        channel = min(self._channels.values(), key=lambda each: len(each.proxies))
+        self._assigned[message.start.assignment] = channel
+        channel.assign(message.proxy, message.start, message.bundle, message.task)
+
+    def _fail_waiting(self, why: str) -> None:
+        for assignment in list(self._waiting):
+            _fail(self._waiting.pop(assignment).proxy, assignment, why)
 
     async def _connect(self) -> None:
         if self._connection is None or self._connection.error:
             self._connection = connection.connect(self._cluster)
-        cause = ""
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
-                self._size = await self._connection
+                self._worker_count = await self._connection
         except Exception as error:
-            cause = _brief(error)
-        early, self._early = self._early or {}, None
-        for order in early.values():
-            if cause:
-                self._strand(order.envoy, order.seat, f"cannot reach the cluster at {self._cluster.address}: {cause}")
-            else:
-                self._place(order)
+            self._fail_waiting(f"cannot reach the cluster at {self._cluster.address}: {_brief(error)}")
+        self._connecting = False
+        for assignment in list(self._waiting):
+            self._assign(self._waiting.pop(assignment))
 
     async def _serve(self, index: int) -> None:
         channel = self._channels[index]
@@ -105,30 +112,30 @@ class Dispatcher(Service):
             await channel.serve(self._cluster, index, self._threads)
         except Exception as error:
             cause = _brief(error)
-            logger.warning("a worker is gone, with %d placed agents: %s", len(channel.envoys), cause)
+            logger.warning("a worker is gone, with %d placed agents: %s", len(channel.proxies), cause)
             del self._channels[index]
-            for seat, envoy in channel.envoys.items():
-                del self._seats[seat]
+            for assignment, proxy in channel.proxies.items():
+                del self._assigned[assignment]
                 if channel.started:
-                    tell(envoy, Lost(cause))
+                    tell(proxy, WorkerDied(cause))
                 else:
-                    self._strand(envoy, seat, f"a worker could not start: {cause}")
-            await channel.kill()  # It may only be cut off.
-
-    def _strand(self, envoy: Ref, seat: str, why: str) -> None:
-        tell(envoy, Letter(seat, Stranded(Failure("ClusterUnavailable", why))))
+                    _fail(proxy, assignment, f"a worker could not start: {cause}")
+            await channel.kill()  # It may be alive, and only unreachable.
 
     async def _close(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(2 * CLOSE_SECONDS):
                 await asyncio.gather(*(channel.close() for channel in self._channels.values()))
-        if (made := self._connection) is not None and not made.done:
-            made.on_done(lambda: made.error or connection.disconnect())
-        elif made is not None and made.error is None:
+            self._channels = {}
+        if self._connection is not None and self._connection.done and not self._connection.error:
+            self._connection = None
             with suppress(TimeoutError):
-                async with asyncio.timeout(CLOSE_SECONDS):
-                    await connection.disconnect()
-        self.terminate()
+                await asyncio.wait_for(connection.disconnect(), CLOSE_SECONDS)
+        self.stop()
+
+
+def _fail(proxy: Ref, assignment: str, why: str) -> None:
+    tell(proxy, Packet(assignment, StartFailed(Failure("ClusterUnavailable", why))))
 
 
 def _brief(error: Exception) -> str:

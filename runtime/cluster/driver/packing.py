@@ -1,4 +1,4 @@
-"""Packs what placed agents can reach, on the caller's thread, so that what cannot travel is refused at once."""
+"""Pickles all that placed agents can reach. It runs on the caller's thread, so that `start` itself can refuse."""
 
 import dataclasses
 import dis
@@ -21,7 +21,7 @@ from ....topology.functions.tool_names import McpReference
 from ....topology.load.imports import meaning_of
 from ....topology.specs import A2A, LLM, Agent, Function
 from ....topology.topology import Topology
-from ..bundle import RunBundle, elsewhere, relayed
+from ..bundle import RunBundle, driver_only
 from ..sources import Sources
 
 MAX_RECIPES = 256
@@ -30,57 +30,57 @@ MAX_RECIPES = 256
 class Packer:
     def __init__(self) -> None:
         self._sources = Sources()
-        self._recipes: deque[tuple[object, bytes, set[str]]] = deque(maxlen=MAX_RECIPES)
+        self._recipes: deque[tuple[object, tuple[bytes, frozenset[str]]]] = deque(maxlen=MAX_RECIPES)
         """Not a dict, since a recipe's arguments need not be hashable."""
 
     def pack(self, config: RunConfig, placed: list[str]) -> bytes:
-        """A pickled `RunBundle`. Equal launches give equal bytes, so a worker is sent those once."""
-        topology, reached = config.topology, _reached(config.topology, placed)
-        bindings = {name: binding for name, binding in config.bindings.items() if name in reached}
-        hooks = config.hooks if bindings else ()
+        """A pickled `RunBundle`. Equal configs give equal bytes, so a worker is sent those only once."""
+        topology, reachable = config.topology, _reachable(config.topology, placed)
+        models = {
+            name: tuple(replace(each, model=None) for each in binding.models)
+            for name, binding in config.bindings.items()
+            if name in reachable
+        }
+        hooks = config.hooks if models else ()
         recipe = config.deps and (config.deps.factory, config.deps.args)
-        modules: set[str] = set()
         try:
-            code = _dumps((_outline(topology, reached), hooks), modules)
-            deps = recipe and self._dump_once(recipe, modules)
-            sources = self._sources.needed_by(modules)
+            code, modules = _dumps((_outline(topology, reachable), hooks, models))
+            deps, deps_modules = self._dump_once(recipe) if recipe else (None, ())
+            sources = self._sources.needed_by(modules.union(deps_modules))
         except Exception as error:
-            suspects = [
-                *((f"the agent {name!r}", topology.agents[name]) for name in reached),
+            parts = [
+                *((f"the agent {name!r}", topology.agents[name]) for name in reachable),
                 *((f"the reducer of the state key {key!r}", spec) for key, spec in topology.state.items()),
                 *((f"the hook {type(hook).__name__}", hook) for hook in hooks),
                 ("the factory of deps", recipe),
             ]
-            raise _refusal(suspects, placed[0], error) from None
-        models = tuple((name, relayed(name, binding)) for name, binding in bindings.items())
-        return pickle.dumps(RunBundle(sources, code, deps, models))
+            raise _refusal(parts, placed[0], error) from None
+        return pickle.dumps(RunBundle(sources, code, deps))
 
-    def _dump_once(self, recipe: object, modules: set[str]) -> bytes:
-        """A worker knows a recipe by its bytes, which would change with the globals of a script's factory."""
-        for known, data, needed in tuple(self._recipes):
-            with suppress(Exception):  # Arrays, for one, have no plain equality.
+    def _dump_once(self, recipe: object) -> tuple[bytes, frozenset[str]]:
+        """Workers identify a recipe by its bytes. Pickled again, a script's factory would change with its globals."""
+        for known, dumped in tuple(self._recipes):
+            with suppress(Exception):  # Comparing can raise, as it does for arrays.
                 if known == recipe:
-                    modules |= needed
-                    return data
-        needed = set()
-        data = _dumps(recipe, needed)
-        self._recipes.append((recipe, data, needed))
-        modules |= needed
-        return data
+                    return dumped
+        dumped = _dumps(recipe)
+        self._recipes.append((recipe, dumped))
+        return dumped
 
 
-def _refusal(suspects: list[tuple[str, Any]], placed: str, error: Exception) -> Refused:
+def _refusal(parts: list[tuple[str, Any]], placed: str, error: Exception) -> Refused:
+    """Pickle the parts one by one, to name the one at fault."""
     culprit = "its code"
-    for name, value in suspects:
+    for name, value in parts:
         try:
-            _dumps(value, set())
+            _dumps(value)
         except Exception as own:
             culprit, error = name, own
             break
     return Refused(f"the agent {placed!r} has `placement: ray`, but {culprit} cannot travel to a worker: {error}")
 
 
-def _reached(topology: Topology, placed: list[str]) -> dict[str, None]:
+def _reachable(topology: Topology, placed: list[str]) -> dict[str, None]:
     found, names = dict[str, None](), list(placed)
     for name in names:
         if name not in found:
@@ -90,14 +90,14 @@ def _reached(topology: Topology, placed: list[str]) -> dict[str, None]:
     return found
 
 
-def _outline(topology: Topology, reached: dict[str, None]) -> dict[str, Any]:
+def _outline(topology: Topology, reachable: dict[str, None]) -> dict[str, Any]:
     """The arguments of a topology of the same shape, without the code and the secrets that stay on the driver."""
-    tools = [tool for name in reached for tool in getattr(topology.agents[name], "tools", ())]
+    tools = [tool for name in reachable for tool in getattr(topology.agents[name], "tools", ())]
     servers = {reference.server for reference in map(McpReference.parse, tools) if reference}
     return {
         "name": topology.name,
         "root": topology.root,
-        "agents": {name: spec if name in reached else _hollow(spec) for name, spec in topology.agents.items()},
+        "agents": {name: spec if name in reachable else _without_code(spec) for name, spec in topology.agents.items()},
         "models": {
             name: replace(spec, base_url=None, api_key_env=None, headers=None) for name, spec in topology.models.items()
         },
@@ -107,32 +107,31 @@ def _outline(topology: Topology, reached: dict[str, None]) -> dict[str, Any]:
     }
 
 
-def _hollow(spec: Agent) -> Agent:
+def _without_code(spec: Agent) -> Agent:
     match spec:
         case Function():
-            return replace(spec, run=elsewhere)
+            return replace(spec, run=driver_only)
         case LLM():
             return replace(spec, tools=(), output=None)
         case A2A():
-            return Function(run=elsewhere, save_as=spec.save_as)
+            return Function(run=driver_only, save_as=spec.save_as)
     return spec
 
 
-def _dumps(value: object, modules: set[str]) -> bytes:
-    file = io.BytesIO()
+def _dumps(value: object) -> tuple[bytes, frozenset[str]]:
+    """The pickle, and the modules that it refers to."""
+    file, modules = io.BytesIO(), set[str]()
     _Pickler(file, modules).dump(value)  # type: ignore[no-untyped-call]
-    return file.getvalue()
+    return file.getvalue(), frozenset(modules)
 
 
 class _Pickler(Pickler):
-    """Notes the modules that a pickle refers to."""
-
     def __init__(self, file: io.BytesIO, modules: set[str]) -> None:
         super().__init__(file)  # type: ignore[no-untyped-call]
         self._modules = modules
 
     def reducer_override(self, obj: Any) -> Any:
-        if obj is dataclasses.MISSING:  # A copy would count as the default of each field that has none.
+        if obj is dataclasses.MISSING:  # A copy of it would be taken for a real default value.
             return getattr, (dataclasses, "MISSING")
         module = obj.__name__ if isinstance(obj, ModuleType) else getattr(obj, "__module__", None)
         if isinstance(module, str):
@@ -144,7 +143,7 @@ class _Pickler(Pickler):
         reduced = super().reducer_override(obj)  # type: ignore[no-untyped-call]
         match reduced:
             case (_, _, (dict(attributes), _), *_) if isinstance(obj, type):
-                attributes.pop("__msgspec_cache__", None)  # Left on each class that is decoded. It does not pickle.
+                attributes.pop("__msgspec_cache__", None)  # msgspec leaves this on classes, and it does not pickle.
         return reduced
 
 

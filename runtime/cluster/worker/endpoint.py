@@ -1,12 +1,13 @@
-"""A seat's end on the worker. To the agents below it, it is the parent, the session and the limiter."""
+"""An assignment's end on the worker. To the agents below it, it is the parent, the session and the limiter."""
 
+from collections import deque
 from itertools import count
 from types import MappingProxyType
 from typing import Any
 
 from msgspec.structs import replace
 
-from ....actors.agents.activation import AcquireSlot, Activation, Idle, RunConfig, RunContext
+from ....actors.agents.activation import AcquireSlot, Idle, RunConfig, RunContext
 from ....actors.agents.kinds import start_here
 from ....actors.errors import Cancelled
 from ....actors.kernel.actor import LoopActor, Ref, Stop, Terminated, tell
@@ -14,109 +15,83 @@ from ....actors.kernel.dispatcher import Kernel
 from ....actors.kernel.future import Future
 from ....actors.log.branch import Outcome
 from ....actors.log.events import Token
-from ....actors.log.failure import Failure
 from ....actors.message import Frozen
-from ....actors.ports.model import Report
 from ....actors.services.limiter import AcquirePermit, Holder, ReleasePermit, ReplyStarted, RequestFailed
 from ....topology.values import Json
-from ..messages import Abandon, Answer, Finished, Idled, Letter, Open, Roused, Stranded, Streamed
-from ..relayed_model import Consult, RelayedModel, Withdraw
-
-
-class _Loaded(Frozen, frozen=True):
-    pass
+from .. import messages as wire
+from ..relayed_model import ReadModelOutput, RelayedModel
 
 
 class WorkerEndpoint(LoopActor):
     parent: Ref
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        host: Ref,
-        order: Open,
-        config: Future[RunConfig],
-        task: Json,
-        me: Activation,
-    ) -> None:
+    def __init__(self, kernel: Kernel, host: Ref, start: wire.StartActivation, task: Json, config: RunConfig) -> None:
         super().__init__(kernel, host)
-        self._order = order
-        self._launch = config
-        self._task = task
-        self._me = me
-        self._root: Ref | None = None
-        self._numbers = count()
-        self._calls: dict[int, Future[Any]] = {}
-        self._reports: dict[int, Report] = {}
-        config.on_done(lambda: self.tell_self(_Loaded()))
+        self._assignment = start.assignment
+        self._request_ids = count()
+        self._replies: dict[int | str | None, Future[Any]] = {}
+        """The asks that wait for the driver, by request id."""
+        self._unread: dict[str, deque[object]] = {}
+        """For each model call, the output that its agent has not asked for yet."""
+        ref, bindings = self.actor_ref, {}
+        for name, binding in config.bindings.items():
+            models = (replace(each, model=RelayedModel(name, n, ref)) for n, each in enumerate(binding.models))
+            bindings[name] = replace(binding, models=tuple(models))
+        config = replace(config, bindings=MappingProxyType(bindings))
+        run = RunContext(config, start.session, start.run, start.number, task, ref, ref, start_here)
+        self._root = start_here(kernel, ref, run, start.me)
 
     def on_receive(self, message: Frozen) -> None:
         match message:
-            case Letter(message=Answer(value, error), call=int(call)):
-                if reply := self._calls.pop(call, None):
-                    reply.resolve(value) if error is None else reply.fail(error)
-            case Letter(message=Streamed(progress), call=int(call)):
-                if report := self._reports.get(call):
-                    report(progress)
-            case Letter(message=Stop()) if self._root:
+            case wire.Packet(_, wire.Response(_, (raised, failure)), request):
+                self._replies.pop(request).fail(raised.rebuild(failure))
+            case wire.Packet(_, wire.Response(value), request) if request in self._replies:
+                self._replies.pop(request).resolve(value)
+            case wire.Packet(_, wire.Response(value), str(call)):
+                if call in self._unread:  # Otherwise the agent has ended the call.
+                    self._unread[call].append(value)
+            case wire.Packet(_, Stop()):
                 tell(self._root, Stop())
-            case Letter(message=Stop()):
-                self._finish(Finished(None))
-            case _Loaded() if self._launch.error:
-                self._finish(Stranded(Failure.of(self._launch.error)))
-            case _Loaded():
-                self._begin(self._launch.get())
             case Terminated(outcome=outcome):
-                self._finish(Finished(outcome if isinstance(outcome, Outcome) else None))
-            case Idle(waits=waits):
-                self._tell(Idled(waits))
+                self.outcome = outcome
+                self.terminate()
+            case Idle():
+                self._tell_proxy(replace(message, child=None))
             case AcquireSlot():
-                self._ask(Roused())
+                self._ask_proxy(replace(message, child=None))
             case AcquirePermit(holder) | RequestFailed(holder):
-                self._ask(replace(message, holder=self._name(holder)))
+                self._ask_proxy(replace(message, holder=self._name_of(holder)))
             case ReplyStarted(holder) | ReleasePermit(holder):
-                self._tell(replace(message, holder=self._name(holder)))
-            case Consult(question, report):
-                self._reports[self._ask(question)] = report
-            case Withdraw(report):
-                self._withdraw(report)
+                self._tell_proxy(replace(message, holder=self._name_of(holder)))
+            case wire.CallModel(call):
+                self._unread[call] = deque()
+                self._tell_proxy(message)
+            case ReadModelOutput(call) if self._unread[call]:
+                self.defer().resolve(self._unread[call].popleft())
+            case ReadModelOutput(call):
+                self._replies[call] = self.defer()
+            case wire.EndModelCall(call):
+                del self._unread[call]
+                self._replies.pop(call, None)  # Its reader was cancelled.
+                self._tell_proxy(message)
             case Token():
-                self._tell(message)
+                self._tell_proxy(message)
             case _:
-                self._ask(message)
+                self._ask_proxy(message)
 
     def clean_up(self) -> None:
-        for reply in self._calls.values():  # An abandoned thread may still wait.
+        self._tell_proxy(wire.Finished(self.outcome if isinstance(self.outcome, Outcome) else None))
+        tell(self._root, Stop())  # It is still alive only if this actor has failed.
+        for reply in self._replies.values():  # The thread of a stopped agent may still be waiting.
             reply.fail(Cancelled("the run has stopped"))
 
-    def _begin(self, config: RunConfig) -> None:
-        me, order = self.actor_ref, self._order
-        bindings = {}
-        for name, binding in config.bindings.items():
-            models = (replace(each, model=RelayedModel(name, n, me)) for n, each in enumerate(binding.models))
-            bindings[name] = replace(binding, models=tuple(models))
-        config = replace(config, bindings=MappingProxyType(bindings))
-        run = RunContext(config, order.session, order.run, order.number, self._task, me, me, start_here)
-        self._root = start_here(self.kernel, me, run, self._me)
+    def _name_of(self, holder: Holder) -> str:
+        return holder if isinstance(holder, str) else f"{self._assignment}/{holder.actor_urn}"
 
-    def _withdraw(self, report: Report) -> None:
-        call = next(call for call, each in self._reports.items() if each is report)
-        del self._reports[call]
-        if self._calls.pop(call, None):
-            self._tell(Abandon(call))
+    def _tell_proxy(self, message: Frozen) -> None:
+        tell(self.parent, wire.Packet(self._assignment, message))
 
-    def _name(self, holder: Holder) -> str:
-        return holder if isinstance(holder, str) else f"{self._order.seat}/{holder.actor_urn}"
-
-    def _tell(self, message: Frozen) -> None:
-        tell(self.parent, Letter(self._order.seat, message))
-
-    def _ask(self, message: Frozen) -> int:
-        call = next(self._numbers)
-        self._calls[call] = self.defer()
-        tell(self.parent, Letter(self._order.seat, message, call))
-        return call
-
-    def _finish(self, message: Finished | Stranded) -> None:
-        self._tell(message)
-        self.terminate()
+    def _ask_proxy(self, message: Frozen) -> None:
+        request = next(self._request_ids)
+        self._replies[request] = self.defer()
+        tell(self.parent, wire.Packet(self._assignment, message, request))

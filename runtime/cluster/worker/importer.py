@@ -21,7 +21,7 @@ class Importer(Loader):
             self._sources[source.name] = source
             if source.folder:
                 adopt(source.name, source.folder)
-        # First, or a file of the same name on this machine would win.
+        # This finder goes first, or a file of the same name on this machine would win.
         sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if finder is not self)]
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -34,8 +34,8 @@ class Importer(Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         source = self._sources[module.__name__]
-        if source.twin:
-            sys.modules[source.name] = importlib.import_module(source.twin)
+        if source.alias_of:
+            sys.modules[source.name] = importlib.import_module(source.alias_of)
             return
         if source.folder:
             vars(module)["__builtins__"] = adopt(source.name, source.folder)

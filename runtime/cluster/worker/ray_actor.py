@@ -1,11 +1,11 @@
-"""The class that Ray runs as an async actor: a kernel on Ray's loop, behind one call for each direction."""
+"""The class that Ray runs as an async actor. It runs a kernel on Ray's loop. The driver calls `push` and `pull`."""
 
 import pickle
 
 from ....actors.errors import SystemClosed
 from ....actors.kernel.actor import Ref, Stop, ask
 from ....actors.kernel.dispatcher import Kernel, Scheduler
-from .host import Deliver, Host, Take
+from .host import Deliver, Host, Poll
 
 
 class Worker:
@@ -20,7 +20,7 @@ class Worker:
         await ask(self._host, Deliver(pickle.loads(batch)))
 
     async def pull(self) -> bytes:
-        return pickle.dumps(await ask(self._host, Take()))
+        return pickle.dumps(await ask(self._host, Poll()))
 
     async def ping(self) -> None:
         """Ray calls this on a thread of its own, so it answers however busy the agents keep their loop."""

@@ -115,7 +115,7 @@ def test_items_are_shared_evenly_among_the_workers(wide):
     assert list(Counter(completed(finish(wide, agents, [0] * 6))).values()) == [3, 3]
 
 
-def test_more_shared_values_than_slots_stay_apart(wide):
+def test_more_shared_values_than_a_worker_caches_stay_apart(wide):
     agents = topology(
         main=Map(agent="item"),
         item=Sequence(steps=["note", "read"]),
