@@ -64,7 +64,7 @@ class CallError(TellaskError):
 
 
 class Blocked(TellaskError):
-    """Raised by a hook, to refuse a model call or a tool call, or what came of one."""
+    """Raised by a hook, to refuse a model call or a tool call, or the result of one."""
 
 
 class ToolError(TellaskError):

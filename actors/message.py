@@ -5,6 +5,7 @@ from typing import Annotated, Any, TypeAlias
 
 from msgspec import Struct
 
+from ..topology.values import decode
 from ..topology.wording import keyword_repr
 
 Foreign: TypeAlias = Annotated[Any, "a user's own object, which cannot be made immutable"]
@@ -24,3 +25,8 @@ class Readable(Frozen, frozen=True):
 
     def __repr__(self) -> str:
         return keyword_repr(self, self.__rich_repr__())
+
+
+def decoded(field: str) -> Any:
+    """A property that decodes a JSON field each time, so that each reader gets a copy of its own."""
+    return property(lambda self: decode(getattr(self, field)))

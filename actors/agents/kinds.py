@@ -14,7 +14,7 @@ from .function.actor import FunctionActor
 from .llm.actor import LlmActor
 from .remote import RemoteActor
 
-_ACTORS: Mapping[str, type[AgentActor[Any]]] = {
+ACTORS: Mapping[str, type[AgentActor[Any]]] = {
     "function": FunctionActor,
     "llm": LlmActor,
     "a2a": RemoteActor,
@@ -32,4 +32,4 @@ def start_agent(kernel: Kernel, parent: Ref, run: RunContext, me: Activation) ->
 
 
 def start_here(kernel: Kernel, parent: Ref, run: RunContext, me: Activation) -> Ref:
-    return _ACTORS[run.config.topology.agents[me.agent].kind].start(kernel, parent, run, me)
+    return ACTORS[run.config.topology.agents[me.agent].kind].start(kernel, parent, run, me)

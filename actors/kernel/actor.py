@@ -6,6 +6,7 @@ import itertools
 import logging
 import sys
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from functools import cached_property, partial
 from types import SimpleNamespace
@@ -115,6 +116,13 @@ class _Inbox:
 
     def set(self) -> None:
         self.actor = None
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """This polls, so that the many actors for which nobody waits need no lock."""
+        began = time.monotonic()
+        while self.actor is not None and (timeout is None or time.monotonic() - began < timeout):
+            time.sleep(0.001)
+        return self.actor is None
 
 
 class _LoopRef(pykka.ActorRef[Any]):

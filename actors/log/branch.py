@@ -17,7 +17,6 @@ from .events import ApprovalRequested, Event, ToolCalled, ToolReturned
 from .failure import Failure
 from .state import Write
 
-LEAVES = ("function", "llm", "a2a")
 TOOL = "tool"
 """The `kind` of a tool call's branch."""
 

@@ -4,14 +4,14 @@ A user's value is held as JSON, in a field whose name ends in `_json`. The prope
 so each reader gets a copy of its own.
 """
 
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import msgspec
 from msgspec import field
 
-from ...topology.values import NULL, Json, decode
+from ...topology.values import NULL, Json
 from ..errors import StoreError
-from ..message import Readable
+from ..message import Readable, decoded
 from ..ports.model import Content, Finish, Opaque, Text, ToolCall, Usage
 from .failure import Failure
 from .raised import Raised
@@ -31,35 +31,31 @@ class Event(Readable, frozen=True, kw_only=True, tag_field="kind", omit_defaults
         return str(self.__struct_config__.tag)
 
 
-class _Carrier(Event, frozen=True, kw_only=True):
+class _Effect(Event, frozen=True, kw_only=True):
+    ordinal: int
+    """Counts a branch's effects, from 0. Replay finds the record of an effect by its branch and its ordinal."""
+
+
+class _WithData(Event, frozen=True, kw_only=True):
     data_json: Json = field(name="data")
-
-    @property
-    def data(self) -> Any:
-        return decode(self.data_json)
+    data = decoded("data_json")
 
 
-class _Outcome(Event, frozen=True, kw_only=True):
+class _WithOutput(Event, frozen=True, kw_only=True):
     output_json: Json = field(name="output", default=NULL)
     error: Failure | None = None
-
-    @property
-    def output(self) -> Any:
-        return decode(self.output_json)
+    output = decoded("output_json")
 
 
-class _ToolUse(Event, frozen=True, kw_only=True):
+class _OfToolCall(Event, frozen=True, kw_only=True):
     id: str
     tool: str
     index: int
 
 
-class _ToolIntent(_ToolUse, frozen=True, kw_only=True):
+class _WithArgs(_OfToolCall, frozen=True, kw_only=True):
     args_json: Json = field(name="args")
-
-    @property
-    def args(self) -> Any:
-        return decode(self.args_json)
+    args = decoded("args_json")
 
 
 class RunStarted(Event, frozen=True, kw_only=True, tag="run_started"):
@@ -70,10 +66,7 @@ class RunStarted(Event, frozen=True, kw_only=True, tag="run_started"):
     changes: tuple[Change, ...] = ()
     local: tuple[str, ...] = ()
     request_id: str | None = None
-
-    @property
-    def input(self) -> Any:
-        return decode(self.input_json)
+    input = decoded("input_json")
 
 
 class RunSuspended(Event, frozen=True, kw_only=True, tag="run_suspended"):
@@ -88,7 +81,7 @@ class RunResumed(Event, frozen=True, kw_only=True, tag="run_resumed"):
     retry_failed: bool = False
 
 
-class RunFinished(_Outcome, frozen=True, kw_only=True, tag="run_finished"):
+class RunFinished(_WithOutput, frozen=True, kw_only=True, tag="run_finished"):
     """`changes` lead from the run's first state to its last."""
 
     status: Literal["completed", "failed", "cancelled"]
@@ -109,7 +102,7 @@ class AgentStarted(Event, frozen=True, kw_only=True, tag="agent_started"):
     """In a graph, the indexes of its ancestors."""
 
 
-class AgentFinished(_Outcome, frozen=True, kw_only=True, tag="agent_finished"):
+class AgentFinished(_WithOutput, frozen=True, kw_only=True, tag="agent_finished"):
     """One attempt ends. Only function and llm agents, and those with `save_as`, record an output.
 
     The attempt made `effects` effects. The `uncaught` ones caused its failure, and a new attempt does them again.
@@ -121,57 +114,49 @@ class AgentFinished(_Outcome, frozen=True, kw_only=True, tag="agent_finished"):
     effects: int = 0
     uncaught: tuple[int, ...] = ()
     unseen: tuple[int, ...] = ()
-    """The calls whose result it never got to handle. A new attempt reopens those of them that failed."""
+    """The ordinals of calls whose result the attempt never read. A new attempt reruns those that failed."""
     stale: tuple[str, ...] = ()
     """Children that an earlier attempt ran and this one did not, which no longer count."""
     merged: tuple[tuple[int, int], ...] = ()
     """For each `ctx.call` whose writes count: its ordinal, and how many effects had begun when they were merged."""
 
 
-class FannedOut(Event, frozen=True, kw_only=True, tag="fanned_out"):
+class FannedOut(_Effect, frozen=True, kw_only=True, tag="fanned_out"):
     """A map or a parallel has `count` children. `digest` is a checksum of a map's items."""
 
-    ordinal: int
     count: int
     digest: int = 0
     tolerant: bool = False
     """Whether the join may succeed although a child fails."""
 
 
-class Joined(Event, frozen=True, kw_only=True, tag="joined"):
+class Joined(_Effect, frozen=True, kw_only=True, tag="joined"):
     """The indexes of the children that won a `first` or a quorum."""
 
-    ordinal: int
     winners: tuple[int, ...]
 
 
-class Skipped(Event, frozen=True, kw_only=True, tag="skipped"):
+class Skipped(_Effect, frozen=True, kw_only=True, tag="skipped"):
     """The nodes of a graph to which no edge was taken."""
 
-    ordinal: int
     agents: tuple[str, ...]
 
 
-class AgentCalled(Event, frozen=True, kw_only=True, tag="agent_called"):
+class AgentCalled(_Effect, frozen=True, kw_only=True, tag="agent_called"):
     """From `ctx.call`."""
 
-    ordinal: int
     agent: str
     input_json: Json = field(name="input")
-
-    @property
-    def input(self) -> Any:
-        return decode(self.input_json)
+    input = decoded("input_json")
 
     @property
     def child(self) -> str:
         return f"{self.branch}/{self.agent}#{self.ordinal + 1}"
 
 
-class HandedOff(Event, frozen=True, kw_only=True, tag="handed_off"):
+class HandedOff(_Effect, frozen=True, kw_only=True, tag="handed_off"):
     """An llm agent's conversation goes on in another agent, whose output becomes its own."""
 
-    ordinal: int
     to: str
 
     @property
@@ -179,37 +164,31 @@ class HandedOff(Event, frozen=True, kw_only=True, tag="handed_off"):
         return f"{self.branch}/{self.to}"
 
 
-class Emitted(_Carrier, frozen=True, kw_only=True, tag="emitted"):
+class Emitted(_WithData, frozen=True, kw_only=True, tag="emitted"):
     """From `ctx.emit`, or from `system.publish`, which has no run, branch or ordinal."""
 
     ordinal: int | None = None
 
 
-class StateSet(Event, frozen=True, kw_only=True, tag="state_set"):
-    ordinal: int
+class StateSet(_Effect, frozen=True, kw_only=True, tag="state_set"):
     key: str
     value_json: Json = field(name="value")
-
-    @property
-    def value(self) -> Any:
-        return decode(self.value_json)
+    value = decoded("value_json")
 
 
-class StepStarted(Event, frozen=True, kw_only=True, tag="step_started"):
-    ordinal: int
+class StepStarted(_Effect, frozen=True, kw_only=True, tag="step_started"):
     name: str
 
 
-class StepFinished(_Outcome, frozen=True, kw_only=True, tag="step_finished"):
+class StepFinished(_WithOutput, frozen=True, kw_only=True, tag="step_finished"):
     ordinal: int
     name: str
     raised: Raised | None = None
 
 
-class Prompted(Event, frozen=True, kw_only=True, tag="prompted"):
+class Prompted(_Effect, frozen=True, kw_only=True, tag="prompted"):
     """An llm agent's instruction and prompt, as rendered. With `memory`, what follows joins its conversation."""
 
-    ordinal: int
     instruction: str
     content: tuple[Content, ...]
     """Empty if the conversation was handed to this agent."""
@@ -217,54 +196,48 @@ class Prompted(Event, frozen=True, kw_only=True, tag="prompted"):
     last_turns: int | None = None
 
 
-class ModelCalled(Event, frozen=True, kw_only=True, tag="model_called"):
-    ordinal: int
+class ModelCalled(_Effect, frozen=True, kw_only=True, tag="model_called"):
     model: str
 
 
-class ModelReplied(Event, frozen=True, kw_only=True, tag="model_replied"):
-    ordinal: int
+class ModelReplied(_Effect, frozen=True, kw_only=True, tag="model_replied"):
     content: tuple[Text | Opaque | ToolCall, ...]
     finish: Finish
     usage: Usage
     model: str = ""
 
 
-class ModelFailed(Event, frozen=True, kw_only=True, tag="model_failed"):
+class ModelFailed(_Effect, frozen=True, kw_only=True, tag="model_failed"):
     """A request failed or was cancelled. `usage` is what it is known to have spent.
 
-    A refusal of a request as too long is an effect: it uses up its ordinal, and what follows shortens the conversation.
+    With `overflow`, the request was too long. That uses up its ordinal, and the next events shorten the conversation.
     """
 
-    ordinal: int
     error: Failure
     usage: Usage
     retrying: bool = False
     overflow: bool = False
 
 
-class AnswerRejected(Event, frozen=True, kw_only=True, tag="answer_rejected"):
+class AnswerRejected(_Effect, frozen=True, kw_only=True, tag="answer_rejected"):
     """An answer did not fit the agent's `output`, and went back to the model with this reason."""
 
-    ordinal: int
     reason: str
 
 
-class Nudged(Event, frozen=True, kw_only=True, tag="nudged"):
+class Nudged(_Effect, frozen=True, kw_only=True, tag="nudged"):
     """The model seemed stuck, and was told this."""
 
-    ordinal: int
     text: str
 
 
-class Summarized(Event, frozen=True, kw_only=True, tag="summarized"):
+class Summarized(_Effect, frozen=True, kw_only=True, tag="summarized"):
     """From here on, this text stands for all of the conversation but its last `kept` messages.
 
-    `digest` identifies the conversation as it was. Where siblings' turns have since been joined in, which the summary
-    does not cover, it no longer applies.
+    `digest` identifies the conversation that was summarised. If a join later adds turns from a parallel branch to
+    that conversation, the digest no longer matches, and the summary is not used.
     """
 
-    ordinal: int
     text: str
     kept: int
     usage: Usage
@@ -272,21 +245,20 @@ class Summarized(Event, frozen=True, kw_only=True, tag="summarized"):
     model: str = ""
 
 
-class Truncated(Event, frozen=True, kw_only=True, tag="truncated"):
+class Truncated(_Effect, frozen=True, kw_only=True, tag="truncated"):
     """From here on, the model is shown only so many characters of the results of the calls with these ids."""
 
-    ordinal: int
     limits: tuple[tuple[str, int], ...]
 
 
-class ToolCalled(_ToolIntent, frozen=True, kw_only=True, tag="tool_called"):
+class ToolCalled(_WithArgs, frozen=True, kw_only=True, tag="tool_called"):
     """The tool is about to run. `index` counts the agent's calls, from 1."""
 
 
 ToolStatus: TypeAlias = Literal["ok", "error", "invalid", "denied", "cancelled", "unknown"]
 
 
-class ToolReturned(_ToolUse, frozen=True, kw_only=True, tag="tool_returned"):
+class ToolReturned(_OfToolCall, frozen=True, kw_only=True, tag="tool_returned"):
     """What the model is told. An `invalid` or `denied` call never ran, so it has no `tool_called`."""
 
     status: ToolStatus
@@ -295,7 +267,7 @@ class ToolReturned(_ToolUse, frozen=True, kw_only=True, tag="tool_returned"):
     effects: int = 0
 
 
-class ApprovalRequested(_ToolIntent, frozen=True, kw_only=True, tag="approval_requested"):
+class ApprovalRequested(_WithArgs, frozen=True, kw_only=True, tag="approval_requested"):
     pass
 
 
@@ -306,7 +278,7 @@ class ApprovalDecided(Event, frozen=True, kw_only=True, tag="approval_decided"):
     reason: str | None = None
 
 
-class MessageSent(_Carrier, frozen=True, kw_only=True, tag="message_sent"):
+class MessageSent(_WithData, frozen=True, kw_only=True, tag="message_sent"):
     """From `ctx.tell`, or from `run.send`, which has no sender, branch or ordinal."""
 
     to: str
@@ -315,11 +287,11 @@ class MessageSent(_Carrier, frozen=True, kw_only=True, tag="message_sent"):
     request_id: str | None = None
 
 
-class MessageAwaited(Event, frozen=True, kw_only=True, tag="message_awaited"):
-    ordinal: int
+class MessageAwaited(_Effect, frozen=True, kw_only=True, tag="message_awaited"):
+    """From `ctx.receive`."""
 
 
-class MessageReceived(_Carrier, frozen=True, kw_only=True, tag="message_received"):
+class MessageReceived(_WithData, frozen=True, kw_only=True, tag="message_received"):
     """`sent` is the seq of the message that was taken, or None if the wait timed out."""
 
     ordinal: int

@@ -3,14 +3,13 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 from msgspec import field
 
 from ...topology.errors import NotJSON
-from ...topology.values import NULL, Json, decode, encode
+from ...topology.values import NULL, Json, encode
 from ..errors import StepError
-from ..message import Readable
+from ..message import Readable, decoded
 from .failure import PACKAGE, Failure, storable
 
 
@@ -20,14 +19,8 @@ class Raised(Readable, frozen=True):
     classes: tuple[str, ...]
     args_json: Json = field(name="args")
     attributes_json: Json = field(name="attributes")
-
-    @property
-    def args(self) -> Any:
-        return decode(self.args_json)
-
-    @property
-    def attributes(self) -> Any:
-        return decode(self.attributes_json)
+    args = decoded("args_json")
+    attributes = decoded("attributes_json")
 
     @classmethod
     def of(cls, error: BaseException) -> "Raised":

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from ...topology.values import EMPTY_OBJECT, NULL, Json, decode
-from ..message import Frozen, Readable
+from ..message import Frozen, Readable, decoded
 from ..ports.model import Usage
 from ..ports.store import Status
 from .events import MessageSent
@@ -26,10 +26,7 @@ class Wait(Readable, frozen=True):
     agent: str
     tool: str | None = None
     args_json: Json = NULL
-
-    @property
-    def args(self) -> Any:
-        return decode(self.args_json)
+    args = decoded("args_json")
 
 
 class Result(Readable, frozen=True, kw_only=True):
@@ -45,6 +42,7 @@ class Result(Readable, frozen=True, kw_only=True):
     """Why the run failed, or why it stopped if nobody asked it to: a spent limit, or a failing store."""
     usage: Usage = Usage()
     output_json: Json = NULL
+    output = decoded("output_json")
     state_json: Json = EMPTY_OBJECT
     waits: tuple[Wait, ...] = ()
     unread_messages: tuple[MessageSent, ...] = ()
@@ -53,10 +51,6 @@ class Result(Readable, frozen=True, kw_only=True):
         yield "session", self.session
         yield "status", self.status
         yield ("error", str(self.error)) if self.error else ("output", self.output)
-
-    @property
-    def output(self) -> Any:
-        return decode(self.output_json)
 
     @property
     def state(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import msgspec
 from ...topology.specs import Reducer, StateKey
 from ...topology.values import EMPTY_OBJECT, NULL, Json, array, decode, encode, record, same
 from ..errors import StateConflict, StateError
-from ..message import Frozen, Readable
+from ..message import Frozen, Readable, decoded
 
 MAX_LAYERS = 16
 """A snapshot this deep is flattened, which bounds the cost of a look-up."""
@@ -226,10 +226,7 @@ class Change(Readable, frozen=True):
     key: str
     op: Literal["set", "extend", "update", "drop"]
     value_json: Json = msgspec.field(name="value", default=NULL)
-
-    @property
-    def value(self) -> Any:
-        return decode(self.value_json)
+    value = decoded("value_json")
 
 
 def changes_between(old: Mapping[str, Json], new: Mapping[str, Json]) -> tuple[Change, ...]:

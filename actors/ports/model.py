@@ -10,13 +10,13 @@ from msgspec.structs import force_setattr, replace
 
 from ...topology.values import EMPTY_OBJECT, NULL, Json, decode, encode
 from ..errors import Refused
-from ..message import Frozen, Readable
+from ..message import Frozen, Readable, decoded
 
 T = TypeVar("T")
 
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*"(\s*:)?')
-"""With the colon, it is a key."""
-_IMAGE_SIGNATURES = {
+"""A string literal in JSON. If the colon matches too, the string is a key."""
+IMAGE_SIGNATURES = {
     "image/png": rb"\x89PNG",
     "image/jpeg": rb"\xff\xd8\xff",
     "image/gif": rb"GIF8",
@@ -50,7 +50,7 @@ class Image(Frozen, frozen=True, tag="image", omit_defaults=True):
         """From the content of a PNG, JPEG, GIF or WebP file."""
         if not isinstance(content, bytes):
             raise TypeError(f"an image is made from a file's content as bytes, not from a {type(content).__name__}")
-        for media_type, signature in _IMAGE_SIGNATURES.items():
+        for media_type, signature in IMAGE_SIGNATURES.items():
             if re.match(signature, content, re.DOTALL):
                 return cls(media_type, base64.b64encode(content).decode())
         raise ValueError("these bytes are not a PNG, JPEG, GIF or WebP image")
@@ -97,14 +97,11 @@ class Opaque(Readable, frozen=True, tag="opaque", omit_defaults=True):
     protocol: str
     data_json: Json = field(name="data")
     model: str = ""
-
-    @property
-    def data(self) -> Any:
-        return decode(self.data_json)
+    data = decoded("data_json")
 
 
 class ToolCall(Frozen, frozen=True, tag="tool_call", omit_defaults=True):
-    """A model's wish to run a tool.
+    """A model's request to run a tool.
 
     In a reply, `arguments` is the text as the model wrote it, and `id` is ignored. In a request, `arguments` is
     always a JSON object, and `id` is the runtime's own.
@@ -249,7 +246,7 @@ class Request(Readable, frozen=True, kw_only=True):
 
 
 def _checked(items: Sequence[T], kind: type[T], name: str) -> tuple[T, ...]:
-    """A struct's constructor checks no types, so users' own pass through JSON, which also makes tuples of lists."""
+    """A struct's constructor checks no types, so a user's structs are passed through JSON. Lists become tuples."""
     fault = f"a request's `{name}` must be a list of {kind.__name__}s"
     if not isinstance(items, list | tuple) or not all(isinstance(item, kind) for item in items):
         raise Refused(f"{fault}, not {items!r:.80}")

@@ -42,7 +42,7 @@ class Remote(Protocol):
     async def send(self, key: str, content: Json, question: RemoteStatus | None) -> RemoteStatus:
         """Begin a task, or answer its question. This does not wait for the work. A repeat has the same `key`."""
 
-    async def follow(self, progress: RemoteStatus) -> RemoteStatus:
+    async def follow(self, status: RemoteStatus) -> RemoteStatus:
         """Wait until the task is no longer working. This changes nothing, so it may be dropped or repeated."""
 
 

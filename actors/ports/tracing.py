@@ -9,14 +9,14 @@ from ..log.result import Result
 from .model import Reply, Request, ToolDefinition, Usage
 
 SpanResult: TypeAlias = Failure | Reply | ToolReturned | Usage | None
-"""How some work went. None is a success with nothing to show, and a `Usage` alone is no end."""
+"""How a span's work ended. None is a success with nothing to record. A `Usage` only adds the tokens spent."""
 
 
 class Span:
     """One piece of work. This base records nothing.
 
     Inside `with`, it is the parent of the spans of this task, and of the tasks and threads that start from it. Its
-    clock stops there, but it stays open until `end`, so that it can record what the hooks leave.
+    clock stops there, but it stays open until `end`, so that it can record the result after hooks have run.
     """
 
     def __enter__(self) -> None:
@@ -25,7 +25,7 @@ class Span:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         pass
 
-    def record(self, finding: SpanResult) -> None:
+    def record(self, result: SpanResult) -> None:
         pass
 
     def end(self) -> None:
@@ -44,9 +44,7 @@ class Trace(Protocol):
 
     def tool(self, agent: str, definition: ToolDefinition, call: ToolCalled) -> Span: ...
 
-    def end(self, answer: Result | BaseException) -> None:
-        """End the run's span, and any that abandoned code has left open."""
-        ...
+    def end(self, answer: Result | BaseException) -> None: ...
 
 
 class Tracer(Protocol):

@@ -21,15 +21,13 @@ from .attributes import Attributes
 
 
 class RunTrace:
-    """Lives on the system's loop. A span's parent comes from its task's context, so no branch sees another's."""
+    """Starts a run's spans. Each is owned and ended by one actor, and gets its parent from that task's context."""
 
     def __init__(self, tracer: trace.Tracer, topology: str, session: str, run: str, *, content: bool) -> None:
         self.content = content
-        self.open: dict[Span, None] = {}
         self._tracer = tracer
         self._common = {"gen_ai.conversation.id": session, "tellask.run": run}
         self._warned = False
-        self._over = False
         self._run = self._start("invoke_workflow", topology, SpanKind.INTERNAL, partial(attributes.of_run, topology))
         self._run.__enter__()
 
@@ -49,12 +47,10 @@ class RunTrace:
         return self._start("execute_tool", call.tool, SpanKind.INTERNAL, known, partial(attributes.arguments, call))
 
     def end(self, answer: Result | BaseException) -> None:
-        self._over = True
         if isinstance(self._run, _Span):
             self._run.record_stop(answer)
-        for span in reversed(list(self.open)):
-            span.end()
-        self._run = NO_SPAN  # Or the two would keep each other until the collector comes.
+        self._run.end()
+        self._run = NO_SPAN  # Breaks a reference cycle.
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -74,65 +70,63 @@ class RunTrace:
         content: Callable[[], Attributes] | None = None,
     ) -> Span:
         span = NO_SPAN
-        if self._over:
-            return span
         with self.guard():
             first = {"gen_ai.operation.name": operation, **self._common, **known()}
             inner = self._tracer.start_span(f"{operation} {name}".rstrip(), kind=kind, attributes=first)
             span = _Span(self, inner)
-            self.open[span] = None
             if content and self.content and inner.is_recording():
                 inner.set_attributes(content())
         return span
 
 
 class _Span(Span):
-    def __init__(self, owner: RunTrace, inner: trace.Span) -> None:
-        self._owner = owner
+    def __init__(self, run_trace: RunTrace, inner: trace.Span) -> None:
+        self._trace = run_trace
         self._inner = inner
         self._status = "stopped"
+        self._ended = False
         self._token: Token[context.Context] | None = None
-        self._left_ns: int | None = None
+        self._exited_ns: int | None = None
 
     def __enter__(self) -> None:
-        with self._owner.guard():
+        with self._trace.guard():
             self._token = context.attach(trace.set_span_in_context(self._inner))
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._left_ns = time.time_ns()
+        self._exited_ns = time.time_ns()
         token, self._token = self._token, None
         # The collector closes an abandoned coroutine in some other task's context.
         if token is not None and kind is not GeneratorExit:
             context.detach(token)
 
-    def record(self, finding: SpanResult) -> None:
-        inner, content = self._inner, self._owner.content
-        with self._owner.guard():
+    def record(self, result: SpanResult) -> None:
+        inner, content = self._inner, self._trace.content
+        with self._trace.guard():
             if not inner.is_recording():
                 return
-            match finding:
+            match result:
                 case None:
                     self._status = "completed"
                 case Usage():
-                    inner.set_attributes(attributes.of_usage(finding))
+                    inner.set_attributes(attributes.of_usage(result))
                 case Failure():
                     self._status = "failed"
-                    self._fail(finding.type, finding.message)
+                    self._fail(result.type, result.message)
                 case Reply():
                     self._status = "completed"
-                    inner.set_attributes(attributes.of_reply(finding))
+                    inner.set_attributes(attributes.of_reply(result))
                     if content:
-                        inner.set_attributes(attributes.answer(finding))
+                        inner.set_attributes(attributes.answer(result))
                 case ToolReturned():
-                    self._status = "completed" if finding.status == "ok" else "failed"
-                    if finding.status != "ok":
-                        told = "".join(part.text for part in finding.content if isinstance(part, Text))
-                        self._fail(finding.error.type if finding.error else f"tool_{finding.status}", told)
+                    self._status = "completed" if result.status == "ok" else "failed"
+                    if result.status != "ok":
+                        told = "".join(part.text for part in result.content if isinstance(part, Text))
+                        self._fail(result.error.type if result.error else f"tool_{result.status}", told)
                     if content:
-                        inner.set_attributes(attributes.result(finding))
+                        inner.set_attributes(attributes.result(result))
 
     def record_stop(self, answer: Result | BaseException) -> None:
-        with self._owner.guard():
+        with self._trace.guard():
             if isinstance(answer, Result):
                 self._status, error = answer.status, answer.error
             else:
@@ -144,14 +138,13 @@ class _Span(Span):
                 self._inner.set_attribute("tellask.reason", error.type)
 
     def end(self) -> None:
-        if self in self._owner.open:
-            del self._owner.open[self]
-            self._token = None
-            with self._owner.guard():
+        if not self._ended:
+            self._ended, self._token = True, None
+            with self._trace.guard():
                 self._inner.set_attribute("tellask.status", self._status)
-                self._inner.end(self._left_ns)
+                self._inner.end(self._exited_ns)
 
     def _fail(self, kind: str, message: str) -> None:
         self._inner.set_attribute("error.type", kind)
         # A message may quote a prompt, a reply or a tool's arguments.
-        self._inner.set_status(StatusCode.ERROR, message if self._owner.content else None)
+        self._inner.set_status(StatusCode.ERROR, message if self._trace.content else None)

@@ -58,7 +58,7 @@ class ModelCall:
         self._request = request
         self._ordinal = ordinal
         self._continues = continues
-        self._known = _NO_USAGE
+        self._usage_so_far = _NO_USAGE
         self._tries = 0
         self._streams = True
         self._caching = False
@@ -69,7 +69,7 @@ class ModelCall:
         """The reply, after any changes by hooks."""
         try:
             reply = await (self._between_hooks() if self._actor.run.config.hooks else self._send())
-            self._known = reply.usage
+            self._usage_so_far = reply.usage
             self._span.record(reply)
             return reply
         finally:
@@ -77,7 +77,7 @@ class ModelCall:
 
     def _end_span(self) -> None:
         if self._span is not NO_SPAN:
-            self._span.record(per_model.priced(self._known, self._model.price))
+            self._span.record(per_model.priced(self._usage_so_far, self._model.price))
             self._span.end()
             self._span = NO_SPAN
 
@@ -93,7 +93,7 @@ class ModelCall:
             reply = await self._send()
         if self._streams:
             return reply
-        self._known, self._streams = reply.usage, True
+        self._usage_so_far, self._streams = reply.usage, True
         try:
             reply = replace(checked_copy(await hooks.after_model(self._request, reply), Reply), usage=reply.usage)
         except asyncio.CancelledError:
@@ -157,7 +157,7 @@ class ModelCall:
             request = replace(request, cache="instruction")
         called = ModelCalled(run=actor.run.id, branch=actor.path, ordinal=self._ordinal, model=self._model.label)
         while not isinstance(answer := await actor.ask_session(Append(called)), Held):
-            self._known, self._caching = _NO_USAGE, grant == "go and cache"
+            self._usage_so_far, self._caching = _NO_USAGE, grant == "go and cache"
             self._tries += 1
             if actor.run.trace is not None:
                 self._span = actor.request_span = actor.run.trace.request(self._model.label, request, self._tries)
@@ -178,7 +178,7 @@ class ModelCall:
                 # The adapted request uses up no retry: it is sent at once, even under `max_retries: 0`.
                 await actor.ask_session(Append(self._failed(failure, retrying=True)))
             else:
-                usage = self._known if reply.usage == _NO_USAGE else reply.usage
+                usage = self._usage_so_far if reply.usage == _NO_USAGE else reply.usage
                 return replace(reply, usage=per_model.priced(usage, self._model.price))
         return answer
 
@@ -207,18 +207,18 @@ class ModelCall:
             return f" (it asks for a wait of {wait:,.0f} s, and tellask waits {MAX_RETRY_AFTER_SECONDS:g} s at most)"
         return f" (gave up after {self._tries} tries)" if self._tries > 1 else ""
 
-    def _report(self, progress: str | Reasoning | Usage | None) -> None:
+    def _report(self, item: str | Reasoning | Usage | None) -> None:
         if self._caching:
             self._caching = False
             tell(self._actor.run.limiter, ReplyStarted(self._actor.actor_ref))
-        if isinstance(progress, str):
-            self._stream(Token, progress)
-        elif isinstance(progress, Usage):
-            self._known = checked_copy(progress, Usage)
-        elif isinstance(progress, Reasoning):
-            self._stream(ReasoningToken, checked_copy(progress, Reasoning).text)
-        elif progress is not None:
-            raise ModelError(f"the model reported a {type(progress).__name__}, which is neither text nor a Usage")
+        if isinstance(item, str):
+            self._stream(Token, item)
+        elif isinstance(item, Usage):
+            self._usage_so_far = checked_copy(item, Usage)
+        elif isinstance(item, Reasoning):
+            self._stream(ReasoningToken, checked_copy(item, Reasoning).text)
+        elif item is not None:
+            raise ModelError(f"the model reported a {type(item).__name__}, which is neither text nor a Usage")
 
     def _stream(self, kind: type[Token], text: str) -> None:
         actor = self._actor
@@ -231,7 +231,7 @@ class ModelCall:
             branch=self._actor.path,
             ordinal=self._ordinal,
             error=failure,
-            usage=per_model.priced(self._known, self._model.price),
+            usage=per_model.priced(self._usage_so_far, self._model.price),
             retrying=retrying,
             overflow=overflow,
         )

@@ -5,10 +5,10 @@ import re
 from typing import Self
 
 from ....actors.message import Frozen
-from ....actors.ports.model import _IMAGE_SIGNATURES, PDF, Content, Document, Image, Text
+from ....actors.ports.model import IMAGE_SIGNATURES, PDF, Content, Document, Image, Text
 
 _SIGNATURES = {
-    **_IMAGE_SIGNATURES,
+    **IMAGE_SIGNATURES,
     PDF: rb"%PDF-",
     "application/zip": rb"PK\x03\x04",
     "audio/wav": rb"RIFF....WAVE",

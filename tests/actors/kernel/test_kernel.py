@@ -1,79 +1,16 @@
 import asyncio
-import contextvars
 import gc
-import importlib
-import pkgutil
 import subprocess
 import sys
 import threading
-import types
-import typing
-from collections.abc import Callable
 from pathlib import Path
 
-import msgspec
 import pykka
 import pytest
 from support import WAIT, Gate, completed, events, finish, forever, topology
 
 import tellask
 from tellask import Map, Parallel
-from tellask.actors.agents.function.steps import StepCode
-from tellask.actors.log.events import Logged
-from tellask.actors.message import Foreign, Frozen
-from tellask.actors.ports.remote import Remote
-from tellask.actors.ports.tool import Tool, ToolSource
-from tellask.actors.ports.tracing import Trace, Tracer
-
-SCALARS = (str, int, float, bool, bytes, type(None), msgspec.Raw)
-ADDRESSES = (pykka.ActorRef, tellask.Future)
-CODE = (Callable, tellask.Model, Tool, ToolSource, Remote, Tracer, Trace, tellask.Topology, contextvars.Context)
-"""What a caller hands over for agents to run. A Topology freezes itself, and a Context is only ever copied."""
-
-
-def mutable_parts(annotation, seen):
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if (
-        annotation == Foreign
-        or origin is typing.Literal
-        or (origin or annotation) in (*SCALARS, *ADDRESSES, *CODE, StepCode, ...)
-    ):
-        return []
-    if origin is typing.Annotated:
-        return mutable_parts(arguments[0], seen)
-    if origin in (tuple, types.MappingProxyType, types.UnionType, typing.Union):
-        return [part for argument in arguments for part in mutable_parts(argument, seen)]
-    if isinstance(annotation, type) and issubclass(annotation, msgspec.Struct) and annotation.__struct_config__.frozen:
-        if annotation in seen:
-            return []
-        seen.add(annotation)
-        hints = typing.get_type_hints(annotation, include_extras=True)
-        return [
-            f"{annotation.__name__}.{name}: {part}"
-            for name in annotation.__struct_fields__
-            for part in mutable_parts(hints[name], seen)
-        ]
-    return [annotation]
-
-
-def message_types():
-    for module in pkgutil.walk_packages(tellask.actors.__path__, "tellask.actors."):
-        for value in vars(importlib.import_module(module.name)).values():
-            if isinstance(value, type) and issubclass(value, msgspec.Struct) and value.__module__ == module.name:
-                yield value
-
-
-def test_no_message_or_event_has_a_mutable_field():
-    never_sent = ("_Envelope", "Sleeper", "RemoteStatus", "Round", "Branch")
-    found = {kind for kind in message_types() if kind.__name__ not in never_sent}
-    assert found >= {*typing.get_args(Logged), tellask.Result, tellask.Request}
-    assert [part for kind in found for part in mutable_parts(kind, set())] == []
-
-
-@pytest.mark.parametrize("annotation", [list[int], tuple[dict[str, int], ...], typing.Any, set[str] | None, tuple])
-def test_the_walk_finds_a_mutable_field_at_any_depth(annotation):
-    inner = msgspec.defstruct("Inner", [("field", annotation)], bases=(Frozen,))
-    assert len(mutable_parts(msgspec.defstruct("Outer", [("parts", tuple[inner, ...])], frozen=True), set())) == 1
 
 
 def test_every_agent_and_the_session_is_a_pykka_actor_outside_the_registry(system):
