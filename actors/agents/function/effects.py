@@ -68,9 +68,7 @@ class Effects:
                 self.idle[event.ordinal] = (wait_id(event),)
                 self._start(self._receive(event.ordinal, actor.ask_session(request)), reply)
             case StartCall(event, child, context):
-                if (
-                    event
-                ):  # Nobody waits for this: the child's `agent_started` follows it, and the child waits for that.
+                if event:  # Not awaited: the child's `agent_started` follows it, and the child awaits that.
                     actor.ask_session(Append(event))
                 self.working.add(child.index)
                 self._start(self._call(child), reply, context)
