@@ -85,7 +85,7 @@ class ModelError(TellaskError):
 
     unavailable = False
     """Whether no request can succeed and a retry is useless, as when credit has run out. A fallback takes over."""
-    mended = False
+    adapted = False
     """Whether the client has adapted to this error, and would now encode the same request differently."""
 
     def __init__(

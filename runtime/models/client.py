@@ -88,7 +88,7 @@ class HttpModel:
             retry_after=failure.retry_after,
             overflow=failure.overflow,
         )
-        public.unavailable, public.mended = failure.unavailable, failure.mended
+        public.unavailable, public.adapted = failure.unavailable, failure.adapted
         raise public
 
     async def close(self) -> None:
@@ -102,7 +102,7 @@ class HttpModel:
         if error.overflow or error.unavailable:
             return ""
         if fix := self._encoder.learn(draft, error.status, error.detail):
-            error.mended = error.retryable = True
+            error.adapted = error.retryable = True
             return f" (asking again {fix.value})"
         if draft.wire.protocol == "chat" and "v1/responses" in error.detail:
             return " (set `protocol: responses` on the model)"

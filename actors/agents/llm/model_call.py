@@ -173,7 +173,7 @@ class ModelCall:
                 self._span.record(failure)
                 self._end_span()
                 cause = error if isinstance(error, ModelError) else ModelError("")
-                if not cause.mended:
+                if not cause.adapted:
                     return await self._after_failure(failure, cause)
                 # The adapted request uses up no retry: it is sent at once, even under `max_retries: 0`.
                 await actor.ask_session(Append(self._failed(failure, retrying=True)))
