@@ -20,11 +20,8 @@ from ...actors.ports.model import Reply, Report, Request, Text
 from .endpoints import Endpoint
 from .failures import ProviderError, status_error
 from .fixes import Draft, RequestEncoder, Wire
-from .protocols.anthropic import MessagesDecoder
 from .protocols.decoder import Decoder
-from .protocols.openai import ChatDecoder
-from .protocols.responses import ResponsesDecoder
-from .quirks import PROVIDERS, Protocol
+from .quirks import PROVIDERS
 
 KEEP_ALIVE_TIMEOUTS = 6
 """A stream may carry only keep-alives for this many times the model's `timeout`, since models can think silently."""
@@ -37,11 +34,6 @@ _SLACK = 1.01
 """The idle timer is set 1% too long, so that it need not be rescheduled for every chunk."""
 _ERROR_BODY_BYTES = 65536
 _MESSAGE_CHARACTERS = 600
-_DECODERS: dict[Protocol, Callable[[Report], Decoder]] = {
-    "chat": ChatDecoder,
-    "responses": ResponsesDecoder,
-    "messages": MessagesDecoder,
-}
 
 
 class HttpModel:
@@ -61,7 +53,7 @@ class HttpModel:
 
     async def respond(self, request: Request, report: Report) -> Reply:
         """Send the request once, with no retry. Cancelling the call closes its connection."""
-        protocol, remark = None, ""
+        protocol, suffix = None, ""
         try:
             draft = self._encoder.draft(request)
             protocol = draft.wire.protocol
@@ -70,7 +62,7 @@ class HttpModel:
             if error.by_policy:
                 return Reply((Text(self._redact(error.detail)),), "refusal")
             failure: ModelError = error
-            remark = self._learn(draft, error)
+            suffix = self._learn(draft, error)
         except ModelError as error:
             failure = error
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
@@ -80,9 +72,9 @@ class HttpModel:
             )
             failure.unavailable = untrusted
         # Raised outside `except`, so that it has no __context__: aiohttp's errors hold the headers, and so the key.
-        where = self.endpoint.described(protocol or self.endpoint.usual_protocol)
+        where = self.endpoint.described(protocol or self.endpoint.default_protocol)
         public = ModelError(
-            f"{where}: {self._redact(str(failure))}{remark}",
+            f"{where}: {self._redact(str(failure))}{suffix}",
             retryable=failure.retryable,
             throttled=failure.throttled,
             retry_after=failure.retry_after,
@@ -112,10 +104,10 @@ class HttpModel:
         headers = self._headers
         if wire.beta and wire.beta not in (given := headers.get("anthropic-beta", "")):
             headers = headers | {"anthropic-beta": f"{given},{wire.beta}".lstrip(",")}
-        decoder, timeout = _DECODERS[wire.protocol](report), self.endpoint.timeout
+        decoder, timeout = wire.decoder(report), self.endpoint.timeout
         # The limiter takes the first report as the sign that the provider has cached the prompt. A reply that is only a
         # tool call reports no text, so send an empty report.
-        begun = partial(report, "") if caches else None
+        on_first_content = partial(report, "") if caches else None
         response = None
         try:
             # One idle timer covers the whole exchange. aiohttp's own starts only once the body is sent, which a server
@@ -125,7 +117,7 @@ class HttpModel:
                     self._urls[wire.protocol], data=wire.data, headers=headers, proxy=self._proxy, allow_redirects=False
                 )
                 if response.status < 300:
-                    await _read_reply(response.content, decoder, idle_timer, timeout, begun)
+                    await _read_reply(response.content, decoder, idle_timer, timeout, on_first_content)
             if response.status >= 300:
                 raise await self._rejection(response)
             if not response.content.is_eof():
@@ -203,7 +195,7 @@ async def _read_reply(
     decoder: Decoder,
     idle_timer: asyncio.Timeout,
     timeout: float,
-    begun: Callable[[], None] | None = None,
+    on_first_content: Callable[[], None] | None = None,
 ) -> None:
     """Feed the body to the decoder. `idle_timer` bounds each wait, and the other limits are checked per chunk."""
     clock, keep_alive_limit = asyncio.get_running_loop().time, KEEP_ALIVE_TIMEOUTS * timeout
@@ -217,8 +209,8 @@ async def _read_reply(
         decoder.feed(chunk)
         now = clock()
         if decoder.size > size:
-            if begun and not size:
-                begun()
+            if on_first_content and not size:
+                on_first_content()
             size, grown_at = decoder.size, now
         if decoder.done:
             return

@@ -38,7 +38,7 @@ class Endpoint:
         return f"<Endpoint {self}>"
 
     def __str__(self) -> str:
-        return self.described(self.usual_protocol)
+        return self.described(self.default_protocol)
 
     def described(self, protocol: Protocol) -> str:
         return f"{self.provider}/{self.name} at {public_url(self.url_for(protocol))}"
@@ -49,7 +49,7 @@ class Endpoint:
         return url._replace(path=url.path.removesuffix(ROUTES[first]) + ROUTES[protocol]).geturl()
 
     @property
-    def usual_protocol(self) -> Protocol:
+    def default_protocol(self) -> Protocol:
         defaults = PROVIDERS[self.provider]
         own = defaults.own_protocol if self.official else None
         return self.protocol or self.routed or own or defaults.protocols[0]

@@ -12,19 +12,19 @@ import msgspec
 from msgspec.structs import replace
 
 from ...actors.errors import ModelError
-from ...actors.ports.model import Document, Media, Message, Opaque, Part, Request, Text, ToolCall, ToolResult
+from ...actors.ports.model import Document, Media, Message, Opaque, Part, Report, Request, Text, ToolCall, ToolResult
 from ...topology.values import Json
 from .endpoints import Endpoint
 from .protocols import anthropic, openai, responses
-from .protocols.encoding import named
-from .protocols.schemas import portable
+from .protocols.decoder import Decoder
+from .protocols.encoding import describe_file
+from .protocols.schemas import strict_schema
 from .quirks import DROP_BLOCK_BETA, FIX_RULES, PROVIDERS, Fix, Protocol
 
-_Encoder = Callable[[Request, Endpoint, Json | None, frozenset[Fix]], dict[str, Any]]
-_ENCODERS: dict[Protocol, _Encoder] = {
-    "chat": openai.request_body,
-    "responses": responses.request_body,
-    "messages": anthropic.request_body,
+_CODECS = {
+    "chat": (openai.request_body, openai.ChatDecoder),
+    "responses": (responses.request_body, responses.ResponsesDecoder),
+    "messages": (anthropic.request_body, anthropic.MessagesDecoder),
 }
 _OMISSIONS = frozenset({Fix.OMIT_REASONING, Fix.OMIT_DOCUMENTS, Fix.OMIT_IMAGES})
 """These fixes apply only to the messages of the rejected request. Other messages may be fine as they are."""
@@ -37,6 +37,7 @@ class Wire(NamedTuple):
 
     protocol: Protocol
     data: bytes
+    decoder: Callable[[Report], Decoder]
     beta: str | None
     max_output_tokens: object
 
@@ -53,7 +54,7 @@ class Draft(NamedTuple):
 class RequestEncoder:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._usual = endpoint.usual_protocol
+        self._default_protocol = endpoint.default_protocol
         self._fixes: frozenset[Fix] = frozenset()
         self._refused_schemas: set[bytes] = set()
         self._omitted: dict[bytes, frozenset[Fix]] = {}
@@ -103,15 +104,15 @@ class RequestEncoder:
         if request.cache != "none" and Fix.NO_CACHE_MARKS in fixes:
             request = replace(request, cache="none")
         schema = None if Fix.NO_CONSTRAINT in fixes else self._constraint(request)
+        request_body, decoder = _CODECS[protocol]
         try:
-            body = _ENCODERS[protocol](request, self._endpoint, schema, fixes)
+            body = request_body(request, self._endpoint, schema, fixes)
             data = msgspec.json.encode(body)
         except UnicodeEncodeError as error:
             raise ModelError(f"the request holds text that is not valid Unicode: {error}") from None
-        binds = (
-            protocol == "messages" and isinstance(body.get("thinking"), dict) and "block_binding" in body["thinking"]
-        )
-        return Wire(protocol, data, DROP_BLOCK_BETA if binds else None, body.get("max_output_tokens"))
+        thinking = body.get("thinking") if protocol == "messages" else None
+        beta = DROP_BLOCK_BETA if isinstance(thinking, dict) and "block_binding" in thinking else None
+        return Wire(protocol, data, decoder, beta, body.get("max_output_tokens"))
 
     def _protocol(self, request: Request, fixes: frozenset[Fix]) -> Protocol:
         if self._endpoint.protocol:
@@ -119,15 +120,15 @@ class RequestEncoder:
         redirected = Fix.RESPONSES in fixes and "responses" in PROVIDERS[self._endpoint.provider].protocols
         if Fix.CHAT in fixes:
             return "chat"
-        if self._usual != "responses" and not redirected:
-            return self._usual
+        if self._default_protocol != "responses" and not redirected:
+            return self._default_protocol
         # Servers that ask for Responses reject only tools over Chat Completions. So a request with no tools stays there
         # if it has params that Responses lacks.
         return "responses" if (redirected and request.tools) or responses.supports(request.params) else "chat"
 
     def _constraint(self, request: Request) -> Json | None:
         """The schema for the provider to enforce, where that is known to be safe."""
-        if (schema := portable(bytes(request.output_schema_json))) is None:
+        if (schema := strict_schema(bytes(request.output_schema_json))) is None:
             return None
         # Self-hosted servers enforce a schema from the first token, which leaves the model no way to call a tool.
         self_hosted = self._endpoint.provider == "ollama" or self._endpoint.local
@@ -154,7 +155,7 @@ def _without(content: Sequence[Part], omissions: frozenset[Fix]) -> tuple[Any, .
             part = replace(part, content=_without(part.content, omissions))
         elif isinstance(part, Media):
             if (Fix.OMIT_DOCUMENTS if isinstance(part, Document) else Fix.OMIT_IMAGES) in omissions:
-                part = Text(f"[{named(part)}, not shown: the model cannot take it]")
+                part = Text(f"[{describe_file(part)}, not shown: the model cannot take it]")
         elif Fix.OMIT_REASONING in omissions:
             if isinstance(part, Opaque):
                 continue

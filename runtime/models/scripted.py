@@ -34,20 +34,20 @@ class ScriptedModel:
 
     async def respond(self, request: Request, report: Report) -> Reply:
         self.requests.append(request)
-        said = self._replies if callable(self._replies) else self._scripted(self._replies, request)
-        if callable(said):
-            said = said(request)
-        if inspect.isawaitable(said):
-            said = await said
-        if isinstance(said, BaseException):
-            raise said
-        reply = said if isinstance(said, Reply) else _reply(said, request)
+        scripted = self._replies if callable(self._replies) else self._lookup(self._replies, request)
+        if callable(scripted):
+            scripted = scripted(request)
+        if inspect.isawaitable(scripted):
+            scripted = await scripted
+        if isinstance(scripted, BaseException):
+            raise scripted
+        reply = scripted if isinstance(scripted, Reply) else _reply(scripted, request)
         for part in reply.content:
             for word in _WORD.findall(part.text) if isinstance(part, Text) else ():
                 report(word)
         return reply
 
-    def _scripted(self, replies: Mapping[str, Any], request: Request) -> Any:
+    def _lookup(self, replies: Mapping[str, Any], request: Request) -> Any:
         script = replies.get(request.agent, [])
         if not isinstance(script, list):
             return script
@@ -57,11 +57,12 @@ class ScriptedModel:
         return script[min(turn, len(script) - 1)]
 
 
-def _reply(said: Any, request: Request) -> Reply:
-    several = isinstance(said, list | tuple) and any(isinstance(part, ToolCall) for part in said)
+def _reply(scripted: Any, request: Request) -> Reply:
+    several = isinstance(scripted, list | tuple) and any(isinstance(part, ToolCall) for part in scripted)
     parts = tuple(
         part if isinstance(part, Text | Opaque | ToolCall) else Text(as_text(encode(part, "a scripted reply")))
-        for part in (said if several else [said])
+        for part in (scripted if several else [scripted])
     )
-    heard = len(request.instruction.split()) + sum(len(message.text.split()) for message in request.messages)
-    return Reply(parts, usage=Usage(heard, sum(len(p.text.split()) if isinstance(p, Text) else 1 for p in parts)))
+    input_words = len(request.instruction.split()) + sum(len(message.text.split()) for message in request.messages)
+    output_words = sum(len(part.text.split()) if isinstance(part, Text) else 1 for part in parts)
+    return Reply(parts, usage=Usage(input_words, output_words))

@@ -16,7 +16,7 @@ from ..failures import stream_error
 from ..quirks import Fix
 from .decoder import Decoded, Decoder, finish_of, tool_call
 from .encoding import BLANK, PAUSED, call_name, has_media, media_after_results, normalize, overlay, sendable
-from .schemas import tool_schema
+from .schemas import tool_fields
 from .surrogates import arguments_text, encode_joined, joined
 
 PROTOCOL = "anthropic"
@@ -25,9 +25,7 @@ _CACHE_MARK = {"type": "ephemeral"}
 _THINKING = ("thinking", "redacted_thinking")
 
 
-def request_body(
-    request: Request, endpoint: Endpoint, schema: Json | None, fixes: frozenset[Fix] = frozenset()
-) -> dict[str, Any]:
+def request_body(request: Request, endpoint: Endpoint, schema: Json | None, fixes: frozenset[Fix]) -> dict[str, Any]:
     """The body for one request. `schema`, if given, constrains the answer."""
     params, messages = request.params, _messages(request)
     body: dict[str, Any] = {
@@ -35,10 +33,7 @@ def request_body(
         "max_tokens": quirks.ANTHROPIC_MAX_TOKENS if endpoint.official else quirks.MESSAGES_MAX_TOKENS,
         "messages": messages,
         "stream": True,
-        "tools": [
-            {"name": tool.name, "description": tool.description, "input_schema": tool_schema(tool, fixes)}
-            for tool in request.tools
-        ],
+        "tools": [tool_fields(tool, fixes, "input_schema") for tool in request.tools],
     }
     if request.instruction.strip():
         body["system"] = request.instruction

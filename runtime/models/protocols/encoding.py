@@ -55,8 +55,8 @@ def normalize(messages: Iterable[Message], protocol: str) -> list[Message]:
             # The paused reply was never continued. Keep only its text, since a call to a provider's own tool is
             # rejected without its result.
             if paused:
-                said, paused = kept.pop().text, False
-                kept += [Message("assistant", (Text(said),))] * bool(said.strip())
+                text, paused = kept.pop().text, False
+                kept += [Message("assistant", (Text(text),))] if text.strip() else []
             if kept and kept[-1].role == "user":
                 earlier = kept.pop().content
                 gap = (Text("\n\n"),) if isinstance(earlier[-1], Text) and isinstance(parts[0], Text) else ()
@@ -92,7 +92,11 @@ def _media(part: Media) -> Content:
     if part.url and (inline := _DATA_URL.fullmatch(part.url)):
         media_type, data = inline.groups()
     elif part.url:
-        return part if part.url.lower().startswith(("http://", "https://")) else Text(f"[{named(part)}, not shown]")
+        return (
+            part
+            if part.url.lower().startswith(("http://", "https://"))
+            else Text(f"[{describe_file(part)}, not shown]")
+        )
     media_type = str(media_type).lower().replace("image/jpg", "image/jpeg")
     data = "".join(str(data).split())  # `base64.encodebytes` and the `base64` command break their lines.
     if data and media_type in (_IMAGE_TYPES if isinstance(part, Image) else (PDF,)):
@@ -100,7 +104,7 @@ def _media(part: Media) -> Content:
     return Text(f"[{type(part).__name__.lower()} of type {media_type}, not shown]")
 
 
-def named(part: Media) -> str:
+def describe_file(part: Media) -> str:
     """Describe a file, for the note that replaces it in a request."""
     kind = " ".join(filter(None, ("document", part.name))) if isinstance(part, Document) else "image"
     return f"{kind} at {part.url[:100]}" if part.url else f"{kind} of type {part.media_type}"

@@ -17,15 +17,15 @@ from .encoding import (
     BLANK,
     call_name,
     data_url,
+    describe_file,
     file_name,
     has_media,
     media_after_results,
-    named,
     normalize,
     overlay,
     result_text,
 )
-from .schemas import tool_schema
+from .schemas import tool_fields
 from .surrogates import encode_joined, joined
 
 _REFUSED_FIELDS = {
@@ -35,9 +35,7 @@ _REFUSED_FIELDS = {
 }
 
 
-def request_body(
-    request: Request, endpoint: Endpoint, schema: Json | None, fixes: frozenset[Fix] = frozenset()
-) -> dict[str, Any]:
+def request_body(request: Request, endpoint: Endpoint, schema: Json | None, fixes: frozenset[Fix]) -> dict[str, Any]:
     """The body for one request. `schema`, if given, constrains the answer."""
     messages = _messages(request, endpoint)
     _fix_reasoning([message for message in messages if message["role"] == "assistant"], fixes)
@@ -48,17 +46,7 @@ def request_body(
         "messages": messages,
         "stream": True,
         "stream_options": {"include_usage": True},
-        "tools": [
-            {
-                "type": "function",
-                "function": {
-                    "name": tool.name,
-                    "description": tool.description,
-                    "parameters": tool_schema(tool, fixes),
-                },
-            }
-            for tool in request.tools
-        ],
+        "tools": [{"type": "function", "function": tool_fields(tool, fixes)} for tool in request.tools],
     }
     if schema is not None:
         constraint = {"name": "output", "strict": True, "schema": schema}
@@ -125,7 +113,7 @@ def _user(message: Message) -> dict[str, Any]:
             case Image():
                 parts.append({"type": "image_url", "image_url": {"url": part.url or data_url(part)}})
             case Document(url=url) if url:  # This protocol cannot send a document by URL.
-                parts.append({"type": "text", "text": f"[{named(part)}, not shown]"})
+                parts.append({"type": "text", "text": f"[{describe_file(part)}, not shown]"})
             case Document():
                 parts.append({"type": "file", "file": {"filename": file_name(part), "file_data": data_url(part)}})
     return {"role": "user", "content": parts}

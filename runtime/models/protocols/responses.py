@@ -14,7 +14,7 @@ from ..failures import stream_error
 from ..quirks import CHAT_ONLY_PARAMS, MIN_OUTPUT_TOKENS, Fix
 from .decoder import Decoded, Decoder, TokenDetails, finish_of, require_size, tool_call
 from .encoding import PAUSED, call_name, data_url, file_name, has_media, normalize, overlay, result_text, sendable
-from .schemas import tool_schema
+from .schemas import tool_fields
 from .surrogates import encode_joined, joined
 
 PROTOCOL = "responses"
@@ -38,9 +38,7 @@ def supports(params: dict[str, Any]) -> bool:
     return not any(type(limit := params.get(key)) is int and limit < MIN_OUTPUT_TOKENS for key in _TOKEN_LIMITS)
 
 
-def request_body(
-    request: Request, endpoint: Endpoint, schema: Json | None, fixes: frozenset[Fix] = frozenset()
-) -> dict[str, Any]:
+def request_body(request: Request, endpoint: Endpoint, schema: Json | None, fixes: frozenset[Fix]) -> dict[str, Any]:
     """The body for one request. `schema`, if given, constrains the answer."""
     params = _translated(request.params)
     body: dict[str, Any] = {
@@ -48,17 +46,8 @@ def request_body(
         "input": [item for message in normalize(request.messages, PROTOCOL) for item in _items(message, fixes)],
         "stream": True,
         "store": False,
-        "tools": [
-            # By default the server makes a tool strict, which makes its optional parameters required.
-            {
-                "type": "function",
-                "name": tool.name,
-                "description": tool.description,
-                "parameters": tool_schema(tool, fixes),
-                "strict": False,
-            }
-            for tool in request.tools
-        ],
+        # By default the server makes a tool strict, which makes its optional parameters required.
+        "tools": [{"type": "function", **tool_fields(tool, fixes), "strict": False} for tool in request.tools],
     }
     if request.instruction.strip():
         _add_instruction(body, request, params)
@@ -259,8 +248,8 @@ class ResponsesDecoder(Decoder):
 
     def _end(self, response: _Response, status: str) -> None:
         if usage := response.usage:
-            read, wrote = usage.input_tokens_details or TokenDetails(), usage.output_tokens_details or TokenDetails()
-            details = (read.cached_tokens, wrote.reasoning_tokens, read.cache_write_tokens)
+            input, output = usage.input_tokens_details or TokenDetails(), usage.output_tokens_details or TokenDetails()
+            details = (input.cached_tokens, output.reasoning_tokens, input.cache_write_tokens)
             self._count(usage.input_tokens or 0, usage.output_tokens or 0, *details)
         status = response.status or status
         if response.error or status == "failed":

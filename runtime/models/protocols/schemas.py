@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from ....actors.ports.model import ToolDefinition
-from ....topology.functions.repair import referred
+from ....topology.functions.repair import resolve_ref
 from ....topology.values import Json, decode, encode
 from ..quirks import Fix
 
@@ -31,7 +31,7 @@ class _Unsupported(Exception):
 
 
 @lru_cache(maxsize=256)
-def portable(schema: bytes) -> Json | None:
+def strict_schema(schema: bytes) -> Json | None:
     """Rewrite a schema for strict mode: no `$ref`, no extra or optional properties. None if that is impossible."""
     root = decode(Json(schema))
     try:
@@ -92,9 +92,10 @@ class _Rewriter:
             raise _Unsupported
 
 
-def tool_schema(tool: ToolDefinition, fixes: frozenset[Fix]) -> Json:
-    """A tool's schema in a form that providers accept. One rejected schema would fail all the agent's requests."""
-    return _tool_schema(bytes(tool.parameters_json), Fix.TYPED_ITEMS in fixes)
+def tool_fields(tool: ToolDefinition, fixes: frozenset[Fix], schema_key: str = "parameters") -> dict[str, Any]:
+    """A tool's definition, with a schema that providers accept. One rejected schema would fail every request."""
+    schema = _tool_schema(bytes(tool.parameters_json), Fix.TYPED_ITEMS in fixes)
+    return {"name": tool.name, "description": tool.description, schema_key: schema}
 
 
 @lru_cache(maxsize=1024)
@@ -138,7 +139,7 @@ def _required_sets(node: Any, root: Any, forms: dict[str, list[Any]], depth: int
         forms[name] = forms.get(name, []) + [form] * (form not in forms.get(name, ()))
     factors = [*parts("allOf"), *([group for each in parts(key) for group in each] for key in ("anyOf", "oneOf"))]
     if isinstance(node.get("$ref"), str):
-        factors.append(_required_sets(referred(node["$ref"], root), root, forms, depth + 1))
+        factors.append(_required_sets(resolve_ref(node["$ref"], root), root, forms, depth + 1))
     groups = [list(map(str, node["required"])) if isinstance(node.get("required"), list) else []]
     for factor in filter(None, factors):
         if len(groups) * len(factor) > _MAX["unions"]:  # Too many combinations: keep the fields that all require.

@@ -1,4 +1,4 @@
-"""Reasoning goes back to the model that wrote it, and a history that a provider refuses for it is mended."""
+"""Reasoning goes back to the model that wrote it, and a history that a provider refuses for it is adapted."""
 
 import json
 import re

@@ -11,7 +11,7 @@ from wire import ADD, read, request, user
 
 from tellask.actors.ports.model import Image, Message, Opaque, Text, ToolCall, ToolResult
 from tellask.runtime.models.protocols import anthropic, openai, responses
-from tellask.runtime.models.protocols.schemas import portable
+from tellask.runtime.models.protocols.schemas import strict_schema
 from tellask.runtime.models.providers import Endpoint
 from tellask.topology.values import decode, encode
 
@@ -23,7 +23,8 @@ ENCRYPTED = Opaque("responses", encode({"type": "reasoning", "id": "rs_1", "summ
 
 def body(protocol, asked, *, url="http://h/v1", name="m", schema=None):
     encoder = {"anthropic": anthropic, "responses": responses, "openai": openai}[protocol]
-    made = encoder.request_body(asked, Endpoint(provider_of(protocol), name, url, (), 1), schema and encode(schema))
+    address = Endpoint(provider_of(protocol), name, url, (), 1)
+    made = encoder.request_body(asked, address, schema and encode(schema), frozenset())
     return json.loads(msgspec.json.encode(made))
 
 
@@ -229,7 +230,7 @@ def test_a_schema_is_inlined_closed_and_rid_of_bounds():
         "title": {"anyOf": [{"type": "string", "pattern": "^a"}, {"type": "null"}]},
     }
     schema = {"$ref": "#/$defs/Top", "$defs": {"Top": {"type": "object", "properties": fields}, "Line": line}}
-    assert decode(portable(bytes(encode(schema)))) == closed(
+    assert decode(strict_schema(bytes(encode(schema)))) == closed(
         level={"type": "string", "enum": ["low", "high"], "description": "How bad."},
         lines={"type": "array", "items": closed(n={"type": "integer"})},
         title={"anyOf": [{"type": "string"}, {"type": "null"}]},
@@ -251,4 +252,4 @@ def test_a_schema_is_inlined_closed_and_rid_of_bounds():
     ],
 )
 def test_a_schema_that_some_provider_would_refuse_gives_no_constraint(schema):
-    assert portable(bytes(encode(schema))) is None
+    assert strict_schema(bytes(encode(schema))) is None
