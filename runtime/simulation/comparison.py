@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from ...actors.log import events
 from ...actors.log.events import Event
+from ...actors.log.result import Result
 from ...actors.ports.model import Request, Text
 from ...topology.values import NULL, Json, as_text, encode, same
 from .schedule import ScheduleResult
-from .stand_ins import StubInput
+from .stubs import StubInput
 
 _SHOWN_CHARACTERS = 300
 
@@ -28,42 +29,50 @@ def compare(expected: ScheduleResult, got: ScheduleResult) -> tuple[bool, Differ
     """Whether the runs were compared in full, and their first difference. See the module's docstring."""
     ours, theirs = expected.timing.sources(got.timing), got.timing.sources(expected.timing)
     if expected.result and got.result and not ours and not theirs:
-        return True, _in_full(expected, got)
+        return True, _in_full(expected, got, expected.result, got.result)
     return False, _in_part(expected, got, expected.timing.unaffected(ours), got.timing.unaffected(theirs))
 
 
 def _in_part(
     expected: ScheduleResult, got: ScheduleResult, clean_expected: set[int], clean_got: set[int]
 ) -> Difference | None:
-    for other, event in _contradictions(expected, got):
+    for what, other, event in _contradictions(expected, got):
         if other.seq in clean_expected and event.seq in clean_got:
-            return Difference(_describe(other, event), event.branch, event, other)
-    for key, asked in got.asked.items():
-        before = expected.asked.get(key)
-        if before is None or before.seq not in clean_expected or asked.seq not in clean_got:
+            return Difference(what, event.branch, event, other)
+    for key, call in got.calls.items():
+        before = expected.calls.get(key)
+        if before is None or before.seq not in clean_expected or call.seq not in clean_got:
             continue
-        if what := _input_difference(key[2], before.given, asked.given):
-            return Difference(what, key[0], next(event for event in got.log if event.seq == asked.seq))
+        if differs := _input_difference(key[2], before.input, call.input):
+            return Difference(differs, key[0], next(event for event in got.log if event.seq == call.seq))
     return None
 
 
-def _contradictions(expected: ScheduleResult, got: ScheduleResult) -> Iterator[tuple[Event, Event]]:
-    """Yield pairs of events that have the same key but different values. Superseded attempts are ignored.
+def _contradictions(expected: ScheduleResult, got: ScheduleResult) -> Iterator[tuple[str, Event, Event]]:
+    """Yield (description, expected event, event) for each key whose value differs. Superseded attempts are ignored.
 
     A message that only one run sent is paired with its sender's `agent_finished` in the other run.
     """
-    known, found = ({key: event for key, _, event in _facts(each.log) if _value(event)} for each in (expected, got))
+    known, found = ({_key(event): event for event in each.log if _value(event)} for each in (expected, got))
     for key, event in found.items():
         if (other := known.get(key)) and (a := _value(other)) and (b := _value(event)):
             end = (event.branch, "agent_finished", None)
             once = max(expected.timing.starts[event.branch], got.timing.starts[event.branch]) <= 1
             if (once or (end in known and end in found)) and not (a[0] == b[0] and same(a[1], b[1])):
-                yield other, event
+                yield f"{b[0]} differs: {_contrast(a[1], b[1])}", other, event
     for key, event in (known | found).items():
         if isinstance(event, events.MessageSent) and (key in known) != (key in found):
             ended = (found if key in known else known).get((event.branch, "agent_finished", None))
             if ended and expected.timing.starts[event.branch] == got.timing.starts[event.branch] == 1:
-                yield (event, ended) if key in known else (ended, event)
+                if key in known:
+                    yield f"the message to {event.to} is never sent", event, ended
+                else:
+                    yield f"the message to {event.to} is sent only here", ended, event
+
+
+def _key(event: Event) -> tuple[object, ...]:
+    """Identifies an event in the same way under every schedule."""
+    return event.branch, event.kind, getattr(event, "ordinal", None)
 
 
 def _value(event: Event) -> tuple[str, Json] | None:
@@ -81,15 +90,6 @@ def _value(event: Event) -> tuple[str, Json] | None:
     return None
 
 
-def _describe(expected: Event, got: Event) -> str:
-    a, b = _value(expected), _value(got)
-    assert a is not None
-    assert b is not None
-    if expected.kind != got.kind:
-        return f"{b[0]} is sent only here" if isinstance(got, events.MessageSent) else f"{a[0]} is never sent"
-    return f"{b[0]} differs: {_contrast(a[1], b[1])}"
-
-
 def _input_difference(position: int, expected: StubInput, got: StubInput) -> str | None:
     if isinstance(expected, Request) and isinstance(got, Request) and expected != got:
         return f"the prompt of model turn {position + 1} differs: {_contrast(*_texts(expected, got))}"
@@ -100,30 +100,28 @@ def _input_difference(position: int, expected: StubInput, got: StubInput) -> str
     return None
 
 
-def _in_full(expected: ScheduleResult, got: ScheduleResult) -> Difference | None:
-    what = next(_differences(expected, got), None)
-    if what is None:
-        for other, event in _contradictions(expected, got):
+def _in_full(expected: ScheduleResult, got: ScheduleResult, a: Result, b: Result) -> Difference | None:
+    first = next(_differences(expected, got, a, b), None)
+    if first is None:
+        for what, other, event in _contradictions(expected, got):
             if isinstance(event, events.MessageSent) or isinstance(other, events.MessageSent):
-                return Difference(_describe(other, event), event.branch, event, other)
+                return Difference(what, event.branch, event, other)
         return None
-    known = {key: event for key, _, event in _facts(expected.log)}
-    facts = {key: fact for key, fact, _ in _facts(expected.log)}
-    last = {key: event for key, _, event in _facts(got.log)}
-    differing = [(key, event) for key, fact, event in _facts(got.log) if last[key] is event and facts.get(key) != fact]
-    # Prefer an event that contradicts the other run. One that the other run lacks may just have been cancelled there.
-    for key, event in sorted(differing, key=lambda pair: pair[0] not in facts):
-        return Difference(what[0], event.branch, event, known.get(key))
-    in_branch = [event for event in got.log if event.branch == what[1]]
-    return Difference(what[0], what[1], (in_branch or got.log)[-1])
+    what, branch = first
+    known, found = ({_key(event): event for event in each.log if _fact(event)} for each in (expected, got))
+    differing = [event for key, event in found.items() if key not in known or _fact(known[key]) != _fact(event)]
+    if differing:
+        # Prefer an event that contradicts the other run. One that it lacks may just have been cancelled there.
+        event = min(differing, key=lambda event: (_key(event) not in known, event.seq))
+        return Difference(what, event.branch, event, known.get(_key(event)))
+    in_branch = [event for event in got.log if event.branch == branch]
+    return Difference(what, branch, (in_branch or got.log)[-1])
 
 
-def _differences(expected: ScheduleResult, got: ScheduleResult) -> Iterator[tuple[str, str]]:
-    a, b = expected.result, got.result
-    assert a is not None
-    assert b is not None
-    for key, asked in got.asked.items():
-        if what := _input_difference(key[2], expected.asked.get(key, asked).given, asked.given):
+def _differences(expected: ScheduleResult, got: ScheduleResult, a: Result, b: Result) -> Iterator[tuple[str, str]]:
+    """Yield (description, branch) for each difference in what the runs asked for, or in their results `a` and `b`."""
+    for key, call in got.calls.items():
+        if what := _input_difference(key[2], expected.calls.get(key, call).input, call.input):
             yield what, key[0]
     prompts = {event.branch: event for event in expected.log if isinstance(event, events.Prompted)}
     for branch, event in {event.branch: event for event in got.log if isinstance(event, events.Prompted)}.items():
@@ -153,23 +151,19 @@ def _contrast(expected: Json | str, got: Json | str) -> str:
     return f"{b} instead of {a}"
 
 
-def _facts(log: list[Event]) -> Iterator[tuple[tuple[object, ...], object, Event]]:
-    """Yield (key, value, event) for each event that the user's code determines. Keys do not vary with schedules."""
-    for event in log:
-        fact: object
-        match event:
-            case events.StateSet():
-                fact = (event.key, event.value_json)
-            case events.MessageSent():
-                fact = event.data_json
-            case events.AgentCalled():
-                fact = (event.agent, event.input_json)
-            case events.Prompted():
-                fact = (event.instruction, event.content)
-            case events.StepStarted():
-                fact = event.name
-            case events.AgentFinished() | events.RunFinished() if event.status != "cancelled":
-                fact = (event.output_json, event.error and event.error.cause, getattr(event, "changes", NULL))
-            case _:
-                continue
-        yield (event.branch, event.kind, getattr(event, "ordinal", None)), fact, event
+def _fact(event: Event) -> tuple[object, ...] | None:
+    """The fields of an event that the user's code determines, or None if it determines none."""
+    match event:
+        case events.StateSet():
+            return event.key, event.value_json
+        case events.MessageSent():
+            return (event.data_json,)
+        case events.AgentCalled():
+            return event.agent, event.input_json
+        case events.Prompted():
+            return event.instruction, event.content
+        case events.StepStarted():
+            return (event.name,)
+        case events.AgentFinished() | events.RunFinished() if event.status != "cancelled":
+            return event.output_json, event.error and event.error.cause, getattr(event, "changes", NULL)
+    return None

@@ -22,7 +22,7 @@ from ..stores.memory import MemoryStore
 from ..system import System
 from .recording import Recording
 from .scheduling import EPOCH, SeededScheduler, VirtualLoop
-from .stand_ins import Asked, StandIns
+from .stubs import StubCalls, Stubs
 from .timing import Timing
 
 STORE_FAULTS = ("refused commit", "lost reply", "crash")
@@ -44,15 +44,13 @@ class ScheduleResult(NamedTuple):
 
     log: list[Event]
     result: Result | None
-    asked: Asked
+    calls: StubCalls
     faults: Counter[str]
     timing: Timing
     hang: str | None = None
     unanswered: tuple[tuple[str, str], ...] = ()
     violations: tuple[tuple[str, str], ...] = ()
     has_deadlines: bool = False
-    timed_out: bool = False
-    """Whether a timeout in the user's own code ran out."""
 
 
 class _FaultyStore(MemoryStore):
@@ -91,11 +89,11 @@ class _FaultyStore(MemoryStore):
 
 
 class _System(System):
-    stand_ins: StandIns
+    stubs: Stubs
 
     def _config(self, topology: Topology, deps: object, models: Mapping[str, Any] | None) -> RunConfig:
-        bindings, context = self.stand_ins.bindings(topology), contextvars.copy_context()
-        config = RunConfig(topology, bindings, deps, context, step_override=self.stand_ins.step)
+        bindings, context = self.stubs.bindings(topology), contextvars.copy_context()
+        config = RunConfig(topology, bindings, deps, context, step_override=self.stubs.step)
         return self._placer.arrange(config)
 
 
@@ -104,7 +102,7 @@ class _Schedule:
         self._scenario, self._loop, self._recorded = scenario, loop, scenario.recording
         self._simulated, self._faults = Recording(), Counter[str]()
         self._store = _FaultyStore(scenario, self._simulated, loop, self._faults)
-        self._stand_ins = StandIns(self._recorded, self._simulated, loop, self._faults, MODEL_FAULT_RATE * faulty)
+        self._stubs = Stubs(self._recorded, self._simulated, loop, self._faults, MODEL_FAULT_RATE * faulty)
         rng, first = loop.rng, len(scenario.before) + 1
         for _ in range(rng.randint(1, 3) * faulty):
             self._store.plan[first + rng.randrange(len(self._recorded.log) + 3)] = rng.choice(STORE_FAULTS)
@@ -120,7 +118,7 @@ class _Schedule:
         while result is None:
             self._store.crashed = False
             async with _System(self._store, _scheduler=SeededScheduler(self._loop)) as system:
-                system.stand_ins = self._stand_ins
+                system.stubs = self._stubs
                 finished: Future[None] = Future()
                 work = asyncio.create_task(self._drive(system))
                 work.add_done_callback(lambda _, finished=finished: finished.resolve())  # type: ignore[misc]
@@ -135,35 +133,34 @@ class _Schedule:
         return self._outcome(result, None)
 
     def _outcome(self, result: Result | None, hang: str | None) -> ScheduleResult:
-        stubs = self._stand_ins
+        log, stubs = list(self._simulated.log), self._stubs
         return ScheduleResult(
-            list(self._simulated.log),
+            log,
             result,
-            stubs.asked,
+            stubs.calls,
             self._faults,
-            Timing(list(self._simulated.log), self._timed_out_at),
+            Timing(log, self._timed_out_at),
             hang,
             tuple(stubs.unanswered.items()),
             tuple(stubs.violations),
             self._loop.has_deadlines,
-            self._timed_out_at is not None,
         )
 
     async def _drive(self, system: System) -> Result | None:
         """Drive the run to its end, repeating the recorded resumes, approvals and messages. None after a crash."""
         scenario, simulated = self._scenario, self._simulated
         while not self._store.crashed:
-            again = self._recorded.reopenings[len(simulated.reopenings) :] if simulated.finished else []
+            resumes = self._recorded.reopenings[len(simulated.reopenings) :] if simulated.finished else []
             if simulated.completed:  # Code that has been fixed may succeed where the recorded run failed.
-                again = [reopening for reopening in again if reopening.retry_failed]
-            if simulated.finished and not again:
+                resumes = [reopening for reopening in resumes if reopening.retry_failed]
+            if simulated.finished and not resumes:
                 return await system.status(scenario.session)
             reopened = len(simulated.reopenings)
             with suppress(StoreError):
-                retry_failed = bool(again) and again[0].retry_failed
+                retry_failed = bool(resumes) and resumes[0].retry_failed
                 run = system.resume(scenario.topology, scenario.session, deps=scenario.deps, retry_failed=retry_failed)
                 result = await self._answer_waits(run)
-                nothing_to_resume = again and not result.error and len(simulated.reopenings) == reopened
+                nothing_to_resume = resumes and not result.error and len(simulated.reopenings) == reopened
                 if result.status in ("waiting", "paused") or nothing_to_resume:
                     return result
         return None
@@ -171,8 +168,8 @@ class _Schedule:
     async def _answer_waits(self, run: Run) -> Result:
         messages = self._recorded.from_outside
         if self._sends_early and not self._simulated.from_outside:
-            for message_id in messages:
-                run.send(message_id.data, message_id.to)
+            for message in messages:
+                run.send(message.data, message.to)
         while (result := await run.result()).status == "waiting":
             if decided := [wait for wait in result.waits if wait.branch in self._recorded.decisions]:
                 wait = self._loop.rng.choice(decided)

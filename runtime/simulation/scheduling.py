@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import pykka
 
@@ -142,22 +142,16 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             self.call_soon(callback)
 
 
-class _Shuffled(Generic[T]):
+class _Shuffled(list[T]):
+    """A queue whose `popleft` takes a random item."""
+
     def __init__(self, rng: random.Random) -> None:
         self._rng = rng
-        self._items: list[T] = []
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def append(self, item: T) -> None:
-        self._items.append(item)
 
     def popleft(self) -> T:
-        items = self._items
-        index = int(self._rng.random() * len(items))
-        items[index], items[-1] = items[-1], items[index]
-        return items.pop()
+        index = int(self._rng.random() * len(self))
+        self[index], self[-1] = self[-1], self[index]
+        return self.pop()
 
 
 class _ShuffledRunQueue:

@@ -169,7 +169,7 @@ def search(
 
     with virtual_sleep(), portable_locks():
         reference = attempt(REFERENCE_SEED)
-        if reference.timed_out:  # Avoid expired timeouts in the reference, or nothing could be compared in full.
+        if reference.timing.timed_out_at:  # With an expired timeout in it, nothing could be compared in full.
             reference = attempt(REFERENCE_SEED, instant=True)
         for seed in seeds:
             outcome = reference if seed == REFERENCE_SEED else attempt(seed)

@@ -40,7 +40,7 @@ class Timing:
     def __init__(self, log: list[Event], timed_out_at: int | None) -> None:
         self.starts: Counter[str] = Counter()
         self._log = log
-        self._timed_out = [] if timed_out_at is None else [TimingSource("", timed_out_at)]
+        self.timed_out_at = timed_out_at
         self._choices: dict[object, _Decision] = {}
         """Decisions such as a join's winners. Two runs differ only if both have the key, with different choices."""
         self._incidents: dict[object, _Decision] = {}
@@ -74,7 +74,7 @@ class Timing:
         own_origins, other_origins = ({origin for _, _, origin in each._endings} for each in (self, other))
         if own_origins - {None} and other_origins - {None} and None in own_origins | other_origins:
             found += [source for ending, source in self._endings.items() if ending not in other._endings]
-        return found + self._timed_out
+        return found if self.timed_out_at is None else [*found, TimingSource("", self.timed_out_at)]
 
     def unaffected(self, sources: list[TimingSource]) -> set[int]:
         """The seqs of the events that cannot depend on any of `sources`, and so must be the same in both runs."""

@@ -2,7 +2,9 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple, NoReturn
 
@@ -13,7 +15,7 @@ from ...actors.kernel.future import Future
 from ...actors.log import events
 from ...actors.log.failure import Failed
 from ...actors.ports.model import Reply, Report, Request, Text, ToolDefinition
-from ...actors.ports.tool import BoundCall, Tool
+from ...actors.ports.tool import Tool
 from ...actors.services.limiter import Quota
 from ...topology.errors import NotJSON
 from ...topology.functions.tool_names import McpReference, safe_name
@@ -34,19 +36,19 @@ StubInput = Request | dict[int | str, Json]
 
 class StubCall(NamedTuple):
     seq: int
-    given: StubInput
+    input: StubInput
 
 
-Asked = dict[tuple[str, str, int, int], StubCall]
+StubCalls = dict[tuple[str, str, int, int], StubCall]
 """The input of each model request and step, keyed by (branch, name, turn or ordinal, number of earlier answers)."""
 
 
-class StandIns:
+class Stubs:
     def __init__(
         self, recorded: Recording, simulated: Recording, loop: VirtualLoop, faults: Counter[str], rate: float
     ) -> None:
         """`simulated` indexes what this schedule has committed. `rate` is the probability that a request fails."""
-        self.asked: Asked = {}
+        self.calls: StubCalls = {}
         self.unanswered: dict[str, str] = {}
         """For each branch that waits for an answer that the recording lacks, a description of its request."""
         self.violations: list[tuple[str, str]] = []
@@ -83,7 +85,7 @@ class StandIns:
             with suppress(NotJSON):
                 arguments[parameter] = encode(value)
         stub_call = StubCall((intent or event).seq, arguments)
-        self.asked[event.branch, f"step {event.name}", event.ordinal, given] = stub_call
+        self.calls[event.branch, f"step {event.name}", event.ordinal, given] = stub_call
         answer = nth(self._recorded.steps.get(key), given)
         if answer is None:
             await self._wait_forever(event.branch, f"the step {event.name} at ordinal {event.ordinal}")
@@ -97,7 +99,7 @@ class StandIns:
         # Match turns by position, not by ordinal: a message that arrives earlier or later shifts the ordinals.
         done, real = self._simulated.turns.get(branch, {}), self._recorded.turns.get(branch, {})
         turn, given = sum(earlier < ordinal for earlier in done), len(done.get(ordinal, ()))
-        self.asked[branch, "prompt", turn, given] = StubCall(intent.seq if intent else 0, request)
+        self.calls[branch, "prompt", turn, given] = StubCall(intent.seq if intent else 0, request)
         await asyncio.sleep(self._loop.latency())
         if self._tries[branch, turn, given] < FAULTS_PER_TURN and self._loop.rng.random() < self._rate:
             self._tries[branch, turn, given] += 1
@@ -134,14 +136,25 @@ class StandIns:
         return answer.returned.content
 
     def _tools_of(self, name: str, agent: LLM, topology: Topology) -> dict[str, Tool]:
-        tools: dict[str, Tool] = {each.name: _Tool(self, FunctionTool(each)) for each in topology.tools[name]}
+        tools: dict[str, Tool] = {
+            real.definition.name: _Tool(self, real.definition, real.idempotent, real.max_output, real.polls, real)
+            for real in map(FunctionTool, topology.tools[name])
+        }
         if len(tools) < len(agent.tools):  # No MCP server is started, so its tools are known only from the log.
             used = [e for e in self._recorded.log if isinstance(e, events.ToolCalled | events.ApprovalRequested)]
             approved = {event.tool for event in used if isinstance(event, events.ApprovalRequested)}
             servers = [topology.mcp[each.server] for each in map(McpReference.parse, agent.tools) if each]
             for unknown in sorted({event.tool for event in used} - {*tools, *agent.calls}):
-                tools[unknown] = _McpTool(self, unknown, unknown in approved, servers)
+                tools[unknown] = self._mcp_tool(unknown, unknown in approved, servers)
         return tools
+
+    def _mcp_tool(self, name: str, needs_approval: bool, servers: list[McpServer]) -> Tool:
+        # The log does not name a tool's server. Assume the first that has options for the tool, or else the first.
+        known = ((each, own) for each in servers for key, own in (each.tools or {}).items() if safe_name(key) == name)
+        server, own = next(known, (servers[0], McpTool()))
+        max_output, polls = own.max_output or server.max_output, server.polls if own.polls is None else own.polls
+        definition = ToolDefinition(name, "", EMPTY_OBJECT)
+        return _Tool(self, definition, False, max_output, polls, None, lambda: needs_approval)
 
     def _intent(self, branch: str, ordinal: int | None, what: str) -> events.Event | None:
         intent = self._simulated.intents.get((branch, ordinal))
@@ -177,47 +190,29 @@ class _Model:
     may_go_down = False
     """Whether an outage may be injected, which is so only if every agent that uses the model has a fallback."""
 
-    def __init__(self, stand_ins: StandIns) -> None:
-        self._stand_ins = stand_ins
+    def __init__(self, stubs: Stubs) -> None:
+        self._stubs = stubs
 
     async def respond(self, request: Request, report: Report) -> Reply:
-        return await self._stand_ins.respond(request, report, self.may_go_down)
+        return await self._stubs.respond(request, report, self.may_go_down)
 
 
+@dataclass(eq=False)
 class _Tool:
     """A stub of a tool. It checks arguments and asks for approval as the real tool does, but never runs that tool."""
 
+    stubs: Stubs
+    definition: ToolDefinition
+    idempotent: bool
+    max_output: int | None
+    polls: bool
+    real: Tool | None
+    """None for an MCP server's tool. No server runs in a simulation, so any arguments are accepted."""
+    needs_approval: Callable[[], bool] = lambda: False
     timeout, is_async = None, True
 
-    def __init__(self, stand_ins: StandIns, real: Tool, bound: BoundCall | None = None) -> None:
-        self.definition, self.idempotent = real.definition, real.idempotent
-        self.max_output, self.polls = real.max_output, real.polls
-        self._stand_ins, self._real, self._bound = stand_ins, real, bound
-
     def bind(self, arguments: str) -> "_Tool":
-        return _Tool(self._stand_ins, self._real, self._real.bind(arguments))
-
-    def needs_approval(self) -> bool:
-        return self._bound is not None and self._bound.needs_approval()
+        return replace(self, needs_approval=self.real.bind(arguments).needs_approval) if self.real else self
 
     async def run(self, ctx: Context) -> object:
-        return await self._stand_ins.run_tool(ctx, self)
-
-
-class _McpTool(_Tool):
-    """A stub of an MCP server's tool. No server runs in a simulation, so any arguments are accepted."""
-
-    def __init__(self, stand_ins: StandIns, name: str, needs_approval: bool, servers: list[McpServer]) -> None:
-        # The log does not name a tool's server. Assume the first that has options for the tool, or else the first.
-        known = ((each, own) for each in servers for key, own in (each.tools or {}).items() if safe_name(key) == name)
-        server, own = next(known, (servers[0], McpTool()))
-        self.definition, self.idempotent = ToolDefinition(name, "", EMPTY_OBJECT), False
-        self.max_output = own.max_output or server.max_output
-        self.polls = server.polls if own.polls is None else own.polls
-        self._stand_ins, self._needs_approval = stand_ins, needs_approval
-
-    def bind(self, arguments: str) -> "_Tool":
-        return self
-
-    def needs_approval(self) -> bool:
-        return self._needs_approval
+        return await self.stubs.run_tool(ctx, self)
