@@ -26,7 +26,7 @@ _Row: TypeAlias = tuple[object, ...]
 # Limits for one statement. They bound memory, since a cached statement keeps its program and its last values.
 _STATEMENT_ROWS = 2048
 _STATEMENT_BYTES = 2 << 20
-_MAIL_SECONDS = 60
+_MAIL_TTL_SECONDS = 60
 
 _INSERT = "INSERT INTO incoming VALUES {}"
 _CLAIM = """
@@ -56,7 +56,7 @@ _WAITING_MAIL = """
     SELECT json_group_object(CAST(id AS TEXT), address) FROM mail
     WHERE epoch IS (SELECT epoch FROM sessions WHERE name = address)
 """
-_AMONG = "FROM mail WHERE id IN (SELECT value FROM json_each(?))"
+_MAIL_BY_ID = "FROM mail WHERE id IN (SELECT value FROM json_each(?))"
 _LISTING = """
     SELECT name, epoch, status, topology, last_seq, created, updated FROM sessions
     WHERE last_seq > 0 AND {} ORDER BY updated DESC, name
@@ -94,15 +94,15 @@ class SqliteStore:
         with self._database.writing() as connection:
             try:
                 _insert(connection, batches)
+                return [None] * len(batches)
             except sqlite3.IntegrityError as error:
                 if str(error) != REFUSED:
                     raise
-            else:
-                return [None] * len(batches)
             with transaction(connection):
                 leases = _leases(connection, [batch.session for batch in batches])
                 answers = [refusal(batch, leases.get(batch.session)) for batch in batches]
-                _insert_many(connection, _rows(list(compress(batches, (answer is None for answer in answers))))[0])
+                accepted = [batch for batch, answer in zip(batches, answers, strict=True) if answer is None]
+                _insert_many(connection, _rows(accepted)[0])
             return answers
 
     def read(self, session: str, after: int, limit: int) -> list[bytes]:
@@ -142,7 +142,7 @@ class SqliteStore:
 
     def post(self, address: str, data: bytes) -> None:
         with self._database.writing() as connection, transaction(connection):
-            connection.execute("DELETE FROM mail WHERE posted < ?", (time.time() - _MAIL_SECONDS,))
+            connection.execute("DELETE FROM mail WHERE posted < ?", (time.time() - _MAIL_TTL_SECONDS,))
             connection.execute(_POST, {"address": address, "now": time.time(), "data": data})
 
     def collect(self, addresses: Collection[str]) -> list[tuple[str, bytes]]:
@@ -150,8 +150,8 @@ class SqliteStore:
         if not (ours := [int(id) for id, address in waiting.items() if address in addresses]):
             return []
         with self._database.writing() as connection, transaction(connection):
-            mail = connection.execute(f"SELECT address, data {_AMONG} ORDER BY id", (json.dumps(ours),)).fetchall()
-            connection.execute(f"DELETE {_AMONG}", (json.dumps(ours),))
+            mail = connection.execute(f"SELECT address, data {_MAIL_BY_ID} ORDER BY id", (json.dumps(ours),)).fetchall()
+            connection.execute(f"DELETE {_MAIL_BY_ID}", (json.dumps(ours),))
         return [(address, data) for address, data in mail if address in addresses]
 
     def hint(self, callback: Callable[[], None], on: bool) -> None:

@@ -7,12 +7,12 @@ from ....actors.ports.store import Batch
 from ..chunks import chunks
 from .database import numbers, texts
 
-# `judged` locks each session's row, in the order given, and checks its epoch and seq. `verdict.ids` has each batch's
-# session id, or 0 if the batch is refused. `piece` locates each chunk and mark in one binary value, `data`. `moved`
-# updates the sessions by an INSERT that always conflicts: an UPDATE would need a join, and a join that was planned
-# while the table was empty could take quadratic time.
+# `checked` locks each session's row, in the order given, and checks its epoch and seq. `outcome.ids` has each batch's
+# session id, or 0 if the batch is refused. `piece` locates each chunk and mark in one binary value, `data`.
+# `updated_sessions` is an INSERT that always conflicts: an UPDATE would need a join, and a join that was planned while
+# the table was empty could take quadratic time.
 COMMIT = """
-    WITH judged AS MATERIALIZED (
+    WITH checked AS MATERIALIZED (
         SELECT b.*, coalesce(s.id, 0) AS id
         FROM unnest(
             %(names)s::bytea[], %(epochs)s::bigint[], %(firsts)s::bigint[], %(counts)s::bigint[],
@@ -22,13 +22,13 @@ COMMIT = """
             SELECT id FROM sessions WHERE name = b.name AND epoch = b.epoch AND last_seq = b.first_seq - 1
             FOR NO KEY UPDATE
         ) AS s ON true
-    ), verdict AS MATERIALIZED (
+    ), outcome AS MATERIALIZED (
         SELECT array_agg(id ORDER BY position) AS ids, array_agg(position::int) FILTER (WHERE id = 0) AS refused
-        FROM judged
-    ), moved AS (
+        FROM checked
+    ), updated_sessions AS (
         INSERT INTO sessions AS s (id, name, epoch, last_seq, status, topology, updated) OVERRIDING SYSTEM VALUE
         SELECT id, name, epoch, first_seq + count - 1, coalesce(encode(status, 'escape'), ''), topology, time
-        FROM judged WHERE id > 0
+        FROM checked WHERE id > 0
         ON CONFLICT (id) DO UPDATE
         SET last_seq = excluded.last_seq,
             status = coalesce(nullif(excluded.status, ''), s.status),
@@ -36,20 +36,20 @@ COMMIT = """
             created = coalesce(s.created, excluded.updated),
             updated = excluded.updated
     ), piece AS MATERIALIZED (
-        SELECT (SELECT ids FROM verdict)[batch] AS session, first_seq, last_seq, key, start, size
+        SELECT (SELECT ids FROM outcome)[batch] AS session, first_seq, last_seq, key, start, size
         FROM unnest(
             %(batches)s::int[], %(first_seqs)s::bigint[], %(last_seqs)s::bigint[], %(keys)s::bytea[],
             %(starts)s::int[], %(sizes)s::int[]
         ) AS p (batch, first_seq, last_seq, key, start, size)
-    ), logged AS (
+    ), inserted_events AS (
         INSERT INTO events SELECT session, first_seq, last_seq, substr(%(data)b::bytea, start, size)
         FROM piece WHERE session > 0 AND key IS NULL
-    ), marked AS (
+    ), upserted_marks AS (
         INSERT INTO marks SELECT session, key, substr(%(data)b::bytea, start, size)
         FROM piece WHERE session > 0 AND key IS NOT NULL
         ON CONFLICT (session, key) DO UPDATE SET value = excluded.value
     )
-    SELECT refused FROM verdict
+    SELECT refused FROM outcome
 """
 
 

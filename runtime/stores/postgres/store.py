@@ -35,11 +35,11 @@ _LISTING = f"""
 # SKIP LOCKED is safe here: a row of mail is locked only by a statement that is deleting it.
 _DROP_MAIL = "DELETE FROM mail WHERE id = ANY (ARRAY(SELECT id FROM mail WHERE {} FOR UPDATE SKIP LOCKED))"
 _DELETE = f"""
-    WITH gone AS (DELETE FROM sessions WHERE name = %(name)b AND epoch = %(epoch)s::bigint RETURNING id),
-    logged AS (DELETE FROM events WHERE session = (SELECT id FROM gone)),
-    marked AS (DELETE FROM marks WHERE session = (SELECT id FROM gone)),
-    posted AS ({_DROP_MAIL.format("address = %(name)b AND EXISTS (SELECT FROM gone)")})
-    SELECT id FROM gone
+    WITH deleted AS (DELETE FROM sessions WHERE name = %(name)b AND epoch = %(epoch)s::bigint RETURNING id),
+    deleted_events AS (DELETE FROM events WHERE session = (SELECT id FROM deleted)),
+    deleted_marks AS (DELETE FROM marks WHERE session = (SELECT id FROM deleted)),
+    deleted_mail AS ({_DROP_MAIL.format("address = %(name)b AND EXISTS (SELECT FROM deleted)")})
+    SELECT id FROM deleted
 """
 _POST = f"""
     WITH expired AS ({_DROP_MAIL.format("posted < now() - interval '1 minute'")})
