@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 from msgspec import UNSET, Struct, field
 
 from .check import digraphs
+from .frozen import FrozenDict
 from .rules import OneOrMore, Range, Regex, Role
 from .wording import keyword_repr, public_url
 
@@ -379,10 +380,7 @@ class TopologySpec(Spec, frozen=True, kw_only=True):
     name: NonBlank = "topology"
     root: Annotated[str, Role.ROOT] | None = None
     agents: abc.Mapping[str, Agent]
-    models: abc.Mapping[str, ModelSpec] = {}
-    mcp: abc.Mapping[str, McpServer] = {}
-    state: abc.Mapping[str, StateKey] = {}
+    models: abc.Mapping[str, ModelSpec] = FrozenDict()
+    mcp: abc.Mapping[str, McpServer] = FrozenDict()
+    state: abc.Mapping[str, StateKey] = FrozenDict()
     limits: Limits = Limits()
-
-
-Outline = TopologySpec

@@ -72,7 +72,7 @@ def from_document(document: Node, report: Report, folder: Path | None) -> Topolo
     document = move_misplaced_keys(document, report)
     reader = Reader(report, folder)
     spec = reader.read(document, TopologySpec, ())
-    root = Checks(reader, report).run(document.members() or {}, document)
+    root = Checks(reader, report).run(document)
     report.raise_if_any()
 
     tools: dict[str, list[ToolSignature]] = {
@@ -88,13 +88,8 @@ def from_document(document: Node, report: Report, folder: Path | None) -> Topolo
             inputs[use.agent] = shape
     topology = Topology.__new__(Topology)
     vars(topology).update(
-        name=spec.name,
+        asdict(spec),
         root=root,
-        agents=spec.agents,
-        models=FrozenDict(spec.models),
-        mcp=FrozenDict(spec.mcp),
-        state=FrozenDict(spec.state),
-        limits=spec.limits,
         tools=FrozenDict({name: tuple(signatures) for name, signatures in tools.items()}),
         outputs=FrozenDict(outputs),
         inputs=FrozenDict(inputs),

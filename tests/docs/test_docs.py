@@ -30,7 +30,7 @@ import tellask.testing
 from tellask.actors.log import events
 from tellask.cli import main
 from tellask.runtime.server.routes import OPERATIONS
-from tellask.topology.specs import Outline
+from tellask.topology.specs import TopologySpec
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
@@ -139,7 +139,7 @@ def whole(text):
     keys = set(yaml.safe_load(text) or ())
     if keys == {"edges"}:
         text, keys = "main:\n  kind: graph\n" + textwrap.indent(text, "  "), {"main"}
-    if not keys <= set(Outline.__struct_fields__):
+    if not keys <= set(TopologySpec.__struct_fields__):
         agents = yaml.safe_load(text)
         edges = [edge for agent in agents.values() for edge in agent.get("edges", ())]
         ends = [[edge["from"], edge["to"]] if isinstance(edge, dict) else edge.split(" -> ") for edge in edges]

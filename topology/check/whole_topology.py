@@ -26,8 +26,9 @@ class Checks:
         self._report = report
         self._children = self._graph(Role.CHILD)
 
-    def run(self, top: dict[str, Node], document: Node) -> str | None:
+    def run(self, document: Node) -> str | None:
         """Report every mistake, and return the root agent's name if it can be determined."""
+        top = document.members() or {}
         self._check_names()
         self._check_repeats()
         self._check_tool_names()

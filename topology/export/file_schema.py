@@ -5,9 +5,7 @@ import types
 from collections import abc
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-import msgspec
-
-from ..load.keys import hints_of, required_of
+from ..load.keys import fields_of, required_of
 from ..rules import OneOrMore, Range, Role
 from ..specs import KINDS, Agent, Spec, TopologySpec
 
@@ -71,8 +69,8 @@ def _agent(definitions: dict[str, Any]) -> dict[str, Any]:
 
 def _spec(cls: type[Spec], definitions: dict[str, Any]) -> dict[str, Any]:
     properties: dict[str, Any] = {"kind": {"const": cls.kind}} if issubclass(cls, Agent) else {}
-    for field in msgspec.structs.fields(cls):
-        schema = properties[field.encode_name] = _schema(hints_of(cls)[field.encode_name], definitions)
+    for key, field in fields_of(cls).items():
+        schema = properties[key] = _schema(field.type, definitions)
         if isinstance(field.default, str | int | float):
             schema["default"] = field.default
     return {

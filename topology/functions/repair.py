@@ -27,7 +27,7 @@ def repaired(value: Json, schema: Json) -> Json:
     return value
 
 
-def referred(reference: str, root: Any) -> Any:
+def resolve_ref(reference: str, root: Any) -> Any:
     """What a `$ref` within a schema points at, or None."""
     target = root if reference.startswith("#") else None
     for key in reference.split("/")[1:]:
@@ -39,7 +39,7 @@ def _alternatives(schema: Any, root: Any, references: int = 0) -> list[dict[str,
     """Expand unions and `$ref`s into a list of plain schemas. What is not understood becomes `{}`, which allows all."""
     match schema:
         case {"$ref": str(path)} if references < _MAX_REFERENCES:
-            return _alternatives(referred(path, root), root, references + 1)
+            return _alternatives(resolve_ref(path, root), root, references + 1)
         case {"anyOf": list(options)} | {"oneOf": list(options)} if "properties" not in schema:
             return [each for option in options for each in _alternatives(option, root, references)]
     return [schema if isinstance(schema, dict) else {}]

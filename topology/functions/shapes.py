@@ -6,7 +6,7 @@ import re
 import types
 from collections.abc import Callable
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Final
 
 import msgspec
 
@@ -24,21 +24,16 @@ class Shape:
     Raises `ShapeError` for any other type. A `lenient` shape also takes "3" for 3 and "true" for true.
     """
 
-    __slots__ = ("_annotation", "_decode", "_schema")
+    __slots__ = ("_annotation", "_decode", "schema")
 
     def __init__(self, annotation: Any, *, lenient: bool = False) -> None:
         try:
             self._decode = msgspec.json.Decoder(annotation, strict=not lenient, dec_hook=_decode_custom).decode
-            self._schema = Json(msgspec.json.encode(schema_of(annotation)))
+            self.schema: Final = Json(msgspec.json.encode(schema_of(annotation)))
         except Exception as error:  # Inspecting a type evaluates its annotations, which are the user's code.
             name = annotation.__name__ if isinstance(annotation, type | types.FunctionType) else repr(annotation)
             raise ShapeError(f"{name} cannot be decoded from JSON: {error}") from None
         self._annotation = annotation
-
-    @property
-    def schema(self) -> Json:
-        """The JSON Schema, which has `$ref` only where the type is recursive."""
-        return self._schema
 
     def decode(self, value: Json | bytes | str) -> Any:
         """Decode JSON text, or raise a `ShapeError` that says what is wrong and where."""
@@ -62,7 +57,7 @@ def shape_of(annotation: Any) -> Shape | None:
     return _cached_shape(annotation) if _is_hashable(annotation) else _usable_shape(annotation)
 
 
-def annotated(annotation: Any, fn: Callable[..., Any]) -> Shape | None:
+def annotation_shape(annotation: Any, fn: Callable[..., Any]) -> Shape | None:
     """The shape of one of the annotations of `fn`, which may be a string."""
     try:
         return shape_of(resolve_annotation(annotation, fn))
@@ -88,12 +83,12 @@ def returns(fn: Callable[..., Any]) -> Shape | None:
         return None
     enclosed = function.__code__.co_freevars
     if not _is_hashable(annotation) or (isinstance(annotation, str) and any(map(_words(annotation).count, enclosed))):
-        return annotated(annotation, function)
+        return annotation_shape(annotation, function)
     key = (id(function.__globals__), annotation)
     if (entry := _return_shapes.get(key)) is None:
         if len(_return_shapes) >= _CACHE_SIZE:
             _return_shapes.clear()
-        entry = _return_shapes[key] = (annotated(annotation, function), function.__globals__)
+        entry = _return_shapes[key] = (annotation_shape(annotation, function), function.__globals__)
     return entry[0]
 
 

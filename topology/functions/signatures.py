@@ -17,7 +17,7 @@ from ..values import Json, decode, encode
 from ..wording import listing, suggest
 from .callables import innermost, layers, resolve_annotation, signature
 from .docstrings import split_docstring
-from .shapes import Shape, annotated
+from .shapes import Shape, annotation_shape
 from .tool_names import NAME, NAME_RULE
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -146,7 +146,7 @@ def input_shape(fn: Callable[..., Any]) -> Shape | None:
     """The shape of a function agent's second parameter."""
     found = signature(fn)
     positional = [each for each in found.parameters.values() if each.kind in _BY_POSITION] if found else []
-    return annotated(positional[1].annotation, fn) if len(positional) > 1 else None
+    return annotation_shape(positional[1].annotation, fn) if len(positional) > 1 else None
 
 
 class ToolSignature(Struct, frozen=True, kw_only=True):

@@ -1,9 +1,7 @@
 """The keys that each spec takes, and the error messages for unknown keys."""
 
 import functools
-import typing
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import msgspec
 
@@ -32,21 +30,14 @@ _PROVIDER_PARAMS = ("temperature", "top_p", "max_tokens", "seed", "stop", "reaso
 
 
 @functools.cache
-def fields_of(cls: type[Spec]) -> Mapping[str, str]:
-    """Maps each key, as a file spells it, to the name of the spec's field."""
-    return {field.encode_name: field.name for field in msgspec.structs.fields(cls)}
-
-
-@functools.cache
-def hints_of(cls: type[Spec]) -> Mapping[str, Any]:
-    """The annotation of each key."""
-    hints = typing.get_type_hints(cls, include_extras=True)
-    return {key: hints[name] for key, name in fields_of(cls).items()}
+def fields_of(cls: type[Spec]) -> Mapping[str, msgspec.structs.FieldInfo]:
+    """The spec's fields, by their keys as a file spells them."""
+    return {field.encode_name: field for field in msgspec.structs.fields(cls)}
 
 
 @functools.cache
 def required_of(cls: type[Spec]) -> tuple[str, ...]:
-    return tuple(field.encode_name for field in msgspec.structs.fields(cls) if field.required)
+    return tuple(key for key, field in fields_of(cls).items() if field.required)
 
 
 def keys_of(cls: type[Spec]) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 import msgspec
 
 from ..check import digraphs
-from ..check.combinations import KeyCombinations
+from ..check.combinations import check_combinations
 from ..errors import BadModule, BadReference, ShapeError, SignatureError
 from ..frozen import FrozenDict
 from ..functions.shapes import Shape
@@ -20,7 +20,7 @@ from ..rules import OneOrMore, Range, Regex, Role
 from ..specs import KINDS, SECRET_KEYS, Agent, Edge, McpServer, ReducerName, Spec, TopologySpec, split_chain
 from ..wording import closest, excerpt, explain_cycle, listing, suggest
 from .imports import resolve
-from .keys import explain_unknown, fields_of, hints_of, intended, keys_of, required_of
+from .keys import explain_unknown, fields_of, intended, keys_of, required_of
 from .nodes import BAD, Node, Path, Report
 from .scalars import read_bool, read_choice, read_json, read_number, read_string
 
@@ -212,14 +212,14 @@ class Reader:
         return KINDS.get(kind or ""), Node(members, node.line)
 
     def _spec(self, node: Node, cls: type[Spec], path: Path) -> Any:
-        hints = hints_of(cls)
-        members = _given(node.value, cls) if isinstance(node.value, cls) else None
-        if members is None and (members := self._members(node, path, f"a mapping of {listing(hints)}")) is None:
+        fields = fields_of(cls)
+        members = _members_of(node.value, cls) if isinstance(node.value, cls) else None
+        if members is None and (members := self._members(node, path, f"a mapping of {listing(fields)}")) is None:
             return BAD
         values = {}
         for key, member in members.items():
-            if key in hints:
-                values[key] = self.read(member, hints[key], (*path, key))
+            if key in fields:
+                values[key] = self.read(member, fields[key].type, (*path, key))
             elif cls is not TopologySpec or not key.startswith("x-"):
                 message, meant = explain_unknown(key, cls)
                 self._report.add(member, path, message)
@@ -230,14 +230,14 @@ class Reader:
                 values[key] = self._report.add(node, path, f"{key!r} is missing")
             elif values[key] in ((), {}):
                 values[key] = self._report.add(members[key], (*path, key), "it is empty, but needs at least one entry")
-        KeyCombinations(values, node, members, path, self._report).check(cls)
+        check_combinations(cls, values, node, members, path, self._report)
         if bad := [key for key, value in values.items() if value is BAD]:
-            if any(_names_agents(hints.get(key)) for key in bad):
+            if any(_names_agents(fields[key].type) for key in bad if key in fields):
                 self._report.structure_known = False
             return BAD
         if cls is McpServer and self._folder is not None and values.get("command"):
             values["cwd"] = str(self._folder / (values.get("cwd") or ""))
-        return cls(**{fields_of(cls)[key]: value for key, value in values.items()})
+        return cls(**{fields[key].name: value for key, value in values.items()})
 
     def _imported(self, node: Node, role: Role, path: Path) -> Any:
         """Read a function or a type, which is given either as the object or as `module:name`."""
@@ -290,13 +290,13 @@ def _prepare(value: Any, role: Role) -> Any:
     return value
 
 
-def _given(spec: Spec, cls: type[Spec]) -> dict[str, Node]:
-    values = {key: getattr(spec, name) for key, name in fields_of(cls).items()}
+def _members_of(spec: Spec, cls: type[Spec]) -> dict[str, Node]:
+    values = {key: getattr(spec, field.name) for key, field in fields_of(cls).items()}
     return {key: Node(value) for key, value in values.items() if value is not msgspec.UNSET}
 
 
 def _names_agents(hint: Any) -> bool:
     """Whether a field of this type names agents to run, so that a mistake in it hides the topology's structure."""
     if isinstance(hint, type) and issubclass(hint, Spec):
-        return any(map(_names_agents, hints_of(hint).values())) and hint is not Agent
+        return any(_names_agents(field.type) for field in fields_of(hint).values()) and hint is not Agent
     return hint in (Role.CHILD, Role.CALLEE, Role.HANDOFF, Role.ROOT) or any(map(_names_agents, get_args(hint)))

@@ -9,15 +9,6 @@ from ..errors import UnreadableFile
 from ..values import MAX_BYTES
 from ..wording import closest
 
-# Byte order marks. UTF-32's little-endian mark starts with UTF-16's, so it must be tested first.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-
 
 def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES, stream: BinaryIO | None = None) -> str:
     """The text of a UTF-8, UTF-16, UTF-32 or Windows-1252 file, with no byte order mark and `\\n` for line ends.
@@ -57,9 +48,12 @@ def _cause(name: str, error: Exception) -> str:
 
 
 def _encoding_of(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):  # First: UTF-32's LE mark starts with UTF-16's.
+        return "utf-32"
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if data.startswith(codecs.BOM_UTF8):
+        return "utf-8"
     # In UTF-16 with no mark, every other byte of Latin text is zero.
     even, odd = data[0:400:2].count(0), data[1:400:2].count(0)
     if max(even, odd) > max(len(data[:400]) // 4, 10 * min(even, odd)):

@@ -101,9 +101,8 @@ def _check(tree: nodes.Template) -> None:
             # With a block, Jinja does not check that the target is a namespace, so it could modify an input.
             raise TemplateError("a {% set %} block can set only a plain name", node.lineno)
         if isinstance(node, nodes.Filter | nodes.Test):
-            what, known = (
-                ("filter", _environment.filters) if isinstance(node, nodes.Filter) else ("test", _environment.tests)
-            )
+            what = "filter" if isinstance(node, nodes.Filter) else "test"
+            known = _environment.filters if what == "filter" else _environment.tests
             if node.name not in known:
                 raise TemplateError(f"unknown {what} {node.name!r}{suggest(node.name, known)}", node.lineno)
 
