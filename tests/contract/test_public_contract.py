@@ -59,7 +59,7 @@ INTERNAL = {
     },
     "Graph": {"links"},
     "HandedOff": {"child"},
-    "ModelError": {"mended", "unavailable"},
+    "ModelError": {"adapted", "unavailable"},
     "PerWorker": {"args", "factory", "local"},
     "Raised": {"of", "rebuild"},
     "Report": {"log"},

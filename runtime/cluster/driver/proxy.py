@@ -32,7 +32,7 @@ from .dispatcher import Assign, Unassign, WorkerDied
 MAX_DEATHS = 3
 """How many workers may die in a row with no progress. A branch that kills its worker would otherwise never stop."""
 
-_RETRY_HINTS = ("retryable", "throttled", "retry_after", "overflow", "unavailable", "mended")
+_RETRY_HINTS = ("retryable", "throttled", "retry_after", "overflow", "unavailable", "adapted")
 
 
 class _Answered(Frozen, frozen=True):
