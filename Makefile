@@ -18,7 +18,7 @@ help:
 	@echo "make soak     run the property tests long: 100,000 schedules with faults"
 	@echo "make bench    measure tellask beside its peers, and draw the chart; ARGS=--help lists the options"
 	@echo "make lint     check the style, the types and the direction of imports"
-	@echo "make format   mend the style"
+	@echo "make format   fix the style"
 	@echo "make install  only install the tellask command into $(BIN)"
 
 demo: install

@@ -70,7 +70,7 @@ def _cut(truncation: Truncation, reader: str) -> ToolResult:
 
 
 def read(cut: Iterable[Truncation], arguments: Json) -> str:
-    """Answer a call to the reader, or raise a `ShapeError` that tells the model what to mend."""
+    """Answer a call to the reader, or raise a `ShapeError` that tells the model what to fix."""
     asked: _Arguments = _ARGUMENTS.decode(arguments)
     truncations = {each.result.id: each for each in cut}
     if asked.id not in truncations:
