@@ -44,6 +44,10 @@ class Terminated(Frozen, frozen=True):
     outcome: Frozen | None = None
 
 
+class Wake(Frozen, frozen=True):
+    """From an actor to itself: a request or a task that it was waiting for has ended."""
+
+
 class _Start(Frozen, frozen=True):
     """Runs `on_start` on the loop, for an actor that was made on another thread."""
 

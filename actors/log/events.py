@@ -31,7 +31,7 @@ class Event(Readable, frozen=True, kw_only=True, tag_field="kind", omit_defaults
         return str(self.__struct_config__.tag)
 
 
-class _Effect(Event, frozen=True, kw_only=True):
+class Effect(Event, frozen=True, kw_only=True):
     ordinal: int
     """Counts a branch's effects, from 0. Replay finds the record of an effect by its branch and its ordinal."""
 
@@ -121,7 +121,7 @@ class AgentFinished(_WithOutput, frozen=True, kw_only=True, tag="agent_finished"
     """For each `ctx.call` whose writes count: its ordinal, and how many effects had begun when they were merged."""
 
 
-class FannedOut(_Effect, frozen=True, kw_only=True, tag="fanned_out"):
+class FannedOut(Effect, frozen=True, kw_only=True, tag="fanned_out"):
     """A map or a parallel has `count` children. `digest` is a checksum of a map's items."""
 
     count: int
@@ -130,19 +130,19 @@ class FannedOut(_Effect, frozen=True, kw_only=True, tag="fanned_out"):
     """Whether the join may succeed although a child fails."""
 
 
-class Joined(_Effect, frozen=True, kw_only=True, tag="joined"):
+class Joined(Effect, frozen=True, kw_only=True, tag="joined"):
     """The indexes of the children that won a `first` or a quorum."""
 
     winners: tuple[int, ...]
 
 
-class Skipped(_Effect, frozen=True, kw_only=True, tag="skipped"):
+class Skipped(Effect, frozen=True, kw_only=True, tag="skipped"):
     """The nodes of a graph to which no edge was taken."""
 
     agents: tuple[str, ...]
 
 
-class AgentCalled(_Effect, frozen=True, kw_only=True, tag="agent_called"):
+class AgentCalled(Effect, frozen=True, kw_only=True, tag="agent_called"):
     """From `ctx.call`."""
 
     agent: str
@@ -154,7 +154,7 @@ class AgentCalled(_Effect, frozen=True, kw_only=True, tag="agent_called"):
         return f"{self.branch}/{self.agent}#{self.ordinal + 1}"
 
 
-class HandedOff(_Effect, frozen=True, kw_only=True, tag="handed_off"):
+class HandedOff(Effect, frozen=True, kw_only=True, tag="handed_off"):
     """An llm agent's conversation goes on in another agent, whose output becomes its own."""
 
     to: str
@@ -170,13 +170,13 @@ class Emitted(_WithData, frozen=True, kw_only=True, tag="emitted"):
     ordinal: int | None = None
 
 
-class StateSet(_Effect, frozen=True, kw_only=True, tag="state_set"):
+class StateSet(Effect, frozen=True, kw_only=True, tag="state_set"):
     key: str
     value_json: Json = field(name="value")
     value = decoded("value_json")
 
 
-class StepStarted(_Effect, frozen=True, kw_only=True, tag="step_started"):
+class StepStarted(Effect, frozen=True, kw_only=True, tag="step_started"):
     name: str
 
 
@@ -186,7 +186,7 @@ class StepFinished(_WithOutput, frozen=True, kw_only=True, tag="step_finished"):
     raised: Raised | None = None
 
 
-class Prompted(_Effect, frozen=True, kw_only=True, tag="prompted"):
+class Prompted(Effect, frozen=True, kw_only=True, tag="prompted"):
     """An llm agent's instruction and prompt, as rendered. With `memory`, what follows joins its conversation."""
 
     instruction: str
@@ -196,18 +196,18 @@ class Prompted(_Effect, frozen=True, kw_only=True, tag="prompted"):
     last_turns: int | None = None
 
 
-class ModelCalled(_Effect, frozen=True, kw_only=True, tag="model_called"):
+class ModelCalled(Effect, frozen=True, kw_only=True, tag="model_called"):
     model: str
 
 
-class ModelReplied(_Effect, frozen=True, kw_only=True, tag="model_replied"):
+class ModelReplied(Effect, frozen=True, kw_only=True, tag="model_replied"):
     content: tuple[Text | Opaque | ToolCall, ...]
     finish: Finish
     usage: Usage
     model: str = ""
 
 
-class ModelFailed(_Effect, frozen=True, kw_only=True, tag="model_failed"):
+class ModelFailed(Effect, frozen=True, kw_only=True, tag="model_failed"):
     """A request failed or was cancelled. `usage` is what it is known to have spent.
 
     With `overflow`, the request was too long. That uses up its ordinal, and the next events shorten the conversation.
@@ -219,19 +219,19 @@ class ModelFailed(_Effect, frozen=True, kw_only=True, tag="model_failed"):
     overflow: bool = False
 
 
-class AnswerRejected(_Effect, frozen=True, kw_only=True, tag="answer_rejected"):
+class AnswerRejected(Effect, frozen=True, kw_only=True, tag="answer_rejected"):
     """An answer did not fit the agent's `output`, and went back to the model with this reason."""
 
     reason: str
 
 
-class Nudged(_Effect, frozen=True, kw_only=True, tag="nudged"):
+class Nudged(Effect, frozen=True, kw_only=True, tag="nudged"):
     """The model seemed stuck, and was told this."""
 
     text: str
 
 
-class Summarized(_Effect, frozen=True, kw_only=True, tag="summarized"):
+class Summarized(Effect, frozen=True, kw_only=True, tag="summarized"):
     """From here on, this text stands for all of the conversation but its last `kept` messages.
 
     `digest` identifies the conversation that was summarised. If a join later adds turns from a parallel branch to
@@ -245,7 +245,7 @@ class Summarized(_Effect, frozen=True, kw_only=True, tag="summarized"):
     model: str = ""
 
 
-class Truncated(_Effect, frozen=True, kw_only=True, tag="truncated"):
+class Truncated(Effect, frozen=True, kw_only=True, tag="truncated"):
     """From here on, the model is shown only so many characters of the results of the calls with these ids."""
 
     limits: tuple[tuple[str, int], ...]
@@ -287,7 +287,7 @@ class MessageSent(_WithData, frozen=True, kw_only=True, tag="message_sent"):
     request_id: str | None = None
 
 
-class MessageAwaited(_Effect, frozen=True, kw_only=True, tag="message_awaited"):
+class MessageAwaited(Effect, frozen=True, kw_only=True, tag="message_awaited"):
     """From `ctx.receive`."""
 
 

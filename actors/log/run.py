@@ -12,44 +12,33 @@ from .branch import Branch
 from .branches import Branches
 from .conversation import NEVER_RAN, Exchange
 from .events import (
-    AgentCalled,
     AgentFinished,
     AgentStarted,
-    AnswerRejected,
     ApprovalDecided,
     ApprovalRequested,
+    Effect,
     Emitted,
     Event,
-    FannedOut,
-    HandedOff,
-    Joined,
     MessageAwaited,
     MessageReceived,
     MessageSent,
-    ModelCalled,
     ModelFailed,
     ModelReplied,
-    Nudged,
-    Prompted,
     RunFinished,
     RunResumed,
     RunStarted,
     RunSuspended,
-    Skipped,
-    StateSet,
     StepFinished,
-    StepStarted,
     Summarized,
     ToolCalled,
     ToolReturned,
-    Truncated,
 )
 from .failure import Failure
 from .outcomes import remembered
 from .result import Wait
 
-_PLAIN_EFFECTS = {StateSet, StepStarted, StepFinished, Prompted, ModelCalled, AnswerRejected, Nudged}
-_PLAIN_EFFECTS |= {FannedOut, Joined, Skipped, AgentCalled, HandedOff, Truncated}
+_PLAIN_EFFECTS = {*Effect.__subclasses__(), StepFinished} - {ModelReplied, Summarized, ModelFailed, MessageAwaited}
+"""The events that change nothing but their own branch's record."""
 _CUT_SHORT = (
     Text("The call was cancelled while it ran. Its outcome is unknown: it may or may not have taken effect."),
 )

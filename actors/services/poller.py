@@ -6,7 +6,7 @@ Each poll is one message to the store, however many sessions are followed or liv
 import asyncio
 from typing import Any
 
-from ..kernel.actor import Ref, Service, Stop, ask, tell
+from ..kernel.actor import Ref, Service, Stop, Wake, ask, tell
 from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future
 from ..message import Frozen
@@ -50,10 +50,6 @@ class _Tick(Frozen, frozen=True):
     pass
 
 
-class _Polled(Frozen, frozen=True):
-    pass
-
-
 class StorePoller(Service):
     def __init__(self, kernel: Kernel, parent: Ref, store: Ref) -> None:
         super().__init__(kernel, parent)
@@ -78,7 +74,7 @@ class StorePoller(Service):
             case _Tick() if not self._poll:
                 self._cancel_timer()
                 self._start_poll()
-            case _Polled() if self._poll:
+            case Wake() if self._poll:
                 poll, self._poll = self._poll, None
                 if poll.error is None:  # Otherwise the next poll finds what this one missed.
                     self._report(poll.get())
@@ -98,7 +94,7 @@ class StorePoller(Service):
         if self._watches or self._listeners:
             sessions = tuple({watch.session: None for watch in self._watches.values()})
             self._poll = ask(self._store, Poll(sessions, tuple(self._listeners)))
-            self.tell_when_done(self._poll, _Polled())
+            self.tell_when_done(self._poll, Wake())
 
     def _report(self, result: PollResult) -> None:
         for address, data in result.mail:

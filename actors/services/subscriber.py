@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from ..errors import StoreError, SystemClosed
-from ..kernel.actor import LoopActor, Ref, Stop, ask, tell
+from ..kernel.actor import LoopActor, Ref, Stop, Wake, ask, tell
 from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future
 from ..kernel.tasks import TaskSet
@@ -67,10 +67,6 @@ class Finish(Frozen, frozen=True):
     """The system is closing, and nothing more will be appended through it."""
 
 
-class _Advance(Frozen, frozen=True):
-    pass
-
-
 class Subscriber(LoopActor):
     def __init__(self, kernel: Kernel, parent: Ref, store: Ref, poller: Ref, request: Subscribe) -> None:
         super().__init__(kernel, parent)
@@ -85,7 +81,7 @@ class Subscriber(LoopActor):
         self._buffer: deque[Event] = deque(maxlen=MAX_BUFFERED)
         self._readers: deque[Future[tuple[Event, ...]]] = deque()
         self._final_page: Future[FinalPage] = Future()
-        self._reading = TaskSet(SystemClosed, partial(tell, self.actor_ref, _Advance()))
+        self._reading = TaskSet(SystemClosed, partial(tell, self.actor_ref, Wake()))
         self._timer: asyncio.TimerHandle | None = None
         self._outage_deadline: float | None = None
         self._paused, self._awaits_callback, self._must_read = request.for_run, request.has_callback, True
@@ -137,7 +133,7 @@ class Subscriber(LoopActor):
         if events := self._take_buffered():
             self._has_read = True
             self._readers.popleft().resolve(tuple(events))
-            self.tell_self(_Advance())
+            self.tell_self(Wake())
         elif self._must_read or self._buffer:
             self._must_read = False
             self._reading.start(self, self._catch_up(), Future())

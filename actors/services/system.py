@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from ..agents.kinds import start_agent
 from ..errors import SystemClosed
-from ..kernel.actor import LoopActor, Ref, Started, Stop, Terminated, ask, tell
+from ..kernel.actor import LoopActor, Ref, Started, Stop, Terminated, Wake, ask, tell
 from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future
 from ..kernel.tasks import TaskSet
@@ -41,10 +41,6 @@ class Shutdown(Frozen, frozen=True):
     grace: float
 
 
-class _TaskEnded(Frozen, frozen=True):
-    pass
-
-
 class _SessionEntry:
     def __init__(self, ref: Ref) -> None:
         self.ref = ref
@@ -63,7 +59,7 @@ class SystemActor(LoopActor):
         self._children: dict[Ref, tuple[str, int | None]] = {}
         """Each session actor and subscriber that has not terminated, with its session, and a subscriber's id."""
         self._services: set[Ref] = set()
-        self._tasks = TaskSet(SystemClosed, partial(tell, self.actor_ref, _TaskEnded()))
+        self._tasks = TaskSet(SystemClosed, partial(tell, self.actor_ref, Wake()))
         self._stopping: Literal["sessions", "subscribers", "services"] | None = None
 
     @cached_property

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ...topology.errors import TellaskError
 from ..agents.activation import Spawn
 from ..errors import SystemClosed
-from ..kernel.actor import LoopActor, Ref, logger, tell
+from ..kernel.actor import LoopActor, Ref, Wake, logger, tell
 from ..kernel.future import Future
 from ..kernel.tasks import TaskSet
 from ..message import Frozen
@@ -26,10 +26,6 @@ T = TypeVar("T")
 
 class Flush(Frozen, frozen=True):
     """Queued behind the messages that are already waiting, so that their appends share a commit."""
-
-
-class Unstash(Frozen, frozen=True):
-    """What a stashed command was waiting for has happened."""
 
 
 class Session:
@@ -49,7 +45,7 @@ class Session:
         )
         flush_soon = partial(tell, actor.actor_ref, Flush())
         self.journal = Journal(id, actor.kernel.now, flush_soon)
-        self.queue = CommandQueue(partial(tell, actor.actor_ref, Unstash()))
+        self.queue = CommandQueue(partial(tell, actor.actor_ref, Wake()))
         self.tasks = TaskSet(SystemClosed, flush_soon)
         self.live: LiveRun | None = None
         self.closing = False

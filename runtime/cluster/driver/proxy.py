@@ -15,7 +15,7 @@ from ....actors.agents.branch import UNWIND_SECONDS, is_teardown
 from ....actors.agents.kinds import start_here
 from ....actors.agents.llm.model_call import checked_copy
 from ....actors.errors import ModelError
-from ....actors.kernel.actor import LoopActor, Ref, Stop, ask, tell
+from ....actors.kernel.actor import LoopActor, Ref, Stop, Wake, ask, tell
 from ....actors.kernel.dispatcher import Kernel
 from ....actors.kernel.future import Future, answered
 from ....actors.log.events import AgentFinished, Event, is_progress
@@ -38,10 +38,6 @@ _RETRY_HINTS = ("retryable", "throttled", "retry_after", "overflow", "unavailabl
 class _Answered(Frozen, frozen=True):
     assignment: str
     request: int | str
-
-
-class _Reassign(Frozen, frozen=True):
-    pass
 
 
 def start_placed(dispatcher: Ref, bundle: bytes, kernel: Kernel, parent: Ref, run: RunContext, me: Activation) -> Ref:
@@ -90,7 +86,7 @@ class RemoteAgentProxy(LoopActor):
                 self._deaths += 1
                 why = f"its worker died {MAX_DEATHS} times with no progress between; the last time: {cause}"
                 self._lose_assignment(Failure("WorkerLost", why) if self._deaths >= MAX_DEATHS else None)
-            case _Reassign():
+            case Wake():
                 self.on_start()
             case Stop() if not self._assignment:
                 self.terminate()
@@ -169,7 +165,7 @@ class RemoteAgentProxy(LoopActor):
             self.terminate()
         elif reason is None:
             # A replay is work, so a branch that had given up its slot needs it back.
-            self.tell_when_done(self._acquire_slot(), _Reassign())
+            self.tell_when_done(self._acquire_slot(), Wake())
 
     def _unassign(self) -> None:
         tell(self._dispatcher, Unassign(self._assignment))
