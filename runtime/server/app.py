@@ -16,10 +16,10 @@ from ...actors.kernel.future import Future
 from ...topology.topology import Topology
 from ..arguments import count, seconds
 from ..extras import extra
+from ..recovery import Recovery
 from ..system import System
 from .caller import Caller
 from .problems import Problem
-from .recovery import Recovery
 from .service import Service, call_host
 
 

@@ -3,13 +3,13 @@
 import asyncio
 from contextlib import suppress
 
-from ...actors.errors import Refused, SessionBusy, StoreError, SystemClosed, UnknownSession
-from ...actors.kernel.actor import logger
-from ...actors.log import events
-from ...actors.ports.store import SessionInfo
-from ...actors.session.reading import PAGE
-from ...actors.session.ready import CUT_OFF
-from .service import Service
+from ..actors.errors import Refused, SessionBusy, StoreError, SystemClosed, UnknownSession
+from ..actors.kernel.actor import logger
+from ..actors.log import events
+from ..actors.ports.store import SessionInfo
+from ..actors.session.reading import PAGE
+from ..actors.session.ready import CUT_OFF
+from .server.service import Service
 
 SWEEP_SECONDS = 2.0
 MAX_SLOT_SECONDS = 30.0
@@ -19,7 +19,7 @@ MAX_CUT_OFFS = 3
 
 
 class Recovery:
-    """A run that kills the process cuts off all the others too, so runs one crash from a pause resume singly."""
+    """Runs that one more crash would pause resume one at a time, so that only the one that causes it is paused."""
 
     def __init__(self, service: Service, max_resuming: int) -> None:
         self._service = service
