@@ -8,6 +8,7 @@ import signal
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from typing import Any, Self
 
 from ...actors.errors import Refused
@@ -18,9 +19,7 @@ from ..arguments import count, seconds
 from ..extras import extra
 from ..recovery import Recovery
 from ..system import System
-from .caller import Caller
-from .problems import Problem
-from .service import Service, call_host
+from .service import Service
 
 
 class App:
@@ -83,18 +82,25 @@ class App:
         guarded_by = {"token": token, "tenant": tenant, "authorize": authorize}
         if public and (guards := [name for name, given in guarded_by.items() if given]):
             raise Refused(f"`public` lets anyone call, and `{guards[0]}` only some; give one or the other")
-        self._topologies = _by_name(topologies)
+        served = _by_name(topologies)
         self._make_system = system
-        self._deps, self._tenant, self._authorize = deps, tenant, authorize
-        self._bearer, self._url = token is not None, url
         self._a2a = importlib.util.find_spec("a2a") is not None if a2a is None else a2a
         if isinstance(accept, str) or not all(re.fullmatch(r"[\w.+*-]+/[\w.+*-]+", str(each)) for each in accept):
             raise Refused(f"`accept` must be a list of media types, such as application/pdf or */*, not {accept!r:.80}")
         if (accept or url) and not self._a2a:
             raise Refused("`accept` and `url` are for A2A, which is turned off or not installed")
-        self._accept = tuple(each.lower() for each in accept)
         self._needs_a2a = bool(a2a or accept or url)
-        self._max_live_runs = count(max_live_runs, "max_live_runs", 1)
+        self._make_service = partial(
+            Service,
+            topologies=served,
+            make_deps=deps,
+            tenant_of=tenant,
+            authorize=authorize,
+            needs_token=token is not None,
+            url=url,
+            max_live_runs=count(max_live_runs, "max_live_runs", 1),
+            files=tuple(each.lower() for each in accept),
+        )
         self._max_resuming = count(max_resuming, "max_resuming")
         self._grace = seconds(grace, "grace")
         self._guard = Guard(
@@ -121,7 +127,7 @@ class App:
             yield
 
     async def __aenter__(self) -> Self:
-        """Open the store, and begin to resume interrupted runs. It never yields, so it cannot run twice at once."""
+        """Open the store, and begin to resume interrupted runs. It never suspends, so two calls cannot overlap."""
         from .web import Web
 
         if self._loop is not None:
@@ -130,17 +136,10 @@ class App:
             system = self._make_system if isinstance(self._make_system, System) else self._make_system()
             await stack.enter_async_context(system)
             stack.callback(system.close, self._grace)
-            for topology in self._topologies.values():
+            service = self._make_service(system)
+            for topology in service.topologies.values():
                 system.check(topology)
-            service = Service(
-                system,
-                self._topologies,
-                self._deps,
-                has_tenants=bool(self._tenant),
-                max_live_runs=self._max_live_runs,
-                files=self._accept,
-            )
-            self._web = Web(service, self._guard, self._caller_of, self._a2a_routes(service), bearer=self._bearer)
+            self._web = Web(service, self._guard, self._a2a_routes(service))
             self._service, self._loop = service, asyncio.get_running_loop()
             self._drain_on_signals(stack, self._loop)
             if self._max_resuming:
@@ -172,13 +171,6 @@ class App:
                 await self.__aenter__()  # The host has not passed its lifespan on.
             await self._web(scope, receive, send)
 
-    async def _caller_of(self, request: Any) -> Caller:
-        assert self._service is not None
-        tenant = None
-        if self._tenant is not None and not (tenant := await call_host(self._tenant, request)):
-            raise Problem(401, "the request does not say whose it is")
-        return Caller(self._service, request, None if tenant is None else str(tenant), self._authorize)
-
     def _a2a_routes(self, service: Service) -> list[Any]:
         if not self._a2a:
             return []
@@ -190,10 +182,10 @@ class App:
                 raise
             logger.warning("A2A is not served: %s", error)
             return []
-        return list(a2a_routes(service, self._caller_of, url=self._url, bearer=self._bearer))
+        return a2a_routes(service)
 
     def _drain_on_signals(self, stack: AsyncExitStack, loop: asyncio.AbstractEventLoop) -> None:
-        """A server ends its lifespan only after its last connection, and streams end only with the drain."""
+        """Draining at the end of the lifespan is too late: a server waits for open streams, which only a drain ends."""
         if threading.current_thread() is not threading.main_thread():
             return
 

@@ -4,9 +4,11 @@ import hashlib
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 from msgspec.structs import replace
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
 
 from ...actors.errors import Refused, SessionBusy, UnknownSession
 from ...actors.kernel.future import Future
@@ -27,23 +29,28 @@ Action: TypeAlias = Literal["start", "read", "send", "approve", "deny", "pause",
 class Caller:
     """Methods take the client's name for a session. Results and runs carry the stored one, with a tenant's prefix."""
 
-    def __init__(
-        self, service: Service, request: Any, tenant: str | None, authorize: Callable[..., Any] | None
-    ) -> None:
+    def __init__(self, service: Service, request: Request, tenant: str | None) -> None:
         self.service = service
         self._system = service.system
         self._request = request
         self._tenant = tenant
         self._prefix = prefix_of(tenant)
-        self._authorize = authorize
         self._user_name: str | None = None
+
+    @classmethod
+    async def of(cls, service: Service, request: Request) -> Self:
+        if service.tenant_of is None:
+            return cls(service, request, None)
+        if not (tenant := await call_host(service.tenant_of, request)):
+            raise Problem(401, "the request does not say whose it is")
+        return cls(service, request, str(tenant))
 
     def name_of(self, run: Run | Result) -> str:
         return run.session.removeprefix(self._prefix)
 
     @property
     def has_host_rules(self) -> bool:
-        return self._tenant is not None or self._authorize is not None
+        return self._tenant is not None or self.service.authorize is not None
 
     def explain(self, error: Exception) -> Problem:
         """The error as the client should see it, without the tenant's prefix on the names of sessions."""
@@ -72,7 +79,7 @@ class Caller:
         if (info := await self._system.info(stored)) and not self._is_served(info):
             raise Problem(409, f"the session {session!r} belongs to a topology that is not served here")
         if service.is_full and info and key is not None:
-            with suppress(UnknownSession):  # A repeat needs no room, and its client must learn that it was accepted.
+            with suppress(UnknownSession):  # A repeated key starts no run, so it succeeds even on a full server.
                 await (first := self._system.attach(topology, stored, run=run_id(key))).accepted()
                 return first
         service.require_room()
@@ -102,7 +109,7 @@ class Caller:
         info = await self.info(session)
         result = await self._system.status(info.session, run)
         if wait and result.status == "running":
-            return await self._system.attach(self.topology(info.topology), info.session, run=result.run).result()
+            return await self._attach(info, result.run).result()
         return result
 
     async def events(self, session: str, after: int, limit: int) -> list[Event]:
@@ -111,7 +118,7 @@ class Caller:
     async def subscribe(
         self, session: str, after: int, *, tokens: bool, reasoning: bool = False
     ) -> tuple[SessionInfo, Subscription]:
-        """Also gives the session as it was just before."""
+        """Also gives the session's info as it was just before the subscription began."""
         info = await self.info(session)
         return info, self._system.subscribe(info.session, after, tokens=tokens, reasoning=reasoning)
 
@@ -130,13 +137,13 @@ class Caller:
         return await self._wake(session, "deny", run, lambda handle: handle.deny(id, reason, self._user_name or by))
 
     async def pause(self, session: str) -> Run:
-        handle = await self._attach(session, "pause", None)
+        handle = self._attach(await self.info(session, "pause"))
         await handle.pause()
         return handle
 
     async def cancel(self, session: str, run: str | None = None) -> Result:
-        """Gives the run's one final state, which is not `cancelled` if the run had finished first."""
-        handle = await self._attach(session, "cancel", run)
+        """Gives the run's final result, which is not `cancelled` if the run had finished first."""
+        handle = self._attach(await self.info(session, "cancel"), run)
         await handle.cancel()
         return await handle.result()
 
@@ -148,19 +155,18 @@ class Caller:
         try:
             await run.accepted()
         except SessionBusy:  # It is live in another process.
-            return self._system.attach(self.topology(info.topology), info.session)
+            return self._attach(info)
         return run
 
     async def delete(self, session: str) -> None:
         await self._system.delete((await self.info(session, "delete")).session)
 
-    async def _attach(self, session: str, action: Action, run: str | None) -> Run:
-        info = await self.info(session, action)
-        return self._system.attach(self.topology(info.topology), info.session, run=run)
+    def _attach(self, info: SessionInfo, run: str | None = None, deps: object = None) -> Run:
+        return self._system.attach(self.topology(info.topology), info.session, run=run, deps=deps)
 
     async def _wake(self, session: str, action: Action, run: str | None, command: Callable[[Run], Future[Ack]]) -> Ack:
         info, deps, is_new = await self._admit(session, action)
-        handle = self._system.attach(self.topology(info.topology), info.session, run=run, deps=deps)
+        handle = self._attach(info, run, deps)
         ack = command(handle)
         if is_new:
             self.service.track(info.session, handle.result())
@@ -178,18 +184,17 @@ class Caller:
         """Raises unless the host allows the action. Returns the session's name in the store."""
         _check_id(session, "a session id")
         _check_id(stored := self._prefix + session, "a session id")
-        if self._authorize is not None:
-            verdict = await call_host(self._authorize, self._request, action, session)
+        if (authorize := self.service.authorize) is not None:
+            verdict = await call_host(authorize, self._request, action, session)
             if not verdict:
                 raise Problem(403, f"you may not {action} here")
             self._user_name = verdict if isinstance(verdict, str) else None
         return stored
 
     async def _may_list(self, session: str) -> bool:
-        from starlette.exceptions import HTTPException
-
+        authorize = self.service.authorize
         try:
-            return self._authorize is None or bool(await call_host(self._authorize, self._request, "read", session))
+            return authorize is None or bool(await call_host(authorize, self._request, "read", session))
         except HTTPException as refusal:
             if refusal.status_code not in (403, 404):
                 raise

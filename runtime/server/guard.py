@@ -56,7 +56,7 @@ class Guard:
         return receive
 
     def _require_local(self, request: Request) -> None:
-        """A page on the web can point its own name at 127.0.0.1, but it cannot choose the Host that it sends."""
+        """Checks the Host header too, against DNS rebinding: a web page can point its own name at 127.0.0.1."""
         reached, port = request.scope.get("server") or (None, None)
         host = _hostname(f"//{request.headers.get('host', '')}")
         in_process = port is not None and host == reached and not _is_address(reached)  # As a test client is.
@@ -64,7 +64,7 @@ class Guard:
             raise Problem(403, "this server answers only on localhost; give it a token to serve other hosts")
 
     def _require_own_origin(self, request: Request) -> None:
-        """A browser sends its cookies, and reaches localhost, for any page that asks. It sends no token unasked."""
+        """Refuses cross-site requests: for any page, a browser sends its cookies and can reach localhost."""
         headers = request.headers
         origin = headers.get("origin")
         if origin is None or origin in self._origins or origin.partition("://")[2] == headers.get("host"):

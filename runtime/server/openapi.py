@@ -1,35 +1,33 @@
 """The OpenAPI 3.1 description of the routes."""
 
-from collections.abc import Iterable
 from importlib.metadata import version
 from types import NoneType
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 from starlette.responses import Response
 
 from .documents import Health, Refusal
 from .routes import OPERATIONS, Operation
+from .service import Service
 
 _HEADERS = {"start": "Idempotency-Key", "send": "Idempotency-Key", "follow": "Last-Event-ID"}
 _PROBES = {"/health": "Whether the process answers.", "/ready": "Whether it takes new runs, and its store answers."}
 
 
-def describe(topologies: Iterable[str], base: str, *, bearer: bool) -> dict[str, Any]:
-    used = (
-        kind for each in OPERATIONS for kind in (each.types.get("query"), each.types.get("body"), *_return_types(each))
-    )
-    kinds = list(dict.fromkeys([Refusal, Health, *(kind for kind in used if kind not in (None, NoneType, Response))]))
+def describe(service: Service, base: str) -> dict[str, Any]:
+    used = [kind for each in OPERATIONS for kind in (each.types.get("query"), each.types.get("body"), *each.returns)]
+    kinds = [kind for kind in dict.fromkeys([Refusal, Health, *used]) if kind not in (None, NoneType, Response)]
     schemas: dict[str, Any]
     refs, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     content = {kind: {"application/json": {"schema": ref}} for kind, ref in zip(kinds, refs, strict=True)}
     content[Response] = {"text/event-stream": {"schema": {"type": "string"}}}
-    schemas["StartRun"]["properties"]["topology"] = {"enum": [*topologies, None], "default": None}
+    schemas["StartRun"]["properties"]["topology"] = {"enum": [*service.topologies, None], "default": None}
     refusal = {"description": "The request was refused, or failed.", "content": content[Refusal]}
 
     paths: dict[str, Any] = {}
     for operation in OPERATIONS:
-        returns, body = _return_types(operation), operation.types.get("body")
+        returns, body = operation.returns, operation.types.get("body")
         forms = {media: form for kind in returns for media, form in content.get(kind, {}).items()}
         done = {"description": "Done."} | ({"content": forms} if forms else {})
         ended = {"204": {"description": "Nothing is left to come."}} if returns == (Response,) else {}
@@ -51,16 +49,12 @@ def describe(topologies: Iterable[str], base: str, *, bearer: bool) -> dict[str,
         "info": {"title": "tellask", "version": version("tellask")},
         "servers": [{"url": base or "/"}],
         "paths": paths,
-        "security": [{"token": []}] if bearer else [],
+        "security": [{"token": []}] if service.needs_token else [],
         "components": {
             "schemas": {name: schema for name, schema in schemas.items() if not name.endswith("Query")},
-            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}} if bearer else {},
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}} if service.needs_token else {},
         },
     }
-
-
-def _return_types(operation: Operation) -> tuple[Any, ...]:
-    return get_args(operation.types["return"]) or (operation.types["return"],)
 
 
 def _parameters(operation: Operation, schemas: dict[str, Any]) -> list[dict[str, Any]]:

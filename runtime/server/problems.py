@@ -7,7 +7,7 @@ from ...actors.errors import Refused, SessionBusy, StoreError, SystemClosed, Unk
 from ...actors.kernel.actor import logger
 from ...topology.errors import NotJSON
 
-_SOON = {"Retry-After": "1"}
+_RETRY_SOON = {"Retry-After": "1"}
 
 
 class Problem(Exception):
@@ -15,7 +15,7 @@ class Problem(Exception):
         super().__init__(message)
         self.status = status
         self.message = message
-        self.headers = headers or (_SOON if status in (429, 503) else {})
+        self.headers = headers or (_RETRY_SOON if status in (429, 503) else {})
 
     @property
     def type(self) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, TypeVar, get_type_hints
+from typing import Any, NamedTuple, TypeVar, get_args, get_type_hints
 from urllib.parse import unquote
 
 import msgspec
@@ -15,7 +15,7 @@ from ...topology.values import Json
 from ..run import Run
 from . import documents, stream
 from .caller import Caller
-from .documents import Committed, EventPage, RunStatus, SessionPage
+from .documents import Committed, EventPage, RunStatus, SessionPage, StrictInput
 from .problems import Problem
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
@@ -28,16 +28,18 @@ class Operation(NamedTuple):
     handler: Callable[..., Awaitable[Any]]
     types: dict[str, Any]
 
+    @property
+    def returns(self) -> tuple[Any, ...]:
+        return get_args(self.types["return"]) or (self.types["return"],)
+
     async def respond(self, caller: Caller, request: Request) -> Response:
-        kind = self.types.get("query", documents.StrictInput)
-        # The host's rules may read parameters of their own, since a browser's EventSource can set no header.
+        kind = self.types.get("query", StrictInput)
+        # Unknown parameters may be for the host's `tenant` or `authorize`, since an EventSource can set no header.
         given, is_strict = request.query_params.items(), not caller.has_host_rules
         ours = {name: value for name, value in given if is_strict or name in kind.__struct_fields__}
         query = _convert(ours, kind, "the query")
         try:
-            body = msgspec.json.decode(
-                await request.body() or b"{}", type=self.types.get("body", documents.StrictInput)
-            )
+            body = msgspec.json.decode(await request.body() or b"{}", type=self.types.get("body", StrictInput))
         except (msgspec.DecodeError, UnicodeError) as error:
             raise Problem(400, f"the body does not fit: {error}") from None
         session = unquote(request.path_params.get("session", ""))
@@ -50,7 +52,7 @@ class Operation(NamedTuple):
 
 
 OPERATIONS: list[Operation] = []
-PAGE_OPERATIONS: list[Operation] = []
+TIMELINE = Operation("GET", "/sessions/{session}/timeline/stream", 200, stream.updates, get_type_hints(stream.updates))
 """Served under the same rules, but private to the timeline page, and so left out of the description."""
 
 
@@ -59,9 +61,9 @@ def json_response(document: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(document), status, headers, "application/json")
 
 
-def _route(method: str, path: str, status: int = 200, table: list[Operation] = OPERATIONS) -> Callable[[F], F]:
+def _route(method: str, path: str, status: int = 200) -> Callable[[F], F]:
     def add(handler: F) -> F:
-        table.append(Operation(method, path, status, handler, get_type_hints(handler)))
+        OPERATIONS.append(Operation(method, path, status, handler, get_type_hints(handler)))
         return handler
 
     return add
@@ -104,7 +106,7 @@ async def start(
     """Start a run. The answer comes once it is in the log. A repeated Idempotency-Key gives the run it first made."""
     run = await caller.start(body.topology, body.input, body.session, request.headers.get("idempotency-key"))
     if query.stream or query.tokens or query.reasoning:
-        return await stream.respond_with_run(caller, run, tokens=query.tokens, reasoning=query.reasoning)
+        return await stream.run_events(caller, run, tokens=query.tokens, reasoning=query.reasoning)
     return await _status(caller, run, wait=query.wait)
 
 
@@ -134,12 +136,7 @@ async def follow(caller: Caller, request: Request, session: str, query: document
     """Follow the session as server-sent events, whose id is their seq. It answers 204 if nothing is left to come."""
     if last := request.headers.get("last-event-id"):
         query = replace(query, after=_convert(last, documents.Seq, "Last-Event-ID"))
-    return await stream.respond(caller, session, query)
-
-
-@_route("GET", "/sessions/{session}/timeline/stream", table=PAGE_OPERATIONS)
-async def follow_timeline(caller: Caller, session: str, query: documents.AfterQuery) -> Response:
-    return await stream.respond_with_updates(caller, session, query.after)
+    return await stream.session_events(caller, session, query)
 
 
 @_route("POST", "/sessions/{session}/send")

@@ -1,4 +1,4 @@
-"""The served topologies, and the runs that this process has live. It belongs to the server's loop."""
+"""What an app serves, the host's functions, and the runs that are live here. Only the server's loop may use it."""
 
 import asyncio
 import inspect
@@ -29,7 +29,7 @@ async def call_host(function: Callable[..., Any], *arguments: object) -> Any:
 
 
 def prefix_of(tenant: str | None) -> str:
-    """What a tenant's sessions start with in the store. No tenant's prefix starts another's."""
+    """What a tenant's sessions start with in the store. Quoting ensures that no prefix is the start of another."""
     return "" if tenant is None else f"{quote(tenant, safe='')}:"
 
 
@@ -38,7 +38,10 @@ class Service:
     system: System
     topologies: Mapping[str, Topology]
     make_deps: Callable[[str | None, str], object] | None
-    has_tenants: bool
+    tenant_of: Callable[..., Any] | None
+    authorize: Callable[..., Any] | None
+    needs_token: bool
+    url: str | None
     max_live_runs: int
     files: tuple[str, ...]
     """The media types of the files that A2A clients may send, besides images."""
@@ -97,7 +100,7 @@ class Service:
 
     def owner_of(self, session: str) -> tuple[str | None, str] | None:
         """A stored session's tenant and the tenant's name for it, or None if it belongs to no tenant."""
-        if not self.has_tenants:
+        if self.tenant_of is None:
             return None, session
         tenant, colon, name = session.partition(":")
         return (unquote(tenant), name) if colon and prefix_of(unquote(tenant)) == tenant + colon else None

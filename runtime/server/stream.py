@@ -14,7 +14,7 @@ from ..run import FINAL, Run
 from ..subscription import Subscription
 from ..viewer.page import with_update
 from .caller import Caller
-from .documents import StreamQuery, public_event
+from .documents import AfterQuery, StreamQuery, public_event
 
 KEEP_ALIVE_SECONDS = 15.0
 """Proxies close a connection that is silent for a minute."""
@@ -24,7 +24,7 @@ _OPENING = b"retry: 1000\n\n"
 _HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
 
-async def respond(caller: Caller, session: str, query: StreamQuery) -> Response:
+async def session_events(caller: Caller, session: str, query: StreamQuery) -> Response:
     info, subscription = await caller.subscribe(session, query.after, tokens=query.tokens, reasoning=query.reasoning)
     ends_at = _ENDS_AT[query.until]
     if info.status in ends_at and query.after >= info.events:
@@ -39,24 +39,24 @@ async def respond(caller: Caller, session: str, query: StreamQuery) -> Response:
     return StreamingResponse(_frames(subscription, is_last=is_last), headers=_HEADERS, media_type="text/event-stream")
 
 
-async def respond_with_run(caller: Caller, run: Run, *, tokens: bool, reasoning: bool) -> Response:
+async def run_events(caller: Caller, run: Run, *, tokens: bool, reasoning: bool) -> Response:
     """A header names the session for reconnecting, since the client may have left the id to the server."""
     headers = _HEADERS | {"Tellask-Session": quote(caller.name_of(run))}
     try:
         frames = _frames(run.events(tokens=tokens, reasoning=reasoning))
-    except SystemClosed:  # The run is accepted, so a refusal would have its client start a second one.
+    except SystemClosed:  # The run is accepted, and an error would make its client start a second one.
         return Response(_OPENING, headers=headers, media_type="text/event-stream")
     return StreamingResponse(frames, headers=headers, media_type="text/event-stream")
 
 
-async def respond_with_updates(caller: Caller, session: str, after: int) -> Response:
+async def updates(caller: Caller, session: str, query: AfterQuery) -> Response:
     """An update depends on the events before it, so those up to `after` are projected too, but not sent."""
     _, subscription = await caller.subscribe(session, 0, tokens=False)
     projection = Projection()
 
     def frame(event: Event) -> bytes:
         update = projection.apply(event)
-        return b"data: %b\n\n" % with_update(event, public_event(event), update) if event.seq > after else b""
+        return b"data: %b\n\n" % with_update(event, public_event(event), update) if event.seq > query.after else b""
 
     return StreamingResponse(_frames(subscription, frame), headers=_HEADERS, media_type="text/event-stream")
 
@@ -81,7 +81,7 @@ async def _frames(
             except TimeoutError:
                 yield b":\n\n"
                 continue
-            last = next((place for place, event in enumerate(page) if is_last(event)), None)
+            last = next((index for index, event in enumerate(page) if is_last(event)), None)
             yield b"".join(map(frame, page if last is None else page[: last + 1]))
             if last is not None or not page:
                 return

@@ -1,6 +1,6 @@
 """Puts the guard, the routes and the handling of errors together as one ASGI app."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from urllib.parse import unquote
 
@@ -17,22 +17,14 @@ from .documents import Error, Health, Refusal
 from .guard import Guard, asks_for_page
 from .openapi import describe
 from .problems import Problem
-from .routes import OPERATIONS, PAGE_OPERATIONS, Operation, json_response
+from .routes import OPERATIONS, TIMELINE, Operation, json_response
 from .service import Service
 
 
 class Web:
-    def __init__(
-        self,
-        service: Service,
-        guard: Guard,
-        caller_of: Callable[[Request], Awaitable[Caller]],
-        more_routes: Sequence[BaseRoute],
-        *,
-        bearer: bool,
-    ) -> None:
+    def __init__(self, service: Service, guard: Guard, more_routes: Sequence[BaseRoute]) -> None:
         async def operate(operation: Operation, request: Request) -> Response:
-            caller = await caller_of(request)
+            caller = await Caller.of(service, request)
             try:
                 return await operation.respond(caller, request)
             except TellaskError as error:
@@ -46,10 +38,10 @@ class Web:
             return json_response(Health())
 
         async def openapi(request: Request) -> Response:
-            return json_response(describe(service.topologies, request.scope.get("root_path", ""), bearer=bearer))
+            return json_response(describe(service, request.scope.get("root_path", "")))
 
         fixed = {"/": _timeline_page, "/health": health, "/ready": ready, "/openapi.json": openapi}
-        api = [Route(each.path, partial(operate, each), methods=[each.method]) for each in OPERATIONS + PAGE_OPERATIONS]
+        api = [Route(each.path, partial(operate, each), methods=[each.method]) for each in (*OPERATIONS, TIMELINE)]
         self._router = Router([*api, *(Route(*each) for each in fixed.items()), *more_routes], False)
         self._guard = guard
 

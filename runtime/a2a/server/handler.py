@@ -15,7 +15,7 @@ from ....actors.errors import SystemClosed
 from ....topology.topology import Topology
 from ...run import Run
 from ...server.caller import Caller
-from .exchange import Exchange
+from .context import serving
 from .listing import list_tasks
 from .parts import value_of
 from .replies import deliver
@@ -30,7 +30,7 @@ class Handler(RequestHandler):
     async def on_message_send(
         self, params: types.SendMessageRequest, context: ServerCallContext
     ) -> types.Task | types.Message:
-        with Exchange.serving(context) as caller:
+        with serving(context) as caller:
             message, history_length = _checked(params), _history_length(params.configuration)
             if message.task_id:
                 view = await self._read_target(caller, message)
@@ -45,7 +45,7 @@ class Handler(RequestHandler):
             if params.configuration.return_immediately:
                 return view.task(history_length)
             if view.is_working:
-                with suppress(SystemClosed):  # The client needs the task's id to go on with another server.
+                with suppress(SystemClosed):  # The client still needs the task's id, to poll another server.
                     await caller.status(*id, wait=True)
                     view = await self._read(caller, id)
             reply = None if message.task_id else view.reply()
@@ -54,7 +54,7 @@ class Handler(RequestHandler):
     async def on_message_send_stream(
         self, params: types.SendMessageRequest, context: ServerCallContext
     ) -> AsyncGenerator[types.Task | TaskUpdate]:
-        with Exchange.serving(context) as caller, ExitStack() as stack:
+        with serving(context) as caller, ExitStack() as stack:
             message, history_length = _checked(params), _history_length(params.configuration)
             accepted: TaskId | None = None
             try:
@@ -81,8 +81,8 @@ class Handler(RequestHandler):
     async def on_subscribe_to_task(
         self, params: types.SubscribeToTaskRequest, context: ServerCallContext
     ) -> AsyncGenerator[types.Task | TaskUpdate]:
-        with Exchange.serving(context) as caller:
-            view = await self._read(caller, _task_id(params.id))
+        with serving(context) as caller:
+            view = await self._read(caller, TaskId.parse(params.id))
             if view.is_final:
                 raise errors.UnsupportedOperationError(f"the task is {view.result.status}, so it has no more updates")
             after = view.result.seq
@@ -93,19 +93,19 @@ class Handler(RequestHandler):
                     yield update
 
     async def on_get_task(self, params: types.GetTaskRequest, context: ServerCallContext) -> types.Task:
-        with Exchange.serving(context) as caller:
+        with serving(context) as caller:
             history_length = _history_length(params)
-            return (await self._read(caller, _task_id(params.id))).task(history_length)
+            return (await self._read(caller, TaskId.parse(params.id))).task(history_length)
 
     async def on_list_tasks(
         self, params: types.ListTasksRequest, context: ServerCallContext
     ) -> types.ListTasksResponse:
-        with Exchange.serving(context) as caller:
+        with serving(context) as caller:
             return await list_tasks(caller, self._topology.name, params, _history_length(params))
 
     async def on_cancel_task(self, params: types.CancelTaskRequest, context: ServerCallContext) -> types.Task:
-        with Exchange.serving(context) as caller:
-            view = await self._read(caller, _task_id(params.id))
+        with serving(context) as caller:
+            view = await self._read(caller, TaskId.parse(params.id))
             if not view.is_final:
                 await caller.cancel(*view.id)
                 view = await self._read(caller, view.id)
@@ -146,12 +146,6 @@ def _checked(params: types.SendMessageRequest) -> types.Message:
     if params.message.role != types.Role.ROLE_USER:
         raise errors.InvalidParamsError("a client's message has the role ROLE_USER")
     return params.message
-
-
-def _task_id(text: str) -> TaskId:
-    if not text:
-        raise errors.InvalidParamsError("the task's id is missing")
-    return TaskId.parse(text)
 
 
 def _history_length(

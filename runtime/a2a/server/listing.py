@@ -46,7 +46,7 @@ async def _matching(caller: Caller, topology: str, query: ListTasksRequest) -> A
             continue
         if query.status in _ONLY_OF_LAST_RUNS and STATES.get(info.status) != query.status:
             continue
-        if nanoseconds(info.updated + 1) < since:  # The store's clock is read apart from the events'.
+        if nanoseconds(info.updated + 1) < since:  # A session's `updated` can be a little before its last event's time.
             continue
         for run, (state, changed) in (await _last_changes(caller, topology, info)).items():
             if query.status in (TaskState.TASK_STATE_UNSPECIFIED, state) and changed >= since:

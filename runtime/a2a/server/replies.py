@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from a2a.types import Message
 from a2a.utils.errors import InvalidParamsError, UnsupportedOperationError
 
-from ....actors.log.events import MessageSent
-from ....actors.log.result import Wait
+from ....actors.log.events import ApprovalDecided, MessageSent
+from ....actors.log.result import Result, Wait
 from ...server.caller import Caller
 from .parts import value_of
 from .tasks import TaskView
@@ -29,8 +29,10 @@ async def deliver(caller: Caller, view: TaskView, message: Message) -> None:
     value, to, by = value_of(message, caller.service.files), _addressee(message), _BY + message.message_id
     if any(isinstance(each, MessageSent) and each.request_id == message.message_id for each in view.history):
         return
-    is_repeat = any(decision.by == by for decision in view.decisions)
-    if is_repeat and (view.is_final or isinstance(value, str)):  # A list by id is sent again: some may be missing.
+    decided = [each for each in view.history if isinstance(each, ApprovalDecided)]
+    is_repeat = any(each.by == by for each in decided)
+    # Repeated decisions that name their calls are made again, since the first attempt may have made only some.
+    if is_repeat and (view.is_final or isinstance(value, str)):
         return
     if view.is_final:
         raise UnsupportedOperationError(
@@ -40,7 +42,7 @@ async def deliver(caller: Caller, view: TaskView, message: Message) -> None:
         await caller.resume(session, retry_failed=False)
     elif result.status == "paused":
         raise UnsupportedOperationError('the task is paused; send the data {"resume": true} first, or cancel it')
-    elif to is None and (decisions := _decisions(view, value)):
+    elif to is None and (decisions := _decisions(result, decided, value)):
         for id, approved, reason in decisions:
             await (caller.approve(session, id, by, run) if approved else caller.deny(session, id, reason, by, run))
     else:
@@ -55,10 +57,10 @@ def _addressee(message: Message) -> str | None:
     return to
 
 
-def _decisions(view: TaskView, value: Any) -> list[_Decision]:
+def _decisions(result: Result, decided: Sequence[ApprovalDecided], value: Any) -> list[_Decision]:
     """Empty if the value is a message for an agent."""
-    approvals = [wait for wait in view.result.waits if wait.kind == "approval"]
-    known = {wait.id: None for wait in approvals} | {each.id: each.approved for each in view.decisions}
+    approvals = [wait for wait in result.waits if wait.kind == "approval"]
+    known = {wait.id: None for wait in approvals} | {each.id: each.approved for each in decided}
     items = value if isinstance(value, list) else [value]
     if known and any(isinstance(item, dict) and item.keys() & {"approve", "deny"} for item in items):
         decisions = [_decision(item) for item in items]
@@ -72,19 +74,15 @@ def _decisions(view: TaskView, value: Any) -> list[_Decision]:
     if not approvals:
         return []
     if isinstance(value, str) and (word := value.strip().rstrip(".!").lower()) in _WORDS:
-        if len(view.result.waits) > 1 or view.result.status != "waiting":
+        if len(result.waits) > 1 or result.status != "waiting":
             raise _unclear(f"it is not clear what {word!r} answers", approvals)
-        if _WORDS[word] and _may_be_stale(view):
+        # This message could be a repeat of any earlier decision that was logged without its message's id.
+        if _WORDS[word] and any(not (each.by or "").startswith(_BY) for each in decided):
             raise _unclear("this could answer an earlier question, so say which call is meant", approvals)
         return [_Decision(approvals[0].id, _WORDS[word])]
-    if len(approvals) == len(view.result.waits):
+    if len(approvals) == len(result.waits):
         raise _unclear("the task waits for a decision", approvals)
     return []
-
-
-def _may_be_stale(view: TaskView) -> bool:
-    """Whether the log has a decision without its message's id, which a "yes" might be a repeat of."""
-    return any(not (each.by or "").startswith(_BY) for each in view.decisions)
 
 
 def _decision(item: Any) -> _Decision:

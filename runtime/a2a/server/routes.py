@@ -1,6 +1,6 @@
 """The A2A routes: a card and an endpoint for each topology under /a2a/NAME/, and for the first also at the root."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
 from urllib.parse import quote
@@ -19,7 +19,7 @@ from ...server.caller import Caller
 from ...server.guard import OpenRoute
 from ...server.problems import Problem
 from ...server.service import Service
-from .exchange import KEY, ContextBuilder, Exchange
+from .context import CALLER, HTTP_PROBLEM, ContextBuilder
 from .handler import Handler
 from .parts import IMAGES, JSON, TEXT, is_json
 
@@ -29,9 +29,7 @@ _CARDS = {"/0.3": ("1.0", "0.3"), "": ("1.0",)}
 """A card that offers 0.3 has that version's fields too, which 1.0's schema forbids. So it has a path of its own."""
 
 
-def a2a_routes(
-    service: Service, caller_of: Callable[[Request], Awaitable[Caller]], *, url: str | None, bearer: bool
-) -> list[BaseRoute]:
+def a2a_routes(service: Service) -> list[BaseRoute]:
     served = service.topologies
     endpoints = {
         name: create_jsonrpc_routes(Handler(topology), "/", ContextBuilder(), enable_v0_3_compat=True)[0].endpoint
@@ -46,16 +44,17 @@ def a2a_routes(
 
     async def card(versions: tuple[str, ...], request: Request) -> Response:
         topology = topology_of(request)
-        base = url or f"{request.url.scheme}://{request.url.netloc}{quote(request.scope.get('root_path', ''))}"
+        url, root = request.url, quote(request.scope.get("root_path", ""))
+        base = service.url or f"{url.scheme}://{url.netloc}{root}"
         path = f"/a2a/{quote(topology.name)}/" if "topology" in request.path_params else "/"
-        document = _agent_card(topology, base.rstrip("/") + path, versions, service.files, bearer=bearer)
+        document = _agent_card(service, topology, base.rstrip("/") + path, versions)
         # Private, because the address in it may come from the request's own Host.
         [route] = create_agent_card_routes(document, cache_control="private, max-age=300")
         response: Response = await route.endpoint(request)
         return response
 
     async def call(request: Request) -> Response:
-        exchange = request.scope[KEY] = Exchange(await caller_of(request))
+        request.scope[CALLER] = await Caller.of(service, request)
         endpoint = endpoints[topology_of(request).name]
         if not is_json(request.headers.get("content-type", JSON)):
             error = ContentTypeNotSupportedError(f"a request's Content-Type must be {JSON}")
@@ -64,9 +63,9 @@ def a2a_routes(
             response: Response = await endpoint(request)
         except UnicodeEncodeError:  # The SDK cannot echo the request's id.
             raise Problem(400, "the request holds half of a surrogate pair, which is not a character") from None
-        if exchange.refusal is not None:
-            response.status_code = exchange.refusal.status
-            response.headers.update(exchange.refusal.headers)
+        if problem := request.scope.get(HTTP_PROBLEM):
+            response.status_code = problem.status
+            response.headers.update(problem.headers)
         return response
 
     return [
@@ -80,9 +79,7 @@ def a2a_routes(
     ]
 
 
-def _agent_card(
-    topology: Topology, url: str, versions: Sequence[str], files: Sequence[str], *, bearer: bool
-) -> types.AgentCard:
+def _agent_card(service: Service, topology: Topology, url: str, versions: Sequence[str]) -> types.AgentCard:
     root = topology.agents[topology.root]
     description = root.description or f"Runs {topology.name}."
     card = types.AgentCard(
@@ -93,11 +90,11 @@ def _agent_card(
             types.AgentInterface(url=url, protocol_binding="JSONRPC", protocol_version=each) for each in versions
         ],
         capabilities=types.AgentCapabilities(streaming=True, push_notifications=False, extended_agent_card=False),
-        default_input_modes=[TEXT, JSON, *IMAGES, *files],
+        default_input_modes=[TEXT, JSON, *IMAGES, *service.files],
         default_output_modes=[TEXT, JSON, *IMAGES],
         skills=[types.AgentSkill(id=topology.name, name=topology.name, description=description, tags=[topology.name])],
     )
-    if bearer:
+    if service.needs_token:
         card.security_schemes["bearer"].http_auth_security_scheme.scheme = "Bearer"
         card.security_requirements.append(types.SecurityRequirement(schemes={"bearer": types.StringList()}))
     return card

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple, Self
 
 from a2a.types import Artifact, Message, Part, Role, Task, TaskState, TaskStatus
-from a2a.utils.errors import TaskNotFoundError
+from a2a.utils.errors import InvalidParamsError, TaskNotFoundError
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from ....actors.errors import UnknownSession
@@ -40,6 +40,8 @@ class TaskId(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        if not text:
+            raise InvalidParamsError("the task's id is missing")
         session, _, run = text.rpartition(":")
         if not (session and run):
             raise TaskNotFoundError
@@ -55,7 +57,6 @@ class TaskView:
     def __init__(self, id: TaskId, result: Result) -> None:
         self.id = id
         self.result = result
-        self.decisions: list[events.ApprovalDecided] = []
         self._projection = Projection()
         self._last_change: events.Event | None = None
         self.history: list[events.Event] = []
@@ -68,10 +69,8 @@ class TaskView:
         """Raises unless the caller may read the run, and it is one of this topology's."""
         try:
             view = cls(id, await caller.status(id.session, id.run))
-        except UnknownSession:
-            raise TaskNotFoundError from None
-        except Problem as problem:
-            if problem.status in (400, 404):
+        except (UnknownSession, Problem) as error:
+            if Problem.of(error).status in (400, 404):
                 raise TaskNotFoundError from None
             raise
         for after in range(view.result.first_seq - 1, view.result.seq, MAX_PAGE):
@@ -123,11 +122,8 @@ class TaskView:
         if self._projection.apply(event).run_status:
             self._last_change = event
         match event:
-            case events.RunStarted() | events.MessageSent(sender=None):
+            case events.RunStarted() | events.MessageSent(sender=None) | events.ApprovalDecided():
                 self.history.append(event)
-            case events.ApprovalDecided():
-                self.history.append(event)
-                self.decisions.append(event)
             case events.Emitted():
                 self._emitted[event.branch] = event
             case events.MessageAwaited():

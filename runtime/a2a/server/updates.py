@@ -1,6 +1,7 @@
 """A run's events as a task's updates."""
 
 from collections.abc import AsyncIterator
+from functools import partial
 
 from a2a.types import Artifact, TaskArtifactUpdateEvent, TaskStatus, TaskStatusUpdateEvent
 
@@ -11,7 +12,7 @@ from ....topology.topology import Topology
 from ...server.caller import Caller
 from ...subscription import Subscription
 from .parts import text_part
-from .tasks import OUTPUT, STATES, TaskId, TaskView, message_of, timestamp
+from .tasks import OUTPUT, STATES, TaskView, message_of, timestamp
 
 TaskUpdate = TaskStatusUpdateEvent | TaskArtifactUpdateEvent
 
@@ -21,6 +22,8 @@ async def follow(
 ) -> AsyncIterator[TaskUpdate]:
     """The updates after the seq `after`, up to the task's next stop. `until` is that stop's seq, if it is known."""
     id, projection = view.id, Projection()
+    artifact_update = partial(TaskArtifactUpdateEvent, task_id=str(id), context_id=id.session)
+    status_update = partial(TaskStatusUpdateEvent, task_id=str(id), context_id=id.session)
     # The branch whose tokens are a draft of the output. It stays unset for a reply whose beginning was missed.
     drafting, has_draft, append = None, False, False
     while until is None or after < until:
@@ -34,26 +37,30 @@ async def follow(
                 case events.ModelFailed(branch=branch) if branch == drafting:
                     append = False
                 case events.Token(branch=branch, text=text) if branch == drafting:
-                    yield _artifact_update(id, _draft(text), append=append)
+                    yield artifact_update(artifact=_draft(text), append=append)
                     has_draft = append = True
                 case events.Emitted() | events.RunResumed():
                     message = message_of(id, event) if isinstance(event, events.Emitted) else None
                     working = TaskStatus(state=STATES["running"], timestamp=timestamp(event.time), message=message)
-                    yield _status_update(id, working)
+                    yield status_update(status=working)
         if stopped or not page:
             view = await TaskView.read(caller, topology.name, id)
             until = None if view.is_working else view.result.seq
         if not page:
             break
     if (artifact := view.artifact()) is not None:
-        yield _artifact_update(id, artifact, last_chunk=True)
+        yield artifact_update(artifact=artifact, last_chunk=True)
     elif has_draft:
-        yield _artifact_update(id, _draft(""), last_chunk=True)
-    yield _status_update(id, view.status())
+        yield artifact_update(artifact=_draft(""), last_chunk=True)
+    yield status_update(status=view.status())
 
 
 def gives_the_output(topology: Topology, branch: str) -> bool:
-    """Whether the text that this branch answers with becomes the run's output as it is."""
+    """Whether the text that this branch answers with becomes the run's output as it is.
+
+    No trait says whether an agent passes a child's output on. For other kinds than these the answer is no, which is
+    safe: the client gets no draft, and gets the output when the run ends.
+    """
     names = branch.split("/")
     for name, child in zip(names, [*names[1:], None], strict=True):
         match topology.agents.get(name):  # Items, rounds, repeats and calls have a suffix, so they are not found.
@@ -70,13 +77,3 @@ def gives_the_output(topology: Topology, branch: str) -> bool:
 
 def _draft(text: str) -> Artifact:
     return Artifact(artifact_id=OUTPUT, name=OUTPUT, parts=[text_part(text)])
-
-
-def _artifact_update(id: TaskId, artifact: Artifact, *, append: bool = False, last_chunk: bool = False) -> TaskUpdate:
-    return TaskArtifactUpdateEvent(
-        task_id=str(id), context_id=id.session, artifact=artifact, append=append, last_chunk=last_chunk
-    )
-
-
-def _status_update(id: TaskId, status: TaskStatus) -> TaskUpdate:
-    return TaskStatusUpdateEvent(task_id=str(id), context_id=id.session, status=status)

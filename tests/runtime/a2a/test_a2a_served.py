@@ -5,6 +5,7 @@ import json
 import sys
 import uuid
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 from a2a import types
@@ -15,6 +16,7 @@ from support.servers import Server
 
 import tellask
 from tellask.runtime.a2a.server.updates import gives_the_output
+from tellask.topology.specs import Agent
 
 PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n0000").decode()
 ENV = {"SHOP_API_KEY": "sk-very-secret", "OPENAI_API_KEY": "none"}
@@ -258,6 +260,14 @@ agents:
   expert: {kind: llm}
 """)
     assert gives_the_output(tellask.load(tmp_path / "t.yaml"), branch) == expected
+
+
+@pytest.mark.parametrize("branch", ["main", "main/talk"])
+def test_no_reply_in_or_under_an_unknown_kind_of_agent_is_streamed(branch):
+    class Debate(Agent, frozen=True, kw_only=True):
+        pass
+
+    assert not gives_the_output(SimpleNamespace(agents={"main": Debate(), "talk": tellask.LLM()}), branch)
 
 
 def test_subscribers_follow_a_task_that_was_sent_without_waiting(chat, name):
