@@ -22,15 +22,20 @@ def with_update(event: Event, event_json: bytes, update: Update) -> bytes:
     def other(branch: str) -> str | None:
         return None if branch == event.branch else branch
 
-    fields = {
-        "time": update.time != event.time and update.time,
-        "run_status": update.run_status,
-        "outcome": update.outcome,
-        "transitions": [(other(each.branch), each.kind, each.after) for each in update.transitions],
-        "ended": [(other(a.branch), a.id.removeprefix(a.branch)) for a in update.ended],
-        "began": [(other(a.branch), a.id.removeprefix(a.branch), a.kind, a.label) for a in update.began],
-    }
-    return b'%b,"update":%b}' % (event_json[:-1], msgspec.json.encode({k: v for k, v in fields.items() if v}))
+    fields: dict[str, object] = {}
+    if update.time != event.time:
+        fields["time"] = update.time
+    if update.run_status:
+        fields["run_status"] = update.run_status
+    if update.outcome:
+        fields["outcome"] = update.outcome
+    if update.transitions:
+        fields["transitions"] = [(other(each.branch), each.kind, each.after) for each in update.transitions]
+    if update.ended:
+        fields["ended"] = [(other(a.branch), a.id.removeprefix(a.branch)) for a in update.ended]
+    if update.began:
+        fields["began"] = [(other(a.branch), a.id.removeprefix(a.branch), a.kind, a.label) for a in update.began]
+    return b'%b,"update":%b}' % (event_json[:-1], msgspec.json.encode(fields))
 
 
 def saved_page(session: str, events: Iterable[Event]) -> bytes:

@@ -1,6 +1,6 @@
 // The controls of a served run: a form for each thing that it waits for, and the buttons in the header.
 
-const MOST_FORMS = 20;
+const MAX_FORMS = 20;
 
 class Controls {
   forms = new Map();
@@ -37,7 +37,7 @@ class Controls {
       this.forms.delete(key);
     }
     for (const [key, make] of wanted) {
-      if (this.forms.has(key) || (this.forms.size >= MOST_FORMS && key !== "compose")) continue;
+      if (this.forms.has(key) || (this.forms.size >= MAX_FORMS && key !== "compose")) continue;
       this.forms.set(key, make());
       byId("waits").append(this.forms.get(key), this.rest);
     }

@@ -13,7 +13,7 @@ function criticalPath(layout) {
 }
 
 function* chainWithin(lane) {
-  // A loser of a race ends last, but nothing waited for it.
+  // A branch that lost a race is cancelled after the winner ends, but nothing waited for it.
   const awaited = lane.children.filter((child) => child.status !== "cancelled");
   const children = awaited.length && lane.status !== "cancelled" ? awaited : lane.children;
   const parts = [...children, ...lane.spans].sort((a, b) =>
@@ -21,13 +21,13 @@ function* chainWithin(lane) {
   );
   let next = null;
   for (const part of parts) {
-    if (next && !(part.endSeq <= next.startSeq && mayHoldUp(lane, part, next))) continue;
+    if (next && !(part.endSeq <= next.startSeq && mayDelay(lane, part, next))) continue;
     yield (next = part);
   }
 }
 
 /** A map's item waits for the slot of an earlier one. Declared children that run at once wait only along edges. */
-function mayHoldUp(lane, earlier, later) {
+function mayDelay(lane, earlier, later) {
   if (!(earlier instanceof Lane && later instanceof Lane)) return true;
   const { positional, sequential } = TRAITS[lane.type] ?? {};
   return !positional || sequential || later.after.includes(earlier.index);

@@ -1,7 +1,7 @@
 // Elements, and values as text. Strings only ever become text nodes: nothing on this page parses markup.
 
 const byId = (id) => document.getElementById(id);
-const clamp = (value, least, most) => Math.min(Math.max(value, least), most);
+const clamp = (value, min, max) => Math.min(Math.max(value, min), max);
 
 // Escaped, as on the terminal, since they could hide or reorder text and disguise a call. CRLF is left as a line break.
 const CONTROLS = /\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]/g;

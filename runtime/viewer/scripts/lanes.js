@@ -1,7 +1,7 @@
 // The scrolling tree of lanes, and its mouse and keys. Only the rows in sight are elements.
 
 const SPARE_ROWS = 4;
-const NARROWEST_VIEW = 1e-6;
+const MIN_VIEW_WIDTH = 1e-6;
 
 class Lanes {
   tree = byId("lanes");
@@ -45,7 +45,7 @@ class Lanes {
 
   zoom(factor, around = (this.view.from + this.view.to) / 2) {
     const { from, to } = this.view;
-    const width = clamp((to - from) / factor, NARROWEST_VIEW, 1);
+    const width = clamp((to - from) / factor, MIN_VIEW_WIDTH, 1);
     this.setView(around - ((around - from) * width) / (to - from), width);
   }
 
@@ -57,7 +57,7 @@ class Lanes {
   fit(lane) {
     if (!lane) return;
     const [from, to] = [this.scale.place(lane.start), this.scale.place(lane.end)];
-    const width = clamp((to - from) * 1.1, NARROWEST_VIEW, 1);
+    const width = clamp((to - from) * 1.1, MIN_VIEW_WIDTH, 1);
     this.setView((from + to - width) / 2, width);
   }
 

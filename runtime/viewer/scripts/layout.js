@@ -4,8 +4,8 @@
 const WORK = new Set(["model", "tool", "step"]);
 const ENDED = new Set(["completed", "failed", "cancelled", "denied"]);
 // A shorter time in a queue is only the commit of the request's event, and is not drawn.
-const LEAST_QUEUE_SECONDS = 0.02;
-const LEAST_IDLE_SECONDS = 0.1;
+const MIN_QUEUE_SECONDS = 0.02;
+const MIN_IDLE_SECONDS = 0.1;
 
 const noUsage = () => ({ input_tokens: 0, output_tokens: 0, cost: 0 });
 
@@ -66,7 +66,7 @@ class Layout {
     if (event.seq <= this.seq) return;
     const { time = event.time ?? 0, run_status, outcome, transitions = [], ended = [], began = [] } = event.update;
     if (!this.seq) this.start = this.time = time;
-    if (this.isIdle && time - this.time > LEAST_IDLE_SECONDS) this.idle.push([this.time, time]);
+    if (this.isIdle && time - this.time > MIN_IDLE_SECONDS) this.idle.push([this.time, time]);
     [this.seq, this.time] = [event.seq, time];
     const lane = this.laneOf(event);
     lane.events.push(event);
@@ -136,7 +136,7 @@ class Layout {
     const span = Object.assign(this.open.get(lane.path + id), { end: this.time, endSeq: this.seq, failed });
     this.open.delete(lane.path + id);
     this.working -= WORK.has(span.kind);
-    const isBrief = span.kind === "queue" && span.end - span.start < LEAST_QUEUE_SECONDS;
+    const isBrief = span.kind === "queue" && span.end - span.start < MIN_QUEUE_SECONDS;
     if (isBrief) lane.spans.splice(lane.spans.lastIndexOf(span), 1);
   }
 

@@ -5,9 +5,9 @@ const AXIS = 26;
 const MARGIN = 12;
 const KINDS = ["model", "tool", "step", "approval", "message", "queue"];
 const GLYPHS = { failure: "\u2715", retry: "\u21bb", resume: "\u25b8" };
-const MOST_BARS = 2000;
-const MOST_GLYPHS = 12;
-const MOST_SUMMARIES = 200;
+const MAX_BARS = 2000;
+const MAX_GLYPHS = 12;
+const MAX_SUMMARIES = 200;
 const TICK_PIXELS = 90;
 const LONG_TICKS = [15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400];
 
@@ -95,13 +95,13 @@ class Painter {
     const [left, right] = [this.x(lane.start), this.x(lane.end)];
     const width = Math.max(right - left, 2);
     const outOfSight = collapsed ? lane.children.length > 0 : lane.children.length > MANY_SIBLINGS;
-    const summed = outOfSight || lane.spans.length > MOST_BARS;
+    const summed = outOfSight || lane.spans.length > MAX_BARS;
     this.box(lane.status === "failed" ? "failure" : "agent", left, y + 10, width, 3, 0.8);
     if (summed) this.densityBand(lane, y);
     else for (const span of lane.spans) this.span(span, y);
     if (lane.parent && this.critical.has(lane)) {
       const own = summed ? [] : lane.spans.filter((span) => this.critical.has(span));
-      // An open parent leaves the underlining to its children, so that the path reads as one line through time.
+      // Under an expanded lane only the children are underlined, so that the critical path does not overlap itself.
       const parts = own.length || (lane.children.length && !collapsed) ? own : [lane];
       for (const { start, end } of parts) {
         this.box("path", this.x(start), y + 20, Math.max(this.x(end) - this.x(start), 2), 2);
@@ -141,7 +141,7 @@ class Painter {
   /** This walks the whole subtree, so it is cached until something other than the scroll position changes. */
   summary(top) {
     const key = [this.view.from, this.view.to, this.width].join();
-    if (summaries.scale !== this.scale || summaries.key !== key || summaries.lanes.size > MOST_SUMMARIES) {
+    if (summaries.scale !== this.scale || summaries.key !== key || summaries.lanes.size > MAX_SUMMARIES) {
       summaries = { scale: this.scale, key, lanes: new Map() };
     }
     if (summaries.lanes.has(top)) return summaries.lanes.get(top);
@@ -183,7 +183,7 @@ class Painter {
   /** Many marks would hide the bars, so they shrink to ticks: failures above, and the others below. */
   marks(marks, y) {
     for (const { kind, x } of marks) {
-      if (marks.length > MOST_GLYPHS) {
+      if (marks.length > MAX_GLYPHS) {
         this.box(kind, x - 1, y + (kind === "failure" ? 0 : 20), 2, 4);
         continue;
       }
