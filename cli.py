@@ -26,7 +26,7 @@ from .runtime.console.log import Selection, print_log
 from .runtime.console.options import RunOptions
 from .runtime.console.report import FAILED, WRONG_CALL
 from .runtime.console.serve import serve_topologies
-from .runtime.console.sessions import named_or_latest, open_existing, prune_sessions, read_log, save_timeline
+from .runtime.console.sessions import named_or_latest, open_existing, prune_sessions, read_pages, save_timeline
 from .runtime.console.simulate import simulate_topology
 from .runtime.files.inputs import Form, read_input
 from .runtime.files.outputs import STANDARD_OUTPUT, require_writable
@@ -247,7 +247,8 @@ def log(
         if branch or kind:
             raise click.UsageError("--check reads the whole log, so it takes no --branch or --kind")
         with open_existing(store) as system:
-            violations = check_log(read_log(system, named_or_latest(system, session)))
+            pages = read_pages(system, named_or_latest(system, session))
+            violations = check_log(event for page in pages for event in page)
         lines = text.inert("\n".join(map(str, violations))) or "the log obeys every rule"
         click.echo(text.json_line([violation._asdict() for violation in violations]) if as_json else lines)
         sys.exit(FAILED if violations else 0)

@@ -3,10 +3,10 @@
 import asyncio
 import os
 import sys
-import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import nullcontext
+from tempfile import TemporaryDirectory
 from typing import Literal
 
 from msgspec import Struct
@@ -61,15 +61,10 @@ async def measure(width: int, steps: int, latency: float, store: Literal["memory
 
     agents = {"main": Map(agent="worker", max_concurrency=width, collect=False), "worker": Function(run=worker)}
     topology = Topology(name="bench", agents=agents)
-    with ExitStack() as stack:
-        where = "memory"
-        if store == "sqlite":
-            # Avoid the OS's temporary folder: it is often in memory, where fsync costs nothing.
-            here = "." if os.access(".", os.W_OK) else None
-            where = os.path.join(
-                stack.enter_context(tempfile.TemporaryDirectory(prefix=".tellask-bench-", dir=here)), "bench.db"
-            )
-        async with System(where) as system:
+    # Avoid the OS's temporary folder: it is often in memory, where fsync costs nothing.
+    here = "." if os.access(".", os.W_OK) else None
+    with TemporaryDirectory(prefix=".tellask-bench-", dir=here) if store == "sqlite" else nullcontext() as folder:
+        async with System(os.path.join(folder, "bench.db") if folder else "memory") as system:
             began = time.perf_counter()
             result = await system.start(topology, list(range(width))).result()
             seconds = time.perf_counter() - began

@@ -35,7 +35,7 @@ class Answers(Struct, frozen=True, kw_only=True):
         return bool(self.approve or self.deny or self.send)
 
     async def checked(self, system: System, topology: Topology, last: Result) -> Self:
-        """Raise what the session would refuse. It can only judge a resumed run, and by then that has begun work."""
+        """Raise now what the session would refuse later, when the resumed run would already have begun work."""
         if not self or last.run is None:
             return self
         if both := [id for id, _ in self.deny if id in self.approve]:
@@ -100,17 +100,17 @@ def _discard_type_ahead() -> None:
 
 
 async def _record_of(system: System, last: Result) -> RunRecord:
-    """The fold of a session's last run. Its start is sought from the end, so earlier runs cost nothing."""
-    for end in range(last.seq, 0, -PAGE):
-        for event in await system.events(last.session, max(0, end - PAGE), PAGE):
-            if isinstance(event, RunStarted) and event.run == last.run:
-                record = RunRecord(event)
-                for after in range(event.seq, last.seq, PAGE):
-                    for later in await system.events(last.session, after, PAGE):
-                        if later.run == last.run:
-                            record.apply(later)
-                return record
-    raise Refused(f"the session {last.session!r} no longer holds this run")
+    """The fold of a session's last run, read from that run's first event."""
+    match await system.events(last.session, last.first_seq - 1, 1):
+        case [RunStarted() as started] if started.run == last.run:
+            record = RunRecord(started)
+        case _:
+            raise Refused(f"the session {last.session!r} no longer holds this run")
+    for after in range(last.first_seq, last.seq, PAGE):
+        for event in await system.events(last.session, after, PAGE):
+            if event.run == last.run:
+                record.apply(event)
+    return record
 
 
 def _user_name() -> str | None:

@@ -101,7 +101,7 @@ class _Foreground:
 
     def report_once(self, result: Result) -> int:
         """Returns the exit status. The loop and a second signal's timer may both call this; only the first prints."""
-        mine: Future[None] = Future()
+        mine: Future[None] = Future()  # `setdefault` is atomic, so exactly one caller stores its future.
         if (first := self._first_report.setdefault(None, mine)) is mine:
             self._status = exit_status(result)
             try:
@@ -113,7 +113,7 @@ class _Foreground:
         return self._status
 
     def on_signal(self, number: int, frame: FrameType | None) -> None:
-        # This may interrupt any code at all, so it leaves the system and the streams to other threads.
+        # A signal handler may interrupt a write or a call to the system, so it starts threads to make its own.
         self._signals += 1
         if self._signals == 1 and self._status is None:
             in_a_thread(self._pause)

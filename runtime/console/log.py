@@ -3,7 +3,7 @@
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import get_args
 
@@ -12,9 +12,8 @@ import click
 from ...actors.errors import Refused
 from ...actors.log import events
 from ...actors.log.projection import Projection, Update
-from ...actors.session.reading import PAGE
 from ...topology.wording import closest, excerpt
-from .sessions import named_or_latest, open_existing, read_log
+from .sessions import named_or_latest, open_existing, read_pages
 from .terminal import has_colour, size_of
 from .text import DETAIL_CHARACTERS, duration, event_detail, json_line, one_line, usage_line
 
@@ -65,7 +64,7 @@ def print_log(store: str | None, session: str | None, selection: Selection, *, f
         formatter = LogFormatter(
             selection, known, columns=size_of(out)[0] if out.isatty() else None, colour=has_colour(out)
         )
-        for page in _pages(read_log(system, session, follow=follow), known):
+        for page in read_pages(system, session, follow=follow):
             lines = [json_line(event) for event in page if event in selection] if as_json else formatter.lines(page)
             if lines:
                 out.write("\n".join(lines) + "\n")
@@ -74,17 +73,6 @@ def print_log(store: str | None, session: str | None, selection: Selection, *, f
         if not printed:
             advice = "; a branch is a whole path, such as 'main/review[3]' or '*/review[*]'"
             click.echo(f"no event matches{advice if selection.has_branches else ''}", err=True)
-
-
-def _pages(log: Iterable[events.Event], known: int) -> Iterator[list[events.Event]]:
-    """Batches the `known` events. Later ones come singly, since the next may be a long time away."""
-    page = []
-    for event in log:
-        page.append(event)
-        if len(page) == PAGE or event.seq >= known:
-            yield page
-            page = []
-    yield page
 
 
 class LogFormatter:
@@ -127,10 +115,10 @@ class LogFormatter:
         kind = f"{event.kind:<18}"
         branch = f"{one_line(event.branch, None) or '-':<{self._branch_column}}"
         seconds = f"{'' if took is None else duration(took):>6}  "
-        if isinstance(event, events.ModelReplied | events.ModelFailed | events.Summarized) and event.usage.total_tokens:
-            seconds += f"({usage_line(event.usage)}) "
+        if update.usage and update.usage.total_tokens:
+            seconds += f"({usage_line(update.usage)}) "
         room = DETAIL_CHARACTERS
-        if self._columns and not getattr(event, "error", None):  # An error is worth a line that wraps.
+        if self._columns and not getattr(event, "error", None):  # An error is not cut to fit the width.
             room = max(MIN_DETAIL_COLUMN, self._columns - len(f"{when} {kind} {branch} {seconds}") - 1)
         if self._colour:
             when, seconds = self._paint(when, "dim"), self._paint(seconds, "dim")
@@ -151,10 +139,12 @@ class LogFormatter:
 
 def _seconds_taken(event: events.Event, update: Update) -> float | None:
     """The duration of whatever the event ends."""
-    if isinstance(event, events.RunSuspended | events.RunFinished):
+    if type(event) is events.RunSuspended or type(event) is events.RunFinished:
         return event.seconds
-    ended = update.transitions if isinstance(event, events.AgentFinished) else update.ended
-    return next((update.time - each.since for each in ended if each.kind != "queue"), None)
+    for each in update.transitions if type(event) is events.AgentFinished else update.ended:
+        if each.kind != "queue":
+            return update.time - each.since
+    return None
 
 
 def _style(event: events.Event, update: Update) -> str | None:

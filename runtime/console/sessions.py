@@ -39,16 +39,16 @@ def named_or_latest(system: System, session: str | None) -> str:
     return sessions[0].session
 
 
-def read_log(system: System, session: str, *, follow: bool = False) -> Iterator[Event]:
-    """A session's events. With `follow`, it then waits for more, without end."""
+def read_pages(system: System, session: str, *, follow: bool = False) -> Iterator[list[Event]]:
+    """A session's events. With `follow`, it then waits for more without end, and gives each as it comes."""
     seq = 0
     while page := system.events(session, seq, PAGE).get():
-        yield from page
+        yield page
         seq = page[-1].seq
     if follow:
         if not seq:
             print(f"there is no session {session!r} yet; waiting for it", file=sys.stderr)
-        yield from system.subscribe(session, seq)
+        yield from ([event] for event in system.subscribe(session, seq))
     elif not seq:
         raise UnknownSession(f"there is no session {session!r}; `tellask sessions` lists them")
 
@@ -73,7 +73,7 @@ def save_timeline(store: str | None, session: str | None, output: str | None) ->
         path = output or _file_name(session)
         if path not in STANDARD_OUTPUT:
             require_writable(path, default_store() if store is None else store)
-        page = saved_page(session, read_log(system, session))
+        page = saved_page(session, (event for events in read_pages(system, session) for event in events))
     if path in STANDARD_OUTPUT:
         sys.stdout.buffer.write(page)
         sys.stdout.buffer.flush()

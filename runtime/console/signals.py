@@ -21,7 +21,7 @@ def in_a_thread(work: Callable[[], object], after: float = 0) -> None:
 def on_signals(
     handler: Callable[[int, FrameType | None], object], numbers: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM)
 ) -> Iterator[None]:
-    """Handlers of Python's own, not the loop's, so that they run even while the user's code blocks the loop."""
+    """Uses `signal.signal`, not the loop's handlers, which would not run while the user's code blocks the loop."""
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for number in numbers:

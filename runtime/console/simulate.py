@@ -54,7 +54,7 @@ def simulate_topology(
         click.echo(json_line(summary) if options.as_json else str(report), out)
         if options.as_json and not report.compared:
             click.echo(NOTHING_COMPARED, err=True)
-        # A search over a run that failed has tried little of the topology, and must not pass for a clean one.
+        # A recorded run that failed covers little of the topology, so finding no race in it is not a success.
         return FAILED if result.status == "failed" else COMPLETED
 
 

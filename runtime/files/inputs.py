@@ -22,10 +22,6 @@ WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
 _STRING_OR_BRACE = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?|[{}]')
 
 
-class _BadJson(Exception):
-    pass
-
-
 def form_of(path: str) -> Form:
     return _SUFFIXES.get(PurePath(path).suffix.lower(), "text")
 
@@ -40,7 +36,7 @@ def read_input(path: str, form: Form | None, note: Callable[[str], None]) -> obj
     text = read_text(name, stream=sys.stdin.buffer if path == "-" else None)
     if form is None and path == "-" and text.lstrip().startswith(("{", "[")):
         for read in (_json, _json_lines):
-            with suppress(_BadJson):
+            with suppress(UnreadableFile):
                 return read(text)
         note(f"{name} is not valid JSON, so it is taken as text")
     if (form := form or form_of(path)) != "text" and text.startswith("```"):
@@ -53,7 +49,7 @@ def read_input(path: str, form: Form | None, note: Callable[[str], None]) -> obj
                 return _json_lines(text)
             case "csv" | "tsv" as table:
                 return read_table(text, "," if table == "csv" else "\t", lambda what: note(f"{name}: {what}"))
-    except (_BadJson, BadTable) as error:
+    except (UnreadableFile, BadTable) as error:
         raise UnreadableFile(f"{name}: {error}") from None
     return text
 
@@ -67,13 +63,13 @@ def _json(text: str, line: int | None = None) -> object:
 
     def refuse(token: str, cause: str) -> NoReturn:
         only = text.count("\n", 0, text.find(token)) + 1 if text.count(token) == 1 else None
-        raise _BadJson(f"line {line or only}: {cause}" if line or only else cause)
+        raise UnreadableFile(f"line {line or only}: {cause}" if line or only else cause)
 
     def members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(found := dict(pairs)) < len(pairs):
             key, position = _repeated_key(text)
             number = line or text.count("\n", 0, position) + 1
-            raise _BadJson(f"line {number}: an object has the key {excerpt(key)} twice; keep one")
+            raise UnreadableFile(f"line {number}: an object has the key {excerpt(key)} twice; keep one")
         return found
 
     if nested_deeper(text.encode(), MAX_DEPTH):
@@ -86,7 +82,7 @@ def _json(text: str, line: int | None = None) -> object:
             cause, error = "a comma cannot come last", json.JSONDecodeError("", text, comma)
         elif error.msg == "Extra data" and line is None:
             cause = "a second value follows the first; for one value a line, give --input-format jsonl"
-        raise _BadJson(f"line {line or error.lineno}, column {error.colno}: not valid JSON: {cause}") from None
+        raise UnreadableFile(f"line {line or error.lineno}, column {error.colno}: not valid JSON: {cause}") from None
     except ValueError:
         refuse("\0", "a number has too many digits")
 

@@ -35,7 +35,7 @@ from .transcript import Transcript
 
 _TERMINAL_LINE_BYTES = 4095
 """Linux drops the rest of a longer line, and does not say so."""
-# Bytes that did not decode, or the zeros of UTF-16.
+# Bytes that did not decode, or the NULs of UTF-16 text that was read as UTF-8.
 _GARBLED = re.compile(r"[\x00\udc80-\udcff]")
 
 
@@ -170,7 +170,7 @@ class _Chat:
 
     def _checked_line(self, line: str) -> str:
         if not sys.stdin.isatty():
-            if _GARBLED.search(line):  # The lines after it would be answered out of their context.
+            if _GARBLED.search(line):  # Stop, since later lines may depend on this one.
                 self._any_failed = True
                 self._output.print("error: standard input is not UTF-8; save it as UTF-8, or convert it with iconv")
                 raise EOFError

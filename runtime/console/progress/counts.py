@@ -81,7 +81,7 @@ class ProgressCounts:
         self.top = Row("", Traits())
         self._branches: dict[str, _BranchCounts] = {}
         self._causes: dict[str, str] = {}
-        """Why each branch failed, for the notice of its retry. A resume clears them: they have been reported."""
+        """Why each branch failed, for the notice of its retry. Cleared on a resume, since the stop reported them."""
         self._replaying = False
 
     def rows(self) -> list[Row]:
@@ -96,7 +96,7 @@ class ProgressCounts:
         """Count an event. Returns a notice if it shows trouble that the run survives; the report covers the rest."""
         update = self.projection.apply(event)
         if self._replaying or update.run_status == "running":
-            # Replay logs nothing, so the pace is measured anew from the first event after it.
+            # A replay takes time but logs nothing, so the pace restarts at the first event after a resume.
             self._replaying = update.run_status == "running"
             self._causes.clear()
             for row in self.rows():

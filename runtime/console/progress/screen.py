@@ -25,7 +25,7 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 class Screen:
-    """While shown, it stands in for its stream, so that it can erase the frame before the user's code prints."""
+    """While shown, it replaces `sys.stderr`, so that it can erase the frame before the user's code prints."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -59,7 +59,7 @@ class Screen:
     def write(self, text: str) -> int:
         visible = _COLOUR.sub("", text)
         ends_mid_line = not visible.endswith("\n")
-        # Any thread may print or draw, so make no call, where threads could switch, between this read and the write.
+        # Any thread may print or draw, and threads switch at calls. So call nothing from here until the write.
         erase = _ERASE_BELOW if self._is_shown and not self._mid_line else ""
         if visible:
             self._mid_line = ends_mid_line

@@ -107,7 +107,7 @@ def _totals(counts: ProgressCounts, rows: list[Row]) -> Line:
 def _facts(row: Row, clock: float, width: int) -> Line:
     if row.items:
         facts = _joined(_map_facts(row, clock), "  ")
-        # The bar's width does not follow the text's, which changes with each frame.
+        # The width ignores the text beside the bar, or the bar would jitter from frame to frame.
         bar = min(width - 40 - 2 * len(f"{row.items:,}"), BAR_WIDTHS[-1])
         bar = max(bar, BAR_WIDTHS[0]) if width >= 42 else 0
         return [*_bar(row, bar), (" ", ""), *facts] if bar else facts
