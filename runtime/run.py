@@ -8,7 +8,7 @@ from typing import Any
 from ..actors.agents.activation import RunConfig
 from ..actors.errors import SystemClosed
 from ..actors.kernel.actor import Ref, tell
-from ..actors.kernel.future import Future, copy_of
+from ..actors.kernel.future import Future, copy_of, value_of
 from ..actors.log.result import Ack, Result
 from ..actors.message import Frozen
 from ..actors.session.messages import (
@@ -91,11 +91,9 @@ class Run:
 
     def result(self) -> Future[Result]:
         """Answers when the run stops, in any status, and at once if it has."""
-        if (first := self._first_stop) is not None:
-            if first.done and (first.error or first.get().status in FINAL):
-                return first
-            if not (first.done or self._steered):
-                return first
+        first = self._first_stop
+        if first and ((first.error or first.get().status in FINAL) if first.done else not self._steered):
+            return first
         known = self._latest_stop
         try:
             stop: Future[Result] = self._control(AwaitStop)
@@ -103,14 +101,8 @@ class Run:
             if known is None:
                 raise
             return known
-        if (
-            known is not None
-            and known.done
-            and not known.error
-            and known.get().status == "interrupted"
-            and known.get().error
-        ):
-            stop = _keeping_the_cause(stop, known.get())
+        if known and (last := value_of(known)) and last.status == "interrupted" and last.error:
+            stop = _keeping_the_cause(stop, last)
         self._latest_stop = stop
         return stop
 
@@ -169,7 +161,7 @@ class Run:
         if in_use is not None:
             return self._ask(kind(self.session, self._handle, *fields))
         # With no `opened`, the command has no effect. It is still sent, so that a closed system raises.
-        handle = Handle(self._handle.config, None, None if accepted.error else accepted.get())
+        handle = Handle(self._handle.config, None, value_of(accepted))
         answer = self._ask(kind(self.session, handle, *fields))
         return copy_of(accepted) if accepted.error else answer
 

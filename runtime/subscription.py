@@ -9,14 +9,14 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import pykka
 
 from ..actors.errors import Refused, SystemClosed
 from ..actors.kernel.actor import Ref, Stop, ask, logger
 from ..actors.kernel.dispatcher import Kernel
-from ..actors.kernel.future import Future
+from ..actors.kernel.future import Future, value_of
 from ..actors.log.events import Event
 from ..actors.log.result import Result
 from ..actors.services.subscriber import EndAt, FinalPage, Next, StartAfter, Subscribe
@@ -24,7 +24,6 @@ from ..actors.services.system import ToSubscriber
 from ..actors.session.messages import Opened
 from .arguments import count
 
-T = TypeVar("T")
 _ids = itertools.count()
 
 
@@ -59,8 +58,10 @@ class Subscription:
         self._stop.atexit = False
         if run:
             accepted, stop = run
-            accepted.on_done(lambda: send(StartAfter(got.after) if (got := _value(accepted)) else Stop()))
-            stop.on_done(lambda: send(EndAt(end.seq, end.status == "interrupted") if (end := _value(stop)) else Stop()))
+            accepted.on_done(lambda: send(StartAfter(got.after) if (got := value_of(accepted)) else Stop()))
+            stop.on_done(
+                lambda: send(EndAt(end.seq, end.status == "interrupted") if (end := value_of(stop)) else Stop())
+            )
 
     def close(self) -> None:
         """Stop at once. This may be called from anywhere, also from the callback, and more than once."""
@@ -123,7 +124,7 @@ class Subscription:
                 page = self._asked.popleft()
                 if not page.done:
                     return page
-                if events := _value(page):
+                if events := value_of(page):
                     self._add(events)
                     continue
                 if not self._final_page.done:
@@ -144,7 +145,7 @@ class Subscription:
 
     def _add(self, events: Iterable[Event]) -> None:
         if self._run:
-            opened, stop = _value(self._run[0]), _value(self._run[1])
+            opened, stop = value_of(self._run[0]), value_of(self._run[1])
             events = (e for e in events if opened and e.run == opened.run and (stop is None or e.seq <= stop.seq))
         self._ready.extend(events)
 
@@ -180,7 +181,3 @@ def _call_back(callback: Callable[[Event], object], event: Event, kernel: Kernel
 
 def _send(system: Ref, request: Subscribe, message: Next | StartAfter | EndAt | Stop) -> Future[Any]:
     return ask(system, ToSubscriber(request.session, request.id, message))
-
-
-def _value(future: Future[T]) -> T | None:
-    return future.get() if future.done and future.error is None else None

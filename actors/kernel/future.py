@@ -177,6 +177,11 @@ def answered(value: T) -> Future[T]:
     return future
 
 
+def value_of(future: Future[T]) -> T | None:
+    """The future's value, or None if it has none yet or has failed."""
+    return future._value if future.done else None
+
+
 def copy_of(source: Future[T]) -> Future[T]:
     """A future that gets the same answer, for code that must not be able to answer `source`."""
     copy: Future[T] = Future()

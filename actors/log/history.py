@@ -3,6 +3,8 @@
 The last run's changes are applied only when another run starts, because a resume replays it from its first state.
 """
 
+from functools import partial
+
 import msgspec
 
 from ...topology.values import Json, record
@@ -119,25 +121,15 @@ class History:
 
     def result(self, session: str) -> Result:
         """The last run's current result."""
-        base = Result(
-            session=session,
-            run=self.last_run,
-            status=self.status,
-            seq=self.seq,
-            first_seq=self.record.started.seq if self.record else self.summary.first_seq if self.summary else 0,
-            state_json=record(self.last_state()),
-        )
-        if last := self.summary:
-            end = last.finished
-            return msgspec.structs.replace(
-                base, error=end.error, usage=last.usage, output_json=end.output_json, unread_messages=last.unread
-            )
-        if run := self.record:
-            waits = tuple(run.waits.values())
-            return msgspec.structs.replace(
-                base, error=run.error, usage=run.usage, waits=waits, unread_messages=run.unread()
-            )
-        return base
+        state, last, run = record(self.last_state()), self.summary, self.record
+        result = partial(Result, session=session, run=self.last_run, status=self.status, seq=self.seq, state_json=state)
+        if last:
+            result = partial(result, first_seq=last.first_seq, usage=last.usage, unread_messages=last.unread)
+            return result(error=last.finished.error, output_json=last.finished.output_json)
+        if run:
+            result = partial(result, first_seq=run.started.seq, usage=run.usage, unread_messages=run.unread())
+            return result(error=run.error, waits=tuple(run.waits.values()))
+        return result()
 
 
 def _summarise(run: RunRecord, finished: RunFinished) -> RunSummary:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..kernel.actor import Ref, Service, Stop, Wake, ask, tell
 from ..kernel.dispatcher import Kernel
-from ..kernel.future import Future
+from ..kernel.future import Future, value_of
 from ..message import Frozen
 from .store import Poll, PollResult, StoreChanged
 
@@ -75,9 +75,9 @@ class StorePoller(Service):
                 self._cancel_timer()
                 self._start_poll()
             case Wake() if self._poll:
-                poll, self._poll = self._poll, None
-                if poll.error is None:  # Otherwise the next poll finds what this one missed.
-                    self._report(poll.get())
+                if result := value_of(self._poll):  # After an error, the next poll finds what this one missed.
+                    self._report(result)
+                self._poll = None
             case Stop():
                 self.terminate()
                 return None

@@ -4,10 +4,10 @@ import asyncio
 import re
 import sys
 from contextlib import nullcontext
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 from msgspec import DecodeError, Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from ....topology.errors import ShapeError
 from ....topology.functions.repair import repaired
@@ -33,8 +33,6 @@ from ..function.context import Context
 from ..function.execution import Execution
 from ..hooks import Hooks
 from . import truncation
-
-Intent = TypeVar("Intent", ToolCalled, ApprovalRequested)
 
 _UNKNOWN = "Its outcome is unknown: it may or may not have taken effect."
 _QUOTED_CHARACTERS = 500
@@ -107,17 +105,7 @@ class ToolCallActor(BranchActor):
             result = self._read_result(target)
         else:
             result = await self._call_tool(target, history)
-        event = ToolReturned(
-            run=self.run.id,
-            branch=self.path,
-            id=spec.call.id,
-            tool=spec.call.name,
-            index=spec.index,
-            status=result.status,
-            content=result.content,
-            error=result.error,
-            effects=result.effects,
-        )
+        event = ToolReturned(**self._identity(), **asdict(result))
         self.span.record(event)
         history = await self.ask_session(FinishBranch(event))
         return replace(outcome_of(history), no_messages=history.no_messages)
@@ -159,7 +147,7 @@ class ToolCallActor(BranchActor):
         # Get a thread before logging `tool_called`. While the call only queues for one, its timeout does not run,
         # a pause does not wait for it, and a crash does not leave its outcome unknown.
         async with nullcontext() if bound.is_async else self.kernel.pool.slot() as slot:
-            called = self._intent(ToolCalled, args)
+            called = ToolCalled(**self._identity(), args_json=args)
             held = isinstance(await self.ask_session(Append(called)), Held)
             if self.run.trace is not None and not held:
                 self.span = self.run.trace.tool(self._spec.agent, tool.definition, called)
@@ -196,7 +184,7 @@ class ToolCallActor(BranchActor):
             raise ShapeError(f"its arguments {cause}: {text[:_QUOTED_CHARACTERS]}") from None
 
     async def _approval(self, args: Json) -> ApprovalDecided:
-        answer = self.ask_session(AwaitInput(self._intent(ApprovalRequested, args)))
+        answer = self.ask_session(AwaitInput(ApprovalRequested(**self._identity(), args_json=args)))
         self.report_idle((self._spec.call.id,))
         decision: ApprovalDecided = await answer
         await self.acquire_slot()
@@ -221,11 +209,9 @@ class ToolCallActor(BranchActor):
             return CallResult.of("unknown", f"{failure.message.rstrip('.')}. {_UNKNOWN}", failure)
         return CallResult.of("error", failure.message if failure.type == ToolError.__name__ else failure.cause, failure)
 
-    def _intent(self, kind: type[Intent], args: Json) -> Intent:
-        spec = self._spec
-        return kind(
-            run=self.run.id, branch=self.path, id=spec.call.id, tool=spec.call.name, index=spec.index, args_json=args
-        )
+    def _identity(self) -> dict[str, Any]:
+        call = self._spec.call
+        return {"run": self.run.id, "branch": self.path, "id": call.id, "tool": call.name, "index": self._spec.index}
 
 
 async def _returned(actor: object, value: object, effects: int, merged: object) -> CallResult:
