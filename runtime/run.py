@@ -93,14 +93,14 @@ class Run:
         """Answers when the run stops, in any status, and at once if it has."""
         first = self._first_stop
         if first and ((first.error or first.get().status in FINAL) if first.done else not self._steered):
-            return first
+            return copy_of(first)
         known = self._latest_stop
         try:
             stop: Future[Result] = self._control(AwaitStop)
         except SystemClosed:
             if known is None:
                 raise
-            return known
+            return copy_of(known)
         if known and (last := value_of(known)) and last.status == "interrupted" and last.error:
             stop = _keeping_the_cause(stop, last)
         self._latest_stop = stop

@@ -58,7 +58,7 @@ class Subscription:
         self._stop.atexit = False
         if run:
             accepted, stop = run
-            accepted.on_done(lambda: send(StartAfter(got.after) if (got := value_of(accepted)) else Stop()))
+            accepted.on_done(lambda: send(StartAfter(got.after, got.run) if (got := value_of(accepted)) else Stop()))
             stop.on_done(
                 lambda: send(EndAt(end.seq, end.status == "interrupted") if (end := value_of(stop)) else Stop())
             )

@@ -183,7 +183,7 @@ class Traits(Struct, frozen=True, kw_only=True):
     converses: bool = False
     """The agent holds a conversation with a model, and can hand the conversation off to another agent."""
     remote: bool = False
-    """The agent's steps record the status of a task in another system. That task outlives an attempt."""
+    """The agent's steps record the status of a task in another system. A new attempt may go on following that task."""
     sequential: bool = False
     """The children run one at a time, and each sees the state that the earlier children wrote."""
     positional: bool = False

@@ -6,7 +6,7 @@ from ...topology import specs
 from ...topology.values import Json, encode
 from ..log.branch import Outcome
 from ..log.events import StepFinished
-from ..ports.remote import Remote, RemoteError, RemoteStatus
+from ..ports.remote import RemoteError, RemoteStatus
 from .agent import AgentActor
 from .branch import outcome_of
 from .function.context import Context
@@ -22,10 +22,6 @@ class RemoteActor(AgentActor[specs.A2A]):
 
     async def _finish(self, value: Any, effects: int, merged: object) -> Outcome:
         return outcome_of(await self.finish(self.final(encode(value, "the remote agent's output")), effects))
-
-    @property
-    def _remote(self) -> Remote:
-        return self.run.config.remotes[self.me.agent]
 
     async def _converse(self, ctx: Context, execution: Execution) -> Any:
         status = await self._send(ctx, self.me.input, None)
@@ -44,7 +40,7 @@ class RemoteActor(AgentActor[specs.A2A]):
 
     async def _send(self, ctx: Context, content: Json, question: RemoteStatus | None) -> RemoteStatus:
         async def a2a_send(content: Json) -> RemoteStatus:
-            return await self._remote.send(ctx.idempotency_key, content, question)
+            return await self.run.config.remotes[self.me.agent].send(ctx.idempotency_key, content, question)
 
         return await ctx.step(a2a_send, content)
 
@@ -54,7 +50,7 @@ class RemoteActor(AgentActor[specs.A2A]):
         recorded = self.history.effects[ordinal : ordinal + 1]
         if self.run.config.step_override is None and StepFinished not in map(type, recorded):
             try:
-                found = await self._remote.follow(status)
+                found = await self.run.config.remotes[self.me.agent].follow(status)
             except RemoteError as error:
                 found = error
 

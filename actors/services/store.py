@@ -11,6 +11,7 @@ from ..errors import SessionBusy, StoreError
 from ..kernel.actor import BlockingActor, Ref, Terminated, logger, tell
 from ..kernel.dispatcher import Kernel
 from ..log.failure import Failure
+from ..log.raised import Raised
 from ..message import Frozen
 from ..ports.store import Batch, Lease, SharedStore, Status, Store
 
@@ -25,8 +26,7 @@ class Acquire(Frozen, frozen=True):
 
 
 class Acquired(Frozen, frozen=True):
-    lease: Lease | None
-    error: Failure | None = None
+    answer: Lease | tuple[Raised, Failure]
 
 
 class Commit(Frozen, frozen=True, gc=False):
@@ -108,7 +108,7 @@ class StoreActor(BlockingActor):
 
     def on_start(self) -> None:
         if self._shared:
-            with suppress(Exception):  # Without hints, the poller finds each change a little later.
+            with suppress(Exception):  # Without the store's notices, the poller finds each change a little later.
                 self._shared.hint(self._hint, True)
 
     def on_receive(self, message: Frozen) -> Any:
@@ -171,22 +171,16 @@ class StoreActor(BlockingActor):
             with suppress(Exception):
                 self._store.release(*done)
         for commit, error in outcomes:
-            tell(commit.sender, _DONE if error is None else Committed(_failure(error)))
+            tell(commit.sender, _DONE if error is None else Committed(Failure.of(error)))
 
     def _acquire_all(self) -> None:
         acquires, self._acquires = self._acquires, []
         answers = _each(self._store.acquire, [acquire.session for acquire in acquires])
         for acquire, answer in zip(acquires, answers, strict=True):
-            tell(acquire.sender, Acquired(answer) if isinstance(answer, Lease) else Acquired(None, _failure(answer)))
-
-
-def rebuild_error(failure: Failure) -> TellaskError:
-    """The exception for the error in an `Acquired` or a `Committed`."""
-    return SessionBusy(failure.message) if failure.type == "SessionBusy" else StoreError(failure.message)
-
-
-def _failure(error: Exception) -> Failure:
-    return Failure.of(SessionBusy(str(error)) if isinstance(error, SessionBusy) else error)
+            tell(
+                acquire.sender,
+                Acquired(answer if isinstance(answer, Lease) else (Raised.of(answer), Failure.of(answer))),
+            )
 
 
 def _each(call: Callable[[list[Any]], Sequence[T]], items: list[Any]) -> Sequence[T | TellaskError]:

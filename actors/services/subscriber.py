@@ -54,6 +54,7 @@ class Next(Frozen, frozen=True):
 
 class StartAfter(Frozen, frozen=True):
     seq: int
+    run: str
 
 
 class EndAt(Frozen, frozen=True):
@@ -76,6 +77,7 @@ class Subscriber(LoopActor):
         self._cursor = request.after
         self._anchor: tuple[int, float] | None = None
         """The seq and time of the event at the cursor. Another time there means another session of this name."""
+        self._run: str | None = None
         self._end: EndAt | None = None
         self._streamed = {Token: request.tokens, ReasoningToken: request.reasoning}
         self._buffer: deque[Event] = deque(maxlen=MAX_BUFFERED)
@@ -95,8 +97,8 @@ class Subscriber(LoopActor):
                 self._final_page = self.defer()
             case Next():
                 self._readers.append(self.defer())
-            case StartAfter(seq):
-                self._cursor, self._paused = max(self._cursor, seq), False
+            case StartAfter(seq, run):
+                self._cursor, self._run, self._paused = max(self._cursor, seq), run, False
             case EndAt():
                 self._end, self._must_read = message, True
             case LogChanged(last_seq):
@@ -175,7 +177,7 @@ class Subscriber(LoopActor):
             page = self._take_buffered() or self._take_read(await self._read())
             if not page and not self._buffer:
                 return FinalPage(tuple(rest))
-            rest += page
+            rest += (event for event in page if self._run in (None, event.run))
         return FinalPage(tuple(rest), truncated=not self._is_over())
 
     def _read(self) -> Future[tuple[bytes, ...]]:

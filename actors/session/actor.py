@@ -43,7 +43,7 @@ from .messages import (
     TakeMessages,
 )
 from .phase import Flush, Session
-from .queue import Call
+from .queue import PendingCommand
 from .ready import Ready
 from .runs import roll_back
 
@@ -110,7 +110,7 @@ class SessionActor(LoopActor):
                 self._handles[handle.id] = reply
             accepted = answered(handle.opened) if handle.id is None else self._handles[handle.id]
         if not isinstance(command, AwaitAccepted):
-            session.phase.submit(Call(command, reply, self.kernel.loop.time(), accepted))
+            session.phase.submit(PendingCommand(command, reply, self.kernel.loop.time(), accepted))
 
     def _serve(self) -> None:
         """Serve commands, until one has to wait or the phase takes no more."""

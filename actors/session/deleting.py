@@ -3,11 +3,11 @@
 from ..kernel.actor import Ref, ask
 from ..kernel.future import Future
 from ..services.store import DeleteSession, GetInfo
-from .phase import Waiting
+from .phase import StashingPhase
 from .runs import UNFINISHED
 
 
-class Deleting(Waiting):
+class Deleting(StashingPhase):
     def begin(self, before: float | None) -> None:
         session = self.session
         self.wait(session.start_task(_delete(session.store, session.id, self.journal.epoch, before)), self._deleted)

@@ -14,11 +14,11 @@ from ..kernel.future import Future
 from ..kernel.tasks import TaskSet
 from ..message import Frozen
 from ..ports.store import Lease
-from ..services.store import Acquire, Acquired, rebuild_error
+from ..services.store import Acquire, Acquired
 from .journal import Journal
 from .live_run import LiveRun
 from .messages import Attach, AwaitStop, Close, GetStatus, Resume, Start
-from .queue import Call, CommandQueue
+from .queue import CommandQueue, PendingCommand
 from .reading import find_run, read_status, read_stop
 
 T = TypeVar("T")
@@ -67,7 +67,9 @@ class Session:
         self.tasks.start(self.actor, after_commit(), reply)
         return reply
 
-    def look_up(self, call: Call, read: Callable[[], Coroutine[Any, Any, T]], key: object = None) -> Future[T] | None:
+    def look_up(
+        self, call: PendingCommand, read: Callable[[], Coroutine[Any, Any, T]], key: object = None
+    ) -> Future[T] | None:
         """The result of a read that a command needs. Until there is one for this `key`, the command is stashed."""
         if call.lookup and call.lookup[0] == key:
             return call.lookup[1]
@@ -75,7 +77,7 @@ class Session:
         self.queue.wait(call, call.lookup[1])
         return None
 
-    def fail(self, call: Call, error: BaseException) -> None:
+    def fail(self, call: PendingCommand, error: BaseException) -> None:
         if not isinstance(error, TellaskError):
             logger.error("the session %r failed on %s", self.id, type(call.command).__name__, exc_info=error)
         if call.accepted and isinstance(call.command, Start | Resume):
@@ -93,10 +95,10 @@ class Phase:
         """False while every command is stashed."""
         return True
 
-    def submit(self, call: Call) -> None:
+    def submit(self, call: PendingCommand) -> None:
         self.session.queue.stash.append(call)
 
-    def handle(self, call: Call) -> None:
+    def handle(self, call: PendingCommand) -> None:
         """Serve a command. This base serves those that need no lease. An exception is the command's answer."""
         session, store, id = self.session, self.session.store, self.session.id
         match call.command:
@@ -113,10 +115,10 @@ class Phase:
         """Handle a message that is no command. One that was meant for an earlier phase is dropped."""
 
 
-class Waiting(Phase):
+class StashingPhase(Phase):
     """A phase that works in steps for one command, and stashes the others. After its last step the session is ready."""
 
-    def __init__(self, session: Session, call: Call) -> None:
+    def __init__(self, session: Session, call: PendingCommand) -> None:
         super().__init__(session)
         self.call = call
 
@@ -134,7 +136,7 @@ class Waiting(Phase):
         """Give the command back to `Ready`."""
         self.session.phase.handle(self.call)
 
-    def handle(self, call: Call) -> None:
+    def handle(self, call: PendingCommand) -> None:
         self.session.phase = self.session.ready
         vars(self).pop("_next_step")()
 
@@ -143,5 +145,5 @@ class Waiting(Phase):
             case Acquired(Lease() as lease):
                 self.journal.own(lease)
                 self._lease.resolve(lease)
-            case Acquired(error=error) if error:
-                self._lease.fail(rebuild_error(error))
+            case Acquired((raised, failure)):
+                self._lease.fail(raised.rebuild(failure))

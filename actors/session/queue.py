@@ -12,7 +12,7 @@ from ..log.result import Result
 from .messages import AwaitStop, Cancel, Command, Control, Opened, Pause, Resume, Start
 
 
-class Call(Struct, eq=False):
+class PendingCommand(Struct, eq=False):
     """A command, its reply, and what the session has found out about it so far."""
 
     command: Command
@@ -22,7 +22,7 @@ class Call(Struct, eq=False):
     """Says which run the command's handle is for."""
     run: str | None = None
     """The run that a `Control` is for. None is the session's last run."""
-    followers: list["Call"] = []
+    followers: list["PendingCommand"] = []
     """The commands that came for this run while it waited for its turn."""
     has_turn: bool = False
     lookup: tuple[object, Future[Any]] | None = None
@@ -33,28 +33,28 @@ class Call(Struct, eq=False):
 
 class CommandQueue:
     def __init__(self, wake: Callable[[], None]) -> None:
-        self.stash: deque[Call] = deque()
-        self._runs: dict[Future[Any] | None, Call] = {}
+        self.stash: deque[PendingCommand] = deque()
+        self._runs: dict[Future[Any] | None, PendingCommand] = {}
         """Each `Start` and `Resume` that waits for its turn, by its `accepted`."""
-        self._current: tuple[Call, Future[Any]] | None = None
+        self._current: tuple[PendingCommand, Future[Any]] | None = None
         self._wake = wake
 
     def __bool__(self) -> bool:
         return bool(self._current or self.stash or self._runs)
 
-    def add_run(self, call: Call) -> None:
+    def add_run(self, call: PendingCommand) -> None:
         self._runs[call.accepted] = call
 
-    def wait(self, call: Call, until: Future[Any]) -> None:
+    def wait(self, call: PendingCommand, until: Future[Any]) -> None:
         """Serve this command again when the future is done, and no other before then."""
         self._current = call, until
         until.on_done(self._wake)
 
-    def retry(self, call: Call) -> None:
+    def retry(self, call: PendingCommand) -> None:
         self.stash.appendleft(call)
         self._wake()
 
-    def next(self, *, may_start: bool) -> Call | None:
+    def next(self, *, may_start: bool) -> PendingCommand | None:
         """The next command to serve, if any is ready. With `may_start`, the run that has waited longest is first."""
         while True:
             if self._current:
@@ -73,7 +73,7 @@ class CommandQueue:
             if not isinstance(call.command, Control) or self._find_run(call):
                 return call
 
-    def _find_run(self, call: Call) -> bool:
+    def _find_run(self, call: PendingCommand) -> bool:
         """Set `call.run` from its handle. False if the command has to wait for that, or has been answered."""
         accepted = call.accepted
         if accepted is None:
@@ -108,7 +108,7 @@ class CommandQueue:
                     _answer_withdrawn(withdrawn)
 
 
-def _answer_withdrawn(call: Call) -> None:
+def _answer_withdrawn(call: PendingCommand) -> None:
     match call.command:
         case Start() | Resume() | AwaitStop():
             call.reply.resolve(Result(session=call.command.session, run=None, status="cancelled"))

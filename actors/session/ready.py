@@ -14,7 +14,7 @@ from . import delivery, runs
 from .deleting import Deleting
 from .messages import Cancel, Control, CopyFrom, Decide, Delete, Pause, Publish, Resume, Send, Start
 from .phase import Phase
-from .queue import Call
+from .queue import PendingCommand
 from .reading import read_prefix
 from .recovering import recover
 from .remotes import cancel_abandoned_task
@@ -24,7 +24,7 @@ CUT_OFF = Failure("CutOff", "its process ended, or its store failed, while it ra
 
 
 class Ready(Phase):
-    def handle(self, call: Call) -> None:
+    def handle(self, call: PendingCommand) -> None:
         session = self.session
         match command := call.command:
             case _ if call.relayed:

@@ -7,8 +7,8 @@ from ..kernel.future import Future
 from ..log.history import History
 from ..ports.store import Lease
 from .messages import Control
-from .phase import Session, Waiting
-from .queue import Call
+from .phase import Session, StashingPhase
+from .queue import PendingCommand
 from .reading import read_history
 from .relaying import Relaying
 
@@ -16,7 +16,7 @@ Need: TypeAlias = Literal["lease", "state", "last_run"]
 """Each includes the one before. The last run's record is replayed even if that run has finished."""
 
 
-def recover(session: Session, call: Call, need: Need) -> bool:
+def recover(session: Session, call: PendingCommand, need: Need) -> bool:
     """Whether the session has what the command needs. If not, it takes a step, and the command is served again."""
     journal, history = session.journal, session.journal.history
     if journal.lease and (need == "lease" or (history and (need == "state" or history.record or not history.summary))):
@@ -33,7 +33,7 @@ def recover(session: Session, call: Call, need: Need) -> bool:
     return False
 
 
-class Recovering(Waiting):
+class Recovering(StashingPhase):
     def acquire_lease(self) -> None:
         self.acquire(self._acquired)
 

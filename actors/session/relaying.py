@@ -21,8 +21,8 @@ from ..ports.store import Lease
 from ..services.poller import Listen, Mail, Unlisten
 from ..services.store import Post
 from .messages import Attach, Cancel, Command, Control, Decide, GetStatus, Pause, Send
-from .phase import Phase, Session, Waiting
-from .queue import Call
+from .phase import Phase, Session, StashingPhase
+from .queue import PendingCommand
 from .reading import read_status
 
 ROUND_SECONDS = 0.5
@@ -57,10 +57,10 @@ class _Answer(Frozen, frozen=True, omit_defaults=True):
     refusal: str | None = None
 
 
-class Relaying(Waiting):
+class Relaying(StashingPhase):
     """Posts the order and waits for a round, then tries for the lease in case the owner has gone, and repeats."""
 
-    def __init__(self, session: Session, call: Call, poller: Ref) -> None:
+    def __init__(self, session: Session, call: PendingCommand, poller: Ref) -> None:
         super().__init__(session, call)
         self._poller = poller
         self._id = f"{session.actor.kernel.random.getrandbits(128):032x}"
@@ -82,7 +82,7 @@ class Relaying(Waiting):
         else:  # An order may arrive twice, and must not then hit the session's next run.
             self.wait(session.start_task(read_status(session.store, session.id)), self._found_run)
 
-    def submit(self, call: Call) -> None:
+    def submit(self, call: PendingCommand) -> None:
         """Reads go ahead, since the owner may take long to answer."""
         if isinstance(call.command, GetStatus | Attach):
             Phase.handle(self, call)
@@ -138,7 +138,7 @@ def receive_order(session: Session, data: bytes) -> None:
             tell(store, Post(order.reply_to, msgspec.json.encode(_Answer(ack.seq if ack else None, refusal))), Future())
 
     reply.on_done(post)
-    session.phase.submit(Call(order.command(session.id), reply, now, run=order.run, relayed=True))
+    session.phase.submit(PendingCommand(order.command(session.id), reply, now, run=order.run, relayed=True))
 
 
 async def _exchange(store: Ref, post: Post, answer: Future[bytes]) -> bytes | None:

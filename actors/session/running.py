@@ -1,5 +1,7 @@
 """Running: the session has a live run. This serves commands and logs the run's end, while `LiveRun` serves agents."""
 
+from functools import partial
+
 from ...topology.values import require_size
 from ..agents.activation import Activation, Idle, RunConfig, RunContext
 from ..errors import Refused
@@ -30,7 +32,8 @@ from .messages import (
     Start,
 )
 from .phase import Phase, Session
-from .queue import Call
+from .queue import PendingCommand
+from .reading import read_prefix
 from .relaying import receive_order
 
 
@@ -58,7 +61,7 @@ class Running(Phase):
         """A command must be judged against the status that the run stops in, so none is served while it stops."""
         return not self.live.stopping
 
-    def handle(self, call: Call) -> None:
+    def handle(self, call: PendingCommand) -> None:
         session, journal, live, run = self.session, self.journal, self.live, self.live.run
         match command := call.command:
             case Publish(data=data):
@@ -94,8 +97,9 @@ class Running(Phase):
                 raise Refused(f"the session {session.id!r} has a live run; cancel it first")
             case Delete():
                 journal.answer(call.reply, False)
-            case CopyFrom():
-                raise Refused(f"the session {session.id!r} exists already")
+            case CopyFrom(source=source, at=at):
+                if (read := session.look_up(call, partial(read_prefix, session.store, source, at))) and read.get():
+                    raise Refused(f"the session {session.id!r} exists already")
             case Close(grace=grace):
                 super().handle(call)
                 live.drain("interrupted", grace=grace)

@@ -7,19 +7,18 @@ from msgspec.structs import replace
 
 from ...topology.values import NULL, Json
 from ..agents.activation import RunConfig
-from ..errors import Refused, SessionBusy, UnknownSession
+from ..errors import Refused, SessionBusy, StoreError, UnknownSession
 from ..kernel.future import Future
 from ..log.events import RunFinished, RunSuspended
 from ..log.failure import Failure
 from ..log.result import Result
 from ..log.run import RunRecord
 from ..log.state import Change
-from ..services.store import rebuild_error
 from .journal import Journal
 from .live_run import LiveRun
 from .messages import Cancel, Decide, Opened, Send, Start
 from .phase import Session
-from .queue import Call
+from .queue import PendingCommand
 from .reading import find_ack, find_start, read_stop
 from .remotes import cancel_abandoned_task
 
@@ -39,7 +38,7 @@ def opened(run: RunRecord) -> Opened:
     return Opened(run.id, run.started.seq - 1)
 
 
-def accept(session: Session, call: Call) -> None:
+def accept(session: Session, call: PendingCommand) -> None:
     """Answer a `Start` or a `Resume` with the last run, and with that run's result when it stops."""
     assert call.accepted is not None
     session.journal.answer(call.accepted, opened(last_run(session.journal)))
@@ -49,7 +48,7 @@ def accept(session: Session, call: Call) -> None:
         session.journal.answer(call.reply, session.journal.replayed.result(session.id))
 
 
-def is_new(session: Session, call: Call, command: Start) -> bool:
+def is_new(session: Session, call: PendingCommand, command: Start) -> bool:
     """False while the request id is being looked up, and if the log has a run with it: the caller gets that run."""
     if command.request_id is None:
         return True
@@ -63,7 +62,7 @@ def is_new(session: Session, call: Call, command: Start) -> bool:
     return earlier is None
 
 
-def target(session: Session, call: Call) -> RunRecord | None:
+def target(session: Session, call: PendingCommand) -> RunRecord | None:
     """The last run, if a `Control` is for that. One for an earlier run can change nothing, and is answered here."""
     run = last_run(session.journal)
     if isinstance(call.command, Cancel) and not (call.relayed or call.retried):
@@ -77,7 +76,7 @@ def target(session: Session, call: Call) -> RunRecord | None:
     return None
 
 
-def _retry_if_replaced(session: Session, call: Call) -> Future[None]:
+def _retry_if_replaced(session: Session, call: PendingCommand) -> Future[None]:
     """A process learns that another has taken its lease only when its commit is refused."""
     attempt: Future[None] = Future()
     queue = session.queue
@@ -117,13 +116,14 @@ def finish(
 
 def roll_back(journal: Journal, live: LiveRun | None, cause: Failure) -> None:
     """A commit has failed. All that was pending counts as not logged, and a run that is in the log is interrupted."""
+    error = partial(SessionBusy if cause.type == "SessionBusy" else StoreError, cause.message)
     never_logged = {run for batch in (journal.committing, journal.filling) if batch for run in batch.started}
 
     def corrected(answer: object) -> Any:
         if isinstance(answer, Opened) and answer.run not in never_logged:
             return answer
         if not isinstance(answer, Result) or answer.run in never_logged:
-            return rebuild_error(cause)
+            return error()
         interrupted = Result(session=answer.session, run=answer.run, status="interrupted")
         return replace(interrupted, seq=journal.committed_seq, error=cause, usage=answer.usage)
 
@@ -133,4 +133,4 @@ def roll_back(journal: Journal, live: LiveRun | None, cause: Failure) -> None:
     for future, answer in journal.discard():
         journal.answer(future, corrected(answer))
     while live and live.cancellers:
-        journal.answer(live.cancellers.pop(0), rebuild_error(cause))
+        journal.answer(live.cancellers.pop(0), error())

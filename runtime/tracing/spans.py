@@ -50,7 +50,7 @@ class RunTrace:
         if isinstance(self._run, _Span):
             self._run.record_stop(answer)
         self._run.end()
-        self._run = NO_SPAN  # Breaks a reference cycle.
+        self._run = NO_SPAN  # The span refers to this trace, and a cycle would wait for the garbage collector.
 
     @contextmanager
     def guard(self) -> Iterator[None]:

@@ -39,7 +39,7 @@ class StartCall(Frozen, frozen=True):
     context: contextvars.Context
 
 
-class Waiting(Frozen, frozen=True):
+class WaitsFor(Frozen, frozen=True):
     """A task or thread now waits for the effect with this ordinal, or with None no longer does."""
 
     waiter: int
@@ -72,10 +72,10 @@ class Effects:
                     actor.ask_session(Append(event))
                 self.working.add(child.index)
                 self._start(self._call(child), reply, context)
-            case Waiting(waiter, int(ordinal)):
+            case WaitsFor(waiter, int(ordinal)):
                 self._waiters[waiter] = ordinal
                 self.check_idle()
-            case Waiting(waiter):
+            case WaitsFor(waiter):
                 if self._waiters.pop(waiter, None) is not None and actor.idle:
                     self._start(actor.acquire_slot(), Future())  # It stopped waiting, as by a timeout, and works again.
                 self.check_idle()

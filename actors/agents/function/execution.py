@@ -40,7 +40,7 @@ from ...session.messages import Append, AwaitInput
 from ..agent import AgentActor
 from ..branch import BranchActor, FromFunction, ended, is_teardown
 from .calls import Calls
-from .effects import OWNER, Effects, StartCall, StartStep, Waiting
+from .effects import OWNER, Effects, StartCall, StartStep, WaitsFor
 from .futures import EffectFuture, Waiter
 from .steps import StepCode, result_of
 
@@ -102,13 +102,14 @@ class Execution:
             else:
                 result = await self._in_the_pool(slot, partial(function, *arguments))
             await self._wait_for_effects()
+            merged = tuple(self._calls.merged) if self._calls else ()
         except Exception as error:
             if is_teardown(error):
                 raise
             raise self._explain(self._fault or error) from None
         finally:
             self.close()
-        actor, effects, merged = self.actor, self.ordinal, tuple(self._calls.merged) if self._calls else ()
+        actor, effects = self.actor, self.ordinal
         del self, arguments
         return await finish(actor, result, effects, merged)
 
@@ -120,7 +121,7 @@ class Execution:
             self._effects.handle(request, reply)
 
     def close(self) -> None:
-        self._closed, self.actor.execution = True, None
+        self._closed, self.actor.execution, self._calls = True, None, None
         if self._failed:
             self._failed.clear()
         if self._effects:
@@ -175,7 +176,7 @@ class Execution:
     def step(self, event: StepStarted, code: StepCode) -> Future[Any]:
         recorded = self._match(event)
         answer = answered(recorded) if isinstance(recorded, StepFinished) else self._send(StartStep(event, code))
-        return self._future(event.ordinal, answer, partial(result_of, code.function), may_idle=False)
+        return self._future(event.ordinal, answer, partial(result_of, code), may_idle=False)
 
     def receive(self, event: MessageAwaited, timeout: float | None) -> Future[MessageReceived]:
         recorded = self._match(event)
@@ -197,7 +198,7 @@ class Execution:
 
     def merge_calls(self, *, returning: bool = False) -> None:
         """Only the function's own thread may change its state. Results that another thread took merge later."""
-        if self._calls and not self._closed and (returning or threading.get_ident() == self._thread):
+        if self._calls and (returning or threading.get_ident() == self._thread):
             try:
                 self._calls.merge(self.state, self.ordinal, returning=returning)
             except Exception as error:
@@ -207,12 +208,14 @@ class Execution:
         if future is not None and isinstance(waiter, asyncio.Future):
             self._note_gather(future, waiter)
         key = OWNER if waiter == (self._task or self._thread) else waiter if isinstance(waiter, int) else id(waiter)
-        tell(self.actor.actor_ref, FromFunction(self.attempt, Waiting(key, None if future is None else future.ordinal)))
+        tell(
+            self.actor.actor_ref, FromFunction(self.attempt, WaitsFor(key, None if future is None else future.ordinal))
+        )
 
     def taken(self, future: EffectFuture[Any], waiter: Waiter) -> None:
         if future.seen_at is None:
             future.seen_at = self.ordinal
-        if future.outcome is not None and self._calls and not self._closed:
+        if future.outcome is not None and self._calls:
             self._note_gather(future, waiter)
             self._calls.took(future, by_owner=waiter in (self._task, self._thread))
             self.merge_calls()

@@ -47,8 +47,8 @@ async def perform(pool: Pool, event: StepStarted, code: StepCode) -> StepFinishe
         return finished(error=Failure.of(error, event.branch), raised=Raised.of(error))
 
 
-def result_of(fn: Callable[..., Any], event: StepFinished) -> Any:
+def result_of(code: StepCode, event: StepFinished) -> Any:
     if event.error:
         raise event.raised.rebuild(event.error) if event.raised else StepError(event.error.cause)
-    shape = returns(fn)
-    return decode(event.output_json) if shape is None else shape.decode(event.output_json)
+    shape = returns(code.function)  # Decoding may run the user's validators, which may read context variables.
+    return decode(event.output_json) if shape is None else code.context.copy().run(shape.decode, event.output_json)
