@@ -12,21 +12,22 @@ from ...topology.errors import TemplateError
 from ...topology.specs import Agent
 from ...topology.values import NULL, Json, decode, encode, require_size
 from ..errors import ReplayError
-from ..kernel.actor import Ref
+from ..kernel.actor import Ref, tell
 from ..kernel.dispatcher import Kernel
 from ..log.branch import BranchHistory, Outcome
 from ..log.events import AgentFinished, AgentStarted
 from ..log.failure import Failed, Failure
 from ..log.state import Workspace, Write
 from ..ports.tracing import Trace
-from ..session.messages import FinishBranch, StartBranch
+from ..session.messages import BranchLost, FinishBranch, StartBranch
 from .activation import Activation, RunContext
 from .branch import BranchActor, is_teardown, outcome_of
 
 S = TypeVar("S", bound=Agent)
 
-_NEVER_RETRIED = ReplayError.__name__
-"""A new attempt is allowed to depart from the log. A retry would thus hide the departure, so a person must resume."""
+
+class Restart(Exception):
+    """The attempt has to replay again, from the history as it is now. That is no failure."""
 
 
 class AgentActor(BranchActor, Generic[S]):
@@ -43,7 +44,6 @@ class AgentActor(BranchActor, Generic[S]):
     """A loop's own round, which its `until` and `result` see."""
     ran: list[str] | None = None
     """The paths of the children that this attempt has run. Those of earlier attempts may differ, and then go stale."""
-    _clock: asyncio.Timeout | None = None
 
     def __init__(self, kernel: Kernel, parent: Ref, run: RunContext, me: Activation) -> None:
         super().__init__(kernel, parent, run, me.branch)
@@ -71,24 +71,33 @@ class AgentActor(BranchActor, Generic[S]):
                     if self.run.trace is not None and history.status == "open":
                         return await self._attempt_in_span(self.run.trace)
                     return await (self.attempt() if self.spec.timeout is None else self._attempt_in_time())
+                except Restart:
+                    await self.stop_children()
+                    tell(self.run.session, BranchLost(self.path))
+                    continue
                 except BaseException as error:
                     history = await self._fail(error)
             if not (again := await self._retry(history)):
                 return outcome_of(history)
 
     async def _retry(self, history: BranchHistory) -> bool:
-        """Decide whether the agent gets another attempt under its `retry`, and if so wait for the backoff."""
+        """If the agent gets another attempt, wait for its backoff."""
         failure, retry = outcome_of(history).error, self.spec.retry
-        if failure is None or retry is None or history.final:
+        if failure is None or retry is None or history.final or not self._may_retry(failure, history.failures):
             return False
-        if history.failures >= retry.attempts or failure.type == _NEVER_RETRIED:
-            return False
-        if self.me.handoff and failure.branch.startswith(f"{self.path}/"):
-            return False  # Or the attempts of each agent in a chain of handoffs would multiply.
         seconds = min(retry.backoff * 2 ** min(history.failures - 1, 64), retry.max_backoff)
         await asyncio.sleep(seconds * (1 - retry.jitter * self.kernel.random.random()))
         await self.acquire_slot()
         return True
+
+    def _may_retry(self, failure: Failure, failures: int) -> bool:
+        """Decide whether the agent gets another attempt under its `retry`, after this many have failed."""
+        if self.spec.retry is None or failures >= self.spec.retry.attempts:
+            return False
+        if failure.type == ReplayError.__name__:
+            return False  # A new attempt may depart from the log, so a retry would hide the departure.
+        # Otherwise the attempts of each agent in a chain of handoffs would multiply.
+        return not (self.me.handoff and failure.branch.startswith(f"{self.path}/"))
 
     def _started(self) -> AgentStarted:
         me = self.me
@@ -129,7 +138,7 @@ class AgentActor(BranchActor, Generic[S]):
             merged=merged,
         )
         end = FinishBranch(event, unless_messages, tuple(self.ran) if self.ran else None)
-        return self.ask_session(end) if self._clock is None else self._finish_in_time(end, self._clock)
+        return self.ask_session(end) if self.clock is None else self._finish_in_time(end, self.clock)
 
     async def _finish_in_time(self, end: FinishBranch, clock: asyncio.Timeout) -> BranchHistory | None:
         if clock.expired():  # The user's code swallowed the cancellation.
@@ -180,14 +189,14 @@ class AgentActor(BranchActor, Generic[S]):
             span.record(outcome.error)
             return outcome
         except BaseException as error:
-            if not self.stopping and not is_teardown(error):
+            if not (self.stopping or is_teardown(error) or isinstance(error, Restart)):
                 span.record(Failure.of(error, self.path))
             raise
         finally:
             span.end()
 
     async def _attempt_in_time(self) -> Outcome:
-        self._clock = clock = asyncio.timeout(self.spec.timeout)
+        self.clock = clock = asyncio.timeout(self.spec.timeout)
         try:
             async with clock:
                 return await self.attempt()
@@ -210,6 +219,9 @@ class AgentActor(BranchActor, Generic[S]):
             error=failed.failure,
             uncaught=failed.uncaught,
             unseen=failed.unseen,
+            effects=failed.effects,
+            departed=failed.departed,
         )
-        history: BranchHistory = await self.ask_session(FinishBranch(event))
+        retrying = self._may_retry(failed.failure, self.history.failures + 1)
+        history: BranchHistory = await self.ask_session(FinishBranch(event, retrying=retrying))
         return history

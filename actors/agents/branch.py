@@ -7,6 +7,7 @@ The actor terminates once that coroutine, its background tasks and its children 
 import asyncio
 import contextvars
 from collections.abc import Callable, Coroutine, Iterator
+from itertools import chain
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from ..errors import Cancelled
@@ -36,7 +37,7 @@ class FromFunction(Frozen, frozen=True):
     """None only waits until the earlier requests have been handled."""
 
 
-class _ChildLost(Exception):
+class ChildLost(Exception):
     """A child ended with no outcome though nobody stopped it: the run, or the host's loop, is shutting down."""
 
 
@@ -93,6 +94,7 @@ class BranchActor(LoopActor):
     idle = False
     span = request_span = NO_SPAN
     """Kept here so that they end even if the coroutine that opened them is abandoned."""
+    clock: asyncio.Timeout | None = None
     _slot: Future[None] | None = None
     _childless: Future[None] | None = None
     _deadline: asyncio.TimerHandle | None = None
@@ -155,6 +157,11 @@ class BranchActor(LoopActor):
             self.request_span.end()
             self.span.end()
 
+    @property
+    def is_ending(self) -> bool:
+        """Whether its coroutine is being cancelled by the runtime, and not by the user's code."""
+        return self.stopping or (self.clock is not None and self.clock.expired())
+
     def abort(self) -> None:
         """Stop this branch's function and its children, without waiting for them."""
         if self.execution is not None:
@@ -168,10 +175,10 @@ class BranchActor(LoopActor):
 
     def start_background(
         self, work: Coroutine[Any, Any, T], reply: Future[T], context: contextvars.Context | None
-    ) -> None:
+    ) -> asyncio.Task[T]:
         if self._tasks is None:
             self._tasks = TaskSet(ended, self._terminate_if_done)
-        self._tasks.start(self, work, reply, context)
+        return self._tasks.start(self, work, reply, context)
 
     def cancel_background(self) -> None:
         if self._tasks:
@@ -213,7 +220,7 @@ class BranchActor(LoopActor):
             if not live:
                 return
             if live == len(idle):
-                holder.report_idle(tuple(wait for waits in idle.values() for wait in waits))
+                holder.report_idle(tuple(chain.from_iterable(idle.values())))
             await reports.arrived
             await holder.acquire_slot()
             for message, position, reply in reports.take():
@@ -229,7 +236,7 @@ class BranchActor(LoopActor):
                     if on_end(position, message.outcome):
                         return
                 else:
-                    raise _ChildLost
+                    raise ChildLost
 
     async def run_child(self, me: Activation, holder: SlotHolder | None = None) -> Outcome:
         outcomes: dict[int, Outcome] = {}
@@ -283,4 +290,4 @@ def is_teardown(error: BaseException) -> bool:
     if isinstance(error, asyncio.CancelledError):
         task = asyncio.current_task()
         return task is None or task.cancelling() > 0
-    return isinstance(error, _ChildLost | KeyboardInterrupt | GeneratorExit)
+    return isinstance(error, ChildLost | KeyboardInterrupt | GeneratorExit)

@@ -19,7 +19,7 @@ def block(future: "Future[Any]", timeout: float | None) -> None:
     """Block the thread until the future is answered, or the time is up."""
     gate = threading.Lock()
     gate.acquire()
-    future.on_done(gate.release)
+    Future.on_done(future, gate.release)  # A subclass may take its own `on_done` for a user's callback.
     try:
         gate.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX))
     finally:
@@ -46,22 +46,24 @@ class Future(pykka.Future[T]):
     # There is no lock. The setter stores the outcome and then empties `_callbacks`; a listener adds itself and then
     # looks for an outcome. At least one of them sees the other, and `pop` gives each callback to only one.
     __slots__ = ("_callbacks", "_derive", "_value", "done", "error")
+    done: bool
+    _done: bool
 
     def __init__(self) -> None:
-        self.done = False
+        self._done = False
         self.error: BaseException | None = None
         self._value: Any = None
         self._derive: Callable[[float | None], T] | None = None
         self._callbacks: list[Callable[[], object]] = []
 
     def __repr__(self) -> str:
-        return f"<tellask.Future {'done' if self.done else 'pending'}>"
+        return f"<tellask.Future {'done' if self._done else 'pending'}>"
 
     def resolve(self, value: T | None = None) -> None:
         """Answer with a value, unless there is an answer already."""
-        if not self.done:
+        if not self._done:
             self._value = value
-            self.done = True
+            self._done = True
             callbacks = self._callbacks
             while callbacks:  # `_notify`, inlined because every acknowledgment passes here.
                 try:
@@ -72,9 +74,9 @@ class Future(pykka.Future[T]):
 
     def fail(self, error: BaseException) -> None:
         """Answer with an error, unless there is an answer already."""
-        if not self.done:
+        if not self._done:
             self.error = error
-            self.done = True
+            self._done = True
             self._notify()
 
     def set(self, value: T | None = None) -> None:
@@ -89,14 +91,14 @@ class Future(pykka.Future[T]):
 
     def set_get_hook(self, func: Callable[[float | None], T]) -> None:
         """Pykka's `map`, `filter`, `join` and `reduce` make their futures this way."""
-        if self.done:
+        if self._done:
             raise queue.Full
         self._derive = func
 
     def on_done(self, callback: Callable[[], object]) -> None:
         """Call back once, on the thread that answers, or at once. The callback must be quick and must not raise."""
         self._callbacks.append(callback)
-        if self.done:
+        if self._done:
             self._notify()
 
     def pipe(self, other: "Future[T]") -> None:
@@ -105,7 +107,7 @@ class Future(pykka.Future[T]):
 
     def get(self, timeout: float | None = None) -> T:
         """Wait for the answer. Raises `pykka.Timeout` after `timeout` seconds."""
-        if not self.done:
+        if not self._done:
             if self._derive is not None:
                 self.resolve(self._derive(timeout))
             else:
@@ -113,7 +115,7 @@ class Future(pykka.Future[T]):
         return self._outcome()
 
     def __await__(self) -> Generator[Any, None, T]:
-        if not self.done:
+        if not self._done:
             if self._derive is not None:
                 threading.Thread(target=self._get_quietly, name="tellask-derived", daemon=True).start()
             # Before Python 3.12, get_running_loop makes a system call, which would be a seventh of an append's cost.
@@ -121,7 +123,7 @@ class Future(pykka.Future[T]):
             waker = wakers[-1] if wakers and wakers[-1].loop.is_running() else Waker(asyncio.get_running_loop())
             sleeper = Sleeper(waker, waker.loop)
             self._callbacks.append(sleeper)
-            if self.done:
+            if self._done:
                 self._notify()
             try:
                 yield sleeper
@@ -133,7 +135,7 @@ class Future(pykka.Future[T]):
     __iter__ = __await__
 
     def _require_unset(self) -> None:
-        if self.done or self._derive is not None:
+        if self._done or self._derive is not None:
             raise queue.Full
 
     def _outcome(self) -> T:
@@ -146,7 +148,7 @@ class Future(pykka.Future[T]):
         if any(waker.loop.is_running() for waker in this_thread.wakers):
             raise RuntimeError(".get() would block the loop that has to produce the answer; use `await` here")
         this_thread.wait(self, timeout)
-        if not self.done:
+        if not self._done:
             raise pykka.Timeout(f"{timeout} seconds")
 
     def _get_quietly(self) -> None:
@@ -168,6 +170,10 @@ class Future(pykka.Future[T]):
         # `remove` compares in C, so no other thread changes the list while it looks.
         with contextlib.suppress(ValueError):
             self._callbacks.remove(callback)
+
+
+# One slot under two names. The methods above use `_done`, so that a subclass can notice who else reads `done`.
+Future._done = Future.done
 
 
 def answered(value: T) -> Future[T]:

@@ -90,7 +90,7 @@ class LockstepPool(Pool):
             )
             timer = None if timeout is None else call_later(timeout, over.resolve)
             over.on_done(lambda: self._resume(slot).on_done(lambda: self._later(lambda: self._give_turn(slot))))
-            future.on_done(over.resolve)
+            Future.on_done(future, over.resolve)
             handshake.back.release()
             handshake.go.acquire()
             if timer:

@@ -29,10 +29,11 @@ class TaskSet:
         work: Coroutine[Any, Any, T],
         reply: Future[T],
         context: contextvars.Context | None = None,
-    ) -> None:
+    ) -> asyncio.Task[T]:
         task = actor.start_task(work, context)
         self._tasks[task] = None
         task.add_done_callback(partial(self._finish, reply))
+        return task
 
     def cancel(self) -> None:
         for task in self._tasks:

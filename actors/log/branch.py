@@ -13,7 +13,7 @@ from ..message import Frozen
 from ..ports.remote import RemoteStatus
 from . import events
 from .conversation import Exchange
-from .events import ApprovalRequested, Event, ToolCalled, ToolReturned
+from .events import ApprovalRequested, Event, MessageSent, ToolCalled, ToolReturned, Woken
 from .failure import Failure
 from .state import Write
 
@@ -47,6 +47,53 @@ def returned_by_id(outcomes: Iterable[Outcome | None]) -> dict[str, ToolReturned
     return {outcome.returned.id: outcome.returned for outcome in outcomes if outcome and outcome.returned}
 
 
+class CallEnd(Frozen, frozen=True):
+    """A called agent ended at this seq. With `failures`, its `retry` may still give it another attempt."""
+
+    ordinal: int
+    seq: int
+    failures: int
+
+
+class Notes(Frozen, frozen=True):
+    """What replay needs to know of a branch besides its effects. Most branches have none of it."""
+
+    call_ends: tuple[CallEnd, ...] = ()
+    cancelled: tuple[tuple[int, int], ...] = ()
+    """The ordinal of each effect that the function has cancelled, with the seq of that event."""
+    wakes: tuple[Woken, ...] = ()
+    patches: tuple[str, ...] = ()
+    voided: tuple[tuple[int, str], ...] = ()
+    """The ordinals and names of the steps and calls that were voided. Other work must not get their keys."""
+    discards: tuple[tuple[int, int], ...] = ()
+    """How often the effect at an ordinal has been discarded. That count is part of its idempotency key."""
+    key_scope: str = ""
+    """Also part of each key. It tells this branch from a discarded one that had the same path."""
+    announced: int | None = None
+    """The `departed` of the last error that was about this agent's code."""
+    unannounced: tuple[str, ...] = ()
+
+
+NO_NOTES = Notes()
+
+
+class OpenNotes(Struct, eq=False):
+    """The fold's mutable form of `Notes`, and the messages that the branch has taken."""
+
+    cancelled: dict[int, int] = {}
+    wakes: list[Woken] = []
+    patches: list[str] = []
+    voided: dict[int, str] = {}
+    discards: dict[int, int] = {}
+    key_scope: str = ""
+    announced: int | None = None
+    unannounced: tuple[str, ...] = ()
+    taken: dict[int, MessageSent] = {}
+    """By ordinal."""
+    taken_inside: list[MessageSent] = []
+    """What its children had taken, once it has completed and they are no longer kept."""
+
+
 class BranchHistory(Frozen, frozen=True, gc=False):
     """What an agent needs in order to replay its branch."""
 
@@ -59,11 +106,12 @@ class BranchHistory(Frozen, frozen=True, gc=False):
     """How many attempts have failed, which counts against `retry`."""
     outcome: Outcome | None = None
     final: bool = False
-    """Whether its parent has completed, so that there can be no new attempt."""
+    """Whether there can be no new attempt, because its parent has completed or has been given its failure."""
     failed_calls: tuple[int, ...] = ()
     """The ordinals of the calls whose failure ended the last attempt. They may be given another input."""
     succeeded: tuple[int, ...] = ()
     """The indexes of the children that have completed, in the order in which they did."""
+    notes: Notes = NO_NOTES
 
 
 class CallHistory(Frozen, frozen=True):
@@ -77,7 +125,7 @@ class CallHistory(Frozen, frozen=True):
     """Set by the session, for `Outcome.no_messages`."""
 
 
-_FRESH = BranchHistory()
+FRESH = BranchHistory()
 _CHILDLESS: Mapping[str, Any] = MappingProxyType({})
 _by_index, _by_end = attrgetter("index"), attrgetter("ended_at")
 
@@ -101,6 +149,8 @@ class Branch(Struct, eq=False, gc=False):
     uncaught: tuple[int, ...] = ()
     unseen: tuple[int, ...] = ()
     ended_at: int = 0
+    final: bool = False
+    notes: OpenNotes | None = None
     # Of a parent.
     tolerant: bool = False
     width: int = 0
@@ -146,8 +196,8 @@ class Branch(Struct, eq=False, gc=False):
         return self.children
 
     def history(self) -> BranchHistory:
-        if self.status == "open" and not self.effects and not self.failures:
-            return _FRESH
+        if self.status == "open" and not self.effects and not self.failures and self.notes is None:
+            return FRESH
         if self.status == "completed" and self.traits.leaf:
             return BranchHistory(self.status, outcome=self.outcome)
         void = [path for path, child in self.children.items() if child.status == "void"]
@@ -159,9 +209,23 @@ class Branch(Struct, eq=False, gc=False):
             self.inherited,
             self.failures,
             self.outcome,
+            self.final and self.status == "failed",
             failed_calls=tuple(call.ordinal for call in calls if call.child in void),
             succeeded=tuple(map(_by_index, succeeded)),
+            notes=self._frozen_notes(),
         )
+
+    def open_notes(self) -> OpenNotes:
+        if self.notes is None:
+            self.notes = OpenNotes()
+        return self.notes
+
+    def messages_taken(self) -> Iterator[MessageSent]:
+        """The messages that this branch and those inside it have taken."""
+        if self.notes:
+            yield from (*self.notes.taken.values(), *self.notes.taken_inside)
+        for child in self.children.values():
+            yield from child.messages_taken()
 
     def call_history(self, *, no_messages: bool = False) -> CallHistory:
         return CallHistory(self.call_result, self.intent, self._by_ordinal() if self.is_tool else (), no_messages)
@@ -189,6 +253,26 @@ class Branch(Struct, eq=False, gc=False):
         """Whether `retry_failed` has anything to redo. A failed call that a leaf agent has handled does not count."""
         return self.status == "failed" or (
             not self.traits.leaf and any(child.has_failures() for child in self.joined_children())
+        )
+
+    def _frozen_notes(self) -> Notes:
+        ends = tuple(
+            CallEnd(child.index, child.ended_at, 0 if child.final or not child.error else child.failures)
+            for child in (self.children.values() if self.traits.leaf else ())
+            if child.status in ("completed", "failed")
+        )
+        if (notes := self.notes) is None:
+            return Notes(ends) if ends else NO_NOTES
+        return Notes(
+            ends,
+            tuple(notes.cancelled.items()),
+            tuple(notes.wakes),
+            tuple(notes.patches),
+            tuple(notes.voided.items()),
+            tuple(notes.discards.items()),
+            notes.key_scope,
+            notes.announced,
+            notes.unannounced,
         )
 
     def _by_ordinal(self) -> tuple[Event | None, ...]:

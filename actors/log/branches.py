@@ -6,6 +6,8 @@ and not with the length of the log.
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from ...topology.specs import traits_of
 from . import outcomes
 from .branch import TOOL, Branch, Outcome
@@ -14,14 +16,20 @@ from .events import (
     AgentFinished,
     AgentStarted,
     ApprovalRequested,
+    Discarded,
+    EffectCancelled,
     Emitted,
     Event,
     FannedOut,
     HandedOff,
     MessageAwaited,
+    MessageSent,
     ModelCalled,
     ModelReplied,
+    StateSet,
+    StepFinished,
     StepStarted,
+    TimerStarted,
     ToolCalled,
     ToolReturned,
     effect_name,
@@ -36,6 +44,8 @@ class Branches(dict[str, Branch]):
     def __init__(self) -> None:
         self.orphans: list[str] = []
         """The paths of branches that were removed while open. The run's record must end their waits."""
+        self._announced: dict[str, int] = {}
+        """By agent, the last `departed`. It counts for each branch of that agent, since they all run the same code."""
 
     def start(self, event: AgentStarted) -> None:
         branch = self.get(event.branch)
@@ -55,6 +65,9 @@ class Branches(dict[str, Branch]):
         # A remote agent skips its inherited effects, so a new task gets new ordinals, and from those a new message id.
         if not keeps_task:
             branch.inherited = max(branch.effects, default=-1) + 1
+        if branch.name in self._announced:
+            branch.open_notes().announced = self._announced[branch.name]
+        _forget_last_wakes(branch)
 
     def finish(self, event: AgentFinished) -> None:
         branch = self[event.branch]
@@ -66,17 +79,50 @@ class Branches(dict[str, Branch]):
             if branch.traits.leaf:
                 branch.effects = {}
                 for child in list(branch.children.values()) if branch.children else ():
+                    if taken := list(child.messages_taken()):
+                        branch.open_notes().taken_inside += taken
                     self._remove(branch, child)
             return
         if event.status == "failed":
             branch.failures += 1
-            branch.uncaught, branch.unseen = event.uncaught, event.unseen
+            branch.uncaught, branch.unseen, branch.final = event.uncaught, event.unseen, event.final
+            if event.departed is not None:
+                self._announced[branch.name], branch.open_notes().unannounced = event.departed, ()
             branch.outcome = Outcome(error=event.error)
         else:
             branch.outcome = outcomes.cancelled(branch)
         # A wait ends with its attempt. The next attempt logs a new one.
-        for ordinal in [ordinal for ordinal, effect in branch.effects.items() if isinstance(effect, MessageAwaited)]:
+        for ordinal in [n for n, effect in branch.effects.items() if type(effect) in (MessageAwaited, TimerStarted)]:
             del branch.effects[ordinal]
+
+    def cancel(self, event: EffectCancelled) -> MessageSent | None:
+        """Gives the message that a cancelled wait had been given, which the function has not seen."""
+        branch = self[event.branch]
+        notes = branch.open_notes()
+        notes.cancelled[event.ordinal] = event.seq
+        if message := notes.taken.pop(event.ordinal, None):
+            branch.effects[event.ordinal] = MessageAwaited(run=event.run, branch=event.branch, ordinal=event.ordinal)
+        return message
+
+    def discard(self, event: Discarded) -> list[MessageSent]:
+        """Gives the messages that were taken in the discarded part."""
+        branch, messages = self[event.branch], list[MessageSent]()
+        notes = branch.open_notes()
+        notes.unannounced += event.unannounced
+        for ordinal in event.ordinals:
+            notes.discards[ordinal] = notes.discards.get(ordinal, 0) + 1
+            notes.voided.pop(ordinal, None)
+            notes.cancelled.pop(ordinal, None)
+            messages += filter(None, [notes.taken.pop(ordinal, None)])
+        if kept := [ordinal for ordinal in event.ordinals if ordinal in branch.effects]:
+            children = list(branch.children.values())
+            taken = [list(child.messages_taken()) for child in children]
+            self._truncate(branch, min(kept))
+            messages += (
+                each for child, own in zip(children, taken, strict=True) if child.path not in self for each in own
+            )
+            _forget_last_wakes(branch)
+        return messages
 
     def use_tool(self, event: ToolCalled | ToolReturned | ApprovalRequested) -> None:
         branch = self.get(event.branch) or self._add(
@@ -99,6 +145,8 @@ class Branches(dict[str, Branch]):
                 self._truncate(branch, ordinal)
             elif isinstance(old, AgentCalled) and old.child in self:
                 self._remove(branch, self[old.child])  # It is called again, with another input.
+            elif type(old) is StateSet:
+                event = replace(event, seq=old.seq)  # Its `Ack` keeps its place among the function's results.
         branch.effects[ordinal] = event.seq if type(event) is Emitted else event
         if type(event) is FannedOut:
             branch.tolerant, branch.width = event.tolerant, event.count
@@ -133,12 +181,17 @@ class Branches(dict[str, Branch]):
                 if child.status == "failed":
                     child.status = "void"
         for ordinal in {*branch.uncaught, *branch.unseen}:
-            effect = branch.effects.get(ordinal)
+            effect, notes = branch.effects.get(ordinal), branch.notes
+            was_cancelled = notes and ordinal in branch.uncaught and notes.cancelled.pop(ordinal, None)
             callee = self.get(effect.child) if isinstance(effect, AgentCalled | HandedOff) else None
             if callee and callee.status == "failed":
                 callee.status = "void"
-            elif ordinal in branch.uncaught:
+            elif ordinal in branch.uncaught and not was_cancelled:
                 branch.effects.pop(ordinal, None)
+                if isinstance(effect, StepStarted | StepFinished | AgentCalled) and not branch.traits.remote:
+                    branch.open_notes().voided[ordinal] = effect_name(effect)
+                if notes:
+                    notes.taken.pop(ordinal, None)
                 if callee:
                     self._remove(branch, callee)
 
@@ -149,6 +202,10 @@ class Branches(dict[str, Branch]):
             parent.mutable_children()[branch.path] = branch
             if parent.traits.sequential:
                 parent.width = len(parent.children)
+            if notes := parent.notes:
+                discards = notes.discards.get(branch.index if parent.traits.leaf else 0)
+                if scope := notes.key_scope + (f"\0{parent_path}\0{discards}" if discards else ""):
+                    branch.open_notes().key_scope = scope
         else:
             self.root = branch
         return branch
@@ -169,3 +226,10 @@ class Branches(dict[str, Branch]):
             kept.update(effect.child for effect in effects if isinstance(effect, AgentCalled | HandedOff))
             for child in [child for child in branch.children.values() if (child.call_id or child.path) not in kept]:
                 self._remove(branch, child)
+
+
+def _forget_last_wakes(branch: Branch) -> None:
+    """Drop the wakes on which no kept effect depends, so that a retry does not repeat the timeout that failed it."""
+    if branch.notes:
+        end = max(branch.effects, default=-1) + 1
+        branch.notes.wakes = [wake for wake in branch.notes.wakes if wake.effects < end]

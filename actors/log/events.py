@@ -119,6 +119,10 @@ class AgentFinished(_WithOutput, frozen=True, kw_only=True, tag="agent_finished"
     """Children that an earlier attempt ran and this one did not, which no longer count."""
     merged: tuple[tuple[int, int], ...] = ()
     """For each `ctx.call` whose writes count: its ordinal, and how many effects had begun when they were merged."""
+    final: bool = False
+    """The failure went to the function that called this agent, so a changed `retry` gives it no more attempts."""
+    departed: int | None = None
+    """The ordinal from which a new attempt may discard the log. The error has said what would then run again."""
 
 
 class FannedOut(Effect, frozen=True, kw_only=True, tag="fanned_out"):
@@ -177,13 +181,62 @@ class StateSet(Effect, frozen=True, kw_only=True, tag="state_set"):
 
 
 class StepStarted(Effect, frozen=True, kw_only=True, tag="step_started"):
+    """`digest` is a checksum of the arguments. It is kept only where tasks await the function's effects."""
+
     name: str
+    digest: int = 0
 
 
 class StepFinished(_WithOutput, frozen=True, kw_only=True, tag="step_finished"):
     ordinal: int
     name: str
     raised: Raised | None = None
+    digest: int = 0
+
+
+class TimerStarted(Effect, frozen=True, kw_only=True, tag="timer_started"):
+    """From `ctx.wait` with a timeout. The deadline is this many seconds after the event's time."""
+
+    seconds: float
+
+
+class TimerFired(Effect, frozen=True, kw_only=True, tag="timer_fired"):
+    """The deadline has passed. The function gets the results that come before this event in the log."""
+
+
+class EffectCancelled(Event, frozen=True, kw_only=True, tag="effect_cancelled"):
+    """The function cancelled its step, call or wait with this ordinal, and never gets that one's result."""
+
+    ordinal: int
+
+
+class Woken(Event, frozen=True, kw_only=True, tag="woken"):
+    """Something that is not in the log, such as an asyncio timer, moved a function on while it awaited results.
+
+    The function had started `effects` effects, had the results up to the seq `after`, and had waited for `seconds`.
+    Replay holds back later results until it has moved on again.
+    """
+
+    effects: int
+    after: int
+    seconds: float
+
+
+class Patched(Event, frozen=True, kw_only=True, tag="patched"):
+    """From `ctx.patched`. It has no ordinal, so the check can later be taken out of the code."""
+
+    name: str
+
+
+class Discarded(Event, frozen=True, kw_only=True, tag="discarded"):
+    """Changed code has taken over, and the effects with these ordinals no longer count.
+
+    Their messages go back to the queue, and what takes their place gets new idempotency keys. `unannounced` names
+    the finished ones among them that no error has warned of. Those may not run again until one has.
+    """
+
+    ordinals: tuple[int, ...]
+    unannounced: tuple[str, ...] = ()
 
 
 class Prompted(Effect, frozen=True, kw_only=True, tag="prompted"):
@@ -332,6 +385,12 @@ Logged: TypeAlias = (
     | StateSet
     | StepStarted
     | StepFinished
+    | TimerStarted
+    | TimerFired
+    | EffectCancelled
+    | Woken
+    | Patched
+    | Discarded
     | Prompted
     | ModelCalled
     | ModelReplied
@@ -368,6 +427,8 @@ def effect_name(event: Event) -> str:
             return f"set({event.key!r})"
         case StepStarted() | StepFinished():
             return f"step({event.name})"
+        case TimerStarted() | TimerFired():
+            return "wait(timeout=...)"
         case MessageSent():
             return f"tell({event.to!r})"
         case MessageAwaited() | MessageReceived():

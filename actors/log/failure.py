@@ -38,8 +38,11 @@ class Failure(Frozen, frozen=True, omit_defaults=True):
 class Failed(Exception):
     """Raises a `Failure` that exists already, such as a child's, out of an agent's coroutine.
 
-    `uncaught` and `unseen` are the ordinals that go into the `AgentFinished` fields of those names.
+    `uncaught`, `unseen`, `effects` and `departed` go into the `AgentFinished` fields of those names.
     """
+
+    effects = 0
+    departed: int | None = None
 
     def __init__(self, failure: Failure, uncaught: tuple[int, ...] = (), unseen: tuple[int, ...] = ()) -> None:
         super().__init__(failure)

@@ -1,7 +1,8 @@
 """The fold of one run's events: its branches, its queued messages, its open waits and its usage."""
 
+from bisect import insort
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from ...topology.topology import Topology
@@ -16,7 +17,9 @@ from .events import (
     AgentStarted,
     ApprovalDecided,
     ApprovalRequested,
+    Discarded,
     Effect,
+    EffectCancelled,
     Emitted,
     Event,
     MessageAwaited,
@@ -24,6 +27,7 @@ from .events import (
     MessageSent,
     ModelFailed,
     ModelReplied,
+    Patched,
     RunFinished,
     RunResumed,
     RunStarted,
@@ -32,6 +36,7 @@ from .events import (
     Summarized,
     ToolCalled,
     ToolReturned,
+    Woken,
 )
 from .failure import Failure
 from .outcomes import remembered
@@ -44,8 +49,8 @@ _CUT_SHORT = (
 )
 
 
-def wait_id(event: MessageAwaited | MessageReceived | ApprovalRequested | ApprovalDecided) -> str:
-    return f"{event.branch}:{event.ordinal}" if isinstance(event, MessageAwaited | MessageReceived) else event.id
+def wait_id(event: MessageAwaited | MessageReceived | EffectCancelled | ApprovalRequested | ApprovalDecided) -> str:
+    return event.id if isinstance(event, ApprovalRequested | ApprovalDecided) else f"{event.branch}:{event.ordinal}"
 
 
 class RunRecord:
@@ -131,7 +136,18 @@ class RunRecord:
                 branches.put(event.branch, event.ordinal, event)
                 self._end_wait(wait_id(event))
                 if event.sent is not None and (sent := self.next_message(event.branch)):
-                    self.queues[sent.to].popleft()
+                    branches[event.branch].open_notes().taken[event.ordinal] = self.queues[sent.to].popleft()
+            case EffectCancelled():
+                self._end_wait(wait_id(event))
+                self._requeue(filter(None, [branches.cancel(event)]))
+            case Discarded():
+                for ordinal in event.ordinals:
+                    self._end_wait(f"{event.branch}:{ordinal}")
+                self._requeue(branches.discard(event))
+            case Woken():
+                branches[event.branch].open_notes().wakes.append(event)
+            case Patched():
+                branches[event.branch].open_notes().patches.append(event.name)
             case RunResumed():
                 self._resume(event)
 
@@ -159,13 +175,9 @@ class RunRecord:
             return ()
         return tuple(remembered(root, ("completed", "cancelled") if self.status == "cancelled" else ("completed",)))
 
-    def cancellations(self, inside: Branch | None) -> Iterator[Event]:
-        """The events that end what is still open inside a branch, or in the whole run."""
-        root = self.branches.root
-        if inside is not None:
-            branches = list(inside.unfinished())
-        else:
-            branches = [*root.unfinished(), root] if root and root.status == "open" else []
+    def cancellations(self, top: Branch | None, *, inside: bool = False) -> Iterator[Event]:
+        """The events that end a branch that is open, or only what is still open `inside` it."""
+        branches = [*top.unfinished(), *([] if inside else [top])] if top and (inside or top.status == "open") else []
         for branch in branches:
             if branch.status == "open" and not branch.is_tool:
                 yield AgentFinished(run=self.id, branch=branch.path, agent=branch.name, status="cancelled")
@@ -215,6 +227,11 @@ class RunRecord:
             if self.status == "failed" and root.status == "failed":
                 root.status = "void"
         self.status, self.error, self.finished, self._since = "running", None, None, event.time
+
+    def _requeue(self, messages: Iterable[MessageSent]) -> None:
+        """Put messages back, so that each queue is still in the order of sending."""
+        for message in messages:
+            insort(self.queues[message.to], message, key=attrgetter("seq"))
 
     def _add_wait(self, wait: Wait) -> None:
         self.waits[wait.id] = wait

@@ -28,8 +28,10 @@ from .messages import (
     Append,
     Attach,
     AwaitAccepted,
+    AwaitEnd,
     AwaitInput,
     BranchLost,
+    CancelBranch,
     Close,
     Command,
     FinishBranch,
@@ -47,7 +49,9 @@ from .queue import PendingCommand
 from .ready import Ready
 from .runs import roll_back
 
-_FROM_AGENTS = frozenset({StartBranch, FinishBranch, GetCallHistory, TakeMessages, AwaitInput, BranchLost})
+_FROM_AGENTS = frozenset(
+    {StartBranch, FinishBranch, AwaitEnd, CancelBranch, GetCallHistory, TakeMessages, AwaitInput, BranchLost}
+)
 
 
 class SessionActor(LoopActor):

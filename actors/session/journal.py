@@ -21,7 +21,8 @@ class PendingBatch(Struct):
     lines: list[bytes] = []
     acks: list[Future[Ack] | None] = []
     """For each line, the reply that gets its `Ack`."""
-    answers: list[tuple[Future[Any], object]] = []
+    answers: list[tuple[int, Future[Any], object]] = []
+    """Each with the number of lines that came before it."""
     status: Status | None = None
     topology: str | None = None
     marks: tuple[tuple[str, bytes], ...] = ()
@@ -33,11 +34,19 @@ class PendingBatch(Struct):
         return tuple(self.events if len(self.events) == len(self.lines) else map(decode_event, self.lines))
 
     def acknowledge(self, last_seq: int) -> None:
-        """Answer every append and command that waited for this batch. Only now may their senders go on."""
-        for seq, ack in enumerate(self.acks, last_seq - len(self.acks) + 1):
-            if ack is not None:
-                ack.resolve(Ack(seq))
-        for future, answer in self.answers:
+        """Answer every append and command that waited for this batch. Only now may their senders go on.
+
+        The answers go out in the order of the log, which is the order in which a function gets its results.
+        """
+        first_seq, done = last_seq - len(self.acks) + 1, 0
+        for lines, future, answer in (*self.answers, (len(self.acks), None, None)):
+            if lines > done:
+                for seq, ack in enumerate(self.acks[done:lines], first_seq + done):
+                    if ack is not None:
+                        ack.resolve(Ack(seq))
+                done = lines
+            if future is None:
+                return
             if isinstance(answer, BaseException):
                 future.fail(answer)
             else:
@@ -107,7 +116,8 @@ class Journal:
 
     def answer(self, future: Future[Any], answer: object) -> None:
         """Answer once all that has been appended so far is committed."""
-        (self.filling or self._open()).answers.append((future, answer))
+        pending = self.filling or self._open()
+        pending.answers.append((len(pending.lines), future, answer))
 
     def begin_commit(self) -> tuple[Batch | None, bool]:
         """What to send to the store: a batch if there are events, and whether to release the lease."""
@@ -136,7 +146,10 @@ class Journal:
         """Drop all that is not committed, and return the answers that were waiting for it."""
         answers: list[tuple[Future[Any], object]] = []
         for pending in filter(None, (self.committing, self.filling)):
-            answers += [*((ack, None) for ack in pending.acks if ack is not None), *pending.answers]
+            answers += [
+                *((ack, None) for ack in pending.acks if ack is not None),
+                *(each[1:] for each in pending.answers),
+            ]
         self.committing = self.filling = self.lease = self.history = None
         return answers
 

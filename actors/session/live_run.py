@@ -5,6 +5,7 @@ running --> draining --> stopping        Draining begins nothing new, and waits 
 """
 
 import asyncio
+from collections.abc import Iterable
 from itertools import count, takewhile
 from typing import Any, Literal, TypeAlias
 
@@ -21,6 +22,8 @@ from ..log.events import (
     AgentFinished,
     ApprovalDecided,
     ApprovalRequested,
+    Discarded,
+    EffectCancelled,
     Emitted,
     Event,
     MessageReceived,
@@ -34,17 +37,27 @@ from ..log.events import (
     ToolCalled,
 )
 from ..log.failure import Failure
-from ..log.result import Result
+from ..log.result import Ack, Result
 from ..log.run import RunRecord, wait_id
 from ..message import Frozen
 from . import delivery
 from .journal import Journal
-from .messages import AwaitInput, BranchLost, FinishBranch, GetCallHistory, Held, StartBranch, TakeMessages
+from .messages import (
+    AwaitEnd,
+    AwaitInput,
+    BranchLost,
+    CancelBranch,
+    FinishBranch,
+    GetCallHistory,
+    Held,
+    StartBranch,
+    TakeMessages,
+)
 from .remotes import cancel_abandoned_task
 
 Halt: TypeAlias = Literal["waiting", "paused", "interrupted", "cancelled"]
 
-_ENDINGS = {StepFinished, ModelReplied, Summarized, ModelFailed}
+_ENDINGS = {StepFinished, EffectCancelled, ModelReplied, Summarized, ModelFailed}
 _BEGINNINGS = {StepStarted, ModelCalled, ToolCalled}
 
 
@@ -77,6 +90,7 @@ class LiveRun:
         """By branch, the ordinals of the effects that have begun and not ended. A call of a tool is -1."""
         self._held: list[Future[Any]] = []
         self._listeners: dict[str, Future[Any]] = {}
+        """The replies to `AwaitInput` by wait id, and to `AwaitEnd` by branch."""
         self._timers: dict[tuple[str, str], asyncio.TimerHandle] = {}
         if (seconds := config.topology.limits.max_seconds) is not None:
             if (left := seconds - run.seconds()) > 0:
@@ -101,6 +115,12 @@ class LiveRun:
             self._effect_ended(event.branch, getattr(event, "ordinal", None))
         elif isinstance(event, MessageSent):
             self.notify(delivery.deliver(self._journal, self.run, event.to))
+        if kind is EffectCancelled or kind is Discarded:  # Either may have put messages back.
+            if isinstance(event, EffectCancelled):
+                self._cancel_timer("wait", wait_id(event))
+                self._listeners.pop(wait_id(event), Future()).fail(_stopped())
+            for agent in self.run.queues:
+                self.notify(delivery.deliver(self._journal, self.run, agent))
 
     def receive(self, message: Frozen, reply: Future[Any]) -> None:
         if self.lost is not None:
@@ -119,6 +139,13 @@ class LiveRun:
                 reply.resolve(CallHistory())
             case AwaitInput():
                 self._await_input(message, reply)
+            case AwaitEnd(path):
+                self._listeners[path] = reply
+            case CancelBranch(path):
+                self._listeners.pop(path, Future()).fail(_stopped())
+                self._cancel(self.run.cancellations(self.run.branches.get(path)))
+                self._effect_ended(path, None)
+                self._journal.answer(reply, None)
             case BranchLost():
                 self._lose_branch(message)
 
@@ -205,10 +232,12 @@ class LiveRun:
                 return
             if message.children is not None and isinstance(event, AgentFinished):
                 event = replace(event, stale=tuple(sorted(branch.children.keys() - message.children)))
-            for ending in self.run.cancellations(branch) if branch.children else ():
-                self._in_flight.pop(journal.append(ending).branch, None)
-                cancel_abandoned_task(journal, self.run, self.config, ending)
-        journal.append(event)
+            if branch.children:
+                self._cancel(self.run.cancellations(branch, inside=True))
+        caller = self._listeners.pop(event.branch, None) if self._listeners and not message.retrying else None
+        logged = journal.append(replace(event, final=True) if caller and event.error else event)
+        if caller:
+            journal.answer(caller, Ack(logged.seq))
         if self.config.remotes:
             cancel_abandoned_task(journal, self.run, self.config, event)
         branch = self.run.branches[event.branch]
@@ -219,6 +248,11 @@ class LiveRun:
             else branch.call_history(no_messages=not self.run.queues),
         )
         self._effect_ended(event.branch, None)
+
+    def _cancel(self, endings: Iterable[Event]) -> None:
+        for ending in endings:
+            self._in_flight.pop(self._journal.append(ending).branch, None)
+            cancel_abandoned_task(self._journal, self.run, self.config, ending)
 
     def _take_messages(self, message: TakeMessages, reply: Future[Any]) -> None:
         if not self.run.queues or not self.run.next_message(message.branch):

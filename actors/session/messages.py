@@ -45,6 +45,20 @@ class FinishBranch(Frozen, frozen=True, gc=False):
     unless_messages: bool = False
     children: tuple[str, ...] | None = None
     """The branches that this attempt ran, if an earlier one may have run others."""
+    retrying: bool = False
+    """Whether the agent will make another attempt."""
+
+
+class AwaitEnd(Frozen, frozen=True):
+    """From a function, about an agent that it has called. Gives the `Ack` of the event with which that one ends."""
+
+    branch: str
+
+
+class CancelBranch(Frozen, frozen=True):
+    """A called agent has been stopped. Log the end of all that it has left open."""
+
+    branch: str
 
 
 class TakeMessages(Frozen, frozen=True):

@@ -107,7 +107,7 @@ class Ready(Phase):
         run.require_fit(config.topology)
         self._log_interruption(run)
         # The fold is about to discard what came after each failure, so no branch may be left open.
-        for event in run.cancellations(None) if retry_failed else ():
+        for event in run.cancellations(run.branches.root) if retry_failed else ():
             cancel_abandoned_task(self.journal, run, config, self.journal.append(event))
         self.journal.append(RunResumed(run=run.id, branch="", retry_failed=retry_failed))
         self.session.phase = Running(self.session, config)

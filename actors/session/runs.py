@@ -105,7 +105,7 @@ def finish(
     error: Failure | None = None,
 ) -> None:
     seconds = run.seconds()
-    for event in run.cancellations(None):
+    for event in run.cancellations(run.branches.root):
         cancel_abandoned_task(journal, run, config, journal.append(event))
     journal.append(
         RunFinished(

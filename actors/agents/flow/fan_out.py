@@ -10,7 +10,7 @@ from ....topology import specs
 from ....topology.values import NULL, Json, array, encode, record
 from ...errors import AgentError, ReplayError
 from ...log.branch import Outcome
-from ...log.events import FannedOut, Joined, effect_name
+from ...log.events import Discarded, Event, FannedOut, Joined, effect_name
 from ...log.failure import Failed, Failure
 from ...log.state import split_array
 from ...session.messages import Append
@@ -99,11 +99,25 @@ class FanOut(Composite[S]):
         recorded = self.history.effects[0] if self.history.effects else None
         if recorded is None or effect_name(recorded) != effect_name(fan):
             # A parallel's children are checked by name when the run resumes.
-            if recorded and digest and not self.history.inherited:
-                raise ReplayError(f"at ordinal 0 the log has {effect_name(recorded)}, but `over` now gives other items")
+            if recorded and digest:
+                await self._start_over(recorded)
             await self.ask_session(Append(fan))
             return not digest
         return True
+
+    async def _start_over(self, recorded: Event) -> None:
+        """The map has other items than the log. Items that have finished may run again only after an error said so."""
+        history = self.history
+        if not history.inherited or (history.succeeded and history.notes.announced is None):
+            error = ReplayError(
+                f"at ordinal 0 the log has {effect_name(recorded)}, but `over` now gives other items. Resuming again "
+                f"starts the map over, with new idempotency keys: its {len(history.succeeded):,} finished items, and "
+                "the finished steps of the others, will run again if they are still among its items"
+            )
+            failed = Failed(Failure.of(error, self.path))
+            failed.departed = 0
+            raise failed
+        await self.ask_session(Append(Discarded(run=self.run.id, branch=self.path, ordinals=(0,))))
 
     def _too_many(self, why: str, last: Failure) -> Failed:
         return Failed(Failure("TooManyFailures", f"{why}; the last was {last}", self.path, last.traceback))

@@ -6,7 +6,8 @@ from typing import Any
 from ...log.conversation import Exchange
 from ...log.outcomes import merge
 from ...log.state import Workspace, Write, require_agreement
-from .futures import EffectFuture, gather_of, parts_of
+from .asyncio_internals import children_of, gather_of
+from .futures import EffectFuture
 
 
 class _Call:
@@ -19,7 +20,7 @@ class _Call:
 
     @property
     def settled(self) -> bool:
-        return self.gather.done() if self.gather else self.taken
+        return self.future.was_cancelled or (self.gather.done() if self.gather else self.taken)
 
     @property
     def counts(self) -> bool:
@@ -52,7 +53,7 @@ class Calls:
         """Note whether a task waits for this call on behalf of a gather that the function itself is waiting for."""
         if call := self._unmerged.get(future.ordinal):
             if (gather := gather_of(owner)) is not self._gather:
-                self._gather, self._gathered = gather, set(parts_of(gather))
+                self._gather, self._gathered = gather, set(children_of(gather))
             if waiter in self._gathered:
                 self._reopen(call).gather = gather
 

@@ -2,7 +2,8 @@
 
 import contextvars
 import hashlib
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import math
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import Any, TypeVar, overload
@@ -12,10 +13,21 @@ from ....topology.functions.signatures import skipped_safeguards
 from ....topology.values import decode, encode
 from ...errors import ContextError
 from ...kernel.future import Future
-from ...log.events import AgentCalled, Emitted, MessageAwaited, MessageReceived, MessageSent, StateSet, StepStarted
+from ...log.events import (
+    AgentCalled,
+    Emitted,
+    MessageAwaited,
+    MessageReceived,
+    MessageSent,
+    Patched,
+    StateSet,
+    StepStarted,
+    TimerStarted,
+)
 from ...log.result import Ack
 from ..agent import AgentActor
-from .execution import Execution
+from .execution import Execution, Waited
+from .futures import EffectFuture
 from .steps import StepCode, name_of
 
 T = TypeVar("T")
@@ -71,8 +83,8 @@ class Context:
     def idempotency_key(self) -> str:
         """The same on every attempt. Inside a step it is that step's, and elsewhere that of the next effect."""
         step = _running_step.get()
-        ordinal = step[1] if step and step[0] == self._identity() else self._execution.ordinal
-        return hashlib.blake2b(f"{self._identity()}\0{ordinal}".encode(), digest_size=16).hexdigest()
+        key = self._execution.key_of(step[1] if step and step[0] == self._identity() else None)
+        return hashlib.blake2b(f"{self._identity()}\0{key}".encode(), digest_size=16).hexdigest()
 
     def emit(self, data: object) -> Future[Ack]:
         """Append an `emitted` event. The future answers once it is committed."""
@@ -95,7 +107,7 @@ class Context:
         self._require_edge("tell", agent, self._as_agent("tell").spec.tells)
         return self._execution.append(event)
 
-    def receive(self, timeout: float | None = None) -> Future[MessageReceived]:
+    def receive(self, timeout: float | None = None) -> EffectFuture[MessageReceived]:
         """Take the next message for this agent, which has `.sender` and `.data`, or fail with `TimeoutError`."""
         if timeout is not None and not timeout >= 0:
             raise ContextError(f"the timeout of ctx.receive is a number of seconds, not {timeout!r}")
@@ -103,7 +115,7 @@ class Context:
         self._as_agent("receive")
         return self._execution.receive(event, timeout)
 
-    def call(self, agent: str, input: object = None) -> Future[Any]:
+    def call(self, agent: str, input: object = None) -> EffectFuture[Any]:
         """Run an agent that `calls` names, on the state as it is now. Its failure raises `CallError`.
 
         Calls' writes merge, in call order, once the function has the results of all that are outstanding.
@@ -114,10 +126,10 @@ class Context:
         return self._execution.call(event, caller)
 
     @overload
-    def step(self, fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> Future[T]: ...
+    def step(self, fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> EffectFuture[T]: ...
     @overload
-    def step(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]: ...
-    def step(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+    def step(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> EffectFuture[T]: ...
+    def step(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> EffectFuture[Any]:
         """Run a plain or async function and record how it ended, so that resuming does not run it again."""
         if not callable(fn):
             raise ContextError(f"ctx.step takes a function and its arguments, as in ctx.step(fetch, url), not {fn!r}")
@@ -126,6 +138,42 @@ class Context:
         event, context = StepStarted(**self._position(), name=name_of(fn)), contextvars.copy_context()
         context.run(_running_step.set, (self._identity(), event.ordinal))
         return self._execution.step(event, StepCode(fn, partial(fn, *args, **kwargs), context))
+
+    def wait(
+        self, futures: Iterable[EffectFuture[T]], count: int = 1, timeout: float | None = None
+    ) -> Future[Waited[T]]:
+        """Wait until `count` of these steps, calls and receives are done, or all of them, or for `timeout` seconds.
+
+        Gives two lists: those that are done, in the order in which they finished, and the others, which go on.
+        """
+        if isinstance(futures, Future) or not isinstance(futures, Iterable):
+            raise ContextError(f"ctx.wait takes a list of futures, not {futures!r:.80}")
+        given = list(futures)
+        for future in given:
+            if not (isinstance(future, EffectFuture) and future.can_cancel and future.watcher is self._execution):
+                raise ContextError(
+                    f"ctx.wait takes the futures of this function's own ctx.step, ctx.call and ctx.receive, with no "
+                    f"task around them, not {future!r:.80}"
+                )
+        if isinstance(count, bool) or not isinstance(count, int) or count < 1:
+            raise ContextError(f"the count of ctx.wait is a whole number from 1, not {count!r}")
+        if timeout is not None and not (isinstance(timeout, int | float) and 0 <= timeout < math.inf):
+            raise ContextError(f"the timeout of ctx.wait is a number of seconds, not {timeout!r}")
+        position, given = self._position(), list(dict.fromkeys(given))
+        timer = None if timeout is None else TimerStarted(**position, seconds=float(timeout))
+        return self._execution.wait(given, min(count, len(given)), timer)
+
+    def patched(self, name: str) -> bool:
+        """Whether this branch takes the new side of a change: false if its record had already gone past this point.
+
+        The answer is the same for the rest of the branch, on every replay.
+        """
+        if not isinstance(name, str) or not name:
+            raise ContextError(f"ctx.patched takes the name of a change, not {name!r:.80}")
+        encode(name, "the name of ctx.patched")
+        self._execution.next_ordinal()
+        self._as_agent("patched")
+        return self._execution.patched(Patched(run=self._run.id, branch=self._path, name=name))
 
     def _position(self) -> dict[str, Any]:
         return {"run": self._run.id, "branch": self._path, "ordinal": self._execution.next_ordinal()}

@@ -1,127 +1,306 @@
-"""The actor's side of a user's function: it runs the function's steps, calls and waits, and detects when it is idle.
+"""The actor's side of a user's function: it runs the function's steps, calls and waits, and reports when it is idle.
 
-All of this runs on the loop. The function reaches it only with the requests below, which are answered with values.
+All of this runs on the loop. A function on a thread reaches it only with the requests below.
 """
 
 import asyncio
 import contextvars
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Hashable
+from functools import partial
+from itertools import chain
 from typing import Any
 
-from ...kernel.future import Future
-from ...log.branch import Outcome
-from ...log.events import AgentCalled, MessageAwaited, MessageReceived, StepFinished, StepStarted
+from ...errors import Cancelled
+from ...kernel.actor import Ref, Stop, tell
+from ...kernel.future import Future, answered, value_of
+from ...log.branch import BranchHistory, Outcome
+from ...log.events import (
+    AgentCalled,
+    EffectCancelled,
+    Event,
+    MessageAwaited,
+    MessageReceived,
+    StepFinished,
+    StepStarted,
+    TimerFired,
+    TimerStarted,
+)
 from ...log.result import Ack
 from ...log.run import wait_id
 from ...message import Frozen
-from ...session.messages import Append, AwaitInput
+from ...session.messages import Append, AwaitEnd, AwaitInput, CancelBranch
 from ..activation import Activation
-from ..branch import BranchActor, ended
-from .futures import gather_of, parts_of
+from ..branch import BranchActor, ChildLost, FromFunction, ended
+from .idleness import Idleness
+from .order import Order
 from .steps import StepCode, perform
 
-OWNER = 0
-"""The waiter id of the function's own task or thread. Any other waiter goes by its task's `id` or its thread's."""
+RECHECK_SECONDS = 0.01
 
 
 class StartStep(Frozen, frozen=True):
-    """Answered with `StepFinished`, once that is committed."""
+    """Answered with `StepFinished`. This answer, like all those below, comes in the order of the log."""
 
     event: StepStarted
     code: StepCode
 
 
 class StartCall(Frozen, frozen=True):
-    """Answered with the child's `Outcome`. `event` is None if the log has it already."""
+    """Answered with the child's `Outcome`. `event` is None if the log has it, and `ended_at` if it has the end too."""
 
     event: AgentCalled | None
     child: Activation
     context: contextvars.Context
+    ended_at: int | None
 
 
-class WaitsFor(Frozen, frozen=True):
-    """A task or thread now waits for the effect with this ordinal, or with None no longer does."""
+class StartTimer(Frozen, frozen=True):
+    """Answered when it has fired. An event that has a `seq` is in the log already."""
 
+    event: TimerStarted
+
+
+class StartWait(Frozen, frozen=True):
+    """Answered when `count` of these effects have been answered, or the timer has."""
+
+    id: int
+    ordinals: tuple[int, ...]
+    count: int
+    timer: int | None
+
+
+class Recorded(Frozen, frozen=True):
+    """Answered with the result that the log holds at `seq`. With none, the function cancelled the effect there."""
+
+    ordinal: int
+    seq: int
+    result: Event | Ack | None
+    child: str | None = None
+
+
+class CancelEffect(Frozen, frozen=True):
+    event: EffectCancelled
+    is_logged: bool
+
+
+class WaitBegan(Frozen, frozen=True):
+    """A thread waits for the effect or the `ctx.wait` with this id."""
+
+    id: int
     waiter: int
-    ordinal: int | None
+    is_owner: bool
+
+
+class WaitAbandoned(Frozen, frozen=True):
+    """A thread's `.get` has timed out, after it had started this many `effects`."""
+
+    id: int
+    waiter: int
+    delivered: bool
+    effects: int
+
+
+class TookOver(Frozen, frozen=True):
+    """The rest of the record has been discarded."""
+
+
+class _Placed(Frozen, frozen=True):
+    """The session has said where an effect's result is in the log. These come in that order."""
+
+    ordinal: int
+
+
+def cancelled() -> Cancelled:
+    return Cancelled("the function has cancelled this")
 
 
 class Effects:
-    def __init__(self, actor: BranchActor) -> None:
+    def __init__(self, actor: BranchActor, history: BranchHistory, *, is_tool: bool) -> None:
         self.actor = actor
+        self.order = Order(actor, None if is_tool else history.notes.wakes, len(history.effects), self._check_idle)
         self.closed = False
         self.steps: dict[int, Future[Any]] = {}
+        """The steps that are running, each with a future that is answered when its end is committed."""
         self.working: set[int] = set()
         """The ordinals of the calls that are at work."""
         self.idle: dict[int, tuple[str, ...]] = {}
         """By ordinal, the calls and receives that can do nothing until one of these waits ends."""
-        self._waiters: dict[int, int] = {}
+        self._attempt = history.failures
+        self._results = self.order.results
+        self._places: dict[int, Future[Any]] = {}
+        self._tasks: dict[int, asyncio.Task[Any]] = {}
+        self._children: dict[int, Ref] = {}
+        self._owner_thread: int | None = None
+        self._idleness: Idleness | None = None
 
     def handle(self, request: Frozen, reply: Future[Any]) -> None:
         """An effect's first event is sent from here and not from its task, so the log has them in call order."""
         actor = self.actor
         match request:
+            case _Placed(ordinal):
+                self._place(ordinal)
             case StartStep(event, code):
-                self.steps[event.ordinal] = reply
-                self._start(self._step(request, actor.ask_session(Append(event))), reply, code.context)
-            case AwaitInput(MessageAwaited() as event):
-                self.idle[event.ordinal] = (wait_id(event),)
-                self._start(self._receive(event.ordinal, actor.ask_session(request)), reply)
-            case StartCall(event, child, context):
+                work = self._step(request, actor.ask_session(Append(event)), committed := Future[Ack]())
+                self.steps[event.ordinal] = self._start(event.ordinal, reply, committed, work, code.context)
+            case Recorded(ordinal, seq, result, child):
+                self.track(ordinal, reply, seq, answered(cancelled() if result is None else result))
+                if child:  # A crash may have come between the cancel and the end of the child.
+                    actor.ask_session(CancelBranch(child))
+            case AwaitInput(MessageAwaited(ordinal=ordinal) as event):
+                self.idle[ordinal] = (wait_id(event),)
+                self._start(ordinal, reply, answer := actor.ask_session(request), self._receive(ordinal, answer))
+            case StartCall(event, child, context, ended_at):
                 if event:  # Not awaited: the child's `agent_started` follows it, and the child awaits that.
                     actor.ask_session(Append(event))
                 self.working.add(child.index)
-                self._start(self._call(child), reply, context)
-            case WaitsFor(waiter, int(ordinal)):
-                self._waiters[waiter] = ordinal
-                self.check_idle()
-            case WaitsFor(waiter):
-                if self._waiters.pop(waiter, None) is not None and actor.idle:
-                    self._start(actor.acquire_slot(), Future())  # It stopped waiting, as by a timeout, and works again.
-                self.check_idle()
+                place = ended_at or actor.ask_session(AwaitEnd(child.branch))
+                self._start(child.index, reply, place, self._call(child), context)
+            case StartTimer(event):
+                if not event.seq:
+                    actor.ask_session(Append(event))
+                self._start(event.ordinal, reply, committed := Future[Ack](), self._timer(event, committed))
+            case StartWait(id, ordinals, count, timer):
+                self._results.expect_wait(id, reply, ordinals, count, timer)
+                if timer is not None:
+                    reply.on_done(partial(self._stop, timer))
+            case CancelEffect(event, is_logged):
+                if not is_logged:
+                    actor.ask_session(Append(event))
+                self._stop(event.ordinal)
+            case WaitBegan(id, waiter, is_owner):
+                self._owner_thread = waiter if is_owner else self._owner_thread
+                self.order.wait_began(id, waiter)
+            case WaitAbandoned(id, waiter, delivered, effects):
+                self.order.effects = max(self.order.effects, effects)
+                self.wait_abandoned(id, waiter, delivered=delivered)
+            case TookOver():
+                self.order.take_over()
 
-    def check_idle(self, _: object = None) -> None:
-        """Tell the parent if the function can do nothing until some wait ends."""
-        task = self.actor.task
-        if self.closed or self.steps or self.working or not self.idle or self.actor.idle or task is None:
-            return
-        if any(ordinal not in self.idle for ordinal in self._waiters.values()):
-            return
-        runnable = None if OWNER in self._waiters else self._runnable_part(task)
-        if runnable is None:
-            self.actor.report_idle(tuple(wait for waits in self.idle.values() for wait in waits))
-        elif runnable is not task:
-            runnable.remove_done_callback(self.check_idle)
-            runnable.add_done_callback(self.check_idle)
+    def track(self, ordinal: int, reply: Future[Any], place: Future[Any] | int, value: Future[Any]) -> None:
+        """Answer `reply` with the value when its turn comes. `place` is a seq, or a reply that will have one."""
+        self._results.expect(ordinal, reply)
+        if isinstance(place, int):
+            self._results.recorded.add(ordinal)
+            self._results.place(ordinal, place)
+        else:
+            self._places[ordinal] = place
+            self.actor.tell_when_done(place, FromFunction(self._attempt, _Placed(ordinal)))
+        if value is not place:
+            value.on_done(partial(self._fill, ordinal, value))
 
-    def _runnable_part(self, task: "asyncio.Future[Any]") -> "asyncio.Future[Any] | None":
-        """The task, or a part of the `gather` that it awaits, that does not wait for an effect. None if all do.
+    def wait_abandoned(self, id: int, waiter: Hashable, *, delivered: bool) -> None:
+        if not self.actor.stopping:
+            self._work_again()
+            self.order.wait_abandoned(id, waiter, delivered=delivered)
 
-        Waiting for anything else counts as runnable. At worst, that keeps a run live that could have been suspended.
-        """
-        if id(task) in self._waiters:
-            return None
-        parts = [part for part in parts_of(gather_of(task)) if not part.done()]
-        return next(filter(None, map(self._runnable_part, parts)), None) if parts else task
+    def close(self) -> None:
+        self.closed = True
+        self.order.close()
+        self._silence(self._results.blocked)
+        self._results.fail_all(ended())
+        self._tasks.clear()
+        self.actor.cancel_background()
 
     def _start(
-        self, work: Coroutine[Any, Any, Any], reply: Future[Any], context: contextvars.Context | None = None
-    ) -> None:
-        self.actor.start_background(work, reply, context)
-        reply.on_done(self.check_idle)
+        self,
+        ordinal: int,
+        reply: Future[Any],
+        place: Future[Any] | int,
+        work: Coroutine[Any, Any, Any],
+        context: contextvars.Context | None = None,
+    ) -> Future[Any]:
+        self._tasks[ordinal] = self.actor.start_background(work, value := Future[Any](), context)
+        self.track(ordinal, reply, place, value)
+        return value
 
-    async def _step(self, request: StartStep, started: Future[Ack]) -> StepFinished:
+    def _place(self, ordinal: int) -> None:
+        if (place := self._places.get(ordinal)) is None or not place.done:
+            return
+        del self._places[ordinal]
+        if place.error:
+            self.order.end(ordinal, place.error)
+            return
+        self._results.place(ordinal, place.get().seq)
+        if ordinal not in self._tasks and self._results.value(ordinal) is None:
+            self._results.fill(ordinal, place.get())  # An append, whose `Ack` is also its value.
+        self.order.advance()
+
+    def _fill(self, ordinal: int, value: Future[Any]) -> None:
+        self._tasks.pop(ordinal, None)
+        if value.error:
+            self.order.end(ordinal, value.error)
+        elif ordinal in self._results.outstanding:
+            self._results.fill(ordinal, value_of(value))
+            if (place := self._places.get(ordinal)) and not place.done:  # A child that ended and logged nothing.
+                del self._places[ordinal]
+                self._results.place(ordinal, self._results.latest_seq)
+        self.order.advance()
+
+    def _stop(self, ordinal: int) -> None:
+        """The function no longer wants this effect's result."""
+        self._places.pop(ordinal, None)
+        self.steps.pop(ordinal, None)
+        if ordinal in self._results.outstanding:
+            self._silence(self._results.waiters(ordinal))
+            self.order.end(ordinal, cancelled())
+        if self.idle.pop(ordinal, None):
+            self._work_again()
+        if child := self._children.get(ordinal):
+            self.working.add(ordinal)
+            tell(child, Stop())
+        elif (task := self._tasks.get(ordinal)) and ordinal not in self.working:
+            task.cancel()
+
+    def _work_again(self) -> None:
+        """The function has been moved on by something that is not a result, such as a timer."""
+        if self.actor.idle:
+            self.actor.start_background(self.actor.acquire_slot(), Future(), None)
+
+    def _silence(self, waiters: set[Hashable]) -> None:
+        """These tasks are about to get `Cancelled`. asyncio would log an error for each that nobody awaits."""
+        for waiter in waiters:
+            if isinstance(waiter, asyncio.Task):
+                waiter.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+    def _check_idle(self, woken: set[Hashable]) -> None:
+        """Tell the parent if the function can do nothing until some wait ends."""
+        if self._idleness:
+            self._idleness.note(woken)
+        results, owner = self._results, self.order.owner
+        if not self.idle or len(self.idle) < len(results.outstanding) or not results.wanted:
+            return
+        if self.working or self.actor.idle or self.order.wakes:
+            return
+        if (owner or self._owner_thread) not in results.blocked:
+            self._idleness = self._idleness or Idleness()
+            if not (owner and self._idleness.is_idle(owner, results.blocked, self._settle)):
+                return
+        self.actor.report_idle(tuple(chain.from_iterable(self.idle.values())))
+
+    def _settle(self, _: object) -> None:
+        self.order.settle()
+
+    async def _step(self, request: StartStep, started: Future[Ack], committed: Future[Ack]) -> StepFinished:
         actor, event, code = self.actor, request.event, request.code
         try:
             await started
             override = actor.run.config.step_override
             end = await (override(event, code.call) if override else perform(actor.kernel.pool, event, code))
-            if self.closed:
+            if self.closed or event.ordinal not in self.steps:
                 raise ended()
-            await actor.ask_session(Append(end))
+            tell(actor.run.session, Append(end), committed)
+            await committed
         finally:
-            del self.steps[event.ordinal]
+            self.steps.pop(event.ordinal, None)
         return end
+
+    async def _timer(self, event: TimerStarted, committed: Future[Ack]) -> Ack:
+        await asyncio.sleep(event.seconds - (self.actor.kernel.now() - event.time if event.seq else 0))
+        while self._results.recorded and not self.order.wakes:  # A recorded result may yet end the wait.
+            await asyncio.sleep(RECHECK_SECONDS)
+        fired = TimerFired(run=event.run, branch=event.branch, ordinal=event.ordinal)
+        self.actor.ask_session(Append(fired)).pipe(committed)
+        return await committed
 
     async def _receive(self, ordinal: int, answer: Future[MessageReceived]) -> MessageReceived:
         received = await answer
@@ -130,10 +309,29 @@ class Effects:
         return received
 
     async def _call(self, child: Activation) -> Outcome:
+        actor, ordinal, outcomes = self.actor, child.index, dict[int, Outcome]()
         try:
-            return await self.actor.run_child(child, _CallSlot(self, child.index))
+            if ordinal in self._results.outstanding:
+                ref = self._children[ordinal] = actor.spawn(child)
+                await actor.supervise(iter([ref]), 1, outcomes.__setitem__, _CallSlot(self, ordinal))
+                return outcomes[0]
+        except ChildLost:
+            if ordinal in self._results.outstanding or self.closed:
+                raise
         finally:
-            self.working.discard(child.index)
+            self._children.pop(ordinal, None)
+            self.working.discard(ordinal)
+        actor.ask_session(CancelBranch(child.branch))
+        raise cancelled()
+
+    def set_idle(self, ordinal: int, waits: tuple[str, ...] | None) -> None:
+        if waits is None:
+            self.working.add(ordinal)
+            self.idle.pop(ordinal, None)
+        elif ordinal in self._results.outstanding:
+            self.working.discard(ordinal)
+            self.idle[ordinal] = waits
+            self.order.advance()
 
 
 class _CallSlot:
@@ -144,11 +342,8 @@ class _CallSlot:
         self._ordinal = ordinal
 
     def report_idle(self, waits: tuple[str, ...]) -> None:
-        self._effects.working.discard(self._ordinal)
-        self._effects.idle[self._ordinal] = waits
-        self._effects.check_idle()
+        self._effects.set_idle(self._ordinal, waits)
 
     async def acquire_slot(self) -> None:
-        self._effects.working.add(self._ordinal)
-        self._effects.idle.pop(self._ordinal, None)
+        self._effects.set_idle(self._ordinal, None)
         await self._effects.actor.acquire_slot()

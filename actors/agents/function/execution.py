@@ -12,42 +12,41 @@ import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar
 
 import pykka
+from msgspec.structs import replace
 
 from ....topology.values import decode
 from ...errors import CallError, Cancelled, ContextError, ReplayError, SystemClosed
 from ...kernel.actor import ask, tell
 from ...kernel.future import Future, answered
 from ...kernel.pool import Slot
-from ...log.branch import BranchHistory, Outcome
-from ...log.events import (
-    AgentCalled,
-    Event,
-    MessageAwaited,
-    MessageReceived,
-    StateSet,
-    StepFinished,
-    StepStarted,
-    effect_name,
-)
+from ...log import events
+from ...log.branch import FRESH, BranchHistory, Outcome
+from ...log.events import AgentCalled, Event, MessageReceived, StateSet, StepFinished
 from ...log.failure import Failed, Failure
 from ...log.result import Ack
 from ...log.state import Workspace, Write
 from ...message import Frozen
 from ...session.messages import Append, AwaitInput
-from ..agent import AgentActor
+from ..agent import AgentActor, Restart
 from ..branch import BranchActor, FromFunction, ended, is_teardown
+from . import effects as requests
+from .asyncio_internals import gather_of
 from .calls import Calls
-from .effects import OWNER, Effects, StartCall, StartStep, WaitsFor
+from .effects import Effects
 from .futures import EffectFuture, Waiter
-from .steps import StepCode, result_of
+from .record import Record
+from .steps import StepCode, digest_of, result_of
 
 T = TypeVar("T")
 
 MAX_OUTSTANDING = 1000
+_TIMEOUTS = (TimeoutError, pykka.Timeout)
 
+Waited: TypeAlias = tuple[list[EffectFuture[T]], list[EffectFuture[T]]]
 Finish: TypeAlias = Callable[[Any, Any, int, tuple[tuple[int, int], ...]], Awaitable[T]]
 """Gets the actor, the function's return value, its number of effects, and `AgentFinished.merged`."""
 
@@ -59,10 +58,22 @@ class _ThreadReply(Future[Any]):
         super().fail(ended() if isinstance(error, pykka.ActorDeadError | SystemClosed) else error)
 
 
+class _Futures:
+    """What a function that has started a step, a call or a wait knows of their futures."""
+
+    def __init__(self) -> None:
+        self.answered = self.waits = 0
+        self.failed: list[EffectFuture[Any]] = []
+        self.given_up: list[tuple[int, int]] = []
+        """The ordinal of each cancel and timeout, and how many effects had been started by then."""
+        self.has_tasks = False
+        """Whether a task has awaited one, other than for a gather of the function's own."""
+
+
 class Execution:
     __slots__ = (
-        *("_backlog", "_calls", "_closed", "_effects", "_failed", "_fault", "_history", "_last", "_recorded", "_task"),
-        *("_thread", "actor", "attempt", "ordinal", "state"),
+        *("_backlog", "_calls", "_closed", "_effects", "_fault", "_futures", "_history", "_key_read_at", "_last"),
+        *("_patches", "_record", "_task", "_thread", "actor", "attempt", "ordinal", "state"),
     )
 
     def __init__(self, actor: BranchActor, state: Workspace, history: BranchHistory) -> None:
@@ -71,13 +82,16 @@ class Execution:
         self.attempt = history.failures
         self.ordinal = 0
         self._history = history
-        self._recorded = history.effects
+        self._record = (
+            None if history is FRESH else Record(history, actor.path, None if self._is_tool else self._discard)
+        )
         self._calls: Calls | None = None
         self._last: Future[Ack] | None = None
         self._backlog: deque[Future[Ack]] | None = None
         """Earlier appends that were still uncommitted when the next one was made."""
-        self._failed: list[EffectFuture[Any]] | None = None
-        """The effects that have failed. None until the function starts its first step, call or wait."""
+        self._futures: _Futures | None = None
+        self._patches: dict[str, bool] | None = None
+        self._key_read_at = -1
         self._fault: Exception | None = None
         """An error that fails the agent even if its code catches it."""
         self._thread = 0
@@ -106,6 +120,9 @@ class Execution:
         except Exception as error:
             if is_teardown(error):
                 raise
+            if isinstance(self._fault, Restart):
+                await self._wait_for_steps()
+                raise Restart from None
             raise self._explain(self._fault or error) from None
         finally:
             self.close()
@@ -116,17 +133,26 @@ class Execution:
     def handle(self, request: Frozen, reply: Future[Any]) -> None:
         if type(request) is Append:
             tell(self.actor.run.session, request, reply)
-        else:
-            self._effects = self._effects or Effects(self.actor)
-            self._effects.handle(request, reply)
+            return
+        if self._effects is None:
+            self._effects = Effects(self.actor, self._history, is_tool=self._is_tool)
+            self._effects.order.owner = self._task
+        self._effects.handle(request, reply)
+        if self._task:
+            self._effects.order.effects = self.ordinal
 
     def close(self) -> None:
-        self._closed, self.actor.execution, self._calls = True, None, None
-        if self._failed:
-            self._failed.clear()
-        if self._effects:
-            self._effects.closed = True
-            self.actor.cancel_background()
+        was_closed, self._closed, self.actor.execution, self._calls, self._futures = (
+            self._closed,
+            True,
+            None,
+            None,
+            None,
+        )
+        if self._record:
+            self._record.close()
+        if self._effects and not was_closed:
+            self._effects.close()
 
     def next_ordinal(self) -> int:
         """The ordinal that the next effect gets. Raises if the caller may not start one."""
@@ -141,8 +167,9 @@ class Execution:
                 "same on replay. Call ctx there and gather the futures, as in gather(ctx.step(a), ctx.step(b)); put "
                 "a chain of work inside one step, or make it an agent of its own"
             )
-        if self._calls is not None:
+        if self._futures is not None:
             self.merge_calls()
+            self._check_order()
         if self._fault is not None:
             raise self._fault
         if (backlog := self._backlog) is not None:
@@ -154,17 +181,33 @@ class Execution:
                 )
         return self.ordinal
 
+    def key_of(self, ordinal: int | None) -> str:
+        """What identifies an effect within its branch. With None, the effect is the next one."""
+        if ordinal is None:
+            ordinal = self._key_read_at = self.ordinal
+        discards = self._record.discards.get(ordinal) if self._record else None
+        return f"{ordinal}{self._history.notes.key_scope}" + (f"\0{discards}" if discards else "")
+
     def append(self, event: Event) -> Future[Ack]:
-        if not self._recorded:
+        ordinal, recorded = self.ordinal, None
+        if self._record is None:
             self.ordinal += 1
-        elif (recorded := self._match(event)) is not None and not _writes_another_value(event, recorded):
-            return answered(Ack(recorded.seq))
-        future = ask(self.actor.run.session, Append(event)) if self._task else self._send(Append(event))
-        last, self._last = self._last, future
-        if last is not None and not last.done:
-            self._backlog = self._backlog or deque()
-            self._backlog.append(last)
-        return future
+        else:
+            recorded = self._match(event)
+        if recorded is None or _writes_another_value(event, recorded):
+            future = ask(self.actor.run.session, Append(event)) if self._task else self._send(Append(event))
+            last, self._last = self._last, future
+            if last is not None and not last.done:
+                self._backlog = self._backlog or deque()
+                self._backlog.append(last)
+        else:
+            future = answered(Ack(recorded.seq))
+        if (effects := self._effects) is None or not (self._task and effects.order.results.outstanding):
+            return future
+        # Other results may come while the function waits for this `Ack`, so it takes its turn among them.
+        effects.track(ordinal, answer := Future[Ack](), future if recorded is None else recorded.seq, future)
+        effects.order.effects = self.ordinal
+        return self._future(ordinal, answer, _itself)
 
     def write(self, event: StateSet) -> Future[Ack]:
         write = Write(event.key, event.value_json, event.branch)
@@ -173,28 +216,64 @@ class Execution:
             self._calls.wrote(write, event.ordinal)
         return self.append(event)
 
-    def step(self, event: StepStarted, code: StepCode) -> Future[Any]:
+    def step(self, event: events.StepStarted, code: StepCode) -> EffectFuture[Any]:
+        if self._futures and self._futures.has_tasks:
+            event = replace(event, digest=digest_of(code.call))
         recorded = self._match(event)
-        answer = answered(recorded) if isinstance(recorded, StepFinished) else self._send(StartStep(event, code))
-        return self._future(event.ordinal, answer, partial(result_of, code), may_idle=False)
+        request = self._replayed(event.ordinal, recorded, StepFinished) or requests.StartStep(event, code)
+        return self._start(event.ordinal, request, partial(result_of, code))
 
-    def receive(self, event: MessageAwaited, timeout: float | None) -> Future[MessageReceived]:
-        recorded = self._match(event)
-        answer = answered(recorded) if isinstance(recorded, MessageReceived) else self._send(AwaitInput(event, timeout))
-        return self._future(event.ordinal, answer, _message_of, may_idle=True)
+    def receive(self, event: events.MessageAwaited, timeout: float | None) -> EffectFuture[MessageReceived]:
+        request = self._replayed(event.ordinal, self._match(event), MessageReceived) or AwaitInput(event, timeout)
+        return self._start(event.ordinal, request, _message_of)
 
-    def call(self, event: AgentCalled, caller: AgentActor[Any]) -> Future[Any]:
-        recorded = self._match(event)
+    def call(self, event: AgentCalled, caller: AgentActor[Any]) -> EffectFuture[Any]:
+        ordinal, recorded, ended_at = event.ordinal, self._match(event), None
         # A child that has started keeps its logged input, unless it failed and the changed code gives it another.
         if isinstance(recorded, AgentCalled) and (
-            recorded.input_json == event.input_json or event.ordinal not in self._history.failed_calls
+            recorded.input_json == event.input_json or ordinal not in self._history.failed_calls
         ):
-            event = recorded
+            event, retry = recorded, caller.run.config.topology.agents[event.agent].retry
+            end = self._record.call_ends.get(ordinal) if self._record else None
+            ended_at = end.seq if end and not (retry and 0 < end.failures < retry.attempts) else None
         calls = self._calls = self._calls or Calls(caller.me.exchanges)
         differences = {"exchanges": calls.exchanges, "round": None, "concurrent": True}
-        child = caller.child(event.agent, event.child, event.ordinal, event.input_json, **differences)
-        answer = self._send(StartCall(None if event is recorded else event, child, contextvars.copy_context()))
-        return calls.add(self._future(event.ordinal, answer, _output_of, may_idle=True))
+        child = caller.child(event.agent, event.child, ordinal, event.input_json, **differences)
+        request: Frozen = requests.StartCall(
+            None if event is recorded else event, child, contextvars.copy_context(), ended_at
+        )
+        if replayed := self._replayed(ordinal, None, Event):
+            request = replace(replayed, child=event.child)
+        return calls.add(self._start(ordinal, request, _output_of))
+
+    def wait(self, futures: list[EffectFuture[T]], count: int, timer: events.TimerStarted | None) -> Future[Waited[T]]:
+        known = self._futures = self._futures or _Futures()
+        known.waits += 1
+        fired: Future[Any] = Future()
+        if timer:
+            recorded = self._match(timer)
+            started = requests.StartTimer(recorded if isinstance(recorded, events.TimerStarted) else timer)
+            fired = self._send(self._replayed(timer.ordinal, recorded, events.TimerFired) or started)
+
+        def split(_: object) -> Waited[T]:
+            done = sorted((future for future in futures if future.position), key=attrgetter("position"))
+            for future in done:
+                self.seen(future, None)
+            if timer and len(done) < count and fired.done and not fired.error:
+                known.given_up.append((timer.ordinal, self.ordinal))
+            return done, [future for future in futures if not future.position]
+
+        ordinals = tuple(future.ordinal for future in futures)
+        request = requests.StartWait(-known.waits, ordinals, count, timer.ordinal if timer else None)
+        return self._future(-known.waits, self._send(request), split)
+
+    def patched(self, event: events.Patched) -> bool:
+        patches = self._patches = self._patches or dict.fromkeys(self._history.notes.patches, True)
+        if event.name not in patches:
+            patches[event.name] = not (self._record and self._record.has_passed(self.ordinal))
+            if patches[event.name]:
+                self._last = self._send(Append(event))
+        return patches[event.name]
 
     def merge_calls(self, *, returning: bool = False) -> None:
         """Only the function's own thread may change its state. Results that another thread took merge later."""
@@ -204,25 +283,60 @@ class Execution:
             except Exception as error:
                 self._fault = self._fault or error
 
-    def waiting(self, waiter: Waiter, future: EffectFuture[Any] | None) -> None:
-        if future is not None and isinstance(waiter, asyncio.Future):
+    def wait_began(self, future: EffectFuture[Any], waiter: Waiter) -> None:
+        if self._closed:
+            return
+        if isinstance(waiter, asyncio.Future) and waiter is not self._task:
             self._note_gather(future, waiter)
-        key = OWNER if waiter == (self._task or self._thread) else waiter if isinstance(waiter, int) else id(waiter)
-        tell(
-            self.actor.actor_ref, FromFunction(self.attempt, WaitsFor(key, None if future is None else future.ordinal))
-        )
+            if self._futures and gather_of(self._task) is None:
+                self._futures.has_tasks = True
+        if self._effects and self._is_on_the_loop():
+            self._effects.order.wait_began(future.ordinal, waiter)
+        else:
+            self._tell(requests.WaitBegan(future.ordinal, _id_of(waiter), waiter == self._thread))
 
-    def taken(self, future: EffectFuture[Any], waiter: Waiter) -> None:
+    def wait_abandoned(self, future: EffectFuture[Any], waiter: Waiter) -> None:
+        if self._closed:
+            return
+        if self._effects and self._is_on_the_loop():
+            self._effects.wait_abandoned(future.ordinal, waiter, delivered=bool(future.position))
+        else:
+            self._tell(requests.WaitAbandoned(future.ordinal, _id_of(waiter), bool(future.position), self.ordinal))
+
+    def seen(self, future: EffectFuture[Any], taker: "Waiter | None") -> None:
         if future.seen_at is None:
             future.seen_at = self.ordinal
-        if future.outcome is not None and self._calls:
-            self._note_gather(future, waiter)
-            self._calls.took(future, by_owner=waiter in (self._task, self._thread))
+        if taker is not None and future.outcome is not None and self._calls:
+            self._note_gather(future, taker)
+            self._calls.took(future, by_owner=taker in (self._task, self._thread))
             self.merge_calls()
+
+    def cancel(self, future: EffectFuture[Any]) -> None:
+        if self._closed or self._futures is None:
+            return
+        if threading.get_ident() != self._thread:
+            raise ContextError("only the thread that runs the agent or tool may cancel one of its effects")
+        self._check_order()
+        event = events.EffectCancelled(run=self.actor.run.id, branch=self.actor.path, ordinal=future.ordinal)
+        self._futures.given_up.append((future.ordinal, self.ordinal))
+        self._futures.answered += 1
+        future.was_cancelled, future.seen_at, future.position = True, self.ordinal, self._futures.answered
+        future.fail(requests.cancelled())
+        self._send(requests.CancelEffect(event, self._record is not None and future.ordinal in self._record.cancelled))
+
+    @property
+    def _is_tool(self) -> bool:
+        return not isinstance(self.actor, AgentActor)
+
+    def _is_on_the_loop(self) -> bool:
+        return self._task is not None and threading.get_ident() == self._thread
 
     def _note_gather(self, future: EffectFuture[Any], waiter: Waiter) -> None:
         if self._calls and threading.get_ident() == self._thread:
             self._calls.awaited(future, waiter, self._task)
+
+    def _tell(self, request: Frozen) -> None:
+        tell(self.actor.actor_ref, FromFunction(self.attempt, request))
 
     def _send(self, request: Frozen) -> Future[Any]:
         """An async function is its actor's own coroutine, so only a thread has to go through the mailbox."""
@@ -232,22 +346,39 @@ class Execution:
             tell(self.actor.actor_ref, FromFunction(self.attempt, request), reply := _ThreadReply())
         return reply
 
-    def _future(
-        self, ordinal: int, answer: Future[Any], result: Callable[[Any], T], *, may_idle: bool
-    ) -> EffectFuture[T]:
+    def _replayed(self, ordinal: int, recorded: Event | None, end: type[Event]) -> requests.Recorded | None:
+        """The request for an effect's result, if the log has its end or says that the function cancelled it."""
+        if self._record and (seq := self._record.cancelled.get(ordinal)):
+            return requests.Recorded(ordinal, seq, None)
+        return requests.Recorded(ordinal, recorded.seq, recorded) if isinstance(recorded, end) else None
+
+    def _start(self, ordinal: int, request: Frozen, result: Callable[[Any], T]) -> EffectFuture[T]:
+        future = self._future(ordinal, self._send(request), result)
+        future.can_cancel = True
+        return future
+
+    def _future(self, ordinal: int, answer: Future[Any], result: Callable[[Any], T]) -> EffectFuture[T]:
         """The future for user code. Its result is made from `answer` in the same way, live and on replay."""
-        future: EffectFuture[T] = EffectFuture(self, ordinal, may_idle=may_idle)
-        failed = self._failed = [] if self._failed is None else self._failed
+        future: EffectFuture[T] = EffectFuture(self, ordinal)
+        known = self._futures = self._futures or _Futures()
 
         def complete() -> None:
+            if future.was_cancelled:
+                return
+            known.answered += 1
+            future.position = known.answered
+            if answer.error:
+                future.fail(answer.error)
+                return
+            end = answer.get()
+            future.failure = getattr(end, "error", None)
+            future.outcome = end if isinstance(end, Outcome) else None
             try:
-                end = answer.get()
-                future.failure = getattr(end, "error", None)
-                future.outcome = end if isinstance(end, Outcome) else None
                 value = result(end)
             except Exception as error:
-                if not self._closed:
-                    failed.append(future)
+                known.failed.append(future)
+                if future.outcome and future.failure and future.failure.type == ReplayError.__name__:
+                    future.seen_at, self._fault = self.ordinal, self._fault or error  # No handler may hide that.
                 future.fail(error)
             else:
                 future.resolve(value)
@@ -257,24 +388,39 @@ class Execution:
 
     def _match(self, event: Event) -> Event | None:
         """Use up the next ordinal, and give the event that the log holds for it."""
-        ordinal = self.ordinal
         self.ordinal += 1
-        recorded = self._recorded[ordinal] if ordinal < len(self._recorded) else None
-        if recorded is None or effect_name(recorded) == effect_name(event):
-            return recorded
-        self._depart(ordinal, effect_name(event))
-        return None
+        if self._record is None:
+            return None
+        try:
+            return self._record.match(self.ordinal - 1, event)
+        except (ReplayError, Restart) as error:
+            self._fault = error
+            raise
 
-    def _depart(self, ordinal: int, instead: str) -> None:
-        """The code differs from the log. That is allowed only for an earlier attempt's effects: it may be a fix."""
-        recorded = self._recorded[ordinal]
-        if recorded is not None and ordinal >= self._history.inherited:
-            self._fault = ReplayError(
-                f"{self.actor.path} departs from the log at ordinal {ordinal}: the log has {effect_name(recorded)}, "
-                f"but the code now does {instead}. Keep what can vary inside ctx.step; resuming again goes on from here"
-            )
-            raise self._fault
-        self._recorded = ()
+    def _check_order(self) -> None:
+        """If replay has not woken the function as it was woken live, the rest of the record may not be its own."""
+        if (effects := self._effects) is None:
+            return
+        if self._task:
+            effects.order.before_effect(self.ordinal)
+        if effects.order.diverged and self._record and self._fault is None:
+            try:
+                self._record.depart(
+                    self.ordinal,
+                    "a timeout or event of the code's own did not come as it did before. Use ctx.wait(timeout=)",
+                )
+            except (ReplayError, Restart) as error:
+                self._fault = error
+
+    def _discard(self, ordinals: tuple[int, ...], unannounced: tuple[str, ...]) -> None:
+        run, path = self.actor.run.id, self.actor.path
+        self._last = self._send(
+            Append(events.Discarded(run=run, branch=path, ordinals=ordinals, unannounced=unannounced))
+        )
+        if self._record and len(self._record.effects) < len(self._history.effects):
+            self._send(requests.TookOver())
+        if self._key_read_at in ordinals:  # The code has read the discarded effect's key, and may be passing it on.
+            raise Restart
 
     async def _in_the_pool(self, slot: Slot, call: Callable[[], Any]) -> Any:
         def on_thread() -> Any:
@@ -289,32 +435,62 @@ class Execution:
         if not inspect.isawaitable(result):
             return result
         self._thread, self._task = self.actor.kernel.thread, self.actor.task
+        if self._effects:
+            self._effects.order.owner = self._task
         return await result
 
     async def _wait_for_effects(self) -> None:
-        self.merge_calls(returning=True)
+        if self._futures is not None:
+            self.merge_calls(returning=True)
+            self._check_order()
         if self._fault:
             raise self._fault
-        if len(self._recorded) > (end := max(self.ordinal, self._history.inherited)):
-            self._depart(end, "nothing more")
+        if self._record is not None:
+            self._key_read_at = -1
+            self._record.depart(self.ordinal, "the code now does nothing more")
         if (last := self._last) is not None and (last.error is not None or not last.done):
             await last
-        # Steps that nobody awaited run to their end, or the schedule would decide whether they do.
+        if self._effects is not None:
+            await self._wait_for_steps()
+
+    async def _wait_for_steps(self) -> None:
+        """Steps that nobody awaited run to their end, or the schedule would decide whether they do."""
         for step in list(self._effects.steps.values()) if self._effects else ():
             step.on_done((done := Future[None]()).resolve)
             await done
 
     def _explain(self, error: Exception) -> Failed:
         """Find what a new attempt must do again: the failures that escaped, and all that was started to handle them."""
-        causes, failed, effects = _causes(error), self._failed or (), self._effects
-        escaped = [future for future in failed if id(future.error) in causes]
-        first = min((future.seen_at or 0 for future in escaped), default=sys.maxsize)
-        # A failure is kept only if the function had seen it, and gone on, before the first one that escaped.
-        uncaught = {future.ordinal for future in failed if future.seen_at is None or future.seen_at >= first}
-        uncaught.update(range(first, self.ordinal))
+        causes, known, effects = _causes(error), self._futures or _Futures(), self._effects
+        escaped = [future for future in known.failed if id(future.error) in causes]
         own = next((future.failure for future in escaped if future.error is error), None)
-        unseen = sorted({*effects.working, *effects.idle}) if effects else ()
-        return Failed(own or Failure.of(error, self.actor.path), tuple(sorted(uncaught)), tuple(unseen))
+        failed = Failed(own or Failure.of(error, self.actor.path))
+        failed.effects, failed.departed = self.ordinal, self._record.departed if self._record else None
+        if failed.departed is not None:
+            return failed  # The old code may be put back, and must then find its record whole.
+        timed_out = not escaped and any(isinstance(each, _TIMEOUTS) for each in causes.values())
+        gave_up = effects.order.timed_out_at if effects and timed_out else None
+        first = min(
+            (*(future.seen_at or 0 for future in escaped), *([] if gave_up is None else [gave_up]), sys.maxsize)
+        )
+        # A failure is kept only if the function had seen it, and gone on, before the first one that escaped.
+        uncaught = {future.ordinal for future in known.failed if future.seen_at is None or future.seen_at >= first}
+        uncaught.update(range(first, self.ordinal))
+        # So is a cancel or a timeout. Otherwise a retry would only repeat it.
+        uncaught.update(ordinal for ordinal, at in known.given_up if at >= min(first, self.ordinal))
+        undelivered = effects.order.results.failed() if effects else {}
+        uncaught.update(ordinal for ordinal, result in undelivered.items() if not isinstance(result, Outcome))
+        unseen = {*effects.working, *effects.idle, *undelivered} - uncaught if effects else ()
+        failed.uncaught, failed.unseen = tuple(sorted(n for n in uncaught if n >= 0)), tuple(sorted(unseen))
+        return failed
+
+
+def _itself(ack: Ack) -> Ack:
+    return ack
+
+
+def _id_of(waiter: Waiter) -> int:
+    return waiter if isinstance(waiter, int) else id(waiter)
 
 
 def _writes_another_value(event: Event, recorded: Event) -> bool:
@@ -334,13 +510,13 @@ def _output_of(outcome: Outcome) -> Any:
     return decode(outcome.output)
 
 
-def _causes(error: BaseException) -> set[int]:
-    """The ids of an exception, and of all that led to it."""
-    seen: set[int] = set()
+def _causes(error: BaseException) -> dict[int, BaseException]:
+    """An exception and all that led to it, by id."""
+    seen: dict[int, BaseException] = {}
     stack: list[BaseException | None] = [error]
     while stack:
         if (each := stack.pop()) is not None and id(each) not in seen:
-            seen.add(id(each))
+            seen[id(each)] = each
             stack += [each.__cause__, each.__context__]
             stack += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
     return seen

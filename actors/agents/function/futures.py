@@ -1,10 +1,12 @@
-"""The future of a step, a call or a wait. It reports when user code waits for it and when that gets its result."""
+"""The future of a step, a call or a wait. It tells its execution who waits for it, and who has seen its answer."""
 
 import asyncio
+import contextvars
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeAlias, TypeVar
+from functools import partial
+from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 from ...kernel.future import Future
 from ...log.branch import Outcome
@@ -14,60 +16,131 @@ T = TypeVar("T")
 
 Waiter: TypeAlias = "asyncio.Future[Any] | int"
 """A task, or the id of a thread."""
+OBSERVER = 0
+"""The waiter that stands for callbacks and polling. It never stops waiting."""
+_NOT_DONE = "the future is not done: await it, or give it to ctx.wait"
 
 
 class Watcher(Protocol):
-    def waiting(self, waiter: Waiter, future: "EffectFuture[Any] | None") -> None:
-        """A task or thread has begun to wait for a future, or has stopped waiting if it is None."""
+    def wait_began(self, future: "EffectFuture[Any]", waiter: Waiter) -> None: ...
 
-    def taken(self, future: "EffectFuture[Any]", waiter: Waiter) -> None:
-        """A task or thread is being handed this future's value or error."""
+    def wait_abandoned(self, future: "EffectFuture[Any]", waiter: Waiter) -> None: ...
+
+    def seen(self, future: "EffectFuture[Any]", taker: "Waiter | None") -> None:
+        """The code knows that the future is done. A `taker` is being handed its value or its error."""
+
+    def cancel(self, future: "EffectFuture[Any]") -> None: ...
+
+
+class _Flag(int):
+    """`done` is an attribute of our futures and a method of asyncio's. This is both."""
+
+    def __call__(self) -> bool:
+        return bool(self)
 
 
 class EffectFuture(Future[T]):
+    """`await` it, `.get()` it, or give it to `ctx.wait` or to asyncio's ways of waiting.
+
+    Only `cancel` stops its work. Cancelling an await of it, or a task that wraps it, cancels nothing else.
+    """
+
     failure: Failure | None = None
     """How the log describes `error`."""
     outcome: Outcome | None = None
     """For a call, the called agent's outcome."""
     seen_at: int | None = None
-    """How many effects the code had started when it got the answer."""
+    """How many effects the code had started when it learnt of the answer."""
+    position = 0
+    """Counts the function's futures in the order in which they were answered, from 1."""
+    can_cancel = was_cancelled = _observed = False
+    _listeners: tuple[tuple[Callable[[Self], object], Callable[[], object]], ...] = ()
 
-    def __init__(self, watcher: Watcher | None = None, ordinal: int = 0, *, may_idle: bool = False) -> None:
+    def __init__(self, watcher: Watcher | None = None, ordinal: int = 0) -> None:
         """Pykka's `map` and `join` create futures with no arguments."""
         super().__init__()
         self.ordinal = ordinal
-        self._watcher = watcher
-        self._may_idle = may_idle
+        self.watcher = watcher
+
+    def __hash__(self) -> int:
+        return self.ordinal  # `asyncio.wait` gives sets, whose order must not depend on addresses.
+
+    def cancel(self, msg: object = None) -> bool:
+        """Stop this step, call or receive, which then fails with `Cancelled`. False if it was done already."""
+        if self._done or not (self.can_cancel and self.watcher):
+            return False
+        self.watcher.cancel(self)
+        return self.was_cancelled
+
+    def cancelled(self) -> bool:
+        return self.was_cancelled
+
+    @property
+    def done(self) -> _Flag:  # type: ignore[override]
+        if not self._done:
+            self._observe()
+        elif self.watcher:
+            self.watcher.seen(self, None)
+        return _Flag(self._done)
+
+    def result(self) -> T:
+        """The value of a future that is done."""
+        if not self._done:
+            raise asyncio.InvalidStateError(_NOT_DONE)
+        return self.get()
+
+    def exception(self) -> BaseException | None:
+        """The error of a future that is done, or None."""
+        if not self._done:
+            raise asyncio.InvalidStateError(_NOT_DONE)
+        if self.error and self.watcher:
+            self.watcher.seen(self, threading.get_ident())
+        return self.error
+
+    def on_done(self, callback: Callable[[], object]) -> None:
+        super().on_done(callback)
+        self._observe()
+
+    def add_done_callback(
+        self, callback: Callable[[Self], object], *, context: contextvars.Context | None = None
+    ) -> None:
+        loop = asyncio.get_running_loop()
+        schedule = partial(loop.call_soon_threadsafe, callback, self, context=context or contextvars.copy_context())
+        self._listeners += ((callback, schedule),)
+        self.on_done(schedule)
+
+    def remove_done_callback(self, callback: Callable[[Self], object]) -> int:
+        removed = [schedule for each, schedule in self._listeners if each == callback]
+        self._listeners = tuple(pair for pair in self._listeners if pair[0] != callback)
+        for schedule in removed:
+            self._forget(schedule)
+        return len(removed)
 
     def get(self, timeout: float | None = None) -> T:
-        with self._watched(threading.get_ident()):
+        with self._awaited(threading.get_ident()):
             return super().get(timeout)
 
     def __await__(self) -> Generator[Any, None, T]:
-        with self._watched(asyncio.current_task() or 0):
+        with self._awaited(asyncio.current_task() or threading.get_ident()):
             return (yield from super().__await__())
 
     __iter__ = __await__
 
+    def _observe(self) -> None:
+        if self.watcher and not (self._done or self._observed):
+            self._observed = True
+            self.watcher.wait_began(self, OBSERVER)
+
     @contextmanager
-    def _watched(self, waiter: Waiter) -> Iterator[None]:
-        watcher, waits = self._watcher, self._may_idle and not self.done
-        if watcher and waits:
-            watcher.waiting(waiter, self)
+    def _awaited(self, waiter: Waiter) -> Iterator[None]:
+        if (watcher := self.watcher) and not self._done:
+            watcher.wait_began(self, waiter)
+        abandoned = False
         try:
             yield
+        except BaseException as error:
+            abandoned = error is not self.error
+            raise
         finally:
-            if watcher and waits:
-                watcher.waiting(waiter, None)
-            if watcher and self.done:
-                watcher.taken(self, waiter)
-
-
-def gather_of(task: object) -> "asyncio.Future[Any] | None":
-    """The `asyncio.gather` that a task is waiting for. asyncio has no public way to ask."""
-    inner: asyncio.Future[Any] | None = getattr(task, "_fut_waiter", None)
-    return inner if hasattr(inner, "_children") else None
-
-
-def parts_of(gather: "asyncio.Future[Any] | None") -> "list[asyncio.Future[Any]]":
-    return list(getattr(gather, "_children", ()))
+            if watcher:
+                (watcher.wait_abandoned if abandoned else watcher.seen)(self, waiter)

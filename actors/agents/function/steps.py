@@ -2,10 +2,13 @@
 
 import contextvars
 import inspect
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from ....topology.errors import NotJSON
 from ....topology.functions.shapes import returns
 from ....topology.functions.signatures import is_async
 from ....topology.values import decode, encode
@@ -21,7 +24,7 @@ class StepCode(NamedTuple):
     """The user's function, the same with its arguments bound, and the context variables that it runs with."""
 
     function: Callable[..., Any]
-    call: Callable[[], Any]
+    call: "partial[Any]"
     context: contextvars.Context
 
 
@@ -31,8 +34,19 @@ def name_of(fn: object) -> str:
     return str(getattr(fn, "__name__", type(fn).__name__))
 
 
+def digest_of(call: "partial[Any]") -> int:
+    """A checksum of those of a step's arguments that are JSON."""
+    digest = 0
+    for value in (*call.args, *call.keywords.values()):
+        with suppress(NotJSON):
+            digest = zlib.crc32(bytes(encode(value)), digest)
+    return digest
+
+
 async def perform(pool: Pool, event: StepStarted, code: StepCode) -> StepFinished:
-    finished = partial(StepFinished, run=event.run, branch=event.branch, ordinal=event.ordinal, name=event.name)
+    finished = partial(
+        StepFinished, run=event.run, branch=event.branch, ordinal=event.ordinal, name=event.name, digest=event.digest
+    )
     try:
         value = code.call() if is_async(code.function) else await pool.run(code.call)
         if inspect.isawaitable(value):

@@ -279,12 +279,14 @@ class LlmActor(AgentActor[specs.LLM]):
         first, state = self._calls + 1, self.state.fork()
         self._calls += len(calls)
 
+        is_new, key_scope = not self.history.effects, self.history.notes.key_scope
+
         def start() -> Iterator[Ref]:
             for index, call in enumerate(calls, first):
                 path, shortened = branch_of(self.path, call, index), cut_off and index == self._calls
                 target, parameters = target_of(call, path, index), self._toolbox.parameters.get(call.name, EMPTY_OBJECT)
                 spec = CallSpec(
-                    self.me.agent, path, index, call, shortened, state, target, parameters, not self.history.effects
+                    self.me.agent, path, index, call, shortened, state, target, parameters, is_new, key_scope
                 )
                 yield ToolCallActor.start(self.kernel, self.actor_ref, self.run, spec)
 

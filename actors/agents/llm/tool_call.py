@@ -17,7 +17,7 @@ from ...kernel.actor import Ref
 from ...kernel.dispatcher import Kernel
 from ...kernel.future import Future
 from ...kernel.pool import Slot
-from ...log.branch import BranchHistory, CallHistory, Outcome
+from ...log.branch import BranchHistory, CallHistory, Notes, Outcome
 from ...log.content import parts_of, parts_of_result
 from ...log.conversation import Truncation
 from ...log.events import ApprovalDecided, ApprovalRequested, ToolCalled, ToolReturned, ToolStatus
@@ -76,6 +76,7 @@ class CallSpec(Struct, frozen=True):
     """The schema that the model was given for its arguments."""
     is_new: bool
     """Whether the agent began with nothing in the log, so that there is no need to ask about this call."""
+    key_scope: str
 
 
 def branch_of(parent: str, call: ToolCall, index: int) -> str:
@@ -193,8 +194,10 @@ class ToolCallActor(BranchActor):
     async def _run(self, tool: Tool, bound: BoundCall, history: CallHistory, slot: Slot | None) -> CallResult:
         clock = asyncio.timeout(tool.timeout)
         state = Workspace(self._spec.state, self.run.config.topology.state)
-        # A tool that runs again is idempotent, so it is free to take another path this time.
-        execution = Execution(self, state, BranchHistory(effects=history.effects, inherited=sys.maxsize))
+        past = BranchHistory(
+            effects=history.effects, inherited=sys.maxsize, notes=Notes(key_scope=self._spec.key_scope)
+        )
+        execution = Execution(self, state, past)
         try:
             async with clock:
                 return await execution.execute(bound.run, (Context(execution, self._spec.agent),), slot, _returned)

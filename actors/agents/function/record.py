@@ -1,0 +1,128 @@
+"""What the log holds of one function, and the rules for code that departs from it.
+
+Code may not depart from its own attempt's record. It may take over from an earlier attempt's, since it may be a fix.
+The rest of that record is then discarded, but nothing that had finished in it runs again until an error has said so.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from ...errors import ReplayError
+from ...log.branch import BranchHistory
+from ...log.events import AgentCalled, Event, MessageReceived, MessageSent, StepFinished, StepStarted, effect_name
+
+_SHOWN = 10
+
+
+class Record:
+    """It belongs to the function's own task or thread. `discard` logs that these ordinals no longer count."""
+
+    def __init__(
+        self, history: BranchHistory, path: str, discard: Callable[[tuple[int, ...], tuple[str, ...]], None] | None
+    ) -> None:
+        notes = history.notes
+        self.history = history
+        self.effects = history.effects
+        self.cancelled = dict(notes.cancelled)
+        self.discards = dict(notes.discards)
+        self.call_ends = {end.ordinal: end for end in notes.call_ends}
+        self.departed: int | None = None
+        """The ordinal that the last `ReplayError` was about."""
+        self._path = path
+        self._discard = discard
+        self._voided = {ordinal: name for ordinal, name in notes.voided if self._at(ordinal) is None}
+        self._unannounced = Counter(notes.unannounced)
+        self._arguments: set[tuple[str, object]] | None = None
+
+    def match(self, ordinal: int, event: Event) -> Event | None:
+        """The event that the log holds for this effect, or None if the effect is live."""
+        recorded, name = self._at(ordinal), effect_name(event)
+        if recorded is not None and effect_name(recorded) != name:
+            self.depart(ordinal, f"the code now does {name}")
+        elif recorded is not None and self._is_swapped(recorded, event):
+            self.depart(
+                ordinal,
+                "the code now gives it the arguments of another. If it iterates a set of tasks, whose order varies, "
+                "give the futures themselves to ctx.wait or asyncio.wait",
+            )
+        elif recorded is not None:
+            return recorded
+        elif self._voided.get(ordinal, name) != name:
+            self._take_over([each for each in self._voided if each >= ordinal], ())
+        if name in self._unannounced:
+            self.departed = ordinal
+            raise ReplayError(
+                f"{self._path} has changed since it failed, and is about to repeat {name}, which it had finished. "
+                f"Resuming again lets it go on. {_repeats(self._unannounced.elements())}"
+            )
+        return None
+
+    def depart(self, ordinal: int, why: str) -> None:
+        """Raise `ReplayError`, or discard the record from this ordinal on if that is allowed."""
+        rest = {n: event for n, event in enumerate(self.effects[ordinal:], ordinal) if event is not None}
+        if not rest:
+            return
+        finished = [effect_name(event) for event in rest.values() if _has_taken_effect(event)]
+        if max(rest) >= self.history.inherited:
+            self.departed = ordinal
+            taken = sum(isinstance(event, MessageReceived) and event.sent is not None for event in rest.values())
+            raise ReplayError(
+                f"{self._path} departs from the log at ordinal {ordinal}: the log has {effect_name(rest[min(rest)])}, "
+                f"but {why}. Put the old code back, or guard the change with ctx.patched, and resume; keep what can "
+                f"vary inside ctx.step. Resuming with this code discards the log from here. {_repeats(finished)}"
+                + (f" Messages that it had taken are given again: {taken:,}." if taken else "")
+            )
+        announced = self.history.notes.announced
+        self.effects = self.effects[:ordinal]
+        discarded = {*rest, *(each for each in (*self._voided, *self.cancelled) if each >= ordinal)}
+        self._take_over(discarded, () if announced is not None and announced <= ordinal else finished)
+
+    def close(self) -> None:
+        self._discard = None  # It refers to the execution, and a cycle would wait for the garbage collector.
+
+    def has_passed(self, ordinal: int) -> bool:
+        return len(self.effects) > ordinal
+
+    def _take_over(self, ordinals: Iterable[int], unannounced: Iterable[str]) -> None:
+        if self._discard is None:  # A tool that runs again is idempotent, so it is free to take another path.
+            return
+        ordinals = tuple(sorted(ordinals))
+        for ordinal in ordinals:
+            self.discards[ordinal] = self.discards.get(ordinal, 0) + 1
+            for table in (self._voided, self.cancelled, self.call_ends):
+                table.pop(ordinal, None)
+        self._unannounced.update(unannounced)
+        self._discard(ordinals, tuple(unannounced))
+
+    def _at(self, ordinal: int) -> Event | None:
+        return self.effects[ordinal] if ordinal < len(self.effects) else None
+
+    def _is_swapped(self, recorded: Event, event: Event) -> bool:
+        """Arguments may vary, as with a timestamp. But those of another recorded effect mean that the order has."""
+        new, old = _arguments(event), _arguments(recorded)
+        if new is None or old is None or new == old or getattr(event, "ordinal", 0) in self.history.failed_calls:
+            return False
+        if self._arguments is None:
+            self._arguments = set(filter(None, map(_arguments, self.effects)))
+        return new in self._arguments
+
+
+def _arguments(event: Event | None) -> tuple[str, object] | None:
+    if isinstance(event, AgentCalled):
+        return event.agent, bytes(event.input_json)
+    return (event.name, event.digest) if isinstance(event, StepStarted | StepFinished) and event.digest else None
+
+
+def _has_taken_effect(event: Event) -> bool:
+    return isinstance(event, AgentCalled | MessageSent) or (isinstance(event, StepFinished) and not event.error)
+
+
+def _repeats(names: Iterable[str]) -> str:
+    counted = [name if count == 1 else f"{name} {count:,} times" for name, count in Counter(names).items()]
+    if not counted:
+        return "Nothing that has finished would run again."
+    more = f" and {len(counted) - _SHOWN:,} more" if len(counted) > _SHOWN else ""
+    return (
+        "These will run again if the code still does them, with new idempotency keys, here and in each branch of "
+        f"this agent that had come as far: {', '.join(counted[:_SHOWN])}{more}."
+    )
