@@ -55,6 +55,7 @@ class System:
         trace_content: Whether OpenTelemetry spans hold prompts, replies, tools' arguments and results, and errors'
             messages. The default follows `$OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT`, or else is no.
         cluster: The Ray cluster on which agents with `placement: ray` run, or its address. Without one they run here.
+        cache_seconds: How long a waiting run stays in memory, so that waking it here replays nothing.
     """
 
     def __init__(
@@ -66,9 +67,11 @@ class System:
         threads: int = 64,
         trace_content: bool | None = None,
         cluster: Cluster | str | None = None,
+        cache_seconds: float = 300,
         _scheduler: Scheduler | None = None,
     ) -> None:
         self._hooks = checked_hooks(hooks)
+        self._cache_seconds = seconds(cache_seconds, "cache_seconds")
         self._tracer = HostTracer(trace_content)
         self._kernel = Kernel(_scheduler or Scheduler(), count(threads, "threads", 1), SystemClosed)
         choices, cluster = checked_models(models), checked_cluster(cluster)
@@ -261,6 +264,7 @@ class System:
             remotes=remotes,
             clients=self._resources.clients,
             tracer=self._tracer,
+            cache_seconds=self._cache_seconds,
         )
         return self._placer.arrange(config)
 

@@ -62,6 +62,8 @@ class RunConfig(Struct, frozen=True):
     tracer: Tracer | None = None
     spawn: "Spawn | None" = None
     """Starts each agent in place of `start_here`, so that a proxy can replace it."""
+    cache_seconds: float = 0
+    """How long the run's actors are kept once it waits."""
 
 
 class RunContext(Struct, frozen=True):
@@ -110,6 +112,10 @@ class Activation(Frozen, frozen=True, gc=False):
 
 Spawn: TypeAlias = Callable[[Kernel, Ref, RunContext, Activation], Ref]
 """Starts the actor for an activation, under a parent."""
+
+
+HAS_TIMEOUT, HOLDS_THREAD = "\0timeout", "\0thread"
+"""What a branch may add to the waits of its `Idle`. A run with a timeout pending is not suspended."""
 
 
 class Idle(Frozen, frozen=True):

@@ -18,15 +18,12 @@ from ..kernel.tasks import TaskSet
 from ..log.branch import BranchHistory, CallHistory, Outcome
 from ..message import Frozen
 from ..ports.tracing import NO_SPAN
-from .activation import AcquireSlot, Activation, Idle, RunContext
+from .activation import HAS_TIMEOUT, HOLDS_THREAD, AcquireSlot, Activation, Idle, RunContext
 
 T = TypeVar("T")
 
 UNWIND_SECONDS = 5.0
 """How long a stopped coroutine may take to clean up, before it is abandoned."""
-
-HAS_TIMEOUT = ""
-"""A fake wait id that a branch with a timeout adds to its `Idle`. The session then does not suspend the run."""
 
 
 class FromFunction(Frozen, frozen=True):
@@ -90,7 +87,7 @@ def ended() -> Cancelled:
 
 class BranchActor(LoopActor):
     parent: Ref
-    timed = False
+    timed = holds_thread = False
     idle = False
     span = request_span = NO_SPAN
     """Kept here so that they end even if the coroutine that opened them is abandoned."""
@@ -257,7 +254,8 @@ class BranchActor(LoopActor):
 
     def report_idle(self, waits: tuple[str, ...]) -> None:
         self.idle = True
-        tell(self.parent, Idle(self.actor_ref, (*waits, HAS_TIMEOUT) if self.timed else waits))
+        waits += (HAS_TIMEOUT,) * self.timed + (HOLDS_THREAD,) * self.holds_thread
+        tell(self.parent, Idle(self.actor_ref, waits))
 
     async def acquire_slot(self) -> None:
         """If this branch has reported that it is idle, wait until its parent gives it a slot again."""

@@ -75,6 +75,11 @@ class History:
     def status(self) -> Status:
         return self.record.status if self.record else self.summary.finished.status if self.summary else "idle"
 
+    @property
+    def size(self) -> int:
+        """The bytes of checkpoint and log that it stands for."""
+        return self._saved_bytes + self.unsaved_bytes
+
     def apply(self, event: Event, size: int) -> None:
         self.seq = event.seq
         self.unsaved_bytes += size

@@ -48,6 +48,10 @@ class Trace(Protocol):
 
 
 class Tracer(Protocol):
+    def is_enabled(self) -> bool:
+        """Whether `start` would make spans."""
+        ...
+
     def start(self, topology: str, session: str, run: str) -> Trace | None:
         """Begin a run's span, and leave it current in the calling context. None if nobody is listening."""
         ...

@@ -15,10 +15,11 @@ from ..kernel.tasks import TaskSet
 from ..message import Frozen
 from ..ports.store import SessionInfo, SharedStore, Store
 from ..session.actor import SessionActor
-from ..session.messages import Close, Command, ForgetHandle, Passivate, SetSubscribers
+from ..session.messages import Close, Command, Evict, ForgetHandle, Passivate, RunCached, SetSubscribers
 from ..session.reading import read_events
 from .limiter import Limiter
 from .poller import StorePoller
+from .run_cache import RunCache
 from .store import GetInfo, ListSessions, StoreActor, StoreChanged
 from .subscriber import EndAt, Finish, Next, StartAfter, Subscribe, Subscriber
 
@@ -55,6 +56,7 @@ class SystemActor(LoopActor):
         self._has_mail = isinstance(store, SharedStore)
         self._limiter: Ref = Limiter.start(kernel, self.actor_ref)
         self._sessions: dict[str, _SessionEntry] = {}
+        self._cache = RunCache()
         self._subscribers: dict[str, dict[int, Ref]] = {}
         self._children: dict[Ref, tuple[str, int | None]] = {}
         """Each session actor and subscriber that has not terminated, with its session, and a subscriber's id."""
@@ -81,7 +83,10 @@ class SystemActor(LoopActor):
                 tell(self._sessions[session].ref, message)
             case Passivate(sender, session, commands):
                 if (entry := self._sessions.get(session)) and (entry.ref, entry.commands) == (sender, commands):
-                    tell(self._sessions.pop(session).ref, Stop())
+                    tell(self._forget_session(session), Stop())
+            case RunCached(session, size):
+                for evicted in self._cache.add(session, size):
+                    tell(self._sessions[evicted].ref, Evict())
             case Subscribe():
                 self._subscribe(message, self.defer())
             case ToSubscriber(session, id, inner) if id in self._subscribers.get(session, ()):
@@ -142,7 +147,11 @@ class SystemActor(LoopActor):
                 del self._subscribers[session]
             self._update_subscribers(session)
         elif (entry := self._sessions.get(session)) and entry.ref is child:
-            del self._sessions[session]
+            self._forget_session(session)
+
+    def _forget_session(self, session: str) -> Ref:
+        self._cache.remove(session)
+        return self._sessions.pop(session).ref
 
     async def _list(self, query: ListSessions) -> list[SessionInfo]:
         return list(await ask(self._store, query))

@@ -9,14 +9,14 @@ Commands are served in order. One that does not fit the phase is stashed in the 
 bypass that queue, so a slow command cannot delay an append. No handler waits: the store's answers come as messages.
 
 The lease is released with the last commit before the session falls idle, so a caller who hears that a run has stopped
-finds the session free.
+finds the session free. A waiting run's actors may outlive that, as a `CachedRun`.
 """
 
 from typing import Any
 
 from msgspec.structs import replace
 
-from ..agents.activation import Spawn
+from ..agents.activation import AcquireSlot, Idle, Spawn
 from ..kernel.actor import LoopActor, Ref, Stop, Terminated, tell
 from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future, answered
@@ -34,6 +34,7 @@ from .messages import (
     CancelBranch,
     Close,
     Command,
+    Evict,
     FinishBranch,
     ForgetHandle,
     GetCallHistory,
@@ -52,6 +53,7 @@ from .runs import roll_back
 _FROM_AGENTS = frozenset(
     {StartBranch, FinishBranch, AwaitEnd, CancelBranch, GetCallHistory, TakeMessages, AwaitInput, BranchLost}
 )
+_FROM_ROOT = frozenset({Idle, AcquireSlot, Terminated})
 
 
 class SessionActor(LoopActor):
@@ -84,6 +86,13 @@ class SessionActor(LoopActor):
                 self._committed(message.error)
             case _ if type(message) in _FROM_AGENTS and live is not None:
                 live.receive(message, self.defer())
+            case _ if session.cached and (type(message) in _FROM_ROOT | _FROM_AGENTS or type(message) is Append):
+                session.cached.receive(message, self.defer())
+                if session.cached.stopped.done:
+                    session.cache(None)
+                    self._serve()
+            case Evict():
+                session.evict()
             case Command():
                 self._submit(message, self.defer())
                 self._serve()
@@ -102,6 +111,8 @@ class SessionActor(LoopActor):
         return None
 
     def clean_up(self) -> None:
+        self._session.evict()
+        self._session.cache(None)
         del self._session.phase, self._session.ready, self._session  # A cycle would wait for the garbage collector.
 
     def _submit(self, command: Command, reply: Future[Any]) -> None:
@@ -141,7 +152,7 @@ class SessionActor(LoopActor):
                 tell(session.store, Commit(self.actor_ref, session.id, batch, release))
             else:
                 self._committed(None)
-        elif idle and not session.tasks and (session.closing or not self._handles):
+        elif idle and not (session.tasks or session.cached) and (session.closing or not self._handles):
             tell(self._system, Passivate(self.actor_ref, session.id, self._commands))
 
     def _committed(self, error: Failure | None) -> None:
@@ -155,6 +166,7 @@ class SessionActor(LoopActor):
                 return
         else:
             roll_back(journal, live, error)
+            self._session.evict()
         self._flush()
 
     def _publish(self, events: tuple[Event, ...]) -> None:

@@ -66,6 +66,7 @@ class Journal:
         self.history: History | None = None
         self.seq = self.committed_seq = self.epoch = 0
         self.last_started: str | None = None
+        self.last_line = b""
         self.filling: PendingBatch | None = None
         self.committing: PendingBatch | None = None
         self.has_subscribers = False
@@ -101,7 +102,7 @@ class Journal:
         event = replace(event, seq=seq, time=self.now() if time is None else time)
         # Copied from a buffer, because the bytes that `encode` returns keep up to 50% of spare capacity.
         encode_event_into(event, self._buffer)
-        line = bytes(self._buffer)
+        line = self.last_line = bytes(self._buffer)
         if self.history is not None:
             self.history.apply(event, len(line))
         self.seq = seq

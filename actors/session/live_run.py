@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ...topology.specs import NoPrice
 from ...topology.values import NULL
-from ..agents.activation import Idle, RunConfig
+from ..agents.activation import HOLDS_THREAD, Idle, RunConfig
 from ..errors import Cancelled, ReplayError
 from ..kernel.actor import LoopActor, Ref, Stop, tell
 from ..kernel.future import Future
@@ -85,18 +85,26 @@ class LiveRun:
         """What callers get if a commit has failed. Nothing more is logged then."""
         self._actor = actor
         self._journal = journal
-        self._serial = journal.seq
+        self._serial = 0
         self._in_flight: dict[str, set[int]] = {}
         """By branch, the ordinals of the effects that have begun and not ended. A call of a tool is -1."""
         self._held: list[Future[Any]] = []
         self._listeners: dict[str, Future[Any]] = {}
         """The replies to `AwaitInput` by wait id, and to `AwaitEnd` by branch."""
         self._timers: dict[tuple[str, str], asyncio.TimerHandle] = {}
-        if (seconds := config.topology.limits.max_seconds) is not None:
-            if (left := seconds - run.seconds()) > 0:
+
+    def start_clock(self) -> None:
+        """The run has gone live, for the first time or from the cache."""
+        self._serial = self._journal.seq
+        if (seconds := self.config.topology.limits.max_seconds) is not None:
+            if (left := seconds - self.run.seconds()) > 0:
                 self._set_timer(left, "max_seconds")
             else:
                 self.on_timeout(Timeout(self._serial, "max_seconds"))
+
+    def stop_clock(self) -> None:
+        while self._timers:
+            self._timers.popitem()[1].cancel()
 
     def append(self, event: Event, reply: Future[Any]) -> None:
         kind = type(event)
@@ -157,11 +165,13 @@ class LiveRun:
                 if listener := self._listeners.pop(wait_id(event), None):
                     self._journal.answer(listener, event)
 
-    def on_idle(self, message: Idle) -> None:
-        """The root has nothing to do. That is out of date unless each wait that it names is still open."""
-        waits = self.run.waits
-        if not self.halt and all(id in waits and ("wait", id) not in self._timers for id in message.waits):
-            self.stop("waiting")
+    def only_waits(self, idle: Idle) -> bool:
+        """The root has had nothing to do. That is out of date unless each wait that it names is still open."""
+        named = {*idle.waits} - {HOLDS_THREAD}
+        return not self.halt and named <= self.run.waits.keys() and named.isdisjoint(id for _, id in self._timers)
+
+    def hold(self, reply: Future[Any]) -> None:
+        self._held.append(reply)
 
     def on_timeout(self, timeout: Timeout) -> None:
         if timeout.serial != self._serial or self.stopping or (self.halt and timeout.reason == "wait"):
@@ -194,8 +204,7 @@ class LiveRun:
 
     def clean_up(self) -> None:
         """The root has terminated, but a thread that was abandoned may still be waiting for an answer."""
-        for timer in self._timers.values():
-            timer.cancel()
+        self.stop_clock()
         for future in (*self._held, *self._listeners.values()):
             future.fail(_stopped())
 

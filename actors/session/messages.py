@@ -218,6 +218,17 @@ class Published(Frozen, frozen=True):
     events: tuple[Event, ...]
 
 
+class RunCached(Frozen, frozen=True):
+    """The session keeps a waiting run of about this many bytes in memory."""
+
+    session: str
+    size: int
+
+
+class Evict(Frozen, frozen=True):
+    """Stop the actors of the waiting run, if it is still cached."""
+
+
 class Passivate(Frozen, frozen=True):
     """The session has nothing left to do after this many commands. If no more are on their way, it may be stopped."""
 

@@ -1,5 +1,6 @@
 """The base classes of a session's phases, and the state that the phases share."""
 
+import asyncio
 import math
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -15,11 +16,12 @@ from ..kernel.tasks import TaskSet
 from ..message import Frozen
 from ..ports.store import Lease
 from ..services.store import Acquire, Acquired
+from .cached_run import CachedRun
 from .journal import Journal
 from .live_run import LiveRun
-from .messages import Attach, AwaitStop, Close, GetStatus, Resume, Start
+from .messages import Attach, AwaitStop, Close, Evict, GetStatus, Resume, RunCached, Start
 from .queue import CommandQueue, PendingCommand
-from .reading import find_run, read_status, read_stop
+from .reading import ends_with, find_run, read_status, read_stop
 
 T = TypeVar("T")
 
@@ -48,6 +50,9 @@ class Session:
         self.queue = CommandQueue(partial(tell, actor.actor_ref, Wake()))
         self.tasks = TaskSet(SystemClosed, flush_soon)
         self.live: LiveRun | None = None
+        self.cached: CachedRun | None = None
+        """It is independent of the phase, but there is none while a run is live."""
+        self._expiry: asyncio.TimerHandle | None = None
         self.closing = False
         """Whether `Close` has arrived. `closed` is answered when it is served."""
         self.closed: Future[None] = Future()
@@ -76,6 +81,24 @@ class Session:
         call.lookup = key, self.start_task(read())
         self.queue.wait(call, call.lookup[1])
         return None
+
+    def cache(self, run: CachedRun | None) -> None:
+        if self._expiry:
+            self._expiry.cancel()
+        self.cached, self._expiry = run, None
+        if run and self.actor.parent:
+            tell(self.actor.parent, RunCached(self.id, run.size()))
+            if (seconds := run.live.config.cache_seconds) < math.inf:
+                self._expiry = self.actor.tell_later(seconds, Evict())
+
+    def evict(self) -> None:
+        if self.cached:
+            self.cached.evict()
+
+    def check_cache(self) -> Coroutine[Any, Any, bool]:
+        """Whether the log is as the cached run left it. Another process may have added to it, or replaced it."""
+        assert self.cached is not None
+        return ends_with(self.store, self.id, self.cached.history.seq, self.journal.last_line)
 
     def fail(self, call: PendingCommand, error: BaseException) -> None:
         if not isinstance(error, TellaskError):
@@ -110,6 +133,7 @@ class Phase:
                 session.start_task(read_stop(store, id, call.run, session.closed), call.reply)
             case Close():
                 session.closed.resolve()
+                session.evict()
 
     def receive(self, message: Frozen) -> None:
         """Handle a message that is no command. One that was meant for an earlier phase is dropped."""

@@ -47,6 +47,11 @@ async def read_prefix(store: Ref, session: str, last_seq: int | None) -> list[Ev
     return events
 
 
+async def ends_with(store: Ref, session: str, seq: int, line: bytes) -> bool:
+    last: tuple[bytes, ...] = await ask(store, Read(session, seq - 1, 2))
+    return last == (line,)
+
+
 async def read_history(store: Ref, session: str, *, whole_run: bool = False) -> History:
     """The history from its checkpoint on. With `whole_run`, it has the last run's record even if that has finished."""
     history = History(await ask(store, ReadMark(session, CHECKPOINT)))

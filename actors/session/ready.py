@@ -12,13 +12,27 @@ from ..log.run import RunRecord
 from ..log.state import changes_between, first_state
 from . import delivery, runs
 from .deleting import Deleting
-from .messages import Cancel, Control, CopyFrom, Decide, Delete, Pause, Publish, Resume, Send, Start
+from .messages import (
+    Attach,
+    AwaitStop,
+    Cancel,
+    Control,
+    CopyFrom,
+    Decide,
+    Delete,
+    GetStatus,
+    Pause,
+    Publish,
+    Resume,
+    Send,
+    Start,
+)
 from .phase import Phase
 from .queue import PendingCommand
 from .reading import read_prefix
 from .recovering import recover
 from .remotes import cancel_abandoned_task
-from .running import Running
+from .running import Running, start_root
 
 CUT_OFF = Failure("CutOff", "its process ended, or its store failed, while it ran")
 
@@ -57,8 +71,24 @@ class Ready(Phase):
                 if read and (events := read.get()) and recover(session, call, "lease"):
                     self._copy(events)
                     self.journal.answer(call.reply, session.id)
+            case GetStatus() | Attach() | AwaitStop() if session.cached:
+                self._read_cached(call, call.run if isinstance(command, AwaitStop) else command.run)
             case _:
                 super().handle(call)
+
+    def _read_cached(self, call: PendingCommand, run: str | None) -> None:
+        session, cached = self.session, self.session.cached
+        if cached is None or run not in (None, cached.live.run.id):
+            super().handle(call)
+        elif (is_current := session.look_up(call, session.check_cache)) is None:
+            pass
+        elif is_current.error or not is_current.get():
+            cached.evict()
+            super().handle(call)
+        elif isinstance(call.command, Attach):
+            call.reply.resolve(runs.opened(cached.live.run))
+        else:
+            call.reply.resolve(cached.history.result(session.id))
 
     def _start(self, command: Start) -> None:
         history, config = self.journal.replayed, command.handle.config
@@ -77,7 +107,7 @@ class Ready(Phase):
                 request_id=command.request_id,
             )
         )
-        self.session.phase = Running(self.session, config)
+        start_root(self.session, config)
 
     def _resume(self, command: Resume) -> None:
         run = runs.last_run(self.journal)
@@ -99,7 +129,11 @@ class Ready(Phase):
                 self._log_interruption(run)
                 ack, ended_waits = delivery.log_input(self.journal, run, event)
                 if ended_waits and run.status == "waiting":
-                    self._wake(run, config, retry_failed=False)
+                    if cached := self.session.cached:
+                        self.journal.append(RunResumed(run=run.id, branch=""))
+                        Running(self.session, cached.live).wake(ended_waits, cached.idle)
+                    else:
+                        self._wake(run, config, retry_failed=False)
                 return ack
         return None
 
@@ -110,7 +144,7 @@ class Ready(Phase):
         for event in run.cancellations(run.branches.root) if retry_failed else ():
             cancel_abandoned_task(self.journal, run, config, self.journal.append(event))
         self.journal.append(RunResumed(run=run.id, branch="", retry_failed=retry_failed))
-        self.session.phase = Running(self.session, config)
+        start_root(self.session, config)
 
     def _log_interruption(self, run: RunRecord) -> None:
         """If the log says that the run is running while we have the lease, its process ended at its last event."""

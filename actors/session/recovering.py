@@ -18,7 +18,13 @@ Need: TypeAlias = Literal["lease", "state", "last_run"]
 
 def recover(session: Session, call: PendingCommand, need: Need) -> bool:
     """Whether the session has what the command needs. If not, it takes a step, and the command is served again."""
-    journal, history = session.journal, session.journal.history
+    journal, history, cached = session.journal, session.journal.history, session.cached
+    if cached and journal.lease:
+        if cached.history is history and not cached.is_evicted and cached.survives(call.command):
+            return True
+        cached.evict()
+        session.queue.wait(call, cached.stopped)
+        return False
     if journal.lease and (need == "lease" or (history and (need == "state" or history.record or not history.summary))):
         return True
     if not (settled := journal.settled()).done:
@@ -45,9 +51,15 @@ class Recovering(StashingPhase):
         session, call = self.session, self.call
         if isinstance(lease.error, SessionBusy) and isinstance(call.command, Control) and session.poller:
             Relaying(session, call, session.poller).begin()
+        elif lease.get() and session.cached:
+            self.wait(session.start_task(session.check_cache()), self._checked_cache)
         else:
-            lease.get()
             self.serve_again()
+
+    def _checked_cache(self, is_current: Future[bool]) -> None:
+        if is_current.get() and (cached := self.session.cached):
+            self.journal.history = cached.history
+        self.serve_again()
 
     def _replayed(self, history: Future[History]) -> None:
         self.journal.history = history.get()

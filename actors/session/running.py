@@ -8,14 +8,15 @@ from ..errors import Refused
 from ..kernel.actor import Terminated, logger, tell
 from ..kernel.future import Future
 from ..log.branch import Outcome
-from ..log.events import Emitted
+from ..log.events import Emitted, Event
 from ..log.failure import Failure
 from ..log.result import Ack, Result
 from ..log.state import Snapshot, Workspace, changes_between
 from ..message import Frozen
 from ..services.poller import Listen, Mail, Unlisten
 from . import delivery, runs
-from .live_run import LiveRun, Timeout
+from .cached_run import CachedRun, can_cache
+from .live_run import Halt, LiveRun, Timeout
 from .messages import (
     Attach,
     AwaitStop,
@@ -37,24 +38,37 @@ from .reading import read_prefix
 from .relaying import receive_order
 
 
+def start_root(session: Session, config: RunConfig) -> None:
+    """Start the root agent of the session's last run."""
+    actor, journal = session.actor, session.journal
+    history, run = journal.replayed, runs.last_run(journal)
+    name, task, context, me = config.topology.root, run.started.input_json, config.context.copy(), actor.actor_ref
+    trace = context.run(config.tracer.start, config.topology.name, session.id, run.id) if config.tracer else None
+    shared = RunContext(config, session.id, run.id, history.runs, task, me, session.limiter, session.spawn, trace)
+    activation = Activation(name, name, 0, task, Snapshot.of(history.last_state()), history.exchanges)
+    live = LiveRun(actor, journal, run, config, context.run(session.spawn, actor.kernel, me, shared, activation))
+    Running(session, live)
+    if trace is not None:
+        # As the first caller, the trace hears only what is committed, and ends before any other caller hears.
+        stop: Future[Result] = Future()
+        stop.on_done(lambda: trace.end(stop.error or stop.get()))
+        live.callers.append(stop)
+
+
 class Running(Phase):
-    def __init__(self, session: Session, config: RunConfig) -> None:
-        """Start the root agent of the session's last run."""
+    def __init__(self, session: Session, live: LiveRun) -> None:
+        """Enter this phase."""
         super().__init__(session)
-        actor, history, run = session.actor, self.journal.replayed, runs.last_run(self.journal)
-        name, task, context, me = config.topology.root, run.started.input_json, config.context.copy(), actor.actor_ref
-        trace = context.run(config.tracer.start, config.topology.name, session.id, run.id) if config.tracer else None
-        shared = RunContext(config, session.id, run.id, history.runs, task, me, session.limiter, session.spawn, trace)
-        activation = Activation(name, name, 0, task, Snapshot.of(history.last_state()), history.exchanges)
-        root = context.run(session.spawn, actor.kernel, me, shared, activation)
-        self.live = session.live = LiveRun(actor, self.journal, run, config, root)
+        session.cache(None)
+        session.phase, session.live, self.live = self, live, live
+        live.start_clock()
         if session.poller:
-            tell(session.poller, Listen(session.id, me))
-        if trace is not None:
-            # As the first caller, the trace hears only what is committed, and ends before any other caller hears.
-            stop: Future[Result] = Future()
-            stop.on_done(lambda: trace.end(stop.error or stop.get()))
-            self.live.callers.append(stop)
+            tell(session.poller, Listen(session.id, session.actor.actor_ref))
+
+    def wake(self, ended_waits: list[Event], idle: Idle) -> None:
+        """Go on with a run from the cache. If none of its agents was in one of those waits, it is still idle."""
+        self.live.notify(ended_waits)
+        self.receive(idle)
 
     @property
     def serves(self) -> bool:
@@ -109,40 +123,47 @@ class Running(Phase):
     def receive(self, message: Frozen) -> None:
         match message:
             case Terminated(outcome=outcome):
-                self._end(outcome if isinstance(outcome, Outcome) else None)
+                self.live.clean_up()
+                self._leave(outcome if isinstance(outcome, Outcome) else None)
+            case Idle() if not self.live.only_waits(message):
+                pass
+            case Idle() if can_cache(self.live.config) and not self.session.closing:
+                self.live.stop_clock()
+                self._leave(None, "waiting")
+                self.session.cache(CachedRun(self.live, self.journal.replayed, message))
             case Idle():
-                self.live.on_idle(message)
+                self.live.stop("waiting")
             case Timeout():
                 self.live.on_timeout(message)
             case Mail(address, data) if address == self.session.id:
                 receive_order(self.session, data)
 
-    def _end(self, outcome: Outcome | None) -> None:
-        """The root agent has terminated: by itself if there is an outcome, and otherwise because it was stopped."""
+    def _leave(self, outcome: Outcome | None, halt: Halt | None = None) -> None:
+        """The run is no longer live: with an outcome if its root has finished, and otherwise because it was halted."""
         session, journal, live = self.session, self.journal, self.live
         session.phase, session.live = session.ready, None
-        live.clean_up()
         if session.poller:
             tell(session.poller, Unlisten(session.id))
         if (answer := live.lost) is None:
             try:
-                self._log_stop(outcome)
+                self._log_stop(outcome, halt or live.halt)
                 answer = journal.replayed.result(session.id)
             except Exception as error:  # The log then shows an interrupted run, and no caller is left waiting.
                 logger.exception("the end of a run could not be logged")
                 answer = error
-        for caller in live.callers:
+        callers, live.callers = live.callers, []
+        for caller in callers:
             journal.answer(caller, answer)
         for canceller in live.cancellers:
             journal.answer(canceller, answer if isinstance(answer, Exception) else None)
 
-    def _log_stop(self, outcome: Outcome | None) -> None:
+    def _log_stop(self, outcome: Outcome | None, halt: Halt | None) -> None:
         journal, live = self.journal, self.live
-        if outcome is None and live.halt == "cancelled":
+        if outcome is None and halt == "cancelled":
             runs.finish(journal, live.run, live.config, "cancelled")
         elif outcome is None:
-            assert live.halt != "cancelled"
-            runs.suspend(journal, live.run, live.halt or "interrupted", live.run.seconds(journal.now()), live.reason)
+            assert halt != "cancelled"
+            runs.suspend(journal, live.run, halt or "interrupted", live.run.seconds(journal.now()), live.reason)
         elif outcome.error:
             runs.finish(journal, live.run, live.config, "failed", error=outcome.error)
         else:

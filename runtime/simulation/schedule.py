@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import math
 import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -92,8 +93,8 @@ class _System(System):
     stubs: Stubs
 
     def _config(self, topology: Topology, deps: object, models: Mapping[str, Any] | None) -> RunConfig:
-        bindings, context = self.stubs.bindings(topology), contextvars.copy_context()
-        config = RunConfig(topology, bindings, deps, context, step_override=self.stubs.step)
+        stubs, context, seconds = self.stubs, contextvars.copy_context(), self._cache_seconds
+        config = RunConfig(topology, stubs.bindings(topology), deps, context, (), stubs.step, cache_seconds=seconds)
         return self._placer.arrange(config)
 
 
@@ -107,6 +108,7 @@ class _Schedule:
         for _ in range(rng.randint(1, 3) * faulty):
             self._store.plan[first + rng.randrange(len(self._recorded.log) + 3)] = rng.choice(STORE_FAULTS)
         self._sends_early = rng.random() < 0.5
+        self._cache_seconds = rng.choice((0, math.inf))
         self._timed_out_at: int | None = None
         loop.on_deadline = self._note_timeout
 
@@ -117,7 +119,8 @@ class _Schedule:
         result = None
         while result is None:
             self._store.crashed = False
-            async with _System(self._store, _scheduler=SeededScheduler(self._loop)) as system:
+            scheduler = SeededScheduler(self._loop)
+            async with _System(self._store, cache_seconds=self._cache_seconds, _scheduler=scheduler) as system:
                 system.stubs = self._stubs
                 finished: Future[None] = Future()
                 work = asyncio.create_task(self._drive(system))

@@ -22,6 +22,12 @@ class HostTracer:
             raise Refused(f"trace_content must be True, False or None, not {content!r:.80}")
         self._content = content
 
+    def is_enabled(self) -> bool:
+        try:
+            return _provider() is not None
+        except Exception:  # `start` warns of it.
+            return False
+
     def start(self, topology: str, session: str, run: str) -> Trace | None:
         try:
             if (provider := _provider()) is None:

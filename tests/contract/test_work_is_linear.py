@@ -83,6 +83,50 @@ async def many_sessions(system, size):
     return (await asyncio.gather(*(system.start(agents).result() for _ in range(size))))[-1]
 
 
+async def approvals_in_turn(system, size):
+    @tellask.tool(needs_approval=True)
+    async def pay() -> str:
+        """Pay."""
+        return TEXT
+
+    model = ScriptedModel({"a": [call("pay"), "done"]})
+    run = system.start(topology(main=Map(agent="a"), a=LLM(tools=[pay])), [0] * size, models={"default": model})
+    while (result := await run.result()).status == "waiting":
+        await run.approve(result.waiting[0].id)
+    return result
+
+
+async def messages_in_turn(system, size, agents=None):
+    """Each comes by a new handle, as in a service."""
+
+    async def main(ctx, input):
+        for _ in range(size):
+            await write(ctx, await ctx.receive())
+
+    agents = agents or topology(main=main, state=APPENDED)
+    run = system.start(agents, session="s")
+    while (result := await run.result()).status == "waiting":
+        await (run := system.attach(agents, "s")).send(TEXT, "main" if len(agents.agents) == 1 else "a")
+    return result
+
+
+async def rounds_in_turn(system, size):
+    async def listen(ctx, input):
+        await ctx.receive()
+
+    return await messages_in_turn(system, size, topology(main=Loop(body="a", max_rounds=size), a=listen))
+
+
+async def calls_in_turn(system, size):
+    async def main(ctx, input):
+        await asyncio.gather(*(ctx.call("a") for _ in range(size)))
+
+    async def listen(ctx, input):
+        await ctx.receive()
+
+    return await messages_in_turn(system, size, topology(main=Function(run=main, calls=["a"]), a=listen))
+
+
 def work_of(shape, size):
     store, lines = HookedStore(), 0
 
@@ -124,3 +168,13 @@ def test_ten_times_the_size_takes_about_ten_times_the_work(shape):
 
 def test_a_wide_fan_out_shares_its_commits():
     assert work_of(wide_map, 200)["commits"] < 40
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "size"),
+    [(approvals_in_turn, 1000), (messages_in_turn, 2000), (rounds_in_turn, 1000), (calls_in_turn, 1000)],
+)
+def test_a_wake_up_costs_the_same_in_a_run_of_ten_times_the_size(shape, size):
+    _, small, large = (work_of(shape, each) for each in (1, size // 10, size))
+    assert {what: (small[what], large[what]) for what in small if large[what] > 12 * small[what]} == {}

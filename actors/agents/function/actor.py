@@ -30,6 +30,7 @@ class FunctionActor(AgentActor[specs.Function]):
         return execution.execute(self.spec.run, (ctx, input), slot, FunctionActor._finish)
 
     async def _on_a_thread(self, input: object) -> Outcome:
+        self.holds_thread = True
         async with self.kernel.pool.slot() as slot:
             return await self._execute(input, slot)
 

@@ -1,0 +1,86 @@
+"""A waiting run whose actors and fold are kept, so that waking it replays nothing.
+
+The log says `waiting` and the lease is released, exactly as if the actors had stopped. So evicting the run is always
+safe, and whatever is in doubt evicts it: the next wake-up then replays.
+"""
+
+from contextvars import Context
+from typing import Any
+
+from msgspec.structs import replace
+
+from ..agents.activation import HOLDS_THREAD, BoundModel, Idle, RunConfig
+from ..kernel.actor import Terminated
+from ..kernel.future import Future
+from ..log.history import History
+from ..message import Frozen
+from .live_run import LiveRun
+from .messages import Cancel, Command, Decide, Delete, Resume, Send
+
+RUN_BYTES, BRANCH_BYTES, THREAD_BYTES = 32 << 10, 8 << 10, 512 << 10
+"""Estimates. That of a thread is high, since a process may run out of threads before it runs out of memory."""
+
+
+class CachedRun:
+    def __init__(self, live: LiveRun, history: History, idle: Idle) -> None:
+        self.live = live
+        self.history = history
+        self.idle = idle
+        self.stopped: Future[None] = Future()
+        """Answered when the run has been evicted, and its root has terminated."""
+
+    @property
+    def is_evicted(self) -> bool:
+        return self.live.stopping
+
+    def size(self) -> int:
+        """Roughly how many bytes it takes."""
+        branches, threads = len(self.live.run.branches), self.idle.waits.count(HOLDS_THREAD)
+        return RUN_BYTES + self.history.size + branches * BRANCH_BYTES + threads * THREAD_BYTES
+
+    def evict(self) -> None:
+        self.live.stop("waiting")
+
+    def receive(self, message: Frozen, reply: Future[Any]) -> None:
+        """An agent has moved by itself, as on a timer of its own. A run with no actors would not have."""
+        self.evict()
+        if isinstance(message, Terminated):
+            self.live.clean_up()
+            self.stopped.resolve()
+        else:
+            self.live.hold(reply)
+
+    def survives(self, command: Command) -> bool:
+        """Whether the actors are still of use after this command."""
+        match command:
+            case Send(handle=handle) | Decide(handle=handle):
+                return handle is None or _is_same(self.live.config, handle.config)
+            case Resume(if_interrupted=leaves_it_waiting):
+                return leaves_it_waiting
+        return not isinstance(command, Cancel | Delete)
+
+
+def can_cache(config: RunConfig) -> bool:
+    """Workers hold actors that we do not count, and a trace ends the spans of all agents when its run stops."""
+    return bool(config.cache_seconds) and config.spawn is None and not (config.tracer and config.tracer.is_enabled())
+
+
+def _is_same(old: RunConfig, new: RunConfig) -> bool:
+    """A user's objects are compared by identity: two that are equal may still be changed apart."""
+    return can_cache(new) and (
+        old is new
+        or (
+            old.topology is new.topology
+            and old.deps is new.deps
+            and _identities(old.context) == _identities(new.context)
+            and _models(old) == _models(new)
+        )
+    )
+
+
+def _identities(context: Context) -> dict[object, int]:
+    return {variable: id(value) for variable, value in context.items()}
+
+
+def _models(config: RunConfig) -> list[BoundModel]:
+    return [replace(each, model=id(each.model)) for binding in config.bindings.values() for each in binding.models]
