@@ -6,7 +6,7 @@ running --> draining --> stopping        Draining begins nothing new, and waits 
 
 import asyncio
 from collections.abc import Iterable
-from itertools import count, takewhile
+from itertools import count, filterfalse, takewhile
 from typing import Any, Literal, TypeAlias
 
 from msgspec.structs import replace
@@ -167,8 +167,10 @@ class LiveRun:
 
     def only_waits(self, idle: Idle) -> bool:
         """The root has had nothing to do. That is out of date unless each wait that it names is still open."""
-        named = {*idle.waits} - {HOLDS_THREAD}
-        return not self.halt and named <= self.run.waits.keys() and named.isdisjoint(id for _, id in self._timers)
+        if self.halt or any(id != HOLDS_THREAD for id in filterfalse(self.run.waits.__contains__, idle.waits)):
+            return False
+        timed = {id for reason, id in self._timers if reason == "wait"}
+        return not timed or timed.isdisjoint(idle.waits)
 
     def hold(self, reply: Future[Any]) -> None:
         self._held.append(reply)

@@ -92,7 +92,7 @@ class _Foreground:
             result = await self._follow(after_seq, resumed_at)
             if result.status != "waiting" or self._signals or not may_ask:
                 return result
-            # A waiting run holds no actors, so it is safe to block the loop here.
+            # A waiting run has nothing to do, so it is safe to block the loop here.
             with on_signals(signal.default_int_handler):
                 answers, interruption = ask_for_approvals(result)
             if not answers:
