@@ -5,6 +5,7 @@ from typing import Literal, Protocol, TypeAlias, runtime_checkable
 
 from ..errors import SessionBusy
 from ..message import Frozen
+from .mailbox import Applied, Due, Edit, MailboxInfo, Request, Row, RowKind
 
 Status: TypeAlias = Literal["idle", "running", "waiting", "paused", "interrupted", "completed", "failed", "cancelled"]
 """The status of a run, or of a session's last run. A session that has had no run is `idle`."""
@@ -22,6 +23,7 @@ class Batch(Frozen, frozen=True, kw_only=True, gc=False):
 
     `status` and `topology` replace the session's own unless they are None. `marks` are small values derived from
     the log, such as a checkpoint; each replaces the session's earlier mark of that key.
+    Only a `MailboxStore` is given `mailbox` and `asleep`.
     """
 
     session: str
@@ -32,6 +34,10 @@ class Batch(Frozen, frozen=True, kw_only=True, gc=False):
     status: Status | None = None
     topology: str | None = None
     marks: tuple[tuple[str, bytes], ...] = ()
+    mailbox: Edit | None = None
+    """Committed with the events. If it is refused, so is the batch, with `SessionBusy`."""
+    asleep: bool = False
+    """With the status `running`: the run goes on by itself, so it is not `interrupted` while its lock is free."""
 
 
 class SessionInfo(Frozen, frozen=True, kw_only=True):
@@ -43,6 +49,10 @@ class SessionInfo(Frozen, frozen=True, kw_only=True):
     events: int
     created: float
     updated: float
+    asleep: bool = False
+    """Whether its run, which is `running`, holds no process while it waits for a time or an answer."""
+    trimmed: int = 0
+    """How many of its `events`, from the first on, have been removed."""
 
 
 @runtime_checkable
@@ -120,5 +130,63 @@ class SharedStore(Store, Protocol):
         """Start or stop calling back, from any thread, when another process has committed or posted.
 
         This only makes readers quicker, so a store that cannot tell does nothing.
+        """
+        ...
+
+
+@runtime_checkable
+class MailboxStore(Store, Protocol):
+    """A store with durable mailboxes, which entities and sleeping runs need. No call costs more as others' rows grow.
+
+    Deleting a session also deletes its mailbox and its receipts, even if it has no events.
+    """
+
+    def require_mailboxes(self) -> None:
+        """Migrate the store if it has an older format. If that is not allowed, raise `Refused`, saying what to do.
+
+        Until a store is migrated, the methods that only read find no mailboxes.
+        """
+        ...
+
+    def edit(self, requests: Sequence[Request]) -> Sequence[Applied]:
+        """Make the edits durable in one transaction, in order. This needs no lock."""
+        ...
+
+    def peek(self, wanted: Sequence[tuple[str, int]], now: float) -> Sequence[Sequence[Row]]:
+        """For each address and limit, rows that are due, from one snapshot, whether or not the mailbox is blocked.
+
+        They are its first 1,000 signals, its first `limit` messages whose `due` is 0, and its first `limit` other
+        messages, each group by `due` and then by `position`. A group ends early once it holds a megabyte of data.
+        """
+        ...
+
+    def due(self, topology: str, now: float, after: tuple[float, str] | None, limit: int) -> Due:
+        """The mailboxes whose `due` has come, without those whose sessions another store object has locked."""
+        ...
+
+    def find(self, address: str, name: str) -> Row | None: ...
+
+    def rows(self, address: str, kind: RowKind, after: tuple[float, int] | None, limit: int) -> Sequence[Row]:
+        """A page of a mailbox's rows of one kind, by `due` and then by `position`."""
+        ...
+
+    def mailbox(self, addresses: Sequence[str]) -> Sequence[MailboxInfo | None]: ...
+
+    def mailboxes(self, prefix: str, after: str, limit: int) -> Sequence[MailboxInfo]:
+        """A page of the mailboxes whose address starts with `prefix`, in the order of their UTF-8 bytes."""
+        ...
+
+    def expire(self, now: float, unclaimed_before: float) -> bool:
+        """Delete some of the receipts whose time is up, and say whether more is left to delete.
+
+        Rows whose topology is empty are answers to callers who may have gone. Those that were due before
+        `unclaimed_before` are deleted too, and so is such a mailbox whenever it is empty.
+        """
+        ...
+
+    def trim(self, session: str, epoch: int, through: int, marks: Sequence[str]) -> None:
+        """Remove the events up to this seq, which is not the last, and these marks, or raise `SessionBusy`.
+
+        `read` then starts after `through` at the earliest.
         """
         ...
