@@ -1,9 +1,15 @@
 """The fold of a whole session: the state and conversations from its earlier runs, and the record of the last.
 
 The last run's changes are applied only when another run starts, because a resume replays it from its first state.
+
+Two kinds of mark spare a reader the log. The checkpoint, which each new one replaces, is for the session's end.
+Snapshots of the state, taken now and then at the start of a run and all kept, are for the results of earlier runs.
 """
 
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
+from typing import Self
 
 import msgspec
 
@@ -19,11 +25,30 @@ from .run import RunRecord
 from .state import Change, changed
 
 CHECKPOINT = "checkpoint"
+SNAPSHOT_BYTES = 16 << 10
+"""The least that the log grows between two snapshots."""
 
 
 def run_mark(run: str) -> str:
     """The key of the mark that holds the first seq of a run with a request id."""
     return f"run:{run}"
+
+
+def position_mark(run: str) -> str:
+    """The key of the mark that holds a run's `RunPosition`. A run that comes before the first snapshot has none."""
+    return f"position:{run}"
+
+
+def snapshot_mark(seq: int) -> str:
+    """The key of the mark that holds the state from which the run at this seq started."""
+    return f"state:{seq}"
+
+
+class RunPosition(Frozen, frozen=True):
+    """The first seq of a run, and that of the nearest run at or before it which has a snapshot."""
+
+    first_seq: int
+    snapshot: int
 
 
 class RunSummary(Frozen, frozen=True):
@@ -46,6 +71,9 @@ class Checkpoint(Frozen, frozen=True):
     state: tuple[tuple[str, Json], ...]
     exchanges: tuple[Exchange, ...]
     last: RunSummary
+    snapshot: int = 0
+    due_at_start: int = 0
+    due: int = 0
 
 
 class History:
@@ -58,6 +86,10 @@ class History:
         self.exchanges: tuple[Exchange, ...] = ()
         self._state: dict[str, Json] = {}
         self._saved_bytes = self.unsaved_bytes = 0
+        self._snapshot = 0
+        """The first seq of the last run that has a snapshot."""
+        self._due = self._due_at_start = SNAPSHOT_BYTES
+        """In how many bytes of log the next snapshot is due: from here, and from the start of the last run."""
         if checkpoint is not None:
             try:
                 saved = msgspec.json.decode(checkpoint, type=Checkpoint)
@@ -66,6 +98,18 @@ class History:
             self.seq, self.runs, self.summary = saved.last.finished.seq, saved.runs, saved.last
             self._state, self.exchanges = dict(saved.state), saved.exchanges
             self._saved_bytes = len(checkpoint)
+            self._snapshot, self._due_at_start, self._due = saved.snapshot, saved.due_at_start, saved.due
+
+    @classmethod
+    def from_snapshot(cls, seq: int, snapshot: bytes | None) -> Self:
+        """The history just before `seq`, which serves for results only: it lacks the conversations.
+
+        If the snapshot is missing or damaged, this is the history before the first event.
+        """
+        history = cls()
+        with suppress(msgspec.DecodeError, UnicodeDecodeError):
+            history._state, history.seq = msgspec.json.decode(snapshot or b"", type=dict[str, Json]), seq - 1
+        return history
 
     @property
     def last_run(self) -> str | None:
@@ -86,17 +130,23 @@ class History:
             self.exchanges = carried(self.exchanges, self.summary.exchanges if self.summary else ())
             self.record, self.summary = RunRecord(event), None
             self.runs += 1
+            if self._due <= 0:
+                # The log grows by twice a snapshot's size before the next, which keeps their total size linear.
+                state_bytes = sum(len(key) + len(value) for key, value in self._state.items())
+                self._snapshot, self._due = event.seq, max(SNAPSHOT_BYTES, 2 * state_bytes)
+            self._due_at_start = self._due
         elif event.run is not None:
             if run is None or run.id != event.run:
                 raise StoreError(f"the log is damaged: event {event.seq} belongs to no open run")
             run.apply(event)
             self.summary = None if run.finished is None else _summarise(run, run.finished)
+        self._due -= size
 
     def rewind(self) -> None:
         """Go back to just before the last run, so that its events can be applied again."""
         if self.summary:
             self.seq, self.summary, self.record = self.summary.first_seq - 1, None, None
-            self.runs -= 1
+            self.runs, self._due = self.runs - 1, self._due_at_start
 
     def next_state(self) -> dict[str, Json]:
         """The state that the next run starts from."""
@@ -115,9 +165,17 @@ class History:
         """A new checkpoint, if the log has grown by the last one's size. That keeps their total cost linear."""
         if self.summary is None or self.unsaved_bytes < self._saved_bytes:
             return None
-        data = msgspec.json.encode(Checkpoint(self.runs, tuple(self._state.items()), self.exchanges, self.summary))
+        state, snapshots = tuple(self._state.items()), (self._snapshot, self._due_at_start, self._due)
+        data = msgspec.json.encode(Checkpoint(self.runs, state, self.exchanges, self.summary, *snapshots))
         self._saved_bytes, self.unsaved_bytes = len(data), 0
         return data
+
+    def marks_of(self, started: RunStarted) -> Iterator[tuple[str, bytes]]:
+        """The marks from which the run that has just started can be read later, without the log before them."""
+        if self._snapshot == started.seq:
+            yield snapshot_mark(started.seq), bytes(record(self._state))
+        if self._snapshot:
+            yield position_mark(str(started.run)), msgspec.json.encode(RunPosition(started.seq, self._snapshot))
 
     def result(self, session: str) -> Result:
         """The last run's current result."""

@@ -167,6 +167,8 @@ class Journal:
                 self.last_started = event.run
                 if event.request_id is not None:
                     pending.marks += ((run_mark(str(event.run)), b"%d" % event.seq),)
+                if self.history:
+                    pending.marks += tuple(self.history.marks_of(event))
             case RunResumed():
                 pending.status = "running"
             case RunSuspended():
@@ -174,7 +176,6 @@ class Journal:
             case RunFinished():
                 pending.status = event.status
                 if self.history and (checkpoint := self.history.checkpoint()):
-                    pending.marks = (
-                        *(mark for mark in pending.marks if mark[0] != CHECKPOINT),
-                        (CHECKPOINT, checkpoint),
-                    )
+                    # The checkpoint goes first, so that a fork of many runs replaces it without a search.
+                    has_one = bool(pending.marks) and pending.marks[0][0] == CHECKPOINT
+                    pending.marks = ((CHECKPOINT, checkpoint), *pending.marks[has_one:])

@@ -4,33 +4,39 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
+import msgspec
 from msgspec.structs import replace
 
 from ..errors import Refused, StoreError, SystemClosed, UnknownSession
 from ..kernel.actor import Ref, ask
 from ..kernel.future import Future
 from ..log.events import ApprovalDecided, Event, MessageSent, RunStarted, decode_event
-from ..log.history import CHECKPOINT, History, run_mark
+from ..log.history import CHECKPOINT, History, RunPosition, position_mark, run_mark, snapshot_mark
 from ..log.result import Ack, Result
 from ..log.run import wait_id
 from ..services.store import GetInfo, Read, ReadMark
 from .messages import Decide, Opened, Send
 
 PAGE = 1000
+FIRST_PAGE = 32
+"""A reader that may stop early begins with this many events, and then doubles its pages."""
 POLL_SECONDS = 0.2
 """How often a reader looks for what another process may have written."""
 OUTAGE_SECONDS = 30.0
 """How long a reader that waits for the end of a run goes on trying while the store fails."""
+_OVER = "the run is over, so it takes no more input"
 
 
-async def pages(store: Ref, session: str, after: int, limit: int | None = None) -> AsyncIterator[tuple[bytes, ...]]:
+async def pages(
+    store: Ref, session: str, after: int, limit: int | None = None, size: int = PAGE
+) -> AsyncIterator[tuple[bytes, ...]]:
     while limit is None or limit > 0:
-        wanted = PAGE if limit is None else min(PAGE, limit)
+        wanted = size if limit is None else min(size, limit)
         page: tuple[bytes, ...] = await ask(store, Read(session, after, wanted))
         yield page
         if len(page) < wanted:
             return
-        after += wanted
+        after, size = after + wanted, min(2 * size, PAGE)
         limit = None if limit is None else limit - wanted
 
 
@@ -107,11 +113,25 @@ async def find_start(store: Ref, session: str, run: str) -> Opened | None:
 async def find_ack(store: Ref, run: str | None, command: Send | Decide) -> Ack:
     """A run that is over takes no input, but a command that it has had before gets its first `Ack` again."""
     if isinstance(command, Decide) or command.request_id is not None:
-        async for page in pages(store, command.session, 0):
+        position, has_begun = await _find_position(store, command.session, run), False
+        async for page in pages(store, command.session, position.first_seq - 1, size=FIRST_PAGE):
             for event in map(decode_event, page):
                 if event.run == run and _is_effect_of(event, command):
                     return Ack(event.seq)
-    raise Refused("the run is over, so it takes no more input")
+                if isinstance(event, RunStarted):  # Not `run_finished`, since a run can be resumed after that.
+                    if has_begun:
+                        raise Refused(_OVER)
+                    has_begun = event.run == run
+    raise Refused(_OVER)
+
+
+async def _find_position(store: Ref, session: str, run: str | None) -> RunPosition:
+    """What no mark tells is taken to be the start of the log."""
+    mark = await ask(store, ReadMark(session, position_mark(str(run))))
+    with suppress(msgspec.DecodeError, UnicodeDecodeError):
+        return msgspec.json.decode(mark or b"", type=RunPosition)
+    start = await find_start(store, session, str(run))
+    return RunPosition(start.after + 1 if start else 1, 0)
 
 
 def _is_effect_of(event: Event, command: Send | Decide) -> bool:
@@ -143,8 +163,9 @@ async def _catch_up(store: Ref, session: str, history: History) -> bool:
 
 
 async def _read_earlier(store: Ref, session: str, run: str) -> Result:
-    history = History()
-    async for page in pages(store, session, 0):
+    seq = (await _find_position(store, session, run)).snapshot
+    history = History.from_snapshot(seq, await ask(store, ReadMark(session, snapshot_mark(seq)))) if seq else History()
+    async for page in pages(store, session, history.seq, size=FIRST_PAGE):
         for line in page:
             event = decode_event(line)
             if isinstance(event, RunStarted) and history.last_run == run:
