@@ -33,6 +33,7 @@ from .runtime.files.outputs import STANDARD_OUTPUT, require_writable
 from .runtime.simulation.checker import check_log
 from .runtime.simulation.search import DEFAULT_SEEDS, seeds_of
 from .runtime.starter import write_project
+from .topology.check.warnings import warnings_of
 from .topology.errors import TellaskError
 from .topology.export import drawing
 from .topology.export.file_schema import file_schema
@@ -289,7 +290,10 @@ def check(files: tuple[str, ...]) -> None:
     faults = []
     for file in files:
         try:
-            count = len(load(file).agents)
+            topology = load(file)
+            count = len(topology.agents)
+            for warning in warnings_of(topology):
+                click.echo(text.inert(f"{file}: warning: {warning}"), err=True)
             click.echo(text.inert(f"{file}: ok, {count} agent{'s' * (count != 1)}"))
         except TellaskError as error:
             faults.append(str(error))
