@@ -1,6 +1,7 @@
-"""The researchers' tools, over the text that `help("with")` shows, and the final report."""
+"""The researchers' tools, over the text that `help("with")` shows, the planner, and the final report."""
 
 import re
+import time
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 
@@ -8,6 +9,9 @@ import tellask
 
 MAX_MATCHES = 5
 PAGE_CHARACTERS = 6000
+DEADLINE_SECONDS = 60
+
+Questions = list[str]
 
 
 @dataclass
@@ -52,6 +56,29 @@ def read(ctx: tellask.Context, topic: str, page: int = 1) -> str:
         raise tellask.ToolError(f"The pages of {topic!r} go from 1 to {len(starts)}.")
     ctx.set("sources", topic)
     return f"Page {page} of {len(starts)}\n\n{topics[topic][starts[page - 1] :][:PAGE_CHARACTERS]}"
+
+
+async def plan(ctx: tellask.Context, questions: list[str]) -> dict[str, str]:
+    """Start a researcher on each question, and take the answers that come by the deadline, in the order of coming."""
+    # The deadline is a step's result, so a resumed run keeps it. The clock below only sets how long a wait may take.
+    # Whether the wait timed out is in the log, so the loop must decide by `done`, and never by the clock.
+    deadline = await ctx.step(time.time) + DEADLINE_SECONDS
+    asked = {ctx.call("researcher", question): question for question in questions}
+    answers, pending = {}, list(asked)
+    while pending:
+        done, pending = await ctx.wait(pending, timeout=max(0, deadline - time.time()))
+        if not done:
+            break
+        for call in done:
+            try:
+                answers[asked[call]] = call.result()
+            except tellask.CallError as error:
+                answers[asked[call]] = f"(the researcher failed: {error.failure.message})"
+            await ctx.emit({"question": asked[call], "answer": answers[asked[call]]})
+    for call in pending:
+        call.cancel()
+        answers[asked[call]] = "(no answer by the deadline)"
+    return answers
 
 
 def report(ctx: tellask.Context, review: Review) -> str:
