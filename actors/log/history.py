@@ -131,9 +131,9 @@ class History:
             self.record, self.summary = RunRecord(event), None
             self.runs += 1
             if self._due <= 0:
-                # The log grows by twice a snapshot's size before the next, which keeps their total size linear.
+                # The log grows by a multiple of a snapshot's size before the next, so their total size is linear.
                 state_bytes = sum(len(key) + len(value) for key, value in self._state.items())
-                self._snapshot, self._due = event.seq, max(SNAPSHOT_BYTES, 2 * state_bytes)
+                self._snapshot, self._due = event.seq, max(SNAPSHOT_BYTES, 8 * state_bytes)
             self._due_at_start = self._due
         elif event.run is not None:
             if run is None or run.id != event.run:
