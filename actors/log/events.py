@@ -55,7 +55,12 @@ class _OfToolCall(Event, frozen=True, kw_only=True):
 
 class _WithArgs(_OfToolCall, frozen=True, kw_only=True):
     args_json: Json = field(name="args")
+    bound_json: Json = field(name="bound", default=NULL)
+    """For a call that needs approval, the arguments as the tool gets them, with their defaults."""
+    digests: tuple[tuple[str, int], ...] | None = None
+    """For such a call, each parameter's name and a checksum of its value. It runs only with values that match."""
     args = decoded("args_json")
+    bound = decoded("bound_json")
 
 
 class RunStarted(Event, frozen=True, kw_only=True, tag="run_started"):
@@ -445,6 +450,10 @@ def effect_name(event: Event) -> str:
             return event.kind
 
 
+_NO_PROGRESS = {AgentStarted, StepStarted, ModelCalled, ModelFailed, ToolCalled, TimerStarted, TimerFired, Woken}
+"""Timers and wakes are among them, since a function may poll a step that kills its process each time."""
+
+
 def is_progress(event: Event) -> bool:
     """Whether a run has got further. A crash at one place logs only the other events, again after each resume."""
-    return bool(event.branch) and type(event) not in (AgentStarted, StepStarted, ModelCalled, ModelFailed, ToolCalled)
+    return bool(event.branch) and type(event) not in _NO_PROGRESS

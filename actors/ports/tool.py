@@ -1,7 +1,7 @@
 """The Tool protocol: what an llm agent needs from anything that a model may call."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
 
 from .model import ToolDefinition
 
@@ -18,6 +18,15 @@ class BoundCall(Protocol):
 
     def run(self, ctx: Any) -> Any:
         """Give any JSON value, or a list of `Content` parts. It may raise `ToolError` or `OutcomeUnknown`."""
+        ...
+
+
+@runtime_checkable
+class ShowsValues(BoundCall, Protocol):
+    """A call that can be held to the values for which it was approved."""
+
+    def parameters(self) -> Mapping[str, Any]:
+        """The value that `run` gives each parameter, defaults included."""
         ...
 
 

@@ -1,6 +1,6 @@
 """A typed Python function as a tool."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ class Call(NamedTuple):
     is_async: bool
     needs_approval: Callable[[], bool]
     run: Callable[..., Any]
+    parameters: Callable[[], Mapping[str, Any]]
 
 
 class FunctionTool:
@@ -29,4 +30,9 @@ class FunctionTool:
         signature, kwargs = self._signature, self._signature.bind(arguments)
         fn = partial(signature.fn, **kwargs)
         run = fn if signature.takes_ctx else lambda ctx: fn()
-        return Call(is_async(signature.fn), partial(signature.needs_approval, kwargs), run)
+        return Call(
+            is_async(signature.fn),
+            partial(signature.needs_approval, kwargs),
+            run,
+            partial(signature.with_defaults, kwargs),
+        )

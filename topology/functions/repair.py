@@ -35,24 +35,24 @@ def resolve_ref(reference: str, root: Any) -> Any:
     return target
 
 
-def _alternatives(schema: Any, root: Any, references: int = 0) -> list[dict[str, Any]]:
+def alternatives(schema: Any, root: Any, references: int = 0) -> list[dict[str, Any]]:
     """Expand unions and `$ref`s into a list of plain schemas. What is not understood becomes `{}`, which allows all."""
     match schema:
         case {"$ref": str(path)} if references < _MAX_REFERENCES:
-            return _alternatives(resolve_ref(path, root), root, references + 1)
+            return alternatives(resolve_ref(path, root), root, references + 1)
         case {"anyOf": list(options)} | {"oneOf": list(options)} if "properties" not in schema:
-            return [each for option in options for each in _alternatives(option, root, references)]
+            return [each for option in options for each in alternatives(option, root, references)]
     return [schema if isinstance(schema, dict) else {}]
 
 
 def _repair(value: Any, schema: Any, root: Any) -> Any:
     if type(value) not in _TYPES:
         return value
-    fitting = _allowing(value, schema, root)
+    fitting = allowing(value, schema, root)
     if isinstance(value, str) and not fitting:
         with suppress(DecodeError):
             parsed = decode(Json(value))
-            if isinstance(parsed, list | dict) and _allowing(parsed, schema, root):
+            if isinstance(parsed, list | dict) and allowing(parsed, schema, root):
                 return _repair(parsed, schema, root)
     match value, fitting:
         case list(), [{"prefixItems": list(parts)}] if len(parts) == len(value):
@@ -71,11 +71,11 @@ def _repair_fields(value: dict[str, Any], schema: dict[str, Any], root: Any) -> 
     return {
         key: _repair(item, fields.get(key, schema.get("additionalProperties")), root)
         for key, item in value.items()
-        if item is not None or key in required or _allowing(None, fields.get(key), root)
+        if item is not None or key in required or allowing(None, fields.get(key), root)
     }
 
 
-def _allowing(value: Any, schema: Any, root: Any) -> list[dict[str, Any]]:
+def allowing(value: Any, schema: Any, root: Any) -> list[dict[str, Any]]:
     """The schema's alternatives that allow a value of this type."""
 
     def allows(option: dict[str, Any]) -> bool:
@@ -90,4 +90,4 @@ def _allowing(value: Any, schema: Any, root: Any) -> list[dict[str, Any]]:
                 return type(value) in map(type, choices)
         return True
 
-    return list(filter(allows, _alternatives(schema, root)))
+    return list(filter(allows, alternatives(schema, root)))

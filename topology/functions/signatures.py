@@ -13,6 +13,7 @@ import msgspec
 from msgspec import UNSET, Struct
 
 from ..errors import NotJSON, ShapeError, SignatureError
+from ..frozen import FrozenDict
 from ..values import Json, decode, encode
 from ..wording import listing, suggest
 from .callables import innermost, layers, resolve_annotation, signature
@@ -162,7 +163,7 @@ class ToolSignature(Struct, frozen=True, kw_only=True):
     max_output: int | None
     polls: bool
     _names: tuple[str, ...]
-    _required: tuple[str, ...]
+    _defaults: Mapping[str, Any]
     _arguments: Shape
     _approval: Callable[[Mapping[str, Any]], object]
 
@@ -204,7 +205,7 @@ class ToolSignature(Struct, frozen=True, kw_only=True):
             max_output=options.max_output,
             polls=options.polls,
             _names=tuple(each.name for each in offered),
-            _required=tuple(each.name for each in offered if each.default is each.empty),
+            _defaults=FrozenDict({each.name: each.default for each in offered if each.default is not each.empty}),
             _arguments=arguments,
             _approval=approval,
         )
@@ -220,6 +221,10 @@ class ToolSignature(Struct, frozen=True, kw_only=True):
             raise ShapeError(f"wrong arguments for {self.name}: {self._explain_names(arguments) or error}") from None
         return {name: value for name, value in zip(self._names, values, strict=True) if value is not UNSET}
 
+    def with_defaults(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The value of each parameter that the model is offered."""
+        return {name: kwargs[name] if name in kwargs else self._defaults[name] for name in self._names}
+
     def needs_approval(self, kwargs: Mapping[str, Any]) -> bool:
         """Whether a call with these arguments must wait for approval. This may run the user's code."""
         return bool(self._approval(kwargs))
@@ -231,7 +236,7 @@ class ToolSignature(Struct, frozen=True, kw_only=True):
             return None
         unused = [name for name in self._names if name not in given]
         errors = [f"unknown argument {key!r}{suggest(key, unused)}" for key in given if key not in self._names]
-        errors += [f"missing argument {name!r}" for name in self._required if name not in given]
+        errors += [f"missing argument {name!r}" for name in unused if name not in self._defaults]
         return f"{'; '.join(errors)} (it takes {listing(self._names) or 'no arguments'})" if errors else None
 
 

@@ -33,6 +33,7 @@ from ..function.context import Context
 from ..function.execution import Execution
 from ..hooks import Hooks
 from . import truncation
+from .approval import Arguments, bind_approved, to_approve
 
 _UNKNOWN = "Its outcome is unknown: it may or may not have taken effect."
 _QUOTED_CHARACTERS = 500
@@ -131,24 +132,13 @@ class ToolCallActor(BranchActor):
 
     async def _call_tool(self, tool: Tool, history: CallHistory) -> CallResult:
         hooks = Hooks(self, self._spec.agent)
-        try:
-            args = (
-                history.intent.args_json
-                if history.intent
-                else await hooks.before_tool(self._spec.call.name, self._arguments())
-            )
-            bound = tool.bind(bytes(args).decode())
-            asks = isinstance(history.intent, ApprovalRequested) if history.intent else bound.needs_approval()
-        except ShapeError as error:
-            return CallResult.of("invalid", f"The tool did not run: {error}")
-        except Exception as error:
-            return self._refusal("The tool did not run", error)
-        if asks and not (decision := await self._approval(args)).approved:
-            return CallResult.of("denied", f"The call was denied: {decision.reason or 'no reason was given'}")
+        if isinstance(prepared := await self._prepare(tool, history.intent, hooks), CallResult):
+            return prepared
+        arguments, bound = prepared
         # Get a thread before logging `tool_called`. While the call only queues for one, its timeout does not run,
         # a pause does not wait for it, and a crash does not leave its outcome unknown.
         async with nullcontext() if bound.is_async else self.kernel.pool.slot() as slot:
-            called = ToolCalled(**self._identity(), args_json=args)
+            called = ToolCalled(**self._identity(), **arguments._asdict())
             held = isinstance(await self.ask_session(Append(called)), Held)
             if self.run.trace is not None and not held:
                 self.span = self.run.trace.tool(self._spec.agent, tool.definition, called)
@@ -160,12 +150,44 @@ class ToolCallActor(BranchActor):
             return result
         shown = ToolResult(self._spec.call.id, self._spec.call.name, result.content, result.status != "ok")
         try:
-            changed = await hooks.after_tool(args, shown)
+            changed = await hooks.after_tool(arguments.args_json, shown)
             status = result.status if changed.is_error == shown.is_error else "error" if changed.is_error else "ok"
             # The error and its traceback are not kept, since they may hold what the hook is there to remove.
             return CallResult(status, parts_of_result(changed.content), None, result.effects)
         except Exception as error:
             return self._refusal("The tool ran, but its result was withheld", error)
+
+    async def _prepare(
+        self, tool: Tool, intent: ToolCalled | ApprovalRequested | None, hooks: Hooks
+    ) -> tuple[Arguments, BoundCall] | CallResult:
+        """Bind the call and wait for any approval. Gives a result if the tool may not run."""
+        if intent:
+            arguments = Arguments(intent.args_json, intent.bound_json, intent.digests)
+        else:
+            try:
+                args = await hooks.before_tool(self._spec.call.name, self._arguments())
+                bound = tool.bind(bytes(args).decode())
+                if not bound.needs_approval():
+                    return Arguments(args), bound
+                arguments = to_approve(tool, args, bound)
+            except Exception as error:
+                return self._not_run(error)
+        if not isinstance(intent, ToolCalled) and not (decision := await self._approval(arguments)).approved:
+            return CallResult.of("denied", f"The call was denied: {decision.reason or 'no reason was given'}")
+        try:
+            return arguments, bind_approved(tool, arguments)
+        except Exception as error:
+            if not isinstance(error, ShapeError) or arguments.digests is None:
+                return self._not_run(error)
+            cause = f"the tool has changed since approval was asked for: {error}"
+        if isinstance(intent, ToolCalled):
+            return CallResult.of("unknown", f"The call was interrupted, and cannot run again: {cause}. {_UNKNOWN}")
+        return CallResult.of("invalid", f"The call did not run, because {cause}. A new call needs a new approval.")
+
+    def _not_run(self, error: Exception) -> CallResult:
+        if isinstance(error, ShapeError):
+            return CallResult.of("invalid", f"The tool did not run: {error}")
+        return self._refusal("The tool did not run", error)
 
     def _refusal(self, what: str, error: Exception) -> CallResult:
         if isinstance(error, Blocked):
@@ -184,8 +206,8 @@ class ToolCallActor(BranchActor):
             cause = "were cut off by the token limit" if self._spec.cut_off else f"are not valid JSON ({error})"
             raise ShapeError(f"its arguments {cause}: {text[:_QUOTED_CHARACTERS]}") from None
 
-    async def _approval(self, args: Json) -> ApprovalDecided:
-        answer = self.ask_session(AwaitInput(ApprovalRequested(**self._identity(), args_json=args)))
+    async def _approval(self, arguments: Arguments) -> ApprovalDecided:
+        answer = self.ask_session(AwaitInput(ApprovalRequested(**self._identity(), **arguments._asdict())))
         self.report_idle((self._spec.call.id,))
         decision: ApprovalDecided = await answer
         await self.acquire_slot()

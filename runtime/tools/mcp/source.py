@@ -19,6 +19,7 @@ from ....topology.wording import suggest
 from ...extras import missing_extra
 from ..function import Call
 from .address import Address
+from .defaults import with_defaults
 from .messages import CallTool, CancelCall, Fault, ListTools, ToolInfo, Warn
 
 _SDK_VERSIONS = ((2, 4), (3, 0))
@@ -114,4 +115,5 @@ class _ServerTool:
         data = EMPTY_OBJECT if arguments.strip() in ("", "null") else Json(arguments.encode())
         if not isinstance(decode(data), dict):
             raise ShapeError(f"wrong arguments for {self.definition.name}: they must be a JSON object")
-        return Call(True, lambda: self.needs_approval, lambda ctx: self._call(data))
+        parameters = functools.partial(with_defaults, data, self.definition.parameters_json)
+        return Call(True, lambda: self.needs_approval, lambda ctx: self._call(data), parameters)

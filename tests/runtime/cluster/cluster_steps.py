@@ -60,6 +60,18 @@ def refund(amount: int) -> str:
     return f"refunded {amount}"
 
 
+@tellask.tool(needs_approval=True, name="pay")
+def pay_euros(amount: int, currency: str = "EUR") -> str:
+    """Pay."""
+    return f"{amount} {currency}"
+
+
+@tellask.tool(needs_approval=True, name="pay")
+def pay_dollars(amount: int, currency: str = "USD") -> str:
+    """Pay."""
+    return f"{amount} {currency}"
+
+
 def gated(ctx, port):
     ctx.step(pass_gate, port).get()
     ctx.emit("through").get()

@@ -253,6 +253,15 @@ def test_approvals_wait_and_hooks_run(wide):
     assert completed(run.result().get(WAIT)) == ["REFUNDED 5", "The call was denied: too much"]
 
 
+def test_an_approved_call_keeps_its_defaults_across_a_deploy(wide):
+    models = {"default": ScriptedModel({"main": [call("pay", amount=5), lambda request: request.messages[-1].text]})}
+    old, new = (topology(main=LLM(tools=[tool], **RAY)) for tool in (steps.pay_euros, steps.pay_dollars))
+    (wait,) = wide.start(old, session="s", models=models).result().get(WAIT).waiting
+    run = wide.resume(new, "s", models=models)
+    run.approve(wait.id).get(WAIT)
+    assert completed(run.result().get(WAIT)) == "5 EUR"
+
+
 def test_tokens_stream_and_a_retryable_error_is_retried(wide):
     replies = iter([tellask.ModelError("busy", throttled=True, retry_after=0), "one two three"])
     with wide.subscribe("s", tokens=True) as subscription:

@@ -24,6 +24,7 @@ class Stub:
     def __init__(self, notify=None):
         self.tools = list(TOOLS)
         self.task_support = {}
+        self.schema = {"type": "object"}
         self.counts = Counter()
         self.complaint = "not now"
         self._changed = threading.Condition()
@@ -51,7 +52,7 @@ class Stub:
                 {
                     "name": name,
                     "description": f"The {name} tool.",
-                    "inputSchema": {"type": "object"},
+                    "inputSchema": self.schema,
                     "annotations": claims,
                     "execution": {"taskSupport": self.task_support.get(name, "forbidden")},
                 }

@@ -6,8 +6,8 @@ import itertools
 import pytest
 from mcp_sdk_server import LARGE_PNG, serving
 from mcp_stub import OverHttp
-from mcp_support import begin, failure, last_request, offered, told, use, using
-from support import events
+from mcp_support import begin, failure, last_request, offered, script, told, use, using
+from support import WAIT, events
 
 import tellask
 from tellask import McpServer, McpTool
@@ -178,3 +178,26 @@ def test_a_tool_that_runs_only_as_a_task_fails_only_an_agent_that_names_it(syste
         "remove it from the agent's `tools`"
     )
     assert "left out" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("properties", "status", "text"),
+    [
+        ({"text": {"default": "EUR"}, "times": {}}, "ok", "say"),  # Nothing is added to the model's arguments.
+        ({"text": {"default": "USD"}, "times": {}}, "ok", "EUR"),
+        ({"text": {"default": "EUR"}}, "invalid", "it no longer takes 'times'"),
+        ({"text": {"default": "EUR"}, "times": {}, "fee": {}}, "invalid", "it now also takes 'fee'"),
+    ],
+)
+def test_an_approved_call_keeps_the_defaults_that_the_servers_schema_had(server, store, properties, status, text):
+    agent = using(McpServer(url=server.url, needs_approval=True), "say")
+    server.stub.schema = {"type": "object", "properties": {"text": {"default": "EUR"}, "times": {}}}
+    with tellask.System(store) as system:
+        (wait,) = begin(system, agent, call("say", times=1), session="s").result().get(WAIT).waiting
+        assert events(system, "s", "approval_requested")[0].bound == {"times": 1, "text": "EUR"}
+    server.stub.schema = {"type": "object", "properties": properties}
+    with tellask.System(store) as system:
+        run = system.resume(agent, "s", models=script(call("say")))
+        run.approve(wait.id).get(WAIT)
+        ((got, said),) = told(system, run)
+    assert (got, text in said) == (status, True)
