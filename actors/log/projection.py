@@ -20,6 +20,7 @@ ActivityKind: TypeAlias = Literal["model", "tool", "step", "queue", "approval", 
 
 OPEN = ("running", "waiting")
 _NO_CHANGE = {events.Emitted, events.Token, events.ReasoningToken, events.StateSet, events.MessageSent}
+_NO_CHANGE |= {events.TimerStarted, events.TimerFired, events.Woken, events.Patched}
 _BEFORE_A_REQUEST = {events.Prompted, events.AnswerRejected, events.Nudged, events.Truncated, events.Summarized}
 _TOOL_ENDINGS: dict[str, Ending] = {"ok": "completed", "cancelled": "cancelled", "denied": "denied"}
 
@@ -60,7 +61,7 @@ class Update(Frozen, frozen=True, gc=False):
     ended: tuple[Activity, ...] = ()
     began: tuple[Activity, ...] = ()
     outcome: Ending | None = None
-    """Set if the event ends a run, an attempt, a request, a tool call or a step."""
+    """Set if the event ends a run, an attempt, a request, a tool call or a step, or cancels an effect."""
     usage: Usage | None = None
 
 
@@ -190,6 +191,12 @@ class Projection:
                 self._wait(branch, Wait(f"{path}:{event.ordinal}", "message", path, branch.name))
             case events.MessageReceived():
                 self._end(branch, f"{path}:{event.ordinal}")
+            case events.EffectCancelled():  # A called agent logs its own end.
+                self._end(branch, f"{path}:{event.ordinal}")
+                return "cancelled"
+            case events.Discarded():
+                for ordinal in event.ordinals:
+                    self._end(branch, f"{path}:{ordinal}")
         return None
 
     def _return_to_model(self, branch: _Branch, event: events.ToolReturned) -> Ending:

@@ -23,6 +23,7 @@ MIN_DETAIL_COLUMN = 24
 _KINDS: dict[str, type[events.Event]] = {kind.__struct_config__.tag: kind for kind in get_args(events.Logged)}
 _CODES = {"bold": 1, "dim": 2, "red": 31, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
 _COLOURS = {"agent": "blue", "model": "magenta", "tool": "cyan", "step": "cyan", "approval": "yellow"}
+_COLOURS |= {"woken": "yellow", "discarded": "yellow"}
 
 
 class Selection:
@@ -123,7 +124,10 @@ class LogFormatter:
         if self._colour:
             when, seconds = self._paint(when, "dim"), self._paint(seconds, "dim")
             kind = self._paint(kind, _style(event, update))
-        return f"{when} {kind} {branch} {seconds}{one_line(event_detail(event), room)}".rstrip()
+        detail = event_detail(event)
+        if type(event) is events.EffectCancelled:
+            detail += "".join(f": {each.label}" for each in update.ended)
+        return f"{when} {kind} {branch} {seconds}{one_line(detail, room)}".rstrip()
 
     def _time(self, moment: float) -> str:
         """From the first event that is not of today, every line has its date."""

@@ -12,7 +12,7 @@ from ...actors.log.conversation import message_of
 from ...actors.log.result import Result, Wait
 from ...actors.ports.model import Usage
 from ...actors.ports.store import SessionInfo
-from ...topology.values import NULL, Json, as_text
+from ...topology.values import NULL, Json, as_text, same
 
 DETAIL_CHARACTERS = 160
 
@@ -128,8 +128,18 @@ def event_detail(event: events.Event) -> str:
             return f"to {event.to}"
         case events.Nudged(text=text) | events.Summarized(text=text) | events.AnswerRejected(reason=text):
             return text
-        case events.StepStarted(name=name) | events.ModelCalled(model=name):
+        case events.StepStarted(name=name) | events.ModelCalled(model=name) | events.Patched(name=name):
             return name
+        case events.TimerStarted():
+            return f"effect {event.ordinal}, due in {duration(event.seconds)}"
+        case events.TimerFired() | events.EffectCancelled():
+            return f"effect {event.ordinal}"
+        case events.Woken():
+            return f"by a timer or event of its own, after {duration(event.seconds)}"
+        case events.Discarded():
+            count, finished = len(event.ordinals), ", ".join(event.unannounced)
+            what = f"{count:,} effect{'s' * (count != 1)} from ordinal {min(event.ordinals, default=0)}"
+            return f"{what}, as the code has changed" + (f"; finished among them: {finished}" if finished else "")
         case events.Truncated():
             return ", ".join(f"{id} to {limit:,} characters" for id, limit in event.limits)
         case events.Emitted(data_json=value) | events.ToolCalled(args_json=value):
@@ -144,7 +154,8 @@ def event_detail(event: events.Event) -> str:
             texts = (getattr(part, "text", f"[{type(part).__name__.lower()}]") for part in event.content)
             return f"{event.status} {''.join(texts)}"
         case events.ApprovalRequested():
-            return f"{event.id} {_json(event.args_json)}"
+            differs = event.bound_json != NULL and not same(event.bound_json, event.args_json)
+            return f"{event.id} {_json(event.args_json)}" + (f", bound to {_json(event.bound_json)}" if differs else "")
         case events.ApprovalDecided():
             verdict = "approved" if event.approved else "denied"
             return f"{event.id} {verdict}{f' by {event.by}' if event.by else ''} {event.reason or ''}"

@@ -10,6 +10,7 @@ from ....actors.log import events
 from ....actors.log.projection import OPEN, Projection, Transition
 from ....actors.ports.model import Usage
 from ....topology.specs import Traits, traits_of
+from ..text import event_detail
 
 PACE_MARKS = 30
 MARK_SECONDS = 1.0
@@ -119,6 +120,8 @@ class ProgressCounts:
                 return "the reply was cut off by the token limit"
             case events.ModelFailed() if event.overflow or event.retrying:
                 return f"{'too long' if event.overflow else 'retrying'}: {event.error.message}"
+            case events.Discarded():
+                return f"discarded {event_detail(event)}"
             case events.FannedOut():
                 branch.tolerant = event.tolerant
                 if branch.row.traits.per_item:

@@ -46,7 +46,7 @@ class Controls {
     else if (!this.rest.isConnected) byId("waits").append(this.rest);
   }
 
-  approvalForm({ id, tool, branch, args }) {
+  approvalForm({ id, tool, branch, args, bound }) {
     const reason = el("input", { placeholder: "Reason to deny", ariaLabel: "Reason to deny" });
     // The next form slides under the pointer, so the second half of a double click must not decide it.
     const once = (action) => (event) => (event.detail > 1 ? event.preventDefault() : action?.(event));
@@ -60,7 +60,7 @@ class Controls {
       "form",
       { className: "approval", onsubmit },
       el("div", {}, el("b", {}, tool), " needs approval", note(branch)),
-      el("div", { className: "grow" }, textBlock(args)),
+      el("div", { className: "grow" }, textBlock(args), boundField({ args, bound })),
       el("button", { type: "button", className: "primary", onclick }, "Approve"),
       reason,
       deny,

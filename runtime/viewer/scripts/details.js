@@ -19,6 +19,8 @@ const note = (text) => (text ? el("p", { className: "muted" }, text) : null);
 const usageNote = (usage, ...more) => note(withDots(usageText(usage), ...more));
 const written = (key, value = null, how = "") => titled(`State written: ${key}${how}`, textBlock(value));
 
+const boundField = ({ args, bound = args }) => (asText(bound) === asText(args) ? null : field("With defaults", bound));
+
 function errorField(error) {
   if (!error) return null;
   const cause = `${error.type}: ${error.message}`;
@@ -55,16 +57,27 @@ const DESCRIPTIONS = {
   fanned_out: (e) => ["", `Fanned out to ${count(e.count, "branch", "branches")}`],
   joined: (e) => ["", "Joined", field("Winners", e.winners.join(", "))],
   skipped: (e) => ["", `Skipped ${e.agents.join(", ")}`],
-  agent_called: (e) => ["", `Called ${e.agent}`, field("Input", e.input)],
+  agent_called: (e) => ["", `Called ${e.agent}`, field("Input", e.input), note(`Effect ${e.ordinal}`)],
   handed_off: (e) => ["", `Handed off to ${e.to}`],
   emitted: (e) => ["", "Emitted", textBlock(e.data)],
   state_set: (e) => ["", "Set", written(e.key, e.value)],
-  step_started: (e) => ["step", `Step ${e.name}`],
+  step_started: (e) => ["step", `Step ${e.name}`, note(`Effect ${e.ordinal}`)],
   step_finished: (e) => [
     e.error ? "failure" : "step",
     `Step ${e.name} ${e.error ? "raised" : "returned"}`,
     field("Result", e.output),
     errorField(e.error),
+  ],
+  timer_started: (e) => ["", `Set a deadline in ${duration(e.seconds)}`, note(`Effect ${e.ordinal}`)],
+  timer_fired: (e) => ["", "The deadline passed", note(`Effect ${e.ordinal}`)],
+  effect_cancelled: (e) => ["", `Cancelled effect ${e.ordinal}`],
+  woken: (e) => ["", "Woken by a timer or event of its own", note(`After ${duration(e.seconds)}`)],
+  patched: (e) => ["", `Took the new side of ${e.name}`],
+  discarded: (e) => [
+    "failure",
+    `Changed code discarded ${count(e.ordinals.length, "effect")}`,
+    field("Ordinals", e.ordinals.join(", ")),
+    field("Finished among them", e.unannounced?.join(", ")),
   ],
   prompted: (e) => ["", "Prompted", field("Instruction", e.instruction), contentField("Prompt", e.content)],
   model_called: (e) => ["model", `Asked ${e.model}`],
@@ -86,14 +99,20 @@ const DESCRIPTIONS = {
     contentField("Result", e.content),
     errorField(e.error),
   ],
-  approval_requested: (e) => ["approval", `Asked to run ${e.tool}`, field("Arguments", e.args), note(`Id ${e.id}`)],
+  approval_requested: (e) => [
+    "approval",
+    `Asked to run ${e.tool}`,
+    field("Arguments", e.args),
+    boundField(e),
+    note(`Id ${e.id}`),
+  ],
   approval_decided: (e) => [
     "approval",
     `${e.approved ? "Approved" : "Denied"}${e.by ? ` by ${e.by}` : ""}`,
     field("Reason", e.reason),
   ],
   message_sent: (e) => ["message", `Sent to ${e.to}`, textBlock(e.data)],
-  message_awaited: () => ["message", "Waited for a message"],
+  message_awaited: (e) => ["message", "Waited for a message", note(`Effect ${e.ordinal}`)],
   message_received: (e) =>
     e.sent == null
       ? ["message", "The wait timed out"]

@@ -110,7 +110,7 @@ class Layout {
   annotate(lane, event) {
     const { outcome, ended = [] } = event.update;
     if (outcome === "failed" || (event.kind === "run_suspended" && event.error)) lane.mark("failure", this);
-    if (event.retrying || event.kind === "answer_rejected") lane.mark("retry", this);
+    if (event.retrying || ["answer_rejected", "discarded"].includes(event.kind)) lane.mark("retry", this);
     if (event.kind === "run_suspended") {
       for (const [branch] of ended) lane.suspended.push(this.branch(lane, branch));
     } else if (event.kind === "run_resumed") {

@@ -1,7 +1,7 @@
 """The projection of real runs, which must agree with what `Result` says of them."""
 
 import pytest
-from support import WAIT, Gate, completed, events, finish, survivor, topology
+from support import WAIT, Gate, completed, events, finish, forever, survivor, topology
 
 import tellask
 from tellask.actors.log.events import encode_event
@@ -146,3 +146,21 @@ def test_each_run_of_a_session_starts_from_nothing(system):
     projection = Projection()
     spent = [update.usage for update in map(projection.apply, events(system, "s")) if update.usage]
     assert spent == [projection.usage] * 2 == [result.usage] * 2
+
+
+def test_a_cancelled_step_receive_or_call_ends_at_once(system):
+    started = Gate()
+
+    async def main(ctx, input):
+        futures = [ctx.step(forever), ctx.receive(), ctx.call("slow")]
+        await ctx.step(started.reached)
+        for future in futures:
+            future.cancel()
+        await ctx.receive()
+
+    agents = topology(main=tellask.Function(run=main, calls=["slow"]), slow=started.wait)
+    waiting = Projected(system, finish(system, agents))
+    cancels = [update for event, update in waiting.updates if event.kind == "effect_cancelled"]
+    assert [[each.kind for each in update.ended] for update in cancels] == [["step"], ["message"], []]
+    assert waiting.statuses["main"] == ["running", "waiting", "running", "waiting"]
+    assert waiting.statuses["main/slow#3"] == ["running", "cancelled"]

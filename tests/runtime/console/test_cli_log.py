@@ -6,10 +6,13 @@ import signal
 
 import pytest
 from cli_support import project as project
+from msgspec.structs import replace
 from support.provider import Answer, Provider
 
+from tellask.actors.log import events
 from tellask.actors.log.events import StepFinished, StepStarted
 from tellask.runtime.console.log import LogFormatter, Selection
+from tellask.topology.values import encode
 
 BRANCHES = ["", "m", "m/w1", "m/w1/a#2", "m/w10", "m/r[3]", "m/r[3]/a", "m/r[31]", "m/r3"]
 
@@ -69,3 +72,23 @@ def test_a_terminal_gets_colour_and_runs_set_apart_also_when_following(project):
     assert reply.endswith("s  (1,200 tokens in, 5 out) Hello.")
     terminal.signal(signal.SIGINT)
     assert terminal.end().status == 0
+
+
+def test_timers_cancels_and_changes_of_code_are_put_in_words():
+    where = {"run": "r", "branch": "m", "time": 1e9}
+    call = {"id": "c", "tool": "pay", "index": 1, "args_json": encode({"n": 5})}
+    log = {
+        StepStarted(ordinal=0, name="fetch", **where): "fetch",
+        events.TimerStarted(ordinal=1, seconds=90, **where): "effect 1, due in 1m30s",
+        events.TimerFired(ordinal=1, **where): "effect 1",
+        events.EffectCancelled(ordinal=0, **where): "0ms  effect 0: fetch",
+        events.Woken(effects=2, after=0, seconds=2, **where): "by a timer or event of its own, after 2.0s",
+        events.Patched(name="fraud-check", **where): "fraud-check",
+        events.Discarded(ordinals=(3, 4), unannounced=("step(pay)",), **where): (
+            "2 effects from ordinal 3, as the code has changed; finished among them: step(pay)"
+        ),
+    }.items()
+    log = [*log, (events.ApprovalRequested(**call, bound_json=encode({"n": 5}), **where), 'c {"n":5}')]
+    log += [(replace(log[-1][0], bound_json=encode({"n": 5, "m": 1})), 'c {"n":5}, bound to {"n":5,"m":1}')]
+    lines = LogFormatter(Selection(), 9, columns=None, colour=False).lines([event for event, _ in log])
+    assert [line.partition(" m ")[2].strip() for line in lines] == [words for _, words in log]

@@ -121,3 +121,13 @@ def test_a_pipe_gets_few_plain_lines_however_long_the_run(capsys):
     lines = capsys.readouterr().err.splitlines()
     assert len(lines) == 8
     assert lines[0] == "20.0s  10 done, 0 running; main: 10/1,000, 30.0/min, 33m00s left"
+
+
+def test_a_cancelled_receive_no_longer_waits_and_a_takeover_gets_a_notice():
+    story = Story(1)
+    story.start("main/item[0]", "function")
+    story.tell(events.MessageAwaited, "main/item[0]", ordinal=0)
+    story.tell(events.EffectCancelled, "main/item[0]", ordinal=0)
+    assert not [line for line in story.view() if "wait" in line]
+    notice = story.counts.add(events.Discarded(run="r", branch="main/item[0]", ordinals=(2,)))
+    assert notice == "discarded 1 effect from ordinal 2, as the code has changed"

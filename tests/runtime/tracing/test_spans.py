@@ -397,3 +397,15 @@ def test_a_requests_span_has_the_parts_of_its_usage(host, system):
     (span,) = host.spans("chat")
     names = ("cache_read.input_tokens", "cache_creation.input_tokens", "reasoning.output_tokens")
     assert [span.attributes[f"gen_ai.usage.{name}"] for name in names] == [70, 10, 5]
+
+
+def test_the_span_of_a_cancelled_call_ends_as_stopped(host, system):
+    gate = Gate()
+
+    async def main(ctx, input):
+        slow = ctx.call("slow")
+        await ctx.step(gate.reached)
+        slow.cancel()
+
+    completed(finish(system, topology(main=Function(run=main, calls=["slow"]), slow=gate.wait)))
+    assert sorted(host.ends("invoke_agent")) == [("main", "completed", None), ("slow", "stopped", None)]

@@ -20,7 +20,7 @@ from support.servers import Server
 from viewed import ACCOUNT, CLERK, MARKUP, SHOP, app
 
 import tellask
-from tellask.actors.log.events import RunResumed, RunSuspended
+from tellask.actors.log.events import Discarded, RunResumed, RunSuspended
 from tellask.actors.log.failure import Failure
 from tellask.runtime.viewer.page import saved_page
 from tellask.testing import ScriptedModel, call
@@ -377,3 +377,34 @@ def test_a_cost_has_no_currency_and_a_small_one_keeps_its_digits(page, system, s
     finish(system, topology(main=tellask.LLM()), session="s", model=ScriptedModel({"main": reply}))
     show()
     expect(page.locator("#totals")).to_contain_text("3 tokens in, 2 out · cost 0.000012")
+
+
+def test_deadlines_cancels_and_changes_of_code_are_put_in_words(page, system, show):
+    async def main(ctx, input):
+        ctx.patched("retry-less")
+        step = ctx.step(forever)
+        await ctx.wait([step], timeout=0)
+        await asyncio.wait([step], timeout=0.01)
+        step.cancel()
+        await ctx.receive()
+
+    finish(system, topology(main=main), session="s")
+    *log, last = events(system, "s")
+    show(log=[*log, Discarded(seq=last.seq, time=last.time, run=last.run, branch="main", ordinals=(2,))])
+    words = "new side of retry-less.*Set a deadline.*deadline passed.*Woken by.*Cancelled effect 0.*discarded 1 effect"
+    expect(details(page, "main")).to_contain_text(re.compile(words, re.S))
+    assert page.evaluate("document.getElementById('details').querySelectorAll('pre').length") == 1  # No raw events.
+
+
+def test_an_approver_sees_the_defaults(page, serve):
+    @tellask.tool(needs_approval=True)
+    def pay(account: int, currency: str = "EUR") -> None:
+        """Pay."""
+
+    shop = topology(main=tellask.LLM(tools=[pay]))
+    agents = tellask.App(shop, system=tellask.System("memory", {"default": CLERK}), a2a=False, grace=0)
+    url = serve(agents)
+    finish(agents.system, shop, "Pay them.", session="s")
+    page.goto(url)
+    page.get_by_role("link", name="s", exact=True).click()
+    expect(page.locator("#waits")).to_contain_text(re.compile('With defaults.*"currency": "EUR"', re.S))
