@@ -4,6 +4,8 @@ import asyncio
 from pathlib import Path
 from types import SimpleNamespace
 
+from support import forever
+
 import tellask
 from tellask import LLM, Function, Topology
 from tellask.testing import ScriptedModel, call
@@ -53,6 +55,12 @@ def _boss(system, boss):
     assert _output(system, ["a", "b"], main=Function(run=boss, calls=["research"]), research=research) == ["A", "B"]
 
 
+def _fastest(system, fastest):
+    main = Function(run=fastest, calls=["quick", "careful"])
+    quick, careful = Function(run=lambda ctx, text: text.upper()), Function(run=forever)
+    assert _output(system, "a", main=main, quick=quick, careful=careful) == "A"
+
+
 def _checkout(system, checkout):
     _output(system, {"card": "1"}, main=Function(run=checkout))
 
@@ -99,7 +107,7 @@ def _counter(system, topology):
 
 
 USES = {
-    "agents.md": {"topology": _counter},
+    "agents.md": {"topology": _counter, "fastest": _fastest},
     "calls.md": {"boss": _boss},
     "control.md": {"checkout": _checkout, "confirm": _confirm},
     "hooks.md": {"Guard": _guard},
