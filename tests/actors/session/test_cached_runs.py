@@ -65,7 +65,8 @@ def test_reads_and_new_handles_and_published_events_keep_it():
         send(waiting(system, agent.topology), 1)
         seq = system.publish("s", "news").get(WAIT).seq
         system.resume(agent.topology, "s", if_interrupted=True).result().get(WAIT)
-        assert "is waiting" in str(pytest.raises(tellask.Refused, finish, system, agent.topology, session="s").value)
+        with pytest.raises(tellask.Refused, match="is waiting"):
+            finish(system, agent.topology, session="s")
         store.events_read = 0
         status = system.status("s").get(WAIT)
         assert store.events_read == 1
@@ -237,7 +238,8 @@ def test_a_commit_that_fails_evicts_it(kind):
     with tellask.System(HookedStore(before=fail_once)) as system:
         run = system.start(agent.topology, session="s")
         if run.result().get(WAIT).status == "waiting":
-            pytest.raises(tellask.StoreError, run.send("lost").get, WAIT)
+            with pytest.raises(tellask.StoreError):
+                run.send("lost").get(WAIT)
         agent.wait_until_stopped()
         (run := system.resume(agent.topology, "s")).result().get(WAIT)
         assert completed(send(run, 1, 2, 3))[0] == [1, 2, 3]
