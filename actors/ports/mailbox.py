@@ -9,14 +9,17 @@ RowKind: TypeAlias = Literal["message", "signal", "failed"]
 
 
 class Row(Frozen, frozen=True, kw_only=True, gc=False):
-    """`address` is a session's id, and that session need not exist yet. All rows of an address have one `topology`."""
+    """`address` is a session's id, and that session need not exist yet.
+
+    A mailbox has the `topology` of its latest row or `block`, and all its rows are read with that one.
+    """
 
     address: str
     topology: str
     kind: RowKind
     data: bytes
     due: float = 0
-    """In seconds since the epoch, or 0 for at once."""
+    """In seconds since the epoch, or 0 for at once. It is finite and not negative."""
     name: str | None = None
     """At most one row of an address has this name. A new one replaces the old, whatever their kinds."""
     position: int = 0
@@ -40,7 +43,7 @@ class Request(Frozen, frozen=True, kw_only=True, gc=False):
 
     edit: Edit
     receipt: tuple[str, float] | None = None
-    """An id, and the time until which the address remembers it. An edit with a remembered id is a `repeat`."""
+    """An id, and the time from which `expire` may delete it. An edit with an id that its address has is a `repeat`."""
     if_absent: bool = False
     """The edit is a `repeat` if a row of that name exists."""
     max_messages: int | None = None

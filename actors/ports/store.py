@@ -180,7 +180,8 @@ class MailboxStore(Store, Protocol):
         """Delete some of the receipts whose time is up, and say whether more is left to delete.
 
         Rows whose topology is empty are answers to callers who may have gone. Those that were due before
-        `unclaimed_before` are deleted too, and so is such a mailbox whenever it is empty.
+        `unclaimed_before` are deleted too. Such a mailbox cannot be blocked, and goes with its last row, however that
+        is deleted.
         """
         ...
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from ...actors.errors import SessionBusy
 from ...actors.ports.store import Batch, Lease, SessionInfo, Status
-from .refusals import check_form, locked, refusal, replaced
+from .memory_mailboxes import MemoryMailboxes
+from .refusals import check_form, check_trim, locked, refusal, replaced, row_gone
 
 
 @dataclass(slots=True)
@@ -17,9 +18,11 @@ class _Log:
     topology: str | None = None
     created: float = 0.0
     updated: float = 0.0
+    asleep: bool = False
+    trimmed: int = 0
 
     def lease(self) -> Lease:
-        return Lease(self.epoch, len(self.events))
+        return Lease(self.epoch, self.trimmed + len(self.events))
 
     def append(self, batch: Batch) -> None:
         if not self.events:
@@ -29,14 +32,16 @@ class _Log:
         self.marks.update(batch.marks)
         if batch.status is not None:
             self.status = batch.status
+            self.asleep = batch.asleep and batch.status == "running"
         if batch.topology is not None:
             self.topology = batch.topology
 
 
-class MemoryStore:
+class MemoryStore(MemoryMailboxes):
     """A `Store` in this process's memory. Its logs survive `close`, so a later system can use the same object."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._logs: dict[str, _Log] = {}
         self._locked: set[str] = set()
         # Epochs come from one counter, so a session that is deleted and created again never reuses an epoch.
@@ -64,6 +69,8 @@ class MemoryStore:
         for batch in batches:
             log = self._logs.get(batch.session)
             answer = refusal(batch, log.lease() if log else None)
+            if answer is None and batch.mailbox and self._apply(batch.mailbox).outcome != "done":
+                answer = row_gone(batch.session)
             if log and answer is None:
                 log.append(batch)
             answers.append(answer)
@@ -71,7 +78,7 @@ class MemoryStore:
 
     def read(self, session: str, after: int, limit: int) -> list[bytes]:
         log = self._logs.get(session)
-        start = max(after, 0)
+        start = max(after - log.trimmed, 0) if log else 0
         return log.events[start : start + max(limit, 0)] if log else []
 
     def mark(self, session: str, key: str) -> bytes | None:
@@ -87,13 +94,16 @@ class MemoryStore:
         log = self._logs.get(session)
         if log is None or not log.events:
             return None
+        cut_off = log.status == "running" and not log.asleep and session not in self._locked
         return SessionInfo(
             session=session,
-            status="interrupted" if log.status == "running" and session not in self._locked else log.status,
+            status="interrupted" if cut_off else log.status,
             topology=log.topology,
-            events=len(log.events),
+            events=log.trimmed + len(log.events),
             created=log.created,
             updated=log.updated,
+            asleep=log.asleep,
+            trimmed=log.trimmed,
         )
 
     def delete(self, session: str, epoch: int) -> None:
@@ -101,6 +111,16 @@ class MemoryStore:
         if log is None or log.epoch != epoch:
             raise replaced(session)
         del self._logs[session]
+        self._delete(session)
+
+    def trim(self, session: str, epoch: int, through: int, marks: Sequence[str]) -> None:
+        log = self._logs.get(session, _Log())
+        check_trim(session, epoch, through, log.lease() if session in self._logs else None)
+        if through > log.trimmed:
+            del log.events[: through - log.trimmed]
+            log.trimmed = through
+        for key in marks:
+            log.marks.pop(key, None)
 
     def close(self) -> None:
         self._locked.clear()

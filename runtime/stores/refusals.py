@@ -1,10 +1,12 @@
 """The checks and errors that all stores share, so that they reject the same things with the same messages."""
 
+import math
 from collections.abc import Sequence
 from itertools import repeat
 from operator import contains
 
 from ...actors.errors import SessionBusy, StoreError
+from ...actors.ports.mailbox import Edit, Request
 from ...actors.ports.store import Batch, Lease
 
 _NEWLINES = repeat(ord("\n"))
@@ -20,6 +22,10 @@ def locked(session: str) -> SessionBusy:
 
 def replaced(session: str) -> SessionBusy:
     return SessionBusy(f"session {session!r} was taken over by another writer, or deleted")
+
+
+def row_gone(session: str) -> SessionBusy:
+    return SessionBusy(f"a mailbox row that session {session!r} was to take is gone")
 
 
 def refusal(batch: Batch, latest: Lease | None) -> SessionBusy | None:
@@ -38,5 +44,31 @@ def check_form(batches: Sequence[Batch]) -> None:
     for batch in batches:
         if not batch.events or any(map(contains, batch.events, _NEWLINES)):
             raise StoreError(f"a batch for session {batch.session!r} must hold one or more events, each on one line")
+        if batch.mailbox is not None:
+            _check_edit(batch.mailbox)
     if len(batches) > 1 and len({batch.session for batch in batches}) < len(batches):
         raise StoreError("a commit must hold at most one batch for each session")
+
+
+def check_requests(requests: Sequence[Request]) -> None:
+    for request in requests:
+        _check_edit(request.edit)
+        if len(request.edit.put) != 1 and (request.receipt or request.if_absent or request.max_messages is not None):
+            raise StoreError("a request with a receipt, if_absent or max_messages must put exactly one row")
+        if request.receipt and not math.isfinite(request.receipt[1]):
+            raise StoreError(f"the receipt {request.receipt[0]!r} must end at a finite time")
+
+
+def check_trim(session: str, epoch: int, through: int, latest: Lease | None) -> None:
+    if latest is None or latest.epoch != epoch:
+        raise replaced(session)
+    if through >= latest.last_seq:
+        raise StoreError(f"session {session!r} must keep its last event, {latest.last_seq}; cannot trim to {through}")
+
+
+def _check_edit(edit: Edit) -> None:
+    for row in edit.put:
+        if not 0 <= row.due < math.inf:
+            raise StoreError(f"a row for {row.address!r} must be due at 0 or a finite time after it, not at {row.due}")
+    if edit.block and not edit.block[1]:
+        raise StoreError(f"the mailbox {edit.block[0]!r} needs a topology to be blocked or unblocked")
