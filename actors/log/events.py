@@ -66,6 +66,8 @@ class RunStarted(Event, frozen=True, kw_only=True, tag="run_started"):
     changes: tuple[Change, ...] = ()
     local: tuple[str, ...] = ()
     request_id: str | None = None
+    ordered: bool = False
+    """Whether functions get their results in the order of the log. They did not in release 0.1.0."""
     input = decoded("input_json")
 
 
@@ -79,6 +81,7 @@ class RunSuspended(Event, frozen=True, kw_only=True, tag="run_suspended"):
 
 class RunResumed(Event, frozen=True, kw_only=True, tag="run_resumed"):
     retry_failed: bool = False
+    ordered: bool = False
 
 
 class RunFinished(_WithOutput, frozen=True, kw_only=True, tag="run_finished"):
@@ -220,6 +223,10 @@ class Woken(Event, frozen=True, kw_only=True, tag="woken"):
     effects: int
     after: int
     seconds: float
+    cut_short: bool = False
+    """Whether that ended a wait for a result. Otherwise the function was sleeping or doing I/O."""
+    missed: bool = False
+    """Whether the next result had come at that instant, too late for the wait."""
 
 
 class Patched(Event, frozen=True, kw_only=True, tag="patched"):

@@ -298,7 +298,11 @@ class LiveRun:
             reply.fail(_stopped())
             return False
         running_tool = -1 in self._in_flight.get(event.branch, ())
-        if type(event) in _ENDINGS or (running_tool and not self.stopping):
+        if running_tool and not self.stopping:
+            return True
+        if isinstance(event, EffectCancelled):  # It may rest on events that were held, so a replay decides it again.
+            self._effect_ended(event.branch, event.ordinal)
+        elif type(event) in _ENDINGS:
             return True
         if isinstance(event, ModelCalled | ToolCalled):
             reply.resolve(Held())

@@ -75,6 +75,7 @@ class Ready(Phase):
                 changes=changes_between(kept, first_state(kept, topology.state, command.state)),
                 local=tuple(key for key, spec in topology.state.items() if spec.scope == "run"),
                 request_id=command.request_id,
+                ordered=True,
             )
         )
         self.session.phase = Running(self.session, config)
@@ -109,7 +110,7 @@ class Ready(Phase):
         # The fold is about to discard what came after each failure, so no branch may be left open.
         for event in run.cancellations(run.branches.root) if retry_failed else ():
             cancel_abandoned_task(self.journal, run, config, self.journal.append(event))
-        self.journal.append(RunResumed(run=run.id, branch="", retry_failed=retry_failed))
+        self.journal.append(RunResumed(run=run.id, branch="", retry_failed=retry_failed, ordered=True))
         self.session.phase = Running(self.session, config)
 
     def _log_interruption(self, run: RunRecord) -> None:
