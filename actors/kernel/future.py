@@ -37,6 +37,11 @@ class _ThisThread(threading.local):
 this_thread = _ThisThread()
 
 
+def refuse_to_block_the_loop() -> None:
+    if any(waker.loop.is_running() for waker in this_thread.wakers):
+        raise RuntimeError(".get() would block the loop that has to produce the answer; use `await` here")
+
+
 class Future(pykka.Future[T]):
     """The answer to a call: `await` it in a coroutine, or `.get()` it in a thread.
 
@@ -145,8 +150,7 @@ class Future(pykka.Future[T]):
         return value
 
     def _block(self, timeout: float | None) -> None:
-        if any(waker.loop.is_running() for waker in this_thread.wakers):
-            raise RuntimeError(".get() would block the loop that has to produce the answer; use `await` here")
+        refuse_to_block_the_loop()
         this_thread.wait(self, timeout)
         if not self._done:
             raise pykka.Timeout(f"{timeout} seconds")

@@ -55,6 +55,16 @@ class CallEnd(Frozen, frozen=True):
     failures: int
 
 
+class Unordered(Frozen, frozen=True):
+    """Where and when release 0.1.0 logged a function's events, which is all that shows what the function saw."""
+
+    starts: tuple[tuple[int, int], ...]
+    """Each effect's ordinal, and the seq of its first event."""
+    times: tuple[tuple[int, float], ...]
+    """The seq and the time of those events, and of the results."""
+    call_ends: tuple[int, ...]
+
+
 class Notes(Frozen, frozen=True):
     """What replay needs to know of a branch besides its effects. Most branches have none of it."""
 
@@ -72,6 +82,7 @@ class Notes(Frozen, frozen=True):
     announced: int | None = None
     """The `departed` of the last error that was about this agent's code."""
     unannounced: tuple[str, ...] = ()
+    unordered: Unordered | None = None
 
 
 NO_NOTES = Notes()
@@ -88,6 +99,8 @@ class OpenNotes(Struct, eq=False):
     key_scope: str = ""
     announced: int | None = None
     unannounced: tuple[str, ...] = ()
+    starts: dict[int, int] = {}
+    times: dict[int, float] = {}
     taken: dict[int, MessageSent] = {}
     """By ordinal."""
     taken_inside: list[MessageSent] = []
@@ -273,6 +286,9 @@ class Branch(Struct, eq=False, gc=False):
             notes.key_scope,
             notes.announced,
             notes.unannounced,
+            Unordered(tuple(notes.starts.items()), tuple(notes.times.items()), tuple(end.seq for end in ends))
+            if notes.starts
+            else None,
         )
 
     def _by_ordinal(self) -> tuple[Event | None, ...]:

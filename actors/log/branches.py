@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ...topology.specs import traits_of
+from ...topology.specs import Function, traits_of
 from . import outcomes
 from .branch import TOOL, Branch, Outcome
 from .events import (
@@ -67,7 +67,7 @@ class Branches(dict[str, Branch]):
             branch.inherited = max(branch.effects, default=-1) + 1
         if branch.name in self._announced:
             branch.open_notes().announced = self._announced[branch.name]
-        _forget_last_wakes(branch)
+        _forget_what_led_nowhere(branch)
 
     def finish(self, event: AgentFinished) -> None:
         branch = self[event.branch]
@@ -78,6 +78,8 @@ class Branches(dict[str, Branch]):
             branch.outcome = outcomes.completed(branch, event)
             if branch.traits.leaf:
                 branch.effects = {}
+                if branch.notes:
+                    branch.notes.starts, branch.notes.times, branch.notes.wakes = {}, {}, []
                 for child in list(branch.children.values()) if branch.children else ():
                     if taken := list(child.messages_taken()):
                         branch.open_notes().taken_inside += taken
@@ -121,7 +123,7 @@ class Branches(dict[str, Branch]):
             messages += (
                 each for child, own in zip(children, taken, strict=True) if child.path not in self for each in own
             )
-            _forget_last_wakes(branch)
+            _forget_what_led_nowhere(branch)
         return messages
 
     def use_tool(self, event: ToolCalled | ToolReturned | ApprovalRequested) -> None:
@@ -150,6 +152,16 @@ class Branches(dict[str, Branch]):
         branch.effects[ordinal] = event.seq if type(event) is Emitted else event
         if type(event) is FannedOut:
             branch.tolerant, branch.width = event.tolerant, event.count
+
+    def note_time(self, event: Event) -> None:
+        """For an event of release 0.1.0. See `Unordered`."""
+        is_end, ordinal = type(event) is AgentFinished, getattr(event, "ordinal", None)
+        branch = self.get(event.branch.rpartition("/")[0] if is_end else event.branch)
+        if branch and branch.kind == Function.kind and (is_end or ordinal is not None):
+            notes = branch.open_notes()
+            notes.times[event.seq] = event.time
+            if ordinal is not None:
+                notes.starts.setdefault(ordinal, event.seq)
 
     def holders(self, path: str) -> Iterator[str]:
         """A branch's agent, followed by each agent that handed the conversation down to it."""
@@ -228,8 +240,9 @@ class Branches(dict[str, Branch]):
                 self._remove(branch, child)
 
 
-def _forget_last_wakes(branch: Branch) -> None:
-    """Drop the wakes on which no kept effect depends, so that a retry does not repeat the timeout that failed it."""
-    if branch.notes:
-        end = max(branch.effects, default=-1) + 1
-        branch.notes.wakes = [wake for wake in branch.notes.wakes if wake.effects < end]
+def _forget_what_led_nowhere(branch: Branch) -> None:
+    """Drop the wakes on which no kept effect or cancel depends, so that a retry does not repeat a fatal timeout."""
+    if notes := branch.notes:
+        end, last_cancel = max(branch.effects, default=-1) + 1, max(notes.cancelled.values(), default=0)
+        notes.wakes = [wake for wake in notes.wakes if wake.effects < end or wake.seq < last_cancel]
+        notes.starts = {ordinal: seq for ordinal, seq in notes.starts.items() if ordinal in branch.effects}

@@ -71,6 +71,7 @@ class RunRecord:
         self.requests: dict[str, int] = {}
         """The seq of each message that came with a request id."""
         self._waits_of: dict[str, set[str]] = {}
+        self._ordered = started.ordered
         self._seconds = 0.0
         self._since = self._latest = started.time
 
@@ -91,6 +92,8 @@ class RunRecord:
             branches.put(event.branch, event.ordinal, event)  # type: ignore[attr-defined]
         else:
             self._apply_other(event)
+        if not self._ordered:
+            branches.note_time(event)
         while branches.orphans:
             self._end_waits(branches.orphans.pop())
         self._latest = event.time
@@ -220,6 +223,7 @@ class RunRecord:
                     )
 
     def _resume(self, event: RunResumed) -> None:
+        self._ordered |= event.ordered
         if root := self.branches.root:
             if event.retry_failed:
                 self.branches.void_failures(root)

@@ -11,6 +11,7 @@ from ...topology.specs import traits_of
 _ONCE_IN_AN_ATTEMPT = (
     events.Emitted,
     events.StepFinished,
+    events.TimerFired,
     events.MessageSent,
     events.MessageReceived,
     events.ModelReplied,
@@ -45,6 +46,12 @@ class _Branch:
         self.announced: set[int] = set()
         self.unanswered: set[str] = set()
         self.cancelled: set[str] = set()
+        self.cancellable: set[int] = set()
+        """The ordinals of the steps, calls and receives that have begun, in any attempt."""
+        self.given_up: set[int | None] = set()
+        """The ordinals of those that the function has cancelled in this attempt."""
+        self.timers: set[int] = set()
+        self.patches: set[str] = set()
 
 
 def check_log(log: Iterable[Event]) -> list[Violation]:
@@ -72,6 +79,8 @@ class _Checker:
         self._branches: dict[str, _Branch] = {}
         self._approvals: dict[str, bool | None] = {}
         self._messages: set[int | None] = set()
+        self._taken: dict[tuple[str, int], int] = {}
+        """The seq of the message that was taken at each branch and ordinal."""
 
     def check_seq(self, event: Event) -> None:
         expected, self._seq = self._seq + 1, event.seq
@@ -81,6 +90,7 @@ class _Checker:
         if isinstance(event, events.RunStarted):
             overlaps = self._run is not None and not self._finished
             self._run, self._finished, self._branches, self._messages = event.run, False, {}, set()
+            self._taken = {}
             _require(not overlaps, "a run starts before the one before it has finished")
             return
         if event.run is None:
@@ -109,6 +119,10 @@ class _Checker:
                 self._approvals[event.id] = event.approved
             case events.MessageSent() if not event.branch:
                 self._messages.add(event.seq)
+            case events.EffectCancelled():
+                self._cancel(event, self._open(event.branch))
+            case events.Discarded():
+                self._discard(event, self._open(event.branch))
             case _ if event.branch:
                 self._effect(event, self._open(event.branch))
 
@@ -139,6 +153,7 @@ class _Checker:
             self._branches.pop(event.branch, None)
         seen = self._begin(event.branch, event.type, event.index)
         last, seen.attempt, seen.done, seen.announced = seen.attempt, event.attempt, set(), set()
+        seen.given_up, seen.timers = set(), set()
         _require(event.attempt == last + 1, f"attempt {event.attempt} follows attempt {last}")
         if parent := self._branches.get(event.branch.rpartition("/")[0]):
             if (sequential := traits_of(parent.kind).sequential) or event.after:
@@ -172,8 +187,32 @@ class _Checker:
         else:
             _require(self._approvals.get(event.id, True), "the tool runs without its approval")
 
+    def _cancel(self, event: events.EffectCancelled, seen: _Branch) -> None:
+        _require(event.ordinal in seen.cancellable, "it cancels an effect that has not begun")
+        _require(event.ordinal not in seen.given_up, f"the effect at ordinal {event.ordinal} is cancelled twice")
+        seen.given_up.add(event.ordinal)
+        if sent := self._taken.pop((event.branch, event.ordinal), None):
+            self._messages.add(sent)
+
+    def _discard(self, event: events.Discarded, seen: _Branch) -> None:
+        """A function discards some of its effects, with the agents that those called. A map discards all its items."""
+        ordinals, inside = set(event.ordinals), f"{event.branch}/"
+        for known in (seen.done, seen.announced, seen.cancellable, seen.given_up, seen.timers):
+            known.difference_update(ordinals)
+        for branch, ordinal in list(self._taken):
+            if branch.startswith(inside):
+                child = self._branches[inside + branch.removeprefix(inside).partition("/")[0]]
+                is_discarded = child.index in ordinals or not traits_of(seen.kind).leaf
+            else:
+                is_discarded = branch == event.branch and ordinal in ordinals
+            if is_discarded:
+                self._messages.add(self._taken.pop((branch, ordinal)))
+
     def _effect(self, event: Event, seen: _Branch) -> None:
         ordinal = getattr(event, "ordinal", None)
+        _require(ordinal not in seen.given_up, f"the effect at ordinal {ordinal} goes on after it was cancelled")
+        if isinstance(event, events.StepStarted | events.AgentCalled | events.MessageAwaited):
+            seen.cancellable.add(event.ordinal)
         match event:
             case events.StepStarted() | events.ModelCalled():
                 _require(
@@ -183,6 +222,16 @@ class _Checker:
                 _require(not seen.unanswered, "the model is asked before each of its calls has a result")
             case events.StepFinished():
                 _require(ordinal in seen.announced, "the step ends without having begun")
+            case events.TimerStarted():
+                _require(ordinal not in seen.timers, f"the timer at ordinal {ordinal} starts twice in one attempt")
+                seen.timers.add(event.ordinal)
+            case events.TimerFired():
+                _require(ordinal in seen.timers, "the timer fires without having started")
+            case events.Woken():
+                _require(event.after < event.seq, "the function has had a result that is not in the log yet")
+            case events.Patched():
+                _require(event.name not in seen.patches, f"the patch {event.name!r} is logged twice")
+                seen.patches.add(event.name)
             case events.ModelReplied():
                 ids = {part.id for part in event.content if isinstance(part, ToolCall)}
                 seen.unanswered |= ids
@@ -195,6 +244,7 @@ class _Checker:
             case events.MessageReceived() if event.sent is not None:
                 _require(event.sent in self._messages, "it takes a message that was never sent, or was taken before")
                 self._messages.remove(event.sent)
+                self._taken[event.branch, event.ordinal] = event.sent
         if isinstance(event, _ONCE_IN_AN_ATTEMPT) or (isinstance(event, events.ModelFailed) and event.overflow):
             _require(ordinal not in seen.done, f"the effect at ordinal {ordinal} happens twice in one attempt")
             seen.done.add(ordinal)

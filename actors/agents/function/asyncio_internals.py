@@ -4,12 +4,15 @@ Whatever is not recognised here counts as I/O, which keeps a run live and makes 
 """
 
 import asyncio
-import inspect
+import time
 from collections.abc import Iterable, Iterator
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple, TypeAlias
 
 AnyFuture: TypeAlias = "asyncio.Future[Any]"
+
+_RESOLUTION = time.get_clock_info("monotonic").resolution
+"""A loop fires its timers this much early."""
 
 
 class Parts(NamedTuple):
@@ -19,6 +22,19 @@ class Parts(NamedTuple):
     deadline: float | None = None
     is_race: bool = False
     """Whether it may go on before all of them are done."""
+    return_when: str | None = None
+    """As for `asyncio.wait`, if it then gets those that are done."""
+
+    @property
+    def gives_batches(self) -> bool:
+        return self.return_when not in (None, asyncio.ALL_COMPLETED)
+
+    def has_timed_out(self, now: float) -> bool:
+        """Whether the task, which has been woken, gets less than it would have got with no deadline."""
+        if self.deadline is None or now + _RESOLUTION < self.deadline:
+            return False
+        enough = any if self.return_when == asyncio.FIRST_COMPLETED else all
+        return self.return_when is None or not enough(future.done() for future in self.futures)
 
 
 def blocked_on(task: object) -> Any:
@@ -49,9 +65,9 @@ def parts_of(future: object, suspects: Iterable[object]) -> Parts | None:
         local = frame.f_locals
         match frame.f_code.co_name:
             case "_wait" if "fs" in local:
-                return Parts(local["fs"], _when(local.get("timeout_handle")), True)
+                return Parts(local["fs"], _when(local.get("timeout_handle")), True, local["return_when"])
             case "wait_for" if local.get("timeout_handle"):  # From Python 3.12, it cancels the task instead.
-                return Parts([local["fut"]], _when(local["timeout_handle"]), True)
+                return Parts([local["fut"]], _when(local["timeout_handle"]), True, asyncio.ALL_COMPLETED)
             case "__aexit__" | "_aexit" if isinstance(local.get("self"), asyncio.TaskGroup):
                 return Parts(list(local["self"]._tasks))
             case "_wait_for_one" if "self" in local:  # `as_completed`, from Python 3.13.
@@ -61,6 +77,32 @@ def parts_of(future: object, suspects: Iterable[object]) -> Parts | None:
                     if seen.get("done") is local.get("done"):
                         return Parts(seen["todo"], _when(seen["timeout_handle"]), True)
     return None
+
+
+def walk(task: object, suspects: Iterable[object]) -> Iterator[tuple[Any, Parts | None]]:
+    """A task and all that it still waits for, through any nesting, each with its own parts."""
+    stack, seen = [task], {task}
+    while stack:
+        part = stack.pop()
+        is_asyncio = isinstance(part, asyncio.Future)
+        if is_asyncio and part.done():  # type: ignore[attr-defined]
+            continue
+        parts = parts_of(part, suspects) if is_asyncio else None
+        yield part, parts
+        if parts:
+            stack += (each for each in parts.futures if each not in seen)
+            seen.update(parts.futures)
+
+
+def deadlines_of(task: "asyncio.Task[Any]", suspects: Iterable[object]) -> list[float]:
+    """The loop's times at which a timeout will end a wait of this task, or of one that it waits for."""
+    nested = dict(walk(task, suspects))
+    found = [parts.deadline for parts in nested.values() if parts and parts.deadline is not None]
+    for timer in getattr(task.get_loop(), "_scheduled", ()):
+        clock = getattr(timer._callback, "__self__", None)
+        if isinstance(clock, asyncio.Timeout) and clock._task in nested:  # type: ignore[attr-defined]
+            found.append(timer.when())
+    return found
 
 
 def _asyncio_frames(task: Any) -> Iterator[FrameType]:
@@ -74,8 +116,9 @@ def _asyncio_frames(task: Any) -> Iterator[FrameType]:
 def _closures_of_callbacks(tasks: Iterable[object]) -> Iterator[dict[str, Any]]:
     for task in tasks:
         for callback, _ in getattr(task, "_callbacks", None) or ():
-            if inspect.isfunction(callback) and callback.__qualname__.startswith("as_completed."):
-                yield dict(inspect.getclosurevars(callback).nonlocals)
+            if isinstance(callback, FunctionType) and callback.__qualname__.startswith("as_completed."):
+                cells = zip(callback.__code__.co_freevars, callback.__closure__ or (), strict=True)
+                yield {name: cell.cell_contents for name, cell in cells}
 
 
 def _when(timer: asyncio.TimerHandle | None) -> float | None:

@@ -159,8 +159,9 @@ class Context:
             raise ContextError(f"the count of ctx.wait is a whole number from 1, not {count!r}")
         if timeout is not None and not (isinstance(timeout, int | float) and 0 <= timeout < math.inf):
             raise ContextError(f"the timeout of ctx.wait is a number of seconds, not {timeout!r}")
-        position, given = self._position(), list(dict.fromkeys(given))
-        timer = None if timeout is None else TimerStarted(**position, seconds=float(timeout))
+        self._execution.next_ordinal(starting=False)
+        given = list(dict.fromkeys(given))
+        timer = None if timeout is None else TimerStarted(**self._position(), seconds=float(timeout))
         return self._execution.wait(given, min(count, len(given)), timer)
 
     def patched(self, name: str) -> bool:
@@ -171,7 +172,7 @@ class Context:
         if not isinstance(name, str) or not name:
             raise ContextError(f"ctx.patched takes the name of a change, not {name!r:.80}")
         encode(name, "the name of ctx.patched")
-        self._execution.next_ordinal()
+        self._execution.next_ordinal(starting=False)
         self._as_agent("patched")
         return self._execution.patched(Patched(run=self._run.id, branch=self._path, name=name))
 

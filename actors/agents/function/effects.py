@@ -31,11 +31,10 @@ from ...message import Frozen
 from ...session.messages import Append, AwaitEnd, AwaitInput, CancelBranch
 from ..activation import Activation
 from ..branch import BranchActor, ChildLost, FromFunction, ended
+from .futures import RECHECK_SECONDS
 from .idleness import Idleness
 from .order import Order
 from .steps import StepCode, perform
-
-RECHECK_SECONDS = 0.01
 
 
 class StartStep(Frozen, frozen=True):
@@ -84,24 +83,25 @@ class CancelEffect(Frozen, frozen=True):
 
 
 class WaitBegan(Frozen, frozen=True):
-    """A thread waits for the effect or the `ctx.wait` with this id."""
+    """A thread waits for the effect or the `ctx.wait` with this id. If it runs the function, it gives `effects`."""
 
     id: int
     waiter: int
-    is_owner: bool
+    timeout: float | None
+    effects: int | None
 
 
-class WaitAbandoned(Frozen, frozen=True):
-    """A thread's `.get` has timed out, after it had started this many `effects`."""
+class AbandonWait(Frozen, frozen=True):
+    """Another thread than the loop's wants to stop waiting. Answered with whether it may."""
 
     id: int
     waiter: int
-    delivered: bool
-    effects: int
 
 
 class TookOver(Frozen, frozen=True):
-    """The rest of the record has been discarded."""
+    """The record has been discarded from this ordinal on."""
+
+    ordinal: int
 
 
 class _Placed(Frozen, frozen=True):
@@ -117,7 +117,7 @@ def cancelled() -> Cancelled:
 class Effects:
     def __init__(self, actor: BranchActor, history: BranchHistory, *, is_tool: bool) -> None:
         self.actor = actor
-        self.order = Order(actor, None if is_tool else history.notes.wakes, len(history.effects), self._check_idle)
+        self.order = Order(actor, history, self._check_idle, is_tool=is_tool)
         self.closed = False
         self.steps: dict[int, Future[Any]] = {}
         """The steps that are running, each with a future that is answered when its end is committed."""
@@ -165,16 +165,19 @@ class Effects:
                     reply.on_done(partial(self._stop, timer))
             case CancelEffect(event, is_logged):
                 if not is_logged:
-                    actor.ask_session(Append(event))
+                    actor.ask_session(Append(event)).pipe(reply)
                 self._stop(event.ordinal)
-            case WaitBegan(id, waiter, is_owner):
-                self._owner_thread = waiter if is_owner else self._owner_thread
-                self.order.wait_began(id, waiter)
-            case WaitAbandoned(id, waiter, delivered, effects):
-                self.order.effects = max(self.order.effects, effects)
-                self.wait_abandoned(id, waiter, delivered=delivered)
-            case TookOver():
-                self.order.take_over()
+            case WaitBegan(id, waiter, timeout, effects):
+                if effects is not None:
+                    self._owner_thread = waiter
+                    self.order.started(effects)
+                self.order.wait_began(id, waiter, timeout)
+            case AbandonWait(id, waiter):
+                if may := self.order.may_time_out(id, waiter):
+                    self.wait_abandoned(id, waiter)
+                reply.resolve(may)
+            case TookOver(ordinal):
+                self.order.take_over(ordinal)
 
     def track(self, ordinal: int, reply: Future[Any], place: Future[Any] | int, value: Future[Any]) -> None:
         """Answer `reply` with the value when its turn comes. `place` is a seq, or a reply that will have one."""
@@ -188,15 +191,14 @@ class Effects:
         if value is not place:
             value.on_done(partial(self._fill, ordinal, value))
 
-    def wait_abandoned(self, id: int, waiter: Hashable, *, delivered: bool) -> None:
+    def wait_abandoned(self, id: int, waiter: Hashable, *, missed: bool = False) -> None:
         if not self.actor.stopping:
             self._work_again()
-            self.order.wait_abandoned(id, waiter, delivered=delivered)
+            self.order.wait_abandoned(id, waiter, missed=missed)
 
     def close(self) -> None:
         self.closed = True
         self.order.close()
-        self._silence(self._results.blocked)
         self._results.fail_all(ended())
         self._tasks.clear()
         self.actor.cancel_background()
@@ -240,9 +242,7 @@ class Effects:
         """The function no longer wants this effect's result."""
         self._places.pop(ordinal, None)
         self.steps.pop(ordinal, None)
-        if ordinal in self._results.outstanding:
-            self._silence(self._results.waiters(ordinal))
-            self.order.end(ordinal, cancelled())
+        self.order.end(ordinal, cancelled())
         if self.idle.pop(ordinal, None):
             self._work_again()
         if child := self._children.get(ordinal):
@@ -256,12 +256,6 @@ class Effects:
         if self.actor.idle:
             self.actor.start_background(self.actor.acquire_slot(), Future(), None)
 
-    def _silence(self, waiters: set[Hashable]) -> None:
-        """These tasks are about to get `Cancelled`. asyncio would log an error for each that nobody awaits."""
-        for waiter in waiters:
-            if isinstance(waiter, asyncio.Task):
-                waiter.add_done_callback(lambda task: task.cancelled() or task.exception())
-
     def _check_idle(self, woken: set[Hashable]) -> None:
         """Tell the parent if the function can do nothing until some wait ends."""
         if self._idleness:
@@ -269,7 +263,7 @@ class Effects:
         results, owner = self._results, self.order.owner
         if not self.idle or len(self.idle) < len(results.outstanding) or not results.wanted:
             return
-        if self.working or self.actor.idle or self.order.wakes:
+        if self.working or self.actor.idle or self.order.wakes.ahead:
             return
         if (owner or self._owner_thread) not in results.blocked:
             self._idleness = self._idleness or Idleness()
@@ -296,7 +290,7 @@ class Effects:
 
     async def _timer(self, event: TimerStarted, committed: Future[Ack]) -> Ack:
         await asyncio.sleep(event.seconds - (self.actor.kernel.now() - event.time if event.seq else 0))
-        while self._results.recorded and not self.order.wakes:  # A recorded result may yet end the wait.
+        while self._results.recorded and not self.order.wakes.ahead:  # A recorded result may yet end the wait.
             await asyncio.sleep(RECHECK_SECONDS)
         fired = TimerFired(run=event.run, branch=event.branch, ordinal=event.ordinal)
         self.actor.ask_session(Append(fired)).pipe(committed)

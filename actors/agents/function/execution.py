@@ -7,7 +7,6 @@ The effect methods run on the function's own task or thread, so they need no loc
 import asyncio
 import contextvars
 import inspect
-import sys
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -35,6 +34,7 @@ from ..agent import AgentActor, Restart
 from ..branch import BranchActor, FromFunction, ended, is_teardown
 from . import effects as requests
 from .asyncio_internals import gather_of
+from .blame import Setbacks
 from .calls import Calls
 from .effects import Effects
 from .futures import EffectFuture, Waiter
@@ -44,7 +44,6 @@ from .steps import StepCode, digest_of, result_of
 T = TypeVar("T")
 
 MAX_OUTSTANDING = 1000
-_TIMEOUTS = (TimeoutError, pykka.Timeout)
 
 Waited: TypeAlias = tuple[list[EffectFuture[T]], list[EffectFuture[T]]]
 Finish: TypeAlias = Callable[[Any, Any, int, tuple[tuple[int, int], ...]], Awaitable[T]]
@@ -58,16 +57,12 @@ class _ThreadReply(Future[Any]):
         super().fail(ended() if isinstance(error, pykka.ActorDeadError | SystemClosed) else error)
 
 
-class _Futures:
+class _Futures(Setbacks):
     """What a function that has started a step, a call or a wait knows of their futures."""
 
-    def __init__(self) -> None:
-        self.answered = self.waits = 0
-        self.failed: list[EffectFuture[Any]] = []
-        self.given_up: list[tuple[int, int]] = []
-        """The ordinal of each cancel and timeout, and how many effects had been started by then."""
-        self.has_tasks = False
-        """Whether a task has awaited one, other than for a gather of the function's own."""
+    answered = waits = 0
+    has_tasks = False
+    """Whether a task has awaited one, other than for a gather of the function's own."""
 
 
 class Execution:
@@ -139,7 +134,7 @@ class Execution:
             self._effects.order.owner = self._task
         self._effects.handle(request, reply)
         if self._task:
-            self._effects.order.effects = self.ordinal
+            self._effects.order.started(self.ordinal)
 
     def close(self) -> None:
         was_closed, self._closed, self.actor.execution, self._calls, self._futures = (
@@ -154,8 +149,8 @@ class Execution:
         if self._effects and not was_closed:
             self._effects.close()
 
-    def next_ordinal(self) -> int:
-        """The ordinal that the next effect gets. Raises if the caller may not start one."""
+    def next_ordinal(self, *, starting: bool = True) -> int:
+        """The ordinal that the next effect gets. Raises if the caller, whether `starting` one or not, may not."""
         if self._closed:
             raise Cancelled(f"{self.actor.path} has ended or was cancelled, so its context takes no more calls")
         task = self._task
@@ -169,7 +164,8 @@ class Execution:
             )
         if self._futures is not None:
             self.merge_calls()
-            self._check_order()
+            if starting:
+                self._check_order()
         if self._fault is not None:
             raise self._fault
         if (backlog := self._backlog) is not None:
@@ -206,7 +202,7 @@ class Execution:
             return future
         # Other results may come while the function waits for this `Ack`, so it takes its turn among them.
         effects.track(ordinal, answer := Future[Ack](), future if recorded is None else recorded.seq, future)
-        effects.order.effects = self.ordinal
+        effects.order.started(self.ordinal)
         return self._future(ordinal, answer, _itself)
 
     def write(self, event: StateSet) -> Future[Ack]:
@@ -283,7 +279,7 @@ class Execution:
             except Exception as error:
                 self._fault = self._fault or error
 
-    def wait_began(self, future: EffectFuture[Any], waiter: Waiter) -> None:
+    def wait_began(self, future: EffectFuture[Any], waiter: Waiter, timeout: float | None = None) -> None:
         if self._closed:
             return
         if isinstance(waiter, asyncio.Future) and waiter is not self._task:
@@ -293,19 +289,31 @@ class Execution:
         if self._effects and self._is_on_the_loop():
             self._effects.order.wait_began(future.ordinal, waiter)
         else:
-            self._tell(requests.WaitBegan(future.ordinal, _id_of(waiter), waiter == self._thread))
+            effects = self.ordinal if waiter == self._thread else None
+            self._post(requests.WaitBegan(future.ordinal, _id_of(waiter), timeout, effects))
 
     def wait_abandoned(self, future: EffectFuture[Any], waiter: Waiter) -> None:
         if self._closed:
             return
         if self._effects and self._is_on_the_loop():
-            self._effects.wait_abandoned(future.ordinal, waiter, delivered=bool(future.position))
+            self._effects.wait_abandoned(
+                future.ordinal, waiter, missed=bool(future.position and future.seen_at is None)
+            )
         else:
-            self._tell(requests.WaitAbandoned(future.ordinal, _id_of(waiter), bool(future.position), self.ordinal))
+            self._post(requests.AbandonWait(future.ordinal, _id_of(waiter)))
+
+    def time_out(self, future: EffectFuture[Any]) -> bool:
+        """The loop decides, so that the result cannot come between the timeout and its being logged."""
+        return bool(self._post(requests.AbandonWait(future.ordinal, threading.get_ident())).get())
+
+    def is_own_thread(self) -> bool:
+        return self._task is None and threading.get_ident() == self._thread
 
     def seen(self, future: EffectFuture[Any], taker: "Waiter | None") -> None:
         if future.seen_at is None:
             future.seen_at = self.ordinal
+        if isinstance(future.error, Cancelled) and isinstance(taker, asyncio.Task):
+            taker.add_done_callback(_read_error)
         if taker is not None and future.outcome is not None and self._calls:
             self._note_gather(future, taker)
             self._calls.took(future, by_owner=taker in (self._task, self._thread))
@@ -316,13 +324,18 @@ class Execution:
             return
         if threading.get_ident() != self._thread:
             raise ContextError("only the thread that runs the agent or tool may cancel one of its effects")
-        self._check_order()
+        logged_at = self._record.cancelled.get(future.ordinal) if self._record else None
+        self._check_order(logged_at)
+        if self._fault is not None:
+            raise self._fault
+        is_logged = self._record is not None and future.ordinal in self._record.cancelled
         event = events.EffectCancelled(run=self.actor.run.id, branch=self.actor.path, ordinal=future.ordinal)
         self._futures.given_up.append((future.ordinal, self.ordinal))
         self._futures.answered += 1
         future.was_cancelled, future.seen_at, future.position = True, self.ordinal, self._futures.answered
         future.fail(requests.cancelled())
-        self._send(requests.CancelEffect(event, self._record is not None and future.ordinal in self._record.cancelled))
+        committed = self._send(requests.CancelEffect(event, is_logged))
+        self._last = self._last if is_logged else committed
 
     @property
     def _is_tool(self) -> bool:
@@ -335,15 +348,15 @@ class Execution:
         if self._calls and threading.get_ident() == self._thread:
             self._calls.awaited(future, waiter, self._task)
 
-    def _tell(self, request: Frozen) -> None:
-        tell(self.actor.actor_ref, FromFunction(self.attempt, request))
+    def _post(self, request: Frozen) -> Future[Any]:
+        tell(self.actor.actor_ref, FromFunction(self.attempt, request), reply := _ThreadReply())
+        return reply
 
     def _send(self, request: Frozen) -> Future[Any]:
         """An async function is its actor's own coroutine, so only a thread has to go through the mailbox."""
-        if self._task:
-            self.handle(request, reply := Future[Any]())
-        else:
-            tell(self.actor.actor_ref, FromFunction(self.attempt, request), reply := _ThreadReply())
+        if self._task is None:
+            return self._post(request)
+        self.handle(request, reply := Future[Any]())
         return reply
 
     def _replayed(self, ordinal: int, recorded: Event | None, end: type[Event]) -> requests.Recorded | None:
@@ -397,18 +410,16 @@ class Execution:
             self._fault = error
             raise
 
-    def _check_order(self) -> None:
+    def _check_order(self, until: int | None = None) -> None:
         """If replay has not woken the function as it was woken live, the rest of the record may not be its own."""
         if (effects := self._effects) is None:
             return
         if self._task:
-            effects.order.before_effect(self.ordinal)
-        if effects.order.diverged and self._record and self._fault is None:
+            effects.order.before_acting(self.ordinal, until)
+        if (why := effects.order.wakes.diverged) and self._record and self._fault is None:
             try:
-                self._record.depart(
-                    self.ordinal,
-                    "a timeout or event of the code's own did not come as it did before. Use ctx.wait(timeout=)",
-                )
+                self._record.diverge(self.ordinal, why)
+                self._send(requests.TookOver(self.ordinal))
             except (ReplayError, Restart) as error:
                 self._fault = error
 
@@ -418,7 +429,7 @@ class Execution:
             Append(events.Discarded(run=run, branch=path, ordinals=ordinals, unannounced=unannounced))
         )
         if self._record and len(self._record.effects) < len(self._history.effects):
-            self._send(requests.TookOver())
+            self._send(requests.TookOver(len(self._record.effects)))
         if self._key_read_at in ordinals:  # The code has read the discarded effect's key, and may be passing it on.
             raise Restart
 
@@ -460,33 +471,21 @@ class Execution:
             await done
 
     def _explain(self, error: Exception) -> Failed:
-        """Find what a new attempt must do again: the failures that escaped, and all that was started to handle them."""
-        causes, known, effects = _causes(error), self._futures or _Futures(), self._effects
-        escaped = [future for future in known.failed if id(future.error) in causes]
-        own = next((future.failure for future in escaped if future.error is error), None)
-        failed = Failed(own or Failure.of(error, self.actor.path))
-        failed.effects, failed.departed = self.ordinal, self._record.departed if self._record else None
-        if failed.departed is not None:
-            return failed  # The old code may be put back, and must then find its record whole.
-        timed_out = not escaped and any(isinstance(each, _TIMEOUTS) for each in causes.values())
-        gave_up = effects.order.timed_out_at if effects and timed_out else None
-        first = min(
-            (*(future.seen_at or 0 for future in escaped), *([] if gave_up is None else [gave_up]), sys.maxsize)
-        )
-        # A failure is kept only if the function had seen it, and gone on, before the first one that escaped.
-        uncaught = {future.ordinal for future in known.failed if future.seen_at is None or future.seen_at >= first}
-        uncaught.update(range(first, self.ordinal))
-        # So is a cancel or a timeout. Otherwise a retry would only repeat it.
-        uncaught.update(ordinal for ordinal, at in known.given_up if at >= min(first, self.ordinal))
-        undelivered = effects.order.results.failed() if effects else {}
-        uncaught.update(ordinal for ordinal, result in undelivered.items() if not isinstance(result, Outcome))
-        unseen = {*effects.working, *effects.idle, *undelivered} - uncaught if effects else ()
-        failed.uncaught, failed.unseen = tuple(sorted(n for n in uncaught if n >= 0)), tuple(sorted(unseen))
+        if self._record is None or self._record.departed is None:
+            return (self._futures or Setbacks()).explain(error, self.actor.path, self.ordinal, self._effects)
+        failed = Failed(Failure.of(error, self.actor.path))  # Nothing is voided, since the old code may be put back.
+        failed.effects, failed.departed = self.ordinal, self._record.departed
         return failed
 
 
 def _itself(ack: Ack) -> Ack:
     return ack
+
+
+def _read_error(task: "asyncio.Task[Any]") -> None:
+    """asyncio logs the error of a task that nobody awaits, but being cancelled is no error."""
+    if not task.cancelled():
+        task.exception()
 
 
 def _id_of(waiter: Waiter) -> int:
@@ -508,15 +507,3 @@ def _output_of(outcome: Outcome) -> Any:
     if outcome.error:
         raise CallError(outcome.error)
     return decode(outcome.output)
-
-
-def _causes(error: BaseException) -> dict[int, BaseException]:
-    """An exception and all that led to it, by id."""
-    seen: dict[int, BaseException] = {}
-    stack: list[BaseException | None] = [error]
-    while stack:
-        if (each := stack.pop()) is not None and id(each) not in seen:
-            seen[id(each)] = each
-            stack += [each.__cause__, each.__context__]
-            stack += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
-    return seen

@@ -3,12 +3,14 @@
 import asyncio
 import contextvars
 import threading
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator
+from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
-from ...kernel.future import Future
+import pykka
+
+from ...kernel.future import Future, refuse_to_block_the_loop, this_thread
 from ...log.branch import Outcome
 from ...log.failure import Failure
 
@@ -17,14 +19,21 @@ T = TypeVar("T")
 Waiter: TypeAlias = "asyncio.Future[Any] | int"
 """A task, or the id of a thread."""
 OBSERVER = 0
-"""The waiter that stands for callbacks and polling. It never stops waiting."""
+"""The waiter that stands for callbacks, and for a coroutine that polls. It never stops waiting."""
+RECHECK_SECONDS = 0.01
 _NOT_DONE = "the future is not done: await it, or give it to ctx.wait"
 
 
 class Watcher(Protocol):
-    def wait_began(self, future: "EffectFuture[Any]", waiter: Waiter) -> None: ...
+    def wait_began(self, future: "EffectFuture[Any]", waiter: Waiter, timeout: float | None = None) -> None: ...
 
     def wait_abandoned(self, future: "EffectFuture[Any]", waiter: Waiter) -> None: ...
+
+    def time_out(self, future: "EffectFuture[Any]") -> bool:
+        """This thread's time is up. False if it has to wait on, for a result that it had when it ran live."""
+
+    def is_own_thread(self) -> bool:
+        """Whether this is the thread of a plain function."""
 
     def seen(self, future: "EffectFuture[Any]", taker: "Waiter | None") -> None:
         """The code knows that the future is done. A `taker` is being handed its value or its error."""
@@ -77,10 +86,11 @@ class EffectFuture(Future[T]):
 
     @property
     def done(self) -> _Flag:  # type: ignore[override]
-        if not self._done:
-            self._observe()
-        elif self.watcher:
-            self.watcher.seen(self, None)
+        if (watcher := self.watcher) and not self._done:
+            with suppress(pykka.Timeout):  # A thread gets results only while it waits, so its look is a short wait.
+                self._wait(watcher, 0) if watcher.is_own_thread() else self._observe()
+        if watcher and self._done:
+            watcher.seen(self, None)
         return _Flag(self._done)
 
     def result(self) -> T:
@@ -117,12 +127,24 @@ class EffectFuture(Future[T]):
         return len(removed)
 
     def get(self, timeout: float | None = None) -> T:
-        with self._awaited(threading.get_ident()):
-            return super().get(timeout)
+        if self.watcher:
+            self._wait(self.watcher, timeout)
+            self.watcher.seen(self, threading.get_ident())
+        return super().get(timeout)
 
     def __await__(self) -> Generator[Any, None, T]:
-        with self._awaited(asyncio.current_task() or threading.get_ident()):
+        if (watcher := self.watcher) is None:
             return (yield from super().__await__())
+        waiter: Waiter = asyncio.current_task() or threading.get_ident()
+        if not self._done:
+            watcher.wait_began(self, waiter)
+        try:
+            value = yield from super().__await__()
+        except BaseException as error:
+            (watcher.seen if error is self.error else watcher.wait_abandoned)(self, waiter)
+            raise
+        watcher.seen(self, waiter)
+        return value
 
     __iter__ = __await__
 
@@ -131,16 +153,12 @@ class EffectFuture(Future[T]):
             self._observed = True
             self.watcher.wait_began(self, OBSERVER)
 
-    @contextmanager
-    def _awaited(self, waiter: Waiter) -> Iterator[None]:
-        if (watcher := self.watcher) and not self._done:
-            watcher.wait_began(self, waiter)
-        abandoned = False
-        try:
-            yield
-        except BaseException as error:
-            abandoned = error is not self.error
-            raise
-        finally:
-            if watcher:
-                (watcher.wait_abandoned if abandoned else watcher.seen)(self, waiter)
+    def _wait(self, watcher: Watcher, timeout: float | None) -> None:
+        if not self._done:
+            refuse_to_block_the_loop()
+            watcher.wait_began(self, threading.get_ident(), timeout)
+            this_thread.wait(self, timeout)
+        while not self._done:
+            if watcher.time_out(self):
+                raise pykka.Timeout(f"{timeout} seconds")
+            this_thread.wait(self, RECHECK_SECONDS)

@@ -11,94 +11,108 @@ A thread has run as far as it can when it blocks in `.get()`. asyncio does not s
 take `SETTLE_TURNS` turns after the last sign of activity.
 
 The function may also be moved on by something that the log does not hold, such as the timer of `asyncio.wait_for`.
-That is logged as `woken`. Replay then holds back all later results until the function has moved on again by itself.
+This module notices that, and wakes.py logs it.
 """
 
 import asyncio
-from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import Any
 
-from ...kernel.actor import logger
-from ...log.events import Woken
-from ...session.messages import Append
+from ...log.branch import BranchHistory
 from ..branch import BranchActor
-from .asyncio_internals import AnyFuture, Parts, blocked_on, children_of, gather_of, only_awaits, parts_of
+from . import asyncio_internals as tasks
+from .asyncio_internals import AnyFuture, Parts, blocked_on, gather_of, only_awaits
+from .futures import EffectFuture
 from .results import Results
+from .unordered import Sensitivity, UnorderedLog
+from .wakes import Wakes
 
 SETTLE_TURNS = 10
 """A result takes three turns to reach a task through `asyncio.wait`, and two more for each task in between."""
 MAX_BUSY_TURNS = 1000
 """A function that polls with `sleep(0)` gets its next result after this many turns."""
-HOLD_SECONDS = 5.0
-"""Replay waits for a logged wake for twice as long as it took, and for this long besides."""
+_OLD_LOG = "release 0.1.0 wrote the log, and did not record "
 
 
 class Order:
     """It lives on the loop. `owner` is the function's task, or None if the function runs on a thread."""
 
     def __init__(
-        self, actor: BranchActor, wakes: Iterable[Woken] | None, recorded: int, on_rest: Callable[[set[Hashable]], None]
+        self, actor: BranchActor, history: BranchHistory, on_rest: Callable[[set[Hashable]], None], *, is_tool: bool
     ) -> None:
-        """`recorded` is the number of effects in the log. With no `wakes`, as for a tool, none are logged.
-
-        `on_rest` is called when the function can get no further, with the waiters that were woken since the last call.
-        """
+        """`on_rest` is called when the function can get no further, with the waiters woken since the last call."""
         self.results = Results()
+        self.wakes = Wakes(actor, history, self.results, self.settle)
         self.owner: asyncio.Task[Any] | None = None
         self.effects = 0
         """How many effects the function has started."""
         self.timed_out_at: int | None = None
         """How many effects it had started when a timer of its own last cut a wait short."""
-        self.diverged = False
-        """Whether the function was woken otherwise than the log says."""
-        self.wakes = deque(wakes or ())
         self._actor = actor
         self._loop = actor.kernel.loop
-        self._recorded = recorded
         self._on_rest: Callable[[set[Hashable]], None] | None = on_rest
-        self._logs_wakes = wakes is not None
+        self._is_tool = is_tool
+        """A tool that runs again is free to take another path, so its wakes are not logged."""
+        self._old_log = history.notes.unordered and UnorderedLog(history.notes.unordered, self._loop.time())
         self._turns = self._busy_turns = 0
         self._woken: set[Hashable] = set()
         self._watched: tuple[AnyFuture, Parts | None] | None = None
         self._gather: tuple[object, set[AnyFuture]] = None, set()
-        self._moved_itself = self._warned = self._delivering = False
-        self._active_at = self._loop.time()
-        self._hold: asyncio.TimerHandle | None = None
+        self._thread_deadline: float | None = None
+        self._moved_itself = self._delivering = False
 
     def close(self) -> None:
         self._on_rest = self._watched = self.owner = None
-        self._logs_wakes = False
-        self._release_hold()
+        self.wakes.close()
 
-    def wait_began(self, id: int, waiter: Hashable) -> None:
+    def wait_began(self, id: int, waiter: Hashable, timeout: float | None = None) -> None:
+        """`timeout` is that of a thread's `.get`."""
         self.results.add_waiter(id, waiter)
+        self._thread_deadline = None if timeout is None else self._loop.time() + timeout
         if self.owner is None or (waiter is self.owner and len(self.results.outstanding) == 1):
             self.advance()  # No other code can be waiting for a result, so nothing has to settle.
         else:
+            self._watch_owner()
             self.settle()
 
-    def wait_abandoned(self, id: int, waiter: Hashable, *, delivered: bool) -> None:
-        """An await was cancelled, or a `.get` timed out. A result that came at that instant was not seen."""
+    def wait_abandoned(self, id: int, waiter: Hashable, *, missed: bool = False) -> None:
+        """An await was cancelled, or a `.get` timed out. With `missed`, its result had just come, and was not seen."""
         self.results.remove_waiter(id, waiter)
         self._woken.add(waiter)
-        self._wait_cut_short(not self._turns, self.results.previous_seq if delivered else self.results.last_seq)
+        self._wait_cut_short(by_timer=not self._turns, missed=missed)
         self.settle()
 
-    def before_effect(self, ordinal: int) -> None:
-        """The function starts or cancels an effect, or returns. From here on, the log depends on what it has seen."""
+    def may_time_out(self, id: int, thread: int) -> bool:
+        """A thread's `.get` may not time out once it has its answer, nor before the results that it had live."""
+        if thread not in self.results.waiters(id):
+            return False
+        if self._old_log and self._old_log.covers(self.effects) and (first := self.results.first()):
+            return self._old_log.came_later(first[0], self.effects) is not None
+        return not self.wakes.is_behind()
+
+    def started(self, effects: int) -> None:
+        """The function has started this many effects."""
+        self.effects = effects
+        if self._old_log:
+            self._old_log.started(effects - 1, self._loop.time())
+
+    def before_acting(self, effects: int, until: int | None = None) -> None:
+        """The function starts an effect, cancels one that was logged at `until`, or returns."""
         self._check_owner()
-        wake, self.effects = None, ordinal
-        while self.wakes and self.wakes[0].effects <= ordinal:
-            wake = self.wakes.popleft()
-        if wake:
-            self.diverged |= self._is_behind(wake.after)
-            self._release_hold()
+        self.effects = effects
+        by_itself = self._moved_itself or (self.results.wanted and self.owner is not None and not self._turns)
+        if not self._is_tool and (by_itself or self.wakes.ahead):
+            self.wakes.went_on(effects, by_itself=by_itself, until=until)
+        self._moved_itself, self.wakes.active_at = False, self._loop.time()
+        if self._old_log:
+            self.wakes.release()
+        elif self.results.wanted:
             self.settle()
-        elif self.results.wanted and self.owner and (self._moved_itself or not self._turns):
-            self._log_wake(self.results.last_seq)  # It slept or did I/O, and may have looked at what was done.
-            self.settle()
-        self._moved_itself, self._active_at = False, self._loop.time()
+
+    def take_over(self, ordinal: int) -> None:
+        """The record has been discarded from this ordinal on."""
+        self._old_log = None
+        self.wakes.take_over(ordinal)
 
     def end(self, ordinal: int, value: object) -> None:
         """End an effect out of order, because the function has cancelled it or the run is stopping."""
@@ -122,40 +136,88 @@ class Order:
         self._check_owner()
         self._delivering = True
         try:
-            while not self._turns and self._deliver_next():
-                pass
+            while not self._turns and self.results.wanted and self._is_next_due():
+                self._deliver()
         finally:
             self._delivering = False
         if not self._turns and self._on_rest is not None:
             woken, self._woken = self._woken, set()
             self._on_rest(woken)
 
-    def _deliver_next(self) -> bool:
+    def _is_next_due(self) -> bool:
+        first, wakes = self.results.first(), self.wakes
+        if first is None or self.results.value(first[1]) is None:
+            return False
+        may_have_looked = self._moved_itself or (wakes.ahead and not wakes.ahead[0].cut_short)
+        if may_have_looked and not self._is_tool and self._waits_for_a_result():
+            wakes.waits_again(self.effects, by_itself=self._moved_itself)
+            self._moved_itself = False
+        if self._old_log and self._old_log.covers(self.effects) and not wakes.diverged:
+            return self._is_due_in(self._old_log, first[0])
+        return not self._turns and not wakes.holds(first[0])
+
+    def _deliver(self) -> None:
         results = self.results
-        if not results.wanted or (first := results.first()) is None or (value := results.value(first[1])) is None:
-            return False
-        if self.wakes and first[0] > self.wakes[0].after:
-            self._hold = self._hold or self._loop.call_later(2 * self.wakes[0].seconds + HOLD_SECONDS, self._give_up)
-            return False
-        woken = results.deliver()
+        woken, value = results.deliver()
         self._woken |= woken
-        self._moved_itself, self._active_at = False, self._loop.time()
+        self.wakes.active_at = self._loop.time()
+        if self._old_log:
+            self._old_log.reached(results.last_seq, self._loop.time())
         if self.owner and woken and (results.wanted or woken != {self.owner}) and not self._only_gathers(woken, value):
             self.settle()
-        return True
 
     def _only_gathers(self, woken: set[Hashable], value: object) -> bool:
         """Whether a result only fills its place in the gather that the function awaits, and so runs no code."""
         gather = gather_of(self.owner)
-        if gather is None or len(woken) > 1 or isinstance(value, Exception) or getattr(value, "error", None):
+        if gather is None or len(woken) > 1 or _is_failure(value):
             return False
         if self._gather[0] is not gather:
-            self._gather = gather, {part for part in children_of(gather) if not part.done()}
+            parts = {part for part in tasks.children_of(gather) if not part.done()}
+            self._gather = gather, parts if all(map(only_awaits, parts)) else set()
         part, unfilled = next(iter(woken)), self._gather[1]
-        if part not in unfilled or not only_awaits(part):
+        if part not in unfilled:
             return False
         unfilled.remove(part)
-        return next(iter(unfilled), None) is not None and only_awaits(next(iter(unfilled))) and self.results.wanted
+        return bool(unfilled) and self.results.wanted
+
+    def _waits_for_a_result(self) -> bool:
+        blocked = self.results.blocked
+        return self.owner is None or any(
+            part in blocked or (isinstance(part, EffectFuture) and part.ordinal in self.results.outstanding)
+            for part, _ in tasks.walk(self.owner, blocked)
+        )
+
+    def _is_due_in(self, log: UnorderedLog, seq: int) -> bool:
+        """Hold back a result that the function went on without. Fail if the log does not say what it saw."""
+        now, deadlines = self._loop.time(), self._deadlines()
+        if (seconds := log.came_later(seq, self.effects)) is not None:
+            if deadlines or self.owner is None or not self._waits_for_a_result() or self._sensitivity() == "batch":
+                self.wakes.hold_for(max([seconds, *(deadline - now for deadline in deadlines)]))
+                return False
+            self.wakes.diverge("the code now waits for a result that it had not had by then")
+        elif log.may_have_timed_out(seq, self.effects, deadlines, now):
+            self.wakes.diverge(_OLD_LOG + "whether a timeout of the code's own came before a result")
+        elif self.results.is_first_wanted() and (sees := self._sensitivity()) != "nothing":
+            other = self.results.next_wanted()
+            if other and log.may_have_come_with(seq, other, self.effects, sees, now):
+                self.wakes.diverge(_OLD_LOG + "which of two results that came together the code saw first")
+        return True
+
+    def _deadlines(self) -> list[float]:
+        if self.owner is None:
+            return [] if self._thread_deadline is None else [self._thread_deadline]
+        agents_own = self._actor.clock and self._actor.clock.when()
+        return [each for each in tasks.deadlines_of(self.owner, self.results.blocked) if each != agents_own]
+
+    def _sensitivity(self) -> Sensitivity:
+        blocked, first = self.results.blocked, self.results.first()
+        if self.owner is None or self.owner in blocked:
+            return "nothing"
+        nested = [parts for _, parts in tasks.walk(self.owner, blocked) if parts]
+        if any(parts.gives_batches for parts in nested):
+            return "batch"
+        runs_code = any(parts.is_race for parts in nested) or (first and _is_failure(self.results.value(first[1])))
+        return "order" if runs_code or not all(map(only_awaits, blocked)) else "nothing"
 
     def _turn(self) -> None:
         if (owner := self.owner) is None:
@@ -163,13 +225,13 @@ class Order:
             return
         self._check_owner()
         inner = blocked_on(owner)
-        is_asyncio = isinstance(inner, asyncio.Future)
-        if (inner is None or (is_asyncio and inner.done())) and self._busy_turns < MAX_BUSY_TURNS:
+        if (
+            inner is None or (isinstance(inner, asyncio.Future) and inner.done())
+        ) and self._busy_turns < MAX_BUSY_TURNS:
             self._busy_turns += 1
             self._turns = SETTLE_TURNS
-        elif is_asyncio and self._watched is None and self.results.wanted:
-            self._watched = inner, parts_of(owner, self.results.blocked)
-            inner.add_done_callback(self._check_owner)
+        elif self._watched is None:
+            self._watch_owner()
         self._turns -= 1
         if self._turns:
             self._loop.call_soon(self._turn)
@@ -177,64 +239,44 @@ class Order:
             self._busy_turns = 0
             self.advance()
 
+    def _watch_owner(self) -> None:
+        inner = blocked_on(self.owner)
+        if self._watched is None and isinstance(inner, asyncio.Future) and not inner.done() and self.results.wanted:
+            self._watched = inner, tasks.parts_of(self.owner, self.results.blocked)
+            inner.add_done_callback(self._check_owner)
+
     def _check_owner(self, _: object = None) -> None:
         """If the function's own task has been woken, find out whether a result did that."""
         if self._watched is None or not self._watched[0].done():
             return
         (inner, parts), self._watched, at_rest = self._watched, None, not self._turns
-        timed_out = parts is not None and parts.deadline is not None and self._loop.time() >= parts.deadline
-        if timed_out or (at_rest and (inner.cancelled() or (parts and parts.is_race))):
-            self._wait_cut_short(True, self.results.last_seq)
+        if parts is None:
+            self._moved_itself = True
+        elif parts.has_timed_out(self._loop.time()) or (at_rest and parts.is_race):
+            self._wait_cut_short(by_timer=True)
+        elif inner.cancelled():
+            self._wait_cut_short(by_timer=at_rest)
         else:
             self._moved_itself |= at_rest
         self.settle()
 
-    def _wait_cut_short(self, by_timer: bool, after: int) -> None:
+    def _wait_cut_short(self, *, by_timer: bool, missed: bool = False) -> None:
         """Code has stopped waiting for a result that it has not got. Unless `by_timer`, another result may be why."""
-        if not self._logs_wakes or self._actor.is_ending:
+        if self._is_tool or self._on_rest is None or self._actor.is_ending:
             return
         self.timed_out_at = self.effects if by_timer else self.timed_out_at
-        wake = self.wakes.popleft() if self.wakes and self.wakes[0].effects <= self.effects else None
-        self._release_hold()
-        if by_timer and self._is_behind(wake.after if wake else None):
-            self._give_up()
-        elif wake is None and self._log_wake(after) and by_timer and not self._warned:
-            self._warned = True
-            logger.warning(
-                "%s stopped waiting for a step, call or message because of a timer or event that the log does not "
-                "hold. Each replay has to wait for that again, and fails if it does not come. Use "
-                "ctx.wait(futures, timeout=) or ctx.receive(timeout=), and put other I/O inside ctx.step",
-                self._actor.path,
-            )
-        self._active_at = self._loop.time()
+        self._moved_itself = False
+        if self._old_log and self._old_log.covers(self.effects):
+            first = self.results.first()
+            if by_timer and first and self._old_log.came_later(first[0], self.effects) is None:
+                self.wakes.diverge(_OLD_LOG + "whether a timeout of the code's own came before a result")
+        elif self.wakes.cut_short(self.effects, missed=missed, warn=by_timer):
+            first = self.results.first()
+            if first and self.results.value(first[1]) is not None:
+                self._deliver()
+            else:
+                self.wakes.diverge()
 
-    def _is_behind(self, after: int | None) -> bool:
-        """Whether the function, when it ran live, had a result by now that it has not got yet."""
-        first, limit = self.results.first(), self.wakes[0].after if after is None and self.wakes else after
-        return first is not None and first[1] in self.results.recorded and (limit is None or first[0] <= limit)
 
-    def _log_wake(self, after: int) -> bool:
-        actor, seconds = self._actor, round(self._loop.time() - self._active_at, 3)
-        if not self._logs_wakes or self.wakes or self.effects < self._recorded or actor.is_ending:
-            return False
-        event = Woken(run=actor.run.id, branch=actor.path, effects=self.effects, after=after, seconds=seconds)
-        actor.ask_session(Append(event))
-        return True
-
-    def take_over(self) -> None:
-        """The rest of the record has been discarded."""
-        self.wakes.clear()
-        self._recorded, self.diverged = 0, False
-        self._release_hold()
-        self.settle()
-
-    def _give_up(self) -> None:
-        self.diverged = True
-        self.wakes.clear()
-        self._release_hold()
-        self.settle()
-
-    def _release_hold(self) -> None:
-        if self._hold:
-            self._hold.cancel()
-            self._hold = None
+def _is_failure(value: object) -> bool:
+    return isinstance(value, Exception) or bool(getattr(value, "error", None)) or getattr(value, "sent", 0) is None

@@ -77,6 +77,16 @@ class Record:
         discarded = {*rest, *(each for each in (*self._voided, *self.cancelled) if each >= ordinal)}
         self._take_over(discarded, () if announced is not None and announced <= ordinal else finished)
 
+    def diverge(self, ordinal: int, why: str) -> None:
+        """As `depart`, for code that has seen something else. A cancel may be all that the log has left of it."""
+        if not self.has_passed(ordinal) and self.history.notes.announced is None:
+            self.departed = ordinal
+            raise ReplayError(
+                f"{self._path} departs from the log at ordinal {ordinal}: {why}. Resuming goes on from here. "
+                f"{_repeats(())}"
+            )
+        self.depart(ordinal, why)
+
     def close(self) -> None:
         self._discard = None  # It refers to the execution, and a cycle would wait for the garbage collector.
 

@@ -88,11 +88,19 @@ class Results:
     def value(self, ordinal: int) -> Any:
         return self._values.get(ordinal)
 
-    def deliver(self) -> set[Hashable]:
-        """Deliver the first result. Gives the waiters that this wakes."""
+    def is_first_wanted(self) -> bool:
+        return self._heap[0][1] in self._waiters
+
+    def next_wanted(self) -> int | None:
+        """The seq of the earliest recorded result, after the first, that some code waits for."""
+        later = (seq for seq, ordinal in self._heap[1:] if ordinal in self._waiters and ordinal in self.recorded)
+        return min(later, default=None)
+
+    def deliver(self) -> tuple[set[Hashable], Any]:
+        """Deliver the first result. Gives the waiters that this wakes, and the value."""
         seq, ordinal = heapq.heappop(self._heap)
-        self.previous_seq, self.last_seq = self.last_seq, seq
-        return self.end(ordinal, self._values[ordinal])
+        self.previous_seq, self.last_seq, value = self.last_seq, seq, self._values[ordinal]
+        return self.end(ordinal, value), value
 
     def end(self, ordinal: int, value: object) -> set[Hashable]:
         """Answer an effect now, with a value or an exception. Gives the waiters that this wakes."""
