@@ -37,6 +37,7 @@ from .topology.check.warnings import warnings_of
 from .topology.errors import TellaskError
 from .topology.export import drawing
 from .topology.export.file_schema import file_schema
+from .topology.export.summary import summary_of
 from .topology.load.files import load
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -291,10 +292,9 @@ def check(files: tuple[str, ...]) -> None:
     for file in files:
         try:
             topology = load(file)
-            count = len(topology.agents)
             for warning in warnings_of(topology):
                 click.echo(text.inert(f"{file}: warning: {warning}"), err=True)
-            click.echo(text.inert(f"{file}: ok, {count} agent{'s' * (count != 1)}"))
+            click.echo(text.inert(f"{file}: ok, {summary_of(topology)}"))
         except TellaskError as error:
             faults.append(str(error))
     if faults:

@@ -14,6 +14,11 @@ class Role(enum.Enum):
     CALLEE = enum.auto()
     HANDOFF = enum.auto()
     LISTENER = enum.auto()
+    HANDLER = enum.auto()
+    ASKED = enum.auto()
+    TOLD = enum.auto()
+    """An entity that a model may tell. A function's `LISTENER` may also be an agent of its own run."""
+    SCHEDULED = enum.auto()
     ROOT = enum.auto()
     MODEL = enum.auto()
     FALLBACK = enum.auto()
@@ -25,6 +30,14 @@ class Role(enum.Enum):
     REDUCER = enum.auto()
     TYPE = enum.auto()
     EDGES = enum.auto()
+    DURATION = enum.auto()
+    ENTITY_KEY = enum.auto()
+    CRON = enum.auto()
+    TIMEZONE = enum.auto()
+
+
+RUNS_AN_AGENT = (Role.CHILD, Role.CALLEE, Role.HANDOFF, Role.HANDLER, Role.ROOT)
+"""The roles of a name whose agent is run there, rather than sent a message."""
 
 
 @dataclass(frozen=True)

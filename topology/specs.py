@@ -2,11 +2,13 @@
 
 import itertools
 from collections import abc
+from datetime import timedelta
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 from msgspec import UNSET, Struct, field
 
 from .check import digraphs
+from .durations import seconds_of
 from .frozen import FrozenDict
 from .rules import OneOrMore, Range, Regex, Role
 from .wording import keyword_repr, public_url
@@ -19,6 +21,8 @@ NonBlank: TypeAlias = Annotated[str, Regex(r"(?s)\s*\S.*", "text that is not emp
 VariableName: TypeAlias = Annotated[str, Regex(r"\w+", "the name of an environment variable, not the key itself")]
 AgentName: TypeAlias = Annotated[str, Role.CHILD]
 Callee: TypeAlias = Annotated[str, Role.CALLEE]
+Asked: TypeAlias = Annotated[str, Role.ASKED]
+Duration: TypeAlias = Annotated[float | str | timedelta, Role.DURATION]
 Url: TypeAlias = Annotated[str, Regex(r"(?i)https?://\S+", "a URL that starts with http:// or https://")]
 Template: TypeAlias = Annotated[str, Role.TEMPLATE]
 Expression: TypeAlias = Annotated[str, Role.EXPRESSION]
@@ -192,6 +196,8 @@ class Traits(Struct, frozen=True, kw_only=True):
     """The agent starts all of its `children`, so the list must not change once the agent has finished."""
     per_item: bool = False
     """The agent runs one child for each item of its input."""
+    entity: bool = False
+    """The agent has an address and a mailbox. Where it stands in a run, it is asked, and its answer is the output."""
 
 
 class Agent(Spec, frozen=True, kw_only=True):
@@ -223,6 +229,8 @@ class Function(Agent, frozen=True, kw_only=True):
     run: Annotated[abc.Callable[..., Any], Role.FUNCTION]
     calls: abc.Sequence[Callee] = ()
     tells: abc.Sequence[Annotated[str, Role.LISTENER]] = ()
+    """Entities, and agents of the same run."""
+    asks: abc.Sequence[Asked] = ()
 
 
 class LLM(Agent, frozen=True, kw_only=True):
@@ -246,6 +254,10 @@ class LLM(Agent, frozen=True, kw_only=True):
     max_output: Count | None = None
     """How many characters of a tool's result the model is shown, unless the tool has a limit of its own."""
     on_max_turns: Literal["fail", "answer"] = "fail"
+    asks: abc.Sequence[Asked] = ()
+    """Entities. The model gets the tool `ask_NAME` for each."""
+    tells: abc.Sequence[Annotated[str, Role.TOLD]] = ()
+    """Entities. The model gets the tool `tell_NAME` for each."""
 
 
 class A2A(Agent, _Redacted, frozen=True, kw_only=True):
@@ -364,14 +376,46 @@ class Graph(Agent, frozen=True, kw_only=True):
         return digraphs.topological_order(digraphs.successors((edge.source, edge.to) for edge in self.links))
 
 
+class Entity(Agent, frozen=True, kw_only=True):
+    """For each key, a durable mailbox and a session. Each message is the input of one run of `agent` there."""
+
+    kind: ClassVar[str] = "entity"
+    _traits = Traits(leaf=True, entity=True)
+
+    agent: Annotated[str, Role.HANDLER]
+    """The handler. It runs in the entity's own session, so it is not one of `children`."""
+    key: Expression | None = None
+    """Which entity a caller reaches, from the caller's `input`, `task` and `state`."""
+    any_key: bool = False
+    """Whether a model may choose the key."""
+    max_mailbox: Count = 100_000
+    keep: Duration | None = None
+    """How long finished runs stay in the log. Loading converts it, so a `Topology` has only seconds."""
+
+    @property
+    def keep_seconds(self) -> float | None:
+        return None if self.keep is None else seconds_of(self.keep)
+
+
 KINDS: abc.Mapping[str, type[Agent]] = {
-    cls.kind: cls for cls in (Function, LLM, A2A, Sequence, Parallel, Map, Loop, Router, Graph)
+    cls.kind: cls for cls in (Function, LLM, A2A, Sequence, Parallel, Map, Loop, Router, Graph, Entity)
 }
 
 
 def traits_of(kind: str) -> Traits:
     """The traits of a kind of agent. For an unknown kind, such as "tool" for a tool call's branch, all are false."""
     return KINDS.get(kind, Agent)._traits
+
+
+class Schedule(Spec, frozen=True, kw_only=True):
+    """Tells one entity the same message at each tick of a cron line."""
+
+    entity: Annotated[str, Role.SCHEDULED]
+    key: Annotated[str | int, Role.ENTITY_KEY]
+    """The key itself, not an expression. Loading turns an integer into its digits, so a `Topology` has only text."""
+    message: Any = None
+    cron: Annotated[str, Role.CRON]
+    timezone: Annotated[str, Role.TIMEZONE] = "UTC"
 
 
 class TopologySpec(Spec, frozen=True, kw_only=True):
@@ -384,3 +428,4 @@ class TopologySpec(Spec, frozen=True, kw_only=True):
     mcp: abc.Mapping[str, McpServer] = FrozenDict()
     state: abc.Mapping[str, StateKey] = FrozenDict()
     limits: Limits = Limits()
+    schedules: abc.Mapping[str, Schedule] = FrozenDict()

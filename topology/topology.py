@@ -14,7 +14,7 @@ from .load.indentation import move_misplaced_keys
 from .load.nodes import Node, Report
 from .load.reader import Reader
 from .rules import Role
-from .specs import Agent, Limits, McpServer, ModelSpec, StateKey, TopologySpec, traits_of
+from .specs import Agent, Entity, Limits, McpServer, ModelSpec, Schedule, StateKey, TopologySpec, traits_of
 
 _NONE: Mapping[str, Any] = FrozenDict()
 _NO_LIMITS = Limits()
@@ -24,15 +24,20 @@ class Topology:
     """A validated set of agents. The constructor raises `TopologyError`, which lists every mistake that it finds.
 
     If `root` is left out, it is the only agent that no other runs, calls or hands off to, or else the one named `main`.
+    A topology that has only entities and their handlers needs none.
     """
 
     name: str
     root: str
+    """The agent that a run starts with. Empty if the topology has only entities and their handlers."""
     agents: Mapping[str, Agent]
     models: Mapping[str, ModelSpec]
     mcp: Mapping[str, McpServer]
     state: Mapping[str, StateKey]
     limits: Limits
+    schedules: Mapping[str, Schedule]
+    entities: Mapping[str, Entity]
+    """Those of `agents` that are entities."""
     tools: Mapping[str, tuple[ToolSignature, ...]]
     """The function tools of every llm agent."""
     outputs: Mapping[str, Shape]
@@ -50,8 +55,18 @@ class Topology:
         mcp: Mapping[str, McpServer] = _NONE,
         state: Mapping[str, StateKey] = _NONE,
         limits: Limits = _NO_LIMITS,
+        schedules: Mapping[str, Schedule] = _NONE,
     ) -> None:
-        spec = TopologySpec(name=name, root=root, agents=agents, models=models, mcp=mcp, state=state, limits=limits)
+        spec = TopologySpec(
+            name=name,
+            root=None if root == "" else root,
+            agents=agents,
+            models=models,
+            mcp=mcp,
+            state=state,
+            limits=limits,
+            schedules=schedules,
+        )
         vars(self).update(vars(from_document(Node(asdict(spec)), Report(), None)))
 
     def replace(self, **changes: Any) -> Self:
@@ -64,7 +79,8 @@ class Topology:
     __delattr__ = __setattr__
 
     def __repr__(self) -> str:
-        return f"<Topology {self.name!r}: root {self.root!r}, {len(self.agents)} agents>"
+        root = f"root {self.root!r}" if self.root else "no root"
+        return f"<Topology {self.name!r}: {root}, {len(self.agents)} agents>"
 
 
 def from_document(document: Node, report: Report, folder: Path | None) -> Topology:
@@ -90,6 +106,7 @@ def from_document(document: Node, report: Report, folder: Path | None) -> Topolo
     vars(topology).update(
         asdict(spec),
         root=root,
+        entities=FrozenDict({name: agent for name, agent in spec.agents.items() if isinstance(agent, Entity)}),
         tools=FrozenDict({name: tuple(signatures) for name, signatures in tools.items()}),
         outputs=FrozenDict(outputs),
         inputs=FrozenDict(inputs),

@@ -65,7 +65,7 @@ def test_a_kind_that_extends_another_keeps_its_own_class():
         ({"poll": {"kind": "vote", "voters": ["c"]}}, "there is no agent 'c'"),
         ({"poll": {"kind": "vote", "voters": ["poll"]}}, "this makes a cycle"),
         ({"a": {"kind": "shell", "scrpt": "true"}}, "did you mean 'script'"),
-        ({"b": Function(run=echo, tells=["poll"])}, "only function, llm, a2a and shell agents can be told"),
+        ({"b": Function(run=echo, tells=["poll"])}, "only function, llm, a2a, entity and shell agents can be told"),
     ],
 )
 def test_mistakes_in_new_kinds_are_reported(agents, message):

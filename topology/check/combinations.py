@@ -5,7 +5,7 @@ from typing import Any
 
 from ..frozen import FrozenDict
 from ..load.nodes import BAD, Node, Path, Report
-from ..specs import Loop, McpServer, Memory, ModelSpec, Parallel, Retry, Spec, StateKey
+from ..specs import Entity, Loop, McpServer, Memory, ModelSpec, Parallel, Retry, Spec, StateKey
 
 _DEFAULT_TYPES: dict[str, tuple[str, tuple[type, ...]]] = {
     "append": ("a list", (tuple,)),
@@ -59,6 +59,8 @@ def _conflicts(cls: type[Spec], values: dict[str, Any], members: dict[str, Node]
             yield "backoff", f"no wait is longer than 'max_backoff', which is {most:g}; raise that too"
     elif cls is Loop and values.get("on_exhausted") == "fail" and "until" not in values:
         yield "on_exhausted", "with no 'until', the loop would run all its rounds and then always fail"
+    elif cls is Entity and "key" in values and values.get("any_key") is True:
+        yield "any_key", "'key' decides which entity a caller reaches, so no model could choose one; keep one of them"
     elif cls is McpServer and "command" in values:
         if values["command"] == ():
             yield "command", "it is empty, but needs at least the program"

@@ -11,10 +11,9 @@ from . import digraphs
 def warnings_of(topology: Topology) -> Iterator[str]:
     """Only an llm agent takes over a conversation. That is a surprise where the target leads to a model."""
     agents = topology.agents
-    runs = digraphs.successors(
-        ((name, other) for name, spec in agents.items() for other in (*spec.children, *getattr(spec, "calls", ()))),
-        agents,
-    )
+    pairs = [(name, other) for name, spec in agents.items() for other in (*spec.children, *getattr(spec, "calls", ()))]
+    pairs += ((name, entity.agent) for name, entity in topology.entities.items())
+    runs = digraphs.successors(pairs, agents)
     for name, spec in agents.items():
         for target in getattr(spec, "hands_off_to", ()):
             kind = agents[target].kind

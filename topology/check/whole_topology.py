@@ -4,15 +4,18 @@ from collections.abc import Iterator
 
 from .. import templates
 from ..errors import TemplateError
-from ..functions.tool_names import HANDOFF_PREFIX, MAX_NAME_LENGTH, NAME, NAME_RULE, safe_name
+from ..functions.tool_names import ASK_PREFIX, HANDOFF_PREFIX, MAX_NAME_LENGTH, NAME, NAME_RULE, TELL_PREFIX, safe_name
 from ..load.nodes import Node, Report
 from ..load.reader import Reader, Use
-from ..rules import Role
+from ..rules import RUNS_AN_AGENT, Role
 from ..specs import KINDS, Graph, Loop, Parallel, traits_of
 from ..wording import excerpt, explain_cycle, listing, suggest
 from . import digraphs
+from .entities import EntityChecks
+from .key_expressions import mistake_in_key
 
 _ALWAYS_AVAILABLE = ("input", "task", "state")
+_TOOL_PREFIXES = {Role.CALLEE: "", Role.HANDOFF: HANDOFF_PREFIX, Role.ASKED: ASK_PREFIX, Role.TOLD: TELL_PREFIX}
 _MAX_HINTS = 50
 """After this many problems, "did you mean" hints stop: each searches all names, and there may be thousands."""
 
@@ -25,9 +28,11 @@ class Checks:
         self._uses = reader.uses
         self._report = report
         self._children = self._graph(Role.CHILD)
+        self._runs = self._graph(Role.CHILD, Role.CALLEE, Role.HANDOFF)
+        self._entities = EntityChecks(reader, report, self._runs)
 
     def run(self, document: Node) -> str | None:
-        """Report every mistake, and return the root agent's name if it can be determined."""
+        """Report every mistake, and return the root's name: empty if none is needed, None if it is unknown."""
         top = document.members() or {}
         self._check_names()
         self._check_repeats()
@@ -36,7 +41,9 @@ class Checks:
         self._check_models(top.get("models"))
         self._check_servers(top.get("mcp"))
         self._check_templates()
-        return self._root(top.get("agents", document))
+        root = self._root(top.get("agents", document))
+        self._entities.run(root, top.get("schedules"))
+        return root
 
     def _with(self, *roles: Role) -> Iterator[Use]:
         return (use for use in self._uses if use.role in roles)
@@ -46,7 +53,7 @@ class Checks:
         return digraphs.successors(pairs, self._kinds)
 
     def _check_names(self) -> None:
-        for use in self._with(Role.CHILD, Role.CALLEE, Role.HANDOFF, Role.LISTENER, Role.ROOT):
+        for use in self._with(*RUNS_AN_AGENT, Role.LISTENER):
             if use.value not in self._kinds:
                 self._report.structure_known &= use.role is Role.LISTENER
                 if self._kinds:
@@ -62,7 +69,7 @@ class Checks:
 
     def _check_repeats(self) -> None:
         seen: set[tuple[str, Role, object]] = set()
-        for use in self._with(Role.CHILD, Role.CALLEE, Role.HANDOFF, Role.MCP_TOOL):
+        for use in self._with(Role.CHILD, Role.CALLEE, Role.HANDOFF, Role.ASKED, Role.TOLD, Role.MCP_TOOL):
             if (use.agent, use.role, use.value) not in seen:
                 seen.add((use.agent, use.role, use.value))
             elif use.role is not Role.CHILD:
@@ -76,7 +83,7 @@ class Checks:
 
     def _check_tool_names(self) -> None:
         taken: dict[tuple[str, str], Use] = {}
-        for use in self._with(Role.TOOL, Role.MCP_TOOL, Role.CALLEE, Role.HANDOFF):
+        for use in self._with(Role.TOOL, Role.MCP_TOOL, *_TOOL_PREFIXES):
             cls = self._kinds[use.agent]
             if cls is None or not traits_of(cls.kind).converses or (name := _tool_name(use)) is None:
                 continue
@@ -84,9 +91,9 @@ class Checks:
             is_repeat = first.role is use.role is not Role.TOOL and first.value == use.value
             if first is not use and not is_repeat:
                 self._report.add(use.node, use.path, _clash(name, first, use))
-            elif use.role is Role.HANDOFF and len(name) > MAX_NAME_LENGTH and use.value in self._kinds:
-                limit, most = MAX_NAME_LENGTH, MAX_NAME_LENGTH - len(HANDOFF_PREFIX)
-                message = f"the tool {HANDOFF_PREFIX}NAME may have {limit} characters; shorten this name to {most}"
+            elif (prefix := _TOOL_PREFIXES.get(use.role)) and len(name) > MAX_NAME_LENGTH and use.value in self._kinds:
+                limit, most = MAX_NAME_LENGTH, MAX_NAME_LENGTH - len(prefix)
+                message = f"the tool {prefix}NAME may have {limit} characters; shorten this name to {most}"
                 self._report.add(use.node, use.path, message)
 
     def _check_cycles(self) -> None:
@@ -122,6 +129,10 @@ class Checks:
         looped = digraphs.reachable(self._children, (name for name, cls in self._kinds.items() if cls is Loop))
         for use in self._with(Role.TEMPLATE, Role.EXPRESSION):
             key, expression = use.path[-1], use.role is Role.EXPRESSION
+            if key == "key":
+                if mistake := mistake_in_key(use.value):
+                    self._report.add(use.node, use.path, mistake)
+                continue
             try:
                 used = templates.names(use.value, expression=expression)
             except TemplateError as error:
@@ -140,10 +151,13 @@ class Checks:
     def _root(self, agents: Node) -> str | None:
         if given := next(self._with(Role.ROOT), None):
             return str(given.value)
-        free = digraphs.roots(self._graph(Role.CHILD, Role.CALLEE, Role.HANDOFF))
+        hosted = self._entities.hosted()
+        free = [name for name in digraphs.roots(self._runs) if name not in hosted]
         if len(free) == 1:
             return free[0]
-        if "main" in self._kinds:
+        if hosted and not free:
+            return "main" if self._entities.has_key("main") else ""
+        if "main" in self._kinds and self._entities.can_stand_as_agent("main"):
             return "main"
         if self._report.structure_known and free:
             self._report.add(agents, (), f"'root' is missing, and it could be {listing(map(repr, free), 'or')}")
@@ -156,7 +170,7 @@ def _tool_name(use: Use) -> str | None:
         return None if use.value.tool is None else safe_name(use.value.tool)
     if use.role is Role.TOOL:
         return str(use.value.name)
-    return f"{HANDOFF_PREFIX if use.role is Role.HANDOFF else ''}{use.value}"
+    return f"{_TOOL_PREFIXES[use.role]}{use.value}"
 
 
 def _clash(name: str, first: Use, second: Use) -> str:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..specs import Agent, Graph, Loop, Map, Router, Sequence
+from ..specs import Agent, Entity, Graph, Loop, Map, Router, Sequence
 from ..topology import Topology
 
 _LABEL_CHARACTERS = 60
@@ -26,12 +26,16 @@ def mermaid(topology: Topology) -> str:
     ids = _ids(topology)
     lines = ["flowchart TD"]
     for name, agent in topology.agents.items():
-        left, right = ("([", "])") if agent.children else ("[", "]")
+        left, right = ("[(", ")]") if name in topology.entities else ("([", "])") if agent.children else ("[", "]")
         lines.append(f"  {ids[name]}{left}{quoted(*_caption(name, agent))}{right}")
+    for node, caption in _schedules(topology):
+        lines.append(f"  {ids[node]}>{quoted(*caption)}]")
     for arrow in _arrows(topology):
         label = f"|{quoted(arrow.label)}|" if arrow.label else ""
         lines.append(f"  {ids[arrow.source]} {'-.->' if arrow.dynamic else '-->'}{label} {ids[arrow.target]}")
-    return "\n".join([*lines, f"  style {ids[topology.root]} stroke-width:3px"])
+    if topology.root:
+        lines.append(f"  style {ids[topology.root]} stroke-width:3px")
+    return "\n".join(lines)
 
 
 def dot(topology: Topology) -> str:
@@ -43,7 +47,10 @@ def dot(topology: Topology) -> str:
     lines = [f"digraph {quoted(topology.name)} {{", "  node [shape=box];"]
     for name, agent in topology.agents.items():
         style = ", style=rounded" * bool(agent.children) + ", penwidth=2" * (name == topology.root)
+        style += ", shape=cylinder" * (name in topology.entities)
         lines.append(f"  {ids[name]} [label={quoted(*_caption(name, agent))}{style}];")
+    for node, caption in _schedules(topology):
+        lines.append(f"  {ids[node]} [label={quoted(*caption)}, shape=note];")
     for arrow in _arrows(topology):
         style = ", style=dashed" * arrow.dynamic
         lines.append(f"  {ids[arrow.source]} -> {ids[arrow.target]} [label={quoted(arrow.label)}{style}];")
@@ -51,8 +58,18 @@ def dot(topology: Topology) -> str:
 
 
 def _ids(topology: Topology) -> dict[str, str]:
-    """A generated id for each agent, since an agent's name may be a keyword of Mermaid or DOT."""
-    return {name: f"n{number}" for number, name in enumerate(topology.agents)}
+    """A generated id for each agent and schedule, since a name may be a keyword of Mermaid or DOT."""
+    return {name: f"n{number}" for number, name in enumerate([*topology.agents, *map(_node_of, topology.schedules)])}
+
+
+def _node_of(schedule: str) -> str:
+    """A name for a schedule's node that no agent can have."""
+    return f"schedule {schedule}"
+
+
+def _schedules(topology: Topology) -> Iterator[tuple[str, list[str]]]:
+    for name, schedule in topology.schedules.items():
+        yield _node_of(name), [name, "(schedule)", f"{schedule.cron} {schedule.timezone}"]
 
 
 def _short(text: str) -> str:
@@ -62,7 +79,8 @@ def _short(text: str) -> str:
 
 def _caption(name: str, agent: Agent) -> list[str]:
     join = f", join {rule}" if (rule := getattr(agent, "join", "all")) != "all" else ""
-    return [name, f"({agent.kind}{join})", *([agent.description] if agent.description else [])]
+    key = f", key {agent.key}" if isinstance(agent, Entity) and agent.key else ""
+    return [name, f"({agent.kind}{join}{key})", *([agent.description] if agent.description else [])]
 
 
 def _arrows(topology: Topology) -> Iterator[_Arrow]:
@@ -81,7 +99,11 @@ def _arrows(topology: Topology) -> Iterator[_Arrow]:
                 targets = {edge.to for edge in agent.links}
                 yield from (_Arrow(name, node, "starts") for node in agent.children if node not in targets)
                 yield from (_Arrow(e.source, e.to, f"when {e.when}" if e.when else "then") for e in agent.links)
+            case Entity():
+                yield _Arrow(name, agent.agent, "each message")
             case _:
                 yield from (_Arrow(name, child) for child in agent.children)
-        for key, label in (("calls", "calls"), ("tells", "tells"), ("hands_off_to", "hands off")):
+        for key, label in (("calls", "calls"), ("asks", "asks"), ("tells", "tells"), ("hands_off_to", "hands off")):
             yield from (_Arrow(name, target, label, True) for target in getattr(agent, key, ()))
+    for name, schedule in topology.schedules.items():
+        yield _Arrow(_node_of(name), schedule.entity, f"tells {schedule.key}")

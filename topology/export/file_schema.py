@@ -5,12 +5,16 @@ import types
 from collections import abc
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+from ..durations import DURATION
 from ..load.keys import fields_of, required_of
 from ..rules import OneOrMore, Range, Role
 from ..specs import KINDS, Agent, Spec, TopologySpec
 
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", types.NoneType: "null"}
 _REFERENCE = {"type": "string", "pattern": r"^[^:]+:[^:]+$", "description": "module:name"}
+_DURATION = {
+    "anyOf": [{"type": "number", "exclusiveMinimum": 0}, {"type": "string", "pattern": f"^{DURATION.pattern}$"}]
+}
 
 
 def file_schema() -> dict[str, Any]:
@@ -26,6 +30,8 @@ def file_schema() -> dict[str, Any]:
 
 def _schema(hint: Any, definitions: dict[str, Any]) -> dict[str, Any]:
     origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Annotated and Role.DURATION in arguments:
+        return dict(_DURATION)
     if origin is Annotated:
         schema: dict[str, Any] = dict(_REFERENCE) if Role.TYPE in arguments else _schema(arguments[0], definitions)
         for rule in arguments[1:]:

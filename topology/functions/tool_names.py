@@ -5,6 +5,8 @@ import re
 from typing import NamedTuple, Self
 
 HANDOFF_PREFIX = "transfer_to_"
+ASK_PREFIX = "ask_"
+TELL_PREFIX = "tell_"
 MCP_PREFIX = "mcp:"
 MAX_NAME_LENGTH = 64
 

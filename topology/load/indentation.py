@@ -133,7 +133,9 @@ def _is_agent(node: Node) -> bool:
 
 def _has_agent_keys(name: str, node: Node) -> bool:
     """Whether an entry of `agents` that is named like a key is really an agent whose `kind` is missing."""
-    return name not in ("models", "mcp", "state", "params") and not AGENT_KEYS.isdisjoint(node.members() or ())
+    return name not in ("models", "mcp", "state", "schedules", "params") and not AGENT_KEYS.isdisjoint(
+        node.members() or ()
+    )
 
 
 def _keys(agent: Members) -> frozenset[str]:
@@ -148,4 +150,4 @@ def _holds_objects(node: Node) -> bool:
 
 def _is_section(key: str, node: Node) -> bool:
     """Whether this is a top-level section. `models: fast` is not: it is a misspelling of an agent's `model`."""
-    return key == "root" or (key in ("models", "mcp", "state", "limits") and node.members() is not None)
+    return key == "root" or (key in ("models", "mcp", "state", "limits", "schedules") and node.members() is not None)

@@ -1,11 +1,12 @@
 """The keys that each spec takes, and the error messages for unknown keys."""
 
 import functools
+import re
 from collections.abc import Collection, Mapping
 
 import msgspec
 
-from ..specs import KINDS, LLM, Agent, Graph, McpServer, ModelSpec, Spec, TopologySpec
+from ..specs import KINDS, LLM, Agent, Graph, McpServer, ModelSpec, Schedule, Spec, TopologySpec
 from ..wording import closest, excerpt, listing
 
 _SYNONYMS = {
@@ -16,6 +17,10 @@ _SYNONYMS = {
     "max_attempts": "attempts",
     "max_iterations": "max_rounds",
     "function": "run",
+    "handler": "agent",
+    "ttl": "keep",
+    "tz": "timezone",
+    "input": "message",
     "reducer": "reduce",
     "api_key": "api_key_env",
     "model": "name",
@@ -26,6 +31,7 @@ _SYNONYMS = {
     "mcp_servers": "mcp",
     "mcpservers": "mcp",
 }
+_REST_OF_CRON = re.compile(r"[0-9]|(?i:mon|tue|wed|thu|fri|sat|sun)\b|\w+ +[*0-9]")
 _PROVIDER_PARAMS = ("temperature", "top_p", "max_tokens", "seed", "stop", "reasoning_effort")
 
 
@@ -73,6 +79,10 @@ def explain_unknown(key: str, cls: type[Spec]) -> tuple[str, str | None]:
         return f"unknown key {key!r}; a 'command' means stdio, and a 'url' streamable HTTP", None
     if cls is Graph and key == "nodes":
         return "unknown key 'nodes'; a graph's nodes are the agents that its 'edges' name", None
+    if cls is Schedule and key == "agent":
+        return "unknown key 'agent'; a schedule tells an 'entity', whose handler gets the message", "entity"
+    if cls is Schedule and _REST_OF_CRON.match(key):
+        return f"unknown key {excerpt(key)}; inside {{ }}, a cron line that holds a comma must be in quotes", None
     if meant := intended(key, known):
         return f"unknown key {excerpt(key)}; did you mean {meant!r}?", meant
     if cls is TopologySpec and key in AGENT_KEYS:

@@ -16,16 +16,32 @@ from ..frozen import FrozenDict
 from ..functions.shapes import Shape
 from ..functions.signatures import ToolSignature, check_call, is_async, skipped_safeguards
 from ..functions.tool_names import NAME, NAME_RULE, McpReference
-from ..rules import OneOrMore, Range, Regex, Role
-from ..specs import KINDS, SECRET_KEYS, Agent, Edge, McpServer, ReducerName, Spec, TopologySpec, split_chain
+from ..rules import RUNS_AN_AGENT, OneOrMore, Range, Regex, Role
+from ..specs import KINDS, SECRET_KEYS, Agent, Edge, McpServer, ReducerName, Schedule, Spec, TopologySpec, split_chain
 from ..wording import closest, excerpt, explain_cycle, listing, suggest
 from .imports import resolve
 from .keys import explain_unknown, fields_of, intended, keys_of, required_of
 from .nodes import BAD, Node, Path, Report
-from .scalars import read_bool, read_choice, read_json, read_number, read_string
+from .scalars import (
+    read_bool,
+    read_choice,
+    read_cron,
+    read_duration,
+    read_entity_key,
+    read_json,
+    read_number,
+    read_string,
+    read_timezone,
+)
 
 _REDUCERS = get_args(ReducerName)
 _IMPORTED = (Role.FUNCTION, Role.TOOL, Role.REDUCER, Role.TYPE)
+_SCALAR_READERS = {
+    Role.DURATION: read_duration,
+    Role.ENTITY_KEY: read_entity_key,
+    Role.CRON: read_cron,
+    Role.TIMEZONE: read_timezone,
+}
 
 
 class Use(NamedTuple):
@@ -50,6 +66,10 @@ class Reader:
         """Every value with a role that could be read, even in specs that have mistakes."""
         self.kinds: dict[str, type[Agent] | None] = {}
         """The class of each declared agent, or None if its `kind` is wrong."""
+        self.agent_keys: dict[str, dict[str, Node]] = {}
+        """The keys that each agent sets to anything but null or false. A misspelt key has a `BAD` node."""
+        self.schedules: dict[str, Schedule] = {}
+        """Each schedule that could be read."""
         self._report = report
         self._folder = folder
         self._bad_modules: set[str] = set()
@@ -93,6 +113,8 @@ class Reader:
     def _annotated(self, node: Node, hint: Any, rules: tuple[Any, ...], path: Path) -> Any:
         if rules[0] is Role.EDGES:
             return self._edges(node, path)
+        if rules[0] in _SCALAR_READERS:
+            return _SCALAR_READERS[rules[0]](node, path, self._report)
         if rules[0] is Role.TOOL and (reference := McpReference.parse(node.value)):
             return self._mcp_tool(node, reference, path)
         if rules[0] in _IMPORTED:
@@ -231,13 +253,19 @@ class Reader:
             elif values[key] in ((), {}):
                 values[key] = self._report.add(members[key], (*path, key), "it is empty, but needs at least one entry")
         check_combinations(cls, values, node, members, path, self._report)
+        if issubclass(cls, Agent):
+            given = (key for key, value in values.items() if value is not None and value is not False)
+            self.agent_keys[str(path[-1])] = {key: members.get(key, Node(BAD)) for key in given}
         if bad := [key for key, value in values.items() if value is BAD]:
             if any(_names_agents(fields[key].type) for key in bad if key in fields):
                 self._report.structure_known = False
             return BAD
         if cls is McpServer and self._folder is not None and values.get("command"):
             values["cwd"] = str(self._folder / (values.get("cwd") or ""))
-        return cls(**{fields[key].name: value for key, value in values.items()})
+        spec = cls(**{fields[key].name: value for key, value in values.items()})
+        if isinstance(spec, Schedule):
+            self.schedules[str(path[-1])] = spec
+        return spec
 
     def _imported(self, node: Node, role: Role, path: Path) -> Any:
         """Read a function or a type, which is given either as the object or as `module:name`."""
@@ -299,4 +327,4 @@ def _names_agents(hint: Any) -> bool:
     """Whether a field of this type names agents to run, so that a mistake in it hides the topology's structure."""
     if isinstance(hint, type) and issubclass(hint, Spec):
         return any(_names_agents(field.type) for field in fields_of(hint).values()) and hint is not Agent
-    return hint in (Role.CHILD, Role.CALLEE, Role.HANDOFF, Role.ROOT) or any(map(_names_agents, get_args(hint)))
+    return hint in RUNS_AN_AGENT or any(map(_names_agents, get_args(hint)))

@@ -1,9 +1,14 @@
-"""Reads a node as a string, a number, a boolean, one of several keywords, or arbitrary JSON."""
+"""Reads a node as a string, a number, a boolean, a keyword, a duration, a part of a schedule, or arbitrary JSON."""
 
+import contextlib
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from datetime import timedelta
 from typing import Any
 
+from ..cron import find_zone, next_tick
+from ..durations import DURATION_RULE, seconds_of
+from ..entity_keys import entity_key
 from ..errors import NotJSON
 from ..frozen import FrozenDict, freeze
 from ..values import decode, encode
@@ -55,6 +60,49 @@ def read_choice(node: Node, path: Path, report: Report, choices: Collection[str]
     hint = f"; did you mean {match!r}?" if (match := closest(word, choices)) else ""
     given = node.describe().removeprefix("the text ")
     return report.add(node, path, f"expected {listing([*choices, *others], 'or')}, not {given}{hint}")
+
+
+def read_duration(node: Node, path: Path, report: Report) -> Any:
+    """Read a length of time as seconds."""
+    value = node.value
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        value = read_number(node, path, report, whole=False)
+    if value is BAD:
+        return BAD
+    if isinstance(value, int | float | str | timedelta) and not isinstance(value, bool):
+        with contextlib.suppress(ValueError):
+            seconds = seconds_of(value)
+            return seconds if seconds > 0 else report.add(node, path, f"must be above 0, not {seconds:g} seconds")
+    return report.add(node, path, f"expected {DURATION_RULE}, not {node.describe()}")
+
+
+def read_entity_key(node: Node, path: Path, report: Report) -> Any:
+    """Read a key as it is typed, so that YAML's `007` is not 7."""
+    is_text = isinstance(node.value, str) or node.spelling is not None
+    value = read_string(node, path, report) if is_text else node.value
+    return entity_key(value) if _passes(entity_key, value, node, path, report) else BAD
+
+
+def read_cron(node: Node, path: Path, report: Report) -> Any:
+    line = read_string(node, path, report)
+    return line if _passes(lambda cron: next_tick(cron, "UTC", 0), line, node, path, report) else BAD
+
+
+def read_timezone(node: Node, path: Path, report: Report) -> Any:
+    name = read_string(node, path, report)
+    return name if _passes(find_zone, name, node, path, report) else BAD
+
+
+def _passes(check: Callable[[Any], object], value: Any, node: Node, path: Path, report: Report) -> bool:
+    """Whether `check` accepts the value. Its `ValueError` is reported."""
+    if value is BAD:
+        return False
+    try:
+        check(value)
+    except ValueError as error:
+        report.add(node, path, str(error))
+        return False
+    return True
 
 
 def read_json(node: Node, path: Path, report: Report) -> Any:

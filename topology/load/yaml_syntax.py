@@ -22,6 +22,7 @@ _HEX_OR_OCTAL = re.compile(r"0x[0-9a-fA-F]+|0o[0-7]+")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(_[0-9]+)*(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _KEY = re.compile(r"( *)([\w-]+):(?: +(.*)|$)")
 _BROKEN_KEY = re.compile(r" *(?:- +)?([\w-]+)(:\xa0|:(?=\S)|\s+)\s*(\S.*)")
+_QUOTE_STAR = 'text that starts with * must be in quotes, as in cron: "*/5 * * * *", or YAML takes it for an alias'
 _QUOTE_TEMPLATE = "text that starts with {{ must be in quotes, or YAML takes it for a mapping"
 
 
@@ -152,6 +153,8 @@ class _Builder:
             self._report.stop(line, "YAML does not allow a tab here; use spaces")
         if re.match(r"\s*(- +|[\w-]+: +)\{[{%]", text):
             self._report.stop(line, _QUOTE_TEMPLATE)
+        if "scanning an alias" in context:
+            self._report.stop(line, _QUOTE_STAR)
         if "quoted scalar" in context and "unexpected" in problem:
             self._report.stop(opened, "not valid YAML: the quote that opens here is never closed")
         if "simple key" in context:
