@@ -134,7 +134,10 @@ def test_all_mistakes_come_at_once_in_line_order(folder):
     ("agent", "phrase"),
     [
         ("{kind: lmm}", "not 'lmm'; did you mean 'llm'?"),
-        ("{kind: swarm}", "expected function, llm, a2a, sequence, parallel, map, loop, router, graph or entity, not 'swarm'"),
+        (
+            "{kind: swarm}",
+            "expected function, llm, a2a, sequence, parallel, map, loop, router, graph or entity, not 'swarm'",
+        ),
         ("{kind: graph, edges: []}", "it is empty"),
         ("{kind: graph, edges: leaf -> b}", "write ['leaf -> b']"),
         ("{kind: graph, edges: [leaf]}", "expected 'a -> b' or {from, to, when}, not the text 'leaf'"),
