@@ -9,6 +9,8 @@ from .actors.errors import (
     CallError,
     Cancelled,
     ContextError,
+    Deadlock,
+    MailboxFull,
     ModelError,
     OutcomeUnknown,
     Refused,
@@ -44,6 +46,8 @@ from .actors.ports.store import Batch, Lease, SessionInfo, SharedStore, Store
 from .actors.session.messages import Opened
 from .runtime.cluster.options import Cluster, PerWorker
 from .runtime.default import default_system
+from .actors.log.mail import EntityMessage
+from .runtime.entity import EntityInfo, EntityRef
 from .runtime.run import Run
 from .runtime.server.app import App
 from .runtime.stores import open_store
@@ -89,6 +93,11 @@ __all__ = [
     "Cluster",
     "Context",
     "ContextError",
+    "Deadlock",
+    "EntityInfo",
+    "EntityMessage",
+    "EntityRef",
+    "MailboxFull",
     "Document",
     "Edge",
     "Entity",

@@ -56,11 +56,19 @@ class StepError(TellaskError):
 
 
 class CallError(TellaskError):
-    """An agent that `ctx.call` started has failed. `failure` has its branch, cause and traceback."""
+    """An agent that was called, or an entity that was asked, has failed. `failure` has its branch, cause and traceback."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure)
         self.failure = failure
+
+
+class Deadlock(TellaskError):
+    """An ask would have closed a cycle of entities that wait for each other. Its message is not delivered."""
+
+
+class MailboxFull(TellaskError):
+    """The entity has `max_mailbox` messages, so this one was not sent."""
 
 
 class Blocked(TellaskError):

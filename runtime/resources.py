@@ -100,8 +100,11 @@ class Resources:
         self._limited: dict[Endpoint, HttpModel] = {}
         """For the limiter, one client stands for all that differ only in their timeout or protocol."""
 
-    def bind(self, topology: Topology, given: Mapping[str, ModelChoice]) -> MappingProxyType[str, Binding]:
-        agents = {name: spec for name, spec in topology.agents.items() if isinstance(spec, LLM)}
+    def bind(
+        self, topology: Topology, given: Mapping[str, ModelChoice], only: Iterable[str] | None = None
+    ) -> MappingProxyType[str, Binding]:
+        names = topology.agents if only is None else only
+        agents = {name: spec for name in names if isinstance(spec := topology.agents[name], LLM)}
         choices = {**self._choices, **given}
         chains = {
             name: fallback_chain(name, lambda name: _fallbacks(name, topology.models.get(name), choices))

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -90,7 +91,22 @@ class Run:
         return copy_of(self._accepted)
 
     def result(self) -> Future[Result]:
-        """Answers when the run stops, in any status, and at once if it has."""
+        """Answers when the run stops, in any status, and at once if it has. A run that sleeps has not stopped."""
+        stop: Future[Result] = Future()
+
+        def go_on(halt: Future[Result], asleep: Future[Result] | None) -> None:
+            if halt.error is None and halt.get().status == "running":
+                with suppress(SystemClosed):
+                    later = self._latest_stop = self._control(AwaitStop, True)
+                    later.on_done(partial(go_on, later, halt))
+                    return
+            (asleep if asleep and isinstance(halt.error, SystemClosed) else halt).pipe(stop)
+
+        (halt := self._halt()).on_done(partial(go_on, halt, None))
+        return stop
+
+    def _halt(self) -> Future[Result]:
+        """Answers when the run stops or falls asleep."""
         first = self._first_stop
         if first and ((first.error or first.get().status in FINAL) if first.done else not self._steered):
             return copy_of(first)
@@ -105,6 +121,7 @@ class Run:
             stop = _keeping_the_cause(stop, last)
         self._latest_stop = stop
         return stop
+
 
     def events(self, *, tokens: bool = False, after: int = 0, reasoning: bool = False) -> Subscription:
         """The run's events from its start, or after a seq, until it stops.

@@ -23,6 +23,22 @@ from ..actors.session.messages import Attach, Cancel, CopyFrom, Delete, GetStatu
 from ..topology.topology import Topology
 from ..topology.values import encode
 from .arguments import count, identifier, seconds, text
+from functools import partial
+from collections.abc import Awaitable
+from msgspec.structs import replace
+from ..actors.kernel.future import mapped
+from ..actors.log.addresses import Address, entity_prefix, tenant_prefix
+from ..actors.ports.store import MailboxStore
+from ..actors.services.delivery import AddHost
+from ..actors.services.hosts import Host
+from ..actors.services.mailbox_calls import ListMailboxes
+from ..actors.services.store import NO_MAILBOXES
+from ..actors.services.system import AwaitIdle
+from ..topology.entity_keys import entity_key
+from ..topology.wording import suggest
+from .entity import EntityInfo, EntityRef
+from .hosting import agents_of_entities, call_host, is_function
+from .virtual_clock import VirtualClock
 from .cluster.options import Cluster
 from .cluster.placer import Placer, checked_cluster
 from .resources import ModelChoice, Resources, checked_models
@@ -56,6 +72,7 @@ class System:
             messages. The default follows `$OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT`, or else is no.
         cluster: The Ray cluster on which agents with `placement: ray` run, or its address. Without one they run here.
         cache_seconds: How long a waiting run stays in memory, so that waking it here replays nothing.
+        clock: A `tellask.testing.VirtualClock`, in place of the real time.
     """
 
     def __init__(
@@ -68,12 +85,16 @@ class System:
         trace_content: bool | None = None,
         cluster: Cluster | str | None = None,
         cache_seconds: float = 300,
+        clock: VirtualClock | None = None,
         _scheduler: Scheduler | None = None,
     ) -> None:
         self._hooks = checked_hooks(hooks)
         self._cache_seconds = seconds(cache_seconds, "cache_seconds")
         self._tracer = HostTracer(trace_content)
-        self._kernel = Kernel(_scheduler or Scheduler(), count(threads, "threads", 1), SystemClosed)
+        if not isinstance(clock, VirtualClock | None):
+            raise Refused(f"the clock must be a tellask.testing.VirtualClock, not {clock!r:.80}")
+        manual = clock._clock if clock else None
+        self._kernel = Kernel(_scheduler or Scheduler(), count(threads, "threads", 1), SystemClosed, manual)
         choices, cluster = checked_models(models), checked_cluster(cluster)
         where = default_store() if store is None else store
         if not isinstance(where, str | os.PathLike | Store):
@@ -83,6 +104,13 @@ class System:
         self._root = SystemActor.start(self._kernel, opened, opened is not where)
         self._resources = Resources(self._kernel, self._root, choices)
         self._placer = Placer(self._kernel, self._root, cluster, threads)
+        self._has_mailboxes = isinstance(opened, MailboxStore)
+        self._hosted: set[str] = set()
+        self._delivers: dict[tuple[str, str], Topology] = {}
+        """By topology and entity, the code that was last given for it."""
+        self._tenant_of: Callable[[str], str | None] | None = None
+        if clock:
+            clock._systems.append(self.idle)
 
     def __enter__(self) -> Self:
         self._kernel.run_on_thread()
@@ -108,20 +136,26 @@ class System:
         deps: object = None,
         models: Mapping[str, ModelChoice] | None = None,
         request_id: str | None = None,
+        tenant: str | None = None,
     ) -> Run:
         """Begin a run, in a new session unless one is named. A session's runs take turns.
 
         `state` replaces those keys of the session's state. A repeated `request_id` gives the run that it first made.
+        The run reaches only the entities of its `tenant`.
         """
         run = self._new_id() if request_id is None else run_id(request_id)
-        session = run if session is None else _session_id(session)
+        session, tenant = run if session is None else _own_session_id(session), _tenant(tenant)
         if not isinstance(state, Mapping | None) or not all(
             text(key, "a state key") is not None for key in state or ()
         ):
             raise Refused(f"the state must be a mapping from text keys to values, not {state!r:.80}")
         given = {key: encode(value, f"the state key {key!r}") for key, value in (state or {}).items()}
         data, handle = encode(input, "the input"), new_handle(self._config(topology, deps, models))
-        return Run(self._ask, self._root, Start(session, handle, run, data, MappingProxyType(given), request_id))
+        if not topology.root:
+            raise Refused(f"the topology {topology.name!r} has only entities, so it has no root to start; tell or ask one")
+        self._deliver(topology)
+        command = Start(session, handle, run, data, MappingProxyType(given), request_id, tenant)
+        return Run(self._ask, self._root, command)
 
     def resume(
         self,
@@ -141,6 +175,7 @@ class System:
         if retry_failed and if_interrupted:
             raise Refused("`retry_failed` reopens a run that `if_interrupted` would leave alone; give one or the other")
         handle = new_handle(self._config(topology, deps, models))
+        self._deliver(topology)
         return Run(self._ask, self._root, Resume(_session_id(session), handle, retry_failed, if_interrupted))
 
     def attach(
@@ -158,6 +193,55 @@ class System:
         """
         handle = new_handle(self._config(topology, deps, models))
         return Run(self._ask, self._root, Attach(_session_id(session), handle, text(run, "a run's id")))
+
+    def entity(self, topology: Topology, name: str, key: str | int, *, tenant: str | None = None) -> EntityRef:
+        """A handle on one entity. From now on, this system delivers to the topology's entities."""
+        if name not in _topology(topology).entities:
+            hint = suggest(str(name), topology.entities, "entities")
+            raise Refused(f"the topology {topology.name!r} has no entity {name!r:.80}{hint}")
+        try:
+            address = Address(_tenant(tenant), topology.name, name, entity_key(key))
+        except ValueError as error:
+            raise Refused(str(error)) from None
+        self._deliver(topology)
+        return EntityRef(self._ask, self._kernel, topology, address)
+
+    def entities(
+        self,
+        topology: Topology | str | None = None,
+        name: str | None = None,
+        *,
+        tenant: str | None = None,
+        after: str = "",
+        limit: int = 1000,
+    ) -> Future[list[EntityInfo]]:
+        """A page of a tenant's entities in the order of their sessions' ids, from the one after that id on."""
+        if topology is None and name is not None:
+            raise Refused("an entity's name needs its topology")
+        within = topology.name if isinstance(topology, Topology) else text(topology, "the topology")
+        prefix = entity_prefix(_tenant(tenant), within, text(name, "the name"))
+        page = self._ask(ListMailboxes(prefix, text(after, "after") or "", count(limit, "limit")))
+        return mapped(page, lambda found: [EntityInfo.of(each) for each in found.get()])
+
+    def host(
+        self,
+        topology: Topology,
+        *,
+        deps: object = None,
+        models: Mapping[str, ModelChoice] | None = None,
+        max_resuming: int = 100,
+    ) -> Future[None]:
+        """Run the topology's entities with these `deps` and `models`, and take up its interrupted and sleeping runs.
+
+        If `deps` is a function, `deps(tenant, session)` makes them, each time that a run starts or goes on. At most
+        `max_resuming` interrupted runs are resumed at a time. The future answers once the schedules are stored.
+        """
+        make_deps = partial(call_host, deps) if is_function(deps) else None  # type: ignore[arg-type]
+        return self._host(topology, None if make_deps else deps, models, make_deps, max_resuming=max_resuming)
+
+    def idle(self) -> Future[None]:
+        """Answers when nothing is due or at work in this system. Runs that wait or sleep do not count."""
+        return self._ask(AwaitIdle())
 
     def check(
         self, topology: Topology, models: Mapping[str, ModelChoice] | None = None, *, deps: object = None
@@ -186,7 +270,7 @@ class System:
     def fork(self, session: str, at: int | None = None, *, into: str | None = None) -> Future[str]:
         """Copy a session's events, up to and including the seq `at`, into a new session. Gives the new one's id."""
         at = None if at is None else count(at, "at", 1)
-        return self._ask(CopyFrom(self._new_id() if into is None else _session_id(into), _session_id(session), at))
+        return self._ask(CopyFrom(self._new_id() if into is None else _own_session_id(into), _session_id(session), at))
 
     def delete(self, session: str, *, idle_since: float | None = None) -> Future[bool]:
         """Remove a session that has no live run, and say whether there was one to remove.
@@ -251,22 +335,65 @@ class System:
         return ask(self._root, message)
 
     def _config(self, topology: Topology, deps: object, models: Mapping[str, ModelChoice] | None) -> RunConfig:
-        if not isinstance(topology, Topology):
-            raise Refused(f"a Topology is needed, such as tellask.load gives, not {topology!r:.80}")
-        bindings = self._resources.bind(topology, checked_models(models))
-        context, remotes = contextvars.copy_context(), self._resources.remotes(topology)
-        config = RunConfig(
+        return self._placer.arrange(self._bind(_topology(topology), deps, models))
+
+    def _bind(
+        self, topology: Topology, deps: object, models: Mapping[str, ModelChoice] | None, only: list[str] | None = None
+    ) -> RunConfig:
+        self._require_mailboxes(topology)
+        return RunConfig(
             topology,
-            bindings,
+            self._resources.bind(topology, checked_models(models), only),
             deps,
-            context,
+            contextvars.copy_context(),
             self._hooks,
-            remotes=remotes,
+            remotes=self._resources.remotes(topology),
             clients=self._resources.clients,
             tracer=self._tracer,
             cache_seconds=self._cache_seconds,
+            hosted=topology.name in self._hosted,
+            tenant_of=self._tenant_of,
         )
-        return self._placer.arrange(config)
+
+    def _require_mailboxes(self, topology: Topology) -> None:
+        if topology.entities and not self._has_mailboxes:
+            raise Refused(NO_MAILBOXES)
+
+    def _deliver(self, topology: Topology) -> None:
+        """Run the topology's entities, with no `deps` and the system's own models, unless it has a host here."""
+        if not topology.entities or topology.name in self._hosted:
+            return
+        keys = [(topology.name, name) for name in topology.entities]
+        if all(self._delivers.get(key) is topology for key in keys):
+            return
+        self._require_mailboxes(topology)
+        try:
+            config = contextvars.Context().run(self._bind, topology, None, None, agents_of_entities(topology))
+        except Refused as error:
+            raise Refused(f"{error}. Entities get only the models of the System, or of system.host") from None
+        self._ask(AddHost(Host(self._placer.arrange(config))))
+        self._delivers |= dict.fromkeys(keys, topology)
+
+    def _host(
+        self,
+        topology: Topology,
+        deps: object,
+        models: Mapping[str, ModelChoice] | None,
+        make_deps: Callable[[str | None, str], Awaitable[object]] | None,
+        **options: Any,
+    ) -> Future[None]:
+        count(options["max_resuming"], "max_resuming")
+        config = replace(self._bind(_topology(topology), deps, models), hosted=True)
+
+        async def configure(tenant: str | None, session: str) -> RunConfig:
+            assert make_deps is not None
+            tenant = tenant or (config.tenant_of(session) if config.tenant_of else None)
+            made = await make_deps(tenant, session.removeprefix(tenant_prefix(tenant)))
+            return self._placer.arrange(replace(config, deps=made))
+
+        added = self._ask(AddHost(Host(self._placer.arrange(config), configure if make_deps else None, **options)))
+        self._hosted.add(topology.name)
+        return added
 
     def _new_id(self) -> str:
         return f"{self._kernel.random.getrandbits(64):016x}"
@@ -277,4 +404,22 @@ def run_id(request_id: str) -> str:
 
 
 def _session_id(value: object) -> str:
-    return identifier(value, "a session id")
+    """An entity's may be longer than others, since it holds a tenant, two names and a key."""
+    return value if isinstance(value, str) and value.isprintable() and Address.of(value) else identifier(value, "a session id")
+
+
+def _own_session_id(value: object) -> str:
+    """The id of a session that a caller may begin."""
+    if Address.of(session := _session_id(value)):
+        raise Refused(f"the session {session!r} is an entity's, which takes only messages; tell or ask it")
+    return session
+
+
+def _tenant(value: object) -> str | None:
+    return None if value is None else identifier(value, "a tenant")
+
+
+def _topology(value: object) -> Topology:
+    if not isinstance(value, Topology):
+        raise Refused(f"a Topology is needed, such as tellask.load gives, not {value!r:.80}")
+    return value

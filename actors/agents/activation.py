@@ -17,6 +17,7 @@ from ..kernel.actor import Ref
 from ..kernel.dispatcher import Kernel
 from ..log.conversation import Exchange, Truncation
 from ..log.events import StepFinished, StepStarted
+from ..log.mail import EntityMessage
 from ..log.state import Snapshot
 from ..message import Foreign, Frozen
 from ..ports.model import Message, Model
@@ -64,6 +65,10 @@ class RunConfig(Struct, frozen=True):
     """Starts each agent in place of `start_here`, so that a proxy can replace it."""
     cache_seconds: float = 0
     """How long the run's actors are kept once it waits."""
+    hosted: bool = False
+    """Whether this system has been told to `host` the topology."""
+    tenant_of: Callable[[str], str | None] | None = None
+    """Gives the tenant of a session whose run logs none."""
 
 
 class RunContext(Struct, frozen=True):
@@ -78,6 +83,7 @@ class RunContext(Struct, frozen=True):
     limiter: Ref
     spawn: "Spawn"
     trace: Trace | None = None
+    message: EntityMessage | None = None
 
 
 class Handoff(Frozen, frozen=True):
@@ -114,15 +120,23 @@ Spawn: TypeAlias = Callable[[Kernel, Ref, RunContext, Activation], Ref]
 """Starts the actor for an activation, under a parent."""
 
 
-HAS_TIMEOUT, HOLDS_THREAD = "\0timeout", "\0thread"
-"""What a branch may add to the waits of its `Idle`. A run with a timeout pending is not suspended."""
+class Deadline(Frozen, frozen=True):
+    """When an idle branch's `timeout` ends."""
+
+    branch: str
+    time: float
+
+
+HOLDS_THREAD, IN_TOOL = "\0thread", "\0tool"
+IdleWaits: TypeAlias = tuple[str | Deadline, ...]
+"""The ids of waits, and what else the session must know of idle branches. A running tool cannot be replayed."""
 
 
 class Idle(Frozen, frozen=True):
     """From a child to its parent: it can do nothing until one of these waits ends, so it gives up its slot."""
 
     child: Ref
-    waits: tuple[str, ...]
+    waits: IdleWaits
 
 
 class AcquireSlot(Frozen, frozen=True):

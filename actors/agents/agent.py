@@ -49,7 +49,6 @@ class AgentActor(BranchActor, Generic[S]):
         super().__init__(kernel, parent, run, me.branch)
         self.me = me
         self.spec = run.config.topology.agents[me.agent]  # type: ignore[assignment]
-        self.timed = self.spec.timeout is not None
         self.history = self.state = None  # type: ignore[assignment]
 
     def attempt(self) -> Awaitable[Outcome]:
@@ -196,7 +195,8 @@ class AgentActor(BranchActor, Generic[S]):
             span.end()
 
     async def _attempt_in_time(self) -> Outcome:
-        self.clock = clock = asyncio.timeout(self.spec.timeout)
+        deadline = self.history.notes.deadline
+        self.clock = clock = asyncio.timeout(self.spec.timeout if deadline is None else deadline - self.kernel.now())
         try:
             async with clock:
                 return await self.attempt()

@@ -18,7 +18,7 @@ from ..kernel.tasks import TaskSet
 from ..log.branch import BranchHistory, CallHistory, Outcome
 from ..message import Frozen
 from ..ports.tracing import NO_SPAN
-from .activation import HAS_TIMEOUT, HOLDS_THREAD, AcquireSlot, Activation, Idle, RunContext
+from .activation import HOLDS_THREAD, AcquireSlot, Activation, Deadline, Idle, IdleWaits, RunContext
 
 T = TypeVar("T")
 
@@ -68,7 +68,7 @@ _CHILDLESS: dict[Ref, tuple[_ChildReports, int]] = {}
 class SlotHolder(Protocol):
     """Gives up its slot when all of a group of children are idle, and gets it back before one of them goes on."""
 
-    def report_idle(self, waits: tuple[str, ...]) -> None: ...
+    def report_idle(self, waits: IdleWaits) -> None: ...
 
     async def acquire_slot(self) -> None: ...
 
@@ -87,7 +87,7 @@ def ended() -> Cancelled:
 
 class BranchActor(LoopActor):
     parent: Ref
-    timed = holds_thread = False
+    holds_thread = False
     idle = False
     span = request_span = NO_SPAN
     """Kept here so that they end even if the coroutine that opened them is abandoned."""
@@ -202,7 +202,7 @@ class BranchActor(LoopActor):
         holder, reports = holder or self, _ChildReports()
         if self._children is _CHILDLESS:
             self._children = {}
-        idle: dict[int, tuple[str, ...]] = {}
+        idle: dict[int, IdleWaits] = {}
         want_slots: dict[int, Future[None]] = {}
         started = live = 0
         while True:
@@ -252,10 +252,11 @@ class BranchActor(LoopActor):
         if self._tasks:
             await self._tasks.join(UNWIND_SECONDS)
 
-    def report_idle(self, waits: tuple[str, ...]) -> None:
+    def report_idle(self, waits: IdleWaits) -> None:
         self.idle = True
-        waits += (HAS_TIMEOUT,) * self.timed + (HOLDS_THREAD,) * self.holds_thread
-        tell(self.parent, Idle(self.actor_ref, waits))
+        if self.clock and (when := self.clock.when()) is not None:
+            waits += (Deadline(self.path, self.kernel.now() + when - self.kernel.loop.time()),)
+        tell(self.parent, Idle(self.actor_ref, waits + (HOLDS_THREAD,) * self.holds_thread))
 
     async def acquire_slot(self) -> None:
         """If this branch has reported that it is idle, wait until its parent gives it a slot again."""

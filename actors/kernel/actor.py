@@ -18,6 +18,7 @@ from msgspec import Struct
 
 from ..message import Frozen
 from .blocking import BlockingInbox
+from .clock import Timer
 from .dispatcher import Kernel
 from .future import Future
 
@@ -203,6 +204,9 @@ class LoopActor(pykka.Actor):
 
     def tell_later(self, seconds: float, message: Frozen) -> asyncio.TimerHandle:
         return self.kernel.loop.call_later(seconds, tell, self._actor_ref, message, context=self.kernel.context)
+
+    def tell_at(self, when: float, message: Frozen) -> Timer:
+        return self.kernel.call_at(when, partial(tell, self._actor_ref, message))
 
     def tell_when_done(self, future: Future[Any], message: Frozen) -> None:
         """Send this actor a message once one of its own requests has been answered."""

@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeAlias
 
 import pykka
 
+from .clock import ManualClock, Timer
 from .future import Future, this_thread
 from .pool import Pool
 from .waking import RunQueue, Sleeper, Waker
@@ -60,8 +61,15 @@ class Kernel:
 
     loop: asyncio.AbstractEventLoop
 
-    def __init__(self, scheduler: Scheduler, threads: int, closed_error: Callable[[], Exception]) -> None:
-        self.now = scheduler.now
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        threads: int,
+        closed_error: Callable[[], Exception],
+        clock: ManualClock | None = None,
+    ) -> None:
+        self.now = clock.now if clock else scheduler.now
+        self._clock = clock
         self.random = scheduler.random
         self.pool = scheduler.pool(threads)
         self.start_blocking = scheduler.start_blocking
@@ -104,6 +112,12 @@ class Kernel:
             except RuntimeError:  # The host closed its loop without closing the system.
                 self.closed = True
                 self._refuse_all()
+
+    def call_at(self, when: float, callback: Callable[[], None]) -> Timer:
+        """Call back when `now` is about this. The callback may be called on any thread."""
+        if self._clock:
+            return self._clock.call_at(when, callback)
+        return self.loop.call_later(when - self.now(), callback, context=self.context)
 
     def refuse(self, reply: Future[Any] | None) -> None:
         """Answer a message that its actor will never handle."""

@@ -197,3 +197,17 @@ def copy_of(source: Future[T]) -> Future[T]:
     copy: Future[T] = Future()
     source.pipe(copy)
     return copy
+
+
+def mapped(source: Future[Any], convert: Callable[[Future[Any]], T]) -> Future[T]:
+    """A future with what `convert` makes of the answered `source`, or with what it raises. It must be quick."""
+    result: Future[T] = Future()
+
+    def finish() -> None:
+        try:
+            result.resolve(convert(source))
+        except Exception as error:
+            result.fail(error)
+
+    source.on_done(finish)
+    return result

@@ -83,6 +83,8 @@ class Notes(Frozen, frozen=True):
     """The `departed` of the last error that was about this agent's code."""
     unannounced: tuple[str, ...] = ()
     unordered: Unordered | None = None
+    deadline: float | None = None
+    """When the attempt's `timeout` ends, if the run has slept during it."""
 
 
 NO_NOTES = Notes()
@@ -99,6 +101,7 @@ class OpenNotes(Struct, eq=False):
     key_scope: str = ""
     announced: int | None = None
     unannounced: tuple[str, ...] = ()
+    deadline: float | None = None
     starts: dict[int, int] = {}
     times: dict[int, float] = {}
     taken: dict[int, MessageSent] = {}
@@ -289,6 +292,7 @@ class Branch(Struct, eq=False, gc=False):
             Unordered(tuple(notes.starts.items()), tuple(notes.times.items()), tuple(end.seq for end in ends))
             if notes.starts
             else None,
+            notes.deadline,
         )
 
     def _by_ordinal(self) -> tuple[Event | None, ...]:

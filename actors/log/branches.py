@@ -19,6 +19,7 @@ from .events import (
     Discarded,
     EffectCancelled,
     Emitted,
+    EntityAsked,
     Event,
     FannedOut,
     HandedOff,
@@ -34,6 +35,8 @@ from .events import (
     ToolReturned,
     effect_name,
 )
+
+_WAITS = (MessageAwaited, TimerStarted, EntityAsked)
 
 
 class Branches(dict[str, Branch]):
@@ -60,6 +63,8 @@ class Branches(dict[str, Branch]):
             branch.failures = 0
         branch.status, branch.attempt, branch.uncaught, branch.unseen = "open", event.attempt, (), ()
         branch.outcome = branch.call_result = None
+        if branch.notes:
+            branch.notes.deadline = None
         if branch.traits.remote:
             branch.effects = {n: effect for n, effect in branch.effects.items() if type(effect) is not StepStarted}
         # A remote agent skips its inherited effects, so a new task gets new ordinals, and from those a new message id.
@@ -94,7 +99,7 @@ class Branches(dict[str, Branch]):
         else:
             branch.outcome = outcomes.cancelled(branch)
         # A wait ends with its attempt. The next attempt logs a new one.
-        for ordinal in [n for n, effect in branch.effects.items() if type(effect) in (MessageAwaited, TimerStarted)]:
+        for ordinal in [n for n, effect in branch.effects.items() if type(effect) in _WAITS]:
             del branch.effects[ordinal]
 
     def cancel(self, event: EffectCancelled) -> MessageSent | None:

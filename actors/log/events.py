@@ -14,6 +14,7 @@ from ..errors import StoreError
 from ..message import Readable, decoded
 from ..ports.model import Content, Finish, Opaque, Text, ToolCall, Usage
 from .failure import Failure
+from .mail import EntityMessage, Outcome
 from .raised import Raised
 from .state import Change
 
@@ -73,15 +74,37 @@ class RunStarted(Event, frozen=True, kw_only=True, tag="run_started"):
     request_id: str | None = None
     ordered: bool = False
     """Whether functions get their results in the order of the log. They did not in release 0.1.0."""
+    tenant: str | None = None
+    message: EntityMessage | None = None
+    """In an entity, the message that the run handles. Its data is the run's input."""
+    keep: float | None = None
+    """For how many seconds after its end the run stays in an entity's log."""
     input = decoded("input_json")
 
 
 class RunSuspended(Event, frozen=True, kw_only=True, tag="run_suspended"):
-    """The run holds no actors, and can be resumed. `seconds` is its running time so far."""
+    """The run needs no process, and can be resumed. `seconds` is its running time so far."""
 
     status: Literal["waiting", "paused", "interrupted"]
     seconds: float
     error: Failure | None = None
+
+
+class RunSlept(Event, frozen=True, kw_only=True, tag="run_slept"):
+    """The run only waits for a time or an answer, until `run_resumed`. Its status stays `running`.
+
+    With `released` it holds no lock. `timeouts` has the deadline of each open attempt that has a `timeout`, by branch.
+    """
+
+    seconds: float
+    released: bool = False
+    timeouts: tuple[tuple[str, float], ...] = ()
+
+
+class Trimmed(Event, frozen=True, kw_only=True, tag="trimmed"):
+    """The events up to the seq `through` are removed, because they are older than the entity's `keep`."""
+
+    through: int
 
 
 class RunResumed(Event, frozen=True, kw_only=True, tag="run_resumed"):
@@ -203,13 +226,16 @@ class StepFinished(_WithOutput, frozen=True, kw_only=True, tag="step_finished"):
 
 
 class TimerStarted(Effect, frozen=True, kw_only=True, tag="timer_started"):
-    """From `ctx.wait` with a timeout. The deadline is this many seconds after the event's time."""
+    """From `ctx.sleep`, or `ctx.wait` with a timeout. The deadline is this many seconds after the event's time."""
 
     seconds: float
+    sleep: bool = False
 
 
 class TimerFired(Effect, frozen=True, kw_only=True, tag="timer_fired"):
     """The deadline has passed. The function gets the results that come before this event in the log."""
+
+    sleep: bool = False
 
 
 class EffectCancelled(Event, frozen=True, kw_only=True, tag="effect_cancelled"):
@@ -353,7 +379,9 @@ class MessageSent(_WithData, frozen=True, kw_only=True, tag="message_sent"):
 
 
 class MessageAwaited(Effect, frozen=True, kw_only=True, tag="message_awaited"):
-    """From `ctx.receive`."""
+    """From `ctx.receive`. Any deadline is `timeout` seconds after the event's time."""
+
+    timeout: float | None = None
 
 
 class MessageReceived(_WithData, frozen=True, kw_only=True, tag="message_received"):
@@ -362,6 +390,52 @@ class MessageReceived(_WithData, frozen=True, kw_only=True, tag="message_receive
     ordinal: int
     sent: int | None
     sender: str | None = None
+
+
+class ToEntity(Event, frozen=True, kw_only=True):
+    """With `repeat`, an earlier attempt has sent the message of this id, so it is not sent again."""
+
+    ordinal: int
+    entity: str
+    key: str
+    id: str
+    repeat: bool = False
+
+
+class EntityTold(ToEntity, frozen=True, kw_only=True, tag="entity_told"):
+    """From `ctx.tell`. With `full`, the mailbox had no room."""
+
+    data_json: Json = field(name="data")
+    data = decoded("data_json")
+    after: float | None = None
+    at: float | None = None
+    cron: str | None = None
+    timezone: str | None = None
+    name: str | None = None
+    full: bool = False
+
+
+class EntityAsked(ToEntity, frozen=True, kw_only=True, tag="entity_asked"):
+    """From `ctx.ask`. The answer goes to the session `sender`, which differs from this one after a fork."""
+
+    data_json: Json = field(name="data")
+    data = decoded("data_json")
+    sender: str
+    timeout: float | None = None
+
+
+class EntityAnswered(_WithOutput, frozen=True, kw_only=True, tag="entity_answered"):
+    ordinal: int
+    entity: str
+    key: str
+    id: str
+    outcome: Outcome
+
+
+class Unscheduled(ToEntity, frozen=True, kw_only=True, tag="unscheduled"):
+    """From `ctx.unschedule`."""
+
+    name: str
 
 
 class Token(Event, frozen=True, kw_only=True, tag="token"):
@@ -381,6 +455,8 @@ class ReasoningToken(Token, frozen=True, kw_only=True, tag="reasoning_token"):
 Logged: TypeAlias = (
     RunStarted
     | RunSuspended
+    | RunSlept
+    | Trimmed
     | RunResumed
     | RunFinished
     | AgentStarted
@@ -415,6 +491,10 @@ Logged: TypeAlias = (
     | MessageSent
     | MessageAwaited
     | MessageReceived
+    | EntityTold
+    | EntityAsked
+    | EntityAnswered
+    | Unscheduled
 )
 
 _encoder = msgspec.json.Encoder()
@@ -440,7 +520,13 @@ def effect_name(event: Event) -> str:
         case StepStarted() | StepFinished():
             return f"step({event.name})"
         case TimerStarted() | TimerFired():
-            return "wait(timeout=...)"
+            return "sleep()" if event.sleep else "wait(timeout=...)"
+        case EntityTold():
+            return f"tell({event.entity!r}, key={event.key!r})"
+        case EntityAsked() | EntityAnswered():
+            return f"ask({event.entity!r}, key={event.key!r})"
+        case Unscheduled():
+            return f"unschedule({event.entity!r}, {event.name!r}, key={event.key!r})"
         case MessageSent():
             return f"tell({event.to!r})"
         case MessageAwaited() | MessageReceived():

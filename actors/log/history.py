@@ -125,6 +125,8 @@ class History:
         return self._saved_bytes + self.unsaved_bytes
 
     def apply(self, event: Event, size: int) -> None:
+        if event.seq != self.seq + 1:
+            raise StoreError(f"the log is damaged: event {self.seq + 1} is missing, and no checkpoint stands for it")
         self.seq = event.seq
         self.unsaved_bytes += size
         run = self.record
@@ -166,9 +168,14 @@ class History:
             return changed(self._state, self.summary.opening + self.summary.finished.changes)
         return changed(self._state, self.record.started.changes if self.record else ())
 
-    def checkpoint(self) -> bytes | None:
+    @property
+    def first_state(self) -> dict[str, Json]:
+        """The session's state before the last run. It is replaced when a run starts, and never changed."""
+        return self._state
+
+    def checkpoint(self, *, always: bool = False) -> bytes | None:
         """A new checkpoint, if the log has grown by the last one's size. That keeps their total cost linear."""
-        if self.summary is None or self.unsaved_bytes < self._saved_bytes:
+        if self.summary is None or (self.unsaved_bytes < self._saved_bytes and not always):
             return None
         state, snapshots = tuple(self._state.items()), (self._snapshot, self._due_at_start, self._due)
         data = msgspec.json.encode(Checkpoint(self.runs, state, self.exchanges, self.summary, *snapshots))

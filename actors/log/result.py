@@ -18,15 +18,18 @@ class Ack(Frozen, frozen=True, gc=False):
 
 
 class Wait(Readable, frozen=True):
-    """An agent waits for a message, or a tool call for an approval."""
+    """A branch waits for a message, an approval, a time, or an entity's answer. It stops waiting at `until`."""
 
     id: str
-    kind: Literal["message", "approval"]
+    kind: Literal["message", "approval", "time", "answer"]
     branch: str
     agent: str
     tool: str | None = None
     args_json: Json = NULL
     args = decoded("args_json")
+    until: float | None = None
+    entity: str | None = None
+    key: str | None = None
 
 
 class Result(Readable, frozen=True, kw_only=True):

@@ -21,6 +21,8 @@ from .events import (
     Effect,
     EffectCancelled,
     Emitted,
+    EntityAnswered,
+    EntityAsked,
     Event,
     MessageAwaited,
     MessageReceived,
@@ -30,27 +32,28 @@ from .events import (
     Patched,
     RunFinished,
     RunResumed,
+    RunSlept,
     RunStarted,
     RunSuspended,
     StepFinished,
     Summarized,
+    TimerFired,
+    TimerStarted,
+    ToEntity,
     ToolCalled,
     ToolReturned,
     Woken,
 )
 from .failure import Failure
 from .outcomes import remembered
-from .result import Wait
+from .waits import SentMessages, Waits, wait_id
 
-_PLAIN_EFFECTS = {*Effect.__subclasses__(), StepFinished} - {ModelReplied, Summarized, ModelFailed, MessageAwaited}
+_NOT_PLAIN = {ModelReplied, Summarized, ModelFailed, MessageAwaited, TimerStarted, TimerFired}
+_PLAIN_EFFECTS = {*Effect.__subclasses__(), StepFinished} - _NOT_PLAIN
 """The events that change nothing but their own branch's record."""
 _CUT_SHORT = (
     Text("The call was cancelled while it ran. Its outcome is unknown: it may or may not have taken effect."),
 )
-
-
-def wait_id(event: MessageAwaited | MessageReceived | EffectCancelled | ApprovalRequested | ApprovalDecided) -> str:
-    return event.id if isinstance(event, ApprovalRequested | ApprovalDecided) else f"{event.branch}:{event.ordinal}"
 
 
 class RunRecord:
@@ -62,15 +65,15 @@ class RunRecord:
         self.finished: RunFinished | None = None
         self.usage = Usage()
         self.branches = Branches()
-        self.waits: dict[str, Wait] = {}
-        """Oldest first."""
-        self.receivers: dict[str, dict[str, MessageAwaited]] = {}
-        """By agent and then by wait id, the open waits for a message."""
+        self.waits = Waits()
+        self.sent = SentMessages((each.id, each) for each in (started.message.earlier if started.message else ()))
+        self.slept: RunSlept | None = None
+        """Set while the run sleeps."""
+        self.interruptions = 0
         self.queues: dict[str, deque[MessageSent]] = {}
         self.decisions: dict[str, ApprovalDecided] = {}
         self.requests: dict[str, int] = {}
         """The seq of each message that came with a request id."""
-        self._waits_of: dict[str, set[str]] = {}
         self._ordered = started.ordered
         self._seconds = 0.0
         self._since = self._latest = started.time
@@ -86,8 +89,8 @@ class RunRecord:
             branches.start(event)
         elif type(event) is AgentFinished:
             branches.finish(event)
-            if self._waits_of:
-                self._end_waits(event.branch)
+            if self.waits:
+                self.waits.end_all(event.branch)
         elif type(event) in _PLAIN_EFFECTS:
             branches.put(event.branch, event.ordinal, event)  # type: ignore[attr-defined]
         else:
@@ -95,7 +98,7 @@ class RunRecord:
         if not self._ordered:
             branches.note_time(event)
         while branches.orphans:
-            self._end_waits(branches.orphans.pop())
+            self.waits.end_all(branches.orphans.pop())
         self._latest = event.time
 
     def _apply_other(self, event: Event) -> None:
@@ -108,10 +111,15 @@ class RunRecord:
                 branches.use_tool(event)
             case ToolReturned():
                 branches.use_tool(event)
-                self._end_waits(event.branch)
+                self.waits.end_all(event.branch)
             case RunFinished() | RunSuspended():
                 self.status, self.error, self._seconds = event.status, event.error, event.seconds
-                self.finished = event if isinstance(event, RunFinished) else None
+                self.finished, self.slept = event if isinstance(event, RunFinished) else None, None
+                self.interruptions += event.status == "interrupted"
+            case RunSlept():
+                self.slept, self._seconds = event, event.seconds
+                for path, deadline in event.timeouts:
+                    branches[path].open_notes().deadline = deadline
             case ModelFailed():
                 if event.overflow:
                     branches.put(event.branch, event.ordinal, event)
@@ -119,33 +127,40 @@ class RunRecord:
             case ApprovalRequested():
                 branches.use_tool(event)
                 self.decisions.pop(event.id, None)
-                agent = branches[event.branch.rpartition("/")[0]].name
-                self._add_wait(Wait(event.id, "approval", event.branch, agent, event.tool, event.args_json))
+                self.waits.open(event, self._agent_of(event.branch))
             case ApprovalDecided():
                 self.decisions[event.id] = event
-                self._end_wait(event.id)
+                self.waits.end(event.id)
             case MessageSent():
                 self.queues.setdefault(event.to, deque()).append(event)
                 if event.request_id is not None:
                     self.requests[event.request_id] = event.seq
                 if event.ordinal is not None:
                     branches.put(event.branch, event.ordinal, event)
-            case MessageAwaited():
+            case MessageAwaited() | TimerStarted():
                 branches.put(event.branch, event.ordinal, event)
-                wait = Wait(wait_id(event), "message", event.branch, branches[event.branch].name)
-                self._add_wait(wait)
-                self.receivers.setdefault(wait.agent, {})[wait.id] = event
+                self.waits.open(event, self._agent_of(event.branch))
+            case TimerFired():
+                branches.put(event.branch, event.ordinal, event)
+                self.waits.end(wait_id(event))
+            case ToEntity() | EntityAnswered():
+                branches.put(event.branch, event.ordinal, event)
+                self.sent.apply(event, self.waits.timed.get(f"{event.branch}:{event.ordinal}"))
+                if isinstance(event, EntityAsked):
+                    self.waits.open(event, self._agent_of(event.branch))
+                elif isinstance(event, EntityAnswered):
+                    self.waits.end(wait_id(event))
             case MessageReceived():
                 branches.put(event.branch, event.ordinal, event)
-                self._end_wait(wait_id(event))
+                self.waits.end(wait_id(event))
                 if event.sent is not None and (sent := self.next_message(event.branch)):
                     branches[event.branch].open_notes().taken[event.ordinal] = self.queues[sent.to].popleft()
             case EffectCancelled():
-                self._end_wait(wait_id(event))
+                self.waits.end(wait_id(event))
                 self._requeue(filter(None, [branches.cancel(event)]))
             case Discarded():
                 for ordinal in event.ordinals:
-                    self._end_wait(f"{event.branch}:{ordinal}")
+                    self.waits.end(f"{event.branch}:{ordinal}")
                 self._requeue(branches.discard(event))
             case Woken():
                 branches[event.branch].open_notes().wakes.append(event)
@@ -154,9 +169,14 @@ class RunRecord:
             case RunResumed():
                 self._resume(event)
 
+    @property
+    def is_released(self) -> bool:
+        """Whether it sleeps with no lock."""
+        return self.slept is not None and self.slept.released
+
     def seconds(self, now: float | None = None) -> float:
         """The running time up to `now`, or up to the last event."""
-        if self.status != "running":
+        if self.status != "running" or self.slept:
             return self._seconds
         return self._seconds + max(0, (self._latest if now is None else now) - self._since)
 
@@ -199,11 +219,21 @@ class RunRecord:
     def has_failures(self) -> bool:
         return self.branches.root is not None and self.branches.root.has_failures()
 
+    def root_in(self, topology: Topology) -> str:
+        """The agent at which the run starts: the topology's root, or an entity's handler."""
+        if (message := self.started.message) is None:
+            if not topology.root:
+                raise Refused(f"the topology {topology.name!r} has only entities, so it has no root to run")
+            return topology.root
+        if (entity := topology.entities.get(message.entity)) is None:
+            raise Refused(f"the topology {topology.name!r} has no entity {message.entity!r}")
+        return entity.agent
+
     def require_fit(self, topology: Topology) -> None:
         """Refuse a topology whose structure could not have made the branches that the log holds."""
         root = self.branches.root
-        if root and root.name != topology.root:
-            raise Refused(f"the run began at the agent {root.name!r}, but this topology's root is {topology.root!r}")
+        if root and root.name != (name := self.root_in(topology)):
+            raise Refused(f"the run began at the agent {root.name!r}, but this topology's root is {name!r}")
         for branch in self.branches.values():
             if branch.is_tool:
                 continue
@@ -231,23 +261,12 @@ class RunRecord:
             if self.status == "failed" and root.status == "failed":
                 root.status = "void"
         self.status, self.error, self.finished, self._since = "running", None, None, event.time
+        self.slept = None
+
+    def _agent_of(self, path: str) -> str:
+        return self.branches[path.rpartition("/")[0] if self.branches[path].is_tool else path].name
 
     def _requeue(self, messages: Iterable[MessageSent]) -> None:
         """Put messages back, so that each queue is still in the order of sending."""
         for message in messages:
             insort(self.queues[message.to], message, key=attrgetter("seq"))
-
-    def _add_wait(self, wait: Wait) -> None:
-        self.waits[wait.id] = wait
-        self._waits_of.setdefault(wait.branch, set()).add(wait.id)
-
-    def _end_wait(self, id: str) -> None:
-        if wait := self.waits.pop(id, None):
-            self.receivers.get(wait.agent, {}).pop(id, None)
-            self._waits_of[wait.branch].discard(id)
-            if not self._waits_of[wait.branch]:
-                del self._waits_of[wait.branch]
-
-    def _end_waits(self, path: str) -> None:
-        for id in list(self._waits_of.get(path, ())):
-            self._end_wait(id)

@@ -1,5 +1,7 @@
 """The only actor that calls the store. It commits the waiting batches of all sessions in one transaction."""
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -7,15 +9,21 @@ from types import MappingProxyType
 from typing import Any, TypeVar
 
 from ...topology.errors import TellaskError
-from ..errors import SessionBusy, StoreError
+from ..errors import Refused, SessionBusy, StoreError
 from ..kernel.actor import BlockingActor, Ref, Terminated, logger, tell
 from ..kernel.dispatcher import Kernel
 from ..log.failure import Failure
 from ..log.raised import Raised
 from ..message import Frozen
-from ..ports.store import Batch, Lease, SharedStore, Status, Store
+from ..ports.mailbox import Edit, Request
+from ..ports.store import Batch, Lease, MailboxStore, SharedStore, Status, Store
+from .mailbox_calls import MailboxCall
 
 T = TypeVar("T")
+
+NO_MAILBOXES = "this store has no mailboxes, which entities need; use a built-in store, or implement MailboxStore"
+RECHECK_SECONDS = 10.0
+"""How long a store that could not be migrated is taken to be as it was."""
 
 
 class Acquire(Frozen, frozen=True):
@@ -27,6 +35,7 @@ class Acquire(Frozen, frozen=True):
 
 class Acquired(Frozen, frozen=True):
     answer: Lease | tuple[Raised, Failure]
+    has_mailboxes: bool
 
 
 class Commit(Frozen, frozen=True, gc=False):
@@ -36,6 +45,8 @@ class Commit(Frozen, frozen=True, gc=False):
     session: str
     batch: Batch | None
     release: bool
+    edit: Edit | None = None
+    """For mailboxes, if there is no batch to hold it."""
 
 
 class Committed(Frozen, frozen=True):
@@ -104,6 +115,8 @@ class StoreActor(BlockingActor):
         self._acquires: list[Acquire] = []
         self._commits: list[Commit] = []
         self._shared = store if isinstance(store, SharedStore) else None
+        self._mailboxes = store if isinstance(store, MailboxStore) else None
+        self._is_migrated, self._checked_at = False, -math.inf
         self._hint = partial(tell, parent, StoreChanged())
 
     def on_start(self) -> None:
@@ -124,6 +137,10 @@ class StoreActor(BlockingActor):
             case _Flush():
                 self._commit_all()
                 self._acquire_all()
+            case MailboxCall() if self._mailboxes is None:
+                raise Refused(NO_MAILBOXES)
+            case MailboxCall():
+                return _attempt(message.call, self._mailboxes)
             case Read(session, after, limit):
                 return tuple(_attempt(store.read, session, after, limit))
             case ReadMark(session, key):
@@ -166,21 +183,37 @@ class StoreActor(BlockingActor):
         commits, self._commits = self._commits, []
         batches = [commit.batch for commit in commits if commit.batch is not None]
         answers = iter(_each(self._store.commit, batches))
-        outcomes = [(commit, None if commit.batch is None else next(answers)) for commit in commits]
+        edits = [Request(edit=commit.edit) for commit in commits if commit.edit is not None]
+        applied = iter(_each(self._edit, edits))
+        outcomes = [
+            (commit, next(answers) if commit.batch else next(applied) if commit.edit else None) for commit in commits
+        ]
         if done := [commit.session for commit, error in outcomes if commit.release or error is not None]:
             with suppress(Exception):
                 self._store.release(*done)
         for commit, error in outcomes:
             tell(commit.sender, _DONE if error is None else Committed(Failure.of(error)))
 
+    def _edit(self, requests: list[Request]) -> list[SessionBusy | None]:
+        assert self._mailboxes is not None
+        gone = SessionBusy("another writer has changed the mailbox")
+        return [gone if applied.outcome == "gone" else None for applied in self._mailboxes.edit(requests)]
+
+    def _acquire(self, sessions: list[str]) -> Sequence[Lease | SessionBusy]:
+        if self._mailboxes and not self._is_migrated and time.monotonic() >= self._checked_at + RECHECK_SECONDS:
+            try:
+                self._mailboxes.require_mailboxes()
+                self._is_migrated = True
+            except Refused:
+                self._checked_at = time.monotonic()
+        return self._store.acquire(sessions)
+
     def _acquire_all(self) -> None:
         acquires, self._acquires = self._acquires, []
-        answers = _each(self._store.acquire, [acquire.session for acquire in acquires])
+        answers = _each(self._acquire, [acquire.session for acquire in acquires])
         for acquire, answer in zip(acquires, answers, strict=True):
-            tell(
-                acquire.sender,
-                Acquired(answer if isinstance(answer, Lease) else (Raised.of(answer), Failure.of(answer))),
-            )
+            result = answer if isinstance(answer, Lease) else (Raised.of(answer), Failure.of(answer))
+            tell(acquire.sender, Acquired(result, self._is_migrated))
 
 
 def _each(call: Callable[[list[Any]], Sequence[T]], items: list[Any]) -> Sequence[T | TellaskError]:
@@ -199,7 +232,7 @@ def _each(call: Callable[[list[Any]], Sequence[T]], items: list[Any]) -> Sequenc
 def _attempt(call: Callable[..., T], *args: Any) -> T:
     try:
         return call(*args)
-    except (StoreError, SessionBusy):
+    except (StoreError, SessionBusy, Refused):
         raise
     except BaseException as error:  # Even a user's store that calls `sys.exit` must not end this thread.
         raise StoreError(f"the store failed: {Failure.of(error).cause}") from error

@@ -3,6 +3,8 @@
 It closes in three phases: the sessions stop, then the subscribers give their last events, then the services stop.
 """
 
+import asyncio
+import uuid
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -13,13 +15,30 @@ from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future
 from ..kernel.tasks import TaskSet
 from ..message import Frozen
-from ..ports.store import SessionInfo, SharedStore, Store
+from ..ports.store import MailboxStore, SessionInfo, SharedStore, Store
 from ..session.actor import SessionActor
-from ..session.messages import Close, Command, Evict, ForgetHandle, Passivate, RunCached, SetSubscribers
-from ..session.reading import read_events
+from ..session.messages import (
+    Attach,
+    AwaitQuiet,
+    AwaitStop,
+    Close,
+    Command,
+    Evict,
+    ForgetHandle,
+    GetStatus,
+    Passivate,
+    RunCached,
+    SetSubscribers,
+)
+from ..session.phase import Services
+from ..session.reading import read_events, read_status
+from .delivery import AddHost, Delivery, Drain, Settle
 from .limiter import Limiter
-from .poller import StorePoller
+from .mailbox_calls import MailboxCall
+from .mailboxes import Mailboxes
+from .poller import INTERVAL_SECONDS, StorePoller
 from .run_cache import RunCache
+from .senders import RemoveMessage, Resend, SendMessage
 from .store import GetInfo, ListSessions, StoreActor, StoreChanged
 from .subscriber import EndAt, Finish, Next, StartAfter, Subscribe, Subscriber
 
@@ -38,8 +57,25 @@ class GetEvents(Frozen, frozen=True):
     limit: int | None
 
 
+class ReadStatus(Frozen, frozen=True):
+    """Gives the `Result` of a session's last run as the store has it, whatever that session is doing."""
+
+    session: str
+
+
+class AwaitIdle(Frozen, frozen=True):
+    """Answered when nothing is due or at work."""
+
+
 class Shutdown(Frozen, frozen=True):
     grace: float
+
+
+_READS = (GetStatus, Attach, AwaitStop, AwaitQuiet)
+_REQUESTS = (
+    *(Command, Subscribe, GetEvents, ReadStatus, ListSessions, GetInfo, MailboxCall),
+    *(SendMessage, RemoveMessage, Resend, AddHost, AwaitIdle),
+)
 
 
 class _SessionEntry:
@@ -53,13 +89,16 @@ class SystemActor(LoopActor):
     def __init__(self, kernel: Kernel, store: Store, owns_store: bool) -> None:
         super().__init__(kernel, None)
         self._start_store = partial(kernel.start_blocking, StoreActor, kernel, store, self.actor_ref, owned=owns_store)
-        self._has_mail = isinstance(store, SharedStore)
+        self._has_mail, self._has_mailboxes = isinstance(store, SharedStore), isinstance(store, MailboxStore)
+        self._changes = 0
+        """Counts the commands that may have given a session work."""
         self._limiter: Ref = Limiter.start(kernel, self.actor_ref)
         self._sessions: dict[str, _SessionEntry] = {}
         self._cache = RunCache()
         self._subscribers: dict[str, dict[int, Ref]] = {}
         self._children: dict[Ref, tuple[str, int | None]] = {}
         """Each session actor and subscriber that has not terminated, with its session, and a subscriber's id."""
+        self._delivery: Ref | None = None
         self._services: set[Ref] = set()
         self._tasks = TaskSet(SystemClosed, partial(tell, self.actor_ref, Wake()))
         self._stopping: Literal["sessions", "subscribers", "services"] | None = None
@@ -73,12 +112,27 @@ class SystemActor(LoopActor):
     def _poller(self) -> Ref:
         return StorePoller.start(self.kernel, self.actor_ref, self._store)
 
+    @cached_property
+    def _for_sessions(self) -> Services:
+        kernel, me, store, address = self.kernel, self.actor_ref, self._store, f"\x01{uuid.uuid4().hex}"
+        mailboxes: Ref = Mailboxes.start(kernel, me, store)
+        delivery: Ref = Delivery.start(kernel, me, store, mailboxes, address, self._has_mail, self._has_mailboxes)
+        self._children[delivery], self._delivery = ("", None), delivery
+        poller = self._poller if self._has_mail else None
+        return Services(store, poller, self._limiter, mailboxes, delivery, address, start_agent)
+
     def on_receive(self, message: Frozen) -> Any:
         match message:
-            case Command() | Subscribe() | GetEvents() | ListSessions() | GetInfo() if self._stopping:
+            case _ if self._stopping and isinstance(message, _REQUESTS):
                 raise SystemClosed
             case Command():
+                self._changes += not isinstance(message, _READS)
                 self._route(message, self.defer())
+            case SendMessage() | RemoveMessage() | Resend() | AddHost():
+                self._changes += 1
+                tell(self._for_sessions.delivery, message, self.defer())
+            case AwaitIdle():
+                self._tasks.start(self, self._wait_until_idle(), self.defer())
             case ForgetHandle(session) if session in self._sessions:
                 tell(self._sessions[session].ref, message)
             case Passivate(sender, session, commands):
@@ -93,12 +147,15 @@ class SystemActor(LoopActor):
                 tell(self._subscribers[session][id], inner, self.defer())
             case GetEvents(session, after, limit):
                 self._tasks.start(self, read_events(self._store, session, after, limit), self.defer())
+            case ReadStatus(session):
+                self._tasks.start(self, read_status(self._store, session), self.defer())
             case ListSessions():
                 self._tasks.start(self, self._list(message), self.defer())
-            case GetInfo():
+            case GetInfo() | MailboxCall():
                 tell(self._store, message, self.defer())
             case StoreChanged() if self._stopping != "services":
                 tell(self._poller, message)
+                self._tell_delivery(message)
             case Started(child):
                 self._services.add(child)
                 if self._stopping == "services":
@@ -107,6 +164,7 @@ class SystemActor(LoopActor):
                 self._forget(child)
             case Shutdown(grace):
                 self._stopping = self._stopping or "sessions"
+                self._tell_delivery(Drain())
                 for session in self._sessions:
                     self._route(Close(session, grace), None)
         if self._stopping:
@@ -116,10 +174,7 @@ class SystemActor(LoopActor):
     def _route(self, command: Command, reply: Future[Any] | None) -> None:
         session = command.session
         if (entry := self._sessions.get(session)) is None:
-            poller = self._poller if self._has_mail else None
-            ref = SessionActor.start(
-                self.kernel, self.actor_ref, session, self._store, poller, self._limiter, start_agent
-            )
+            ref = SessionActor.start(self.kernel, self.actor_ref, session, self._for_sessions)
             entry = self._sessions[session] = _SessionEntry(ref)
             self._children[ref] = session, None
             if session in self._subscribers:
@@ -153,12 +208,32 @@ class SystemActor(LoopActor):
         self._cache.remove(session)
         return self._sessions.pop(session).ref
 
+    def _tell_delivery(self, message: Frozen) -> None:
+        if self._delivery:
+            tell(self._delivery, message)
+
+    async def _wait_until_idle(self) -> None:
+        """That is so after a round in which no session had work, and none was given any."""
+        while True:
+            changes = self._changes
+            for quiet in [ask(self.actor_ref, AwaitQuiet(session)) for session in self._sessions]:
+                await quiet
+            has_more = await ask(self._for_sessions.delivery, Settle())
+            await ask(self.actor_ref, Wake())  # What it has delivered is ahead of this in our mailbox.
+            if self._stopping:
+                raise SystemClosed
+            if changes == self._changes and not has_more:
+                return
+            if changes == self._changes:
+                await asyncio.sleep(INTERVAL_SECONDS / 5)
+
     async def _list(self, query: ListSessions) -> list[SessionInfo]:
         return list(await ask(self._store, query))
 
     def _continue_closing(self) -> None:
         if self._stopping == "sessions" and not self._sessions:
             self._stopping = "subscribers"
+            self._tell_delivery(Stop())
             for subscribers in self._subscribers.values():
                 for ref in subscribers.values():
                     tell(ref, Finish())

@@ -12,24 +12,31 @@ The lease is released with the last commit before the session falls idle, so a c
 finds the session free. A waiting run's actors may outlive that, as a `CachedRun`.
 """
 
+import asyncio
+import math
 from typing import Any
 
 from msgspec.structs import replace
 
-from ..agents.activation import AcquireSlot, Idle, Spawn
-from ..kernel.actor import LoopActor, Ref, Stop, Terminated, tell
+from ..agents.activation import AcquireSlot, Idle
+from ..errors import Cancelled
+from ..kernel.actor import LoopActor, Ref, Stop, Terminated, Wake, tell
 from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future, answered
 from ..log.events import Event, ReasoningToken, Token
 from ..log.failure import Failure
 from ..message import Frozen
+from ..services.poller import LogChanged
 from ..services.store import Commit, Committed
+from .cached_run import CachedRun
+from .live_run import LiveRun
 from .messages import (
     Append,
     Attach,
     AwaitAccepted,
     AwaitEnd,
     AwaitInput,
+    AwaitQuiet,
     BranchLost,
     CancelBranch,
     Close,
@@ -41,27 +48,42 @@ from .messages import (
     Opened,
     Passivate,
     Published,
+    RowsAdded,
+    SendToEntity,
     SetSubscribers,
     StartBranch,
     TakeMessages,
 )
-from .phase import Flush, Session
+from .phase import Flush, Services, Session
 from .queue import PendingCommand
 from .ready import Ready
 from .runs import roll_back
 
 _FROM_AGENTS = frozenset(
-    {StartBranch, FinishBranch, AwaitEnd, CancelBranch, GetCallHistory, TakeMessages, AwaitInput, BranchLost}
+    {
+        StartBranch,
+        FinishBranch,
+        AwaitEnd,
+        CancelBranch,
+        GetCallHistory,
+        TakeMessages,
+        AwaitInput,
+        BranchLost,
+        SendToEntity,
+    }
 )
-_FROM_ROOT = frozenset({Idle, AcquireSlot, Terminated})
+_FROM_RUN = _FROM_AGENTS | {Append, Idle, AcquireSlot, Terminated}
+
+ACTIVE_SECONDS = 1.0
+"""How long an entity keeps its lease and its fold after its last message."""
 
 
 class SessionActor(LoopActor):
-    def __init__(
-        self, kernel: Kernel, parent: Ref, id: str, store: Ref, poller: Ref | None, limiter: Ref, spawn: Spawn
-    ) -> None:
+    def __init__(self, kernel: Kernel, parent: Ref, id: str, services: Services) -> None:
         super().__init__(kernel, parent)
-        session = self._session = Session(self, id, store, poller, limiter, spawn)
+        session = self._session = Session(self, id, services)
+        self._lease_timer: asyncio.TimerHandle | None = None
+        self._active_at = -math.inf
         session.phase = session.ready = Ready(session)
         self._system = parent
         self._journal = session.journal
@@ -74,6 +96,8 @@ class SessionActor(LoopActor):
         session = self._session
         live = session.live
         match message:
+            case _ if live is not None and live.stalled and type(message) in _FROM_RUN:
+                live.stall(message, self.defer())
             # The most frequent messages are matched by type, since a class pattern costs as much as a call.
             case _ if type(message) is Append and live is not None:
                 live.append(message.event, self.defer())
@@ -86,13 +110,20 @@ class SessionActor(LoopActor):
                 self._committed(message.error)
             case _ if type(message) in _FROM_AGENTS and live is not None:
                 live.receive(message, self.defer())
-            case _ if session.cached and (type(message) in _FROM_ROOT | _FROM_AGENTS or type(message) is Append):
-                session.cached.receive(message, self.defer())
-                if session.cached.stopped.done:
-                    session.cache(None)
-                    self._serve()
+            case _ if session.cached and type(message) in _FROM_RUN:
+                self._receive_cached(session.cached, message, self.defer())
             case Evict():
                 session.evict()
+            case AwaitQuiet():
+                self._commands += 1
+                session.awaiting_quiet.append(self.defer())
+                session.phase.receive(message)
+                self._serve()
+            case LogChanged():
+                session.serve_awaiting_wake()
+            case Wake() if live is not None and live.stalled:
+                self._receive_stalled(live)
+                self._serve()
             case Command():
                 self._submit(message, self.defer())
                 self._serve()
@@ -104,15 +135,43 @@ class SessionActor(LoopActor):
             case Stop():
                 self.terminate()
             case _:
-                session.phase.receive(message)
-                if isinstance(message, Terminated):
-                    self._flush()  # The run's end need not share a commit, and its fate, with the next run's start.
-                self._serve()
+                self._receive_other(message)
         return None
+
+    def _receive_other(self, message: Frozen) -> None:
+        session = self._session
+        session.phase.receive(message)
+        if isinstance(message, Terminated):
+            self._active_at = self.kernel.loop.time()
+            if not session.delivering:
+                self._flush()  # The run's end need not share a commit, and its fate, with the next run's start.
+        self._serve()
+
+    def _receive_stalled(self, live: LiveRun) -> None:
+        for message, reply in live.receive_stalled():
+            if (cached := self._session.cached) is not None:  # It has just fallen idle.
+                self._receive_cached(cached, message, reply)
+            elif self._session.live is not live:
+                reply.fail(Cancelled("the run has stopped"))
+            elif isinstance(message, Append):
+                live.append(message.event, reply)
+            elif type(message) in _FROM_AGENTS:
+                live.receive(message, reply)
+            else:
+                self._receive_other(message)
+                reply.resolve(None)
+
+    def _receive_cached(self, cached: CachedRun, message: Frozen, reply: Future[Any]) -> None:
+        cached.receive(message, reply)
+        if cached.stopped.done:
+            self._session.cache(None)
+            self._serve()
 
     def clean_up(self) -> None:
         self._session.evict()
         self._session.cache(None)
+        if self._lease_timer:
+            self._lease_timer.cancel()
         del self._session.phase, self._session.ready, self._session  # A cycle would wait for the garbage collector.
 
     def _submit(self, command: Command, reply: Future[Any]) -> None:
@@ -144,29 +203,53 @@ class SessionActor(LoopActor):
         if journal.committing is not None:
             return
         idle = session.live is None and not session.queue
-        if idle and journal.lease:
+        if idle and journal.lease and not self._keeps_lease():
             journal.release_lease()
         if journal.filling is not None:
-            batch, release = journal.begin_commit()
-            if batch or release:
-                tell(session.store, Commit(self.actor_ref, session.id, batch, release))
+            batch, release, edit = journal.begin_commit(session.services.address)
+            if batch or release or edit:
+                tell(session.store, Commit(self.actor_ref, session.id, batch, release, edit))
             else:
                 self._committed(None)
-        elif idle and not (session.tasks or session.cached) and (session.closing or not self._handles):
+            return
+        if session.awaiting_quiet and self._is_quiet():
+            while session.awaiting_quiet:
+                session.awaiting_quiet.pop().resolve()
+        is_needed = session.tasks or session.cached or session.awaiting_wake or journal.lease
+        if idle and not is_needed and (session.closing or not self._handles):
             tell(self._system, Passivate(self.actor_ref, session.id, self._commands))
 
+    def _keeps_lease(self) -> bool:
+        """An entity that has just finished a run may soon have another."""
+        session, history, now = self._session, self._journal.history, self.kernel.loop.time()
+        left = self._active_at + ACTIVE_SECONDS - now
+        if session.address is None or session.closing or left <= 0 or not (history and history.summary):
+            return False
+        if self._lease_timer is None or self._lease_timer.when() <= now + 0.001:
+            self._lease_timer = self.tell_later(left, Flush())
+        return True
+
+    def _is_quiet(self) -> bool:
+        session, live = self._session, self._session.live
+        if live is None:
+            return not session.queue
+        return live.idle is not None and not (live.halt or live.stalled or session.queue.has_work)
+
     def _committed(self, error: Failure | None) -> None:
-        journal, live = self._journal, self._session.live
+        session, journal, live = self._session, self._journal, self._session.live
+        for pending in (journal.committing, journal.filling) if error else (journal.committing,):
+            if pending and pending.edit and pending.edit.put:
+                tell(session.services.delivery, RowsAdded(tuple(pending.edit.put.values()), error))
         if error is None:
             batch = journal.end_commit()
             if self._subscribers and batch.lines:
                 self._publish(batch.decoded())
             batch.acknowledge(journal.committed_seq)
-            if live is not None and journal.filling is None:
+            if live is not None and journal.filling is None and not session.awaiting_quiet:
                 return
         else:
             roll_back(journal, live, error)
-            self._session.evict()
+            session.evict()
         self._flush()
 
     def _publish(self, events: tuple[Event, ...]) -> None:

@@ -1,6 +1,6 @@
-"""A waiting run whose actors and fold are kept, so that waking it replays nothing.
+"""A waiting or sleeping run whose actors and fold are kept, so that waking it replays nothing.
 
-The log says `waiting` and the lease is released, exactly as if the actors had stopped. So evicting the run is always
+The log says so and the lease is released, exactly as if the actors had stopped. So evicting the run is always
 safe, and whatever is in doubt evicts it: the next wake-up then replays.
 """
 
@@ -15,7 +15,7 @@ from ..kernel.future import Future
 from ..log.history import History
 from ..message import Frozen
 from .live_run import LiveRun
-from .messages import Cancel, Command, Decide, Delete, Resume, Send
+from .messages import Cancel, Command, Decide, Delete, Pause, Resume, Send
 
 RUN_BYTES, BRANCH_BYTES, THREAD_BYTES = 32 << 10, 8 << 10, 512 << 10
 """Estimates. That of a thread is high, since a process may run out of threads before it runs out of memory."""
@@ -54,10 +54,13 @@ class CachedRun:
         """Whether the actors are still of use after this command."""
         match command:
             case Send(handle=handle) | Decide(handle=handle):
-                return handle is None or _is_same(self.live.config, handle.config)
-            case Resume(if_interrupted=leaves_it_waiting):
-                return leaves_it_waiting
-        return not isinstance(command, Cancel | Delete)
+                return handle is None or self.fits(handle.config)
+            case Resume(if_interrupted=True) | Pause():
+                return self.live.run.status == "waiting"
+        return not isinstance(command, Resume | Cancel | Delete)
+
+    def fits(self, config: RunConfig) -> bool:
+        return _is_same(self.live.config, config)
 
 
 def can_cache(config: RunConfig) -> bool:

@@ -10,7 +10,24 @@ from ..kernel.future import Future, answered
 from ..log.events import Event, RunFinished, RunResumed, RunStarted, RunSuspended, decode_event, encode_event_into
 from ..log.history import CHECKPOINT, History, run_mark
 from ..log.result import Ack
+from ..ports.mailbox import Edit, Row
 from ..ports.store import Batch, Lease, Status
+
+
+class PendingEdit(Struct):
+    """The changes to mailboxes in one commit, reduced to what they come to in the end."""
+
+    take: list[tuple[str, int]] = []
+    remove: dict[tuple[str, str], None] = {}
+    put: dict[object, Row] = {}
+    """By address and name, for the rows that have one."""
+    block: tuple[str, str, bool] | None = None
+
+    def stored(self, local: str) -> Edit | None:
+        """Without the answers to this address, whose callers are in this process."""
+        put = tuple(row for row in self.put.values() if row.address != local)
+        edit = Edit(take=tuple(self.take), remove=tuple(self.remove), put=put, block=self.block)
+        return edit if edit.take or edit.remove or put or edit.block else None
 
 
 class PendingBatch(Struct):
@@ -25,7 +42,9 @@ class PendingBatch(Struct):
     """Each with the number of lines that came before it."""
     status: Status | None = None
     topology: str | None = None
-    marks: tuple[tuple[str, bytes], ...] = ()
+    marks: dict[str, bytes] = {}
+    edit: PendingEdit | None = None
+    asleep: bool = False
     release: bool = False
     started: tuple[str | None, ...] = ()
     """The runs that start in it."""
@@ -69,7 +88,7 @@ class Journal:
         self.last_line = b""
         self.filling: PendingBatch | None = None
         self.committing: PendingBatch | None = None
-        self.has_subscribers = False
+        self.has_subscribers = self.has_mailboxes = False
         self._buffer = bytearray()
         self._flush_soon = flush_soon
 
@@ -120,12 +139,39 @@ class Journal:
         pending = self.filling or self._open()
         pending.answers.append((len(pending.lines), future, answer))
 
-    def begin_commit(self) -> tuple[Batch | None, bool]:
-        """What to send to the store: a batch if there are events, and whether to release the lease."""
+    def mark(self, key: str, value: bytes) -> None:
+        """Store a mark with the event that was just appended."""
+        (self.filling or self._open()).marks[key] = value
+
+    def sleep(self) -> None:
+        """The run that has just logged its sleep is not to be taken for cut off."""
+        pending = self.filling or self._open()
+        pending.status, pending.asleep = "running", True
+
+    def put(self, row: Row) -> None:
+        put, key = self._edit().put, object() if row.name is None else (row.address, row.name)
+        put.pop(key, None)
+        put[key] = row
+
+    def remove(self, address: str, name: str) -> None:
+        edit = self._edit()
+        edit.put.pop((address, name), None)
+        edit.remove[address, name] = None
+
+    def take(self, row: Row) -> None:
+        """Delete a row that was read. If it has gone meanwhile, the commit is refused."""
+        self._edit().take.append((row.address, row.position))
+
+    def block(self, topology: str, *, blocked: bool) -> None:
+        self._edit().block = self.session, topology, blocked
+
+    def begin_commit(self, local: str) -> tuple[Batch | None, bool, Edit | None]:
+        """What to send to the store: a batch if there are events, whether to release the lease, and any other edit."""
         pending = self.committing = self.filling or PendingBatch()
         self.filling, self._buffer = None, bytearray()
+        edit = pending.edit.stored(local) if pending.edit else None
         if not pending.lines:
-            return None, pending.release
+            return None, pending.release, edit
         batch = Batch(
             session=self.session,
             epoch=self.epoch,
@@ -134,9 +180,11 @@ class Journal:
             time=self.now(),
             status=pending.status,
             topology=pending.topology,
-            marks=pending.marks,
+            marks=tuple(pending.marks.items()),
+            mailbox=edit,
+            asleep=pending.asleep,
         )
-        return batch, pending.release
+        return batch, pending.release, None
 
     def end_commit(self) -> PendingBatch:
         pending, self.committing = self.committing or PendingBatch(), None
@@ -159,17 +207,23 @@ class Journal:
         self._flush_soon()
         return self.filling
 
+    def _edit(self) -> PendingEdit:
+        pending = self.filling or self._open()
+        pending.edit = pending.edit or PendingEdit()
+        return pending.edit
+
     def _index(self, event: Event, pending: PendingBatch) -> None:
         """Update what the store keeps beside the log: the session's status, and marks."""
+        pending.asleep &= not isinstance(event, RunResumed | RunSuspended | RunFinished)
         match event:
             case RunStarted():
                 pending.status, pending.topology = "running", event.topology
                 pending.started += (event.run,)
                 self.last_started = event.run
                 if event.request_id is not None:
-                    pending.marks += ((run_mark(str(event.run)), b"%d" % event.seq),)
+                    pending.marks[run_mark(str(event.run))] = b"%d" % event.seq
                 if self.history:
-                    pending.marks += tuple(self.history.marks_of(event))
+                    pending.marks.update(self.history.marks_of(event))
             case RunResumed():
                 pending.status = "running"
             case RunSuspended():
@@ -177,6 +231,4 @@ class Journal:
             case RunFinished():
                 pending.status = event.status
                 if self.history and (checkpoint := self.history.checkpoint()):
-                    # The checkpoint goes first, so that a fork of many runs replaces it without a search.
-                    has_one = bool(pending.marks) and pending.marks[0][0] == CHECKPOINT
-                    pending.marks = ((CHECKPOINT, checkpoint), *pending.marks[has_one:])
+                    pending.marks[CHECKPOINT] = checkpoint

@@ -5,42 +5,46 @@ running --> draining --> stopping        Draining begins nothing new, and waits 
 """
 
 import asyncio
-from collections.abc import Iterable
-from itertools import count, filterfalse, takewhile
+import math
+from collections.abc import Iterable, Iterator
+from itertools import count, takewhile
 from typing import Any, Literal, TypeAlias
 
 from msgspec.structs import replace
 
 from ...topology.specs import NoPrice
-from ...topology.values import NULL
-from ..agents.activation import HOLDS_THREAD, Idle, RunConfig
-from ..errors import Cancelled, ReplayError
+from ..agents.activation import Idle, RunConfig
+from ..errors import Cancelled, Refused, ReplayError
 from ..kernel.actor import LoopActor, Ref, Stop, tell
+from ..kernel.clock import Timer
 from ..kernel.future import Future
 from ..log.branch import CallHistory
 from ..log.events import (
     AgentFinished,
-    ApprovalDecided,
     ApprovalRequested,
     Discarded,
     EffectCancelled,
     Emitted,
+    EntityAsked,
     Event,
-    MessageReceived,
     MessageSent,
     ModelCalled,
     ModelFailed,
     ModelReplied,
+    RunResumed,
     StepFinished,
     StepStarted,
     Summarized,
+    ToEntity,
     ToolCalled,
+    effect_name,
 )
 from ..log.failure import Failure
 from ..log.result import Ack, Result
-from ..log.run import RunRecord, wait_id
+from ..log.run import RunRecord
+from ..log.waits import WaitEnd, WaitStart, wait_id
 from ..message import Frozen
-from . import delivery
+from . import inputs, sleeping
 from .journal import Journal
 from .messages import (
     AwaitEnd,
@@ -50,12 +54,15 @@ from .messages import (
     FinishBranch,
     GetCallHistory,
     Held,
+    SendToEntity,
     StartBranch,
     TakeMessages,
 )
+from .outbox import Outbox
 from .remotes import cancel_abandoned_task
 
-Halt: TypeAlias = Literal["waiting", "paused", "interrupted", "cancelled"]
+Halt: TypeAlias = Literal["waiting", "paused", "interrupted", "cancelled", "asleep"]
+Reason: TypeAlias = Literal["max_seconds", "grace", "deadline", "idle"]
 
 _ENDINGS = {StepFinished, EffectCancelled, ModelReplied, Summarized, ModelFailed}
 _BEGINNINGS = {StepStarted, ModelCalled, ToolCalled}
@@ -65,12 +72,14 @@ class Timeout(Frozen, frozen=True):
     """A timer of the live run went off. `serial` tells it from a late one that an earlier run had set."""
 
     serial: int
-    reason: Literal["max_seconds", "grace", "wait"]
-    wait: str = ""
+    reason: Reason
+    time: float = 0
 
 
 class LiveRun:
-    def __init__(self, actor: LoopActor, journal: Journal, run: RunRecord, config: RunConfig, root: Ref) -> None:
+    def __init__(
+        self, actor: LoopActor, journal: Journal, run: RunRecord, config: RunConfig, root: Ref, mailboxes: Ref
+    ) -> None:
         self.run = run
         self.config = config
         self.root = root
@@ -91,22 +100,34 @@ class LiveRun:
         self._held: list[Future[Any]] = []
         self._listeners: dict[str, Future[Any]] = {}
         """The replies to `AwaitInput` by wait id, and to `AwaitEnd` by branch."""
-        self._timers: dict[tuple[str, str], asyncio.TimerHandle] = {}
+        self._timers: dict[Reason, Timer] = {}
+        self._deadline = math.inf
+        self._outbox = Outbox(actor, journal, mailboxes, run, config)
+        self.stalled = self._outbox.stalled
+        self.idle: Idle | None = None
+        """The root's last report, while the run only waits for something that will come by itself."""
 
     def start_clock(self) -> None:
         """The run has gone live, for the first time or from the cache."""
         self._serial = self._journal.seq
+        self._limit_seconds()
+        self._watch_deadlines()
+
+    def _limit_seconds(self) -> None:
         if (seconds := self.config.topology.limits.max_seconds) is not None:
             if (left := seconds - self.run.seconds()) > 0:
-                self._set_timer(left, "max_seconds")
+                self.set_timer(left, "max_seconds")
             else:
                 self.on_timeout(Timeout(self._serial, "max_seconds"))
 
     def stop_clock(self) -> None:
+        self._deadline = math.inf
         while self._timers:
             self._timers.popitem()[1].cancel()
 
     def append(self, event: Event, reply: Future[Any]) -> None:
+        if self.idle:
+            self.work()
         kind = type(event)
         if kind is ModelCalled and not self.halt:
             self._check_budget()
@@ -122,18 +143,19 @@ class LiveRun:
                 self._check_priced(event)
             self._effect_ended(event.branch, getattr(event, "ordinal", None))
         elif isinstance(event, MessageSent):
-            self.notify(delivery.deliver(self._journal, self.run, event.to))
+            self.notify(inputs.deliver(self._journal, self.run, event.to))
         if kind is EffectCancelled or kind is Discarded:  # Either may have put messages back.
             if isinstance(event, EffectCancelled):
-                self._cancel_timer("wait", wait_id(event))
                 self._listeners.pop(wait_id(event), Future()).fail(_stopped())
             for agent in self.run.queues:
-                self.notify(delivery.deliver(self._journal, self.run, agent))
+                self.notify(inputs.deliver(self._journal, self.run, agent))
 
     def receive(self, message: Frozen, reply: Future[Any]) -> None:
         if self.lost is not None:
             reply.fail(_stopped())
             return
+        if self.idle:
+            self.work()
         match message:
             case StartBranch():
                 self._start_branch(message, reply)
@@ -145,8 +167,10 @@ class LiveRun:
                 self._journal.answer(reply, self.run.branches[path].call_history())
             case GetCallHistory():
                 reply.resolve(CallHistory())
-            case AwaitInput():
-                self._await_input(message, reply)
+            case AwaitInput(event):
+                self._await_input(event, reply)
+            case SendToEntity():
+                self.stall(message, reply)
             case AwaitEnd(path):
                 self._listeners[path] = reply
             case CancelBranch(path):
@@ -160,35 +184,51 @@ class LiveRun:
     def notify(self, events: list[Event]) -> None:
         """Pass on the events that end waits."""
         for event in events:
-            if isinstance(event, MessageReceived | ApprovalDecided):
-                self._cancel_timer("wait", wait_id(event))
-                if listener := self._listeners.pop(wait_id(event), None):
-                    self._journal.answer(listener, event)
+            if isinstance(event, WaitEnd) and (listener := self._listeners.pop(wait_id(event), None)):
+                self._journal.answer(listener, event)
+        if events and self.idle and sleeping.idleness_of(self.idle, self.run) is None:
+            self.work()
 
-    def only_waits(self, idle: Idle) -> bool:
-        """The root has had nothing to do. That is out of date unless each wait that it names is still open."""
-        if self.halt or any(id != HOLDS_THREAD for id in filterfalse(self.run.waits.__contains__, idle.waits)):
-            return False
-        timed = {id for reason, id in self._timers if reason == "wait"}
-        return not timed or timed.isdisjoint(idle.waits)
+    def stall(self, message: Frozen, reply: Future[Any]) -> None:
+        self._outbox.stall(message, reply)
+
+    def receive_stalled(self) -> Iterator[tuple[Frozen, Future[Any]]]:
+        """Send the messages to entities whose mailboxes have answered, and give those that were stalled behind them."""
+        while stalled := self._outbox.next():
+            message, reply, has_room = stalled
+            if not isinstance(message, SendToEntity):
+                yield message, reply
+                continue
+            if self.lost is None:
+                self._send(message.event, reply, has_room)
+            else:
+                reply.fail(_stopped())
+            self._outbox.unreserve(message.event, has_room, self._journal.settled())
+
+    def work(self) -> None:
+        """The run is no longer idle. If it was sleeping here, its time counts again."""
+        self.idle = None
+        self.cancel_timer("idle")
+        if self.run.slept and self.lost is None:
+            sleeping.end_sleep(self._journal, self.run)
+            self._journal.append(RunResumed(run=self.run.id, branch="", ordered=True))
+            self._limit_seconds()
 
     def hold(self, reply: Future[Any]) -> None:
         self._held.append(reply)
 
     def on_timeout(self, timeout: Timeout) -> None:
-        if timeout.serial != self._serial or self.stopping or (self.halt and timeout.reason == "wait"):
+        if timeout.serial != self._serial or self.stopping:
             return
         match timeout.reason:
             case "max_seconds":
                 self.drain("paused", _limit_reached("max_seconds", self.config.topology.limits.max_seconds))
             case "grace":
                 self.stop(self.halt or "interrupted")
-            case "wait" if self._timers.pop(("wait", timeout.wait), None) and (
-                wait := self.run.waits.get(timeout.wait)
-            ):
-                ordinal = self.run.receivers[wait.agent][wait.id].ordinal
-                late = MessageReceived(run=self.run.id, branch=wait.branch, ordinal=ordinal, sent=None, data_json=NULL)
-                self.notify([self._journal.append(late)])
+            case "deadline":
+                self._deadline = math.inf
+                self.notify(list(sleeping.expire(self._journal, self.run, max(timeout.time, self._journal.now()))))
+                self._watch_deadlines()
 
     def drain(self, halt: Halt, reason: Failure | None = None, grace: float | None = None) -> None:
         """Begin nothing new, and stop when the effects in flight have finished, or after `grace` seconds."""
@@ -197,7 +237,7 @@ class LiveRun:
         if not self._in_flight or grace == 0:
             self.stop(self.halt)
         elif grace is not None:
-            self._set_timer(grace, "grace", str(len(self._timers)))
+            self.set_timer(grace, "grace")
 
     def stop(self, halt: Halt) -> None:
         if not self.stopping:
@@ -207,6 +247,8 @@ class LiveRun:
     def clean_up(self) -> None:
         """The root has terminated, but a thread that was abandoned may still be waiting for an answer."""
         self.stop_clock()
+        self.stopping = True
+        self._held += self._outbox.abandon()
         for future in (*self._held, *self._listeners.values()):
             future.fail(_stopped())
 
@@ -271,31 +313,60 @@ class LiveRun:
         elif self.halt:
             self._held.append(reply)
         else:
-            taken = (delivery.take(self._journal, self.run, message.branch, n) for n in count(message.ordinal))
+            taken = (inputs.take(self._journal, self.run, message.branch, n) for n in count(message.ordinal))
             self._journal.answer(reply, tuple(takewhile(bool, taken)))
 
-    def _await_input(self, message: AwaitInput, reply: Future[Any]) -> None:
-        event, run = message.event, self.run
-        id = wait_id(event)
+    def _await_input(self, event: WaitStart, reply: Future[Any]) -> None:
+        run, id = self.run, wait_id(event)
         ended: Event | None
         if isinstance(event, ApprovalRequested):
             # A call that is made afresh, after its branch was voided, needs a decision of its own.
             ended = run.decisions.get(id) if event.branch in run.branches else None
-        else:
-            ended = run.branches[event.branch].effect(event.ordinal)
-        if isinstance(ended, ApprovalDecided | MessageReceived):
+        elif (ended := run.branches[event.branch].effect(event.ordinal)) and effect_name(ended) != effect_name(event):
+            ended = None
+        if isinstance(ended, WaitEnd):
             self._journal.answer(reply, ended)
             return
-        if id not in run.waits:
-            if self.halt:
-                self._held.append(reply)
-                return
-            self._journal.append(event)
+        # Release 0.1.0 logged no timeout.
+        is_new = id not in run.waits or (getattr(event, "timeout", None) is not None and id not in run.waits.timed)
+        if is_new and self.halt and not self._is_running_tool(event.branch):
+            self._held.append(reply)
+            return
         self._listeners[id] = reply
-        self._cancel_timer("wait", id)
-        if message.timeout is not None:
-            self._set_timer(message.timeout, "wait", id)
-        self.notify(delivery.deliver(self._journal, run, run.waits[id].agent))
+        if not isinstance(event, EntityAsked):
+            if is_new:
+                self._journal.append(event)
+        elif id not in run.waits:
+            self.notify([self._outbox.send(event, has_room=True)])
+        elif isinstance(asked := run.waits.timed[id], EntityAsked) and asked.sender != self._journal.session:
+            self._outbox.put_ask(asked, "answer")  # This is a fork, and the answer would go to the original.
+        if id in run.waits:
+            self.notify(inputs.deliver(self._journal, run, run.waits[id].agent))
+        self._watch_deadlines()
+
+    def _send(self, event: ToEntity, reply: Future[Any], has_room: Future[bool]) -> None:
+        if error := has_room.error:
+            self._held.append(reply)
+            self.drain("paused" if isinstance(error, Refused) else "interrupted", Failure.of(error), grace=0)
+        elif self.halt and not self._is_running_tool(event.branch):
+            self._held.append(reply)
+        elif event.branch not in self.run.branches or self.run.branches[event.branch].status != "open":
+            reply.fail(_stopped())
+        elif isinstance(event, EntityAsked):
+            self._listeners[wait_id(event)] = reply
+            self.notify([self._outbox.send(event, has_room=has_room.get())])
+            self._watch_deadlines()
+        else:
+            self._journal.answer(reply, self._outbox.send(event, has_room=has_room.get()))
+
+    def _watch_deadlines(self) -> None:
+        if (first := self.run.waits.first_deadline()) and first[0] < self._deadline:
+            self.cancel_timer("deadline")
+            self._deadline = first[0]
+            self._timers["deadline"] = self._actor.tell_at(first[0], Timeout(self._serial, "deadline", first[0]))
+
+    def _is_running_tool(self, branch: str) -> bool:
+        return -1 in self._in_flight.get(branch, ()) and not self.stopping
 
     def _lose_branch(self, message: BranchLost) -> None:
         for path in [path for path in self._in_flight if f"{path}/".startswith(f"{message.branch}/")]:
@@ -308,8 +379,7 @@ class LiveRun:
         if self.lost is not None:
             reply.fail(_stopped())
             return False
-        running_tool = -1 in self._in_flight.get(event.branch, ())
-        if running_tool and not self.stopping:
+        if self._is_running_tool(event.branch):
             return True
         if isinstance(event, EffectCancelled):  # It may rest on events that were held, so a replay decides it again.
             self._effect_ended(event.branch, event.ordinal)
@@ -353,11 +423,18 @@ class LiveRun:
             )
             self.drain("paused", Failure("Unpriced", message))
 
-    def _set_timer(self, seconds: float, reason: Literal["max_seconds", "grace", "wait"], wait: str = "") -> None:
-        self._timers[reason, wait] = self._actor.tell_later(seconds, Timeout(self._serial, reason, wait))
+    def set_timer(self, seconds: float, reason: Reason) -> None:
+        """Of two timers for one reason, the earlier stays."""
+        timer = self._timers.get(reason)
+        if (
+            not isinstance(timer, asyncio.TimerHandle)
+            or not 0 < timer.when() - self._actor.kernel.loop.time() < seconds
+        ):
+            self.cancel_timer(reason)
+            self._timers[reason] = self._actor.tell_later(seconds, Timeout(self._serial, reason))
 
-    def _cancel_timer(self, reason: str, wait: str) -> None:
-        if timer := self._timers.pop((reason, wait), None):
+    def cancel_timer(self, reason: Reason) -> None:
+        if timer := self._timers.pop(reason, None):
             timer.cancel()
 
 

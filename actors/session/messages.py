@@ -2,12 +2,15 @@
 
 from types import MappingProxyType
 
+from ...topology.errors import TellaskError
 from ...topology.values import Json
 from ..agents.activation import RunConfig
 from ..kernel.actor import Ref
-from ..log.events import AgentFinished, AgentStarted, ApprovalRequested, Event, MessageAwaited, ToolReturned
+from ..log.events import AgentFinished, AgentStarted, Event, ToEntity, ToolReturned
 from ..log.failure import Failure
+from ..log.waits import WaitStart
 from ..message import Frozen
+from ..ports.mailbox import Row
 
 # From agents.
 
@@ -71,8 +74,13 @@ class TakeMessages(Frozen, frozen=True):
 class AwaitInput(Frozen, frozen=True):
     """Log the event unless the log has it, and give the event that ends the wait."""
 
-    event: MessageAwaited | ApprovalRequested
-    timeout: float | None = None
+    event: WaitStart
+
+
+class SendToEntity(Frozen, frozen=True):
+    """Log the event, and change the entity's mailbox. Gives the event as logged, or for an ask, its answer."""
+
+    event: ToEntity
 
 
 class BranchLost(Frozen, frozen=True):
@@ -128,6 +136,7 @@ class Start(Command, frozen=True):
     input: Json
     state: MappingProxyType[str, Json]
     request_id: str | None
+    tenant: str | None = None
 
 
 class Resume(Command, frozen=True):
@@ -152,7 +161,9 @@ class Control(Command, frozen=True):
 
 
 class AwaitStop(Control, frozen=True):
-    pass
+    """Answered with the `Result` when the run stops or falls asleep. With `through_sleep`, a sleeping run is awaited."""
+
+    through_sleep: bool = False
 
 
 class Send(Control, frozen=True):
@@ -201,6 +212,21 @@ class Delete(Command, frozen=True):
     before: float | None = None
 
 
+class Deliver(Command, frozen=True):
+    """Serve what is due in the mailbox. With `resume`, the run has been found interrupted, and goes on in any case.
+
+    Answered once the runs that this begins have stopped: with "more" if more may be due, and with "interrupted" if the
+    run is left to the host's recovery.
+    """
+
+    has_signals: bool
+    resume: bool = False
+
+
+class AwaitQuiet(Command, frozen=True):
+    """Answered when the session has nothing to do until a time, a message or a command comes."""
+
+
 class Close(Command, frozen=True):
     grace: float
 
@@ -235,3 +261,43 @@ class Passivate(Frozen, frozen=True):
     sender: Ref
     session: str
     commands: int
+
+
+# From the session to the delivery actor.
+
+
+class NotHosted(TellaskError):
+    """This system has no code for the session's run."""
+
+
+class GetConfig(Frozen, frozen=True):
+    """Gives the `RunConfig` with which a run starts or goes on by itself, or fails with `NotHosted`."""
+
+    session: str
+    topology: str
+    tenant: str | None
+
+
+class RowsAdded(Frozen, frozen=True):
+    """These rows were in a commit. Answers for this system's own callers are among them, and are not stored."""
+
+    rows: tuple[Row, ...]
+    error: Failure | None
+
+
+class CheckMailbox(Frozen, frozen=True):
+    """An entity's run has stopped, so its next message may be due."""
+
+    session: str
+
+
+class Slept(Frozen, frozen=True):
+    """A run has fallen asleep, and wakes with this config. An entity that `has_asks` may be in a deadlock."""
+
+    session: str
+    config: RunConfig
+    has_asks: bool
+
+
+class Woke(Frozen, frozen=True):
+    session: str

@@ -5,7 +5,9 @@ import math
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from msgspec.structs import replace
 
 from ...topology.errors import TellaskError
 from ..agents.activation import Spawn
@@ -13,13 +15,16 @@ from ..errors import SystemClosed
 from ..kernel.actor import LoopActor, Ref, Wake, logger, tell
 from ..kernel.future import Future
 from ..kernel.tasks import TaskSet
+from ..log.addresses import Address
+from ..log.result import Result
 from ..message import Frozen
 from ..ports.store import Lease
+from ..services.poller import WatchLog
 from ..services.store import Acquire, Acquired
 from .cached_run import CachedRun
 from .journal import Journal
 from .live_run import LiveRun
-from .messages import Attach, AwaitStop, Close, Evict, GetStatus, Resume, RunCached, Start
+from .messages import Attach, AwaitStop, CheckMailbox, Close, Evict, GetStatus, Resume, RunCached, Start
 from .queue import CommandQueue, PendingCommand
 from .reading import ends_with, find_run, read_status, read_stop
 
@@ -30,21 +35,43 @@ class Flush(Frozen, frozen=True):
     """Queued behind the messages that are already waiting, so that their appends share a commit."""
 
 
+class Services(NamedTuple):
+    """What a system's sessions share. There is no `poller` without mail. Its own callers' answers go to `address`."""
+
+    store: Ref
+    poller: Ref | None
+    limiter: Ref
+    mailboxes: Ref
+    delivery: Ref
+    address: str
+    spawn: Spawn
+
+
+class PausedDelivery(Protocol):
+    """A `Deliver` that waits for the end of the live run."""
+
+    call: PendingCommand
+    has_more: bool
+
+    def go_on(self) -> None: ...
+
+    def forget_messages(self) -> None: ...
+
+
 class Session:
-    """The state of one session actor. Only that actor's handlers change it. There is no `poller` without mail."""
+    """The state of one session actor. Only that actor's handlers change it."""
 
     phase: "Phase"
     ready: "Phase"
 
-    def __init__(self, actor: LoopActor, id: str, store: Ref, poller: Ref | None, limiter: Ref, spawn: Spawn) -> None:
-        self.actor, self.id, self.store, self.poller, self.limiter, self.spawn = (
-            actor,
-            id,
-            store,
-            poller,
-            limiter,
-            spawn,
-        )
+    def __init__(self, actor: LoopActor, id: str, services: Services) -> None:
+        self.actor, self.id, self.services = actor, id, services
+        self.store, self.poller = services.store, services.poller
+        self.address = Address.of(id)
+        self.delivering: PausedDelivery | None = None
+        self.awaiting_wake: list[PendingCommand] = []
+        """The `AwaitStop`s for a run that sleeps."""
+        self.awaiting_quiet: list[Future[None]] = []
         flush_soon = partial(tell, actor.actor_ref, Flush())
         self.journal = Journal(id, actor.kernel.now, flush_soon)
         self.queue = CommandQueue(partial(tell, actor.actor_ref, Wake()))
@@ -100,6 +127,34 @@ class Session:
         assert self.cached is not None
         return ends_with(self.store, self.id, self.cached.history.seq, self.journal.last_line)
 
+    def after_commit(self, message: Frozen) -> None:
+        """Tell the delivery actor, once all that has been appended so far is committed or lost."""
+        self.journal.settled().on_done(partial(tell, self.services.delivery, message))
+
+    def check_mailbox(self) -> None:
+        if self.address and not self.delivering:
+            self.after_commit(CheckMailbox(self.id))
+
+    def answer_stop(self, call: PendingCommand, result: Result) -> None:
+        """Answer an `AwaitStop`, or keep it until the log of a sleeping run changes."""
+        through_sleep = isinstance(call.command, AwaitStop) and call.command.through_sleep
+        if result.status != "running" or not through_sleep or self.closing:
+            call.reply.resolve(result)
+            return
+        self.awaiting_wake.append(call)
+        if self.live or self.journal.seq > result.seq:
+            self.serve_awaiting_wake()
+        elif self.poller:
+            tell(self.poller, WatchLog(self.actor.actor_ref, self.id, result.seq, existed=True))
+
+    def serve_awaiting_wake(self) -> None:
+        while self.awaiting_wake:
+            self.queue.retry(replace(self.awaiting_wake.pop(), lookup=None))
+
+    def await_stop(self, call: PendingCommand) -> None:
+        read = self.start_task(read_stop(self.store, self.id, call.run, self.closed))
+        read.on_done(lambda: call.reply.fail(read.error) if read.error else self.answer_stop(call, read.get()))
+
     def fail(self, call: PendingCommand, error: BaseException) -> None:
         if not isinstance(error, TellaskError):
             logger.error("the session %r failed on %s", self.id, type(call.command).__name__, exc_info=error)
@@ -130,10 +185,11 @@ class Phase:
             case Attach(run=run):
                 session.start_task(find_run(store, id, run), call.reply)
             case AwaitStop():
-                session.start_task(read_stop(store, id, call.run, session.closed), call.reply)
+                session.await_stop(call)
             case Close():
                 session.closed.resolve()
                 session.evict()
+                session.serve_awaiting_wake()
 
     def receive(self, message: Frozen) -> None:
         """Handle a message that is no command. One that was meant for an earlier phase is dropped."""
@@ -166,7 +222,8 @@ class StashingPhase(Phase):
 
     def receive(self, message: Frozen) -> None:
         match message:
-            case Acquired(Lease() as lease):
+            case Acquired(Lease() as lease, has_mailboxes):
+                self.journal.has_mailboxes = has_mailboxes
                 self.journal.own(lease)
                 self._lease.resolve(lease)
             case Acquired((raised, failure)):

@@ -27,6 +27,7 @@ class PendingCommand(Struct, eq=False):
     has_turn: bool = False
     lookup: tuple[object, Future[Any]] | None = None
     """A read of the store for this command, and the key under which it is valid."""
+    has_hosts_config: bool = False
     relayed: bool = False
     retried: bool = False
 
@@ -35,12 +36,17 @@ class CommandQueue:
     def __init__(self, wake: Callable[[], None]) -> None:
         self.stash: deque[PendingCommand] = deque()
         self._runs: dict[Future[Any] | None, PendingCommand] = {}
-        """Each `Start` and `Resume` that waits for its turn, by its `accepted`."""
+        """Each `Start` and `Resume` that waits for its turn, by its `accepted`. Under None is a `Deliver`."""
         self._current: tuple[PendingCommand, Future[Any]] | None = None
         self._wake = wake
 
     def __bool__(self) -> bool:
         return bool(self._current or self.stash or self._runs)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether a command waits for anything but the end of the live run."""
+        return bool(self._current or self.stash)
 
     def add_run(self, call: PendingCommand) -> None:
         self._runs[call.accepted] = call

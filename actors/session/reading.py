@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from ..errors import Refused, StoreError, SystemClosed, UnknownSession
 from ..kernel.actor import Ref, ask
 from ..kernel.future import Future
+from ..log.addresses import Address
 from ..log.events import ApprovalDecided, Event, MessageSent, RunStarted, decode_event
 from ..log.history import CHECKPOINT, History, RunPosition, position_mark, run_mark, snapshot_mark
 from ..log.result import Ack, Result
-from ..log.run import wait_id
+from ..log.waits import wait_id
 from ..services.store import GetInfo, Read, ReadMark
 from .messages import Decide, Opened, Send
 
@@ -36,7 +37,7 @@ async def pages(
         yield page
         if len(page) < wanted:
             return
-        after, size = after + wanted, min(2 * size, PAGE)
+        after, size = decode_event(page[-1]).seq, min(2 * size, PAGE)
         limit = None if limit is None else limit - wanted
 
 
@@ -48,6 +49,8 @@ async def read_prefix(store: Ref, session: str, last_seq: int | None) -> list[Ev
     events = await read_events(store, session, 0, last_seq)
     if not events:
         raise UnknownSession(f"there is no session {session!r}")
+    if events[0].seq != 1:
+        raise Refused(f"the session {session!r} has been trimmed, so it cannot be forked")
     if last_seq is not None and len(events) < last_seq:
         raise Refused(f"the session {session!r} has {len(events)} events, so no event {last_seq}")
     return events
@@ -74,7 +77,7 @@ async def read_status(store: Ref, session: str, run: str | None = None) -> Resul
         if not history.seq:
             raise UnknownSession(f"there is no session {session!r}")
         if run is not None and run != history.last_run:
-            return await _read_earlier(store, session, run)
+            return (await read_run(store, session, run)).result(session)
         result = history.result(session)
         if result.status != "running":
             return result
@@ -87,11 +90,15 @@ async def read_status(store: Ref, session: str, run: str | None = None) -> Resul
 
 
 async def read_stop(store: Ref, session: str, run: str | None, closed: Future[None]) -> Result:
-    """The run's result, once no process is running it."""
+    """The run's result, once no process is running it. That of a sleeping run is still `running`."""
     result = await read_status(store, session, run)
     while result.status == "running":
         try:
             while (info := await ask(store, GetInfo(session))) and info.status == "running":
+                if info.asleep and info.events == result.seq:
+                    return result
+                if info.asleep:
+                    break
                 if closed.done:
                     raise SystemClosed
                 await asyncio.sleep(POLL_SECONDS)
@@ -167,13 +174,22 @@ async def _catch_up(store: Ref, session: str, history: History) -> bool:
     return True
 
 
-async def _read_earlier(store: Ref, session: str, run: str) -> Result:
-    seq = (await _find_position(store, session, run)).snapshot
-    history = History.from_snapshot(seq, await ask(store, ReadMark(session, snapshot_mark(seq)))) if seq else History()
+async def read_run(store: Ref, session: str, run: str) -> History:
+    """The history at the end of a run, without its conversations."""
+    history = await history_from(store, session, (await _find_position(store, session, run)).snapshot)
     async for page in pages(store, session, history.seq, size=FIRST_PAGE):
         for line in page:
             event = decode_event(line)
             if isinstance(event, RunStarted) and history.last_run == run:
-                return history.result(session)
+                return history
             history.apply(event, len(line))
-    raise UnknownSession(f"the session {session!r} holds no run {run!r}")
+    if history.last_run != run:
+        raise UnknownSession(f"the session {session!r} holds no run {run!r}")
+    return history
+
+
+async def history_from(store: Ref, session: str, seq: int) -> History:
+    """The history just before the snapshot at this seq, or else before the first event that the log still has."""
+    if Address.of(session) and (info := await ask(store, GetInfo(session))) and info.trimmed:
+        seq = max(seq, info.trimmed + 1)
+    return History.from_snapshot(seq, await ask(store, ReadMark(session, snapshot_mark(seq)))) if seq else History()

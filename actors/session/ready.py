@@ -2,16 +2,17 @@
 
 from functools import partial
 
-from ..agents.activation import RunConfig
+from msgspec.structs import replace
+
 from ..errors import Refused, SystemClosed
-from ..log.events import Emitted, Event, RunResumed, RunStarted
-from ..log.failure import Failure
+from ..kernel.actor import ask
+from ..log.events import Emitted, Event
 from ..log.history import History
 from ..log.result import Ack
 from ..log.run import RunRecord
-from ..log.state import changes_between, first_state
-from . import delivery, runs
+from . import inputs, runs, sleeping
 from .deleting import Deleting
+from .delivering import Delivering
 from .messages import (
     Attach,
     AwaitStop,
@@ -20,21 +21,21 @@ from .messages import (
     CopyFrom,
     Decide,
     Delete,
+    Deliver,
+    GetConfig,
     GetStatus,
     Pause,
     Publish,
     Resume,
     Send,
     Start,
+    Woke,
 )
 from .phase import Phase
 from .queue import PendingCommand
 from .reading import read_prefix
 from .recovering import recover
-from .remotes import cancel_abandoned_task
-from .running import Running, start_root
-
-CUT_OFF = Failure("CutOff", "its process ended, or its store failed, while it ran")
+from .starting import resume_run, start_run, wake_run
 
 
 class Ready(Phase):
@@ -43,6 +44,15 @@ class Ready(Phase):
         match command := call.command:
             case _ if call.relayed:
                 pass  # The run has stopped. The sender will ask again, and get the lease.
+            case Deliver() if call.has_turn and (delivering := session.delivering):
+                session.delivering = None
+                delivering.go_on()
+            case Deliver():
+                session.serve_awaiting_wake()  # Another system may have woken the run.
+                if recover(session, call, "state"):
+                    Delivering(session, call).begin()
+            case Send() | Decide() | Resume() if self._takes_hosts_config(call):
+                pass
             case Publish(data=data):
                 if recover(session, call, "lease"):
                     self.journal.append(Emitted(run=None, branch="", data_json=data), ack=call.reply)
@@ -88,69 +98,70 @@ class Ready(Phase):
         elif isinstance(call.command, Attach):
             call.reply.resolve(runs.opened(cached.live.run))
         else:
-            call.reply.resolve(cached.history.result(session.id))
+            session.answer_stop(call, cached.history.result(session.id))
 
     def _start(self, command: Start) -> None:
         history, config = self.journal.replayed, command.handle.config
         if history.status in runs.UNFINISHED:
             status = "interrupted" if history.status == "running" else history.status
             raise Refused(f"the last run of the session {command.session!r} is {status}; resume it or cancel it first")
-        topology, kept = config.topology, history.next_state()
-        self.journal.append(
-            RunStarted(
-                run=command.run,
-                branch="",
-                topology=topology.name,
-                input_json=command.input,
-                changes=changes_between(kept, first_state(kept, topology.state, command.state)),
-                local=tuple(key for key, spec in topology.state.items() if spec.scope == "run"),
-                request_id=command.request_id,
-                ordered=True,
-            )
-        )
-        start_root(self.session, config)
+        start_run(self.session, config, command.run, command.input, command.state, command.request_id, command.tenant)
 
     def _resume(self, command: Resume) -> None:
         run = runs.last_run(self.journal)
         retry_failed = command.retry_failed and run.has_failures()
         wanted = not command.if_interrupted or run.status in ("running", "interrupted")
         if wanted and run.status != "cancelled" and (run.status != "completed" or retry_failed):
-            self._wake(run, command.handle.config, retry_failed)
+            if run.finished and self.session.address:
+                raise Refused("an entity's run cannot be reopened; send its message again, or `resend` a failed tell")
+            resume_run(self.session, run, command.handle.config, retry_failed=retry_failed)
 
     def _control(self, command: Control, run: RunRecord) -> Ack | None:
-        config = command.handle.config if command.handle else None
+        session, journal, config = self.session, self.journal, command.handle.config if command.handle else None
         match command:
             case Pause() if run.status in ("running", "interrupted"):
-                runs.suspend(self.journal, run, "paused", run.seconds(), command.cause)
+                self._end_sleep(run)
+                runs.suspend(journal, run, "paused", run.seconds(), command.cause)
             case Cancel() if run.status in runs.UNFINISHED:
-                runs.finish(self.journal, run, config, "cancelled")
+                self._end_sleep(run)
+                runs.finish(journal, run, config, "cancelled")
+                session.check_mailbox()
             case Send() | Decide() if config:
-                if isinstance(event := delivery.check_input(run, config.topology, command), Ack):
+                if isinstance(event := inputs.check_input(run, config.topology, command), Ack):
                     return event
-                self._log_interruption(run)
-                ack, ended_waits = delivery.log_input(self.journal, run, event)
-                if ended_waits and run.status == "waiting":
-                    if cached := self.session.cached:
-                        self.journal.append(RunResumed(run=run.id, branch=""))
-                        Running(self.session, cached.live).wake(ended_waits, cached.idle)
+                if (rests := run.status == "waiting" or run.is_released) and run.waits.timed and not session.cached:
+                    run.require_fit(config.topology)  # Or a sleeping run would be left with a wait that has ended.
+                runs.log_interruption(journal, run)
+                expired = list(sleeping.expire(journal, run, journal.now()))
+                ack, ended_waits = inputs.log_input(journal, run, event)
+                if rests and (expired or ended_waits):
+                    if session.cached:
+                        wake_run(session, session.cached, expired + ended_waits)
                     else:
-                        self._wake(run, config, retry_failed=False)
+                        resume_run(session, run, config)
                 return ack
         return None
 
-    def _wake(self, run: RunRecord, config: RunConfig, retry_failed: bool) -> None:
-        run.require_fit(config.topology)
-        self._log_interruption(run)
-        # The fold is about to discard what came after each failure, so no branch may be left open.
-        for event in run.cancellations(run.branches.root) if retry_failed else ():
-            cancel_abandoned_task(self.journal, run, config, self.journal.append(event))
-        self.journal.append(RunResumed(run=run.id, branch="", retry_failed=retry_failed, ordered=True))
-        start_root(self.session, config)
+    def _end_sleep(self, run: RunRecord) -> None:
+        if run.slept:
+            self.session.after_commit(Woke(self.session.id))
+            self.session.serve_awaiting_wake()
 
-    def _log_interruption(self, run: RunRecord) -> None:
-        """If the log says that the run is running while we have the lease, its process ended at its last event."""
-        if run.status == "running":
-            runs.suspend(self.journal, run, "interrupted", run.seconds(), CUT_OFF)
+    def _takes_hosts_config(self, call: PendingCommand) -> bool:
+        """Give a command that may wake an entity's run the host's config. True while that is being made."""
+        address, handle = self.session.address, getattr(call.command, "handle", None)
+        if address is None or handle is None or not handle.config.hosted or call.has_hosts_config:
+            return False
+        if call.lookup is None:
+            call.lookup = (
+                None,
+                ask(self.session.services.delivery, GetConfig(self.session.id, address.topology, address.tenant)),
+            )
+            self.session.queue.wait(call, call.lookup[1])
+            return True
+        call.command = replace(call.command, handle=replace(handle, config=call.lookup[1].get()))
+        call.lookup, call.has_hosts_config = None, True
+        return False
 
     def _copy(self, events: list[Event]) -> None:
         if self.journal.seq:

@@ -2,34 +2,39 @@
 
 from functools import partial
 
+from msgspec.structs import replace
+
 from ...topology.values import require_size
-from ..agents.activation import Activation, Idle, RunConfig, RunContext
+from ..agents.activation import AcquireSlot, Deadline, Idle
 from ..errors import Refused
 from ..kernel.actor import Terminated, logger, tell
-from ..kernel.future import Future
 from ..log.branch import Outcome
-from ..log.events import Emitted, Event
+from ..log.events import Emitted
 from ..log.failure import Failure
-from ..log.result import Ack, Result
+from ..log.mail import Trim
+from ..log.result import Ack
 from ..log.state import Snapshot, Workspace, changes_between
 from ..message import Frozen
 from ..services.poller import Listen, Mail, Unlisten
-from . import delivery, runs
+from . import inbox, inputs, runs, sleeping
 from .cached_run import CachedRun, can_cache
 from .live_run import Halt, LiveRun, Timeout
 from .messages import (
     Attach,
+    AwaitQuiet,
     AwaitStop,
     Cancel,
     Close,
     CopyFrom,
     Decide,
     Delete,
+    Deliver,
     GetStatus,
     Pause,
     Publish,
     Resume,
     Send,
+    Slept,
     Start,
 )
 from .phase import Phase, Session
@@ -37,38 +42,22 @@ from .queue import PendingCommand
 from .reading import read_prefix
 from .relaying import receive_order
 
-
-def start_root(session: Session, config: RunConfig) -> None:
-    """Start the root agent of the session's last run."""
-    actor, journal = session.actor, session.journal
-    history, run = journal.replayed, runs.last_run(journal)
-    name, task, context, me = config.topology.root, run.started.input_json, config.context.copy(), actor.actor_ref
-    trace = context.run(config.tracer.start, config.topology.name, session.id, run.id) if config.tracer else None
-    shared = RunContext(config, session.id, run.id, history.runs, task, me, session.limiter, session.spawn, trace)
-    activation = Activation(name, name, 0, task, Snapshot.of(history.last_state()), history.exchanges)
-    live = LiveRun(actor, journal, run, config, context.run(session.spawn, actor.kernel, me, shared, activation))
-    Running(session, live)
-    if trace is not None:
-        # As the first caller, the trace hears only what is committed, and ends before any other caller hears.
-        stop: Future[Result] = Future()
-        stop.on_done(lambda: trace.end(stop.error or stop.get()))
-        live.callers.append(stop)
+IDLE_SECONDS = 0.5
+"""How long a run that only waits for a time or an answer stays live."""
+POSTPONE_SECONDS = 3600.0
 
 
 class Running(Phase):
     def __init__(self, session: Session, live: LiveRun) -> None:
         """Enter this phase."""
         super().__init__(session)
+        self._timeouts: tuple[Deadline, ...] = ()
         session.cache(None)
         session.phase, session.live, self.live = self, live, live
+        session.serve_awaiting_wake()
         live.start_clock()
         if session.poller:
             tell(session.poller, Listen(session.id, session.actor.actor_ref))
-
-    def wake(self, ended_waits: list[Event], idle: Idle) -> None:
-        """Go on with a run from the cache. If none of its agents was in one of those waits, it is still idle."""
-        self.live.notify(ended_waits)
-        self.receive(idle)
 
     @property
     def serves(self) -> bool:
@@ -103,8 +92,8 @@ class Running(Phase):
                 live.stop("cancelled")
                 live.cancellers.append(call.reply)
             case Send() | Decide():
-                if not isinstance(answer := delivery.check_input(run, live.config.topology, command), Ack):
-                    answer, ended_waits = delivery.log_input(journal, run, answer)
+                if not isinstance(answer := inputs.check_input(run, live.config.topology, command), Ack):
+                    answer, ended_waits = inputs.log_input(journal, run, answer)
                     live.notify(ended_waits)
                 journal.answer(call.reply, answer)
             case Delete(before=None):
@@ -114,8 +103,11 @@ class Running(Phase):
             case CopyFrom(source=source, at=at):
                 if (read := session.look_up(call, partial(read_prefix, session.store, source, at))) and read.get():
                     raise Refused(f"the session {session.id!r} exists already")
+            case Deliver():
+                self._deliver(call, command)
             case Close(grace=grace):
                 super().handle(call)
+                self._sleep()
                 live.drain("interrupted", grace=grace)
             case _:
                 super().handle(call)
@@ -125,18 +117,78 @@ class Running(Phase):
             case Terminated(outcome=outcome):
                 self.live.clean_up()
                 self._leave(outcome if isinstance(outcome, Outcome) else None)
-            case Idle() if not self.live.only_waits(message):
-                pass
-            case Idle() if can_cache(self.live.config) and not self.session.closing:
-                self.live.stop_clock()
-                self._leave(None, "waiting")
-                self.session.cache(CachedRun(self.live, self.journal.replayed, message))
             case Idle():
-                self.live.stop("waiting")
+                self._on_idle(message)
+            case AcquireSlot():
+                self.live.work()
+            case AwaitQuiet() | Timeout(reason="idle"):
+                self._sleep()
             case Timeout():
                 self.live.on_timeout(message)
             case Mail(address, data) if address == self.session.id:
                 receive_order(self.session, data)
+
+    def _deliver(self, call: PendingCommand, command: Deliver) -> None:
+        """Only answers can be delivered now. The `Deliver` that waits for this run's end then looks for the rest."""
+        session, journal, live, services = self.session, self.journal, self.live, self.session.services
+        if command.has_signals:
+            read = partial(inbox.read_mailbox, services.mailboxes, services.store, session.id, journal.seq, 0)
+            if (found := session.look_up(call, read, live.run)) is None:
+                return
+            live.notify(runs.take_signals(journal, live.run, signals := found.get().signals))
+            for row, signal in signals if live.run.slept else ():
+                if isinstance(signal, Trim):  # It would be due for as long as the run sleeps here.
+                    journal.put(replace(row, due=journal.now() + POSTPONE_SECONDS))
+        if session.delivering:
+            session.delivering.has_more = True
+        journal.answer(call.reply, "done")
+
+    def _on_idle(self, idle: Idle) -> None:
+        session, live = self.session, self.live
+        if live.halt or (found := sleeping.idleness_of(idle, live.run)) is None:
+            return
+        if not (found.kinds or found.timeouts or found.in_tool):
+            self._halt("waiting", idle)
+            return
+        live.idle = idle
+        is_counted = "time" in found.kinds and live.config.topology.limits.max_seconds is not None
+        if is_counted or session.awaiting_quiet:
+            self._sleep()
+        else:
+            live.set_timer(IDLE_SECONDS, "idle")
+
+    def _sleep(self) -> None:
+        """If the run is still idle, log that it sleeps, and give up its lease and its actors if it can."""
+        session, live, run, config = self.session, self.live, self.live.run, self.live.config
+        if live.halt or run.slept or not live.idle or (found := sleeping.idleness_of(live.idle, run)) is None:
+            return
+        # A program that knows nothing of hosts finds such a run by its being `interrupted`, and resumes it.
+        if found.kinds <= {"message"} and not session.address:
+            if not config.hosted or config.topology.limits.max_seconds is not None:
+                return
+        if self.journal.has_mailboxes and not found.in_tool:
+            self._timeouts = found.timeouts
+            self._halt("asleep", None if found.timeouts else live.idle)
+            return
+        sleeping.sleep(self.journal, run, (), release=False)
+        live.cancel_timer("max_seconds")
+        self._tell_of_sleep()
+
+    def _tell_of_sleep(self) -> None:
+        session, live = self.session, self.live
+        session.after_commit(Slept(session.id, live.config, bool(session.address and live.run.waits.asks)))
+        if session.delivering:
+            session.delivering.forget_messages()
+
+    def _halt(self, halt: Halt, idle: Idle | None) -> None:
+        """Leave an idle run, in the cache if there is an `idle` to keep it with."""
+        if idle and can_cache(self.live.config) and not self.session.closing:
+            self.live.stop_clock()
+            self.live.idle = None
+            self._leave(None, halt)
+            self.session.cache(CachedRun(self.live, self.journal.replayed, idle))
+        else:
+            self.live.stop(halt)
 
     def _leave(self, outcome: Outcome | None, halt: Halt | None = None) -> None:
         """The run is no longer live: with an outcome if its root has finished, and otherwise because it was halted."""
@@ -151,6 +203,7 @@ class Running(Phase):
             except Exception as error:  # The log then shows an interrupted run, and no caller is left waiting.
                 logger.exception("the end of a run could not be logged")
                 answer = error
+        session.check_mailbox()
         callers, live.callers = live.callers, []
         for caller in callers:
             journal.answer(caller, answer)
@@ -161,8 +214,11 @@ class Running(Phase):
         journal, live = self.journal, self.live
         if outcome is None and halt == "cancelled":
             runs.finish(journal, live.run, live.config, "cancelled")
+        elif outcome is None and halt == "asleep":
+            sleeping.sleep(journal, live.run, self._timeouts, release=True)
+            self._tell_of_sleep()
         elif outcome is None:
-            assert halt != "cancelled"
+            assert halt not in ("cancelled", "asleep")
             runs.suspend(journal, live.run, halt or "interrupted", live.run.seconds(journal.now()), live.reason)
         elif outcome.error:
             runs.finish(journal, live.run, live.config, "failed", error=outcome.error)
@@ -180,6 +236,6 @@ class Running(Phase):
             require_size(len(outcome.output), "the run's output")
             require_size(sum(len(change.value_json) for change in changes), "what the run wrote to the state")
         except Exception as error:  # One of those limits, or a user's reducer that is not pure.
-            runs.finish(journal, run, config, "failed", error=Failure.of(error, config.topology.root))
+            runs.finish(journal, run, config, "failed", error=Failure.of(error, run.root_in(config.topology)))
         else:
             runs.finish(journal, run, config, "completed", output=outcome.output, changes=changes)

@@ -1,5 +1,6 @@
 """What `Ready` and `Running` both do with runs: find the one that a command is for, accept it, and log its end."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, Literal
 
@@ -9,11 +10,14 @@ from ...topology.values import NULL, Json
 from ..agents.activation import RunConfig
 from ..errors import Refused, SessionBusy, StoreError, UnknownSession
 from ..kernel.future import Future
-from ..log.events import RunFinished, RunSuspended
+from ..log.events import Event, RunFinished, RunSuspended
 from ..log.failure import Failure
+from ..log.mail import Answer, Signal, Trim
 from ..log.result import Result
 from ..log.run import RunRecord
 from ..log.state import Change
+from ..ports.mailbox import Row
+from . import inbox, sleeping
 from .journal import Journal
 from .live_run import LiveRun
 from .messages import Cancel, Decide, Opened, Send, Start
@@ -23,6 +27,7 @@ from .reading import find_ack, find_start, read_stop
 from .remotes import cancel_abandoned_task
 
 UNFINISHED = ("running", "waiting", "paused", "interrupted")
+CUT_OFF = Failure("CutOff", "its process ended, or its store failed, while it ran")
 
 
 def last_run(journal: Journal) -> RunRecord:
@@ -91,7 +96,25 @@ def suspend(
     seconds: float,
     error: Failure | None,
 ) -> None:
+    sleeping.end_sleep(journal, run)
     journal.append(RunSuspended(run=run.id, branch="", status=status, seconds=seconds, error=error))
+
+
+def log_interruption(journal: Journal, run: RunRecord) -> None:
+    """If the log says that the run is at work while we have the lease, its process ended at its last event."""
+    if run.status == "running" and not run.is_released:
+        suspend(journal, run, "interrupted", run.seconds(), CUT_OFF)
+
+
+def take_signals(journal: Journal, run: RunRecord | None, signals: Iterable[tuple[Row, Signal]]) -> list[Event]:
+    """Take all but those that trim. Gives the events that end waits because of them."""
+    ended_waits: list[Event] = []
+    for row, signal in signals:
+        if not isinstance(signal, Trim):
+            journal.take(row)
+        if run and isinstance(signal, Answer) and sleeping.is_awaited(run, signal):
+            ended_waits += sleeping.receive(journal, run, signal)
+    return ended_waits
 
 
 def finish(
@@ -107,11 +130,13 @@ def finish(
     seconds = run.seconds()
     for event in run.cancellations(run.branches.root):
         cancel_abandoned_task(journal, run, config, journal.append(event))
+    sleeping.end_sleep(journal, run)
     journal.append(
         RunFinished(
             run=run.id, branch="", status=status, seconds=seconds, output_json=output, changes=changes, error=error
         )
     )
+    inbox.settle(journal, run)
 
 
 def roll_back(journal: Journal, live: LiveRun | None, cause: Failure) -> None:

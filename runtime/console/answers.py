@@ -14,7 +14,7 @@ from ...actors.errors import Refused
 from ...actors.log.events import RunStarted
 from ...actors.log.result import Result
 from ...actors.log.run import RunRecord
-from ...actors.session import delivery
+from ...actors.session import inputs
 from ...actors.session.messages import Decide
 from ...actors.session.reading import PAGE
 from ...topology.topology import Topology
@@ -44,8 +44,8 @@ class Answers(Struct, frozen=True, kw_only=True):
             text(words, "the text of --send or --reason")
         record = await _record_of(system, last)
         for id in (*self.approve, *dict(self.deny)):
-            delivery.decision(record, Decide(last.session, None, id, id in self.approve, None, None))
-        return replace(self, to=delivery.addressee(record, topology, self.to)) if self.send else self
+            inputs.decision(record, Decide(last.session, None, id, id in self.approve, None, None))
+        return replace(self, to=inputs.addressee(record, topology, self.to)) if self.send else self
 
     async def give(self, run: Run) -> None:
         by = _user_name()

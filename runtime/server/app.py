@@ -17,7 +17,6 @@ from ...actors.kernel.future import Future
 from ...topology.topology import Topology
 from ..arguments import count, seconds
 from ..extras import extra
-from ..recovery import Recovery
 from ..system import System
 from .service import Service
 
@@ -142,9 +141,7 @@ class App:
             self._web = Web(service, self._guard, self._a2a_routes(service))
             self._service, self._loop = service, asyncio.get_running_loop()
             self._drain_on_signals(stack, self._loop)
-            if self._max_resuming:
-                work = Recovery(service, self._max_resuming).run()
-                stack.push_async_callback(_cancel_and_wait, self._loop.create_task(work, context=contextvars.Context()))
+            contextvars.Context().run(service.host, self._max_resuming)
             self._stack = stack.pop_all()
         return self
 
@@ -222,8 +219,3 @@ def _by_name(topologies: Sequence[Topology]) -> dict[str, Topology]:
         if served.setdefault(topology.name, topology) is not topology:
             raise Refused(f"two topologies have the name {topology.name!r}; sessions know theirs by it")
     return served
-
-
-async def _cancel_and_wait(task: "asyncio.Task[None]") -> None:
-    task.cancel()
-    await asyncio.wait([task])

@@ -17,11 +17,13 @@ from ...actors.log.result import Ack, Result
 from ...actors.ports.store import SessionInfo, Status
 from ...topology.topology import Topology
 from ..arguments import identifier
+from ...actors.log.addresses import tenant_prefix
+from ..hosting import call_host
 from ..run import Run
 from ..subscription import Subscription
 from ..system import run_id
 from .problems import Problem
-from .service import Service, call_host, prefix_of
+from .service import Service
 
 Action: TypeAlias = Literal["start", "read", "send", "approve", "deny", "pause", "resume", "cancel", "delete"]
 
@@ -34,7 +36,7 @@ class Caller:
         self._system = service.system
         self._request = request
         self._tenant = tenant
-        self._prefix = prefix_of(tenant)
+        self._prefix = tenant_prefix(tenant)
         self._user_name: str | None = None
 
     @classmethod
@@ -151,7 +153,7 @@ class Caller:
         info, deps, is_new = await self._admit(session, "resume")
         run = self._system.resume(self.topology(info.topology), info.session, deps=deps, retry_failed=retry_failed)
         if is_new:
-            self.service.track(info.session, run.result())
+            self.service.track(info.session, run._halt())
         try:
             await run.accepted()
         except SessionBusy:  # It is live in another process.
@@ -169,7 +171,7 @@ class Caller:
         handle = self._attach(info, run, deps)
         ack = command(handle)
         if is_new:
-            self.service.track(info.session, handle.result())
+            self.service.track(info.session, handle._halt())
         return await ack
 
     async def _admit(self, session: str, action: Action) -> tuple[SessionInfo, object, bool]:

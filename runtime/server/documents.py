@@ -114,7 +114,7 @@ class Spent(Struct, frozen=True):
 
 class Waiting(Struct, frozen=True):
     id: str
-    kind: Literal["message", "approval"]
+    kind: Literal["message", "approval", "time", "answer"]
     branch: str
     agent: str
     tool: str | None

@@ -15,22 +15,13 @@ from ...actors.log.result import Result
 from ...topology.errors import TellaskError
 from ...topology.functions.signatures import is_async
 from ...topology.topology import Topology
+from ...actors.log.addresses import Address, tenant_prefix
+from ..hosting import call_host
 from ..run import Run
 from ..system import System
 from .problems import Problem
 
 BUSY_RETRY_SECONDS = 0.2
-
-
-async def call_host(function: Callable[..., Any], *arguments: object) -> Any:
-    """Call the host's function. A plain one may block, so it gets a thread."""
-    answer = function(*arguments) if is_async(function) else await asyncio.to_thread(function, *arguments)
-    return await answer if inspect.isawaitable(answer) else answer
-
-
-def prefix_of(tenant: str | None) -> str:
-    """What a tenant's sessions start with in the store. Quoting ensures that no prefix is the start of another."""
-    return "" if tenant is None else f"{quote(tenant, safe='')}:"
 
 
 @dataclass(eq=False)
@@ -61,16 +52,18 @@ class Service:
     async def start(self, topology: Topology, input: object, session: str, deps: object, key: str | None) -> Run:
         """Gives the run once it is in the log. It waits while the session is busy, also in another process."""
 
+        tenant = self.tenant_in(session)
+
         async def start_when_free() -> Result:
             while True:
-                run = self.system.start(topology, input, session=session, deps=deps, request_id=key)
+                run = self.system.start(topology, input, session=session, deps=deps, request_id=key, tenant=tenant)
                 try:
                     await run.accepted()
                 except SessionBusy:
                     await asyncio.sleep(BUSY_RETRY_SECONDS)
                 else:
                     accepted.resolve(run)
-                    return await run.result()
+                    return await run._halt()
 
         accepted: Future[Run] = Future()
         task = asyncio.create_task(start_when_free())
@@ -78,8 +71,8 @@ class Service:
         self.track(session, task, key)
         return await accepted
 
-    def track(self, session: str, stop: Awaitable[Result], key: str | None = None) -> "asyncio.Task[None]":
-        """Count a run as live until it stops."""
+    def track(self, session: str, stop: Awaitable[object], key: str | None = None) -> "asyncio.Task[None]":
+        """Count a run as live until it stops or falls asleep."""
 
         async def wait() -> None:
             try:
@@ -103,7 +96,34 @@ class Service:
         if self.tenant_of is None:
             return None, session
         tenant, colon, name = session.partition(":")
-        return (unquote(tenant), name) if colon and prefix_of(unquote(tenant)) == tenant + colon else None
+        return (unquote(tenant), name) if colon and tenant_prefix(unquote(tenant)) == tenant + colon else None
 
     async def deps(self, tenant: str | None, session: str) -> object:
         return None if self.make_deps is None else await call_host(self.make_deps, tenant, session)
+
+    def tenant_in(self, session: str) -> str | None:
+        return owner[0] if (owner := self.owner_of(session)) else None
+
+    def host(self, max_resuming: int) -> None:
+        """Have the system deliver to the served entities, and take up the served runs while there is room."""
+        loop = asyncio.get_running_loop()
+
+        async def admit(tenant: str | None, session: str) -> object:
+            deps = await self.deps(tenant, session)
+            while self.is_full and Address.of(tenant_prefix(tenant) + session) is None:
+                await asyncio.sleep(BUSY_RETRY_SECONDS)
+            return deps
+
+        async def make_deps(tenant: str | None, session: str) -> object:
+            if asyncio.get_running_loop() is loop:
+                return await admit(tenant, session)
+            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(admit(tenant, session), loop))
+
+        def watch(session: str, stop: Future[object]) -> None:
+            with suppress(RuntimeError):  # The server's loop has closed.
+                loop.call_soon_threadsafe(self.track, session, stop)
+
+        self.system._tenant_of = self.tenant_in
+        for topology in self.topologies.values():
+            options = {"max_resuming": max_resuming, "serves": self.owner_of, "watch": watch}
+            self.system._host(topology, None, None, make_deps, **options)

@@ -26,7 +26,7 @@ from ...log.events import (
     TimerStarted,
 )
 from ...log.result import Ack
-from ...log.run import wait_id
+from ...log.waits import wait_id
 from ...message import Frozen
 from ...session.messages import Append, AwaitEnd, AwaitInput, CancelBranch
 from ..activation import Activation

@@ -41,7 +41,7 @@ def take(journal: Journal, run: RunRecord, branch: str, ordinal: int) -> Event |
 def deliver(journal: Journal, run: RunRecord, agent: str) -> list[Event]:
     """Give an agent's queued messages to those of its activations that have waited longest."""
     received = []
-    while (receivers := run.receivers.get(agent)) and run.queues.get(agent):
+    while (receivers := run.waits.receivers.get(agent)) and run.queues.get(agent):
         awaited = next(iter(receivers.values()))
         received.append(take(journal, run, awaited.branch, awaited.ordinal))
     return [event for event in received if event]
@@ -55,7 +55,7 @@ def addressee(run: RunRecord, topology: Topology, to: str | None) -> str:
             raise Refused(f"{to!r} cannot take a message; the agents that can are {', '.join(readers)}")
         return to
     candidates = (
-        [agent for agent, receivers in run.receivers.items() if receivers]
+        [agent for agent, receivers in run.waits.receivers.items() if receivers]
         or list(
             {
                 b.name: None

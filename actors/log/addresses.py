@@ -1,0 +1,44 @@
+"""The address of an entity, and the id of its session."""
+
+import re
+from typing import Self
+from urllib.parse import quote, unquote
+
+from ..message import Frozen
+
+MARKER = "@entity:"
+_SESSION = re.compile(rf"(?:([\w.%~-]+):)?{MARKER}([^:]*):([^:]*):(.*)", re.ASCII | re.DOTALL)
+
+
+def tenant_prefix(tenant: str | None) -> str:
+    """What a tenant's sessions start with in the store. Quoting ensures that no prefix is the start of another."""
+    return "" if tenant is None else f"{quote(tenant, safe='')}:"
+
+
+class Address(Frozen, frozen=True):
+    """Only the key, which comes last, is not quoted. So no key can make the session id of another address."""
+
+    tenant: str | None
+    topology: str
+    entity: str
+    key: str
+
+    @property
+    def session(self) -> str:
+        return f"{entity_prefix(self.tenant, self.topology, self.entity)}{self.key}"
+
+    def __str__(self) -> str:
+        return f"{self.entity}/{self.key}"
+
+    @classmethod
+    def of(cls, session: str) -> Self | None:
+        """The address whose session this is, if it is an entity's."""
+        if MARKER not in session or not (found := _SESSION.fullmatch(session)):
+            return None
+        return cls(found[1] and unquote(found[1]), unquote(found[2]), unquote(found[3]), found[4])
+
+
+def entity_prefix(tenant: str | None, topology: str | None = None, entity: str | None = None) -> str:
+    """What the sessions of a tenant's entities start with: all of them, a topology's, or those of one name."""
+    names = "".join(f"{quote(name, safe='')}:" for name in (topology, entity) if name is not None)
+    return f"{tenant_prefix(tenant)}{MARKER}{names}"

@@ -1,0 +1,99 @@
+"""An entity's side of its mailbox: reading it, starting the run for a message, and settling that when the run ends."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ...topology.cron import next_tick
+from ...topology.values import NULL
+from ..errors import SessionBusy
+from ..kernel.actor import Ref, ask
+from ..log import mail
+from ..log.addresses import Address
+from ..log.events import RunFinished
+from ..log.failure import Failure
+from ..log.mail import Answer, EntityMessage, Signal
+from ..log.run import RunRecord
+from ..ports.mailbox import Row
+from ..services.mailboxes import Peek
+from ..services.store import GetInfo
+from .journal import Journal
+from .reading import find_start, read_run
+
+PAGE = 64
+"""How many messages an entity handles before it lets others have its place."""
+
+_FORGOTTEN = Failure("AnswerLost", "the message was sent before, and the entity's log no longer holds its answer")
+
+
+class Mail(NamedTuple):
+    signals: list[tuple[Row, Signal]]
+    messages: list[tuple[Row, EntityMessage]]
+    has_more: bool
+
+
+async def read_mailbox(mailboxes: Ref, store: Ref, session: str, seq: int, limit: int) -> Mail:
+    """What is due for a session whose log, as far as its writer knows, ends at `seq`."""
+    rows = await ask(mailboxes, Peek(session, limit))
+    signals = [(row, mail.signal_of(row)) for row in rows if row.kind == "signal"]
+    # An answer to an ask that we have not logged is for a deleted session, unless another writer has replaced us.
+    if any(isinstance(signal, Answer) and signal.token > seq for _, signal in signals):
+        await require_end(store, session, seq)
+    messages = mail.in_order(rows)
+    return Mail(signals, messages, len(rows) > len(signals) + len(messages) or len(rows) >= max(limit, 1))
+
+
+async def require_end(store: Ref, session: str, seq: int) -> None:
+    if (info := await ask(store, GetInfo(session))) and info.events != seq:
+        raise SessionBusy(f"session {session!r} was taken over by another writer")
+
+
+async def find_runs(store: Ref, session: str, message: EntityMessage) -> tuple[int, RunRecord | None]:
+    """How many runs a repeated ask has had, and the last of them."""
+    count = 0
+    while await find_start(store, session, replace(message, failures=count).run):
+        count += 1
+    last = await read_run(store, session, replace(message, failures=count - 1).run) if count else None
+    if last and last.record and not last.record.finished:
+        raise SessionBusy(f"session {session!r} was taken over by another writer")
+    return count, last.record if last else None
+
+
+def take(journal: Journal, me: Address, row: Row, message: EntityMessage, *, reschedule: bool) -> None:
+    """Remove a message from the mailbox. A schedule's next tick is the first after now, so missed ones come as one."""
+    journal.take(row)
+    if reschedule and message.cron is not None and not message.failures:
+        now = journal.now()
+        due = next_tick(message.cron, message.timezone or "UTC", max(now, message.due))
+        journal.put(mail.message_row(me, replace(message, id=mail.derived_id(message.id, due), due=due), now))
+
+
+def answer(journal: Journal, message: EntityMessage, finished: RunFinished | None) -> None:
+    if to := message.reply_to:
+        error = _FORGOTTEN if finished is None else _failure_of(finished)
+        output, outcome = finished.output_json if finished else NULL, "failed" if error else "answered"
+        given = Answer(id=message.id, token=to.token, time=journal.now(), outcome=outcome, output_json=output)  # type: ignore[arg-type]
+        journal.put(mail.answer_row(to, replace(given, error=error)))
+
+
+def settle(journal: Journal, run: RunRecord) -> None:
+    """The run for a message has ended: answer the asker or keep a failed tell, and let the next message in."""
+    message, finished = run.started.message, run.finished
+    if message is None or finished is None or (me := Address.of(journal.session)) is None:
+        # A fork of an entity's session is an ordinary one.
+        return
+    journal.block(me.topology, blocked=False)
+    if message.reply_to:
+        answer(journal, message, finished)
+    elif error := _failure_of(finished):
+        failed = replace(message, data_json=run.started.input_json, error=error, failures=message.failures + 1)
+        journal.put(mail.failed_row(me, replace(failed, earlier=run.sent.for_next_run())))
+    if (keep := run.started.keep) is not None:
+        # The runs of one tenth of `keep` share a signal, and each moves it on to its own end.
+        period = int(finished.time // (keep / 10)) + 1
+        trim, due = mail.Trim(finished.seq), period * keep / 10 + keep
+        journal.put(mail.signal_row(me.session, me.topology, trim, f"trim:{period}", due))
+
+
+def _failure_of(finished: RunFinished) -> Failure | None:
+    return Failure("Cancelled", "its run was cancelled") if finished.status == "cancelled" else finished.error
