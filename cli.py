@@ -24,6 +24,7 @@ from .runtime.console.chat.command import run_chat
 from .runtime.console.foreground import resume_run, start_run
 from .runtime.console.log import Selection, print_log
 from .runtime.console.options import RunOptions
+from .runtime.console.replay import replay_runs
 from .runtime.console.report import FAILED, WRONG_CALL
 from .runtime.console.serve import serve_topologies
 from .runtime.console.sessions import named_or_latest, open_existing, prune_sessions, read_pages, save_timeline
@@ -44,6 +45,7 @@ _store = click.option(
     "--store",
     help="A SQLite file, a postgresql:// URL, or 'memory'. [default: $TELLASK_STORE, or .tellask/sessions.db]",
 )
+_deps = click.option("--deps", metavar="MODULE:FACTORY", help="A function whose result agents get as ctx.deps.")
 _option_with_default = functools.partial(click.option, show_default=True)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -63,7 +65,7 @@ _run_options = _options(
     _store,
     click.option("--model", metavar="PROVIDER/NAME", help="Replaces every model: openai/, anthropic/ or ollama/."),
     click.option("--base-url", metavar="URL", help="Where the models are served."),
-    click.option("--deps", metavar="MODULE:FACTORY", help="A function whose result agents get as ctx.deps."),
+    _deps,
 )
 _cluster = click.option("--cluster", metavar="ADDRESS", help="The Ray cluster for agents with `placement: ray`.")
 _input_options = _options(
@@ -193,6 +195,23 @@ def simulate(seeds: int | None, seed: int | None, session: str | None, no_faults
     if session and (input is not None or options["model"] or options["base_url"]):
         raise click.UsageError("the run that --session names has its input and its answers already")
     sys.exit(simulate_topology(RunOptions(**options), input, session, seeds_of(seeds, seed), faults=not no_faults))
+
+
+@main.command()
+@click.argument("file")
+@click.option("--session", metavar="ID", help="Replay this session's runs. With --log, the id that ctx.session gives.")
+@click.option("--unfinished", is_flag=True, help="Replay every run of this topology that could still go on.")
+@click.option("--log", metavar="PATH", help="Replay what `tellask log --json` wrote. - is standard input.")
+@_store
+@_deps
+@_json
+def replay(session: str | None, unfinished: bool, log: str | None, **options: Any) -> None:
+    """Run the code of FILE on recorded runs, with no model, tool or step, and exit with 1 if it departs from one."""
+    if unfinished == (session is not None or log is not None):
+        raise click.UsageError("give one of --session, --unfinished and --log")
+    if log is not None and options["store"] is not None:
+        raise click.UsageError("--log reads no store, so it takes no --store")
+    sys.exit(replay_runs(RunOptions(model=None, base_url=None, **options), session, log))
 
 
 @main.command()

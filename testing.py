@@ -1,7 +1,20 @@
-"""For testing topologies: a model that needs no provider, a search for races, and a check of any log."""
+"""For testing topologies: a model that needs no provider, a search for races, a replay, and a check of any log."""
 
 from .runtime.models.scripted import ScriptedModel, call
+from .runtime.replay.findings import Departure, Replayed
+from .runtime.replay.replayer import replay
 from .runtime.simulation.checker import Violation, check_log
 from .runtime.simulation.search import Divergence, Report, simulate
 
-__all__ = ["Divergence", "Report", "ScriptedModel", "Violation", "call", "check_log", "simulate"]
+__all__ = [
+    "Departure",
+    "Divergence",
+    "Replayed",
+    "Report",
+    "ScriptedModel",
+    "Violation",
+    "call",
+    "check_log",
+    "replay",
+    "simulate",
+]

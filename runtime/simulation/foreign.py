@@ -8,6 +8,7 @@ from typing import Any
 
 from ...actors.errors import Refused
 from ...actors.log.events import Event
+from ...actors.log.failure import Failure
 from .scheduling import VirtualLoop
 
 _WRONG_LOOP_ERRORS = (
@@ -43,11 +44,23 @@ def portable_locks() -> Iterator[None]:
         base._get_loop = before
 
 
+def refuse_running_loop(function: str) -> None:
+    with contextlib.suppress(RuntimeError):  # Raised if no loop is running in this thread.
+        asyncio.get_running_loop()
+        raise Refused(
+            f"{function} blocks and runs loops of its own: in a coroutine, await asyncio.to_thread({function}, ...)"
+        )
+
+
+def is_of_another_loop(error: Failure) -> bool:
+    return any(symptom in error.message for symptom in _WRONG_LOOP_ERRORS)
+
+
 def refuse_foreign_objects(log: Iterable[Event], recorded: Iterable[Event]) -> None:
     """Raise `Refused` if a schedule failed only because an object belongs to another loop. That is not a race."""
     for event in log:
         error = getattr(event, "error", None)
-        if not error or not any(symptom in error.message for symptom in _WRONG_LOOP_ERRORS):
+        if not error or not is_of_another_loop(error):
             continue
         if all(getattr(each, "error", None) != error for each in recorded):
             raise Refused(

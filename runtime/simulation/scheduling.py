@@ -44,8 +44,27 @@ class _Clock(selectors.DefaultSelector):
         self.silent_turns = self._busy_turns = 0
         self.stuck: Future[str] = Future()
         self.futures: weakref.WeakSet[asyncio.Future[Any]] = weakref.WeakSet()
+        self._awaited: tuple[Callable[[], bool], Future[str | None]] | None = None
+
+    def note_progress(self) -> None:
+        """A loop that is busy with real work is not polling."""
+        self.silent_turns = self._busy_turns = 0
+
+    async def until_idle(self, condition: Callable[[], bool]) -> str | None:
+        """Wait until the condition holds while nothing is ready to run. If the loop gets stuck first, gives why."""
+        over: Future[str | None] = Future()
+        stuck, self._awaited = self.stuck, (condition, over)
+        stuck.on_done(lambda: over.resolve(stuck.get()))
+        try:
+            return await over
+        finally:
+            self._awaited, self.stuck = None, Future()
+            self.note_progress()
 
     def select(self, timeout: float | None = None) -> list[Any]:
+        if timeout != 0 and self._awaited and self._awaited[0]():
+            self._awaited[1].resolve(None)
+            return []
         self.silent_turns += 1
         if self.silent_turns > MAX_SILENT_TURNS:
             self.stuck.resolve("it keeps polling, and logs nothing")

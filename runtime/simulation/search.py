@@ -1,10 +1,8 @@
 """The search for a schedule under which a topology behaves differently."""
 
-import asyncio
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ...actors.errors import Refused
@@ -19,7 +17,7 @@ from ..resources import ModelChoice
 from ..system import System
 from .checker import check_log
 from .comparison import Difference, compare
-from .foreign import portable_locks, refuse_foreign_objects
+from .foreign import portable_locks, refuse_foreign_objects, refuse_running_loop
 from .recording import Recording
 from .schedule import Scenario, ScheduleResult, run_schedule
 from .timing import Timing
@@ -93,11 +91,7 @@ def simulate(
     Raises `Divergence` at the first schedule that differs, and otherwise `AssertionError` if the recorded run failed,
     unless `allow_failure` is set. It blocks, so call it from plain code.
     """
-    with suppress(RuntimeError):  # Raised if no loop is running in this thread.
-        asyncio.get_running_loop()
-        raise Refused(
-            "simulate blocks and runs loops of its own: in a coroutine, await asyncio.to_thread(simulate, ...)"
-        )
+    refuse_running_loop("simulate")
     chosen = seeds_of(seeds, seed)
     if recorded is not None:
         if input is not None or models or state:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple, NoReturn
 
+from msgspec import structs
+
 from ...actors.agents.activation import Binding, BoundModel
 from ...actors.agents.function.context import Context
 from ...actors.errors import ModelError, ToolError
@@ -90,7 +92,7 @@ class Stubs:
         if answer is None:
             await self._wait_forever(event.branch, f"the step {event.name} at ordinal {event.ordinal}")
         await asyncio.sleep(self._loop.latency())
-        return answer
+        return structs.replace(answer, digest=event.digest)
 
     async def respond(self, request: Request, report: Report, may_go_down: bool) -> Reply:
         branch = request.branch

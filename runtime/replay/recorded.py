@@ -1,0 +1,83 @@
+"""Folds a session's log into what is needed to replay each of its runs."""
+
+from collections.abc import Iterable, Iterator
+
+from msgspec import Struct
+
+from ...actors.errors import StoreError
+from ...actors.log.branch import BranchHistory, CallHistory
+from ...actors.log.events import AgentFinished, ApprovalRequested, Event, RunStarted, ToolCalled, ToolReturned
+from ...actors.log.history import History
+from ...actors.log.run import RunRecord
+
+
+class Attempt(Struct, frozen=True):
+    """An agent's last attempt. The fold drops a completed leaf's effects and children, so they are kept here."""
+
+    kind: str
+    index: int
+    before: BranchHistory
+    """Its history just before it ended."""
+    end: AgentFinished
+    after: BranchHistory
+    children: dict[str, bool]
+    """Its children's paths, each with whether the attempt had joined that child."""
+
+
+class RecordedRun:
+    """One run. `history` is the session's, and stands at this run's last event only until the next run is read."""
+
+    def __init__(self, history: History, *, keeps_attempts: bool) -> None:
+        assert history.record is not None
+        self.history = history
+        self.record: RunRecord = history.record
+        self.number = history.runs
+        self.state, self.exchanges = history.last_state(), history.exchanges
+        """As they were when the run began."""
+        self.is_last = True
+        self.attempts: dict[str, Attempt] = {}
+        self.calls: dict[str, CallHistory] = {}
+        """By branch, the calls of models that have a result."""
+        self.tool_uses: dict[tuple[type, str], Event] = {}
+        """One event for each tool that was used. An MCP server's tools are known only from these."""
+        self._keeps_attempts = keeps_attempts
+
+    @property
+    def can_go_on(self) -> bool:
+        return self.is_last and self.record.status not in ("completed", "cancelled")
+
+    def apply(self, event: Event) -> None:
+        branches = self.record.branches
+        if isinstance(event, ToolCalled | ApprovalRequested):
+            self.tool_uses[type(event), event.tool] = event
+        if not (self._keeps_attempts and isinstance(event, AgentFinished)):
+            self.history.apply(event, 0)
+            if self._keeps_attempts and isinstance(event, ToolReturned):
+                self.calls[event.branch] = branches[event.branch].call_history()
+            return
+        branch, stale = branches[event.branch], set(event.stale)
+        children = dict.fromkeys((path for path in branch.children if path not in stale), False)
+        children |= {c.path: c.status != "cancelled" for c in branch.joined_children() if c.path in children}
+        before = branch.history()
+        self.history.apply(event, 0)
+        self.attempts[branch.path] = Attempt(branch.kind, branch.index, before, event, branch.history(), children)
+
+
+def runs_in(log: Iterable[Event], *, keep_attempts: bool) -> Iterator[RecordedRun]:
+    """Each run, once all of its events have been read. Only a finished run's replay needs its attempts."""
+    history, run = History(), None
+    for event in log:
+        if type(event) is RunStarted and run:
+            run.is_last = False
+            yield run
+        try:
+            if run and type(event) is not RunStarted:
+                run.apply(event)
+            else:
+                history.apply(event, 0)
+        except LookupError as error:
+            raise StoreError(f"the log is damaged: event {event.seq} refers to {error}, which it lacks") from None
+        if type(event) is RunStarted:
+            run = RecordedRun(history, keeps_attempts=keep_attempts)
+    if run:
+        yield run

@@ -1,0 +1,163 @@
+"""Replays the runs of sessions, one at a time and each on a virtual loop of its own."""
+
+import asyncio
+import contextvars
+import os
+import random
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+
+from msgspec.structs import replace
+
+from ...actors.agents.activation import RunConfig
+from ...actors.errors import Refused, StoreError, SystemClosed, UnknownSession
+from ...actors.kernel.actor import Stop
+from ...actors.kernel.dispatcher import Kernel
+from ...actors.kernel.future import Future
+from ...actors.kernel.lockstep import virtual_sleep
+from ...actors.log.events import Event, RunStarted
+from ...topology.specs import LLM, Limits, Map
+from ...topology.topology import Topology
+from ..arguments import identifier
+from ..console.sessions import read_pages
+from ..simulation.foreign import portable_locks, refuse_running_loop
+from ..simulation.recording import Recording
+from ..simulation.scheduling import SeededScheduler, VirtualLoop
+from ..simulation.stubs import Stubs
+from ..system import System
+from .findings import Departure, Finding, Replayed
+from .finished import FinishedPlayback
+from .recorded import RecordedRun, runs_in
+from .saved_log import name_of, read_log, whole
+from .unfinished import UnfinishedPlayback
+
+THREADS = 64
+
+
+class Replayer:
+    """Adds up what it finds in `replayed`. `on_run` hears of each run that has been replayed, and of its finding."""
+
+    def __init__(
+        self, topology: Topology, deps: object, on_run: Callable[[Finding | None], None] = lambda finding: None
+    ) -> None:
+        self.replayed = Replayed()
+        self._name = topology.name
+        self._unlimited = cache(partial(_unlimited, topology))
+        self._deps = deps
+        self._on_run = on_run
+
+    def replay_unfinished(self, system: System) -> None:
+        """The last run of each session of this topology, if it could still go on."""
+        for info in system.sessions().get():
+            if info.status in ("idle", "completed", "cancelled"):
+                continue
+            if info.topology != self._name:
+                self.replayed.passed_over[str(info.topology)] += 1
+                continue
+            try:
+                for run in runs_in(_events(system, info.session), keep_attempts=False):
+                    if run.can_go_on:  # It may have finished since it was listed.
+                        self._replay(info.session, run)
+            except UnknownSession:
+                pass  # It has been deleted since.
+            except StoreError as error:
+                unread = partial(Finding, kind="unchecked", run=None, number=None, branch="")
+                self._add(unread(session=info.session, status=info.status, message=str(error)))
+
+    def replay_session(self, system: System, session: str) -> None:
+        if (info := system.info(session).get()) and info.status == "idle":
+            raise Refused(f"the session {session!r} has had no run")
+        self._replay_runs(session, _events(system, session), info.topology if info else None)
+
+    def replay_log(self, log: str | os.PathLike[str] | Iterable[Event], session: str | None) -> None:
+        """A log does not hold its session's id. A session that was not given one has that of its first run."""
+        path = os.fspath(log) if isinstance(log, str | os.PathLike) else None
+        events = read_log(path) if path is not None else whole(log)  # type: ignore[arg-type]
+        starts = [event for event in events if isinstance(event, RunStarted)]
+        label = name_of(path) if session is None and path is not None else None
+        session = str(starts[0].run) if session is None else identifier(session, "a session id")
+        self._replay_runs(session, events, starts[-1].topology, label)
+
+    def _replay_runs(self, session: str, log: Iterable[Event], topology: str | None, label: str | None = None) -> None:
+        """The topology stands for that of the last run, whatever its name, as it does on resuming."""
+        for run in runs_in(log, keep_attempts=True):
+            if run.is_last or run.record.started.topology == topology:
+                self._replay(session, run, label)
+            else:
+                self.replayed.passed_over[run.record.started.topology] += 1
+
+    def _replay(self, session: str, run: RecordedRun, label: str | None = None) -> None:
+        loop = VirtualLoop(random.Random(0), instant=True)
+        with virtual_sleep(), portable_locks(), asyncio.Runner(loop_factory=lambda: loop) as runner:
+            finding = runner.run(self._play(loop, session, run))
+        self._add(replace(finding, session=label) if finding and label else finding)
+
+    async def _play(self, loop: VirtualLoop, session: str, run: RecordedRun) -> Finding | None:
+        # Wide enough for all of the log's branches at once. A power of two, so that few copies are made.
+        topology = self._unlimited(1 << (len(run.record.branches) + len(run.attempts) + len(run.calls)).bit_length())
+        # No request reaches a stub. They give the tools' signatures, and need no key and no server.
+        stubs = Stubs(Recording(run.tool_uses.values()), Recording(), loop, Counter(), 0)
+        context = contextvars.copy_context()
+        config = RunConfig(topology, stubs.bindings(topology), self._deps, context, step_override=stubs.step)
+        kernel = Kernel(SeededScheduler(loop), THREADS, SystemClosed)
+        kernel.run_here()
+        playback = (UnfinishedPlayback if run.can_go_on else FinishedPlayback)(kernel, loop, session, run, config)
+        try:
+            playback.begin()
+            finding = playback.conclude(await loop.clock.until_idle(lambda: playback.is_over))
+            self.replayed.unused_branches += playback.unused_branches
+            playback.tell_self(Stop())
+            await loop.clock.until_idle(lambda: playback.has_stopped)
+        finally:
+            playback.terminate()
+            kernel.close()
+        return finding
+
+    def _add(self, finding: Finding | None) -> None:
+        self.replayed.runs += 1
+        self.replayed.findings += [finding] if finding else []
+        self._on_run(finding)
+
+
+def replay(
+    topology: Topology,
+    log: str | os.PathLike[str] | Iterable[Event] | None = None,
+    *,
+    session: str | None = None,
+    unfinished: System | None = None,
+    deps: object = None,
+) -> Replayed:
+    """Run this topology's code on a record, with no model, tool or step, and raise `Departure` if it departs.
+
+    `log` is a file that `tellask log --json` wrote, or a session's events, and `session` is its id if the code reads
+    that. In place of a log, `unfinished` is a system whose store has runs that could still go on. It blocks, so call
+    it from plain code.
+    """
+    refuse_running_loop("replay")
+    if not isinstance(topology, Topology):
+        raise Refused(f"a Topology is needed, such as tellask.load gives, not {topology!r:.80}")
+    replayer = Replayer(topology, deps)
+    if isinstance(unfinished, System) and log is None and session is None:
+        replayer.replay_unfinished(unfinished)
+    elif unfinished is None and isinstance(log, str | os.PathLike | Iterable) and not isinstance(log, Future):
+        replayer.replay_log(log, session)
+    else:
+        raise Refused("give replay either a log, which is a path or a list of events, or a System as `unfinished`")
+    if replayer.replayed.findings:
+        raise Departure(replayer.replayed)
+    return replayer.replayed
+
+
+def _events(system: System, session: str) -> Iterator[Event]:
+    return (event for page in read_pages(system, session) for event in page)
+
+
+def _unlimited(topology: Topology, width: int) -> Topology:
+    """A held branch never ends. It must not time out, nor keep a slot from a branch that the log has."""
+    agents = {}
+    for name, spec in topology.agents.items():
+        agents[name] = replace(spec, timeout=None, retry=spec.retry and replace(spec.retry, backoff=0))
+        if isinstance(spec, Map | LLM):
+            agents[name] = replace(agents[name], max_concurrency=width)
+    return topology.replace(agents=agents, limits=Limits(max_depth=topology.limits.max_depth))
