@@ -91,7 +91,9 @@ class FinishedPlayback(Playback):
                 reply.resolve(self._start(attempts[event.branch]))
             case Reached(ordinal, event, recorded):
                 self._check_effect(ordinal, event, recorded)
-            case Append(event) if event.branch in attempts and isinstance(event, events.Effect):
+            case Append(events.EffectCancelled() as event) if not self._may_go_further(event.branch):
+                self.depart(event.branch, f"the code now cancels its effect at ordinal {event.ordinal}")
+            case Append(events.Effect() as event) if event.branch in attempts:
                 self._append(attempts[event.branch], event, reply)
             case AwaitEnd(path) if (attempt := self._attempt(path)) and attempt.end.status != "cancelled":
                 reply.resolve(Ack(attempt.end.seq))

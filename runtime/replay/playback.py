@@ -5,6 +5,7 @@ that is never answered, or *held*, runs nothing. The replay is over when each fu
 record, or when nothing can move.
 """
 
+import re
 from typing import Any, NamedTuple
 
 from ...actors.agents.activation import Activation, RunConfig, RunContext
@@ -14,7 +15,7 @@ from ...actors.kernel.actor import LoopActor, Ref, Stop, Terminated, tell
 from ...actors.kernel.dispatcher import Kernel
 from ...actors.kernel.future import Future
 from ...actors.log.branch import BranchHistory
-from ...actors.log.events import AgentFinished, Event, effect_name
+from ...actors.log.events import AgentCalled, AgentFinished, Event, StepStarted, effect_name
 from ...actors.log.failure import Failure
 from ...actors.log.state import Snapshot
 from ...actors.message import Frozen
@@ -25,6 +26,8 @@ from ..simulation.scheduling import VirtualLoop
 from .agents import REPORTING_ACTORS, Ended, Reached
 from .findings import Finding
 from .recorded import RecordedRun
+
+_ADVICE_ON_RESUMING = re.compile(r"\. (Put the old code back|Resuming).*", re.DOTALL)
 
 
 class _Problem(NamedTuple):
@@ -141,7 +144,7 @@ class Playback(LoopActor):
         """`instead` says what the log has."""
         message, is_unchecked = f"{instead}, but the code now fails with {error.cause}", is_of_another_loop(error)
         if error.type == ReplayError.__name__:
-            message = error.message
+            message = error.message if self.recorded.can_go_on else _ADVICE_ON_RESUMING.sub("", error.message)
         elif is_unchecked:
             message = f"it uses an object of another event loop ({error.cause}). Use that object inside ctx.step"
         elif self.config.deps is None and "'NoneType' object" in error.message:
@@ -151,8 +154,8 @@ class Playback(LoopActor):
     def left_out(self, failed: AgentFinished, history: BranchHistory) -> str | None:
         """What the log has next, if a leaf has failed before the end of its record."""
         made = max(failed.effects, self._made.get(failed.branch, 0))
-        effect = history.effects[made] if made < replayable(history) else None
-        return f"the log has {effect_name(effect)} at ordinal {made}" if effect else None
+        rest = enumerate(history.effects[made : replayable(history)], made)
+        return next((f"the log has {effect_name(effect)} at ordinal {n}" for n, effect in rest if effect), None)
 
     def _note(self, problem: _Problem) -> None:
         if self._problem is None or problem[:2] < self._problem[:2]:
@@ -160,7 +163,11 @@ class Playback(LoopActor):
 
 
 def replayable(history: BranchHistory) -> int:
-    """How many effects a leaf makes before it may need the result of one that has to run again."""
-    failed_calls = set(history.failed_calls)
-    gaps = (n for n, effect in enumerate(history.effects) if effect is None or n in failed_calls)
-    return next(gaps, len(history.effects))
+    """How many effects a leaf makes with no result from one that has to run again.
+
+    What was begun in answer to a failure is voided with it, but for calls and cancelled steps.
+    """
+    effects, failed_calls = list(enumerate(history.effects)), set(history.failed_calls)
+    first_gap = next((n for n, effect in effects if effect is None or n in failed_calls), len(effects))
+    ended = (n + 1 for n, effect in effects if effect and not isinstance(effect, AgentCalled | StepStarted))
+    return max((first_gap, *ended))
