@@ -106,8 +106,11 @@ class Playback(LoopActor):
             case TakeMessages():
                 return ()
         reply = self.defer()
-        if not self._stopping:
-            self.serve(message, reply)
+        try:
+            if not self._stopping:
+                self.serve(message, reply)
+        except Exception as error:  # Otherwise the agents would only stand still, as they do at the end of a record.
+            self._note(_Problem(True, 0, "", f"its log could not be replayed: {Failure.of(error).cause}"))
         return None
 
     @property
@@ -121,8 +124,8 @@ class Playback(LoopActor):
 
     def conclude(self, hang: str | None) -> Finding | None:
         """The run's first departure, or else what could not be checked. `hang` is why the loop gave up, if it did."""
-        for path in self.expected if self._problem is None else ():
-            why = f"it does not come to the end of its record: {hang}"
+        for path in (self.expected or [""]) if hang else ():
+            why = f"it does not come to rest at the end of its record: {hang}"
             self._note(_Problem(True, self.position_of(path), path, why))
         if (problem := self._problem) is None:
             return None

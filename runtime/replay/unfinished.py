@@ -108,7 +108,7 @@ class UnfinishedPlayback(Playback):
                     self._live.receive(message, reply)
 
     def conclude(self, hang: str | None) -> Finding | None:
-        for path in self._open if self.is_over else ():
+        for path in () if hang else self._open:
             parent = self._run.branches.get(path.rpartition("/")[0])
             if path in self.reached or path in self._stopped or parent is None or parent.path not in self.reached:
                 continue

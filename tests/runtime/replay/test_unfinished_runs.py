@@ -5,6 +5,7 @@ import gc
 import itertools
 import time
 import tracemalloc
+from contextlib import closing
 
 import pytest
 from replay_support import (
@@ -246,6 +247,18 @@ def test_deadlines_and_sleeps_take_no_real_time(system):
 def test_a_function_that_never_reaches_the_end_of_its_record_is_not_checked():
     found = departure(topology(main=forever), record(topology(main=waits), status="waiting"), "unchecked")
     assert "could not be checked at main" in str(found)
+
+
+def test_a_function_that_uses_an_object_of_another_loop_is_not_checked():
+    async def main(ctx, input):
+        await ctx.deps
+        await waits(ctx, input)
+
+    with closing(asyncio.new_event_loop()) as other:
+        log = record(topology(main=waits), status="waiting")
+        assert (
+            "another event loop" in departure(topology(main=main), log, "unchecked", deps=other.create_future()).message
+        )
 
 
 def test_a_paused_run_is_replayed_and_other_topologies_and_finished_runs_are_not(system):
