@@ -66,6 +66,7 @@ class Journal:
         self.history: History | None = None
         self.seq = self.committed_seq = self.epoch = 0
         self.last_started: str | None = None
+        self.last_line = b""
         self.filling: PendingBatch | None = None
         self.committing: PendingBatch | None = None
         self.has_subscribers = False
@@ -101,7 +102,7 @@ class Journal:
         event = replace(event, seq=seq, time=self.now() if time is None else time)
         # Copied from a buffer, because the bytes that `encode` returns keep up to 50% of spare capacity.
         encode_event_into(event, self._buffer)
-        line = bytes(self._buffer)
+        line = self.last_line = bytes(self._buffer)
         if self.history is not None:
             self.history.apply(event, len(line))
         self.seq = seq
@@ -167,6 +168,8 @@ class Journal:
                 self.last_started = event.run
                 if event.request_id is not None:
                     pending.marks += ((run_mark(str(event.run)), b"%d" % event.seq),)
+                if self.history:
+                    pending.marks += tuple(self.history.marks_of(event))
             case RunResumed():
                 pending.status = "running"
             case RunSuspended():
@@ -174,7 +177,6 @@ class Journal:
             case RunFinished():
                 pending.status = event.status
                 if self.history and (checkpoint := self.history.checkpoint()):
-                    pending.marks = (
-                        *(mark for mark in pending.marks if mark[0] != CHECKPOINT),
-                        (CHECKPOINT, checkpoint),
-                    )
+                    # The checkpoint goes first, so that a fork of many runs replaces it without a search.
+                    has_one = bool(pending.marks) and pending.marks[0][0] == CHECKPOINT
+                    pending.marks = ((CHECKPOINT, checkpoint), *pending.marks[has_one:])
