@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...actors.agents.activation import RunConfig
+from ...actors.agents.llm.approval import Arguments, bind_approved
 from ...actors.errors import Refused, ReplayError
 from ...actors.kernel.actor import Ref
 from ...actors.kernel.dispatcher import Kernel
@@ -22,9 +23,10 @@ from ...actors.message import Frozen
 from ...actors.ports.model import Text
 from ...actors.session.journal import Journal
 from ...actors.session.live_run import LiveRun
-from ...actors.session.messages import Append, CancelBranch, FinishBranch, GetCallHistory, StartBranch
+from ...actors.session.messages import Append, AwaitInput, CancelBranch, FinishBranch, GetCallHistory, StartBranch
 from ...topology.specs import Function
 from ..simulation.scheduling import VirtualLoop
+from ..tools.function import FunctionTool
 from .findings import Finding
 from .playback import Playback, replayable
 from .recorded import RecordedRun
@@ -96,8 +98,11 @@ class UnfinishedPlayback(Playback):
                 self._stopped.add(path)
             case Append(event) if self._replaces_an_effect(event):
                 self._live.append(event, reply)
-            case FinishBranch(ToolReturned() as event):
-                self._check_result(event)
+            case AwaitInput(ApprovalRequested() as event):
+                self._check_approved_values(event)
+            case FinishBranch(ToolReturned() as event):  # Decisions are held, so a call that needs one has no tool.
+                told = "".join(part.text for part in event.content if isinstance(part, Text))
+                self._cannot_run(event, f"the model would be told: {told}")
             case FinishBranch(AgentFinished() as event) if branch := branches.get(event.branch):
                 self.expected.pop(branch.path, None)
                 if message.children is None:  # Otherwise it has completed, and says which children it ran.
@@ -145,13 +150,21 @@ class UnfinishedPlayback(Playback):
         branch = self._run.branches.get(event.branch)
         return isinstance(event, _LOGGED_AGAIN) and branch is not None and event.ordinal in branch.effects
 
-    def _check_result(self, event: ToolReturned) -> None:
-        """Decisions are held, so a call that needs one can end only because it no longer fits its tool."""
+    def _check_approved_values(self, event: ApprovalRequested) -> None:
+        """Bind the call as it will be bound once it is approved. An MCP server's tool has no signature here."""
+        agent = self._run.branches[event.branch.rpartition("/")[0]].name
+        try:
+            for tool in map(FunctionTool, self.config.topology.tools[agent]):
+                if tool.definition.name == event.tool:
+                    bind_approved(tool, Arguments(event.args_json, event.bound_json, event.digests))
+        except Exception as error:  # A `ShapeError`, or whatever a user's validator raises.
+            self._cannot_run(event, f"the tool has changed: {Failure.of(error).message}")
+
+    def _cannot_run(self, event: ApprovalRequested | ToolReturned, why: str) -> None:
         branch, decision = self._run.branches.get(event.branch), self._run.decisions.get(event.id)
         if branch and isinstance(branch.intent, ApprovalRequested) and (decision is None or decision.approved):
-            told = "".join(part.text for part in event.content if isinstance(part, Text))
             state = "has been approved" if decision else "waits for approval"
-            self.depart(branch.path, f"the call {state}, but can no longer run. The model would be told: {told}")
+            self.depart(branch.path, f"the call {state}, but can no longer run; {why}")
 
     def _check_failure(self, branch: Branch, event: AgentFinished, error: Failure) -> None:
         """At the end of its record an agent may fail, since the code that made the record might have failed too."""

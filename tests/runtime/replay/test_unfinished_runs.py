@@ -207,11 +207,19 @@ def test_a_call_that_waits_for_approval_departs_if_it_could_no_longer_run():
     def with_a_reason(amount: int, reason: str) -> str:
         """Pay money back."""
 
+    @tellask.tool(name="refund", needs_approval=True)
+    def with_a_currency(amount: int, currency: str = "EUR") -> str:
+        """Pay money back."""
+
     def credit(amount: int) -> str:
         """Give credit."""
 
     log = awaits_approval()
-    for tool, cause in (with_a_reason, "reason"), (credit, "no tool named 'refund'"):
+    for tool, cause in (
+        (with_a_reason, "reason"),
+        (with_a_currency, "also takes 'currency'"),
+        (credit, "no tool named 'refund'"),
+    ):
         found = departure(clerk(tool), log)
         assert found.branch == "main/refund#1"
         assert cause in found.message
