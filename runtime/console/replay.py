@@ -11,7 +11,7 @@ from ..replay.replayer import Replayer
 from .options import RunOptions
 from .report import COMPLETED, FAILED, stdout_for_the_result
 from .sessions import open_existing
-from .simulate import _kept_running
+from .simulate import kept_running
 from .text import inert, json_line
 
 
@@ -24,7 +24,7 @@ def replay_runs(options: RunOptions, session: str | None, log: str | None) -> in
                 click.echo(inert(str(finding)), out)
 
         replayer = Replayer(load(options.file), runner.run(options.make_deps()), show)
-        with _kept_running(runner.get_loop()) if options.deps else nullcontext():
+        with kept_running(runner.get_loop()) if options.deps else nullcontext():
             if log is not None:
                 replayer.replay_log(log, session)
             else:

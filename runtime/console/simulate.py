@@ -37,7 +37,7 @@ def simulate_topology(
         summary: dict[str, object] = {"session": result.session, "status": result.status, "divergence": None}
         try:
             with (
-                _kept_running(runner.get_loop()) if options.deps else nullcontext(),
+                kept_running(runner.get_loop()) if options.deps else nullcontext(),
                 click.progressbar(length=len(seeds), file=sys.stderr, hidden=not sys.stderr.isatty()) as bar,
             ):
                 report = search(topology, result, log, seeds, faults=faults, deps=deps, progress=lambda: bar.update(1))
@@ -59,7 +59,7 @@ def simulate_topology(
 
 
 @contextmanager
-def _kept_running(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+def kept_running(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
     """The deps were made on this loop, and may have work on it. The search keeps the main thread, for Ctrl-C."""
     thread = threading.Thread(target=loop.run_forever, name="deps-loop", daemon=True)
     thread.start()

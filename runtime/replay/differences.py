@@ -3,7 +3,7 @@
 from ...actors.log import events
 from ...actors.log.events import AgentFinished, Event, ToolReturned, effect_name
 from ...topology.values import Json, encode, same
-from ..simulation.comparison import _contrast, _value
+from ..simulation.comparison import contrast, value_in
 
 
 def difference(recorded: Event, event: Event) -> str | None:
@@ -17,7 +17,7 @@ def difference(recorded: Event, event: Event) -> str | None:
             return f"it now ends at ordinal {event.effects}, where the log goes on"
         if {ordinal for ordinal, _ in recorded.merged} != {ordinal for ordinal, _ in event.merged}:
             return "it now takes the results, and so the writes, of other calls"
-    (what, expected), (_, got) = (_value(each) or _other_value(each) for each in (recorded, event))
+    (what, expected), (_, got) = (value_in(each) or _other_value(each) for each in (recorded, event))
     if why := value_difference(what, expected, got):
         return why
     if isinstance(event, events.Prompted):  # It is appended only if something in it has changed.
@@ -26,7 +26,7 @@ def difference(recorded: Event, event: Event) -> str | None:
 
 
 def value_difference(what: str, expected: Json, got: Json) -> str | None:
-    return None if same(expected, got) else f"{what} differs: {_contrast(expected, got)}"
+    return None if same(expected, got) else f"{what} differs: {contrast(expected, got)}"
 
 
 def _other_value(event: Event) -> tuple[str, Json]:

@@ -53,13 +53,13 @@ def _contradictions(expected: ScheduleResult, got: ScheduleResult) -> Iterator[t
 
     A message that only one run sent is paired with its sender's `agent_finished` in the other run.
     """
-    known, found = ({_key(event): event for event in each.log if _value(event)} for each in (expected, got))
+    known, found = ({_key(event): event for event in each.log if value_in(event)} for each in (expected, got))
     for key, event in found.items():
-        if (other := known.get(key)) and (a := _value(other)) and (b := _value(event)):
+        if (other := known.get(key)) and (a := value_in(other)) and (b := value_in(event)):
             end = (event.branch, "agent_finished", None)
             once = max(expected.timing.starts[event.branch], got.timing.starts[event.branch]) <= 1
             if (once or (end in known and end in found)) and not (a[0] == b[0] and same(a[1], b[1])):
-                yield f"{b[0]} differs: {_contrast(a[1], b[1])}", other, event
+                yield f"{b[0]} differs: {contrast(a[1], b[1])}", other, event
     for key, event in (known | found).items():
         if isinstance(event, events.MessageSent) and (key in known) != (key in found):
             ended = (found if key in known else known).get((event.branch, "agent_finished", None))
@@ -75,7 +75,7 @@ def _key(event: Event) -> tuple[object, ...]:
     return event.branch, event.kind, getattr(event, "ordinal", None)
 
 
-def _value(event: Event) -> tuple[str, Json] | None:
+def value_in(event: Event) -> tuple[str, Json] | None:
     match event:
         case events.StateSet():
             return f"the value for the state's {event.key!r}", event.value_json
@@ -92,11 +92,11 @@ def _value(event: Event) -> tuple[str, Json] | None:
 
 def _input_difference(position: int, expected: StubInput, got: StubInput) -> str | None:
     if isinstance(expected, Request) and isinstance(got, Request) and expected != got:
-        return f"the prompt of model turn {position + 1} differs: {_contrast(*_texts(expected, got))}"
+        return f"the prompt of model turn {position + 1} differs: {contrast(*_texts(expected, got))}"
     if isinstance(expected, dict) and isinstance(got, dict):
         for key, value in got.items():
             if not same(other := expected.get(key, value), value):
-                return f"the arguments of the step at ordinal {position} differ: {_contrast(other, value)}"
+                return f"the arguments of the step at ordinal {position} differ: {contrast(other, value)}"
     return None
 
 
@@ -132,9 +132,9 @@ def _differences(expected: ScheduleResult, got: ScheduleResult, a: Result, b: Re
         cause, branch = (f" ({b.error})", b.error.branch) if b.error else ("", "")
         yield f"the run is {b.status}{cause}, not {a.status}", branch
     if not same(a.output_json, b.output_json):
-        yield f"the output differs: {_contrast(a.output_json, b.output_json)}", ""
+        yield f"the output differs: {contrast(a.output_json, b.output_json)}", ""
     if not same(a.state_json, b.state_json):
-        yield f"the state differs: {_contrast(a.state_json, b.state_json)}", ""
+        yield f"the state differs: {contrast(a.state_json, b.state_json)}", ""
 
 
 def _texts(a: Request, b: Request) -> tuple[str, str]:
@@ -142,7 +142,7 @@ def _texts(a: Request, b: Request) -> tuple[str, str]:
     return next(((x, y) for x, y in zip(*texts, strict=False) if x != y), (repr(a.messages), repr(b.messages)))
 
 
-def _contrast(expected: Json | str, got: Json | str) -> str:
+def contrast(expected: Json | str, got: Json | str) -> str:
     """Show both values, starting shortly before their first difference."""
     a, b = (value if isinstance(value, str) else as_text(value) for value in (expected, got))
     differs_at = next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
