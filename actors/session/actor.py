@@ -28,6 +28,7 @@ from .messages import (
     Append,
     Attach,
     AwaitAccepted,
+    AwaitCommit,
     AwaitEnd,
     AwaitInput,
     BranchLost,
@@ -50,7 +51,17 @@ from .ready import Ready
 from .runs import roll_back
 
 _FROM_AGENTS = frozenset(
-    {StartBranch, FinishBranch, AwaitEnd, CancelBranch, GetCallHistory, TakeMessages, AwaitInput, BranchLost}
+    {
+        StartBranch,
+        FinishBranch,
+        AwaitCommit,
+        AwaitEnd,
+        CancelBranch,
+        GetCallHistory,
+        TakeMessages,
+        AwaitInput,
+        BranchLost,
+    }
 )
 
 

@@ -43,6 +43,7 @@ from ..message import Frozen
 from . import delivery
 from .journal import Journal
 from .messages import (
+    AwaitCommit,
     AwaitEnd,
     AwaitInput,
     BranchLost,
@@ -139,6 +140,8 @@ class LiveRun:
                 reply.resolve(CallHistory())
             case AwaitInput():
                 self._await_input(message, reply)
+            case AwaitCommit():
+                self._journal.answer(reply, None)
             case AwaitEnd(path):
                 self._listeners[path] = reply
             case CancelBranch(path):

@@ -49,6 +49,10 @@ class FinishBranch(Frozen, frozen=True, gc=False):
     """Whether the agent will make another attempt."""
 
 
+class AwaitCommit(Frozen, frozen=True):
+    """Answered when all that has been appended is committed, and after the answers that were due by now."""
+
+
 class AwaitEnd(Frozen, frozen=True):
     """From a function, about an agent that it has called. Gives the `Ack` of the event with which that one ends."""
 
