@@ -41,6 +41,9 @@ class Scheduler:
     `run_queue` may reorder mailboxes, but not the messages of one mailbox. `woken` may reorder tasks freely.
     """
 
+    raced: set[tuple[str, int]] | None = None
+    """If there is a set, it gets the branch and ordinal of each result whose place in the order a function can see."""
+
     def __init__(self) -> None:
         self.run_queue: RunQueue[Delivery] = deque[Delivery]()
         self.woken: RunQueue[Sleeper] = deque[Sleeper]()
@@ -63,6 +66,7 @@ class Kernel:
     def __init__(self, scheduler: Scheduler, threads: int, closed_error: Callable[[], Exception]) -> None:
         self.now = scheduler.now
         self.random = scheduler.random
+        self.raced = scheduler.raced
         self.pool = scheduler.pool(threads)
         self.start_blocking = scheduler.start_blocking
         self._woken = scheduler.woken

@@ -108,6 +108,7 @@ class _Schedule:
             self._store.plan[first + rng.randrange(len(self._recorded.log) + 3)] = rng.choice(STORE_FAULTS)
         self._sends_early = rng.random() < 0.5
         self._timed_out_at: int | None = None
+        self._raced: set[tuple[str, int]] = set()
         loop.on_deadline = self._note_timeout
 
     def _note_timeout(self) -> None:
@@ -117,7 +118,9 @@ class _Schedule:
         result = None
         while result is None:
             self._store.crashed = False
-            async with _System(self._store, _scheduler=SeededScheduler(self._loop)) as system:
+            scheduler = SeededScheduler(self._loop)
+            scheduler.raced = self._raced
+            async with _System(self._store, _scheduler=scheduler) as system:
                 system.stubs = self._stubs
                 finished: Future[None] = Future()
                 work = asyncio.create_task(self._drive(system))
@@ -139,7 +142,7 @@ class _Schedule:
             result,
             stubs.calls,
             self._faults,
-            Timing(log, self._timed_out_at),
+            Timing(log, self._timed_out_at, self._raced),
             hang,
             tuple(stubs.unanswered.items()),
             tuple(stubs.violations),

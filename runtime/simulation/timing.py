@@ -1,11 +1,11 @@
 """Finds the timing decisions in which two runs differ, and the events that those decisions can have affected.
 
 A timing decision is an outcome that may rightly vary with the schedule: which branches win a join, which message is
-received first, or whether a timeout expires.
+received first, whether a timeout expires, or which of its results a function has got when it looks or cancels.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ...actors.log import events
@@ -35,9 +35,17 @@ class _MessageId(NamedTuple):
 
 
 class Timing:
-    """The timing decisions in one log. `timed_out_at` is the seq at which a user's own timeout first expired."""
+    """The timing decisions in one log. `timed_out_at` is the seq at which a user's own timeout first expired.
 
-    def __init__(self, log: list[Event], timed_out_at: int | None) -> None:
+    `raced` has the branch and ordinal of each result whose place in the order a function could see. No log says that.
+    """
+
+    def __init__(self, log: list[Event], timed_out_at: int | None, raced: Collection[tuple[str, int]] = ()) -> None:
+        self._raced = set(raced)
+        self._results: dict[str, dict[int, int]] = {}
+        """By branch and ordinal, the seq of the last end of each step, call, receive and timer, in that order."""
+        self._calls: dict[str, events.AgentCalled] = {}
+        self._wakes: Counter[tuple[str, int]] = Counter()
         self.starts: Counter[str] = Counter()
         self._log = log
         self.timed_out_at = timed_out_at
@@ -65,6 +73,11 @@ class Timing:
         for at, own in self._incidents.items():
             if at not in other._incidents or other._incidents[at].choice != own.choice:
                 found.append(own.source)
+        if raced := self._raced | other._raced:
+            theirs = other._places(raced)
+            for at, own in self._places(raced).items():
+                if theirs.get(at, own).choice != own.choice:
+                    found.append(own.source)
         for message, taken in self._taken.items():
             # A receiver that did not wait, such as an llm agent, could have missed the message under any schedule.
             key = (taken.branch, taken.ordinal)
@@ -92,6 +105,22 @@ class Timing:
                 clean.add(event.seq)
         return clean
 
+    def _places(self, raced: set[tuple[str, int]]) -> dict[tuple[str, int], _Decision]:
+        """For each result, a hash of the earlier ones. Two results count for each other only if one was raced."""
+        places = {}
+        for branch, results in self._results.items():
+            everything = only_raced = 0
+            for ordinal, seq in results.items():
+                is_raced = (branch, ordinal) in raced
+                places[branch, ordinal] = _Decision(everything if is_raced else only_raced, TimingSource(branch, seq))
+                everything += hash(str(ordinal))
+                only_raced += hash(str(ordinal)) if is_raced else 0
+        return places
+
+    def _add_result(self, branch: str, ordinal: int, seq: int) -> None:
+        self._results.setdefault(branch, {}).pop(ordinal, None)
+        self._results[branch][ordinal] = seq
+
     def _missed(self, message: _MessageId) -> bool:
         """Whether timing kept the message from being received. False if its sender simply chose not to send it."""
         if message in self._taken:
@@ -111,7 +140,23 @@ class Timing:
                     self._cut_short.discard(branch)
             case events.AgentFinished():
                 self._end(event)
+                if (call := self._calls.get(branch)) and event.status != "cancelled":
+                    self._add_result(call.branch, call.ordinal, event.seq)
+            case events.StepFinished():
+                self._add_result(branch, event.ordinal, event.seq)
+            case events.TimerFired():
+                self._add_result(branch, event.ordinal, event.seq)
+                self._raced.add((branch, event.ordinal))
+                self._incidents[branch, event.ordinal, "timer"] = _Decision(True, here)
+            case events.EffectCancelled():
+                self._incidents[branch, event.ordinal, "cancel"] = _Decision(True, here)
+            case events.Woken():
+                self._wakes[branch, event.effects] += 1
+                key = branch, event.effects, "wake", self._wakes[branch, event.effects]
+                got = {ordinal for ordinal, seq in self._results.get(branch, {}).items() if seq <= event.after}
+                self._incidents[key] = _Decision(got, here)
             case events.AgentCalled():
+                self._calls[event.child] = event
                 self._cut_short.add(event.child)  # Removed once the child starts. Its caller may return before that.
             case events.Joined():
                 self._choices[branch, "winners"] = _Decision(event.winners, here)
@@ -122,6 +167,7 @@ class Timing:
             case events.MessageAwaited():
                 self._awaited.add((branch, event.ordinal))
             case events.MessageReceived():
+                self._add_result(branch, event.ordinal, event.seq)
                 message = None if event.sent is None else self._messages[event.sent]
                 self._choices[branch, event.ordinal, self.starts[branch]] = _Decision(message, here)
                 if message:
