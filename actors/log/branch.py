@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from types import MappingProxyType
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeGuard
 
 from msgspec import Struct
 
@@ -43,6 +43,12 @@ class Outcome(Frozen, frozen=True, gc=False):
         return cls(NULL, tuple(writes), tuple([exchange for part in parts for exchange in part.exchanges]))
 
 
+def has_taken_effect(event: object) -> TypeGuard[Event]:
+    """Whether doing this effect again would repeat something that others can have seen."""
+    is_finished_step = isinstance(event, events.StepFinished) and not event.error
+    return is_finished_step or isinstance(event, events.AgentCalled | MessageSent)
+
+
 def returned_by_id(outcomes: Iterable[Outcome | None]) -> dict[str, ToolReturned]:
     return {outcome.returned.id: outcome.returned for outcome in outcomes if outcome and outcome.returned}
 
@@ -53,6 +59,16 @@ class CallEnd(Frozen, frozen=True):
     ordinal: int
     seq: int
     failures: int
+
+
+class Announcement(Frozen, frozen=True):
+    """The error at this seq has said that what had finished, from this ordinal on, may run again."""
+
+    ordinal: int
+    seq: int
+
+    def covers(self, ordinal: int, seq: int) -> bool:
+        return ordinal >= self.ordinal and seq < self.seq
 
 
 class Unordered(Frozen, frozen=True):
@@ -79,8 +95,8 @@ class Notes(Frozen, frozen=True):
     """How often the effect at an ordinal has been discarded. That count is part of its idempotency key."""
     key_scope: str = ""
     """Also part of each key. It tells this branch from a discarded one that had the same path."""
-    announced: int | None = None
-    """The `departed` of the last error that was about this agent's code."""
+    announced: Announcement | None = None
+    """The last error that was about this agent's code."""
     unannounced: tuple[str, ...] = ()
     unordered: Unordered | None = None
 
@@ -97,7 +113,7 @@ class OpenNotes(Struct, eq=False):
     voided: dict[int, str] = {}
     discards: dict[int, int] = {}
     key_scope: str = ""
-    announced: int | None = None
+    announced: Announcement | None = None
     unannounced: tuple[str, ...] = ()
     starts: dict[int, int] = {}
     times: dict[int, float] = {}
@@ -125,6 +141,8 @@ class BranchHistory(Frozen, frozen=True, gc=False):
     succeeded: tuple[int, ...] = ()
     """The indexes of the children that have completed, in the order in which they did."""
     notes: Notes = NO_NOTES
+    worked_at: int = 0
+    """For a map that is being tried again, the seq at which work last finished inside it, or 0."""
 
 
 class CallHistory(Frozen, frozen=True):
@@ -226,6 +244,7 @@ class Branch(Struct, eq=False, gc=False):
             failed_calls=tuple(call.ordinal for call in calls if call.child in void),
             succeeded=tuple(map(_by_index, succeeded)),
             notes=self._frozen_notes(),
+            worked_at=self._worked_at() if self.traits.per_item and self.inherited else 0,
         )
 
     def open_notes(self) -> OpenNotes:
@@ -267,6 +286,12 @@ class Branch(Struct, eq=False, gc=False):
         return self.status == "failed" or (
             not self.traits.leaf and any(child.has_failures() for child in self.joined_children())
         )
+
+    def _worked_at(self) -> int:
+        seqs = [effect.seq for effect in self.effects.values() if has_taken_effect(effect)]
+        seqs += [self.ended_at] if self.status == "completed" else []
+        seqs += [self.intent.seq] if isinstance(self.intent, ToolCalled) else []
+        return max([*seqs, *(child._worked_at() for child in self.children.values())], default=0)
 
     def _frozen_notes(self) -> Notes:
         ends = tuple(

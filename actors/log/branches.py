@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ...topology.specs import Function, traits_of
 from . import outcomes
-from .branch import TOOL, Branch, Outcome
+from .branch import TOOL, Announcement, Branch, Outcome
 from .events import (
     AgentCalled,
     AgentFinished,
@@ -44,7 +44,7 @@ class Branches(dict[str, Branch]):
     def __init__(self) -> None:
         self.orphans: list[str] = []
         """The paths of branches that were removed while open. The run's record must end their waits."""
-        self._announced: dict[str, int] = {}
+        self._announced: dict[str, Announcement] = {}
         """By agent, the last `departed`. It counts for each branch of that agent, since they all run the same code."""
 
     def start(self, event: AgentStarted) -> None:
@@ -89,7 +89,8 @@ class Branches(dict[str, Branch]):
             branch.failures += 1
             branch.uncaught, branch.unseen, branch.final = event.uncaught, event.unseen, event.final
             if event.departed is not None:
-                self._announced[branch.name], branch.open_notes().unannounced = event.departed, ()
+                self._announced[branch.name] = Announcement(event.departed, event.seq)
+                branch.open_notes().unannounced = ()
             branch.outcome = Outcome(error=event.error)
         else:
             branch.outcome = outcomes.cancelled(branch)

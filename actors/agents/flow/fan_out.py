@@ -107,8 +107,8 @@ class FanOut(Composite[S]):
 
     async def _start_over(self, recorded: Event) -> None:
         """The map has other items than the log. Items that have finished may run again only after an error said so."""
-        history = self.history
-        if not history.inherited or (history.succeeded and history.notes.announced is None):
+        history, announced = self.history, self.history.notes.announced
+        if not history.inherited or (history.worked_at and not (announced and announced.covers(0, history.worked_at))):
             error = ReplayError(
                 f"at ordinal 0 the log has {effect_name(recorded)}, but `over` now gives other items. Resuming again "
                 f"starts the map over, with new idempotency keys: its {len(history.succeeded):,} finished items, and "

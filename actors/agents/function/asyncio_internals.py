@@ -4,9 +4,10 @@ Whatever is not recognised here counts as I/O, which keeps a run live and makes 
 """
 
 import asyncio
+import gc
 import time
 from collections.abc import Iterable, Iterator
-from types import FrameType, FunctionType
+from types import FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple, TypeAlias
 
 AnyFuture: TypeAlias = "asyncio.Future[Any]"
@@ -94,23 +95,29 @@ def walk(task: object, suspects: Iterable[object]) -> Iterator[tuple[Any, Parts 
             seen.update(parts.futures)
 
 
-def deadlines_of(task: "asyncio.Task[Any]", suspects: Iterable[object]) -> list[float]:
-    """The loop's times at which a timeout will end a wait of this task, or of one that it waits for."""
-    nested = dict(walk(task, suspects))
-    found = [parts.deadline for parts in nested.values() if parts and parts.deadline is not None]
-    for timer in getattr(task.get_loop(), "_scheduled", ()):
-        clock = getattr(timer._callback, "__self__", None)
-        if isinstance(clock, asyncio.Timeout) and clock._task in nested:  # type: ignore[attr-defined]
-            found.append(timer.when())
-    return found
+def deadlines_of(task: object, suspects: Iterable[object]) -> Iterator[float]:
+    """The loop's times at which a timeout will end a wait of this blocked task, or of one that it waits for."""
+    for part, parts in walk(task, suspects):
+        if parts and parts.deadline is not None:
+            yield parts.deadline
+        for coroutine in _coroutines(part):
+            for held in gc.get_referents(coroutine):  # What `async with` has entered is in no variable.
+                clock = held.__self__ if isinstance(held, MethodType) else held
+                if isinstance(clock, asyncio.Timeout) and getattr(clock, "_timeout_handler", None):
+                    yield clock.when() or 0
 
 
-def _asyncio_frames(task: Any) -> Iterator[FrameType]:
-    coroutine = task.get_coro() if isinstance(task, asyncio.Task) else None
-    while frame := getattr(coroutine, "cr_frame", None):
-        if str(frame.f_globals.get("__name__")).startswith("asyncio."):
-            yield frame
-        coroutine = getattr(coroutine, "cr_await", None)
+def _coroutines(task: object) -> Iterator[Any]:
+    """A task's coroutine, the one that this awaits, and so on."""
+    coroutine: Any = task.get_coro() if isinstance(task, asyncio.Task) else None
+    while getattr(coroutine, "cr_frame", None):
+        yield coroutine
+        coroutine = coroutine.cr_await
+
+
+def _asyncio_frames(task: object) -> Iterator[FrameType]:
+    frames = (coroutine.cr_frame for coroutine in _coroutines(task))
+    return (frame for frame in frames if str(frame.f_globals.get("__name__")).startswith("asyncio."))
 
 
 def _closures_of_callbacks(tasks: Iterable[object]) -> Iterator[dict[str, Any]]:

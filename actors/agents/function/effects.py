@@ -28,7 +28,7 @@ from ...log.events import (
 from ...log.result import Ack
 from ...log.run import wait_id
 from ...message import Frozen
-from ...session.messages import Append, AwaitEnd, AwaitInput, CancelBranch
+from ...session.messages import Append, AwaitCommit, AwaitEnd, AwaitInput, CancelBranch
 from ..activation import Activation
 from ..branch import BranchActor, ChildLost, FromFunction, ended
 from .futures import RECHECK_SECONDS
@@ -110,6 +110,10 @@ class _Placed(Frozen, frozen=True):
     ordinal: int
 
 
+class _CaughtUp(Frozen, frozen=True):
+    """If a message came for a receive before the replay had got to it, that receive has been placed."""
+
+
 def cancelled() -> Cancelled:
     return Cancelled("the function has cancelled this")
 
@@ -125,7 +129,7 @@ class Effects:
         """The ordinals of the calls that are at work."""
         self.idle: dict[int, tuple[str, ...]] = {}
         """By ordinal, the calls and receives that can do nothing until one of these waits ends."""
-        self._attempt = history.failures
+        self._attempt, self._recorded = history.failures, len(history.effects)
         self._results = self.order.results
         self._places: dict[int, Future[Any]] = {}
         self._tasks: dict[int, asyncio.Task[Any]] = {}
@@ -139,6 +143,9 @@ class Effects:
         match request:
             case _Placed(ordinal):
                 self._place(ordinal)
+            case _CaughtUp():
+                self.order.unplaced -= 1
+                self.order.advance()
             case StartStep(event, code):
                 work = self._step(request, actor.ask_session(Append(event)), committed := Future[Ack]())
                 self.steps[event.ordinal] = self._start(event.ordinal, reply, committed, work, code.context)
@@ -149,6 +156,9 @@ class Effects:
             case AwaitInput(MessageAwaited(ordinal=ordinal) as event):
                 self.idle[ordinal] = (wait_id(event),)
                 self._start(ordinal, reply, answer := actor.ask_session(request), self._receive(ordinal, answer))
+                if ordinal < self._recorded and len(self._results.outstanding) > 1:
+                    self.order.unplaced += 1
+                    actor.tell_when_done(actor.ask_session(AwaitCommit()), FromFunction(self._attempt, _CaughtUp()))
             case StartCall(event, child, context, ended_at):
                 if event:  # Not awaited: the child's `agent_started` follows it, and the child awaits that.
                     actor.ask_session(Append(event))

@@ -17,6 +17,7 @@ from typing import Any, TypeAlias, TypeVar
 import pykka
 from msgspec.structs import replace
 
+from ....topology.errors import TellaskError
 from ....topology.values import decode
 from ...errors import CallError, Cancelled, ContextError, ReplayError, SystemClosed
 from ...kernel.actor import ask, tell
@@ -33,7 +34,7 @@ from ...session.messages import Append, AwaitInput
 from ..agent import AgentActor, Restart
 from ..branch import BranchActor, FromFunction, ended, is_teardown
 from . import effects as requests
-from .asyncio_internals import gather_of
+from .asyncio_internals import gather_of, only_awaits
 from .blame import Setbacks
 from .calls import Calls
 from .effects import Effects
@@ -282,6 +283,7 @@ class Execution:
     def wait_began(self, future: EffectFuture[Any], waiter: Waiter, timeout: float | None = None) -> None:
         if self._closed:
             return
+        self._note_race(future, waiter)
         if isinstance(waiter, asyncio.Future) and waiter is not self._task:
             self._note_gather(future, waiter)
             if self._futures and gather_of(self._task) is None:
@@ -312,7 +314,8 @@ class Execution:
     def seen(self, future: EffectFuture[Any], taker: "Waiter | None") -> None:
         if future.seen_at is None:
             future.seen_at = self.ordinal
-        if isinstance(future.error, Cancelled) and isinstance(taker, asyncio.Task):
+        self._note_race(future, taker)
+        if isinstance(future.error, TellaskError) and not future.failure and isinstance(taker, asyncio.Task):
             taker.add_done_callback(_read_error)
         if taker is not None and future.outcome is not None and self._calls:
             self._note_gather(future, taker)
@@ -347,6 +350,13 @@ class Execution:
     def _note_gather(self, future: EffectFuture[Any], waiter: Waiter) -> None:
         if self._calls and threading.get_ident() == self._thread:
             self._calls.awaited(future, waiter, self._task)
+
+    def _note_race(self, future: EffectFuture[Any], waiter: "Waiter | None") -> None:
+        """Only the function's own await, and its own gather of futures, hide when a result came."""
+        if (raced := self.actor.kernel.raced) is None or (waiter and waiter in (self._task, self._thread)):
+            return
+        if not (only_awaits(waiter) and gather_of(self._task) and future.error is None):
+            raced.add((self.actor.path, future.ordinal))
 
     def _post(self, request: Frozen) -> Future[Any]:
         tell(self.actor.actor_ref, FromFunction(self.attempt, request), reply := _ThreadReply())
@@ -483,7 +493,7 @@ def _itself(ack: Ack) -> Ack:
 
 
 def _read_error(task: "asyncio.Task[Any]") -> None:
-    """asyncio logs the error of a task that nobody awaits, but being cancelled is no error."""
+    """asyncio logs the error of a task that nobody awaits, but a cancel or a run that has stopped is not its fault."""
     if not task.cancelled():
         task.exception()
 

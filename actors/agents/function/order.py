@@ -22,7 +22,7 @@ from ...log.branch import BranchHistory
 from ..branch import BranchActor
 from . import asyncio_internals as tasks
 from .asyncio_internals import AnyFuture, Parts, blocked_on, gather_of, only_awaits
-from .futures import EffectFuture
+from .futures import OBSERVER, EffectFuture
 from .results import Results
 from .unordered import Sensitivity, UnorderedLog
 from .wakes import Wakes
@@ -48,6 +48,8 @@ class Order:
         """How many effects the function has started."""
         self.timed_out_at: int | None = None
         """How many effects it had started when a timer of its own last cut a wait short."""
+        self.unplaced = 0
+        """How many replayed receives may yet turn out to have a result that comes before the live ones."""
         self._actor = actor
         self._loop = actor.kernel.loop
         self._on_rest: Callable[[set[Hashable]], None] | None = on_rest
@@ -69,7 +71,7 @@ class Order:
         """`timeout` is that of a thread's `.get`."""
         self.results.add_waiter(id, waiter)
         self._thread_deadline = None if timeout is None else self._loop.time() + timeout
-        if self.owner is None or (waiter is self.owner and len(self.results.outstanding) == 1):
+        if self.owner is None or (waiter is self.owner and len(self.results.outstanding) == 1 and not self._old_log):
             self.advance()  # No other code can be waiting for a result, so nothing has to settle.
         else:
             self._watch_owner()
@@ -86,15 +88,17 @@ class Order:
         """A thread's `.get` may not time out once it has its answer, nor before the results that it had live."""
         if thread not in self.results.waiters(id):
             return False
-        if self._old_log and self._old_log.covers(self.effects) and (first := self.results.first()):
+        if self._old_log and (first := self.results.first()):
             return self._old_log.came_later(first[0], self.effects) is not None
         return not self.wakes.is_behind()
 
     def started(self, effects: int) -> None:
         """The function has started this many effects."""
         self.effects = effects
-        if self._old_log:
+        if self._old_log and self._old_log.covers(effects):
             self._old_log.started(effects - 1, self._loop.time())
+        else:
+            self._old_log = None
 
     def before_acting(self, effects: int, until: int | None = None) -> None:
         """The function starts an effect, cancels one that was logged at `until`, or returns."""
@@ -148,11 +152,13 @@ class Order:
         first, wakes = self.results.first(), self.wakes
         if first is None or self.results.value(first[1]) is None:
             return False
+        if self.unplaced and first[1] not in self.results.recorded:
+            return False
         may_have_looked = self._moved_itself or (wakes.ahead and not wakes.ahead[0].cut_short)
         if may_have_looked and not self._is_tool and self._waits_for_a_result():
             wakes.waits_again(self.effects, by_itself=self._moved_itself)
             self._moved_itself = False
-        if self._old_log and self._old_log.covers(self.effects) and not wakes.diverged:
+        if self._old_log and not wakes.diverged:
             return self._is_due_in(self._old_log, first[0])
         return not self._turns and not wakes.holds(first[0])
 
@@ -214,10 +220,11 @@ class Order:
         if self.owner is None or self.owner in blocked:
             return "nothing"
         nested = [parts for _, parts in tasks.walk(self.owner, blocked) if parts]
-        if any(parts.gives_batches for parts in nested):
+        fails = first is not None and _is_failure(self.results.value(first[1]))
+        runs_code = not all(only_awaits(waiter) for waiter in blocked if waiter != OBSERVER)
+        if any(parts.gives_batches for parts in nested) or (fails and runs_code):  # That may cancel the others.
             return "batch"
-        runs_code = any(parts.is_race for parts in nested) or (first and _is_failure(self.results.value(first[1])))
-        return "order" if runs_code or not all(map(only_awaits, blocked)) else "nothing"
+        return "order" if fails or runs_code or any(parts.is_race for parts in nested) else "nothing"
 
     def _turn(self) -> None:
         if (owner := self.owner) is None:
@@ -266,7 +273,7 @@ class Order:
             return
         self.timed_out_at = self.effects if by_timer else self.timed_out_at
         self._moved_itself = False
-        if self._old_log and self._old_log.covers(self.effects):
+        if self._old_log:
             first = self.results.first()
             if by_timer and first and self._old_log.came_later(first[0], self.effects) is None:
                 self.wakes.diverge(_OLD_LOG + "whether a timeout of the code's own came before a result")

@@ -8,8 +8,16 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from ...errors import ReplayError
-from ...log.branch import BranchHistory
-from ...log.events import AgentCalled, Event, MessageReceived, MessageSent, StepFinished, StepStarted, effect_name
+from ...log.branch import BranchHistory, has_taken_effect
+from ...log.events import (
+    AgentCalled,
+    Event,
+    MessageAwaited,
+    MessageReceived,
+    StepFinished,
+    StepStarted,
+    effect_name,
+)
 
 _SHOWN = 10
 
@@ -62,20 +70,22 @@ class Record:
         rest = {n: event for n, event in enumerate(self.effects[ordinal:], ordinal) if event is not None}
         if not rest:
             return
-        finished = [effect_name(event) for event in rest.values() if _has_taken_effect(event)]
+        finished = {n: event for n, event in rest.items() if has_taken_effect(event)}
         if max(rest) >= self.history.inherited:
             self.departed = ordinal
-            taken = sum(isinstance(event, MessageReceived) and event.sent is not None for event in rest.values())
+            may_take = any(isinstance(event, MessageAwaited | MessageReceived | AgentCalled) for event in rest.values())
             raise ReplayError(
                 f"{self._path} departs from the log at ordinal {ordinal}: the log has {effect_name(rest[min(rest)])}, "
                 f"but {why}. Put the old code back, or guard the change with ctx.patched, and resume; keep what can "
-                f"vary inside ctx.step. Resuming with this code discards the log from here. {_repeats(finished)}"
-                + (f" Messages that it had taken are given again: {taken:,}." if taken else "")
+                "vary inside ctx.step. Resuming with this code discards the log from here. "
+                + _repeats(map(effect_name, finished.values()))
+                + (" Messages that were taken from here on are given again." if may_take else "")
             )
         announced = self.history.notes.announced
         self.effects = self.effects[:ordinal]
         discarded = {*rest, *(each for each in (*self._voided, *self.cancelled) if each >= ordinal)}
-        self._take_over(discarded, () if announced is not None and announced <= ordinal else finished)
+        unannounced = (event for n, event in finished.items() if not (announced and announced.covers(n, event.seq)))
+        self._take_over(discarded, tuple(map(effect_name, unannounced)))
 
     def diverge(self, ordinal: int, why: str) -> None:
         """As `depart`, for code that has seen something else. A cancel may be all that the log has left of it."""
@@ -93,7 +103,7 @@ class Record:
     def has_passed(self, ordinal: int) -> bool:
         return len(self.effects) > ordinal
 
-    def _take_over(self, ordinals: Iterable[int], unannounced: Iterable[str]) -> None:
+    def _take_over(self, ordinals: Iterable[int], unannounced: tuple[str, ...]) -> None:
         if self._discard is None:  # A tool that runs again is idempotent, so it is free to take another path.
             return
         ordinals = tuple(sorted(ordinals))
@@ -102,7 +112,7 @@ class Record:
             for table in (self._voided, self.cancelled, self.call_ends):
                 table.pop(ordinal, None)
         self._unannounced.update(unannounced)
-        self._discard(ordinals, tuple(unannounced))
+        self._discard(ordinals, unannounced)
 
     def _at(self, ordinal: int) -> Event | None:
         return self.effects[ordinal] if ordinal < len(self.effects) else None
@@ -121,10 +131,6 @@ def _arguments(event: Event | None) -> tuple[str, object] | None:
     if isinstance(event, AgentCalled):
         return event.agent, bytes(event.input_json)
     return (event.name, event.digest) if isinstance(event, StepStarted | StepFinished) and event.digest else None
-
-
-def _has_taken_effect(event: Event) -> bool:
-    return isinstance(event, AgentCalled | MessageSent) or (isinstance(event, StepFinished) and not event.error)
 
 
 def _repeats(names: Iterable[str]) -> str:

@@ -17,7 +17,7 @@ Sensitivity = Literal["nothing", "order", "batch"]
 
 
 class UnorderedLog:
-    """Follows the replay on the log's clock. Its checks pass once the function is past the last of those effects."""
+    """Follows the replay on the log's clock. It serves until the function has started the last of those effects."""
 
     def __init__(self, record: Unordered, now: float) -> None:
         self._starts = dict(record.starts)

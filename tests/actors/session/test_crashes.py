@@ -48,7 +48,8 @@ class World:
             self.did["payment", ctx.branch] += 1
 
         self.topology = topology(
-            main=Sequence(steps=["plan", "both", "rounds", "web", "choose"], result="[output, state.seen]"),
+            main=Sequence(steps=["hurry", "plan", "both", "rounds", "web", "choose"], result="[output, state.seen]"),
+            hurry=Function(run=self.hurry, calls=["unused"], tells=["hurry"]),
             plan=Function(run=self.plan, save_as="plan"),
             both=Parallel(branches=["each", "talker", "listener"]),
             each=Map(agent="item", max_concurrency=2, join="settled"),
@@ -84,6 +85,17 @@ class World:
         if n < 0:
             raise ValueError("negative")
         return n * 10
+
+    async def hurry(self, ctx, input):
+        """Each of its races has one possible winner."""
+        stragglers = [ctx.step(forever), ctx.call("unused"), ctx.receive()]
+        done, _ = await ctx.wait([*stragglers, ctx.step(self.work, ctx, 7)])
+        late, _ = await ctx.wait(stragglers, timeout=0)
+        later, _ = await asyncio.wait(stragglers, timeout=0.001)
+        ctx.tell("hurry", "given again")
+        cancelled = [future.cancel() for future in stragglers]
+        message = await ctx.receive()
+        ctx.set("hurried", [done[0].result(), len(late), len(later), cancelled, message.data, ctx.patched("new")])
 
     async def plan(self, ctx, input):
         ctx.emit("planning")
@@ -172,7 +184,9 @@ def test_killed_after_each_append_in_turn_a_run_ends_as_an_unbroken_one_does():
         tellask.topology.specs.KINDS
     )
     lines = store.read("s", 0, len(whole))
-    once = ("emitted", "state_set", "step_finished", "model_replied", "tool_returned", "message_sent", "agent_finished")
+    once = {"emitted", "state_set", "step_finished", "model_replied", "tool_returned", "message_sent", "agent_finished"}
+    once |= (of_waits := {"timer_started", "timer_fired", "effect_cancelled", "woken", "patched"})
+    assert of_waits < {event.kind for event in whole}
 
     for count in range(1, len(lines) + 1):
         world = World()

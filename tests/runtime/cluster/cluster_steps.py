@@ -127,3 +127,17 @@ def use_deps(ctx, input):
 class Shout:
     def after_tool(self, site, tool, args, result):
         return result.text.upper()
+
+
+async def never(ctx=None, input=None):
+    await asyncio.Event().wait()
+
+
+def hurry(ctx, input):
+    stragglers = [ctx.step(never), ctx.call("never"), ctx.receive()]
+    done, _ = ctx.wait([*stragglers, ctx.call("double", 2), ctx.step(add, 1, 2)], count=2).get()
+    late, _ = ctx.wait(stragglers, timeout=0).get()
+    seen = [[future.get() for future in done], len(late), [each.cancel() for each in stragglers], ctx.patched("new")]
+    ctx.emit(seen)
+    ctx.receive().get()
+    return seen

@@ -521,3 +521,15 @@ def test_a_script_connects_only_if_its_host_has_not_and_pauses_if_it_cannot(addr
         "paused ClusterUnavailable True",
         "paused ClusterUnavailable True",
     ], done.stderr
+
+
+def test_waits_cancels_and_patches_on_a_worker_replay_as_they_ran(wide):
+    hurry = Function(run=steps.hurry, calls=["never", "double"], **RAY)
+    run = wide.start(topology(main=hurry, never=steps.never, double=steps.double), session="s")
+    assert run.result().get(WAIT).status == "waiting"
+    run.send("go", "main").get(WAIT)
+    done, *rest = seen = completed(run.result().get(WAIT))
+    assert (sorted(done), rest) == ([3, 4], [0, [True, True, True], True])
+    assert [event.data for event in events(wide, "s", "emitted")] == [seen]
+    kinds = Counter(event.kind for event in events(wide, "s"))
+    assert (kinds["timer_fired"], kinds["effect_cancelled"], kinds["patched"]) == (1, 3, 1)
