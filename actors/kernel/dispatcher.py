@@ -42,6 +42,9 @@ class Scheduler:
     `run_queue` may reorder mailboxes, but not the messages of one mailbox. `woken` may reorder tasks freely.
     """
 
+    raced: set[tuple[str, int]] | None = None
+    """If there is a set, it gets the branch and ordinal of each result whose place in the order a function can see."""
+
     def __init__(self) -> None:
         self.run_queue: RunQueue[Delivery] = deque[Delivery]()
         self.woken: RunQueue[Sleeper] = deque[Sleeper]()
@@ -71,6 +74,7 @@ class Kernel:
         self.now = clock.now if clock else scheduler.now
         self._clock = clock
         self.random = scheduler.random
+        self.raced = scheduler.raced
         self.pool = scheduler.pool(threads)
         self.start_blocking = scheduler.start_blocking
         self._woken = scheduler.woken

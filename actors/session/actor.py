@@ -34,6 +34,7 @@ from .messages import (
     Append,
     Attach,
     AwaitAccepted,
+    AwaitCommit,
     AwaitEnd,
     AwaitInput,
     AwaitQuiet,
@@ -63,6 +64,7 @@ _FROM_AGENTS = frozenset(
     {
         StartBranch,
         FinishBranch,
+        AwaitCommit,
         AwaitEnd,
         CancelBranch,
         GetCallHistory,

@@ -47,6 +47,7 @@ from ..message import Frozen
 from . import inputs, sleeping
 from .journal import Journal
 from .messages import (
+    AwaitCommit,
     AwaitEnd,
     AwaitInput,
     BranchLost,
@@ -171,6 +172,8 @@ class LiveRun:
                 self._await_input(event, reply)
             case SendToEntity():
                 self.stall(message, reply)
+            case AwaitCommit():
+                self._journal.answer(reply, None)
             case AwaitEnd(path):
                 self._listeners[path] = reply
             case CancelBranch(path):

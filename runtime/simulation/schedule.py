@@ -110,6 +110,7 @@ class _Schedule:
         self._sends_early = rng.random() < 0.5
         self._cache_seconds = rng.choice((0, math.inf))
         self._timed_out_at: int | None = None
+        self._raced: set[tuple[str, int]] = set()
         loop.on_deadline = self._note_timeout
 
     def _note_timeout(self) -> None:
@@ -120,6 +121,7 @@ class _Schedule:
         while result is None:
             self._store.crashed = False
             scheduler = SeededScheduler(self._loop)
+            scheduler.raced = self._raced
             async with _System(self._store, cache_seconds=self._cache_seconds, _scheduler=scheduler) as system:
                 system.stubs = self._stubs
                 finished: Future[None] = Future()
@@ -142,7 +144,7 @@ class _Schedule:
             result,
             stubs.calls,
             self._faults,
-            Timing(log, self._timed_out_at),
+            Timing(log, self._timed_out_at, self._raced),
             hang,
             tuple(stubs.unanswered.items()),
             tuple(stubs.violations),
