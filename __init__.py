@@ -26,6 +26,7 @@ from .actors.errors import (
 from .actors.kernel.future import Future
 from .actors.log.events import Event
 from .actors.log.failure import Failure
+from .actors.log.mail import EntityMessage
 from .actors.log.result import Ack, Result, Wait
 from .actors.ports.model import (
     Document,
@@ -46,7 +47,6 @@ from .actors.ports.store import Batch, Lease, SessionInfo, SharedStore, Store
 from .actors.session.messages import Opened
 from .runtime.cluster.options import Cluster, PerWorker
 from .runtime.default import default_system
-from .actors.log.mail import EntityMessage
 from .runtime.entity import EntityInfo, EntityRef
 from .runtime.run import Run
 from .runtime.server.app import App
@@ -94,13 +94,12 @@ __all__ = [
     "Context",
     "ContextError",
     "Deadlock",
-    "EntityInfo",
-    "EntityMessage",
-    "EntityRef",
-    "MailboxFull",
     "Document",
     "Edge",
     "Entity",
+    "EntityInfo",
+    "EntityMessage",
+    "EntityRef",
     "Event",
     "Failure",
     "Function",
@@ -110,6 +109,7 @@ __all__ = [
     "Lease",
     "Limits",
     "Loop",
+    "MailboxFull",
     "Map",
     "McpServer",
     "McpTool",

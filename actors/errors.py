@@ -56,7 +56,7 @@ class StepError(TellaskError):
 
 
 class CallError(TellaskError):
-    """An agent that was called, or an entity that was asked, has failed. `failure` has its branch, cause and traceback."""
+    """An agent that was called, or an entity that was asked, has failed. `failure` has the details."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure)

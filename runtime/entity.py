@@ -28,7 +28,7 @@ from .arguments import count, identifier
 
 
 class EntityInfo(Frozen, frozen=True, kw_only=True):
-    """An entity at a glance. It is `busy` while it has an unfinished run, and its next message or timer is `due` then."""
+    """An entity at a glance: `busy` with an unfinished run, and next `due` at that time, or with 0, now."""
 
     session: str
     tenant: str | None
@@ -44,8 +44,8 @@ class EntityInfo(Frozen, frozen=True, kw_only=True):
     def of(cls, info: MailboxInfo) -> Self:
         address = Address.of(info.address)
         assert address is not None
-        counts = {"pending": info.messages, "failed": info.failed}
-        return cls(session=info.address, **asdict(address), **counts, busy=info.blocked, due=info.due)
+        where = asdict(address) | {"session": info.address}
+        return cls(**where, pending=info.messages, failed=info.failed, busy=info.blocked, due=info.due)
 
 
 class EntityRef:

@@ -122,7 +122,6 @@ class Run:
         self._latest_stop = stop
         return stop
 
-
     def events(self, *, tokens: bool = False, after: int = 0, reasoning: bool = False) -> Subscription:
         """The run's events from its start, or after a seq, until it stops.
 

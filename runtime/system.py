@@ -3,49 +3,45 @@
 import contextvars
 import hashlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any, Self, get_args
+
+from msgspec.structs import replace
 
 from ..actors.agents.activation import RunConfig
 from ..actors.agents.hooks import checked_hooks
 from ..actors.errors import Refused, SystemClosed
 from ..actors.kernel.actor import ask, tell
 from ..actors.kernel.dispatcher import Kernel, Scheduler
-from ..actors.kernel.future import Future, answered, copy_of
+from ..actors.kernel.future import Future, answered, copy_of, mapped
+from ..actors.log.addresses import Address, entity_prefix, tenant_prefix
 from ..actors.log.events import Event
 from ..actors.log.result import Ack, Result
 from ..actors.message import Frozen
-from ..actors.ports.store import SessionInfo, Status, Store
-from ..actors.services.store import GetInfo, ListSessions
-from ..actors.services.system import GetEvents, Shutdown, SystemActor
-from ..actors.session.messages import Attach, Cancel, CopyFrom, Delete, GetStatus, Publish, Resume, Start
-from ..topology.topology import Topology
-from ..topology.values import encode
-from .arguments import count, identifier, seconds, text
-from functools import partial
-from collections.abc import Awaitable
-from msgspec.structs import replace
-from ..actors.kernel.future import mapped
-from ..actors.log.addresses import Address, entity_prefix, tenant_prefix
-from ..actors.ports.store import MailboxStore
+from ..actors.ports.store import MailboxStore, SessionInfo, Status, Store
 from ..actors.services.delivery import AddHost
 from ..actors.services.hosts import Host
 from ..actors.services.mailbox_calls import ListMailboxes
-from ..actors.services.store import NO_MAILBOXES
-from ..actors.services.system import AwaitIdle
+from ..actors.services.store import NO_MAILBOXES, GetInfo, ListSessions
+from ..actors.services.system import AwaitIdle, GetEvents, Shutdown, SystemActor
+from ..actors.session.messages import Attach, Cancel, CopyFrom, Delete, GetStatus, Publish, Resume, Start
 from ..topology.entity_keys import entity_key
+from ..topology.topology import Topology
+from ..topology.values import encode
 from ..topology.wording import suggest
-from .entity import EntityInfo, EntityRef
-from .hosting import agents_of_entities, call_host, is_function
-from .virtual_clock import VirtualClock
+from .arguments import count, identifier, seconds, text
 from .cluster.options import Cluster
 from .cluster.placer import Placer, checked_cluster
+from .entity import EntityInfo, EntityRef
+from .hosting import agents_of_entities, call_host, is_function
 from .resources import ModelChoice, Resources, checked_models
 from .run import Run, new_handle
 from .stores import open_store
 from .subscription import Subscription, new_request
 from .tracing.host import HostTracer
+from .virtual_clock import VirtualClock
 
 DEFAULT_STORE = ".tellask/sessions.db"
 
@@ -152,7 +148,9 @@ class System:
         given = {key: encode(value, f"the state key {key!r}") for key, value in (state or {}).items()}
         data, handle = encode(input, "the input"), new_handle(self._config(topology, deps, models))
         if not topology.root:
-            raise Refused(f"the topology {topology.name!r} has only entities, so it has no root to start; tell or ask one")
+            raise Refused(
+                f"the topology {topology.name!r} has only entities, so it has no root to start; tell or ask one"
+            )
         self._deliver(topology)
         command = Start(session, handle, run, data, MappingProxyType(given), request_id, tenant)
         return Run(self._ask, self._root, command)
@@ -405,7 +403,11 @@ def run_id(request_id: str) -> str:
 
 def _session_id(value: object) -> str:
     """An entity's may be longer than others, since it holds a tenant, two names and a key."""
-    return value if isinstance(value, str) and value.isprintable() and Address.of(value) else identifier(value, "a session id")
+    return (
+        value
+        if isinstance(value, str) and value.isprintable() and Address.of(value)
+        else identifier(value, "a session id")
+    )
 
 
 def _own_session_id(value: object) -> str:

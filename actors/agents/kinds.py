@@ -7,6 +7,7 @@ from ..kernel.actor import Ref
 from ..kernel.dispatcher import Kernel
 from .activation import Activation, RunContext
 from .agent import AgentActor
+from .entity import EntityActor
 from .flow.composite import LoopAgentActor, RouterActor, SequenceActor
 from .flow.fan_out import MapActor, ParallelActor
 from .flow.graph import GraphActor
@@ -17,6 +18,7 @@ from .remote import RemoteActor
 ACTORS: Mapping[str, type[AgentActor[Any]]] = {
     "function": FunctionActor,
     "llm": LlmActor,
+    "entity": EntityActor,
     "a2a": RemoteActor,
     "sequence": SequenceActor,
     "parallel": ParallelActor,

@@ -31,12 +31,13 @@ from .events import (
     StepFinished,
     StepStarted,
     TimerStarted,
+    TimerStopped,
     ToolCalled,
     ToolReturned,
     effect_name,
 )
 
-_WAITS = (MessageAwaited, TimerStarted, EntityAsked)
+_WAITS = (MessageAwaited, TimerStarted, TimerStopped, EntityAsked)
 
 
 class Branches(dict[str, Branch]):

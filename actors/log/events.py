@@ -238,6 +238,12 @@ class TimerFired(Effect, frozen=True, kw_only=True, tag="timer_fired"):
     sleep: bool = False
 
 
+class TimerStopped(Effect, frozen=True, kw_only=True, tag="timer_stopped"):
+    """A `ctx.wait` has ended before its timeout."""
+
+    sleep = False
+
+
 class EffectCancelled(Event, frozen=True, kw_only=True, tag="effect_cancelled"):
     """The function cancelled its step, call or wait with this ordinal, and never gets that one's result."""
 
@@ -403,7 +409,7 @@ class ToEntity(Event, frozen=True, kw_only=True):
 
 
 class EntityTold(ToEntity, frozen=True, kw_only=True, tag="entity_told"):
-    """From `ctx.tell`. With `full`, the mailbox had no room."""
+    """From `ctx.tell`. With an `error`, the mailbox had no room."""
 
     data_json: Json = field(name="data")
     data = decoded("data_json")
@@ -412,7 +418,7 @@ class EntityTold(ToEntity, frozen=True, kw_only=True, tag="entity_told"):
     cron: str | None = None
     timezone: str | None = None
     name: str | None = None
-    full: bool = False
+    error: Failure | None = None
 
 
 class EntityAsked(ToEntity, frozen=True, kw_only=True, tag="entity_asked"):
@@ -475,6 +481,7 @@ Logged: TypeAlias = (
     | StepFinished
     | TimerStarted
     | TimerFired
+    | TimerStopped
     | EffectCancelled
     | Woken
     | Patched
@@ -519,7 +526,7 @@ def effect_name(event: Event) -> str:
             return f"set({event.key!r})"
         case StepStarted() | StepFinished():
             return f"step({event.name})"
-        case TimerStarted() | TimerFired():
+        case TimerStarted() | TimerFired() | TimerStopped():
             return "sleep()" if event.sleep else "wait(timeout=...)"
         case EntityTold():
             return f"tell({event.entity!r}, key={event.key!r})"

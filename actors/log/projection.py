@@ -16,7 +16,7 @@ from .result import Wait
 
 Ending: TypeAlias = Literal["completed", "failed", "cancelled", "denied"]
 DisplayStatus: TypeAlias = Literal["running", "waiting"] | Ending
-ActivityKind: TypeAlias = Literal["model", "tool", "step", "queue", "approval", "message"]
+ActivityKind: TypeAlias = Literal["model", "tool", "step", "queue", "approval", "message", "time", "answer"]
 
 OPEN = ("running", "waiting")
 _NO_CHANGE = {events.Emitted, events.Token, events.ReasoningToken, events.StateSet, events.MessageSent}

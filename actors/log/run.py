@@ -39,6 +39,7 @@ from .events import (
     Summarized,
     TimerFired,
     TimerStarted,
+    TimerStopped,
     ToEntity,
     ToolCalled,
     ToolReturned,
@@ -48,7 +49,7 @@ from .failure import Failure
 from .outcomes import remembered
 from .waits import SentMessages, Waits, wait_id
 
-_NOT_PLAIN = {ModelReplied, Summarized, ModelFailed, MessageAwaited, TimerStarted, TimerFired}
+_NOT_PLAIN = {ModelReplied, Summarized, ModelFailed, MessageAwaited, TimerStarted, TimerFired, TimerStopped}
 _PLAIN_EFFECTS = {*Effect.__subclasses__(), StepFinished} - _NOT_PLAIN
 """The events that change nothing but their own branch's record."""
 _CUT_SHORT = (
@@ -140,7 +141,7 @@ class RunRecord:
             case MessageAwaited() | TimerStarted():
                 branches.put(event.branch, event.ordinal, event)
                 self.waits.open(event, self._agent_of(event.branch))
-            case TimerFired():
+            case TimerFired() | TimerStopped():
                 branches.put(event.branch, event.ordinal, event)
                 self.waits.end(wait_id(event))
             case ToEntity() | EntityAnswered():

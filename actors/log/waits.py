@@ -12,7 +12,9 @@ from .mail import Sent
 from .result import Wait
 
 WaitStart: TypeAlias = MessageAwaited | events.ApprovalRequested | events.TimerStarted | EntityAsked
-WaitEnd: TypeAlias = events.MessageReceived | events.ApprovalDecided | events.TimerFired | EntityAnswered
+WaitEnd: TypeAlias = (
+    events.MessageReceived | events.ApprovalDecided | events.TimerFired | events.TimerStopped | EntityAnswered
+)
 
 
 def wait_id(event: WaitStart | WaitEnd | events.EffectCancelled) -> str:
@@ -91,7 +93,7 @@ class SentMessages(dict[str, Sent]):
         if isinstance(event, EntityAsked) and event.repeat:
             self[event.id] = replace(self[event.id], state="open")
         elif isinstance(event, ToEntity):
-            if not event.repeat and not getattr(event, "full", False):
+            if not event.repeat and not getattr(event, "error", None):
                 self[event.id] = Sent(event.id, digest_of(event), "open" if type(event) is EntityAsked else "done")
         elif event.outcome in ("deadlock", "full"):
             if not getattr(asked, "repeat", False):

@@ -1,4 +1,4 @@
-"""The requests to the store actor that only a `MailboxStore` can answer. Each gives what the method that it calls does."""
+"""The requests to the store actor that only a `MailboxStore` can answer. Each gives what its method does."""
 
 from ..message import Frozen
 from ..ports.mailbox import Request, RowKind

@@ -1,4 +1,4 @@
-"""The actor that groups the frequent calls on mailboxes, so that many senders or sessions share one call to the store."""
+"""The actor that groups the frequent calls on mailboxes, so that many senders or sessions share one."""
 
 from collections import Counter
 from typing import Any, Generic, TypeVar

@@ -66,9 +66,9 @@ class Scanner:
         has_more = any([await self._scan(topology, now, seen) for topology in list(self._hosts.topologies)])
         if not has_more:
             self.skipped = {address: due for address, due in self.skipped.items() if address in seen}
-        if self._hosts.topologies and elapsed >= self._expired_at + EXPIRE_SECONDS:
-            if not await ask(self._store, Expire(now, now - UNCLAIMED_SECONDS)):
-                self._expired_at = elapsed
+        should_expire = self._hosts.topologies and elapsed >= self._expired_at + EXPIRE_SECONDS
+        if should_expire and not await ask(self._store, Expire(now, now - UNCLAIMED_SECONDS)):
+            self._expired_at = elapsed
         return has_more
 
     async def _scan(self, topology: str, now: float, seen: set[str]) -> bool:

@@ -73,7 +73,7 @@ class Senders:
         self.asks: dict[int, tuple[Future[object], Timer | None]] = {}
 
     def tell(self, request: SendMessage) -> Coroutine[Any, Any, Ack]:
-        """This and the next two methods make their edit before they return, so that a caller's calls keep their order."""
+        """This and the next two make their edit before they return, so that a caller's calls keep their order."""
         return self._sent(request, self._put(request, request.message))
 
     def ask(self, request: SendMessage, reply: Future[object]) -> Coroutine[Any, Any, None]:

@@ -1,6 +1,6 @@
 """Decisions about a run's messages and approvals. They are the same whether or not the run is live."""
 
-from ...topology.specs import traits_of
+from ...topology.specs import Traits, traits_of
 from ...topology.topology import Topology
 from ..errors import Refused
 from ..log.events import ApprovalDecided, Event, MessageReceived, MessageSent
@@ -49,7 +49,7 @@ def deliver(journal: Journal, run: RunRecord, agent: str) -> list[Event]:
 
 def addressee(run: RunRecord, topology: Topology, to: str | None) -> str:
     """Check whom a message from outside is for, or find the only agent that it can be for."""
-    readers = [name for name, spec in topology.agents.items() if traits_of(spec.kind).leaf]
+    readers = [name for name, spec in topology.agents.items() if _takes_messages(traits_of(spec.kind))]
     if to is not None:
         if to not in readers:
             raise Refused(f"{to!r} cannot take a message; the agents that can are {', '.join(readers)}")
@@ -60,7 +60,7 @@ def addressee(run: RunRecord, topology: Topology, to: str | None) -> str:
             {
                 b.name: None
                 for b in run.branches.values()
-                if b.status == "open" and b.traits.leaf and not b.handoff_target
+                if b.status == "open" and _takes_messages(b.traits) and not b.handoff_target
             }
         )
         or readers
@@ -68,6 +68,10 @@ def addressee(run: RunRecord, topology: Topology, to: str | None) -> str:
     if len(candidates) > 1:
         raise Refused(f"say which agent the message is for: {', '.join(sorted(candidates))}")
     return candidates[0]
+
+
+def _takes_messages(traits: Traits) -> bool:
+    return traits.leaf and not traits.entity
 
 
 def decision(run: RunRecord, command: Decide) -> ApprovalDecided | None:

@@ -8,7 +8,7 @@ import asyncio
 import math
 from collections.abc import Iterable, Iterator
 from itertools import count, takewhile
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 from msgspec.structs import replace
 
@@ -35,6 +35,7 @@ from ..log.events import (
     StepFinished,
     StepStarted,
     Summarized,
+    TimerStopped,
     ToEntity,
     ToolCalled,
     effect_name,
@@ -132,6 +133,9 @@ class LiveRun:
         kind = type(event)
         if kind is ModelCalled and not self.halt:
             self._check_budget()
+        elif kind is TimerStopped and wait_id(cast(TimerStopped, event)) not in self.run.waits:  # It has just fired.
+            self._journal.answer(reply, None)
+            return
         if self.halt is not None and not self._is_logged_while_halting(event, reply):
             return
         self._journal.append(event, None, reply)
@@ -145,6 +149,8 @@ class LiveRun:
             self._effect_ended(event.branch, getattr(event, "ordinal", None))
         elif isinstance(event, MessageSent):
             self.notify(inputs.deliver(self._journal, self.run, event.to))
+        elif isinstance(event, TimerStopped):
+            self._listeners.pop(wait_id(event), None)
         if kind is EffectCancelled or kind is Discarded:  # Either may have put messages back.
             if isinstance(event, EffectCancelled):
                 self._listeners.pop(wait_id(event), Future()).fail(_stopped())

@@ -165,7 +165,7 @@ class Control(Command, frozen=True):
 
 
 class AwaitStop(Control, frozen=True):
-    """Answered with the `Result` when the run stops or falls asleep. With `through_sleep`, a sleeping run is awaited."""
+    """Answered with the `Result` when the run stops or falls asleep. `through_sleep` awaits one that sleeps."""
 
     through_sleep: bool = False
 

@@ -74,14 +74,14 @@ class Outbox:
         """Log the message and put it in its mailbox. Gives the last event, which for an ask may be a refusal."""
         event, earlier = self._identify(event)
         journal, to = self._journal, self.address_of(event)
-        is_full = not has_room and earlier is None
-        if isinstance(event, EntityTold) and is_full:
-            return journal.append(replace(event, full=True))
+        limit = self._topology.entities[to.entity].max_mailbox
+        full = None if has_room or earlier else Failure("MailboxFull", mailbox_full(to, limit), event.branch)
+        if isinstance(event, EntityTold) and full:
+            return journal.append(replace(event, error=full))
         logged = journal.append(event)
         if isinstance(logged, EntityAsked):
-            if is_full:
-                limit = self._topology.entities[to.entity].max_mailbox
-                return self._refuse(logged, "full", Failure("MailboxFull", mailbox_full(to, limit)))
+            if full:
+                return self._refuse(logged, "full", full)
             if to.session == journal.session:
                 return self._refuse(logged, "deadlock", Failure("Deadlock", deadlock([to, to])))
             self.put_ask(logged, "possible" if earlier is None else "retry" if earlier == "failed" else "answer")

@@ -163,9 +163,9 @@ class Running(Phase):
         if live.halt or run.slept or not live.idle or (found := sleeping.idleness_of(live.idle, run)) is None:
             return
         # A program that knows nothing of hosts finds such a run by its being `interrupted`, and resumes it.
-        if found.kinds <= {"message"} and not session.address:
-            if not config.hosted or config.topology.limits.max_seconds is not None:
-                return
+        stays_live = not config.hosted or config.topology.limits.max_seconds is not None
+        if stays_live and found.kinds <= {"message"} and not session.address:
+            return
         if self.journal.has_mailboxes and not found.in_tool:
             self._timeouts = found.timeouts
             self._halt("asleep", None if found.timeouts else live.idle)

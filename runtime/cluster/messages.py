@@ -10,6 +10,7 @@ from ...actors.agents.activation import Activation
 from ...actors.log.branch import Outcome
 from ...actors.log.conversation import Exchange
 from ...actors.log.failure import Failure
+from ...actors.log.mail import EntityMessage
 from ...actors.log.raised import Raised
 from ...actors.message import Frozen
 from ...actors.ports.model import Request
@@ -36,6 +37,7 @@ class StartActivation(Frozen, frozen=True):
     run: str
     number: int
     me: Activation
+    message: EntityMessage | None
     cached: tuple[CacheEntry, ...] = ()
     """What many activations share: the bundle, the task, and the `state` and `exchanges` that are taken out of `me`."""
 

@@ -69,9 +69,11 @@ class Playback(LoopActor):
 
     def begin(self) -> Ref | None:
         """Start the root agent."""
-        recorded, me, root = self.recorded, self.actor_ref, self.config.topology.root
-        run, task = recorded.record.id, recorded.record.started.input_json
-        context = RunContext(self.config, self.session, run, recorded.number, task, me, me, self.spawn)
+        recorded, me, started = self.recorded, self.actor_ref, self.recorded.record.started
+        run, task, root = recorded.record.id, started.input_json, recorded.record.root_in(self.config.topology)
+        context = RunContext(
+            self.config, self.session, run, recorded.number, task, me, me, self.spawn, None, started.message
+        )
         activation = Activation(root, root, 0, task, Snapshot.of(recorded.state), recorded.exchanges)
         return self.adopt(self.spawn(self.kernel, me, context, activation))
 

@@ -75,14 +75,14 @@ class UnfinishedPlayback(Playback):
         self._journal.append(events.RunResumed(run=self._run.id, branch=""))
         root = super().begin()
         assert root is not None
-        self._live = LiveRun(self, self._journal, self._run, self.config, root)
+        self._live = LiveRun(self, self._journal, self._run, self.config, root, self.actor_ref)
         return root
 
     def serve(self, message: Frozen, reply: Future[Any]) -> None:
         branches = self._run.branches
         match message:
             case _Flush():
-                self._journal.begin_commit()
+                self._journal.begin_commit("")
                 self._journal.end_commit().acknowledge(self._journal.committed_seq)
             case StartBranch(event) if event.branch in branches or self._is_in_completed(event.branch):
                 self._live.receive(message, history := Future[BranchHistory]())

@@ -12,12 +12,12 @@ from starlette.requests import Request
 
 from ...actors.errors import Refused, SessionBusy, UnknownSession
 from ...actors.kernel.future import Future
+from ...actors.log.addresses import tenant_prefix
 from ...actors.log.events import Event
 from ...actors.log.result import Ack, Result
 from ...actors.ports.store import SessionInfo, Status
 from ...topology.topology import Topology
 from ..arguments import identifier
-from ...actors.log.addresses import tenant_prefix
 from ..hosting import call_host
 from ..run import Run
 from ..subscription import Subscription

@@ -1,21 +1,19 @@
 """What an app serves, the host's functions, and the runs that are live here. Only the server's loop may use it."""
 
 import asyncio
-import inspect
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from ...actors.errors import SessionBusy, SystemClosed
 from ...actors.kernel.future import Future
+from ...actors.log.addresses import Address, tenant_prefix
 from ...actors.log.result import Result
 from ...topology.errors import TellaskError
-from ...topology.functions.signatures import is_async
 from ...topology.topology import Topology
-from ...actors.log.addresses import Address, tenant_prefix
 from ..hosting import call_host
 from ..run import Run
 from ..system import System

@@ -2,20 +2,22 @@
 
 import contextvars
 import hashlib
-import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from datetime import datetime, timedelta
 from functools import partial
 from types import MappingProxyType
 from typing import Any, TypeVar, overload
 
-from ....topology import specs
+from ....topology import specs, timing
 from ....topology.functions.signatures import skipped_safeguards
-from ....topology.values import decode, encode
+from ....topology.values import NULL, Json, decode, encode
 from ...errors import ContextError
 from ...kernel.future import Future
 from ...log.events import (
     AgentCalled,
     Emitted,
+    EntityAsked,
+    EntityTold,
     MessageAwaited,
     MessageReceived,
     MessageSent,
@@ -23,11 +25,15 @@ from ...log.events import (
     StateSet,
     StepStarted,
     TimerStarted,
+    Unscheduled,
 )
+from ...log.mail import derived_id
 from ...log.result import Ack
 from ..agent import AgentActor
+from ..entity_keys import key_for
 from .execution import Execution, Waited
 from .futures import EffectFuture
+from .outputs import answer_of, message_of
 from .steps import StepCode, name_of
 
 T = TypeVar("T")
@@ -38,10 +44,13 @@ _running_step: contextvars.ContextVar[tuple[str, int] | None] = contextvars.Cont
 class Context:
     """Each effect returns a future: `await` it in an async function, or `.get()` it in a plain one."""
 
-    __slots__ = ("__weakref__", "_agent", "_caller", "_execution", "_path", "_run")
+    __slots__ = ("__weakref__", "_agent", "_caller", "_execution", "_input", "_path", "_run")
 
-    def __init__(self, execution: Execution, agent: str, caller: AgentActor[specs.Function] | None = None) -> None:
-        """A tool's context has no `caller`."""
+    def __init__(
+        self, execution: Execution, agent: str, caller: AgentActor[specs.Function] | None = None, input: Json = NULL
+    ) -> None:
+        """A tool's context has no `caller`, and has its agent's `input`."""
+        self._input = input
         self._execution = execution
         self._run = execution.actor.run
         self._path = execution.actor.path
@@ -75,6 +84,11 @@ class Context:
         return self._path
 
     @property
+    def key(self) -> str | None:
+        """The key of the entity in which this runs, if it runs in one."""
+        return self._run.message.key if self._run.message else None
+
+    @property
     def deps(self) -> Any:
         """The object that the caller gave to `start` or `resume`. It is never stored."""
         return self._run.config.deps
@@ -100,20 +114,69 @@ class Context:
         data = encode(value, f"the value of ctx.set({key!r})")
         return self._execution.write(StateSet(**self._position(), key=key, value_json=data))
 
-    def tell(self, agent: str, data: object) -> Future[Ack]:
-        """Put a message in another agent's queue. The future answers once it is committed."""
+    def tell(
+        self,
+        agent: str,
+        data: object,
+        *,
+        key: str | int | None = None,
+        after: float | timedelta | None = None,
+        at: datetime | float | None = None,
+        cron: str | None = None,
+        timezone: str | None = None,
+        name: str | None = None,
+    ) -> Future[Ack]:
+        """Put a message in an entity's mailbox, or in the queue of another agent of this run.
+
+        The future answers once it is committed. An entity's may be for later, or for each tick of a cron line, and
+        with a `name` it replaces that entity's pending message of the name.
+        """
         value = encode(data, "the data of ctx.tell")
+        if agent in self._run.config.topology.entities:
+            when = _checked(timing.checked, after, at, cron, timezone, name)
+            return self._execution.send(EntityTold(**self._to("tell", agent, key), data_json=value, **when._asdict()))
         event = MessageSent(**self._position(), to=agent, sender=self._agent, data_json=value)
         self._require_edge("tell", agent, self._as_agent("tell").spec.tells)
+        if any(each is not None for each in (key, after, at, cron, timezone, name)):
+            raise ContextError(f"{agent!r} is no entity, so a message to it takes no key, time or name")
         return self._execution.append(event)
 
-    def receive(self, timeout: float | None = None) -> EffectFuture[MessageReceived]:
+    def ask(
+        self,
+        entity: str,
+        message: object = None,
+        *,
+        key: str | int | None = None,
+        timeout: float | timedelta | None = None,
+    ) -> EffectFuture[Any]:
+        """An entity's answer to a message. Its failure raises `CallError`, and a cycle of asks `Deadlock`.
+
+        A `timeout` raises `TimeoutError`. Neither that nor a cancel withdraws the message.
+        """
+        value = encode(message, "the message of ctx.ask")
+        seconds = _checked(timing.seconds, timeout, "the timeout of ctx.ask")
+        event = EntityAsked(**self._to("ask", entity, key), data_json=value, sender=self.session, timeout=seconds)
+        return self._execution.await_input(event, answer_of)
+
+    def unschedule(self, entity: str, name: str, *, key: str | int | None = None) -> Future[Ack]:
+        """Remove the pending message of that name from an entity that `tells` names, if it has one."""
+        name = _checked(timing.message_name, name)
+        return self._execution.send(Unscheduled(**self._to("tell", entity, key), name=name))
+
+    def sleep(self, seconds: float | timedelta) -> EffectFuture[None]:
+        """Wait until a deadline that is logged, so that no restart moves it. A long wait holds no process."""
+        if (span := _checked(timing.seconds, seconds, "the time of ctx.sleep")) is None:
+            raise ContextError("ctx.sleep takes a number of seconds or a timedelta, not None")
+        return self._execution.await_input(TimerStarted(**self._position(), seconds=span, sleep=True), lambda _: None)
+
+    def receive(self, timeout: float | timedelta | None = None) -> EffectFuture[MessageReceived]:
         """Take the next message for this agent, which has `.sender` and `.data`, or fail with `TimeoutError`."""
-        if timeout is not None and not timeout >= 0:
+        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        if seconds is not None and not seconds >= 0:
             raise ContextError(f"the timeout of ctx.receive is a number of seconds, not {timeout!r}")
-        event = MessageAwaited(**self._position())
+        event = MessageAwaited(**self._position(), timeout=seconds and float(min(seconds, timing.MAX_SECONDS)))
         self._as_agent("receive")
-        return self._execution.receive(event, timeout)
+        return self._execution.await_input(event, message_of)
 
     def call(self, agent: str, input: object = None) -> EffectFuture[Any]:
         """Run an agent that `calls` names, on the state as it is now. Its failure raises `CallError`.
@@ -140,7 +203,7 @@ class Context:
         return self._execution.step(event, StepCode(fn, partial(fn, *args, **kwargs), context))
 
     def wait(
-        self, futures: Iterable[EffectFuture[T]], count: int = 1, timeout: float | None = None
+        self, futures: Iterable[EffectFuture[T]], count: int = 1, timeout: float | timedelta | None = None
     ) -> Future[Waited[T]]:
         """Wait until `count` of these steps, calls and receives are done, or all of them, or for `timeout` seconds.
 
@@ -152,16 +215,15 @@ class Context:
         for future in given:
             if not (isinstance(future, EffectFuture) and future.can_cancel and future.watcher is self._execution):
                 raise ContextError(
-                    f"ctx.wait takes the futures of this function's own ctx.step, ctx.call and ctx.receive, with no "
+                    f"ctx.wait takes the futures of this function's own steps, calls, asks and other waits, with no "
                     f"task around them, not {future!r:.80}"
                 )
         if isinstance(count, bool) or not isinstance(count, int) or count < 1:
             raise ContextError(f"the count of ctx.wait is a whole number from 1, not {count!r}")
-        if timeout is not None and not (isinstance(timeout, int | float) and 0 <= timeout < math.inf):
-            raise ContextError(f"the timeout of ctx.wait is a number of seconds, not {timeout!r}")
+        seconds = _checked(timing.seconds, timeout, "the timeout of ctx.wait")
         self._execution.next_ordinal(starting=False)
         given = list(dict.fromkeys(given))
-        timer = None if timeout is None else TimerStarted(**self._position(), seconds=float(timeout))
+        timer = None if seconds is None else TimerStarted(**self._position(), seconds=seconds)
         return self._execution.wait(given, min(count, len(given)), timer)
 
     def patched(self, name: str) -> bool:
@@ -180,7 +242,23 @@ class Context:
         return {"run": self._run.id, "branch": self._path, "ordinal": self._execution.next_ordinal()}
 
     def _identity(self) -> str:
-        return f"{self._run.session_id}\0{self._run.id}\0{self._path}"
+        """A message that is sent again has a new run, and the same keys."""
+        run = self._run
+        return f"{run.session_id}\0{run.message.id if run.message else run.id}\0{self._path}"
+
+    def _to(self, verb: str, entity: str, key: object) -> dict[str, Any]:
+        """A message's id comes from its place among this branch's to that entity, which other effects do not shift."""
+        position, topology, spec = (
+            self._position(),
+            self._run.config.topology,
+            self._run.config.topology.agents[self._agent],
+        )
+        edges = [self._agent] if isinstance(spec, specs.Entity) else getattr(spec, f"{verb}s", ())
+        self._require_edge(verb, entity, [name for name in edges if name in topology.entities])
+        input = self._caller.me.input if self._caller else self._input
+        key = key_for(self._run, entity, key, input, self._execution.state)
+        id = derived_id(self._identity(), verb, entity, key, self._execution.count_message(f"{verb} {entity}", key))
+        return {**position, "entity": entity, "key": key, "id": id}
 
     def _as_agent(self, operation: str) -> AgentActor[specs.Function]:
         if self._caller is None:
@@ -192,3 +270,10 @@ class Context:
             raise ContextError(
                 f"{self._agent} may not {verb} {agent!r}: its `{verb}s` names {', '.join(edges) or 'nobody'}"
             )
+
+
+def _checked(check: Callable[..., T], *arguments: object) -> T:
+    try:
+        return check(*arguments)
+    except ValueError as error:
+        raise ContextError(str(error)) from None

@@ -17,21 +17,22 @@ from ...log.branch import BranchHistory, Outcome
 from ...log.events import (
     AgentCalled,
     EffectCancelled,
+    EntityAsked,
+    EntityTold,
     Event,
     MessageAwaited,
-    MessageReceived,
     StepFinished,
     StepStarted,
-    TimerFired,
     TimerStarted,
+    TimerStopped,
+    Unscheduled,
 )
 from ...log.result import Ack
 from ...log.waits import wait_id
 from ...message import Frozen
-from ...session.messages import Append, AwaitCommit, AwaitEnd, AwaitInput, CancelBranch
-from ..activation import Activation
+from ...session.messages import Append, AwaitCommit, AwaitEnd, AwaitInput, CancelBranch, SendToEntity
+from ..activation import Activation, IdleWaits
 from ..branch import BranchActor, ChildLost, FromFunction, ended
-from .futures import RECHECK_SECONDS
 from .idleness import Idleness
 from .order import Order
 from .steps import StepCode, perform
@@ -51,12 +52,6 @@ class StartCall(Frozen, frozen=True):
     child: Activation
     context: contextvars.Context
     ended_at: int | None
-
-
-class StartTimer(Frozen, frozen=True):
-    """Answered when it has fired. An event that has a `seq` is in the log already."""
-
-    event: TimerStarted
 
 
 class StartWait(Frozen, frozen=True):
@@ -125,10 +120,12 @@ class Effects:
         self.closed = False
         self.steps: dict[int, Future[Any]] = {}
         """The steps that are running, each with a future that is answered when its end is committed."""
+        self.sends: dict[int, Future[Any]] = {}
+        """The messages to entities that are not yet known to be sent or refused."""
         self.working: set[int] = set()
         """The ordinals of the calls that are at work."""
-        self.idle: dict[int, tuple[str, ...]] = {}
-        """By ordinal, the calls and receives that can do nothing until one of these waits ends."""
+        self.idle: dict[int, IdleWaits] = {}
+        """By ordinal, the calls and waits that can do nothing until one of these waits ends."""
         self._attempt, self._recorded = history.failures, len(history.effects)
         self._results = self.order.results
         self._places: dict[int, Future[Any]] = {}
@@ -153,7 +150,12 @@ class Effects:
                 self.track(ordinal, reply, seq, answered(cancelled() if result is None else result))
                 if child:  # A crash may have come between the cancel and the end of the child.
                     actor.ask_session(CancelBranch(child))
-            case AwaitInput(MessageAwaited(ordinal=ordinal) as event):
+            case SendToEntity(EntityTold(ordinal=ordinal) | Unscheduled(ordinal=ordinal)):
+                self.sends[ordinal] = sent = actor.ask_session(request)
+                self.track(ordinal, reply, sent, sent)
+            case AwaitInput(
+                MessageAwaited(ordinal=ordinal) | TimerStarted(ordinal=ordinal) | EntityAsked(ordinal=ordinal) as event
+            ) | SendToEntity(EntityAsked(ordinal=ordinal) as event):
                 self.idle[ordinal] = (wait_id(event),)
                 self._start(ordinal, reply, answer := actor.ask_session(request), self._receive(ordinal, answer))
                 if ordinal < self._recorded and len(self._results.outstanding) > 1:
@@ -165,14 +167,10 @@ class Effects:
                 self.working.add(child.index)
                 place = ended_at or actor.ask_session(AwaitEnd(child.branch))
                 self._start(child.index, reply, place, self._call(child), context)
-            case StartTimer(event):
-                if not event.seq:
-                    actor.ask_session(Append(event))
-                self._start(event.ordinal, reply, committed := Future[Ack](), self._timer(event, committed))
             case StartWait(id, ordinals, count, timer):
                 self._results.expect_wait(id, reply, ordinals, count, timer)
                 if timer is not None:
-                    reply.on_done(partial(self._stop, timer))
+                    reply.on_done(partial(self._stop_timer, timer))
             case CancelEffect(event, is_logged):
                 if not is_logged:
                     actor.ask_session(Append(event)).pipe(reply)
@@ -229,6 +227,7 @@ class Effects:
         if (place := self._places.get(ordinal)) is None or not place.done:
             return
         del self._places[ordinal]
+        self.sends.pop(ordinal, None)
         if place.error:
             self.order.end(ordinal, place.error)
             return
@@ -260,6 +259,12 @@ class Effects:
             tell(child, Stop())
         elif (task := self._tasks.get(ordinal)) and ordinal not in self.working:
             task.cancel()
+
+    def _stop_timer(self, ordinal: int) -> None:
+        actor = self.actor
+        if ordinal in self.idle and not (self.closed or actor.stopping):
+            actor.ask_session(Append(TimerStopped(run=actor.run.id, branch=actor.path, ordinal=ordinal)))
+        self._stop(ordinal)
 
     def _work_again(self) -> None:
         """The function has been moved on by something that is not a result, such as a timer."""
@@ -298,15 +303,7 @@ class Effects:
             self.steps.pop(event.ordinal, None)
         return end
 
-    async def _timer(self, event: TimerStarted, committed: Future[Ack]) -> Ack:
-        await asyncio.sleep(event.seconds - (self.actor.kernel.now() - event.time if event.seq else 0))
-        while self._results.recorded and not self.order.wakes.ahead:  # A recorded result may yet end the wait.
-            await asyncio.sleep(RECHECK_SECONDS)
-        fired = TimerFired(run=event.run, branch=event.branch, ordinal=event.ordinal)
-        self.actor.ask_session(Append(fired)).pipe(committed)
-        return await committed
-
-    async def _receive(self, ordinal: int, answer: Future[MessageReceived]) -> MessageReceived:
+    async def _receive(self, ordinal: int, answer: Future[Event]) -> Event:
         received = await answer
         del self.idle[ordinal]
         await self.actor.acquire_slot()
@@ -328,7 +325,7 @@ class Effects:
         actor.ask_session(CancelBranch(child.branch))
         raise cancelled()
 
-    def set_idle(self, ordinal: int, waits: tuple[str, ...] | None) -> None:
+    def set_idle(self, ordinal: int, waits: IdleWaits | None) -> None:
         if waits is None:
             self.working.add(ordinal)
             self.idle.pop(ordinal, None)
@@ -345,7 +342,7 @@ class _CallSlot:
         self._effects = effects
         self._ordinal = ordinal
 
-    def report_idle(self, waits: tuple[str, ...]) -> None:
+    def report_idle(self, waits: IdleWaits) -> None:
         self._effects.set_idle(self._ordinal, waits)
 
     async def acquire_slot(self) -> None:

@@ -8,29 +8,30 @@ import asyncio
 import contextvars
 import inspect
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 from functools import partial
 from operator import attrgetter
+from types import UnionType
 from typing import Any, TypeAlias, TypeVar
 
 import pykka
 from msgspec.structs import replace
 
 from ....topology.errors import TellaskError
-from ....topology.values import decode
-from ...errors import CallError, Cancelled, ContextError, ReplayError, SystemClosed
+from ...errors import Cancelled, ContextError, ReplayError, SystemClosed
 from ...kernel.actor import ask, tell
 from ...kernel.future import Future, answered
 from ...kernel.pool import Slot
 from ...log import events
 from ...log.branch import FRESH, BranchHistory, Outcome
-from ...log.events import AgentCalled, Event, MessageReceived, StateSet, StepFinished
+from ...log.events import AgentCalled, Event, StateSet, StepFinished
 from ...log.failure import Failed, Failure
 from ...log.result import Ack
 from ...log.state import Workspace, Write
+from ...log.waits import WaitEnd
 from ...message import Frozen
-from ...session.messages import Append, AwaitInput
+from ...session.messages import Append, AwaitInput, SendToEntity
 from ..agent import AgentActor, Restart
 from ..branch import BranchActor, FromFunction, ended, is_teardown
 from . import effects as requests
@@ -39,6 +40,7 @@ from .blame import Setbacks
 from .calls import Calls
 from .effects import Effects
 from .futures import EffectFuture, Waiter
+from .outputs import ack_of, output_of
 from .record import Record
 from .steps import StepCode, digest_of, result_of
 
@@ -62,6 +64,7 @@ class _Futures(Setbacks):
     """What a function that has started a step, a call or a wait knows of their futures."""
 
     answered = waits = 0
+    sent: Counter[tuple[str, str]] | None = None
     has_tasks = False
     """Whether a task has awaited one, other than for a gather of the function's own."""
 
@@ -220,9 +223,23 @@ class Execution:
         request = self._replayed(event.ordinal, recorded, StepFinished) or requests.StartStep(event, code)
         return self._start(event.ordinal, request, partial(result_of, code))
 
-    def receive(self, event: events.MessageAwaited, timeout: float | None) -> EffectFuture[MessageReceived]:
-        request = self._replayed(event.ordinal, self._match(event), MessageReceived) or AwaitInput(event, timeout)
-        return self._start(event.ordinal, request, _message_of)
+    def await_input(
+        self, event: events.MessageAwaited | events.TimerStarted | events.EntityAsked, result: Callable[[Any], T]
+    ) -> EffectFuture[T]:
+        recorded = self._match(event)
+        request = SendToEntity(event) if isinstance(event, events.EntityAsked) and not recorded else AwaitInput(event)
+        return self._start(event.ordinal, self._replayed(event.ordinal, recorded, WaitEnd) or request, result)
+
+    def send(self, event: events.EntityTold | events.Unscheduled) -> Future[Ack]:
+        request = self._replayed(event.ordinal, self._match(event), events.ToEntity) or SendToEntity(event)
+        return self._future(event.ordinal, self._send(request), ack_of)
+
+    def count_message(self, entity: str, key: str) -> int:
+        """How many messages the function has sent to this entity, with the one that it is about to."""
+        known = self._futures = self._futures or _Futures()
+        sent = known.sent = known.sent or Counter()
+        sent[entity, key] += 1
+        return sent[entity, key]
 
     def call(self, event: AgentCalled, caller: AgentActor[Any]) -> EffectFuture[Any]:
         ordinal, recorded, ended_at = event.ordinal, self._match(event), None
@@ -241,16 +258,14 @@ class Execution:
         )
         if replayed := self._replayed(ordinal, None, Event):
             request = replace(replayed, child=event.child)
-        return calls.add(self._start(ordinal, request, _output_of))
+        return calls.add(self._start(ordinal, request, output_of))
 
     def wait(self, futures: list[EffectFuture[T]], count: int, timer: events.TimerStarted | None) -> Future[Waited[T]]:
         known = self._futures = self._futures or _Futures()
         known.waits += 1
         fired: Future[Any] = Future()
         if timer:
-            recorded = self._match(timer)
-            started = requests.StartTimer(recorded if isinstance(recorded, events.TimerStarted) else timer)
-            fired = self._send(self._replayed(timer.ordinal, recorded, events.TimerFired) or started)
+            fired = self._send(self._replayed(timer.ordinal, self._match(timer), WaitEnd) or AwaitInput(timer))
 
         def split(_: object) -> Waited[T]:
             done = sorted((future for future in futures if future.position), key=attrgetter("position"))
@@ -369,11 +384,11 @@ class Execution:
         self.handle(request, reply := Future[Any]())
         return reply
 
-    def _replayed(self, ordinal: int, recorded: Event | None, end: type[Event]) -> requests.Recorded | None:
+    def _replayed(self, ordinal: int, recorded: Event | None, end: type[Event] | UnionType) -> requests.Recorded | None:
         """The request for an effect's result, if the log has its end or says that the function cancelled it."""
         if self._record and (seq := self._record.cancelled.get(ordinal)):
             return requests.Recorded(ordinal, seq, None)
-        return requests.Recorded(ordinal, recorded.seq, recorded) if isinstance(recorded, end) else None
+        return requests.Recorded(ordinal, recorded.seq, recorded) if recorded and isinstance(recorded, end) else None
 
     def _start(self, ordinal: int, request: Frozen, result: Callable[[Any], T]) -> EffectFuture[T]:
         future = self._future(ordinal, self._send(request), result)
@@ -394,7 +409,7 @@ class Execution:
                 future.fail(answer.error)
                 return
             end = answer.get()
-            future.failure = getattr(end, "error", None)
+            future.failure = None if isinstance(end, events.EntityAnswered) else getattr(end, "error", None)
             future.outcome = end if isinstance(end, Outcome) else None
             try:
                 value = result(end)
@@ -473,6 +488,20 @@ class Execution:
             await last
         if self._effects is not None:
             await self._wait_for_steps()
+            if self._futures and self._futures.sent:
+                await self._require_sent(self._effects, self._futures)
+
+    async def _require_sent(self, effects: Effects, known: _Futures) -> None:
+        """A message that was refused fails the function, unless its code has seen that."""
+        for sent in list(effects.sends.values()):
+            await sent
+        await ask(self.actor.actor_ref, FromFunction(self.attempt, None))  # Their results have their places after this.
+        for future in known.failed:
+            if future.error and future.seen_at is None and not future.can_cancel:
+                raise future.error
+        for undelivered in effects.order.results.failed().values():
+            if isinstance(undelivered, events.EntityTold):
+                ack_of(undelivered)
 
     async def _wait_for_steps(self) -> None:
         """Steps that nobody awaited run to their end, or the schedule would decide whether they do."""
@@ -505,15 +534,3 @@ def _id_of(waiter: Waiter) -> int:
 def _writes_another_value(event: Event, recorded: Event) -> bool:
     """Later agents see the value that the code writes now, so a different one must be logged again."""
     return isinstance(event, StateSet) and getattr(recorded, "value_json", None) != event.value_json
-
-
-def _message_of(received: MessageReceived) -> MessageReceived:
-    if received.sent is None:
-        raise TimeoutError("no message came in time")
-    return received
-
-
-def _output_of(outcome: Outcome) -> Any:
-    if outcome.error:
-        raise CallError(outcome.error)
-    return decode(outcome.output)

@@ -52,7 +52,8 @@ class LlmActor(AgentActor[specs.LLM]):
         instruction, holder = await self._open()
         if holder is not None:
             return await self._hand_off(holder, ())
-        self._toolbox = await Toolbox.open(self.me.agent, self.spec, topology, binding)
+        entity = self.run.message.entity if self.run.message else None
+        self._toolbox = await Toolbox.open(self.me.agent, self.spec, topology, binding, entity)
         request = Request(
             agent=self.me.agent,
             branch=self.path,
@@ -286,7 +287,17 @@ class LlmActor(AgentActor[specs.LLM]):
                 path, shortened = branch_of(self.path, call, index), cut_off and index == self._calls
                 target, parameters = target_of(call, path, index), self._toolbox.parameters.get(call.name, EMPTY_OBJECT)
                 spec = CallSpec(
-                    self.me.agent, path, index, call, shortened, state, target, parameters, is_new, key_scope
+                    self.me.agent,
+                    path,
+                    index,
+                    call,
+                    shortened,
+                    state,
+                    target,
+                    parameters,
+                    is_new,
+                    key_scope,
+                    self.me.input,
                 )
                 yield ToolCallActor.start(self.kernel, self.actor_ref, self.run, spec)
 

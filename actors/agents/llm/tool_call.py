@@ -27,13 +27,14 @@ from ...message import Frozen
 from ...ports.model import Content, Text, ToolCall, ToolResult
 from ...ports.tool import BoundCall, Tool
 from ...session.messages import Append, AwaitInput, FinishBranch, GetCallHistory, Held
-from ..activation import Activation, RunContext
+from ..activation import IN_TOOL, Activation, IdleWaits, RunContext
 from ..branch import BranchActor, is_teardown, outcome_of
 from ..function.context import Context
 from ..function.execution import Execution
 from ..hooks import Hooks
 from . import truncation
 from .approval import Arguments, bind_approved, to_approve
+from .entity_tools import EntityTool
 
 _UNKNOWN = "Its outcome is unknown: it may or may not have taken effect."
 _QUOTED_CHARACTERS = 500
@@ -78,6 +79,8 @@ class CallSpec(Struct, frozen=True):
     is_new: bool
     """Whether the agent began with nothing in the log, so that there is no need to ask about this call."""
     key_scope: str
+    input: Json
+    """The agent's, over which an entity's `key` is evaluated."""
 
 
 def branch_of(parent: str, call: ToolCall, index: int) -> str:
@@ -111,6 +114,10 @@ class ToolCallActor(BranchActor):
         self.span.record(event)
         history = await self.ask_session(FinishBranch(event))
         return replace(outcome_of(history), no_messages=history.no_messages)
+
+    def report_idle(self, waits: IdleWaits) -> None:
+        is_users = self.execution is not None and not isinstance(self._spec.target, EntityTool)
+        super().report_idle((*waits, IN_TOOL) if is_users else waits)
 
     async def _call_agent(self, child: Activation) -> CallResult:
         try:
@@ -222,7 +229,8 @@ class ToolCallActor(BranchActor):
         execution = Execution(self, state, past)
         try:
             async with clock:
-                return await execution.execute(bound.run, (Context(execution, self._spec.agent),), slot, _returned)
+                ctx = Context(execution, self._spec.agent, None, self._spec.input)
+                return await execution.execute(bound.run, (ctx,), slot, _returned)
         except BaseException as error:
             if self.stopping or is_teardown(error):
                 raise

@@ -9,6 +9,7 @@ from ...errors import AgentError
 from ...ports.model import ToolDefinition
 from ...ports.tool import Tool
 from ..activation import Binding
+from .entity_tools import EntityTool
 from .truncation import reader
 
 TRANSFER = "transfer_to_"
@@ -41,8 +42,11 @@ class Toolbox:
         self._max_output = spec.max_output
 
     @classmethod
-    async def open(cls, agent: str, spec: specs.LLM, topology: Topology, binding: Binding) -> Self:
+    async def open(cls, agent: str, spec: specs.LLM, topology: Topology, binding: Binding, entity: str | None) -> Self:
+        """`entity` is the name of the one in which the agent runs."""
         tools = list(binding.tools.values())
+        tools += (EntityTool(topology, name, entity, asks=True) for name in spec.asks)
+        tools += (EntityTool(topology, name, entity, asks=False) for name in spec.tells)
         for source in binding.sources:
             tools += await source.tools()
         return cls(agent, spec, topology, tools)

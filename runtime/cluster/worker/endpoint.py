@@ -38,7 +38,9 @@ class WorkerEndpoint(LoopActor):
             models = (replace(each, model=RelayedModel(name, n, ref)) for n, each in enumerate(binding.models))
             bindings[name] = replace(binding, models=tuple(models))
         config = replace(config, bindings=MappingProxyType(bindings))
-        run = RunContext(config, start.session, start.run, start.number, task, ref, ref, start_here)
+        run = RunContext(
+            config, start.session, start.run, start.number, task, ref, ref, start_here, None, start.message
+        )
         self._root = start_here(kernel, ref, run, start.me)
 
     def on_receive(self, message: Frozen) -> None:
