@@ -25,6 +25,12 @@ from .actors.kernel.future import Future
 from .actors.log.events import Event
 from .actors.log.failure import Failure
 from .actors.log.result import Ack, Result, Wait
+from .actors.ports.mailbox import Applied as MailboxOutcome
+from .actors.ports.mailbox import Due as DueMailboxes
+from .actors.ports.mailbox import Edit as MailboxEdit
+from .actors.ports.mailbox import MailboxInfo
+from .actors.ports.mailbox import Request as MailboxRequest
+from .actors.ports.mailbox import Row as MailboxRow
 from .actors.ports.model import (
     Document,
     Image,
@@ -40,7 +46,7 @@ from .actors.ports.model import (
     ToolResult,
     Usage,
 )
-from .actors.ports.store import Batch, Lease, SessionInfo, SharedStore, Store
+from .actors.ports.store import Batch, Lease, MailboxStore, SessionInfo, SharedStore, Store
 from .actors.session.messages import Opened
 from .runtime.cluster.options import Cluster, PerWorker
 from .runtime.default import default_system
@@ -88,6 +94,7 @@ __all__ = [
     "Context",
     "ContextError",
     "Document",
+    "DueMailboxes",
     "Edge",
     "Event",
     "Failure",
@@ -98,6 +105,12 @@ __all__ = [
     "Lease",
     "Limits",
     "Loop",
+    "MailboxEdit",
+    "MailboxInfo",
+    "MailboxOutcome",
+    "MailboxRequest",
+    "MailboxRow",
+    "MailboxStore",
     "Map",
     "McpServer",
     "McpTool",

@@ -78,6 +78,6 @@ class Due(Frozen, frozen=True):
     is_last: bool
     """Whether no further mailbox is due. A page may be short, or empty, without being the last."""
     cursor: tuple[float, str] | None
-    """The `after` for the next page."""
+    """The `after` for the next page: the last mailbox that this one gave or left out, or else its own `after`."""
     next: float | None
-    """The earliest `due` that lies in the future."""
+    """The earliest `due` of the topology that lies in the future, whoever has locked its session."""

@@ -35,7 +35,7 @@ class Batch(Frozen, frozen=True, kw_only=True, gc=False):
     topology: str | None = None
     marks: tuple[tuple[str, bytes], ...] = ()
     mailbox: Edit | None = None
-    """Committed with the events. If it is refused, so is the batch, with `SessionBusy`."""
+    """Committed with the events, in the order of the batches. If it is refused, so is the batch, with `SessionBusy`."""
     asleep: bool = False
     """With the status `running`: the run goes on by itself, so it is not `interrupted` while its lock is free."""
 
@@ -144,16 +144,17 @@ class MailboxStore(Store, Protocol):
     def require_mailboxes(self) -> None:
         """Migrate the store if it has an older format. If that is not allowed, raise `Refused`, saying what to do.
 
-        Until a store is migrated, the methods that only read find no mailboxes.
+        Until a store is migrated, the methods that only read find no mailboxes, and `expire` does nothing. Where it
+        cannot be migrated, `edit`, `trim` and a commit with `mailbox` or `asleep` raise `StoreError`.
         """
         ...
 
     def edit(self, requests: Sequence[Request]) -> Sequence[Applied]:
-        """Make the edits durable in one transaction, in order. This needs no lock."""
+        """Make the edits durable, in order, and up to 1,000 of them in one transaction. This needs no lock."""
         ...
 
     def peek(self, wanted: Sequence[tuple[str, int]], now: float) -> Sequence[Sequence[Row]]:
-        """For each address and limit, rows that are due, from one snapshot, whether or not the mailbox is blocked.
+        """For each address and limit, rows that are due, from one snapshot of that mailbox, blocked or not.
 
         They are its first 1,000 signals, its first `limit` messages whose `due` is 0, and its first `limit` other
         messages, each group by `due` and then by `position`. A group ends early once it holds a megabyte of data.
@@ -188,6 +189,6 @@ class MailboxStore(Store, Protocol):
     def trim(self, session: str, epoch: int, through: int, marks: Sequence[str]) -> None:
         """Remove the events up to this seq, which is not the last, and these marks, or raise `SessionBusy`.
 
-        `read` then starts after `through` at the earliest.
+        `read` then starts after `through` at the earliest, and gives up to `limit` events from there.
         """
         ...

@@ -1,6 +1,13 @@
-"""Splits a batch's events into chunks. The SQLite and PostgreSQL stores keep one chunk in each row."""
+"""Splits events into chunks, and back. The SQLite and PostgreSQL stores keep one chunk in each row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from .checksums import of_chunk
+from .refusals import Unusable
+
+StoredChunk: TypeAlias = tuple[int, int, bytes, int | None]
+"""A chunk's first seq, last seq and lines, and its checksum unless it was written in format 1."""
 
 MAX_SEQ = 2**63 - 1
 # A reader loads whole chunks, so these limits bound the cost of a small read. A larger event gets its own chunk.
@@ -16,3 +23,33 @@ def chunks(events: Sequence[bytes], first_seq: int) -> list[tuple[int, int, byte
         return [(first_seq, first_seq + len(events) - 1, b"\n".join(events))]
     size = min(_CHUNK_EVENTS // 2, (len(events) + 1) // 2)
     return [row for at in range(0, len(events), size) for row in chunks(events[at : at + size], first_seq + at)]
+
+
+def events_of(session: str, stored: Iterable[StoredChunk], after: int, end: int) -> list[bytes]:
+    """The events whose seqs are above `after` and up to `end`. The chunks are in order, and must hold them all."""
+    events: list[bytes] = []
+    seq = after
+    for first, last, lines, checksum in stored:
+        if checksum is not None and checksum != of_chunk(session, first, last, lines):
+            raise Unusable(
+                f"it is corrupt: events {first} to {last} of session {session!r} do not match their checksum"
+            )
+        split = lines.split(b"\n")
+        if first > seq + 1 or (events and first <= seq) or len(split) != last - first + 1:
+            raise _lost(session, seq, last)
+        events += split[seq + 1 - first :]
+        seq = last
+    if seq < end:
+        raise _lost(session, seq, end)
+    return events[: max(end - after, 0)]
+
+
+def rest_of(session: str, stored: StoredChunk, through: int) -> StoredChunk:
+    """What is left of a chunk once its events up to `through` are removed."""
+    last = stored[1]
+    lines = b"\n".join(events_of(session, [stored], through, last))
+    return through + 1, last, lines, of_chunk(session, through + 1, last, lines)
+
+
+def _lost(session: str, after: int, last: int) -> Unusable:
+    return Unusable(f"it is corrupt: session {session!r} has lost events between {after + 1} and {last}")

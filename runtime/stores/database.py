@@ -13,10 +13,14 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec import DecodeError
+
 from ...actors.errors import StoreError
 from ...actors.kernel.forks import ForkGuard
+from .formats import FORMAT
 from .refusals import Unusable
-from .schema import APPLICATION_ID, FORMAT, INCOMING, TABLES
+from .schema import APPLICATION_ID, FORMAT_1, MIGRATION
+from .sqlite_views import VIEWS
 
 T = TypeVar("T")
 
@@ -46,6 +50,7 @@ class Database:
         self._name = os.fspath(path)
         self._connection: sqlite3.Connection | None = None
         self._ready_to_write = False
+        self.format = FORMAT
         # Close before a fork. Otherwise SQLite in the child would believe that it holds the parent's file locks.
         self._guard = ForkGuard(before=self.close)
         if "\0" in self._name:
@@ -58,13 +63,18 @@ class Database:
             self._read(lambda _: None)
 
     def read(self, query: Callable[[sqlite3.Connection], T]) -> T:
-        """The result of `query`, which may be run more than once."""
+        """The result of `query`, which may be run more than once. It must be written for the current `format`."""
         with self._calling("read"):
             return self._read(query)
 
+    def is_migrated(self) -> bool:
+        if self.format != FORMAT:
+            self.read(self._check_format)
+        return self.format == FORMAT
+
     @contextmanager
     def writing(self) -> Iterator[sqlite3.Connection]:
-        """Yield a connection for writing. It is in autocommit mode, and has the `incoming` view of schema.py."""
+        """Yield a connection to the migrated store. It is in autocommit mode, and has the views of sqlite_views.py."""
         with self._calling("write to"):
             if self._connection is None and (cause := self._why_read_only()):
                 raise Unusable(cause)
@@ -72,7 +82,8 @@ class Database:
             if not self._ready_to_write:
                 # A restored backup may be in another journal mode.
                 _switch_to_wal(connection)
-                connection.executescript(INCOMING)
+                self._migrate(connection)
+                connection.executescript(VIEWS)
                 self._ready_to_write = True
             yield connection
 
@@ -87,7 +98,7 @@ class Database:
         with self._guard:
             try:
                 yield
-            except (sqlite3.Error, OSError, UnicodeError, Unusable) as error:
+            except (sqlite3.Error, OSError, UnicodeError, DecodeError, Unusable) as error:
                 if verb == "open" or error_code(error) not in _TRANSIENT:
                     self.close()
                 raise StoreError(f"cannot {verb} the store {self._name}: {_cause(error)}") from error
@@ -105,14 +116,37 @@ class Database:
             # Create the tables before switching to WAL, so that `_identify` finds the application id in the main file.
             with transaction(connection):
                 if not connection.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
-                    for statement in TABLES:
+                    for statement in FORMAT_1 + MIGRATION:
                         connection.execute(statement)
-            _check_format(connection)
+            self._check_format(connection)
             _switch_to_wal(connection)
+
+    def _migrate(self, connection: sqlite3.Connection) -> None:
+        if self.format != FORMAT:
+            with transaction(connection):
+                # Another process may have been first.
+                if self._check_format(connection) != FORMAT:
+                    for statement in MIGRATION:
+                        connection.execute(statement)
+            self.format = FORMAT
+
+    def _check_format(self, connection: sqlite3.Connection) -> int:
+        self.format = _format_of(connection)
+        return self.format
+
+    def _query(self, connection: sqlite3.Connection, query: Callable[[sqlite3.Connection], T]) -> T:
+        """Run the query, and again if it failed because another process has migrated the store."""
+        known = self.format
+        try:
+            return query(connection)
+        except sqlite3.OperationalError as error:
+            if error_code(error) != sqlite3.SQLITE_ERROR or self._check_format(connection) == known:
+                raise
+        return query(connection)
 
     def _read(self, query: Callable[[sqlite3.Connection], T]) -> T:
         if self._connection is not None or not self._why_read_only():
-            return query(self._connect())
+            return self._query(self._connect(), query)
         # A read-only user must not create the -wal and -shm files, since the owner could not write to them. With no
         # -wal file the main file is the whole store, so read it without locks, and retry if it changed meanwhile.
         while True:
@@ -121,11 +155,11 @@ class Database:
             try:
                 self._identify()
                 with closing(self._open("mode=ro" if shared else "immutable=1")) as connection:
-                    _check_format(connection)
-                    result = query(connection)
+                    self._check_format(connection)
+                    result = self._query(connection, query)
                 if shared or self._fingerprint() == before:
                     return result
-            except (sqlite3.Error, Unusable):
+            except (sqlite3.Error, DecodeError, Unusable):
                 if self._fingerprint() == before:
                     raise
 
@@ -134,7 +168,7 @@ class Database:
             self._identify()
             connection = self._open("mode=rw")
             try:
-                _check_format(connection)
+                self._check_format(connection)
                 connection.executescript(
                     "PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY;"
                     f"PRAGMA journal_size_limit = {_KEPT_WAL_BYTES}"
@@ -205,17 +239,20 @@ def _cause(error: Exception) -> str:
         return _MISSING if isinstance(error, FileNotFoundError) else f"{error.strerror}: {error.filename}"
     if isinstance(error, UnicodeEncodeError):
         return f"{error.object!r} is not valid Unicode"
+    if isinstance(error, DecodeError | UnicodeDecodeError):
+        return f"it is corrupt: a stored value has the wrong form ({error})"
     return _CAUSES.get(error_code(error)) or " ".join(str(error).split())
 
 
-def _check_format(connection: sqlite3.Connection) -> None:
+def _format_of(connection: sqlite3.Connection) -> int:
     application, version = connection.execute("SELECT * FROM pragma_application_id, pragma_user_version").fetchone()
     if application != APPLICATION_ID:
         raise Unusable(_FOREIGN)
     if version > FORMAT:
         raise Unusable(f"it has format {version}, newer than the format {FORMAT} that is known here; upgrade tellask")
-    if version != FORMAT:
+    if version < 1:
         raise Unusable(f"it is corrupt: there is no format {version}")
+    return int(version)
 
 
 def _switch_to_wal(connection: sqlite3.Connection) -> None:

@@ -90,10 +90,10 @@ class _LockFile:
                 del self.holders[offset]
                 _unlock(self.descriptor, offset)
 
-    def is_held(self, session: str) -> bool:
+    def is_held(self, session: str, ignoring: "SessionLocks | None") -> bool:
         offset = _offset(session)
         if offset in self.holders:
-            return session in self.holders[offset]
+            return self.holders[offset].get(session, ignoring) is not ignoring
         try:
             _probe(self.descriptor, offset)
         except (BlockingIOError, PermissionError):
@@ -146,12 +146,19 @@ class SessionLocks:
 
     def free(self, sessions: Sequence[str]) -> set[str]:
         """The sessions that nobody has locked. This only tests the locks, so it cannot make a writer fail."""
+        return set(sessions) - self._held(sessions, ignoring=None)
+
+    def held_by_others(self, sessions: Sequence[str]) -> set[str]:
+        """The sessions that another store has locked, in this process or in another."""
+        return self._held(sessions, ignoring=self)
+
+    def _held(self, sessions: Sequence[str], ignoring: "SessionLocks | None") -> set[str]:
         with self._table():
             try:
                 file = self._find() or _register(os.open(self._path, os.O_RDONLY))
             except FileNotFoundError:
-                return set(sessions)
-            return {session for session in sessions if not file.is_held(session)}
+                return set()
+            return {session for session in sessions if file.is_held(session, ignoring)}
 
     @contextmanager
     def _table(self) -> Iterator[None]:

@@ -55,8 +55,12 @@ def check_requests(requests: Sequence[Request]) -> None:
         _check_edit(request.edit)
         if len(request.edit.put) != 1 and (request.receipt or request.if_absent or request.max_messages is not None):
             raise StoreError("a request with a receipt, if_absent or max_messages must put exactly one row")
-        if request.receipt and not math.isfinite(request.receipt[1]):
-            raise StoreError(f"the receipt {request.receipt[0]!r} must end at a finite time")
+        if request.receipt:
+            _check_text(request.receipt[0])
+        if request.receipt and not 0 <= request.receipt[1] < math.inf:
+            raise StoreError(
+                f"the receipt {request.receipt[0]!r} must end at a finite time, not at {request.receipt[1]}"
+            )
 
 
 def check_trim(session: str, epoch: int, through: int, latest: Lease | None) -> None:
@@ -68,7 +72,18 @@ def check_trim(session: str, epoch: int, through: int, latest: Lease | None) -> 
 
 def _check_edit(edit: Edit) -> None:
     for row in edit.put:
+        _check_text(row.address, row.topology, row.name or "")
         if not 0 <= row.due < math.inf:
             raise StoreError(f"a row for {row.address!r} must be due at 0 or a finite time after it, not at {row.due}")
     if edit.block and not edit.block[1]:
         raise StoreError(f"the mailbox {edit.block[0]!r} needs a topology to be blocked or unblocked")
+    for texts in edit.remove:
+        _check_text(*texts)
+
+
+def _check_text(*texts: str) -> None:
+    for text in texts:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise StoreError(f"{text!r} is not valid Unicode") from None

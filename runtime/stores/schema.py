@@ -1,12 +1,11 @@
-"""The SQLite store's format. Any change to `TABLES` or to the lock file's offsets needs a new `FORMAT`."""
+"""The SQLite store's format. Any change to these statements or to the lock file's offsets needs a new `FORMAT`."""
+
+from .formats import SLEEPING, UNSETTLED
 
 APPLICATION_ID = int.from_bytes(b"tlsk", "big")
-FORMAT = 1
-
-UNSETTLED = "status IN ('running', 'interrupted')"
 
 # `events` and `marks` keep their rowids: in a WITHOUT ROWID table, a search loads the large values that it passes.
-TABLES = (
+FORMAT_1 = (
     """CREATE TABLE sessions (
         id INTEGER PRIMARY KEY,
         name TEXT NOT NULL UNIQUE,
@@ -36,30 +35,69 @@ TABLES = (
     "CREATE TABLE epochs (latest INTEGER NOT NULL)",
     "INSERT INTO epochs VALUES (0)",
     f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT}",
+    "PRAGMA user_version = 1",
 )
 
-REFUSED = "batch refused"
-"""The message with which an insert into `incoming` aborts."""
 
-# One INSERT into this view performs a whole commit: its triggers check the epoch and seq, then write events, marks and
-# the session's row. A row with a `key` is a mark, and a row with a `last_seq` is a chunk of events. 0 means "no value".
-# The view is TEMP, so it belongs to one connection and is not part of the format.
-INCOMING = f"""
-CREATE TEMP VIEW incoming (name, epoch, first_seq, last_seq, time, status, topology, key, data)
-AS SELECT 0, 0, 0, 0, 0, 0, 0, 0, 0;
+def least_due(blocked: str) -> str:
+    """SQL for the `due` of the row of `mailboxes` that is being updated."""
+    least = "(SELECT min(r.due) FROM mailbox_rows AS r WHERE r.address = mailboxes.address AND kind = '{}')"
+    return f"""(SELECT min(least) FROM (
+        SELECT {least.format("signal")} AS least
+        UNION ALL SELECT CASE WHEN NOT {blocked} THEN {least.format("message")} END
+    ))"""
 
-CREATE TEMP TRIGGER incoming_chunk INSTEAD OF INSERT ON incoming WHEN new.last_seq BEGIN
-    UPDATE sessions SET last_seq = new.last_seq, created = coalesce(created, new.time), updated = new.time
-    WHERE name = new.name AND epoch = new.epoch AND last_seq = new.first_seq - 1;
-    SELECT RAISE(ABORT, '{REFUSED}') WHERE changes() = 0;
-    INSERT INTO events VALUES ((SELECT id FROM sessions WHERE name = new.name), new.first_seq, new.last_seq, new.data);
-    UPDATE sessions
-    SET status = coalesce(nullif(new.status, 0), status), topology = coalesce(nullif(new.topology, 0), topology)
-    WHERE (new.status != 0 OR new.topology != 0) AND name = new.name;
-END;
 
-CREATE TEMP TRIGGER incoming_mark INSTEAD OF INSERT ON incoming WHEN new.key != 0 BEGIN
-    INSERT OR REPLACE INTO marks VALUES ((SELECT id FROM sessions WHERE name = new.name), new.key, new.data);
-END;
-"""
+# Turns format 1 into format 2, and rewrites no row. A new store is made the same way, so all stores are alike.
+MIGRATION = (
+    # Every acquire, commit and delete of a process that knows only format 1 names this column, and so fails.
+    "ALTER TABLE sessions RENAME COLUMN epoch TO lease_epoch",
+    "ALTER TABLE sessions ADD COLUMN trimmed INTEGER NOT NULL DEFAULT 0",
+    f"CREATE INDEX sleeping ON sessions (name) WHERE {SLEEPING}",
+    "ALTER TABLE events ADD COLUMN checksum INTEGER",
+    "ALTER TABLE marks ADD COLUMN checksum INTEGER",
+    """CREATE TABLE mailboxes (
+        address TEXT PRIMARY KEY,
+        topology TEXT NOT NULL,
+        messages INTEGER NOT NULL DEFAULT 0,
+        failed INTEGER NOT NULL DEFAULT 0,
+        blocked INTEGER NOT NULL DEFAULT 0,
+        due INTEGER
+    ) WITHOUT ROWID""",
+    "CREATE INDEX due_mailboxes ON mailboxes (topology, due, address) WHERE due IS NOT NULL",
+    """CREATE TABLE mailbox_rows (
+        position INTEGER PRIMARY KEY,
+        address TEXT NOT NULL,
+        kind TEXT NOT NULL,
+        due INTEGER NOT NULL,
+        name TEXT,
+        checksum INTEGER NOT NULL,
+        data BLOB NOT NULL
+    )""",
+    "CREATE INDEX queued_rows ON mailbox_rows (address, kind, due)",
+    "CREATE UNIQUE INDEX named_rows ON mailbox_rows (address, name) WHERE name IS NOT NULL",
+    """CREATE TRIGGER row_inserted AFTER INSERT ON mailbox_rows BEGIN
+        UPDATE mailboxes SET messages = messages + (new.kind = 'message'), failed = failed + (new.kind = 'failed')
+        WHERE address = new.address;
+        UPDATE mailboxes SET due = new.due WHERE address = new.address AND (due IS NULL OR due > new.due)
+            AND (new.kind = 'signal' OR new.kind = 'message' AND NOT blocked);
+    END""",
+    f"""CREATE TRIGGER row_deleted AFTER DELETE ON mailbox_rows BEGIN
+        UPDATE mailboxes SET messages = messages - (old.kind = 'message'), failed = failed - (old.kind = 'failed'),
+            due = {least_due("blocked")}
+        WHERE address = old.address;
+        DELETE FROM mailboxes
+        WHERE address = old.address AND topology = '' AND due IS NULL AND messages = 0 AND failed = 0;
+    END""",
+    """CREATE TABLE receipts (
+        address TEXT,
+        id TEXT,
+        position INTEGER NOT NULL,
+        until INTEGER NOT NULL,
+        PRIMARY KEY (address, id)
+    ) WITHOUT ROWID""",
+    "CREATE INDEX expiring_receipts ON receipts (until)",
+    "CREATE TABLE positions (latest INTEGER NOT NULL)",
+    "INSERT INTO positions VALUES (0)",
+    "PRAGMA user_version = 2",
+)

@@ -8,67 +8,76 @@ import json
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cache
-from itertools import chain, compress
-from typing import TypeAlias
+from collections.abc import Callable, Collection, Sequence
+from itertools import compress
+from operator import itemgetter
+
+from msgspec.json import Decoder
 
 from ...actors.errors import SessionBusy
+from ...actors.ports.mailbox import Request
 from ...actors.ports.store import Batch, Lease, SessionInfo, Status
-from .chunks import MAX_SEQ, chunks
+from .checksums import checked_mark, of_chunk, of_mark
+from .chunks import MAX_SEQ, StoredChunk, chunks, events_of, rest_of
 from .database import Database, error_code, transaction
-from .locks import SessionLocks
-from .refusals import Unusable, check_form, locked, refusal, replaced
-from .schema import REFUSED, UNSETTLED
+from .formats import in_format, session_info, status_conditions, stored_status
+from .operations import of_edit
+from .refusals import Unusable, check_form, check_trim, locked, refusal, replaced, row_gone
+from .sqlite_mailboxes import SqliteMailboxes, apply_requests, operation_rows
+from .sqlite_statements import Values, insert, statements
+from .sqlite_views import REFUSED
 
-_Row: TypeAlias = tuple[object, ...]
-
-# Limits for one statement. They bound memory, since a cached statement keeps its program and its last values.
-_STATEMENT_ROWS = 2048
-_STATEMENT_BYTES = 2 << 20
 _MAIL_TTL_SECONDS = 60
 
-_INSERT = "INSERT INTO incoming VALUES {}"
+_decode_chunks = Decoder(list[tuple[int, int, int, int | None]]).decode
+
 _CLAIM = """
-    INSERT INTO sessions (name, epoch) SELECT column1, latest FROM (VALUES {}), epochs WHERE typeof(column1) = 'text'
-    ON CONFLICT (name) DO UPDATE SET epoch = excluded.epoch
+    INSERT INTO sessions (name, lease_epoch)
+    SELECT column1, latest FROM (VALUES {}), epochs WHERE typeof(column1) = 'text'
+    ON CONFLICT (name) DO UPDATE SET lease_epoch = excluded.lease_epoch
 """
 _LEASES = """
-    SELECT group_concat(column1 || ' ' || epoch || ' ' || last_seq)
+    SELECT group_concat(column1 || ' ' || lease_epoch || ' ' || last_seq)
     FROM (VALUES {}) CROSS JOIN sessions ON name = column2 WHERE typeof(column2) = 'text'
 """
+# The chunks' lines, with nothing between them, and a list of the chunks in that same order.
 _PAGE = f"""
-    SELECT min(first_seq), max(last_seq), CAST(group_concat(lines, char(10)) AS BLOB) FROM (
-        SELECT first_seq, events.last_seq, lines FROM sessions JOIN events ON session = id
-        WHERE name = :name AND events.last_seq > :after AND events.last_seq <= coalesce(
-            (SELECT min(last_seq) FROM events WHERE session = id AND last_seq >= :end), {MAX_SEQ}
-        )
-        ORDER BY events.last_seq
+    SELECT sessions.last_seq, <trimmed>, CAST(group_concat(lines, '') AS BLOB),
+        json_group_array(json_array(first_seq, events.last_seq, length(lines), <checksum>))
+    FROM sessions LEFT JOIN events ON session = id AND events.last_seq > :after AND events.last_seq <= coalesce(
+        (SELECT min(last_seq) FROM events WHERE session = id AND last_seq >= :end), {MAX_SEQ}
+    ) WHERE name = :name
+"""
+_MARK = "SELECT CAST(value AS BLOB), <checksum> FROM sessions JOIN marks ON session = id WHERE name = ? AND key = ?"
+_FIRST_CHUNK = """
+    SELECT first_seq, last_seq, CAST(lines AS BLOB), checksum FROM events WHERE session = ? ORDER BY last_seq LIMIT 1
+"""
+_DELETE_MARKS = """
+    DELETE FROM marks WHERE rowid IN (
+        SELECT marks.rowid FROM (VALUES {}) CROSS JOIN marks ON session = column1 AND key = column2
     )
 """
-_MARK = "SELECT value FROM sessions JOIN marks ON session = id WHERE name = ? AND key = ?"
 _ENDS = "SELECT json_group_object(name, last_seq) FROM json_each(?) CROSS JOIN sessions ON name = value"
 _POST = """
     INSERT INTO mail (address, epoch, posted, data)
-    VALUES (:address, (SELECT epoch FROM sessions WHERE name = :address), :now, :data)
+    VALUES (:address, (SELECT lease_epoch FROM sessions WHERE name = :address), :now, :data)
 """
 _WAITING_MAIL = """
     SELECT json_group_object(CAST(id AS TEXT), address) FROM mail
-    WHERE epoch IS (SELECT epoch FROM sessions WHERE name = address)
+    WHERE epoch IS (SELECT sessions.<epoch> FROM sessions WHERE name = address)
 """
 _MAIL_BY_ID = "FROM mail WHERE id IN (SELECT value FROM json_each(?))"
 _LISTING = """
-    SELECT name, epoch, status, topology, last_seq, created, updated FROM sessions
-    WHERE last_seq > 0 AND {} ORDER BY updated DESC, name
+    SELECT name, <epoch>, status, topology, last_seq, created, updated, <trimmed> FROM sessions
+    WHERE last_seq > 0 AND {}
 """
 
 
-class SqliteStore:
+class SqliteStore(SqliteMailboxes):
     """A `Store` whose commits survive a crash. A call after `close` opens the file again."""
 
     def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
-        self._database = Database(path, create=create)
-        self._locks = SessionLocks(self._database.path)
+        super().__init__(Database(path, create=create))
 
     def acquire(self, sessions: Sequence[str]) -> list[Lease | SessionBusy]:
         if not sessions:
@@ -99,42 +108,56 @@ class SqliteStore:
                 if str(error) != REFUSED:
                     raise
             with transaction(connection):
-                leases = _leases(connection, [batch.session for batch in batches])
-                answers = [refusal(batch, leases.get(batch.session)) for batch in batches]
-                accepted = [batch for batch, answer in zip(batches, answers, strict=True) if answer is None]
-                _insert_many(connection, _rows(accepted)[0])
-            return answers
+                return _commit_some(connection, batches)
 
     def read(self, session: str, after: int, limit: int) -> list[bytes]:
-        after = max(after, 0)
-        end = min(after + limit, MAX_SEQ)
-        return self._database.read(lambda connection: _page(connection, session, after, end)) if end > after else []
+        if limit <= 0:
+            return []
+        after = min(max(after, 0), MAX_SEQ)
+        return self._database.read(lambda connection: _page(connection, self._sql(_PAGE), session, after, limit)[1])
 
     def mark(self, session: str, key: str) -> bytes | None:
-        row = self._database.read(lambda connection: connection.execute(_MARK, (session, key)).fetchone())
-        return row[0] if row else None
+        def query(connection: sqlite3.Connection) -> bytes | None:
+            row = connection.execute(self._sql(_MARK), (session, key)).fetchone()
+            return checked_mark(session, key, row[0] or b"", row[1]) if row else None
+
+        return self._database.read(query)
 
     def sessions(self, prefix: str, status: Status | None = None) -> list[SessionInfo]:
         # Match the prefix as a range, since LIKE and GLOB have wildcards. The byte FF sorts after all UTF-8 text.
-        condition = "name >= :name AND name < :name || x'ff'"
-        if status in ("running", "interrupted"):
-            condition += f" AND {UNSETTLED}"
-        return [info for info in self._list(condition, prefix) if status in (None, info.status)]
+        in_range = "name >= :name AND name < :name || x'ff'"
+        conditions = [f"{in_range} AND {condition}" for condition in status_conditions(status)] or [in_range]
+        return [info for info in self._list(conditions, prefix) if status in (None, info.status)]
 
     def info(self, session: str) -> SessionInfo | None:
-        return next(iter(self._list("name = :name", session)), None)
+        return next(iter(self._list(["name = :name"], session)), None)
 
     def delete(self, session: str, epoch: int) -> None:
         with self._database.writing() as connection, transaction(connection):
             key = connection.execute(
-                "SELECT id FROM sessions WHERE name = ? AND epoch = ?", (session, epoch)
+                "SELECT id FROM sessions WHERE name = ? AND lease_epoch = ?", (session, epoch)
             ).fetchone()
             if key is None:
                 raise replaced(session)
             connection.execute("DELETE FROM events WHERE session = ?", key)
             connection.execute("DELETE FROM marks WHERE session = ?", key)
             connection.execute("DELETE FROM sessions WHERE id = ?", key)
-            connection.execute("DELETE FROM mail WHERE address = ?", (session,))
+            for table in "mail", "mailboxes", "mailbox_rows", "receipts":
+                connection.execute(f"DELETE FROM {table} WHERE address = ?", (session,))
+
+    def trim(self, session: str, epoch: int, through: int, marks: Sequence[str]) -> None:
+        with self._database.writing() as connection, transaction(connection):
+            check_trim(session, epoch, through, _leases(connection, [session]).get(session))
+            (id,) = connection.execute("SELECT id FROM sessions WHERE name = ?", (session,)).fetchone()
+            connection.execute("UPDATE sessions SET trimmed = max(trimmed, ?) WHERE id = ?", (through, id))
+            connection.execute("DELETE FROM events WHERE session = ? AND last_seq <= ?", (id, through))
+            first = connection.execute(_FIRST_CHUNK, (id,)).fetchone()
+            if first and first[0] <= through:
+                connection.execute(
+                    "REPLACE INTO events VALUES (?, ?, ?, ?, ?)", (id, *rest_of(session, first, through))
+                )
+            for statement in statements(connection, _DELETE_MARKS, [(id, key) for key in marks]):
+                connection.execute(*statement)
 
     def ends(self, sessions: Sequence[str]) -> dict[str, int]:
         names = (json.dumps(sessions, ensure_ascii=False),)
@@ -146,7 +169,8 @@ class SqliteStore:
             connection.execute(_POST, {"address": address, "now": time.time(), "data": data})
 
     def collect(self, addresses: Collection[str]) -> list[tuple[str, bytes]]:
-        waiting = json.loads(self._database.read(lambda connection: connection.execute(_WAITING_MAIL).fetchone()[0]))
+        (packed,) = self._database.read(lambda connection: connection.execute(self._sql(_WAITING_MAIL)).fetchone())
+        waiting = json.loads(packed)
         if not (ours := [int(id) for id, address in waiting.items() if address in addresses]):
             return []
         with self._database.writing() as connection, transaction(connection):
@@ -163,9 +187,11 @@ class SqliteStore:
         finally:
             self._locks.release_all()
 
-    def _list(self, condition: str, name: str) -> list[SessionInfo]:
+    def _list(self, conditions: Sequence[str], name: str) -> list[SessionInfo]:
+        listing = " UNION ALL ".join(map(_LISTING.format, conditions)) + " ORDER BY updated DESC, name"
+
         def query(connection: sqlite3.Connection) -> list[sqlite3.Row]:
-            return connection.execute(_LISTING.format(condition), {"name": name}).fetchall()
+            return connection.execute(self._sql(listing), {"name": name}).fetchall()
 
         rows = self._database.read(query)
         running = {session: epoch for session, epoch, status, *_ in rows if status == "running"}
@@ -175,22 +201,18 @@ class SqliteStore:
         if gone:
             rows = self._database.read(query)
         return [
-            SessionInfo(
-                session=session,
-                status="interrupted" if status == "running" and (session, epoch) in gone else status,
-                topology=topology,
-                events=events,
-                created=created,
-                updated=updated,
-            )
-            for session, epoch, status, topology, events, created, updated in rows
+            session_info(session, "interrupted" if status == "running" and (session, epoch) in gone else status, *rest)
+            for session, epoch, status, *rest in rows
         ]
+
+    def _sql(self, statement: str) -> str:
+        return in_format(statement, self._database.format)
 
 
 def _claim(connection: sqlite3.Connection, sessions: Sequence[str]) -> dict[str, Lease]:
     with transaction(connection):
         connection.execute("UPDATE epochs SET latest = latest + 1")
-        for statement in _statements(connection, _CLAIM, [(session,) for session in sessions]):
+        for statement in statements(connection, _CLAIM, [(session,) for session in sessions]):
             connection.execute(*statement)
         return _leases(connection, sessions)
 
@@ -198,7 +220,7 @@ def _claim(connection: sqlite3.Connection, sessions: Sequence[str]) -> dict[str,
 def _leases(connection: sqlite3.Connection, sessions: Sequence[str]) -> dict[str, Lease]:
     """The latest epoch and seq of each of the sessions that has a row."""
     leases = {}
-    for statement in _statements(connection, _LEASES, list(enumerate(sessions))):
+    for statement in statements(connection, _LEASES, list(enumerate(sessions))):
         (found,) = connection.execute(*statement).fetchone()
         for entry in found.split(",") if found else ():
             position, epoch, last_seq = map(int, entry.split())
@@ -208,85 +230,64 @@ def _leases(connection: sqlite3.Connection, sessions: Sequence[str]) -> dict[str
 
 def _insert(connection: sqlite3.Connection, batches: Sequence[Batch]) -> None:
     """Commit all of the batches, or none."""
-    rows, size = _rows(batches)
-    if size <= _STATEMENT_BYTES and len(rows) <= _max_rows(connection, len(rows[0])):
-        connection.execute(*next(_statements(connection, _INSERT, rows)))
+    rows = _rows(batches)
+    if edits := [operation for batch in batches if batch.mailbox for operation in of_edit(0, batch.mailbox)]:
+        insert(connection, "operations", [("commit", 0, *row) for row in rows] + operation_rows(edits))
     else:
-        with transaction(connection):
-            _insert_many(connection, rows)
+        insert(connection, "incoming", rows)
 
 
-def _insert_many(connection: sqlite3.Connection, rows: Sequence[_Row]) -> None:
-    used = {}
-    for sql, values in _statements(connection, _INSERT, rows):
-        connection.execute(sql, values)
-        used[sql] = len(values)
-    # Run each statement again with zeros. That inserts nothing, and frees the large values that the cache holds.
-    for sql, count in used.items():
-        connection.execute(sql, [0] * count)
+def _commit_some(connection: sqlite3.Connection, batches: Sequence[Batch]) -> list[SessionBusy | None]:
+    """Commit the batches that are not refused, within the caller's transaction."""
+    leases = _leases(connection, [batch.session for batch in batches])
+    answers = [refusal(batch, leases.get(batch.session)) for batch in batches]
+    requests = {at: Request(edit=b.mailbox) for at, b in enumerate(batches) if b.mailbox and answers[at] is None}
+    for at, applied in zip(requests, apply_requests(connection, list(requests.values())), strict=True):
+        if applied.outcome != "done":
+            answers[at] = row_gone(batches[at].session)
+    insert(connection, "incoming", _rows([batch for at, batch in enumerate(batches) if answers[at] is None]))
+    return answers
 
 
-def _rows(batches: Sequence[Batch]) -> tuple[list[_Row], int]:
-    """The rows to insert into the `incoming` view for the batches, and the size of their data in bytes.
-
-    They use 0 for None and `bytearray` for `bytes`, since `sqlite3` binds None and `bytes` twenty times more slowly.
-    """
-    rows: list[_Row] = []
-    size = 0
+def _rows(batches: Sequence[Batch]) -> list[Values]:
+    """The rows to insert into the `incoming` view for the batches."""
+    rows: list[Values] = []
     for batch in batches:
-        status, topology = batch.status or 0, 0 if batch.topology is None else batch.topology
+        name, time = batch.session, batch.time
+        status, topology = stored_status(batch) or 0, 0 if batch.topology is None else batch.topology
         for first, last, lines in chunks(batch.events, batch.first_seq):
-            rows.append((batch.session, batch.epoch, first, last, batch.time, status, topology, 0, bytearray(lines)))
-            size += len(lines)
+            checksum = of_chunk(name, first, last, lines)
+            rows.append((name, batch.epoch, first, last, time, status, topology, 0, checksum, bytearray(lines)))
         # Marks come after chunks, because only a chunk's trigger rejects a stale writer.
         for key, value in batch.marks:
-            rows.append((batch.session, 0, 0, 0, 0, 0, 0, key, bytearray(value)))
-            size += len(value)
-    return rows, size
+            rows.append((name, 0, 0, 0, 0, 0, 0, key, of_mark(name, key, value), bytearray(value)))
+    return rows
 
 
-def _page(connection: sqlite3.Connection, session: str, after: int, end: int) -> list[bytes]:
+def _page(connection: sqlite3.Connection, sql: str, session: str, after: int, limit: int) -> tuple[int, list[bytes]]:
+    """The seq after which the page starts, which is above `after` if the log is trimmed, and its events."""
+    end = min(after + limit, MAX_SEQ)
     try:
-        first, last, joined = connection.execute(_PAGE, {"name": session, "after": after, "end": end}).fetchone()
+        last_seq, trimmed, joined, listed = connection.execute(
+            sql, {"name": session, "after": after, "end": end}
+        ).fetchone()
     except sqlite3.DataError as error:
-        if error_code(error) != sqlite3.SQLITE_TOOBIG or end - after == 1:
+        if error_code(error) != sqlite3.SQLITE_TOOBIG or limit == 1:
             raise
-        middle = (after + end) // 2
-        events = _page(connection, session, after, middle)
-        return events + _page(connection, session, middle, end) if len(events) == middle - after else events
-    if first is None:
-        return []
-    lines: list[bytes] = (joined or b"").split(b"\n")
-    if first > after + 1 or len(lines) != last - first + 1:
-        raise Unusable(f"it is corrupt: session {session!r} has lost events between {after + 1} and {last}")
-    return lines[after + 1 - first : end + 1 - first]
-
-
-def _statements(
-    connection: sqlite3.Connection, template: str, rows: Sequence[_Row]
-) -> Iterator[tuple[str, list[object]]]:
-    """Yield (SQL, values) that put the rows into `template`, in as few statements as SQLite's limits allow.
-
-    Preparing a statement costs more than running it. So each is padded with rows of zeros to a power of two, which
-    leaves a dozen distinct statements, and they all stay in the connection's cache.
-    """
-    if not rows:
-        return
-    width = len(rows[0])
-    most = _max_rows(connection, width)
-    for start in range(0, len(rows), most):
-        part = rows[start : start + most]
-        count = 1 << (len(part) - 1).bit_length()
-        values = list(chain.from_iterable(part))
-        values += [0] * (count * width - len(values))
-        yield _sql(template, width, count), values
-
-
-def _max_rows(connection: sqlite3.Connection, width: int) -> int:
-    allowed = connection.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // width
-    return min(1 << (allowed.bit_length() - 1), _STATEMENT_ROWS)
-
-
-@cache
-def _sql(template: str, width: int, count: int) -> str:
-    return template.format(",".join([f"({','.join('?' * width)})"] * count))
+        after, events = _page(connection, sql, session, after, half := limit // 2)
+        if len(events) < half:
+            return after, events
+        middle, rest = _page(connection, sql, session, after + half, limit - half)
+        return (after, events + rest) if middle == after + half else _page(connection, sql, session, middle, limit)
+    if last_seq is None:
+        return after, []
+    if not isinstance(last_seq, int) or not isinstance(trimmed, int):
+        raise Unusable(f"it is corrupt: the row of session {session!r} is damaged")
+    if trimmed > after:
+        return _page(connection, sql, session, trimmed, limit)
+    stored: list[StoredChunk] = []
+    start = 0
+    for first, last, size, checksum in _decode_chunks(listed) if joined else ():
+        stored.append((first, last, joined[start : start + size], checksum))
+        start += size
+    return after, events_of(session, sorted(stored, key=itemgetter(1)), after, min(end, last_seq))

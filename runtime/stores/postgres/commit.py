@@ -4,14 +4,18 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from ....actors.ports.store import Batch
+from ..checksums import of_chunk, of_mark
 from ..chunks import chunks
+from ..formats import stored_status
+from ..operations import DONE, GONE
+from . import edits
 from .database import numbers, texts
 
-# `checked` locks each session's row, in the order given, and checks its epoch and seq. `outcome.ids` has each batch's
-# session id, or 0 if the batch is refused. `piece` locates each chunk and mark in one binary value, `data`.
+# `checked` locks each session's row, in the order given, and checks its epoch and seq. In `accepted` and `outcome.ids`
+# each batch has its session's id, or 0 if it is refused. `piece` locates each chunk and mark in one value, `data`.
 # `updated_sessions` is an INSERT that always conflicts: an UPDATE would need a join, and a join that was planned while
 # the table was empty could take quadratic time.
-COMMIT = """
+_COMMIT = """
     WITH checked AS MATERIALIZED (
         SELECT b.*, coalesce(s.id, 0) AS id
         FROM unnest(
@@ -19,16 +23,18 @@ COMMIT = """
             %(times)s::float8[], %(statuses)s::bytea[], %(topologies)s::bytea[]
         ) WITH ORDINALITY AS b (name, epoch, first_seq, count, time, status, topology, position)
         LEFT JOIN LATERAL (
-            SELECT id FROM sessions WHERE name = b.name AND epoch = b.epoch AND last_seq = b.first_seq - 1
+            SELECT id FROM sessions WHERE name = b.name AND <epoch> = b.epoch AND last_seq = b.first_seq - 1
             FOR NO KEY UPDATE
         ) AS s ON true
+    ), accepted AS {materialized} (
+        {accepted}
     ), outcome AS MATERIALIZED (
         SELECT array_agg(id ORDER BY position) AS ids, array_agg(position::int) FILTER (WHERE id = 0) AS refused
-        FROM checked
+        FROM accepted
     ), updated_sessions AS (
-        INSERT INTO sessions AS s (id, name, epoch, last_seq, status, topology, updated) OVERRIDING SYSTEM VALUE
+        INSERT INTO sessions AS s (id, name, <epoch>, last_seq, status, topology, updated) OVERRIDING SYSTEM VALUE
         SELECT id, name, epoch, first_seq + count - 1, coalesce(encode(status, 'escape'), ''), topology, time
-        FROM checked WHERE id > 0
+        FROM accepted WHERE id > 0
         ON CONFLICT (id) DO UPDATE
         SET last_seq = excluded.last_seq,
             status = coalesce(nullif(excluded.status, ''), s.status),
@@ -36,30 +42,50 @@ COMMIT = """
             created = coalesce(s.created, excluded.updated),
             updated = excluded.updated
     ), piece AS MATERIALIZED (
-        SELECT (SELECT ids FROM outcome)[batch] AS session, first_seq, last_seq, key, start, size
+        SELECT (SELECT ids FROM outcome)[batch] AS session, first_seq, last_seq, key, start, size, checksum
         FROM unnest(
             %(batches)s::int[], %(first_seqs)s::bigint[], %(last_seqs)s::bigint[], %(keys)s::bytea[],
-            %(starts)s::int[], %(sizes)s::int[]
-        ) AS p (batch, first_seq, last_seq, key, start, size)
+            %(starts)s::int[], %(sizes)s::int[], %(checksums)s::bigint[]
+        ) AS p (batch, first_seq, last_seq, key, start, size, checksum)
     ), inserted_events AS (
-        INSERT INTO events SELECT session, first_seq, last_seq, substr(%(data)b::bytea, start, size)
+        INSERT INTO events SELECT session, first_seq, last_seq, substr(%(data)b::bytea, start, size){checksum}
         FROM piece WHERE session > 0 AND key IS NULL
     ), upserted_marks AS (
-        INSERT INTO marks SELECT session, key, substr(%(data)b::bytea, start, size)
+        INSERT INTO marks SELECT session, key, substr(%(data)b::bytea, start, size){checksum}
         FROM piece WHERE session > 0 AND key IS NOT NULL
-        ON CONFLICT (session, key) DO UPDATE SET value = excluded.value
+        ON CONFLICT (session, key) DO UPDATE SET value = excluded.value{set_checksum}
     )
     SELECT refused FROM outcome
 """
+_ALL_CHECKED = {"accepted": "SELECT * FROM checked", "materialized": "NOT MATERIALIZED"}
+_CHECKSUMS = {"checksum": ", checksum", "set_checksum": ", checksum = excluded.checksum"}
+# The function's argument needs every row of `checked`, so all sessions are locked before any mailbox is.
+_OUTCOMES = f"(SELECT array_agg(CASE id WHEN 0 THEN {GONE} ELSE {DONE} END ORDER BY position) FROM checked)"
+_EDITED = f"""
+    SELECT name, epoch, first_seq, count, time, status, topology, position,
+        CASE (SELECT outcomes FROM {edits.CALL.format(outcomes=_OUTCOMES)})[position]
+        WHEN {DONE} THEN id ELSE 0 END AS id
+    FROM checked
+"""
+
+COMMIT = {
+    1: _COMMIT.format(**_ALL_CHECKED, checksum="", set_checksum=""),
+    2: _COMMIT.format(**_ALL_CHECKED, **_CHECKSUMS),
+}
+"""The statement for each format, if no batch has a mailbox edit."""
+COMMIT_WITH_EDITS = _COMMIT.format(accepted=_EDITED, materialized="MATERIALIZED", **_CHECKSUMS)
+"""It also takes the parameters of `edits.CALL`, in which each edit has the position of its batch for its number."""
 
 
 def values_of(batches: Sequence[Batch]) -> dict[str, object]:
     """The parameters of `COMMIT`. That statement returns the 1-based positions of the batches that it refused."""
-    pieces: list[tuple[int, int, int, str | None, bytes]] = []
+    pieces: list[tuple[int, int, int, str | None, bytes, int]] = []
     for position, batch in enumerate(batches, 1):
-        pieces += ((position, first, last, None, lines) for first, last, lines in chunks(batch.events, batch.first_seq))
-        pieces += ((position, 0, 0, key, value) for key, value in dict(batch.marks).items())
-    positions, first_seqs, last_seqs, keys, data = zip(*pieces, strict=True)
+        for first, last, lines in chunks(batch.events, batch.first_seq):
+            pieces.append((position, first, last, None, lines, of_chunk(batch.session, first, last, lines)))
+        for key, value in dict(batch.marks).items():
+            pieces.append((position, 0, 0, key, value, of_mark(batch.session, key, value)))
+    positions, first_seqs, last_seqs, keys, data, checksums = zip(*pieces, strict=True)
     sizes = list(map(len, data))
     return {
         "names": texts(batch.session for batch in batches),
@@ -67,7 +93,7 @@ def values_of(batches: Sequence[Batch]) -> dict[str, object]:
         "firsts": numbers(batch.first_seq for batch in batches),
         "counts": numbers(len(batch.events) for batch in batches),
         "times": numbers(float(batch.time) for batch in batches),
-        "statuses": texts(batch.status for batch in batches),
+        "statuses": texts(map(stored_status, batches)),
         "topologies": texts(batch.topology for batch in batches),
         "batches": numbers(positions),
         "first_seqs": numbers(first_seqs),
@@ -75,5 +101,6 @@ def values_of(batches: Sequence[Batch]) -> dict[str, object]:
         "keys": texts(keys),
         "starts": numbers(accumulate(sizes[:-1], initial=1)),
         "sizes": numbers(sizes),
+        "checksums": numbers(checksums),
         "data": b"".join(data),
     }

@@ -116,6 +116,7 @@ class Database:
             "tcp_user_timeout": lease_ms,
             # Force the use of indexes, or a plan that was cached while a table was empty would stay as the table grows.
             "enable_seqscan": "off",
+            "enable_bitmapscan": "off",
             "enable_mergejoin": "off",
             "enable_hashjoin": "off",
             "plan_cache_mode": "force_generic_plan",

@@ -1,6 +1,6 @@
 """The PostgreSQL store's single-writer locks. One connection holds the locks of all sessions that a store owns.
 
-That connection holds one advisory lock, on a random token. A session is locked while its `owner` column holds a token
+That connection holds one advisory lock, on a random token. A session is locked while its row has as its owner a token
 that is locked. The server closes the connection once it has been idle for the lease time, which frees every session.
 
 Sessions are taken and released on this same connection, and any failure closes it. So a statement with an unknown
@@ -11,48 +11,52 @@ Every statement, here and in commit.py, locks rows in the order of their names, 
 
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from ....actors.errors import StoreError
 from ....actors.ports.store import Lease
+from ..formats import in_format
 from .address import Address
-from .database import Database, numbers, texts
+from .database import Database, Row, numbers, texts
+from .format import Format
 
 _HEARTBEAT_SECONDS = 1.0
 _CLAIMS_AT_ONCE = 1000
 """Small enough that the result fits the socket's buffer. Otherwise a frozen client would keep the rows locked."""
 
-OWNER_GONE = "coalesce(pg_try_advisory_xact_lock_shared(owner), true)"
-"""SQL for "the session has no live owner". Its lock is shared, so one test never mistakes another for the owner."""
+OWNER_GONE = "coalesce(pg_try_advisory_xact_lock_shared(s.<owner>), true)"
+"""SQL for "the session `s` has no live owner". Its lock is shared, so one test never takes another for the owner."""
 
-_FREE = f"(owner IS DISTINCT FROM %(token)s AND {OWNER_GONE})".replace("owner", "s.owner")
+_FREE = f"(s.<owner> IS DISTINCT FROM %(token)s AND {OWNER_GONE})"
 # `_FREE` is tested twice. The first test keeps a replica that polls for a busy session from locking that session's row.
 _CLAIM = f"""
     WITH wanted AS (SELECT * FROM unnest(%(names)s::bytea[]) AS wanted (name)), won AS (
-        INSERT INTO sessions AS s (name, owner)
+        INSERT INTO sessions AS s (name, <owner>)
         SELECT name, %(token)s FROM wanted
         WHERE coalesce((SELECT {_FREE} FROM sessions s WHERE s.name = wanted.name), true) ORDER BY name
-        ON CONFLICT (name) DO UPDATE SET epoch = DEFAULT, owner = excluded.owner WHERE {_FREE}
-        RETURNING name, epoch, last_seq
+        ON CONFLICT (name) DO UPDATE SET <epoch> = DEFAULT, <owner> = excluded.<owner> WHERE {_FREE}
+        RETURNING name, <epoch> AS epoch, last_seq
     )
     SELECT string_agg(concat_ws(' ', array_position(%(names)s::bytea[], name) - 1, epoch, last_seq), ',') FROM won
 """
 # Sets the sessions' owner. A crash of the server frees every session anyway, so this need not wait for the disk.
 _SET_OWNER = """
     SET LOCAL synchronous_commit = off;
-    UPDATE sessions SET owner = %(owner)s WHERE id = ANY (ARRAY(
+    UPDATE sessions SET <owner> = %(owner)s WHERE id = ANY (ARRAY(
         SELECT id FROM unnest(%(names)s::bytea[], %(epochs)s::bigint[]) AS held (name, epoch),
-        LATERAL (SELECT id FROM sessions WHERE name = held.name AND epoch = held.epoch FOR NO KEY UPDATE) AS s
+        LATERAL (SELECT id FROM sessions WHERE name = held.name AND <epoch> = held.epoch FOR NO KEY UPDATE) AS s
     ))
 """
 
 
 class SessionLocks:
+    token: int
     _held: dict[str, int]
     _heartbeat: threading.Thread | None
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, format: Format) -> None:
+        self._format = format
         settings = {"idle_session_timeout": str(int(address.lease_seconds * 1000))}
         self._database = Database(address, "presence", settings, in_child=self._forget)
         self._heartbeat_seconds = min(_HEARTBEAT_SECONDS, address.lease_seconds / 4)
@@ -72,7 +76,7 @@ class SessionLocks:
             wanted = sorted(set(sessions).difference(self._held))
             for start in range(0, len(wanted), _CLAIMS_AT_ONCE):
                 names = wanted[start : start + _CLAIMS_AT_ONCE]
-                ((won,),) = self._database.run_script(_CLAIM, {"names": texts(names), "token": self._token})
+                ((won,),) = self._run(_CLAIM, {"names": texts(names), "token": self.token})
                 for entry in won.split(",") if won else ():
                     position, epoch, last_seq = map(int, entry.split())
                     leases[names[position]] = Lease(epoch, last_seq)
@@ -98,22 +102,26 @@ class SessionLocks:
 
     def _forget(self) -> None:
         self._held = {}
-        self._token = 0
+        self.token = 0
         self._heartbeat = None
         self._closing = threading.Event()
 
     def _connect(self) -> None:
         if not self._database.is_open():
             self._database.open()
-            self._token = secrets.randbits(63)
-            self._database.run_script("SELECT pg_advisory_lock(%(token)s::bigint)", {"token": self._token})
+            self.token = secrets.randbits(63)
+            self._database.run_script("SELECT pg_advisory_lock(%(token)s::bigint)", {"token": self.token})
             if self._held:
-                self._set_owner(self._held, self._token)
+                self._set_owner(self._held, self.token)
 
     def _set_owner(self, epochs: dict[str, int], owner: int | None) -> None:
         names = sorted(epochs)
         values = {"names": texts(names), "epochs": numbers(epochs[name] for name in names), "owner": owner}
-        self._database.run_script(_SET_OWNER, values)
+        self._run(_SET_OWNER, values)
+
+    def _run(self, script: str, values: Mapping[str, object]) -> list[Row]:
+        database = self._database
+        return self._format.run(database, lambda version: database.run_script(in_format(script, version), values))
 
     def _send_heartbeats(self) -> None:
         while not self._closing.wait(self._heartbeat_seconds):

@@ -1,74 +1,91 @@
-"""The `SharedStore` protocol on PostgreSQL."""
+"""The `SharedStore` and `MailboxStore` protocols on PostgreSQL."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from operator import attrgetter
 
-import psycopg
-
 from ....actors.errors import SessionBusy, StoreError
 from ....actors.ports.store import Batch, Lease, SessionInfo, Status
-from ..chunks import MAX_SEQ
-from ..refusals import Unusable, check_form, locked, refusal, replaced
-from ..schema import UNSETTLED
+from ..checksums import checked_mark
+from ..chunks import MAX_SEQ, events_of, rest_of
+from ..formats import session_info, status_conditions
+from ..operations import of_edit
+from ..refusals import check_form, check_trim, locked, refusal, replaced, row_gone
+from . import edits
 from .address import Address
-from .commit import COMMIT, values_of
-from .database import Database, Row, numbers, texts
-from .locks import OWNER_GONE, SessionLocks
-from .notifier import Notifier
-from .schema import prepare
+from .commit import COMMIT, COMMIT_WITH_EDITS, values_of
+from .database import Row, numbers, texts
+from .locks import OWNER_GONE
+from .mailboxes import PostgresMailboxes
 
 _PAGE = f"""
-    SELECT first_seq, e.last_seq, lines FROM sessions AS s, LATERAL (
-        SELECT * FROM events WHERE session = s.id AND last_seq > %(after)s::bigint AND last_seq <= coalesce(
-            (SELECT min(last_seq) FROM events WHERE session = s.id AND last_seq >= %(end)s::bigint), {MAX_SEQ}
-        ) ORDER BY last_seq
-    ) AS e WHERE name = %(name)b ORDER BY e.last_seq
+    SELECT s.last_seq, <trimmed>, e.* FROM sessions AS s LEFT JOIN LATERAL (
+        SELECT first_seq, last_seq, lines, <checksum> FROM events
+        WHERE session = s.id AND last_seq > %(after)s::bigint AND last_seq <= coalesce((
+            SELECT last_seq FROM events WHERE session = s.id AND last_seq >= %(end)s::bigint ORDER BY last_seq LIMIT 1
+        ), {MAX_SEQ}) ORDER BY last_seq
+    ) AS e ON true WHERE name = %(name)b ORDER BY e.last_seq
 """
-_MARK = "SELECT value FROM marks WHERE session = (SELECT id FROM sessions WHERE name = %(name)b) AND key = %(key)b"
-_LATEST = "SELECT name, epoch, last_seq FROM sessions WHERE name = ANY (%(names)s::bytea[])"
+_MARK = """
+    SELECT m.* FROM sessions AS s, LATERAL (
+        SELECT value, <checksum> FROM marks WHERE session = s.id AND key = %(key)b LIMIT 1
+    ) AS m WHERE name = %(name)b
+"""
+_LATEST = "SELECT name, <epoch>, last_seq FROM sessions WHERE name = ANY (%(names)s::bytea[])"
 _LISTING = f"""
-    SELECT name, CASE WHEN status = 'running' THEN CASE WHEN {OWNER_GONE} THEN concat(epoch, ' ', owner) END END,
-        status, topology, last_seq, created, updated
-    FROM sessions WHERE last_seq > 0 AND {{}} ORDER BY updated DESC, name
+    SELECT name, CASE WHEN status = 'running' THEN CASE WHEN {OWNER_GONE} THEN concat(<epoch>, ' ', <owner>) END END,
+        status, topology, last_seq, created, updated, <trimmed>
+    FROM sessions AS s WHERE last_seq > 0 AND {{}}
 """
 # SKIP LOCKED is safe here: a row of mail is locked only by a statement that is deleting it.
 _DROP_MAIL = "DELETE FROM mail WHERE id = ANY (ARRAY(SELECT id FROM mail WHERE {} FOR UPDATE SKIP LOCKED))"
 _DELETE = f"""
-    WITH deleted AS (DELETE FROM sessions WHERE name = %(name)b AND epoch = %(epoch)s::bigint RETURNING id),
+    WITH deleted AS (DELETE FROM sessions WHERE name = %(name)b AND <epoch> = %(epoch)s::bigint RETURNING id, name),
     deleted_events AS (DELETE FROM events WHERE session = (SELECT id FROM deleted)),
     deleted_marks AS (DELETE FROM marks WHERE session = (SELECT id FROM deleted)),
     deleted_mail AS ({_DROP_MAIL.format("address = %(name)b AND EXISTS (SELECT FROM deleted)")})
-    SELECT id FROM deleted
+"""
+_DELETE_IN = {1: f"{_DELETE} SELECT id FROM deleted", 2: f"{_DELETE} SELECT delete_mailbox(name)::text FROM deleted"}
+# The chunk that ends at `last` becomes what is left of it, unless another trim has cut it further.
+_TRIM = """
+    WITH cut AS (
+        UPDATE sessions SET trimmed = greatest(trimmed, %(through)s::bigint)
+        WHERE name = %(name)b AND lease_epoch = %(epoch)s::bigint RETURNING id
+    ), deleted_events AS (
+        DELETE FROM events WHERE session = (SELECT id FROM cut) AND last_seq <= %(through)s::bigint
+    ), shortened AS (
+        UPDATE events SET first_seq = %(through)s::bigint + 1, lines = %(lines)b, checksum = %(checksum)s::bigint
+        WHERE session = (SELECT id FROM cut) AND last_seq = %(last)s::bigint AND first_seq <= %(through)s::bigint
+    ), deleted_marks AS (
+        DELETE FROM marks WHERE session = (SELECT id FROM cut) AND key = ANY (%(keys)s::bytea[])
+    ) SELECT id FROM cut
 """
 _POST = f"""
     WITH expired AS ({_DROP_MAIL.format("posted < now() - interval '1 minute'")})
     INSERT INTO mail (address, epoch, data)
-    VALUES (%(address)b, (SELECT epoch FROM sessions WHERE name = %(address)b), %(data)b)
+    VALUES (%(address)b, (SELECT <epoch> FROM sessions WHERE name = %(address)b), %(data)b)
 """
 _WAITING_MAIL = """
     SELECT id, address, epoch FROM mail
-    WHERE epoch IS NOT DISTINCT FROM (SELECT epoch FROM sessions WHERE name = address)
+    WHERE epoch IS NOT DISTINCT FROM (SELECT sessions.<epoch> FROM sessions WHERE name = address)
 """
 _COLLECT = _DROP_MAIL.format("id = ANY (%(ids)s::bigint[])") + " RETURNING id, address, data"
 
 
-class PostgresStore:
+class PostgresStore(PostgresMailboxes):
     """A store with up to three connections, however many sessions it owns. A call after `close` connects again."""
 
     def __init__(self, url: str, *, create: bool = True) -> None:
-        self._address = address = Address(url)
-        self._database = Database(address, "store", {})
-        self._locks = SessionLocks(address)
-        self._notifier = Notifier(address)
-        with self._database.using("open"):
-            prepare(self._database, address.schema, create=create)
+        super().__init__(Address(url), create=create)
 
     def __repr__(self) -> str:
         return f"<PostgresStore {self._address.shown}>"
 
     def acquire(self, sessions: Sequence[str]) -> list[Lease | SessionBusy]:
-        leases = self._locks.take(sessions) if sessions else {}
+        if not sessions:
+            return []
+        self._client.before_writing()
+        leases = self._locks.take(sessions)
         return [leases.pop(session) if session in leases else locked(session) for session in sessions]
 
     def release(self, *sessions: str) -> None:
@@ -79,61 +96,79 @@ class PostgresStore:
             return []
         check_form(batches)
         ordered = sorted(batches, key=attrgetter("session"))
-        ((positions,),) = self._write(COMMIT, **values_of(ordered))
+        if any(batch.mailbox or batch.asleep for batch in batches):
+            self._require_format_2()
+            numbered = {batch.session: position for position, batch in enumerate(ordered, 1)}
+            operations = [op for b in batches if b.mailbox for op in of_edit(numbered[b.session], b.mailbox)]
+        else:
+            operations = []
+        if operations:
+            ((positions,),) = self._client.write(COMMIT_WITH_EDITS, **values_of(ordered), **edits.arguments(operations))
+        else:
+            ((positions,),) = self._client.write(COMMIT.__getitem__, **values_of(ordered))
         self._notifier.notify()
         refusals = self._explain([ordered[position - 1] for position in positions]) if positions else {}
         return [refusals.get(batch.session) for batch in batches]
 
     def read(self, session: str, after: int, limit: int) -> list[bytes]:
-        after = max(after, 0)
+        after = min(max(after, 0), MAX_SEQ)
         end = min(after + limit, MAX_SEQ)
-        rows = self._read(_PAGE, name=session.encode(), after=str(after), end=str(end)) if end > after else []
-        if not rows:
+        if end <= after or not (rows := self._chunks(session, after, end)):
             return []
-        first, last = rows[0][0], rows[-1][1]
-        lines = [line for _, _, chunk in rows for line in chunk.split(b"\n")]
-        if first > after + 1 or len(lines) != last - first + 1:
-            with self._database.using("read"):
-                raise Unusable(f"it is corrupt: session {session!r} has lost events between {after + 1} and {last}")
-        return lines[after + 1 - first : end + 1 - first]
+        last_seq, trimmed, first_seq, *_ = rows[0]
+        if trimmed > after:
+            return PostgresStore.read(self, session, trimmed, limit)
+        with self._client.database.using("read"):
+            return events_of(session, () if first_seq is None else (row[2:] for row in rows), after, min(end, last_seq))
 
     def mark(self, session: str, key: str) -> bytes | None:
-        rows = self._read(_MARK, name=session.encode(), key=key.encode())
-        return rows[0][0] if rows else None
+        rows = self._client.read(_MARK, name=session.encode(), key=key.encode())
+        with self._client.database.using("read"):
+            return checked_mark(session, key, *rows[0]) if rows else None
 
     def sessions(self, prefix: str, status: Status | None = None) -> list[SessionInfo]:
         # Match the prefix as a range. The byte FF sorts after all UTF-8 text.
-        condition = "name >= %(name)b AND name < %(beyond)b"
-        values: dict[str, object] = {"name": prefix.encode(), "beyond": prefix.encode() + b"\xff"}
-        if status in ("running", "interrupted"):
-            condition += f" AND {UNSETTLED}"
-        elif status is not None:
-            condition += " AND status = %(status)s"
-            values["status"] = status
-        return [info for info in self._list(condition, **values) if status in (None, info.status)]
+        in_range = "name >= %(name)b AND name < %(beyond)b"
+        values: dict[str, object] = {"name": prefix.encode(), "beyond": prefix.encode() + b"\xff", "status": status}
+        by_status = status_conditions(status) or ["true" if status is None else "status = %(status)s"]
+        conditions = [f"{in_range} AND {condition}" for condition in by_status]
+        return [info for info in self._list(conditions, **values) if status in (None, info.status)]
 
     def info(self, session: str) -> SessionInfo | None:
-        return next(iter(self._list("name = %(name)b", name=session.encode())), None)
+        return next(iter(self._list(["name = %(name)b"], name=session.encode())), None)
 
     def delete(self, session: str, epoch: int) -> None:
-        if not self._write(_DELETE, name=session.encode(), epoch=str(epoch)):
+        if not self._client.write(_DELETE_IN.__getitem__, name=session.encode(), epoch=str(epoch)):
+            raise replaced(session)
+
+    def trim(self, session: str, epoch: int, through: int, marks: Sequence[str]) -> None:
+        self._require_format_2()
+        check_trim(session, epoch, through, self._latest([session]).get(session))
+        # These reads need no lock: the statement below changes nothing unless the epoch is still the same.
+        last, lines, checksum = 0, b"", None
+        for _, _, *stored in self._chunks(session, through, through + 1):
+            if stored[0] is not None and stored[0] <= through:
+                with self._client.database.using("read"):
+                    _, last, lines, checksum = rest_of(session, tuple(stored), through)
+        values = {"epoch": str(epoch), "through": str(through), "last": str(last), "checksum": str(checksum or 0)}
+        if not self._client.write(_TRIM, name=session.encode(), lines=lines, keys=texts(marks), **values):
             raise replaced(session)
 
     def ends(self, sessions: Sequence[str]) -> dict[str, int]:
-        return {name.decode(): last_seq for name, _, last_seq in self._read(_LATEST, names=texts(sessions))}
+        return {session: lease.last_seq for session, lease in self._latest(sessions).items()}
 
     def post(self, address: str, data: bytes) -> None:
-        self._write(_POST, address=address.encode(), data=data)
+        self._client.write(_POST, address=address.encode(), data=data)
         self._notifier.notify()
 
     def collect(self, addresses: Collection[str]) -> list[tuple[str, bytes]]:
         # Skip mail for an epoch other than ours: another replica has taken over that session, and must get it.
         ours = [
             id
-            for id, address, epoch in self._read(_WAITING_MAIL)
+            for id, address, epoch in self._client.read(_WAITING_MAIL)
             if address.decode() in addresses and self._locks.epoch_of(address.decode()) in (None, epoch)
         ]
-        mail = sorted(self._write(_COLLECT, ids=numbers(ours))) if ours else []
+        mail = sorted(self._client.write(_COLLECT, ids=numbers(ours))) if ours else []
         return [(address.decode(), data) for _, address, data in mail]
 
     def hint(self, callback: Callable[[], None], on: bool) -> None:
@@ -142,45 +177,38 @@ class PostgresStore:
     def close(self) -> None:
         self._locks.close()
         self._notifier.close()
-        self._database.close()
+        self._client.database.close()
 
-    def _write(self, statement: str, **values: object) -> list[Row]:
-        """Run a write with no retry, since a statement whose response was lost may have been committed."""
-        with self._database.using("write to"):
-            return self._database.run(statement, values)
+    def _chunks(self, session: str, after: int, end: int) -> list[Row]:
+        return self._client.read(_PAGE, name=session.encode(), after=str(after), end=str(end))
 
-    def _read(self, statement: str, **values: object) -> list[Row]:
-        with self._database.using("read"):
-            try:
-                return self._database.run(statement, values)
-            except psycopg.OperationalError:
-                if self._database.connection is None or not self._database.connection.broken:
-                    raise
-            self._database.close()
-            return self._database.run(statement, values)
+    def _latest(self, sessions: Iterable[str]) -> dict[str, Lease]:
+        rows = self._client.read(_LATEST, names=texts(sessions))
+        return {name.decode(): Lease(epoch, last_seq) for name, epoch, last_seq in rows}
 
     def _explain(self, refused: Sequence[Batch]) -> dict[str, SessionBusy]:
         latest = {}
         # The other batches are already committed, so a failed look-up must not fail the whole call.
         with suppress(StoreError):
-            rows = self._read(_LATEST, names=texts(batch.session for batch in refused))
-            latest = {name.decode(): Lease(epoch, last_seq) for name, epoch, last_seq in rows}
-        return {b.session: refusal(b, latest.get(b.session)) or replaced(b.session) for b in refused}
+            latest = self._latest(batch.session for batch in refused)
+        return {
+            b.session: refusal(b, latest.get(b.session)) or (row_gone if b.mailbox else replaced)(b.session)
+            for b in refused
+        }
 
-    def _list(self, condition: str, **values: object) -> list[SessionInfo]:
-        rows = self._read(_LISTING.format(condition), **values)
+    def _list(self, conditions: Sequence[str], **values: object) -> list[SessionInfo]:
+        listing = " UNION ALL ".join(map(_LISTING.format, conditions)) + " ORDER BY updated DESC, name"
+        rows = self._client.read(listing, **values)
         # The lock is tested after the row is read. In between, its owner may have finished the run, or a new owner may
         # have followed. So read again before reporting "interrupted".
         if gone := {(name, dead_owner) for name, dead_owner, *_ in rows if dead_owner is not None}:
-            rows = self._read(_LISTING.format(condition), **values)
+            rows = self._client.read(listing, **values)
         return [
-            SessionInfo(
-                session=name.decode(),
-                status="interrupted" if (name, dead_owner) in gone else status,
-                topology=None if topology is None else topology.decode(),
-                events=events,
-                created=created,
-                updated=updated,
+            session_info(
+                name.decode(),
+                "interrupted" if (name, dead_owner) in gone else status,
+                None if topology is None else topology.decode(),
+                *rest,
             )
-            for name, dead_owner, status, topology, events, created, updated in rows
+            for name, dead_owner, status, topology, *rest in rows
         ]

@@ -4,6 +4,7 @@ import os
 import shutil
 import sqlite3
 import tempfile
+import zlib
 from contextlib import closing
 from pathlib import Path
 
@@ -107,12 +108,15 @@ def test_the_format_is_what_the_docs_say(client):
     pragmas = ("application_id", "user_version", "journal_mode", "synchronous")
     assert [connection_of(client).execute(f"PRAGMA {name}").fetchone()[0] for name in pragmas] == [
         0x746C736B,
-        1,
+        2,
         "wal",
         2,
     ]
     client.append("s", b"2", b"3")
-    assert connection_of(client).execute("SELECT * FROM events").fetchall() == [(1, 1, 1, b"1"), (1, 2, 3, b"2\n3")]
+    assert connection_of(client).execute("SELECT * FROM events").fetchall() == [
+        (1, 1, 1, b"1", zlib.crc32(b"events 1 1 s" + b"1")),
+        (1, 2, 3, b"2\n3", zlib.crc32(b"events 2 3 s" + b"2\n3")),
+    ]
     assert _offset("s") == 0x9C012E0F1B
 
 
@@ -147,8 +151,8 @@ def test_the_wal_of_another_program_is_not_recovered(path, tmp_path_factory):
 
 def test_a_newer_format_is_refused(path, client):
     client.close()
-    sql(path, "PRAGMA user_version = 2")
-    assert_refused_and_untouched(path, "it has format 2, newer than the format 1")
+    sql(path, "PRAGMA user_version = 3")
+    assert_refused_and_untouched(path, "it has format 3, newer than the format 2")
 
 
 def test_a_truncated_store_is_corrupt(path, client):
@@ -167,7 +171,7 @@ def test_a_store_with_damaged_pages_fails_until_it_is_restored(path, client):
     assert client.log("s") == [b"1"]
 
 
-@pytest.mark.parametrize("lost", [1, 2])
+@pytest.mark.parametrize("lost", [1, 2, 3])
 def test_a_gap_in_a_log_is_corruption_and_not_a_shifted_page(path, client, lost):
     client.append("s", b"2")
     client.append("s", b"3")
@@ -269,7 +273,7 @@ def test_a_group_commit_is_one_statement(client):
 
 
 def test_a_commit_and_a_page_may_exceed_the_limits_of_one_statement(client):
-    connection_of(client).setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 20)
+    connection_of(client).setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 24)
     connection_of(client).setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 500_000)
     client.append("s", *[LARGE] * 7)
     assert client.log("s") == [b"1", *[LARGE] * 7]

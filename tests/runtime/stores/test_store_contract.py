@@ -2,56 +2,12 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import pytest
+from store_support import Writer, kinds, numbered
 
 from tellask.actors.errors import SessionBusy, StoreError
 from tellask.actors.ports.store import Batch, Lease, SessionInfo, SharedStore, Store
-from tellask.runtime.stores import open_store
-
-
-@pytest.fixture(params=["memory", "sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
-def store(request, tmp_path):
-    if request.param == "postgres":
-        where = request.getfixturevalue("postgres").url()
-    else:
-        where = "memory" if request.param == "memory" else tmp_path / "sessions.db"
-    with closing(open_store(where)) as opened:
-        yield opened
-
-
-@pytest.fixture
-def pair(shared):
-    with closing(open_store(shared)) as one, closing(open_store(shared)) as other:
-        yield one, other
-
-
-def numbered(first, count):
-    return [b'{"seq":%d}' % seq for seq in range(first, first + count)]
-
-
-class Writer:
-    def __init__(self, store, session, lease=None):
-        self.store = store
-        self.session = session
-        lease = lease or store.acquire([session])[0]
-        self.epoch = lease.epoch
-        self.last_seq = lease.last_seq
-
-    def batch(self, count=1, **fields):
-        first = self.last_seq + 1
-        usual = {"epoch": self.epoch, "first_seq": first, "events": tuple(numbered(first, count)), "time": 1.0}
-        return Batch(session=self.session, **usual | fields)
-
-    def append(self, count=1, **fields):
-        batch = self.batch(count, **fields)
-        assert list(self.store.commit([batch])) == [None]
-        self.last_seq += len(batch.events)
-
-
-def kinds(answers):
-    return [type(answer) for answer in answers]
 
 
 def listed(store, prefix=""):

@@ -8,7 +8,6 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
 
 import pytest
 from support import WAIT, Gate, check_log, completed, events, topology
@@ -19,12 +18,6 @@ from tellask import SessionBusy, StoreError
 from tellask.actors.ports.store import Batch, Lease
 
 pytestmark = pytest.mark.postgres
-
-
-@pytest.fixture
-def opened():
-    with ExitStack() as stack:
-        yield lambda url, **options: stack.enter_context(closing(tellask.open_store(url, **options)))
 
 
 def batch(session, lease, seq=1):
@@ -72,8 +65,8 @@ def test_looking_makes_nothing(postgres):
 
 def test_a_newer_format_and_another_programs_schema_are_refused(postgres, opened):
     opened(postgres.url(schema="newer"))
-    postgres.sql("UPDATE newer.tellask_format SET version = 2; CREATE SCHEMA shop; CREATE TABLE shop.sessions ()")
-    for schema, cause in {"newer": "format 2.*upgrade tellask", "shop": "another program's tables"}.items():
+    postgres.sql("UPDATE newer.tellask_format SET version = 3; CREATE SCHEMA shop; CREATE TABLE shop.sessions ()")
+    for schema, cause in {"newer": "format 3.*upgrade tellask", "shop": "another program's tables"}.items():
         with pytest.raises(StoreError, match=cause):
             tellask.open_store(postgres.url(schema=schema))
 
@@ -90,7 +83,7 @@ def test_a_role_needs_only_the_rights_that_the_docs_name(postgres, opened):
     store = opened(theirs)
     lease = running(store, "s")
     store.post("s", b"mail")
-    assert (store.collect(["s"]), store._read("SHOW synchronous_commit")) == ([("s", b"mail")], [("on",)])
+    assert (store.collect(["s"]), store._client.read("SHOW synchronous_commit")) == ([("s", b"mail")], [("on",)])
     store.delete("s", lease.epoch)
     postgres.sql("CREATE SCHEMA given AUTHORIZATION worker")
     running(opened(theirs.replace("granted", "given")), "s")

@@ -1,0 +1,46 @@
+"""The checksums of stored rows; part of the format. Each covers a row's data and the place where the row belongs."""
+
+from zlib import crc32
+
+from ...actors.ports.mailbox import Row
+from .refusals import Unusable
+
+# `crc32` releases the GIL for more than this, and getting it back can take as long as summing several megabytes.
+_PIECE_BYTES = 5 << 10
+_PIECEWISE_BYTES = 4 << 20
+
+
+def of_chunk(session: str, first_seq: int, last_seq: int, lines: bytes) -> int:
+    return _crc(f"events {first_seq} {last_seq} {session}", lines)
+
+
+def of_mark(session: str, key: str, value: bytes) -> int:
+    return _crc(f"mark {len(key)} {key} {session}", value)
+
+
+def of_row(row: Row) -> int:
+    """The database adds the row's position to this, since it is the database that chooses the position."""
+    name = "-" if row.name is None else f"{len(row.name)} {row.name}"
+    return _crc(f"{row.kind} {abs(float(row.due)).hex()} {name} {row.address}", row.data)
+
+
+def checked_mark(session: str, key: str, value: bytes, checksum: int | None) -> bytes:
+    if checksum is not None and checksum != of_mark(session, key, value):
+        raise Unusable(f"it is corrupt: the mark {key!r} of session {session!r} does not match its checksum")
+    return value
+
+
+def checked_row(row: Row, checksum: int) -> Row:
+    if row.due < 0 or checksum != of_row(row) + row.position:
+        raise Unusable(f"it is corrupt: row {row.position} of the mailbox {row.address!r} does not match its checksum")
+    return row
+
+
+def _crc(place: str, data: bytes) -> int:
+    crc = crc32(place.encode())
+    if not _PIECE_BYTES < len(data) <= _PIECEWISE_BYTES:
+        return crc32(data, crc)
+    view = memoryview(data)
+    for start in range(0, len(data), _PIECE_BYTES):
+        crc = crc32(view[start : start + _PIECE_BYTES], crc)
+    return crc
