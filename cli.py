@@ -23,6 +23,7 @@ from .runtime.console.answers import Answers
 from .runtime.console.chat.command import run_chat
 from .runtime.console.foreground import resume_run, start_run
 from .runtime.console.log import Selection, print_log
+from .runtime.console.migrate import migrate_store
 from .runtime.console.options import RunOptions
 from .runtime.console.report import FAILED, WRONG_CALL
 from .runtime.console.serve import serve_topologies
@@ -280,6 +281,13 @@ def cancel(session: str, store: str | None) -> None:
     with open_existing(store) as system:
         system.cancel(session).get()
         click.echo(f"the last run of {session} is {system.status(session).get().status}")
+
+
+@main.command()
+@_store
+def migrate(store: str | None) -> None:
+    """Bring the store to the current format. Stop the processes of older releases first."""
+    click.echo(text.inert(migrate_store(store)))
 
 
 @main.command()
