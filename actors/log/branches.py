@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ...topology.specs import Function, traits_of
+from ...topology.specs import traits_of
 from . import outcomes
 from .branch import TOOL, Announcement, Branch, Outcome
 from .events import (
@@ -158,7 +158,9 @@ class Branches(dict[str, Branch]):
         """For an event of release 0.1.0. See `Unordered`."""
         is_end, ordinal = type(event) is AgentFinished, getattr(event, "ordinal", None)
         branch = self.get(event.branch.rpartition("/")[0] if is_end else event.branch)
-        if branch and branch.kind == Function.kind and (is_end or ordinal is not None):
+        if branch is None or not branch.traits.leaf or branch.traits.converses or branch.traits.remote:
+            return
+        if is_end or ordinal is not None:
             notes = branch.open_notes()
             notes.times[event.seq] = event.time
             if ordinal is not None:

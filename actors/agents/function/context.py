@@ -26,9 +26,10 @@ from ...log.events import (
 )
 from ...log.result import Ack
 from ..agent import AgentActor
-from .execution import Execution, Waited
+from .execution import Execution
 from .futures import EffectFuture
 from .steps import StepCode, name_of
+from .tracker import Waited
 
 T = TypeVar("T")
 
@@ -54,7 +55,8 @@ class Context:
     @property
     def state(self) -> Mapping[str, Any]:
         """The state at this branch's fork, plus its own writes. Each read gives a copy; write with `set`."""
-        self._execution.merge_calls()
+        if tracker := self._execution.tracker:
+            tracker.merge_calls()
         return MappingProxyType(self._execution.state)
 
     @property
@@ -148,9 +150,10 @@ class Context:
         """
         if isinstance(futures, Future) or not isinstance(futures, Iterable):
             raise ContextError(f"ctx.wait takes a list of futures, not {futures!r:.80}")
-        given = list(futures)
+        self._execution.next_ordinal(starting=False)
+        given, tracker = list(futures), self._execution.tracker
         for future in given:
-            if not (isinstance(future, EffectFuture) and future.can_cancel and future.watcher is self._execution):
+            if not (isinstance(future, EffectFuture) and future.can_cancel and future.watcher is tracker):
                 raise ContextError(
                     f"ctx.wait takes the futures of this function's own ctx.step, ctx.call and ctx.receive, with no "
                     f"task around them, not {future!r:.80}"
@@ -159,7 +162,6 @@ class Context:
             raise ContextError(f"the count of ctx.wait is a whole number from 1, not {count!r}")
         if timeout is not None and not (isinstance(timeout, int | float) and 0 <= timeout < math.inf):
             raise ContextError(f"the timeout of ctx.wait is a number of seconds, not {timeout!r}")
-        self._execution.next_ordinal(starting=False)
         given = list(dict.fromkeys(given))
         timer = None if timeout is None else TimerStarted(**self._position(), seconds=float(timeout))
         return self._execution.wait(given, min(count, len(given)), timer)

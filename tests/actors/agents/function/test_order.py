@@ -208,6 +208,20 @@ def test_a_replay_in_which_the_timer_does_not_fire_fails_and_says_where(limit):
     assert completed(session.resume()) == "too late"
 
 
+def test_a_replay_whose_timer_fires_where_none_did_fails_and_says_where_though_the_timeout_escapes():
+    def code(seconds):
+        async def main(ctx, input):
+            await by_timeout(call(ctx, 1, None), seconds)
+            await ctx.receive()
+
+        return main
+
+    session = caller(code(9))
+    session.start()
+    session.agents = caller(code(0)).agents
+    assert "main departs from the log at ordinal 1" in session.send("go").error.message
+
+
 def test_each_of_several_timeouts_comes_again_around_a_ctx_wait_and_a_cancel():
     async def main(ctx, input):
         slow, unwanted, beats = step(ctx, 3.5, "done"), step(ctx, 9, None), 0
