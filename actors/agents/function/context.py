@@ -31,10 +31,11 @@ from ...log.mail import derived_id
 from ...log.result import Ack
 from ..agent import AgentActor
 from ..entity_keys import key_for
-from .execution import Execution, Waited
+from .execution import Execution
 from .futures import EffectFuture
 from .outputs import answer_of, message_of
 from .steps import StepCode, name_of
+from .tracker import Waited
 
 T = TypeVar("T")
 
@@ -63,7 +64,8 @@ class Context:
     @property
     def state(self) -> Mapping[str, Any]:
         """The state at this branch's fork, plus its own writes. Each read gives a copy; write with `set`."""
-        self._execution.merge_calls()
+        if tracker := self._execution.tracker:
+            tracker.merge_calls()
         return MappingProxyType(self._execution.state)
 
     @property
@@ -134,7 +136,9 @@ class Context:
         value = encode(data, "the data of ctx.tell")
         if agent in self._run.config.topology.entities:
             when = _checked(timing.checked, after, at, cron, timezone, name)
-            return self._execution.send(EntityTold(**self._to("tell", agent, key), data_json=value, **when._asdict()))
+            return self._execution.tell_entity(
+                EntityTold(**self._to("tell", agent, key), data_json=value, **when._asdict())
+            )
         event = MessageSent(**self._position(), to=agent, sender=self._agent, data_json=value)
         self._require_edge("tell", agent, self._as_agent("tell").spec.tells)
         if any(each is not None for each in (key, after, at, cron, timezone, name)):
@@ -161,7 +165,7 @@ class Context:
     def unschedule(self, entity: str, name: str, *, key: str | int | None = None) -> Future[Ack]:
         """Remove the pending message of that name from an entity that `tells` names, if it has one."""
         name = _checked(timing.message_name, name)
-        return self._execution.send(Unscheduled(**self._to("tell", entity, key), name=name))
+        return self._execution.tell_entity(Unscheduled(**self._to("tell", entity, key), name=name))
 
     def sleep(self, seconds: float | timedelta) -> EffectFuture[None]:
         """Wait until a deadline that is logged, so that no restart moves it. A long wait holds no process."""
@@ -211,9 +215,10 @@ class Context:
         """
         if isinstance(futures, Future) or not isinstance(futures, Iterable):
             raise ContextError(f"ctx.wait takes a list of futures, not {futures!r:.80}")
-        given = list(futures)
+        self._execution.next_ordinal(starting=False)
+        given, tracker = list(futures), self._execution.tracker
         for future in given:
-            if not (isinstance(future, EffectFuture) and future.can_cancel and future.watcher is self._execution):
+            if not (isinstance(future, EffectFuture) and future.can_cancel and future.watcher is tracker):
                 raise ContextError(
                     f"ctx.wait takes the futures of this function's own steps, calls, asks and other waits, with no "
                     f"task around them, not {future!r:.80}"
@@ -221,7 +226,6 @@ class Context:
         if isinstance(count, bool) or not isinstance(count, int) or count < 1:
             raise ContextError(f"the count of ctx.wait is a whole number from 1, not {count!r}")
         seconds = _checked(timing.seconds, timeout, "the timeout of ctx.wait")
-        self._execution.next_ordinal(starting=False)
         given = list(dict.fromkeys(given))
         timer = None if seconds is None else TimerStarted(**self._position(), seconds=seconds)
         return self._execution.wait(given, min(count, len(given)), timer)
