@@ -241,8 +241,6 @@ class TimerFired(Effect, frozen=True, kw_only=True, tag="timer_fired"):
 class TimerStopped(Effect, frozen=True, kw_only=True, tag="timer_stopped"):
     """A `ctx.wait` has ended before its timeout."""
 
-    sleep = False
-
 
 class EffectCancelled(Event, frozen=True, kw_only=True, tag="effect_cancelled"):
     """The function cancelled its step, call or wait with this ordinal, and never gets that one's result."""
@@ -527,7 +525,7 @@ def effect_name(event: Event) -> str:
         case StepStarted() | StepFinished():
             return f"step({event.name})"
         case TimerStarted() | TimerFired() | TimerStopped():
-            return "sleep()" if event.sleep else "wait(timeout=...)"
+            return "sleep()" if getattr(event, "sleep", False) else "wait(timeout=...)"
         case EntityTold():
             return f"tell({event.entity!r}, key={event.key!r})"
         case EntityAsked() | EntityAnswered():

@@ -31,6 +31,10 @@ class Wait(Readable, frozen=True):
     entity: str | None = None
     key: str | None = None
 
+    def __rich_repr__(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
+        rare = ("until", "entity", "key")
+        yield from (pair for pair in Readable.__rich_repr__(self) if pair[1] is not None or pair[0] not in rare)
+
 
 class Result(Readable, frozen=True, kw_only=True):
     """A run as it stands at the event `seq`. Each property gives a copy of its own."""

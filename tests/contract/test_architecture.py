@@ -21,7 +21,7 @@ from tellask.topology.specs import KINDS
 
 VALUES = (str, int, float, bool, bytes, type(None), msgspec.Raw, pykka.ActorRef, ...)
 CONTAINERS = (tuple, types.MappingProxyType, types.UnionType, typing.Union)
-HANDED_OVER = {"Handle.config", "StartStep.code", "StartCall.context", "GetDeps.recipe"}
+HANDED_OVER = {"Handle.config", "StartStep.code", "StartCall.context", "GetDeps.recipe", "AddHost.host", "Slept.config"}
 """The user's own objects, on their way to the actor or the task that they start. The manual names each."""
 
 
