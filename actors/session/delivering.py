@@ -42,6 +42,9 @@ class Delivering(StashingPhase):
 
     def begin(self) -> None:
         session, services = self.session, self.session.services
+        if not self.journal.has_mailboxes:
+            self._read(answered(inbox.Mail([], [], has_more=False)))
+            return
         limit = 0 if self._unfinished or self._me is None else inbox.PAGE
         read = inbox.read_mailbox(services.mailboxes, services.store, session.id, self.journal.seq, limit)
         self.wait(session.start_task(read), self._read)

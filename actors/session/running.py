@@ -131,7 +131,7 @@ class Running(Phase):
     def _deliver(self, call: PendingCommand, command: Deliver) -> None:
         """Only answers can be delivered now. The `Deliver` that waits for this run's end then looks for the rest."""
         session, journal, live, services = self.session, self.journal, self.live, self.session.services
-        if command.has_signals:
+        if command.has_signals and journal.has_mailboxes:
             read = partial(inbox.read_mailbox, services.mailboxes, services.store, session.id, journal.seq, 0)
             if (found := session.look_up(call, read, live.run)) is None:
                 return
