@@ -4,8 +4,10 @@ import itertools
 import os
 import shutil
 import socket
+import sqlite3
 import subprocess
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 PASSWORD = "hunter2-of-the-tests"
@@ -87,3 +89,44 @@ class Postgres:
         done = subprocess.run(command, cwd=self._folder, capture_output=True, text=True, **self._as)
         log = self._folder / "log"
         assert not done.returncode, done.stdout + done.stderr + (log.read_text()[-2000:] if log.exists() else "")
+
+
+_FORMAT_1 = """
+    CREATE TABLE sessions (
+        id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, name bytea NOT NULL UNIQUE,
+        epoch bigint GENERATED ALWAYS AS IDENTITY, owner bigint, last_seq bigint NOT NULL DEFAULT 0,
+        status text NOT NULL DEFAULT 'idle', topology bytea, created float8, updated float8
+    ) WITH (fillfactor = 70);
+    CREATE INDEX unsettled ON sessions (name) WHERE status IN ('running', 'interrupted');
+    CREATE TABLE events (
+        session bigint NOT NULL, first_seq bigint NOT NULL, last_seq bigint NOT NULL, lines bytea NOT NULL,
+        PRIMARY KEY (session, last_seq)
+    );
+    CREATE TABLE marks (session bigint NOT NULL, key bytea NOT NULL, value bytea NOT NULL, PRIMARY KEY (session, key));
+    CREATE UNLOGGED TABLE mail (
+        id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, address bytea NOT NULL, epoch bigint,
+        posted timestamptz NOT NULL DEFAULT now(), data bytea NOT NULL
+    );
+    CREATE TABLE tellask_format (version integer NOT NULL);
+    INSERT INTO tellask_format VALUES (1);
+"""
+
+
+def copy_format_1(source, where):
+    """Copy a SQLite store of format 1 to a path, or into a new schema that has the first release's tables."""
+    if not where.startswith("postgresql://"):
+        return shutil.copyfile(source, where)
+    import psycopg
+
+    base, _, schema = where.partition("?schema=")
+    with psycopg.connect(base) as new, closing(sqlite3.connect(f"{source.as_uri()}?immutable=1", uri=True)) as old:
+        new.execute(f"CREATE SCHEMA {schema}; SET search_path = {schema}; {_FORMAT_1}")
+        sessions = "SELECT id, CAST(name AS BLOB), last_seq, status, CAST(topology AS BLOB), created, updated"
+        for id, *columns in old.execute(f"{sessions} FROM sessions"):
+            insert = "INSERT INTO sessions VALUES (DEFAULT, %s, DEFAULT, NULL, %s, %s, %s, %s, %s) RETURNING id"
+            (new_id,) = new.execute(insert, columns).fetchone()
+            for chunk in old.execute("SELECT first_seq, last_seq, lines FROM events WHERE session = ?", (id,)):
+                new.execute("INSERT INTO events VALUES (%s, %s, %s, %s)", (new_id, *chunk))
+            for mark in old.execute("SELECT CAST(key AS BLOB), value FROM marks WHERE session = ?", (id,)):
+                new.execute("INSERT INTO marks VALUES (%s, %s, %s)", (new_id, *mark))
+    return where

@@ -1,17 +1,53 @@
-import shutil
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import get_args
 
 import pytest
 from shop import MODELS, SHOP
+from statuses import JOB
 from support import WAIT, check_log, completed, events, finish
+from support.postgres import copy_format_1
 
 import tellask
+from tellask.actors.ports.store import Status
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("format*.db")), ids=lambda path: path.stem)
-def system(request, tmp_path):
-    with tellask.System(shutil.copy(request.param, tmp_path), MODELS) as system:
-        yield system
+@pytest.fixture(params=["as it is", "migrated"])
+def system_on(request, shared):
+    with ExitStack() as stack:
+
+        def open_copy(name):
+            store = stack.enter_context(
+                closing(tellask.open_store(copy_format_1(Path(__file__).with_name(name), shared)))
+            )
+            if request.param == "migrated":
+                store.require_mailboxes()
+            return stack.enter_context(tellask.System(store, MODELS))
+
+        yield open_copy
+
+
+@pytest.fixture
+def system(system_on):
+    return system_on("format1.db")
+
+
+def test_a_session_in_each_status_opens_whole_and_goes_on(system_on):
+    system = system_on("statuses1.db")
+    assert {info.session: info.status for info in system.sessions().get(WAIT)} == {
+        s: s for s in get_args(Status) if s != "running"
+    }
+    for session, deps in {"failed": "fail", "interrupted": "crash", "paused": "pause"}.items():
+        assert completed(system.resume(JOB, session).result().get(WAIT)) == f"go by {deps}"
+    run = system.resume(JOB, "waiting")
+    run.send("late")
+    assert completed(run.result().get(WAIT)) == ["wait by wait", "late"]
+    for session in "idle", "completed", "cancelled":
+        assert completed(finish(system, JOB, "again", session=session)) == "again by a later release"
+    for info in system.sessions().get(WAIT):
+        log = events(system, info.session)
+        assert (info.status, len(log)) == ("completed", info.events)
+        check_log(log)
 
 
 def test_every_session_opens_whole(system):

@@ -1,6 +1,7 @@
 """The steps that the tests of stores share."""
 
 import sqlite3
+import time
 from contextlib import closing
 
 from tellask.actors.ports.mailbox import Edit, Request, Row
@@ -73,3 +74,10 @@ def sql(where, statement):
     with psycopg.connect(base, autocommit=True, options=f"-c search_path={schema}") as connection:
         cursor = connection.execute(statement)
         return cursor.fetchall() if cursor.rownumber is not None else []
+
+
+def wait_for_lock_waiters(postgres, count):
+    """The server tells nobody when a statement starts to wait."""
+    deadline = time.monotonic() + 30
+    while len(postgres.sql("SELECT DISTINCT pid FROM pg_locks WHERE NOT granted")) != count:
+        assert time.monotonic() < deadline

@@ -5,11 +5,12 @@ import shutil
 import sqlite3
 import tempfile
 import zlib
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
 from store_peer import NOBODY, Client, running_peer
+from store_support import data_of, put, row
 
 from tellask.actors.errors import StoreError
 from tellask.actors.ports.store import Batch
@@ -299,3 +300,28 @@ def test_an_ordinary_commit_does_not_write_a_large_mark_again(path, client):
     connection_of(client).execute("PRAGMA wal_checkpoint(TRUNCATE)")
     client.append("s", b"3", status="completed", marks=(("other", b"v"),))
     assert os.path.getsize(f"{path}-wal") < 50_000
+
+
+def test_edits_and_pages_of_rows_may_exceed_the_limits_of_one_statement(client):
+    connection_of(client).setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 24)
+    connection_of(client).setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 500_000)
+    put(client.store, *[row("all", LARGE)] * 5, *[row(str(n), LARGE) for n in range(30)])
+    assert data_of(client.store.rows("all", "message", None, 9)) == [LARGE] * 5
+    assert list(map(data_of, client.store.peek([(str(n), 1) for n in range(30)], 0))) == [[LARGE]] * 30
+
+
+def test_flipping_any_bit_of_a_stored_chunk_is_an_error_or_changes_nothing(path, client):
+    client.append("s", b'"second"', b'"third"')
+    client.append("s", b"4")
+    log = client.log("s")
+    client.close()
+    whole = path.read_bytes()
+    # The row's cell: its size, rowid, header, session and seqs, then its lines and its checksum.
+    start = whole.index(b'"second"\n"third"') - 10
+    for bit in range(8 * start, 8 * (start + 10 + 16 + 6)):
+        damaged = bytearray(whole)
+        damaged[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(damaged)
+        with suppress(StoreError):
+            assert client.log("s") == log
+        client.close()
