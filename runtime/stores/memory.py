@@ -1,6 +1,6 @@
 """A store that keeps its logs in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ...actors.errors import SessionBusy
@@ -44,6 +44,9 @@ class MemoryStore(MemoryMailboxes):
         super().__init__()
         self._logs: dict[str, _Log] = {}
         self._locked: set[str] = set()
+        # The sessions that are `running` or `interrupted`, without those that sleep, and those that sleep.
+        self._unsettled: set[str] = set()
+        self._sleeping: set[str] = set()
         # Epochs come from one counter, so a session that is deleted and created again never reuses an epoch.
         self._epoch = 0
 
@@ -73,6 +76,8 @@ class MemoryStore(MemoryMailboxes):
                 answer = row_gone(batch.session)
             if log and answer is None:
                 log.append(batch)
+                if batch.status is not None:
+                    self._index_status(batch.session, log)
             answers.append(answer)
         return answers
 
@@ -86,7 +91,10 @@ class MemoryStore(MemoryMailboxes):
         return log.marks.get(key) if log else None
 
     def sessions(self, prefix: str, status: Status | None = None) -> list[SessionInfo]:
-        infos = (self.info(session) for session in self._logs if session.startswith(prefix))
+        candidates: Iterable[str] = self._logs
+        if status in ("running", "interrupted"):
+            candidates = self._unsettled | self._sleeping if status == "running" else self._unsettled
+        infos = (self.info(session) for session in candidates if session.startswith(prefix))
         found = [info for info in infos if info and status in (None, info.status)]
         return sorted(found, key=lambda info: (-info.updated, info.session))
 
@@ -111,6 +119,7 @@ class MemoryStore(MemoryMailboxes):
         if log is None or log.epoch != epoch:
             raise replaced(session)
         del self._logs[session]
+        self._index_status(session, _Log())
         self._delete(session)
 
     def trim(self, session: str, epoch: int, through: int, marks: Sequence[str]) -> None:
@@ -124,3 +133,9 @@ class MemoryStore(MemoryMailboxes):
 
     def close(self) -> None:
         self._locked.clear()
+
+    def _index_status(self, session: str, log: _Log) -> None:
+        self._unsettled.discard(session)
+        self._sleeping.discard(session)
+        if log.status in ("running", "interrupted"):
+            (self._sleeping if log.asleep else self._unsettled).add(session)

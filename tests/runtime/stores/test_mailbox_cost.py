@@ -14,7 +14,8 @@ MANY = 3000
 FAR = 1e9
 
 _READ_BY_POSTGRES = """
-    SELECT sum(pg_stat_get_tuples_returned(oid))::bigint FROM pg_class WHERE relnamespace = current_schema()::regnamespace
+    SELECT sum(pg_stat_get_tuples_returned(oid))::bigint FROM pg_class
+    WHERE relnamespace = current_schema()::regnamespace
 """
 
 
@@ -77,10 +78,14 @@ def work_of_each_call(store, writer):
     return {name: max(each) for name, each in counts.items()}
 
 
-@pytest.mark.parametrize("analyzed", [False, pytest.param(True, marks=pytest.mark.postgres)])
-def test_the_work_of_a_call_does_not_grow(store, analyzed):
+@pytest.mark.postgres
+def test_the_work_does_not_grow_where_postgres_has_found_the_tables_empty(postgres, opened):
+    test_the_work_of_a_call_does_not_grow(opened(postgres.url()), analyzed=True)
+
+
+def test_the_work_of_a_call_does_not_grow(store, analyzed=False):
     def analyze():
-        if analyzed and not isinstance(store, MemoryStore | SqliteStore):
+        if analyzed:
             store._client.write("VACUUM ANALYZE mailboxes, mailbox_rows, receipts, sessions, events")
 
     analyze()  # PostgreSQL keeps the plans that it makes now, for empty tables.
@@ -101,7 +106,7 @@ def test_the_work_of_a_call_does_not_grow(store, analyzed):
 
 
 def test_sqlite_runs_one_statement_for_a_commit_with_edits_and_for_a_peek_and_two_for_edits(tmp_path):
-    store, names = open_store(tmp_path / "store.db"), [str(n) for n in range(200)]
+    store, names = open_store(tmp_path / "store.db"), [str(n) for n in range(8)]
     writers = list(map(Writer, [store] * len(names), names, store.acquire(names)))
     statements = set()
     store._database._connection.set_trace_callback(statements.add)

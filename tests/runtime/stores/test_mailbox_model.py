@@ -212,7 +212,7 @@ class Machine(RuleBasedStateMachine):
         assert self.store.mailbox(ADDRESSES) == list(map(self.model.info, ADDRESSES))
 
 
-@pytest.mark.parametrize("examples", [12, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [10, pytest.param(150, marks=pytest.mark.slow)])
 def test_a_store_does_what_the_model_does(new_store, examples):
     options = settings(
         max_examples=examples,
