@@ -80,10 +80,14 @@ def work_of_each_call(store, writer):
 
 @pytest.mark.postgres
 def test_the_work_does_not_grow_where_postgres_has_found_the_tables_empty(postgres, opened):
-    test_the_work_of_a_call_does_not_grow(opened(postgres.url()), analyzed=True)
+    assert_work_does_not_grow(opened(postgres.url()), analyzed=True)
 
 
-def test_the_work_of_a_call_does_not_grow(store, analyzed=False):
+def test_the_work_of_a_call_does_not_grow(store):
+    assert_work_does_not_grow(store, analyzed=False)
+
+
+def assert_work_does_not_grow(store, analyzed):
     def analyze():
         if analyzed:
             store._client.write("VACUUM ANALYZE mailboxes, mailbox_rows, receipts, sessions, events")
