@@ -7,7 +7,7 @@ def fetch(ctx, input):
     return input
 
 
-parse = fetch
+parse = checkout = keep_stock = fetch
 
 
 def read_file(path: str) -> str:

@@ -1,8 +1,10 @@
 """The checks on entities: what may name one, and where the key of each message comes from."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
-from ..errors import ShapeError
+from .. import templates
+from ..errors import ShapeError, TemplateError
 from ..functions.signatures import input_shape
 from ..functions.tool_names import NAME, NAME_RULE
 from ..load.nodes import Node, Report
@@ -48,6 +50,7 @@ class EntityChecks:
         self._check_schedules(schedules)
         self._check_keyless()
         self._check_handler_cycles()
+        self._check_models_calls()
         if self._report.structure_known and root is not None:
             self._check_ignored_keys(root)
             self._check_models_edges(root)
@@ -116,6 +119,20 @@ class EntityChecks:
                         f"to apply it to each message, move it to the handler{handler}"
                     )
                     self._report.add(keys[key], ("agents", name, key), message)
+
+    def _check_models_calls(self) -> None:
+        """The input of an agent that a model calls is the model's, and so would be a key that is made from it."""
+        keys = {use.agent: use.value for use in self._with(Role.EXPRESSION) if use.path[-1] == "key"}
+        for use in self._with(Role.CALLEE):
+            cls = self._reader.kinds[use.agent]
+            if cls and traits_of(cls.kind).converses and use.value in keys:
+                with suppress(TemplateError):  # That is reported with the other templates.
+                    if "input" in templates.names(keys[use.value], expression=True):
+                        message = (
+                            f"the key of {use.value!r} reads 'input', which the model would write; list it under "
+                            f"'asks', where that is the input of {use.agent!r}"
+                        )
+                        self._report.add(use.node, use.path, message)
 
     def _check_models_edges(self, root: str) -> None:
         """A model chooses a key only under `any_key`, since a user could talk it into choosing another user's."""
