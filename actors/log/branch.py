@@ -59,6 +59,8 @@ class CallEnd(Frozen, frozen=True):
     ordinal: int
     seq: int
     failures: int
+    outcome: Outcome | None
+    """That of a leaf that has completed, which needs no actor to be replayed."""
 
 
 class Announcement(Frozen, frozen=True):
@@ -295,7 +297,12 @@ class Branch(Struct, eq=False, gc=False):
 
     def _frozen_notes(self) -> Notes:
         ends = tuple(
-            CallEnd(child.index, child.ended_at, 0 if child.final or not child.error else child.failures)
+            CallEnd(
+                child.index,
+                child.ended_at,
+                0 if child.final or not child.error else child.failures,
+                child.outcome if child.traits.leaf and child.status == "completed" else None,
+            )
             for child in (self.children.values() if self.traits.leaf else ())
             if child.status in ("completed", "failed")
         )

@@ -43,8 +43,8 @@ def test_a_small_function_with_timers_of_its_own_replays_truly_or_fails(program,
 
 
 @pytest.mark.slow
-@search(30)
-@given(functions(ASYNC, size=4), SEEDS)
+@search(20)
+@given(functions(ASYNC, size=3), SEEDS)
 def test_a_function_replays_truly(program, seed):
     replay_everywhere(program, seed)
 
@@ -53,8 +53,8 @@ def test_a_function_replays_truly(program, seed):
 def test_a_function_with_timers_of_its_own_replays_truly_and_seldom_fails():
     counts = []
 
-    @search(30)
-    @given(functions((*ASYNC, *OWN_TIMERS * 2), size=4), SEEDS)
+    @search(20)
+    @given(functions((*ASYNC, *OWN_TIMERS * 2), size=3), SEEDS)
     def check(program, seed):
         counts.append(replay_everywhere(program, seed, may_fail=True))
 

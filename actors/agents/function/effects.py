@@ -73,7 +73,7 @@ class Recorded(Frozen, frozen=True):
 
     ordinal: int
     seq: int
-    result: Event | Ack | None
+    result: Event | Outcome | None
     child: str | None = None
 
 
@@ -300,7 +300,7 @@ class Effects:
 
     async def _timer(self, event: TimerStarted, committed: Future[Ack]) -> Ack:
         await asyncio.sleep(event.seconds - (self.actor.kernel.now() - event.time if event.seq else 0))
-        while self._results.recorded and not self.order.wakes.ahead:  # A recorded result may yet end the wait.
+        while self.order.wakes.is_behind():  # A recorded result may yet end the wait.
             await asyncio.sleep(RECHECK_SECONDS)
         fired = TimerFired(run=event.run, branch=event.branch, ordinal=event.ordinal)
         self.actor.ask_session(Append(fired)).pipe(committed)

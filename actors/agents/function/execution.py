@@ -179,23 +179,27 @@ class Execution(Channel):
         return self._start(event.ordinal, request, _message_of)
 
     def call(self, event: AgentCalled, caller: AgentActor[Any]) -> EffectFuture[Any]:
-        ordinal, recorded, ended_at = event.ordinal, self._match(event), None
+        ordinal, recorded, end = event.ordinal, self._match(event), None
         # A child that has started keeps its logged input, unless it failed and the changed code gives it another.
         if isinstance(recorded, AgentCalled) and (
             recorded.input_json == event.input_json or ordinal not in self.history.failed_calls
         ):
-            event, retry = recorded, caller.run.config.topology.agents[event.agent].retry
-            end = self._record.call_ends.get(ordinal) if self._record else None
-            ended_at = end.seq if end and not (retry and 0 < end.failures < retry.attempts) else None
+            event, end = recorded, self._record.call_ends.get(ordinal) if self._record else None
         tracker = self._track()
         calls = tracker.calls = tracker.calls or Calls(caller.me.exchanges)
-        differences = {"exchanges": calls.exchanges, "round": None, "concurrent": True}
-        child = caller.child(event.agent, event.child, ordinal, event.input_json, **differences)
-        request: Frozen = requests.StartCall(
-            None if event is recorded else event, child, contextvars.copy_context(), ended_at
-        )
-        if replayed := self._replayed(ordinal, None, Event):
-            request = replace(replayed, child=event.child)
+        request: Frozen
+        if cancelled := self._replayed(ordinal, None, Event):
+            request = replace(cancelled, child=event.child)
+        elif end and end.outcome:
+            request = requests.Recorded(ordinal, end.seq, end.outcome)
+        else:
+            retry = caller.run.config.topology.agents[event.agent].retry
+            ended_at = end.seq if end and not (retry and 0 < end.failures < retry.attempts) else None
+            differences = {"exchanges": calls.exchanges, "round": None, "concurrent": True}
+            child = caller.child(event.agent, event.child, ordinal, event.input_json, **differences)
+            request = requests.StartCall(
+                None if event is recorded else event, child, contextvars.copy_context(), ended_at
+            )
         return calls.add(self._start(ordinal, request, _output_of))
 
     def wait(self, futures: list[EffectFuture[T]], count: int, timer: events.TimerStarted | None) -> Future[Waited[T]]:

@@ -77,7 +77,9 @@ def test_a_message_that_comes_during_the_replay_keeps_its_place_before_later_res
     async def main(ctx, input):
         work = step(ctx, durations.pop(), "work")
         await asyncio.sleep(5)
+        busy = step(ctx, 99, "its commit delays the answer to the receive")
         done, _ = await ctx.wait([work, ctx.receive()])
+        busy.cancel()
         firsts.append("work" if done[0] is work else "message")
         await ctx.receive()
 
@@ -211,7 +213,7 @@ def test_a_replay_in_which_the_timer_does_not_fire_fails_and_says_where(limit):
 def test_a_replay_whose_timer_fires_where_none_did_fails_and_says_where_though_the_timeout_escapes():
     def code(seconds):
         async def main(ctx, input):
-            await by_timeout(call(ctx, 1, None), seconds)
+            await by_timeout(call_a_sequence(ctx, 1, None), seconds)
             await ctx.receive()
 
         return main

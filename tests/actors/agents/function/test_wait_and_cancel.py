@@ -69,6 +69,19 @@ def test_a_timeout_keeps_its_deadline_across_a_crash(main, down, fires_at, expec
     assert completed(session.send("go")) == expected
 
 
+def test_the_timer_of_a_wait_that_had_ended_does_not_fire_on_a_late_replay():
+    async def main(ctx, input):
+        await ctx.wait([ctx.step(after, 1)], timeout=5)
+        await asyncio.wait([ctx.step(after, 2)], timeout=1)
+        await ctx.receive()
+
+    session = Cold(main)
+    session.start()
+    session.now += 60
+    completed(session.send("go"))
+    assert session.events("timer_fired") == []
+
+
 def test_a_wait_counts_failures_repeats_and_what_was_done_before():
     async def main(ctx, input):
         early, fails, late = ctx.step(after, 1), ctx.step(after, 2, ValueError("no")), ctx.step(after, 9)
