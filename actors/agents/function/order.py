@@ -92,6 +92,14 @@ class Order:
             return self._old_log.came_later(first[0], self.effects) is not None
         return not self.wakes.is_behind()
 
+    def polled(self) -> None:
+        """The function has found a future not done. If it had slept before, replay must let it find that again."""
+        self._check_owner()
+        if self._moved_itself and not self._is_tool:
+            self.wakes.warn()
+            self.wakes.waits_again(self.effects, by_itself=True)
+            self._moved_itself = False
+
     def started(self, effects: int) -> None:
         """The function has started this many effects."""
         self.effects = effects

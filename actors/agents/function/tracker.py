@@ -117,6 +117,11 @@ class Tracker:
         """The loop decides, so that the result cannot come between the timeout and its being logged."""
         return bool(self._channel.post(requests.AbandonWait(future.ordinal, threading.get_ident())).get())
 
+    def polled(self) -> None:
+        channel = self._channel
+        if channel.effects and channel.task and channel.is_on_its_thread() and not channel.closed:
+            channel.effects.order.polled()
+
     def is_own_thread(self) -> bool:
         return self._channel.task is None and self._channel.is_on_its_thread()
 

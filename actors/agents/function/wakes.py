@@ -80,7 +80,7 @@ class Wakes:
         if not self.is_replaying(effects):
             self._log(wake)
             if warn:
-                self._warn()
+                self.warn()
             return False
         logged = self.ahead[0] if self.ahead else None
         if logged is None or not logged.cut_short or logged.effects != effects or missed or self.is_behind():
@@ -154,12 +154,12 @@ class Wakes:
         if self._on_release and not self.diverged and not self._actor.is_ending:
             self._actor.ask_session(Append(wake))
 
-    def _warn(self) -> None:
+    def warn(self) -> None:
         if not self._warned:
             self._warned = True
             logger.warning(
-                "%s stopped waiting for a step, call or message because of a timer or event that the log does not "
-                "hold. Each replay has to wait for that again, and fails if it does not come. Use "
+                "%s stopped waiting for a step, call or message, or polled one, on a timer or event that the log "
+                "does not hold. Each replay has to wait for that again, and fails if it does not come. Use "
                 "ctx.wait(futures, timeout=) or ctx.receive(timeout=), and put other I/O inside ctx.step",
                 self._actor.path,
             )

@@ -295,3 +295,26 @@ def test_effects_that_follow_the_order_of_a_set_of_tasks_are_not_given_each_othe
     session.start()
     order = reversed
     assert "gives it the arguments of another" in session.send("go").error.message
+
+
+@pytest.mark.parametrize("pause", [0.3, 0.7, 3])
+def test_a_function_that_polls_is_warned_and_looks_as_often_on_replay(pause, caplog):
+    looks = []
+
+    async def main(ctx, input):
+        slow, seen = [ctx.step(asyncio.sleep, seconds) for seconds in (1, 2)], []
+        while not seen or not all(seen[-1]):
+            seen.append([bool(each.done()) for each in slow])
+            await asyncio.sleep(pause)
+        await ctx.receive()
+        looks.append(seen)
+        await ctx.receive()
+
+    session = Cold(main)
+    session.start()
+    live = len(session.events("woken"))
+    session.send("replay it")
+    completed(session.send("and again"))
+    assert looks == [[[n * pause > 1, n * pause > 2] for n in range(int(2 / pause) + 2)]] * 2
+    assert len(session.events("woken")) == live
+    assert any("polled" in message for message in caplog.messages) == (pause < 2)
