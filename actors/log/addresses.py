@@ -1,7 +1,7 @@
 """The address of an entity, and the id of its session."""
 
 import re
-from typing import Self
+from functools import lru_cache
 from urllib.parse import quote, unquote
 
 from ..message import Frozen
@@ -30,14 +30,19 @@ class Address(Frozen, frozen=True):
     def __str__(self) -> str:
         return f"{self.entity}/{self.key}"
 
-    @classmethod
-    def of(cls, session: str) -> Self | None:
+    @staticmethod
+    def of(session: str) -> "Address | None":
         """The address whose session this is, if it is an entity's."""
-        if MARKER not in session or not (found := _SESSION.fullmatch(session)):
-            return None
-        return cls(found[1] and unquote(found[1]), unquote(found[2]), unquote(found[3]), found[4])
+        return _parse(session) if MARKER in session else None
 
 
+@lru_cache(4096)
+def _parse(session: str) -> Address | None:
+    found = _SESSION.fullmatch(session)
+    return found and Address(found[1] and unquote(found[1]), unquote(found[2]), unquote(found[3]), found[4])
+
+
+@lru_cache(1024)
 def entity_prefix(tenant: str | None, topology: str | None = None, entity: str | None = None) -> str:
     """What the sessions of a tenant's entities start with: all of them, a topology's, or those of one name."""
     names = "".join(f"{quote(name, safe='')}:" for name in (topology, entity) if name is not None)

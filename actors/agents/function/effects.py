@@ -68,7 +68,7 @@ class Recorded(Frozen, frozen=True):
 
     ordinal: int
     seq: int
-    result: Event | Ack | None
+    result: Event | Outcome | None
     child: str | None = None
 
 

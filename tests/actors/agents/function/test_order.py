@@ -77,7 +77,9 @@ def test_a_message_that_comes_during_the_replay_keeps_its_place_before_later_res
     async def main(ctx, input):
         work = step(ctx, durations.pop(), "work")
         await asyncio.sleep(5)
+        busy = step(ctx, 99, "its commit delays the answer to the receive")
         done, _ = await ctx.wait([work, ctx.receive()])
+        busy.cancel()
         firsts.append("work" if done[0] is work else "message")
         await ctx.receive()
 
@@ -211,7 +213,7 @@ def test_a_replay_in_which_the_timer_does_not_fire_fails_and_says_where(limit):
 def test_a_replay_whose_timer_fires_where_none_did_fails_and_says_where_though_the_timeout_escapes():
     def code(seconds):
         async def main(ctx, input):
-            await by_timeout(call(ctx, 1, None), seconds)
+            await by_timeout(call_a_sequence(ctx, 1, None), seconds)
             await ctx.receive()
 
         return main
@@ -293,3 +295,26 @@ def test_effects_that_follow_the_order_of_a_set_of_tasks_are_not_given_each_othe
     session.start()
     order = reversed
     assert "gives it the arguments of another" in session.send("go").error.message
+
+
+@pytest.mark.parametrize("pause", [0.3, 0.7, 3])
+def test_a_function_that_polls_is_warned_and_looks_as_often_on_replay(pause, caplog):
+    looks = []
+
+    async def main(ctx, input):
+        slow, seen = [ctx.step(asyncio.sleep, seconds) for seconds in (1, 2)], []
+        while not seen or not all(seen[-1]):
+            seen.append([bool(each.done()) for each in slow])
+            await asyncio.sleep(pause)
+        await ctx.receive()
+        looks.append(seen)
+        await ctx.receive()
+
+    session = Cold(main)
+    session.start()
+    live = len(session.events("woken"))
+    session.send("replay it")
+    completed(session.send("and again"))
+    assert looks == [[[n * pause > 1, n * pause > 2] for n in range(int(2 / pause) + 2)]] * 2
+    assert len(session.events("woken")) == live
+    assert any("polled" in message for message in caplog.messages) == (pause < 2)
