@@ -4,8 +4,17 @@ import sqlite3
 import time
 from contextlib import closing
 
+import pytest
+
 from tellask.actors.ports.mailbox import Edit, Request, Row
 from tellask.actors.ports.store import Batch
+
+# For a test that takes seconds. Its PostgreSQL case is not marked `slow`, since `make test-slow` needs no server.
+slow_on_sqlite = pytest.mark.parametrize(
+    "shared",
+    [pytest.param("sqlite", marks=pytest.mark.slow), pytest.param("postgres", marks=pytest.mark.postgres)],
+    indirect=True,
+)
 
 
 def numbered(first, count):

@@ -212,7 +212,17 @@ class Machine(RuleBasedStateMachine):
         assert self.store.mailbox(ADDRESSES) == list(map(self.model.info, ADDRESSES))
 
 
-@pytest.mark.parametrize("examples", [10, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("new_store", "examples"),
+    [
+        ("memory", 10),
+        ("sqlite", 10),
+        pytest.param("memory", 150, marks=pytest.mark.slow),
+        pytest.param("sqlite", 150, marks=pytest.mark.slow),
+        pytest.param("postgres", 50, marks=pytest.mark.postgres),
+    ],
+    indirect=["new_store"],
+)
 def test_a_store_does_what_the_model_does(new_store, examples):
     options = settings(
         max_examples=examples,

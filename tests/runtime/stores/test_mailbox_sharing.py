@@ -4,12 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from mailbox_peer import at_once
-from store_support import Writer, change, due_now, put, row, wait_for_lock_waiters
+from store_support import Writer, change, due_now, put, row, slow_on_sqlite, wait_for_lock_waiters
 from support import WAIT
 
 from tellask.actors.ports.mailbox import Edit
 
 
+@slow_on_sqlite
 def test_a_receipt_that_processes_race_for_is_done_once(shared, opened):
     store = opened(shared)
     for answers in zip(*at_once(shared, *[("race_for_receipts", 100)] * 2), strict=True):
@@ -18,6 +19,7 @@ def test_a_receipt_that_processes_race_for_is_done_once(shared, opened):
     assert sum(info.messages for info in store.mailboxes("", "", 9)) == 100
 
 
+@slow_on_sqlite
 def test_processes_that_send_to_each_other_miss_no_message_keep_order_and_do_not_deadlock(shared, opened):
     store, others = opened(shared), {"a": "cb", "b": "ac", "c": "ba"}
     results = at_once(shared, *[("exchange", own, list(rest), 60) for own, rest in others.items()])

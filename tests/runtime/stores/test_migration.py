@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from mailbox_peer import at_once, started
-from store_support import Writer, data_of, due_now, put, putting, row, sql, wait_for_lock_waiters
+from store_support import Writer, data_of, due_now, put, putting, row, slow_on_sqlite, sql, wait_for_lock_waiters
 from support.postgres import PASSWORD, copy_format_1
 
 from tellask import Refused, StoreError
@@ -131,6 +131,7 @@ def error_of(call, *arguments):
         return str(error)
 
 
+@slow_on_sqlite
 def test_processes_that_migrate_at_once_all_go_on(old, opened):
     assert at_once(old, *[("write", str(n)) for n in range(3)]) == [None] * 3
     assert opened(old).mailbox(["a"])[0].messages == 3
