@@ -31,7 +31,7 @@ from ..topology.entity_keys import entity_key
 from ..topology.topology import Topology
 from ..topology.values import encode
 from ..topology.wording import suggest
-from .arguments import count, identifier, seconds, text
+from .arguments import MAX_ID_LENGTH, count, identifier, seconds, text
 from .cluster.options import Cluster
 from .cluster.placer import Placer, checked_cluster
 from .entity import EntityInfo, EntityRef
@@ -418,7 +418,10 @@ def _own_session_id(value: object) -> str:
 
 
 def _tenant(value: object) -> str | None:
-    return None if value is None else identifier(value, "a tenant")
+    tenant = None if value is None else identifier(value, "a tenant")
+    if len(tenant_prefix(tenant)) > MAX_ID_LENGTH:
+        raise Refused(f"a tenant must be under {MAX_ID_LENGTH} characters when percent-encoded, not {tenant!r:.80}")
+    return tenant
 
 
 def _topology(value: object) -> Topology:

@@ -18,6 +18,7 @@ from .failure import Failure
 Outcome: TypeAlias = Literal["answered", "failed", "timeout", "deadlock", "full"]
 """How an ask ended. After `deadlock` and `full`, the entity never gets the message."""
 
+ASK = "ask:"
 WAKE = "wake"
 """The name of the signal that is due at a sleeping run's first deadline."""
 
@@ -64,10 +65,6 @@ class EntityMessage(Readable, frozen=True, kw_only=True, omit_defaults=True):
     earlier: tuple[Sent, ...] = ()
     """What its failed runs have sent, which is not sent again."""
 
-    @property
-    def run(self) -> str:
-        return f"{self.id}-{self.failures + 1}" if self.failures else self.id
-
 
 class Answer(Frozen, frozen=True, kw_only=True, tag="answer", omit_defaults=True):
     id: str
@@ -93,6 +90,11 @@ Signal: TypeAlias = Answer | Wake | Trim
 _messages, _signals = msgspec.json.Decoder(EntityMessage), msgspec.json.Decoder(Signal)
 
 
+def run_id(id: str, failures: int) -> str:
+    """The id of the run for a message that has failed this often."""
+    return f"{id}-{failures + 1}" if failures else id
+
+
 def derived_id(*parts: object) -> str:
     return hashlib.blake2b("\0".join(map(str, parts)).encode(), digest_size=12).hexdigest()
 
@@ -103,7 +105,7 @@ def given_name(name: str, *, declared: bool = False) -> str:
 
 
 def ask_name(reply_to: str, token: int) -> str:
-    return f"ask:{token}:{reply_to}"
+    return f"{ASK}{derived_id(reply_to, token)}"
 
 
 def answer_name(token: int) -> str:

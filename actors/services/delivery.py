@@ -20,6 +20,7 @@ from ..kernel.actor import LoopActor, Ref, Stop, Wake, ask, logger
 from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future
 from ..kernel.tasks import TaskSet
+from ..log import mail
 from ..log.addresses import Address
 from ..log.failure import Failure
 from ..message import Frozen
@@ -171,7 +172,7 @@ class Delivery(LoopActor):
         elif error:
             self._scanner.scan_in(INTERVAL_SECONDS)
         else:
-            is_awaited = row.kind == "signal" or (row.name or "").startswith("ask:")
+            is_awaited = row.kind == "signal" or (row.name or "").startswith(mail.ASK)
             self._enqueue(row.address, has_signals=row.kind == "signal", at_once=is_awaited)
 
     def _offer(self, address: str) -> bool:

@@ -1,7 +1,8 @@
 """The requests to the store actor that only a `MailboxStore` can answer. Each gives what its method does."""
 
+from ..errors import StoreError
 from ..message import Frozen
-from ..ports.mailbox import Request, RowKind
+from ..ports.mailbox import Request, Row, RowKind
 from ..ports.store import MailboxStore
 
 
@@ -21,8 +22,15 @@ class PeekAll(MailboxCall, frozen=True):
     wanted: tuple[tuple[str, int], ...]
     now: float
 
-    def call(self, store: MailboxStore) -> object:
-        return tuple(map(tuple, store.peek(self.wanted, self.now)))
+    def call(self, store: MailboxStore) -> tuple[tuple[Row, ...] | str, ...]:
+        """One damaged row fails the whole call, and must hold up only its own mailbox. That gets the error's text."""
+        try:
+            return tuple(map(tuple, store.peek(self.wanted, self.now)))
+        except StoreError as error:
+            if len(self.wanted) == 1:
+                return (str(error),)
+        store.mailbox([self.wanted[0][0]])  # If the store is down, this fails too, and saves a call for each.
+        return tuple(rows for each in self.wanted for rows in PeekAll((each,), self.now).call(store))
 
 
 class GetMailboxes(MailboxCall, frozen=True):

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any, Generic, TypeVar
 
+from ..errors import StoreError
 from ..kernel.actor import Ref, Service, Stop, Wake, ask
 from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future
@@ -110,7 +111,7 @@ class Mailboxes(Service):
 
     def _answer(self) -> None:
         for _, reply, answer in (*self._edits.finish(), *self._peeks.finish()):
-            reply.resolve(answer)
+            reply.fail(StoreError(answer)) if isinstance(answer, str) else reply.resolve(answer)
         for request, reply, info in self._reserves.finish():
             address = request.address
             if has_room := (info.messages if info else 0) + self._uncounted[address] < request.max_messages:

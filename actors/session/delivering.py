@@ -191,7 +191,7 @@ class Delivering(StashingPhase):
         start_run(
             self.session,
             config,
-            message.run,
+            mail.run_id(message.id, message.failures),
             message.data_json,
             request_id=None if message.repeat == "never" else message.id,
             tenant=self._me.tenant,

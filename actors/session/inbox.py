@@ -51,9 +51,9 @@ async def require_end(store: Ref, session: str, seq: int) -> None:
 async def find_runs(store: Ref, session: str, message: EntityMessage) -> tuple[int, RunRecord | None]:
     """How many runs a repeated ask has had, and the last of them."""
     count = 0
-    while await find_start(store, session, replace(message, failures=count).run):
+    while await find_start(store, session, mail.run_id(message.id, count)):
         count += 1
-    last = await read_run(store, session, replace(message, failures=count - 1).run) if count else None
+    last = await read_run(store, session, mail.run_id(message.id, count - 1)) if count else None
     if last and last.record and not last.record.finished:
         raise SessionBusy(f"session {session!r} was taken over by another writer")
     return count, last.record if last else None

@@ -44,6 +44,8 @@ UNNAMED = {"tellask.TopologyError.problems[]": Problem}
 
 INTERNAL = {
     "AgentCalled": {"child"},
+    "Entity": {"keep_seconds"},
+    "EntityInfo": {"of"},
     "Failure": {"cause", "of"},
     "Future": {
         "__iter__",
@@ -72,6 +74,7 @@ NOT_MADE_BY_USERS = {
     *("Ack", "Batch", "Context", "Event", "Failure", "Future", "Opaque", "Opened", "Problem", "Report", "Request"),
     *("Result", "Run", "Site", "Subscription", "ToolDefinition", "Violation", "Wait"),
     *("CallError", "Divergence", "SystemClosed", "TopologyError"),
+    *("EntityInfo", "EntityMessage", "EntityRef"),
     *("Model", "SharedStore", "Store"),
 }
 PROTOCOLS = {"__aenter__", "__aiter__", "__await__", "__call__", "__enter__", "__iter__"}

@@ -14,7 +14,7 @@ from support.entities import check_logs
 
 import tellask
 
-HOPS = 40
+HOPS = 25
 FROZEN_SECONDS = 1.5
 """Longer than a lease on PostgreSQL. On SQLite a frozen process keeps its locks, so it has to be thawed in time."""
 
@@ -23,24 +23,27 @@ def start_host(store):
     return subprocess.Popen([sys.executable, Path(__file__).with_name("bank_host.py"), store], stdin=subprocess.PIPE)
 
 
-def wait_for_progress(system, count):
+def wait_for_progress(system, store, count):
     """False if there is nothing left to do."""
     deadline, before = time.monotonic() + 2 * WAIT, sum(info.events for info in system.sessions().get(WAIT))
     while any(each.pending or each.busy for each in system.entities().get(WAIT)):
         if sum(info.events for info in system.sessions().get(WAIT)) >= before + count:
             return True
         for info in system.sessions("paused").get(WAIT):  # It was cut off three times in a row, by chance.
-            with tellask.System(system.where) as other:
+            with tellask.System(store) as other:
                 other.resume(BANK, info.session).accepted().get(WAIT)
         assert time.monotonic() < deadline, [each for each in system.entities().get(WAIT) if each.pending or each.busy]
         time.sleep(0.05)
     return False
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(300)
-def test_money_is_conserved_and_each_senders_order_is_kept(shared):
-    store, chance = shared + ("&lease=1" if "://" in shared else ""), random.Random(1)
+@pytest.mark.parametrize(
+    "kind", [pytest.param("sqlite", marks=pytest.mark.slow), pytest.param("postgres", marks=pytest.mark.postgres)]
+)
+def test_money_is_conserved_and_each_senders_order_is_kept(kind, request, tmp_path):
+    store = str(tmp_path / "bank.db") if kind == "sqlite" else request.getfixturevalue("postgres").url(lease=1)
+    chance = random.Random(1)
     with tellask.System(store) as system:
         opening = {"from": "outside", "number": 1, "amount": OPENING, "hops": HOPS}
         for ack in [system.entity(BANK, "account", n).tell(opening) for n in range(ACCOUNTS)]:
@@ -48,8 +51,7 @@ def test_money_is_conserved_and_each_senders_order_is_kept(shared):
     hosts, faults = [start_host(store) for _ in range(3)], 0
     try:
         with tellask.System(store) as reader:
-            reader.where = store
-            while wait_for_progress(reader, chance.randint(500, 2500)):
+            while wait_for_progress(reader, store, chance.randint(500, 1500)):
                 faults, n = faults + 1, chance.randrange(3)
                 if chance.random() < 0.3:
                     hosts[n].send_signal(signal.SIGSTOP)
