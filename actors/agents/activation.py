@@ -64,6 +64,8 @@ class RunConfig(Struct, frozen=True):
     """Starts each agent in place of `start_here`, so that a proxy can replace it."""
     cache_seconds: float = 0
     """How long the run's actors are kept once it waits."""
+    cache_from: int = 100
+    """A run with fewer events than this is not kept. It is quick to replay, and its code lets go of what it holds."""
 
 
 class RunContext(Struct, frozen=True):
@@ -114,7 +116,7 @@ Spawn: TypeAlias = Callable[[Kernel, Ref, RunContext, Activation], Ref]
 """Starts the actor for an activation, under a parent."""
 
 
-HAS_TIMEOUT, HOLDS_THREAD = "\0timeout", "\0thread"
+HAS_TIMEOUT, HAS_OWN_TIMER, HOLDS_THREAD = "\0timeout", "\0timer", "\0thread"
 """What a branch may add to the waits of its `Idle`. A run with a timeout pending is not suspended."""
 
 

@@ -136,6 +136,7 @@ class AgentActor(BranchActor, Generic[S]):
             saved_as=spec.save_as,
             effects=effects,
             merged=merged,
+            unseen=self.unread,
         )
         end = FinishBranch(event, unless_messages, tuple(self.ran) if self.ran else None)
         return self.ask_session(end) if self.clock is None else self._finish_in_time(end, self.clock)
@@ -221,6 +222,7 @@ class AgentActor(BranchActor, Generic[S]):
             unseen=failed.unseen,
             effects=failed.effects,
             departed=failed.departed,
+            ambiguous=failed.ambiguous,
         )
         retrying = self._may_retry(failed.failure, self.history.failures + 1)
         history: BranchHistory = await self.ask_session(FinishBranch(event, retrying=retrying))

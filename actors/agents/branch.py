@@ -89,6 +89,8 @@ class BranchActor(LoopActor):
     parent: Ref
     timed = holds_thread = False
     idle = False
+    unread: tuple[int, ...] = ()
+    """The ordinals of the receives whose results its function had not been given when it returned."""
     span = request_span = NO_SPAN
     """Kept here so that they end even if the coroutine that opened them is abandoned."""
     clock: asyncio.Timeout | None = None

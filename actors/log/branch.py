@@ -99,7 +99,7 @@ class Notes(Frozen, frozen=True):
     """Also part of each key. It tells this branch from a discarded one that had the same path."""
     announced: Announcement | None = None
     """The last error that was about this agent's code."""
-    unannounced: tuple[str, ...] = ()
+    may_guess: bool = False
     unordered: Unordered | None = None
 
 
@@ -116,7 +116,7 @@ class OpenNotes(Struct, eq=False):
     discards: dict[int, int] = {}
     key_scope: str = ""
     announced: Announcement | None = None
-    unannounced: tuple[str, ...] = ()
+    may_guess: bool = False
     starts: dict[int, int] = {}
     times: dict[int, float] = {}
     taken: dict[int, MessageSent] = {}
@@ -317,7 +317,7 @@ class Branch(Struct, eq=False, gc=False):
             tuple(notes.discards.items()),
             notes.key_scope,
             notes.announced,
-            notes.unannounced,
+            notes.may_guess,
             Unordered(tuple(notes.starts.items()), tuple(notes.times.items()), tuple(end.seq for end in ends))
             if notes.starts
             else None,

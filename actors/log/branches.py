@@ -46,6 +46,8 @@ class Branches(dict[str, Branch]):
         """The paths of branches that were removed while open. The run's record must end their waits."""
         self._announced: dict[str, Announcement] = {}
         """By agent, the last `departed`. It counts for each branch of that agent, since they all run the same code."""
+        self._told: list[Branch] = []
+        self._may_guess: set[str] = set()
 
     def start(self, event: AgentStarted) -> None:
         branch = self.get(event.branch)
@@ -67,7 +69,18 @@ class Branches(dict[str, Branch]):
             branch.inherited = max(branch.effects, default=-1) + 1
         if branch.name in self._announced:
             branch.open_notes().announced = self._announced[branch.name]
+            self._told.append(branch)
+        if branch.name in self._may_guess:
+            branch.open_notes().may_guess = True
         _forget_what_led_nowhere(branch)
+
+    def forget_announcements(self) -> None:
+        """An error allows a takeover only by the resumption that follows it. That one may have had the old code."""
+        while self._told:
+            notes = (branch := self._told.pop()).open_notes()
+            if self._announced.get(branch.name) is notes.announced:
+                self._announced.pop(branch.name, None)
+            notes.announced = None
 
     def finish(self, event: AgentFinished) -> None:
         branch = self[event.branch]
@@ -90,7 +103,8 @@ class Branches(dict[str, Branch]):
             branch.uncaught, branch.unseen, branch.final = event.uncaught, event.unseen, event.final
             if event.departed is not None:
                 self._announced[branch.name] = Announcement(event.departed, event.seq)
-                branch.open_notes().unannounced = ()
+            if event.ambiguous:
+                self._may_guess.add(branch.name)
             branch.outcome = Outcome(error=event.error)
         else:
             branch.outcome = outcomes.cancelled(branch)
@@ -111,7 +125,6 @@ class Branches(dict[str, Branch]):
         """Gives the messages that were taken in the discarded part."""
         branch, messages = self[event.branch], list[MessageSent]()
         notes = branch.open_notes()
-        notes.unannounced += event.unannounced
         for ordinal in event.ordinals:
             notes.discards[ordinal] = notes.discards.get(ordinal, 0) + 1
             notes.voided.pop(ordinal, None)

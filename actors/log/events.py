@@ -122,7 +122,10 @@ class AgentFinished(_WithOutput, frozen=True, kw_only=True, tag="agent_finished"
     effects: int = 0
     uncaught: tuple[int, ...] = ()
     unseen: tuple[int, ...] = ()
-    """The ordinals of calls whose result the attempt never read. A new attempt reruns those that failed."""
+    """The ordinals of calls whose result the attempt never read. A new attempt reruns those that failed.
+
+    If it has completed, they are those of its unread receives, whose messages go back to the queue.
+    """
     stale: tuple[str, ...] = ()
     """Children that an earlier attempt ran and this one did not, which no longer count."""
     merged: tuple[tuple[int, int], ...] = ()
@@ -131,6 +134,8 @@ class AgentFinished(_WithOutput, frozen=True, kw_only=True, tag="agent_finished"
     """The failure went to the function that called this agent, so a changed `retry` gives it no more attempts."""
     departed: int | None = None
     """The ordinal from which a new attempt may discard the log. The error has said what would then run again."""
+    ambiguous: bool = False
+    """The error has said that release 0.1.0 did not log what the function saw. A new attempt takes the log's order."""
 
 
 class FannedOut(Effect, frozen=True, kw_only=True, tag="fanned_out"):
@@ -243,12 +248,10 @@ class Patched(Event, frozen=True, kw_only=True, tag="patched"):
 class Discarded(Event, frozen=True, kw_only=True, tag="discarded"):
     """Changed code has taken over, and the effects with these ordinals no longer count.
 
-    Their messages go back to the queue, and what takes their place gets new idempotency keys. `unannounced` names
-    the finished ones among them that no error has warned of. Those may not run again until one has.
+    Their messages go back to the queue, and what takes their place gets new idempotency keys.
     """
 
     ordinals: tuple[int, ...]
-    unannounced: tuple[str, ...] = ()
 
 
 class Prompted(Effect, frozen=True, kw_only=True, tag="prompted"):

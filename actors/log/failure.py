@@ -38,11 +38,12 @@ class Failure(Frozen, frozen=True, omit_defaults=True):
 class Failed(Exception):
     """Raises a `Failure` that exists already, such as a child's, out of an agent's coroutine.
 
-    `uncaught`, `unseen`, `effects` and `departed` go into the `AgentFinished` fields of those names.
+    `uncaught`, `unseen`, `effects`, `departed` and `ambiguous` go into the `AgentFinished` fields of those names.
     """
 
     effects = 0
     departed: int | None = None
+    ambiguous = False
 
     def __init__(self, failure: Failure, uncaught: tuple[int, ...] = (), unseen: tuple[int, ...] = ()) -> None:
         super().__init__(failure)

@@ -85,6 +85,8 @@ class RunRecord:
         elif type(event) is AgentStarted:
             branches.start(event)
         elif type(event) is AgentFinished:
+            if event.unseen and event.status == "completed" and (notes := branches[event.branch].notes):
+                self._requeue(filter(None, [notes.taken.pop(ordinal, None) for ordinal in event.unseen]))
             branches.finish(event)
             if self._waits_of:
                 self._end_waits(event.branch)
@@ -224,6 +226,7 @@ class RunRecord:
 
     def _resume(self, event: RunResumed) -> None:
         self._ordered |= event.ordered
+        self.branches.forget_announcements()
         if root := self.branches.root:
             if event.retry_failed:
                 self.branches.void_failures(root)

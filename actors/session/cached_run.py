@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ..agents.activation import HOLDS_THREAD, BoundModel, Idle, RunConfig
+from ..agents.activation import HAS_OWN_TIMER, HOLDS_THREAD, BoundModel, Idle, RunConfig
 from ..kernel.actor import Terminated
 from ..kernel.future import Future
 from ..log.history import History
@@ -42,7 +42,7 @@ class CachedRun:
         self.live.stop("waiting")
 
     def receive(self, message: Frozen, reply: Future[Any]) -> None:
-        """An agent has moved by itself, as on a timer of its own. A run with no actors would not have."""
+        """An agent has moved by itself, as on an event of its own. A run with no actors would not have."""
         self.evict()
         if isinstance(message, Terminated):
             self.live.clean_up()
@@ -60,14 +60,20 @@ class CachedRun:
         return not isinstance(command, Cancel | Delete)
 
 
-def can_cache(config: RunConfig) -> bool:
+def is_worth_caching(live: LiveRun, seq: int, idle: Idle) -> bool:
+    """A timer of the code's own would run on in the cache, where a replay starts it again."""
+    is_large = seq - live.run.started.seq >= live.config.cache_from
+    return is_large and _can_cache(live.config) and HAS_OWN_TIMER not in idle.waits
+
+
+def _can_cache(config: RunConfig) -> bool:
     """Workers hold actors that we do not count, and a trace ends the spans of all agents when its run stops."""
     return bool(config.cache_seconds) and config.spawn is None and not (config.tracer and config.tracer.is_enabled())
 
 
 def _is_same(old: RunConfig, new: RunConfig) -> bool:
     """A user's objects are compared by identity: two that are equal may still be changed apart."""
-    return can_cache(new) and (
+    return _can_cache(new) and (
         old is new
         or (
             old.topology is new.topology

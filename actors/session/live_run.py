@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ...topology.specs import NoPrice
 from ...topology.values import NULL
-from ..agents.activation import HOLDS_THREAD, Idle, RunConfig
+from ..agents.activation import HAS_OWN_TIMER, HOLDS_THREAD, Idle, RunConfig
 from ..errors import Cancelled, ReplayError
 from ..kernel.actor import LoopActor, Ref, Stop, tell
 from ..kernel.future import Future
@@ -128,8 +128,7 @@ class LiveRun:
             if isinstance(event, EffectCancelled):
                 self._cancel_timer("wait", wait_id(event))
                 self._listeners.pop(wait_id(event), Future()).fail(_stopped())
-            for agent in self.run.queues:
-                self.notify(delivery.deliver(self._journal, self.run, agent))
+            self._deliver_queued()
 
     def receive(self, message: Frozen, reply: Future[Any]) -> None:
         if self.lost is not None:
@@ -170,7 +169,9 @@ class LiveRun:
 
     def only_waits(self, idle: Idle) -> bool:
         """The root has had nothing to do. That is out of date unless each wait that it names is still open."""
-        if self.halt or any(id != HOLDS_THREAD for id in filterfalse(self.run.waits.__contains__, idle.waits)):
+        if self.halt or any(
+            id not in (HOLDS_THREAD, HAS_OWN_TIMER) for id in filterfalse(self.run.waits.__contains__, idle.waits)
+        ):
             return False
         timed = {id for reason, id in self._timers if reason == "wait"}
         return not timed or timed.isdisjoint(idle.waits)
@@ -252,6 +253,8 @@ class LiveRun:
         logged = journal.append(replace(event, final=True) if caller and event.error else event)
         if caller:
             journal.answer(caller, Ack(logged.seq))
+        if getattr(event, "unseen", ()):
+            self._deliver_queued()
         if self.config.remotes:
             cancel_abandoned_task(journal, self.run, self.config, event)
         branch = self.run.branches[event.branch]
@@ -262,6 +265,10 @@ class LiveRun:
             else branch.call_history(no_messages=not self.run.queues),
         )
         self._effect_ended(event.branch, None)
+
+    def _deliver_queued(self) -> None:
+        for agent in self.run.queues:
+            self.notify(delivery.deliver(self._journal, self.run, agent))
 
     def _cancel(self, endings: Iterable[Event]) -> None:
         for ending in endings:

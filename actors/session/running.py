@@ -15,7 +15,7 @@ from ..log.state import Snapshot, Workspace, changes_between
 from ..message import Frozen
 from ..services.poller import Listen, Mail, Unlisten
 from . import delivery, runs
-from .cached_run import CachedRun, can_cache
+from .cached_run import CachedRun, is_worth_caching
 from .live_run import Halt, LiveRun, Timeout
 from .messages import (
     Attach,
@@ -127,7 +127,7 @@ class Running(Phase):
                 self._leave(outcome if isinstance(outcome, Outcome) else None)
             case Idle() if not self.live.only_waits(message):
                 pass
-            case Idle() if can_cache(self.live.config) and not self.session.closing:
+            case Idle() if is_worth_caching(self.live, self.journal.seq, message) and not self.session.closing:
                 self.live.stop_clock()
                 self._leave(None, "waiting")
                 self.session.cache(CachedRun(self.live, self.journal.replayed, message))

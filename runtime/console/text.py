@@ -137,9 +137,9 @@ def event_detail(event: events.Event) -> str:
         case events.Woken():
             return f"by a timer or event of its own, after {duration(event.seconds)}"
         case events.Discarded():
-            count, finished = len(event.ordinals), ", ".join(event.unannounced)
+            count = len(event.ordinals)
             what = f"{count:,} effect{'s' * (count != 1)} from ordinal {min(event.ordinals, default=0)}"
-            return f"{what}, as the code has changed" + (f"; finished among them: {finished}" if finished else "")
+            return f"{what}, as the code has changed"
         case events.Truncated():
             return ", ".join(f"{id} to {limit:,} characters" for id, limit in event.limits)
         case events.Emitted(data_json=value) | events.ToolCalled(args_json=value):

@@ -109,6 +109,8 @@ class _Checker:
             case events.AgentFinished():
                 seen = self._open(event.branch)
                 self._end(event.branch)
+                for ordinal in event.unseen if event.status == "completed" else ():
+                    self._give_back(event.branch, ordinal)
                 _require(
                     event.status != "completed" or not seen.unanswered, "it completes with a call that has no result"
                 )
@@ -191,7 +193,10 @@ class _Checker:
         _require(event.ordinal in seen.cancellable, "it cancels an effect that has not begun")
         _require(event.ordinal not in seen.given_up, f"the effect at ordinal {event.ordinal} is cancelled twice")
         seen.given_up.add(event.ordinal)
-        if sent := self._taken.pop((event.branch, event.ordinal), None):
+        self._give_back(event.branch, event.ordinal)
+
+    def _give_back(self, branch: str, ordinal: int) -> None:
+        if sent := self._taken.pop((branch, ordinal), None):
             self._messages.add(sent)
 
     def _discard(self, event: events.Discarded, seen: _Branch) -> None:

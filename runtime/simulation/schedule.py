@@ -95,7 +95,7 @@ class _System(System):
     def _config(self, topology: Topology, deps: object, models: Mapping[str, Any] | None) -> RunConfig:
         stubs, context, seconds = self.stubs, contextvars.copy_context(), self._cache_seconds
         config = RunConfig(topology, stubs.bindings(topology), deps, context, (), stubs.step, cache_seconds=seconds)
-        return self._placer.arrange(config)
+        return self._placer.arrange(replace(config, cache_from=0))
 
 
 class _Schedule:

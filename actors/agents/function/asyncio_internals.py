@@ -26,9 +26,10 @@ class Parts(NamedTuple):
     return_when: str | None = None
     """As for `asyncio.wait`, if it then gets those that are done."""
 
-    @property
-    def gives_batches(self) -> bool:
-        return self.return_when not in (None, asyncio.ALL_COMPLETED)
+    def gives_batches(self, *, on_failure: bool) -> bool:
+        return self.return_when == asyncio.FIRST_COMPLETED or (
+            on_failure and self.return_when == asyncio.FIRST_EXCEPTION
+        )
 
     def has_timed_out(self, now: float) -> bool:
         """Whether the task, which has been woken, gets less than it would have got with no deadline."""
@@ -70,7 +71,7 @@ def parts_of(future: object, suspects: Iterable[object]) -> Parts | None:
             case "wait_for" if local.get("timeout_handle"):  # From Python 3.12, it cancels the task instead.
                 return Parts([local["fut"]], _when(local["timeout_handle"]), True, asyncio.ALL_COMPLETED)
             case "__aexit__" | "_aexit" if isinstance(local.get("self"), asyncio.TaskGroup):
-                return Parts(list(local["self"]._tasks))
+                return Parts(list(local["self"]._tasks), return_when=asyncio.FIRST_EXCEPTION)
             case "_wait_for_one" if "self" in local:  # `as_completed`, from Python 3.13.
                 return Parts(local["self"]._todo, _when(local["self"]._timeout_handle), True)
             case "_wait_for_one":
@@ -100,11 +101,23 @@ def deadlines_of(task: object, suspects: Iterable[object]) -> Iterator[float]:
     for part, parts in walk(task, suspects):
         if parts and parts.deadline is not None:
             yield parts.deadline
-        for coroutine in _coroutines(part):
-            for held in gc.get_referents(coroutine):  # What `async with` has entered is in no variable.
-                clock = held.__self__ if isinstance(held, MethodType) else held
-                if isinstance(clock, asyncio.Timeout) and getattr(clock, "_timeout_handler", None):
-                    yield clock.when() or 0
+        yield from _timeouts_around(part)
+
+
+def has_timeout(task: object) -> bool:
+    return next(_timeouts_around(task), None) is not None
+
+
+def is_awaited(task: object) -> bool:
+    return bool(getattr(task, "_callbacks", None))
+
+
+def _timeouts_around(task: object) -> Iterator[float]:
+    for coroutine in _coroutines(task):
+        for held in gc.get_referents(coroutine):  # What `async with` has entered is in no variable.
+            clock = held.__self__ if isinstance(held, MethodType) else held
+            if isinstance(clock, asyncio.Timeout) and getattr(clock, "_timeout_handler", None):
+                yield clock.when() or 0
 
 
 def _coroutines(task: object) -> Iterator[Any]:

@@ -29,8 +29,9 @@ from ...log.result import Ack
 from ...log.run import wait_id
 from ...message import Frozen
 from ...session.messages import Append, AwaitCommit, AwaitEnd, AwaitInput, CancelBranch
-from ..activation import Activation
+from ..activation import HAS_OWN_TIMER, Activation
 from ..branch import BranchActor, ChildLost, FromFunction, ended
+from .asyncio_internals import blocked_on, has_timeout
 from .futures import RECHECK_SECONDS
 from .idleness import Idleness
 from .order import Order
@@ -125,6 +126,8 @@ class Effects:
         self.closed = False
         self.steps: dict[int, Future[Any]] = {}
         """The steps that are running, each with a future that is answered when its end is committed."""
+        self.receives: set[int] = set()
+        """The ordinals of the receives whose results the function has not been given."""
         self.working: set[int] = set()
         """The ordinals of the calls that are at work."""
         self.idle: dict[int, tuple[str, ...]] = {}
@@ -150,11 +153,14 @@ class Effects:
                 work = self._step(request, actor.ask_session(Append(event)), committed := Future[Ack]())
                 self.steps[event.ordinal] = self._start(event.ordinal, reply, committed, work, code.context)
             case Recorded(ordinal, seq, result, child):
+                if isinstance(result, MessageReceived):
+                    self._note_receive(ordinal, reply)
                 self.track(ordinal, reply, seq, answered(cancelled() if result is None else result))
                 if child:  # A crash may have come between the cancel and the end of the child.
                     actor.ask_session(CancelBranch(child))
             case AwaitInput(MessageAwaited(ordinal=ordinal) as event):
                 self.idle[ordinal] = (wait_id(event),)
+                self._note_receive(ordinal, reply)
                 self._start(ordinal, reply, answer := actor.ask_session(request), self._receive(ordinal, answer))
                 if ordinal < self._recorded and len(self._results.outstanding) > 1:
                     self.order.unplaced += 1
@@ -261,6 +267,10 @@ class Effects:
         elif (task := self._tasks.get(ordinal)) and ordinal not in self.working:
             task.cancel()
 
+    def _note_receive(self, ordinal: int, reply: Future[Any]) -> None:
+        self.receives.add(ordinal)
+        reply.on_done(partial(self.receives.discard, ordinal))
+
     def _work_again(self) -> None:
         """The function has been moved on by something that is not a result, such as a timer."""
         if self.actor.idle:
@@ -279,7 +289,11 @@ class Effects:
             self._idleness = self._idleness or Idleness()
             if not (owner and self._idleness.is_idle(owner, results.blocked, self._settle)):
                 return
-        self.actor.report_idle(tuple(chain.from_iterable(self.idle.values())))
+        if owner and blocked_on(owner) is None:  # Its timers can be seen only once it has yielded.
+            self.actor.kernel.loop.call_soon(self.order.advance)
+            return
+        has_timer = self.order.thread_has_timeout or has_timeout(owner) or (self._idleness and self._idleness.has_timer)
+        self.actor.report_idle((*chain.from_iterable(self.idle.values()), *([HAS_OWN_TIMER] if has_timer else ())))
 
     def _settle(self, _: object) -> None:
         self.order.settle()

@@ -168,7 +168,7 @@ class Execution(Channel):
         return self.append(event)
 
     def step(self, event: events.StepStarted, code: StepCode) -> EffectFuture[Any]:
-        if self.tracker and self.tracker.has_tasks:
+        if self.tracker and (self.tracker.has_tasks or self._is_unsure):
             event = replace(event, digest=digest_of(code.call))
         recorded = self._match(event)
         request = self._replayed(event.ordinal, recorded, StepFinished) or requests.StartStep(event, code)
@@ -230,6 +230,10 @@ class Execution(Channel):
         committed = self.send(requests.CancelEffect(event, is_logged))
         self._last = self._last if is_logged else committed
 
+    @property
+    def _is_unsure(self) -> bool:
+        return self.effects is not None and self.effects.order.is_unsure
+
     def _track(self) -> Tracker:
         tracker = self.tracker = self.tracker or Tracker(self)
         return tracker
@@ -251,7 +255,7 @@ class Execution(Channel):
         if self._record is None:
             return None
         try:
-            return self._record.match(self.ordinal - 1, event)
+            return self._record.match(self.ordinal - 1, event, is_unsure=self._is_unsure)
         except (ReplayError, Restart) as error:
             self.fault = error
             raise
@@ -263,18 +267,20 @@ class Execution(Channel):
         self._note_divergence()
 
     def _note_divergence(self) -> None:
-        if self.effects and (why := self.effects.order.wakes.diverged) and self._record and self.fault is None:
-            try:
+        if self.effects is None or self._record is None or self.fault is not None:
+            return
+        try:
+            if unknown := self.effects.order.unknown:
+                self._record.refuse_to_guess(self.ordinal, unknown)
+            elif why := self.effects.order.wakes.diverged:
                 self._record.diverge(self.ordinal, why)
                 self.send(requests.TookOver(self.ordinal))
-            except (ReplayError, Restart) as error:
-                self.fault = error
+        except (ReplayError, Restart) as error:
+            self.fault = error
 
-    def _discard(self, ordinals: tuple[int, ...], unannounced: tuple[str, ...]) -> None:
+    def _discard(self, ordinals: tuple[int, ...]) -> None:
         run, path = self.actor.run.id, self.actor.path
-        self._last = self.send(
-            Append(events.Discarded(run=run, branch=path, ordinals=ordinals, unannounced=unannounced))
-        )
+        self._last = self.send(Append(events.Discarded(run=run, branch=path, ordinals=ordinals)))
         if self._record and len(self._record.effects) < len(self.history.effects):
             self.send(requests.TookOver(len(self._record.effects)))
         if self._key_read_at in ordinals:  # The code has read the discarded effect's key, and may be passing it on.
@@ -305,10 +311,12 @@ class Execution(Channel):
             raise self.fault
         if self._record is not None:
             self._key_read_at = -1
-            self._record.depart(self.ordinal, "the code now does nothing more")
+            self._record.depart(self.ordinal, "the code now does nothing more", has_returned=True)
         if (last := self._last) is not None and (last.error is not None or not last.done):
             await last
         if self.effects is not None:
+            if self.effects.receives or self.actor.unread:
+                self.actor.unread = tuple(sorted(self.effects.receives))
             await self._wait_for_steps()
 
     async def _wait_for_steps(self) -> None:
@@ -318,11 +326,15 @@ class Execution(Channel):
             await done
 
     def _explain(self, error: Exception) -> Failed:
-        if self._record is None or self._record.departed is None:
+        if self._record is None or (self._record.departed is None and not self._record.is_ambiguous):
             setbacks = self.tracker.setbacks if self.tracker else Setbacks()
             return setbacks.explain(error, self.actor.path, self.ordinal, self.effects)
         failed = Failed(Failure.of(error, self.actor.path))  # Nothing is voided, since the old code may be put back.
-        failed.effects, failed.departed = self.ordinal, self._record.departed
+        failed.effects, failed.departed, failed.ambiguous = (
+            self.ordinal,
+            self._record.departed,
+            self._record.is_ambiguous,
+        )
         return failed
 
 

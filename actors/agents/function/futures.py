@@ -32,8 +32,8 @@ class Watcher(Protocol):
     def time_out(self, future: "EffectFuture[Any]") -> bool:
         """This thread's time is up. False if it has to wait on, for a result that it had when it ran live."""
 
-    def polled(self) -> None:
-        """The code has found that a future is not done."""
+    def polled(self, future: "EffectFuture[Any]") -> None:
+        """The code looks whether a future is done, which it is not yet."""
 
     def is_own_thread(self) -> bool:
         """Whether this is the thread of a plain function."""
@@ -90,10 +90,11 @@ class EffectFuture(Future[T]):
     @property
     def done(self) -> _Flag:  # type: ignore[override]
         if (watcher := self.watcher) and not self._done:
+            watcher.polled(self)
             with suppress(pykka.Timeout):  # A thread gets results only while it waits, so its look is a short wait.
                 self._wait(watcher, 0) if watcher.is_own_thread() else self._observe()
-        if watcher:
-            watcher.seen(self, None) if self._done else watcher.polled()
+        if watcher and self._done:
+            watcher.seen(self, None)
         return _Flag(self._done)
 
     def result(self) -> T:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from .asyncio_internals import blocked_on, parts_of
+from .asyncio_internals import blocked_on, has_timeout, parts_of
 from .futures import EffectFuture
 
 
@@ -12,6 +12,8 @@ class Idleness:
     """It remembers what it has checked, so waking one of a thousand gathered calls costs one check."""
 
     def __init__(self) -> None:
+        self.has_timer = False
+        """Whether one of the tasks is inside a timeout of the code's own."""
         self._unchecked: set[Any] = set()
         self._waiting: set[Any] = set()
         """The tasks that were found to await an effect themselves."""
@@ -25,7 +27,7 @@ class Idleness:
     def is_idle(self, owner: "asyncio.Task[Any]", blocked: set[Hashable], check_again: Callable[[Any], None]) -> bool:
         """Waiting for anything else counts as work. At worst, that keeps a run live that could have been suspended."""
         if self._nested.get(owner, owner) is not blocked_on(owner):
-            self._unchecked, self._waiting, self._nested = {owner}, set(), {}
+            self._unchecked, self._waiting, self._nested, self.has_timer = {owner}, set(), {}, False
         for task in [task for task, inner in self._nested.items() if blocked_on(task) is not inner]:
             self._unchecked.add(task)
             del self._nested[task]
@@ -33,6 +35,7 @@ class Idleness:
             part = self._unchecked.pop()
             if isinstance(part, EffectFuture) or part.done():
                 continue
+            self.has_timer = self.has_timer or has_timeout(part)
             if part in blocked:
                 self._waiting.add(part)
             elif (parts := parts_of(part, blocked)) and parts.deadline is None:

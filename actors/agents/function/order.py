@@ -18,6 +18,7 @@ import asyncio
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from ...kernel.actor import logger
 from ...log.branch import BranchHistory
 from ..branch import BranchActor
 from . import asyncio_internals as tasks
@@ -31,7 +32,16 @@ SETTLE_TURNS = 10
 """A result takes three turns to reach a task through `asyncio.wait`, and two more for each task in between."""
 MAX_BUSY_TURNS = 1000
 """A function that polls with `sleep(0)` gets its next result after this many turns."""
-_OLD_LOG = "release 0.1.0 wrote the log, and did not record "
+_LOOSE_TASKS = (
+    "has tasks that go on with other work after their results, or that nothing awaits when those come. They may end in "
+    "another order on replay, which fails if a later step or call then gets other arguments. Give the futures "
+    "themselves to ctx.wait or asyncio.wait, and do a task's other work inside its step"
+)
+_NOT_GIVEN = (
+    "is told that a future is not done, though its work has ended: a function is given results only while it waits. "
+    "Use ctx.wait(futures, timeout=0)"
+)
+_TIMEOUT_OR_RESULT = "whether a timeout of the code's own came before a result"
 
 
 class Order:
@@ -50,6 +60,14 @@ class Order:
         """How many effects it had started when a timer of its own last cut a wait short."""
         self.unplaced = 0
         """How many replayed receives may yet turn out to have a result that comes before the live ones."""
+        self.is_unsure = False
+        """Whether the function may see its tasks end in an order that the log does not hold."""
+        self.unknown: str | None = None
+        """What a log of release 0.1.0 would have to say for this replay to be certain."""
+        self._may_guess = history.notes.may_guess
+        self._first_task: object = None
+        self._has_loose_task, self._unawaited = False, 0
+        self._warned: tuple[str, ...] = ()
         self._actor = actor
         self._loop = actor.kernel.loop
         self._on_rest: Callable[[set[Hashable]], None] | None = on_rest
@@ -64,7 +82,7 @@ class Order:
         self._moved_itself = self._delivering = False
 
     def close(self) -> None:
-        self._on_rest = self._watched = self.owner = None
+        self._on_rest = self._watched = self.owner = self._first_task = None
         self.wakes.close()
 
     def wait_began(self, id: int, waiter: Hashable, timeout: float | None = None) -> None:
@@ -92,13 +110,19 @@ class Order:
             return self._old_log.came_later(first[0], self.effects) is not None
         return not self.wakes.is_behind()
 
-    def polled(self) -> None:
+    @property
+    def thread_has_timeout(self) -> bool:
+        return self._thread_deadline is not None
+
+    def polled(self, ordinal: int) -> None:
         """The function has found a future not done. If it had slept before, replay must let it find that again."""
         self._check_owner()
         if self._moved_itself and not self._is_tool:
             self.wakes.warn()
             self.wakes.waits_again(self.effects, by_itself=True)
             self._moved_itself = False
+        elif self.results.value(ordinal) is not None and ordinal not in self.results.recorded and not self._turns:
+            self._warn(_NOT_GIVEN)
 
     def started(self, effects: int) -> None:
         """The function has started this many effects."""
@@ -154,6 +178,7 @@ class Order:
             self._delivering = False
         if not self._turns and self._on_rest is not None:
             woken, self._woken = self._woken, set()
+            self._check_tasks(woken)
             self._on_rest(woken)
 
     def _is_next_due(self) -> bool:
@@ -174,6 +199,8 @@ class Order:
         results = self.results
         woken, value = results.deliver()
         self._woken |= woken
+        for task in woken:
+            self._unawaited += isinstance(task, asyncio.Task) and task is not self.owner and not tasks.is_awaited(task)
         self.wakes.active_at = self._loop.time()
         if self._old_log:
             self._old_log.reached(results.last_seq, self._loop.time())
@@ -210,12 +237,41 @@ class Order:
                 return False
             self.wakes.diverge("the code now waits for a result that it had not had by then")
         elif log.may_have_timed_out(seq, self.effects, deadlines, now):
-            self.wakes.diverge(_OLD_LOG + "whether a timeout of the code's own came before a result")
+            self._does_not_know(_TIMEOUT_OR_RESULT)
         elif self.results.is_first_wanted() and (sees := self._sensitivity()) != "nothing":
             other = self.results.next_wanted()
             if other and log.may_have_come_with(seq, other, self.effects, sees, now):
-                self.wakes.diverge(_OLD_LOG + "which of two results that came together the code saw first")
+                self._does_not_know("which of two results that came together the code saw first", sees=sees)
         return True
+
+    def _does_not_know(self, what: str, *, sees: Sensitivity = "batch") -> None:
+        """Tasks that merely end in another order seldom matter, so such a run goes on, as it did in that release."""
+        if sees == "ends":
+            self._warn(f"is replayed in the order of the log, since release 0.1.0 did not record {what}")
+        elif not self._may_guess:
+            self.unknown = self.unknown or what
+            self.wakes.diverge()
+
+    def _warn(self, what: str) -> None:
+        if what not in self._warned:
+            self._warned += (what,)
+            logger.warning("%s %s", self._actor.path, what)
+
+    def _check_tasks(self, woken: set[Hashable]) -> None:
+        """Notice tasks that can end in another order on replay, although they get their results in the same."""
+        blocked = self.results.blocked
+        for task in woken:
+            if not isinstance(task, asyncio.Task) or task is self.owner:
+                continue
+            self._first_task = self._first_task or task
+            self._has_loose_task |= not task.done() and task not in blocked and tasks.parts_of(task, blocked) is None
+            if (self._has_loose_task and task is not self._first_task) or self._unawaited > 1:
+                self._become_unsure()
+
+    def _become_unsure(self) -> None:
+        if not self._is_tool:
+            self.is_unsure = True
+            self._warn(_LOOSE_TASKS)
 
     def _deadlines(self) -> list[float]:
         if self.owner is None:
@@ -230,9 +286,11 @@ class Order:
         nested = [parts for _, parts in tasks.walk(self.owner, blocked) if parts]
         fails = first is not None and _is_failure(self.results.value(first[1]))
         runs_code = not all(only_awaits(waiter) for waiter in blocked if waiter != OBSERVER)
-        if any(parts.gives_batches for parts in nested) or (fails and runs_code):  # That may cancel the others.
+        if any(parts.gives_batches(on_failure=fails) for parts in nested):
             return "batch"
-        return "order" if fails or runs_code or any(parts.is_race for parts in nested) else "nothing"
+        if any(parts.is_race and parts.return_when is None for parts in nested):
+            return "order"
+        return "ends" if fails or runs_code else "nothing"
 
     def _turn(self) -> None:
         if (owner := self.owner) is None:
@@ -284,7 +342,7 @@ class Order:
         if self._old_log:
             first = self.results.first()
             if by_timer and first and self._old_log.came_later(first[0], self.effects) is None:
-                self.wakes.diverge(_OLD_LOG + "whether a timeout of the code's own came before a result")
+                self._does_not_know(_TIMEOUT_OR_RESULT)
         elif self.wakes.cut_short(self.effects, missed=missed, warn=by_timer):
             first = self.results.first()
             if first and self.results.value(first[1]) is not None:

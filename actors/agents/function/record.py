@@ -1,7 +1,7 @@
 """What the log holds of one function, and the rules for code that departs from it.
 
 Code may not depart from its own attempt's record. It may take over from an earlier attempt's, since it may be a fix.
-The rest of that record is then discarded, but nothing that had finished in it runs again until an error has said so.
+The rest of that record is then discarded, but if anything in it had finished, only after an error has said so.
 """
 
 from collections import Counter
@@ -25,9 +25,7 @@ _SHOWN = 10
 class Record:
     """It belongs to the function's own task or thread. `discard` logs that these ordinals no longer count."""
 
-    def __init__(
-        self, history: BranchHistory, path: str, discard: Callable[[tuple[int, ...], tuple[str, ...]], None] | None
-    ) -> None:
+    def __init__(self, history: BranchHistory, path: str, discard: Callable[[tuple[int, ...]], None] | None) -> None:
         notes = history.notes
         self.history = history
         self.effects = history.effects
@@ -36,42 +34,42 @@ class Record:
         self.call_ends = {end.ordinal: end for end in notes.call_ends}
         self.departed: int | None = None
         """The ordinal that the last `ReplayError` was about."""
+        self.is_ambiguous = False
+        """Whether the last `ReplayError` was about what release 0.1.0 did not log."""
         self._path = path
         self._discard = discard
         self._voided = {ordinal: name for ordinal, name in notes.voided if self._at(ordinal) is None}
-        self._unannounced = Counter(notes.unannounced)
         self._arguments: set[tuple[str, object]] | None = None
 
-    def match(self, ordinal: int, event: Event) -> Event | None:
-        """The event that the log holds for this effect, or None if the effect is live."""
+    def match(self, ordinal: int, event: Event, *, is_unsure: bool) -> Event | None:
+        """The event that the log holds for this effect, or None if the effect is live.
+
+        A function `is_unsure` if it may have seen its results in another order than it did live.
+        """
         recorded, name = self._at(ordinal), effect_name(event)
         if recorded is not None and effect_name(recorded) != name:
             self.depart(ordinal, f"the code now does {name}")
-        elif recorded is not None and self._is_swapped(recorded, event):
+        elif recorded is not None and self._has_other_order(recorded, event, is_unsure=is_unsure):
             self.depart(
                 ordinal,
-                "the code now gives it the arguments of another. If it iterates a set of tasks, whose order varies, "
-                "give the futures themselves to ctx.wait or asyncio.wait",
+                "the code now gives it other arguments, and may have seen its tasks end in another order. Give the "
+                "futures themselves to ctx.wait or asyncio.wait, and do a task's other work inside its step",
             )
         elif recorded is not None:
             return recorded
         elif self._voided.get(ordinal, name) != name:
-            self._take_over([each for each in self._voided if each >= ordinal], ())
-        if name in self._unannounced:
-            self.departed = ordinal
-            raise ReplayError(
-                f"{self._path} has changed since it failed, and is about to repeat {name}, which it had finished. "
-                f"Resuming again lets it go on. {_repeats(self._unannounced.elements())}"
-            )
+            self._take_over(each for each in self._voided if each >= ordinal)
         return None
 
-    def depart(self, ordinal: int, why: str) -> None:
+    def depart(self, ordinal: int, why: str, *, has_returned: bool = False) -> None:
         """Raise `ReplayError`, or discard the record from this ordinal on if that is allowed."""
         rest = {n: event for n, event in enumerate(self.effects[ordinal:], ordinal) if event is not None}
         if not rest:
             return
         finished = {n: event for n, event in rest.items() if has_taken_effect(event)}
-        if max(rest) >= self.history.inherited:
+        announced = self.history.notes.announced
+        may_repeat = any(not (announced and announced.covers(n, event.seq)) for n, event in finished.items())
+        if max(rest) >= self.history.inherited or (may_repeat and self._discard and not has_returned):
             self.departed = ordinal
             may_take = any(isinstance(event, MessageAwaited | MessageReceived | AgentCalled) for event in rest.values())
             raise ReplayError(
@@ -81,11 +79,8 @@ class Record:
                 + _repeats(map(effect_name, finished.values()))
                 + (" Messages that were taken from here on are given again." if may_take else "")
             )
-        announced = self.history.notes.announced
         self.effects = self.effects[:ordinal]
-        discarded = {*rest, *(each for each in (*self._voided, *self.cancelled) if each >= ordinal)}
-        unannounced = (event for n, event in finished.items() if not (announced and announced.covers(n, event.seq)))
-        self._take_over(discarded, tuple(map(effect_name, unannounced)))
+        self._take_over({*rest, *(each for each in (*self._voided, *self.cancelled) if each >= ordinal)})
 
     def diverge(self, ordinal: int, why: str) -> None:
         """As `depart`, for code that has seen something else. A cancel may be all that the log has left of it."""
@@ -97,13 +92,20 @@ class Record:
             )
         self.depart(ordinal, why)
 
+    def refuse_to_guess(self, ordinal: int, unknown: str) -> None:
+        self.is_ambiguous = True
+        raise ReplayError(
+            f"{self._path} cannot be replayed for certain at ordinal {ordinal}: release 0.1.0 wrote the log, and did "
+            f"not record {unknown}. Resuming again takes the results in the order of the log, and keeps the record"
+        )
+
     def close(self) -> None:
         self._discard = None  # It refers to the execution, and a cycle would wait for the garbage collector.
 
     def has_passed(self, ordinal: int) -> bool:
         return len(self.effects) > ordinal
 
-    def _take_over(self, ordinals: Iterable[int], unannounced: tuple[str, ...]) -> None:
+    def _take_over(self, ordinals: Iterable[int]) -> None:
         if self._discard is None:  # A tool that runs again is idempotent, so it is free to take another path.
             return
         ordinals = tuple(sorted(ordinals))
@@ -111,17 +113,18 @@ class Record:
             self.discards[ordinal] = self.discards.get(ordinal, 0) + 1
             for table in (self._voided, self.cancelled, self.call_ends):
                 table.pop(ordinal, None)
-        self._unannounced.update(unannounced)
-        self._discard(ordinals, unannounced)
+        self._discard(ordinals)
 
     def _at(self, ordinal: int) -> Event | None:
         return self.effects[ordinal] if ordinal < len(self.effects) else None
 
-    def _is_swapped(self, recorded: Event, event: Event) -> bool:
+    def _has_other_order(self, recorded: Event, event: Event, *, is_unsure: bool) -> bool:
         """Arguments may vary, as with a timestamp. But those of another recorded effect mean that the order has."""
         new, old = _arguments(event), _arguments(recorded)
         if new is None or old is None or new == old or getattr(event, "ordinal", 0) in self.history.failed_calls:
             return False
+        if is_unsure:
+            return True
         if self._arguments is None:
             self._arguments = set(filter(None, map(_arguments, self.effects)))
         return new in self._arguments

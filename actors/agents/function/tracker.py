@@ -29,7 +29,7 @@ class Tracker:
         self.setbacks = Setbacks()
         self.calls: Calls | None = None
         self.has_tasks = False
-        """Whether a task has awaited a future, other than for a gather of the function's own."""
+        """Whether two tasks have awaited futures at once, other than for a gather of the function's own."""
         self._channel = channel
         self._answered = self._waits = 0
 
@@ -97,7 +97,8 @@ class Tracker:
         self._note_race(future, waiter)
         if isinstance(waiter, asyncio.Future) and waiter is not channel.task:
             self._note_gather(future, waiter)
-            self.has_tasks |= gather_of(channel.task) is None
+            others = channel.effects.order.results.blocked if channel.effects else ()
+            self.has_tasks |= len(others) > (channel.task in others) and gather_of(channel.task) is None
         if channel.effects and channel.task and channel.is_on_its_thread():
             channel.effects.order.wait_began(future.ordinal, waiter)
         else:
@@ -117,10 +118,10 @@ class Tracker:
         """The loop decides, so that the result cannot come between the timeout and its being logged."""
         return bool(self._channel.post(requests.AbandonWait(future.ordinal, threading.get_ident())).get())
 
-    def polled(self) -> None:
+    def polled(self, future: EffectFuture[Any]) -> None:
         channel = self._channel
         if channel.effects and channel.task and channel.is_on_its_thread() and not channel.closed:
-            channel.effects.order.polled()
+            channel.effects.order.polled(future.ordinal)
 
     def is_own_thread(self) -> bool:
         return self._channel.task is None and self._channel.is_on_its_thread()

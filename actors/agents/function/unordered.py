@@ -12,8 +12,8 @@ from ...log.branch import Unordered
 COMMIT_SECONDS = 0.05
 """Results that were logged this close together may have been committed, and so delivered, together."""
 
-Sensitivity = Literal["nothing", "order", "batch"]
-"""What the waiting code can tell of the way in which its results come: which was first, or also which came together."""
+Sensitivity = Literal["nothing", "ends", "order", "batch"]
+"""What waiting code can tell of its results: which task ended first, who won a race, or which came together."""
 
 
 class UnorderedLog:
@@ -55,7 +55,7 @@ class UnorderedLog:
         """Whether the function can have got the next result along with this one, or before it."""
         if next_seq > self._next_start(effects):
             return False
-        if sees == "order" and (seq not in self._calls or next_seq in self._calls):
+        if sees != "batch" and (seq not in self._calls or next_seq in self._calls):
             return False  # Only the result of a call took longer to arrive than others.
         waiting_since = self._log_time + now - self._loop_time
         return self._times[next_seq] - max(self._times[seq], waiting_since) < COMMIT_SECONDS

@@ -77,7 +77,6 @@ const DESCRIPTIONS = {
     "failure",
     `Changed code discarded ${count(e.ordinals.length, "effect")}`,
     field("Ordinals", e.ordinals.join(", ")),
-    field("Finished among them", e.unannounced?.join(", ")),
   ],
   prompted: (e) => ["", "Prompted", field("Instruction", e.instruction), contentField("Prompt", e.content)],
   model_called: (e) => ["model", `Asked ${e.model}`],

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import functools
 import threading
 
 import pytest
@@ -10,10 +11,17 @@ from support.virtual import virtual_time
 
 import tellask
 from tellask import LLM, Function, Limits, Parallel
+from tellask.actors.agents.activation import RunConfig
 from tellask.actors.services import run_cache
 from tellask.testing import ScriptedModel, call
 
 USER = contextvars.ContextVar("user", default=None)
+
+
+@pytest.fixture(autouse=True)
+def small_runs_are_cached_too(request, monkeypatch):
+    if "small" not in request.node.name:
+        monkeypatch.setattr("tellask.runtime.system.RunConfig", functools.partial(RunConfig, cache_from=0))
 
 
 class Listener:
@@ -190,24 +198,65 @@ def test_max_seconds_counts_again_after_a_wake_up():
     assert virtual_time(main) == "LimitReached"
 
 
-def test_a_timer_of_its_own_does_nothing_while_the_run_waits():
-    ran = []
+@pytest.mark.parametrize("in_a_task", [False, True])
+@pytest.mark.parametrize("pause", [4, 10])
+def test_a_timer_of_its_own_starts_again_as_it_does_on_replay(pause, in_a_task):
+    async def limited(message):
+        async with asyncio.timeout(5):
+            await message
+            await asyncio.sleep(2)
 
     async def impatient(ctx, input):
         try:
-            async with asyncio.timeout(5):
-                return (await ctx.receive()).data
+            await (asyncio.gather(limited(ctx.receive())) if in_a_task else limited(ctx.receive()))
         except TimeoutError:
-            await ctx.step(ran.append, "gave up")
+            expired.append(pause)
 
     async def main(system):
-        before = await (run := system.start(topology(main=impatient))).result()
-        await asyncio.sleep(10)
-        assert await system.status(run.session) == before
+        await (run := system.start(topology(main=impatient))).result()
+        await asyncio.sleep(pause)
         run.send("late")
-        return completed(await run.result())
+        return (await run.result()).status
 
-    assert (virtual_time(main), ran) == ("late", [])
+    expired = []
+    assert (virtual_time(main), expired) == ("completed", [])
+
+
+def test_an_agent_that_moves_by_itself_evicts_it_and_logs_nothing(system):
+    steps, tasks, stopped = [], [], threading.Semaphore(0)
+
+    async def main(ctx, input):
+        tasks.append(asyncio.current_task())
+        try:
+            return (await ctx.receive()).data
+        except asyncio.CancelledError:
+            tasks[0].uncancel()
+            await ctx.step(steps.append, "moved")
+        finally:
+            stopped.release()
+
+    run = waiting(system, topology(main=main))
+    before = system.status("s").get(WAIT)
+    tasks[0].get_loop().call_soon_threadsafe(tasks[0].cancel)
+    assert stopped.acquire(timeout=WAIT)
+    assert (system.status("s").get(WAIT), completed(send(run, "go")), steps) == (before, "go", [])
+
+
+def test_a_small_run_lets_go_of_what_it_holds_and_a_large_one_is_kept(system):
+    agent, turns = Listener(), asyncio.Semaphore(1)
+
+    async def holds(ctx, input):
+        async with turns:
+            await ctx.receive()
+
+    async def large(ctx, input):
+        await asyncio.gather(*map(ctx.emit, range(100)))
+        return await agent.run(ctx, input)
+
+    for session in "ab":
+        waiting(system, topology(main=holds), session)
+    completed(send(waiting(system, topology(main=large)), 1, 2, 3))
+    assert agent.starts == 1
 
 
 def test_a_wait_that_no_agent_is_in_leaves_the_run_waiting(system):

@@ -46,6 +46,7 @@ def test_cut_after_each_append_a_run_goes_on_as_it_was(function):
 def test_a_log_that_does_not_say_what_the_function_saw_fails_and_says_where(function, unknown):
     session = left_with(LOGS[function.__name__])
     message = session.send("go").error.message
-    assert "main departs from the log at ordinal 2: the log has emit()" in message
+    assert "main cannot be replayed for certain at ordinal 2" in message
     assert f"release 0.1.0 wrote the log, and did not record {unknown}" in message
-    assert [completed(session.resume())] == [event.data for event in session.events("emitted")[1:]]
+    completed(session.resume())
+    assert (len(session.events("emitted")), session.events("discarded")) == (1, [])

@@ -84,9 +84,7 @@ def test_timers_cancels_and_changes_of_code_are_put_in_words():
         events.EffectCancelled(ordinal=0, **where): "0ms  effect 0: fetch",
         events.Woken(effects=2, after=0, seconds=2, **where): "by a timer or event of its own, after 2.0s",
         events.Patched(name="fraud-check", **where): "fraud-check",
-        events.Discarded(ordinals=(3, 4), unannounced=("step(pay)",), **where): (
-            "2 effects from ordinal 3, as the code has changed; finished among them: step(pay)"
-        ),
+        events.Discarded(ordinals=(3, 4), **where): ("2 effects from ordinal 3, as the code has changed"),
     }.items()
     log = [*log, (events.ApprovalRequested(**call, bound_json=encode({"n": 5}), **where), 'c {"n":5}')]
     log += [(replace(log[-1][0], bound_json=encode({"n": 5, "m": 1})), 'c {"n":5}, bound to {"n":5,"m":1}')]

@@ -155,6 +155,8 @@ def test_a_crash_at_any_point_of_a_takeover_keeps_its_keys(shop):
     for event in log[failed_at:-1]:
         session.store = store
         session.kill_after(event.kind, sum(each.kind == event.kind for each in log[: event.seq]))
+        if event.kind == "agent_started":  # That attempt may have had the old code, so the error comes again.
+            assert session.resume().error.type == "ReplayError"
         assert completed(session.resume()) == ["check", "charge", "yes"], event
         assert set(shop.keys) == keys, event
 
@@ -164,8 +166,8 @@ def test_a_fix_that_would_repeat_a_finished_step_is_stopped_once_to_say_so(shop)
     session.start()
     session.deploy(shop.code("check", "charge", "ship"))
     message = session.resume().error.message
-    assert "is about to repeat step(charge)" in message
-    assert shop.did() == ["charge", "ship", "check"]
+    assert "had come as far: step(charge)" in message
+    assert shop.did() == ["charge", "ship"]
     assert completed(session.resume()) == ["check", "charge", "ship"]
     assert shop.has_no_key_twice()
 
@@ -187,7 +189,7 @@ def test_an_earlier_error_does_not_cover_steps_that_finished_after_it(shop):
     session.send("yes")
     assert session.resume().error.type == "ValueError"
     session.deploy(shop.code("check", "receive", "pack", "charge", "ship"))
-    assert "is about to repeat step(charge)" in session.resume().error.message
+    assert "had come as far: step(charge)" in session.resume().error.message
     assert shop.did().count("charge") == 1
 
 
@@ -283,3 +285,42 @@ def test_a_failed_map_with_new_items_is_stopped_once_if_an_item_had_finished_a_s
         assert "`over` now gives other items" in session.resume().error.message
     assert completed(session.resume()) == [["charge", "ship"]]
     assert shop.has_no_key_twice()
+
+
+def checkout_with(*steps, retry=None):
+    """It makes these steps, and then waits for two messages in a call."""
+
+    async def main(ctx, input):
+        for step in steps:
+            await ctx.step(step, ctx.deps)
+        return await ctx.call("confirm")
+
+    async def confirm(ctx, input):
+        if retry and "blip" not in ctx.deps:
+            ctx.deps.append("blip")
+            raise ConnectionError
+        return [(await ctx.receive()).data for _ in range(2)]
+
+    return Function(run=main, calls=["confirm"], retry=retry), confirm
+
+
+def pay(ran):
+    ran.append("paid")
+
+
+def pay_by_card(ran):
+    ran.append("paid")
+
+
+@pytest.mark.parametrize("retry", [None, Retry(backoff=0)])
+def test_each_departing_deploy_is_stopped_also_after_a_rollback_or_a_retry(retry):
+    (old, confirm), (new, _) = checkout_with(pay, retry=retry), checkout_with(pay_by_card, retry=retry)
+    session = Cold(old, confirm=confirm)
+    session.deps = []
+    session.start()
+    for message, status in (("a", "waiting"), ("b", "completed")):
+        session.deploy(new, confirm=confirm)
+        assert "will run again" in session.send(message).error.message
+        session.deploy(old, confirm=confirm)
+        assert session.resume().status == status
+    assert (session.deps.count("paid"), session.events("discarded")) == (1, [])

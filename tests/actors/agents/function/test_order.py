@@ -294,7 +294,7 @@ def test_effects_that_follow_the_order_of_a_set_of_tasks_are_not_given_each_othe
     session, order = Cold(main), list
     session.start()
     order = reversed
-    assert "gives it the arguments of another" in session.send("go").error.message
+    assert "gives it other arguments" in session.send("go").error.message
 
 
 @pytest.mark.parametrize("pause", [0.3, 0.7, 3])
@@ -318,3 +318,62 @@ def test_a_function_that_polls_is_warned_and_looks_as_often_on_replay(pause, cap
     assert looks == [[[n * pause > 1, n * pause > 2] for n in range(int(2 / pause) + 2)]] * 2
     assert len(session.events("woken")) == live
     assert any("polled" in message for message in caplog.messages) == (pause < 2)
+
+
+async def work_after_the_await(ctx):
+    ended = []
+
+    async def parse(step, seconds):
+        name = await step
+        await asyncio.sleep(seconds)
+        ended.append(name)
+
+    await asyncio.gather(parse(ctx.step(after, 1, "a"), 2), parse(ctx.step(after, 5, "b"), 0))
+    return ended[0]
+
+
+async def tasks_that_nothing_awaited(ctx):
+    tasks = [asyncio.ensure_future(ctx.step(after, n, n)) for n in range(1, 9)]
+    await ctx.step(after, 10)
+    return await next(iter(asyncio.as_completed(tasks)))
+
+
+@pytest.mark.filterwarnings("ignore:coroutine.*was never awaited")
+@pytest.mark.parametrize("winner", [work_after_the_await, tasks_that_nothing_awaited])
+def test_tasks_that_may_end_in_another_order_get_a_warning_and_never_swap_results(winner, caplog):
+    async def main(ctx, input):
+        receipt = await ctx.step(str, first := await winner(ctx))
+        await ctx.receive()
+        return str(first) == receipt
+
+    session = Cold(main)
+    session.start()
+    assert "may end in another order on replay" in caplog.messages[0]
+    result = session.send("go")
+    assert result.output is True or "may have seen its tasks end in another order" in result.error.message
+    assert result.error or winner is not work_after_the_await
+
+
+def test_a_look_at_a_future_whose_work_has_ended_unseen_gets_a_warning(caplog):
+    async def main(ctx, input):
+        step = ctx.step(after, 1)
+        await asyncio.sleep(2)
+        return [bool(step.done()), len((await ctx.wait([step], timeout=0))[0])]
+
+    assert completed(Cold(main).start()) == [False, 1]
+    assert "Use ctx.wait(futures, timeout=0)" in caplog.messages[0]
+
+
+def test_a_message_for_a_receive_that_is_never_read_is_not_lost():
+    async def main(ctx, input):
+        ctx.receive()
+        await ctx.tell("main", "for later")
+        return "done"
+
+    async def plain(ctx, input):
+        ctx.receive()
+        ctx.tell("main", "for later")
+
+    for run in (main, plain):
+        result = Cold(Function(run=run, tells=["main"])).start()
+        assert (result.status, [each.data for each in result.unread]) == ("completed", ["for later"])
