@@ -69,6 +69,8 @@ class RunConfig(Struct, frozen=True):
     """Whether this system has been told to `host` the topology."""
     tenant_of: Callable[[str], str | None] | None = None
     """Gives the tenant of a session whose run logs none."""
+    cache_from: int = 100
+    """A run with fewer events than this is not kept. It is quick to replay, and its code lets go of what it holds."""
 
 
 class RunContext(Struct, frozen=True):
@@ -127,7 +129,7 @@ class Deadline(Frozen, frozen=True):
     time: float
 
 
-HOLDS_THREAD, IN_TOOL = "\0thread", "\0tool"
+MARKERS = HAS_OWN_TIMER, HOLDS_THREAD, IN_TOOL = "\0timer", "\0thread", "\0tool"
 IdleWaits: TypeAlias = tuple[str | Deadline, ...]
 """The ids of waits, and what else the session must know of idle branches. A running tool cannot be replayed."""
 

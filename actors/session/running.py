@@ -17,7 +17,7 @@ from ..log.state import Snapshot, Workspace, changes_between
 from ..message import Frozen
 from ..services.poller import Listen, Mail, Unlisten
 from . import inbox, inputs, runs, sleeping
-from .cached_run import CachedRun, can_cache
+from .cached_run import CachedRun, is_worth_caching
 from .live_run import Halt, LiveRun, Timeout
 from .messages import (
     Attach,
@@ -182,7 +182,7 @@ class Running(Phase):
 
     def _halt(self, halt: Halt, idle: Idle | None) -> None:
         """Leave an idle run, in the cache if there is an `idle` to keep it with."""
-        if idle and can_cache(self.live.config) and not self.session.closing:
+        if idle and is_worth_caching(self.live, self.journal.seq, idle) and not self.session.closing:
             self.live.stop_clock()
             self.live.idle = None
             self._leave(None, halt)

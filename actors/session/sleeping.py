@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ...topology.values import NULL
-from ..agents.activation import HOLDS_THREAD, IN_TOOL, Deadline, Idle
+from ..agents.activation import IN_TOOL, MARKERS, Deadline, Idle
 from ..log import mail
 from ..log.addresses import Address
 from ..log.events import EntityAsked, Event, MessageReceived, RunSlept, TimerFired, TimerStarted
@@ -42,7 +42,7 @@ class Idleness(NamedTuple):
 def idleness_of(idle: Idle, run: RunRecord) -> Idleness | None:
     """None if the report is out of date, because a wait that it names has ended."""
     others = list(filterfalse(run.waits.__contains__, idle.waits))
-    if any(isinstance(each, str) and each not in (HOLDS_THREAD, IN_TOOL) for each in others):
+    if any(isinstance(each, str) and each not in MARKERS for each in others):
         return None
     timed = filter(run.waits.timed.__contains__, idle.waits) if run.waits.timed else ()
     kinds = frozenset(run.waits[str(id)].kind for id in timed)

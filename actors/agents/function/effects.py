@@ -21,6 +21,7 @@ from ...log.events import (
     EntityTold,
     Event,
     MessageAwaited,
+    MessageReceived,
     StepFinished,
     StepStarted,
     TimerStarted,
@@ -31,8 +32,9 @@ from ...log.result import Ack
 from ...log.waits import wait_id
 from ...message import Frozen
 from ...session.messages import Append, AwaitCommit, AwaitEnd, AwaitInput, CancelBranch, SendToEntity
-from ..activation import Activation, IdleWaits
+from ..activation import HAS_OWN_TIMER, Activation, IdleWaits
 from ..branch import BranchActor, ChildLost, FromFunction, ended
+from .asyncio_internals import blocked_on, has_timeout
 from .idleness import Idleness
 from .order import Order
 from .steps import StepCode, perform
@@ -122,6 +124,8 @@ class Effects:
         """The steps that are running, each with a future that is answered when its end is committed."""
         self.sends: dict[int, Future[Any]] = {}
         """The messages to entities that are not yet known to be sent or refused."""
+        self.receives: set[int] = set()
+        """The ordinals of the receives whose results the function has not been given."""
         self.working: set[int] = set()
         """The ordinals of the calls that are at work."""
         self.idle: dict[int, IdleWaits] = {}
@@ -147,6 +151,8 @@ class Effects:
                 work = self._step(request, actor.ask_session(Append(event)), committed := Future[Ack]())
                 self.steps[event.ordinal] = self._start(event.ordinal, reply, committed, work, code.context)
             case Recorded(ordinal, seq, result, child):
+                if isinstance(result, MessageReceived):
+                    self._note_receive(ordinal, reply)
                 self.track(ordinal, reply, seq, answered(cancelled() if result is None else result))
                 if child:  # A crash may have come between the cancel and the end of the child.
                     actor.ask_session(CancelBranch(child))
@@ -157,6 +163,8 @@ class Effects:
                 MessageAwaited(ordinal=ordinal) | TimerStarted(ordinal=ordinal) | EntityAsked(ordinal=ordinal) as event
             ) | SendToEntity(EntityAsked(ordinal=ordinal) as event):
                 self.idle[ordinal] = (wait_id(event),)
+                if isinstance(event, MessageAwaited):
+                    self._note_receive(ordinal, reply)
                 self._start(ordinal, reply, answer := actor.ask_session(request), self._receive(ordinal, answer))
                 if ordinal < self._recorded and len(self._results.outstanding) > 1:
                     self.order.unplaced += 1
@@ -266,6 +274,10 @@ class Effects:
             actor.ask_session(Append(TimerStopped(run=actor.run.id, branch=actor.path, ordinal=ordinal)))
         self._stop(ordinal)
 
+    def _note_receive(self, ordinal: int, reply: Future[Any]) -> None:
+        self.receives.add(ordinal)
+        reply.on_done(partial(self.receives.discard, ordinal))
+
     def _work_again(self) -> None:
         """The function has been moved on by something that is not a result, such as a timer."""
         if self.actor.idle:
@@ -284,7 +296,11 @@ class Effects:
             self._idleness = self._idleness or Idleness()
             if not (owner and self._idleness.is_idle(owner, results.blocked, self._settle)):
                 return
-        self.actor.report_idle(tuple(chain.from_iterable(self.idle.values())))
+        if owner and blocked_on(owner) is None:  # Its timers can be seen only once it has yielded.
+            self.actor.kernel.loop.call_soon(self.order.advance)
+            return
+        has_timer = self.order.thread_has_timeout or has_timeout(owner) or (self._idleness and self._idleness.has_timer)
+        self.actor.report_idle((*chain.from_iterable(self.idle.values()), *([HAS_OWN_TIMER] if has_timer else ())))
 
     def _settle(self, _: object) -> None:
         self.order.settle()

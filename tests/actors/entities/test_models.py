@@ -93,5 +93,5 @@ def test_a_model_may_not_call_an_entity_whose_key_it_would_write():
 
 def test_an_entitys_model_must_be_the_systems_or_the_hosts(system):
     agents = entities("main", main=LLM(), clerk=Handler(LLM()))
-    with pytest.raises(tellask.Refused, match="Entities get only the models of the System, or of system.host"):
+    with pytest.raises(tellask.Refused, match=r"Entities get only the models of the System, or of system.host"):
         finish(system, agents, model=ScriptedModel({"main": "ok"}))

@@ -209,9 +209,11 @@ def test_many_items_sleep_each_for_its_own_time_without_a_replay(system, clock):
         began.append(seconds)
         await ctx.sleep(seconds)
 
-    run = system.start(entities("main", main=Map(agent="item", max_concurrency=2), item=item), [5, 4, 3, 2, 1])
+    run = system.start(
+        entities("main", main=Map(agent="item", max_concurrency=2), item=item), times := [5, 4, 3, 2, 1] * 12
+    )
     clock.advance(5).get(WAIT)
-    assert (run.result().get(WAIT).status, began) == ("completed", [5, 4, 3, 2, 1])
+    assert (run.result().get(WAIT).status, sorted(began)) == ("completed", sorted(times))
 
 
 def test_an_asks_timeout_does_not_withdraw_its_message(system, clock):
