@@ -178,7 +178,7 @@ class Order:
             self._delivering = False
         if not self._turns and self._on_rest is not None:
             woken, self._woken = self._woken, set()
-            self._check_tasks(woken)
+            self._check_tasks(woken, at_rest=True)
             self._on_rest(woken)
 
     def _is_next_due(self) -> bool:
@@ -199,8 +199,7 @@ class Order:
         results = self.results
         woken, value = results.deliver()
         self._woken |= woken
-        for task in woken:
-            self._unawaited += isinstance(task, asyncio.Task) and task is not self.owner and not tasks.is_awaited(task)
+        self._check_tasks(woken, at_rest=False)
         self.wakes.active_at = self._loop.time()
         if self._old_log:
             self._old_log.reached(results.last_seq, self._loop.time())
@@ -257,21 +256,20 @@ class Order:
             self._warned += (what,)
             logger.warning("%s %s", self._actor.path, what)
 
-    def _check_tasks(self, woken: set[Hashable]) -> None:
+    def _check_tasks(self, woken: set[Hashable], *, at_rest: bool) -> None:
         """Notice tasks that can end in another order on replay, although they get their results in the same."""
         blocked = self.results.blocked
-        for task in woken:
+        for task in () if self._is_tool or self.is_unsure else woken:
             if not isinstance(task, asyncio.Task) or task is self.owner:
                 continue
             self._first_task = self._first_task or task
-            self._has_loose_task |= not task.done() and task not in blocked and tasks.parts_of(task, blocked) is None
+            if at_rest:
+                self._has_loose_task |= not (task.done() or task in blocked or tasks.parts_of(task, blocked))
+            else:
+                self._unawaited += not tasks.is_awaited(task)
             if (self._has_loose_task and task is not self._first_task) or self._unawaited > 1:
-                self._become_unsure()
-
-    def _become_unsure(self) -> None:
-        if not self._is_tool:
-            self.is_unsure = True
-            self._warn(_LOOSE_TASKS)
+                self.is_unsure = True
+                self._warn(_LOOSE_TASKS)
 
     def _deadlines(self) -> list[float]:
         if self.owner is None:
