@@ -194,15 +194,9 @@ class System:
 
     def entity(self, topology: Topology, name: str, key: str | int, *, tenant: str | None = None) -> EntityRef:
         """A handle on one entity. From now on, this system delivers to the topology's entities."""
-        if name not in _topology(topology).entities:
-            hint = suggest(str(name), topology.entities, "entities")
-            raise Refused(f"the topology {topology.name!r} has no entity {name!r:.80}{hint}")
-        try:
-            address = Address(_tenant(tenant), topology.name, name, entity_key(key))
-        except ValueError as error:
-            raise Refused(str(error)) from None
+        ref = self._entity(topology, name, key, tenant)
         self._deliver(topology)
-        return EntityRef(self._ask, self._kernel, topology, address)
+        return ref
 
     def entities(
         self,
@@ -357,8 +351,22 @@ class System:
         if topology.entities and not self._has_mailboxes:
             raise Refused(NO_MAILBOXES)
 
-    def _deliver(self, topology: Topology) -> None:
-        """Run the topology's entities, with no `deps` and the system's own models, unless it has a host here."""
+    def _entity(self, topology: Topology, name: str, key: str | int, tenant: str | None) -> EntityRef:
+        """A handle that does not make this system deliver."""
+        if name not in _topology(topology).entities:
+            hint = suggest(str(name), topology.entities, "entities")
+            raise Refused(f"the topology {topology.name!r} has no entity {name!r:.80}{hint}")
+        try:
+            address = Address(_tenant(tenant), topology.name, name, entity_key(key))
+        except ValueError as error:
+            raise Refused(str(error)) from None
+        return EntityRef(self._ask, self._kernel, topology, address)
+
+    def _deliver(self, topology: Topology, deps: object = None) -> None:
+        """Run the topology's entities with the system's own models, unless it does already or has a host here.
+
+        Unlike `host`, this takes up no other runs, and changes nothing about when a run sleeps.
+        """
         if not topology.entities or topology.name in self._hosted:
             return
         keys = [(topology.name, name) for name in topology.entities]
@@ -366,7 +374,7 @@ class System:
             return
         self._require_mailboxes(topology)
         try:
-            config = contextvars.Context().run(self._bind, topology, None, None, agents_of_entities(topology))
+            config = contextvars.Context().run(self._bind, topology, deps, None, agents_of_entities(topology))
         except Refused as error:
             raise Refused(f"{error}. Entities get only the models of the System, or of system.host") from None
         self._ask(AddHost(Host(self._placer.arrange(config))))
