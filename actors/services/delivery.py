@@ -7,7 +7,6 @@ idle entity or for a timer that is not due.
 import asyncio
 import math
 from collections import OrderedDict
-from collections.abc import Awaitable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -225,13 +224,11 @@ class Delivery(LoopActor):
     def _find_config(self, session: str, topology: str, tenant: str | None, reply: Future[RunConfig]) -> None:
         if (host := self._hosts.find(session, topology)) is None:
             reply.fail(NotHosted())
-            return
-        if host.watch and session in self._active and Address.of(session) is None:
-            host.watch(session, self._active[session][0])
-        if host.configure is None:
-            reply.resolve(host.config)
+        elif host.configure or host.admit:
+            stop = self._active[session][0] if session in self._active and Address.of(session) is None else None
+            self._searches.start(self, _configured(host, tenant, session, stop), reply)
         else:
-            self._searches.start(self, _configured(host.configure(tenant, session), session), reply)
+            reply.resolve(host.config)
 
     async def _host(self, host: Host) -> None:
         self._scanner.skipped.clear()
@@ -290,9 +287,11 @@ class Delivery(LoopActor):
                 await asyncio.sleep(RETRY_SECONDS)
 
 
-async def _configured(config: Awaitable[RunConfig], session: str) -> RunConfig:
+async def _configured(host: Host, tenant: str | None, session: str, stop: Future[object] | None) -> RunConfig:
+    if host.admit and stop is not None:
+        await host.admit(session, stop)
     try:
-        return await config
+        return await host.configure(tenant, session) if host.configure else host.config
     except Exception as error:
         logger.exception("the deps of the session %r could not be made", session)
         raise TellaskError(f"its deps could not be made: {Failure.of(error).cause}") from None

@@ -19,8 +19,11 @@ class Host(Struct, frozen=True):
     max_resuming: int = 100
     serves: Callable[[str], object] | None = None
     """Says which of the sessions that are no entity's it takes up."""
-    watch: Callable[[str, Future[object]], None] | None = None
-    """Is told of each such session that it has taken up, with a future that is answered when the run has stopped."""
+    admit: Callable[[str, Future[object]], Awaitable[None]] | None = None
+    """Is awaited before such a session's run goes on, with a future that is answered when that has stopped or sleeps.
+
+    The session serves no command meanwhile. If this raises `SessionBusy`, the run is left for a later scan.
+    """
 
 
 class Hosts:

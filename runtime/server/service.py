@@ -2,15 +2,16 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
 from ...actors.errors import SessionBusy, SystemClosed
 from ...actors.kernel.future import Future
-from ...actors.log.addresses import Address, tenant_prefix
+from ...actors.log.addresses import tenant_prefix
 from ...actors.log.result import Result
 from ...topology.errors import TellaskError
 from ...topology.topology import Topology
@@ -20,6 +21,7 @@ from ..system import System
 from .problems import Problem
 
 BUSY_RETRY_SECONDS = 0.2
+ROOM_TRIES = 3
 
 
 @dataclass(eq=False)
@@ -106,22 +108,21 @@ class Service:
         """Have the system deliver to the served entities, and take up the served runs while there is room."""
         loop = asyncio.get_running_loop()
 
-        async def admit(tenant: str | None, session: str) -> object:
-            deps = await self.deps(tenant, session)
-            while self.is_full and Address.of(tenant_prefix(tenant) + session) is None:
-                await asyncio.sleep(BUSY_RETRY_SECONDS)
-            return deps
-
-        async def make_deps(tenant: str | None, session: str) -> object:
+        async def on_our_loop(work: Callable[..., Coroutine[Any, Any, Any]], *arguments: object) -> Any:
             if asyncio.get_running_loop() is loop:
-                return await admit(tenant, session)
-            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(admit(tenant, session), loop))
-
-        def watch(session: str, stop: Future[object]) -> None:
-            with suppress(RuntimeError):  # The server's loop has closed.
-                loop.call_soon_threadsafe(self.track, session, stop)
+                return await work(*arguments)
+            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work(*arguments), loop))
 
         self.system._tenant_of = self.tenant_in
+        options = {"max_resuming": max_resuming, "serves": self.owner_of, "admit": partial(on_our_loop, self._admit)}
         for topology in self.topologies.values():
-            options = {"max_resuming": max_resuming, "serves": self.owner_of, "watch": watch}
-            self.system._host(topology, None, None, make_deps, **options)
+            self.system._host(topology, None, None, partial(on_our_loop, self.deps), **options)
+
+    async def _admit(self, session: str, stop: Future[object]) -> None:
+        """Count a run that wakes or is resumed. It waits only briefly for room, since its session waits with it."""
+        for _ in range(ROOM_TRIES):
+            if not self.is_full:
+                self.track(session, stop)
+                return
+            await asyncio.sleep(BUSY_RETRY_SECONDS)
+        raise SessionBusy("this server has its limit of live runs")
