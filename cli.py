@@ -8,7 +8,8 @@ import math
 import shlex
 import sys
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -21,12 +22,14 @@ from .runtime.bench import measure
 from .runtime.console import text
 from .runtime.console.answers import Answers
 from .runtime.console.chat.command import run_chat
+from .runtime.console.entities import DEFAULT_LIMIT, change_entity, list_entities, show_entity
 from .runtime.console.foreground import resume_run, start_run
 from .runtime.console.log import Selection, print_log
 from .runtime.console.migrate import migrate_store
 from .runtime.console.options import RunOptions
 from .runtime.console.replay import replay_runs
 from .runtime.console.report import FAILED, WRONG_CALL
+from .runtime.console.sending import Outgoing, ask_entity, tell_entity
 from .runtime.console.serve import serve_topologies
 from .runtime.console.sessions import named_or_latest, open_existing, prune_sessions, read_pages, save_timeline
 from .runtime.console.simulate import simulate_topology
@@ -36,11 +39,13 @@ from .runtime.simulation.checker import check_log
 from .runtime.simulation.search import DEFAULT_SEEDS, seeds_of
 from .runtime.starter import write_project
 from .topology.check.warnings import warnings_of
+from .topology.durations import seconds_of
 from .topology.errors import TellaskError
 from .topology.export import drawing
 from .topology.export.file_schema import file_schema
 from .topology.export.summary import summary_of
 from .topology.load.files import load
+from .topology.timing import Timing
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -71,11 +76,22 @@ _run_options = _options(
     _deps,
 )
 _cluster = click.option("--cluster", metavar="ADDRESS", help="The Ray cluster for agents with `placement: ray`.")
-_input_options = _options(
-    click.argument("input", required=False),
-    click.option("--input-json", metavar="JSON", help="The input as a JSON value, in place of the text INPUT."),
+_input_flags = _options(
+    click.option("--input-json", metavar="JSON", help="The input as a JSON value, in place of the text argument."),
     click.option("--input-file", metavar="PATH", help="The input from a file, by its ending. - is standard input."),
     click.option("--input-format", type=click.Choice(get_args(Form)), help="The form of --input-file."),
+)
+_input_options = _options(click.argument("input", required=False), _input_flags)
+_tenant = click.option("--tenant", metavar="NAME", help="The tenant whose entities are meant.")
+_message_options = _options(
+    *map(click.argument, ("file", "entity", "key")),
+    click.argument("input", metavar="[MESSAGE]", required=False),
+    _input_flags,
+    click.option("--request-id", metavar="ID", help="Repeating an id sends nothing, and reports on the first message."),
+    _tenant,
+    _run_options,
+    _cluster,
+    _json,
 )
 _result_options = _options(
     click.option("--output", metavar="PATH", help="Write the output there: .json, .jsonl or .csv."),
@@ -84,11 +100,11 @@ _result_options = _options(
 )
 
 
-def _take_input(options: dict[str, Any]) -> object:
+def _take_input(options: dict[str, Any], argument: str = "INPUT") -> object:
     """Remove the input's options, and give the value that they name."""
     words, as_json, file, form = (options.pop(f"input{end}") for end in ("", "_json", "_file", "_format"))
     if [words, as_json, file].count(None) < 2:
-        raise click.UsageError("give only one of INPUT, --input-json and --input-file")
+        raise click.UsageError(f"give only one of {argument}, --input-json and --input-file")
     if file is not None:
         return read_input(file, form, lambda note: click.echo(text.inert(note), err=True))
     if form is not None:
@@ -97,6 +113,31 @@ def _take_input(options: dict[str, Any]) -> object:
         return words if as_json is None else msgspec.json.decode(as_json)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise click.BadParameter(str(error), param_hint="--input-json") from None
+
+
+def _take_message(options: dict[str, Any]) -> Outgoing:
+    where = {name: options.pop(name) for name in ("entity", "key", "tenant", "request_id")}
+    return Outgoing(data=_take_input(options, "MESSAGE"), **where)
+
+
+def _duration(ctx: click.Context, param: click.Parameter, value: str | None) -> float | None:
+    if value is None:
+        return None
+    with suppress(ValueError):
+        return float(value)
+    try:
+        return seconds_of(value)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _moment(ctx: click.Context, param: click.Parameter, value: str | None) -> datetime | None:
+    if value is None:
+        return None
+    with suppress(ValueError):
+        if (moment := datetime.fromisoformat(value)).tzinfo:
+            return moment
+    raise click.BadParameter("expected a time with its offset, such as 2030-01-31T09:00+01:00 or 2030-01-31T08:00Z")
 
 
 class _Commands(click.Group):
@@ -115,7 +156,7 @@ class _Commands(click.Group):
 def main() -> None:
     """Run systems of LLM agents as actors.
 
-    Exit status: 0 completed, 1 failed or cancelled, 2 a wrong call or file, 3 waiting or paused.
+    Exit status: 0 completed, 1 failed or cancelled, 2 a wrong call or file, 3 waiting, asleep or paused.
     """
     # A wide run makes many objects and few cycles, so the default thresholds waste time on collections.
     gc.freeze()
@@ -177,6 +218,69 @@ def resume(
 def chat(session: str | None, **options: Any) -> None:
     """Talk with the topology in FILE. Ctrl-C cancels a turn, and Ctrl-D leaves."""
     sys.exit(run_chat(RunOptions(**options), session))
+
+
+@main.command()
+@_message_options
+@click.option("--after", metavar="DELAY", callback=_duration, help="Deliver it after seconds, or a time such as 3d.")
+@click.option("--at", metavar="TIME", callback=_moment, help="Deliver it at a time such as 2030-01-31T09:00+01:00.")
+@click.option("--cron", metavar="LINE", help="Deliver it at each tick of a cron line.")
+@click.option("--timezone", metavar="ZONE", help="The time zone of --cron. [default: UTC]")
+@click.option("--name", help="Replaces the entity's pending message of this name.")
+def tell(**options: Any) -> None:
+    """Send MESSAGE to an entity of FILE, and handle the messages that are due."""
+    timing = {name: options.pop(name) for name in Timing._fields}
+    message = _take_message(options)
+    sys.exit(tell_entity(RunOptions(**options), message, timing))
+
+
+@main.command()
+@_message_options
+@click.option("--timeout", metavar="DELAY", callback=_duration, help="Stop waiting after seconds, or such as 5m.")
+def ask(timeout: float | None, **options: Any) -> None:
+    """Send MESSAGE to an entity of FILE, and print its answer."""
+    message = _take_message(options)
+    sys.exit(ask_entity(RunOptions(**options), message, timeout))
+
+
+@main.command()
+@click.argument("file", required=False)
+@click.argument("entity", required=False)
+@click.argument("key", required=False)
+@_store
+@_tenant
+@click.option("--after", metavar="SESSION", help="List those that follow this one.")
+@click.option("--limit", type=click.IntRange(1, 10**6), help=f"How many to list. [default: {DEFAULT_LIMIT}]")
+@click.option("--resend", metavar="ID", help="Queue a failed message again.")
+@click.option("--discard", metavar="ID", help="Drop a failed message.")
+@click.option("--unschedule", metavar="NAME", help="Remove the pending message of this name.")
+@_json
+def entities(
+    file: str | None,
+    entity: str | None,
+    key: str | None,
+    store: str | None,
+    tenant: str | None,
+    after: str | None,
+    limit: int | None,
+    as_json: bool,
+    **changes: str | None,
+) -> None:
+    """List entities, or with a KEY, show or change one's state and messages. It runs no agent."""
+    asked = [(verb, value) for verb, value in changes.items() if value is not None]
+    if asked and (key is None or len(asked) > 1 or limit):
+        raise click.UsageError("give FILE ENTITY KEY with one of --resend, --discard and --unschedule, and no --limit")
+    if key is not None and after is not None:
+        raise click.UsageError("--after is for a list, so it takes no KEY")
+    with redirect_stdout(sys.stderr):  # Its modules may print.
+        topology = None if file is None else load(file)
+    with open_existing(store) as system:
+        if topology is None or entity is None or key is None:
+            list_entities(system, topology, entity, tenant, after or "", limit or DEFAULT_LIMIT, as_json=as_json)
+        elif asked:
+            change_entity(system._entity(topology, entity, key, tenant), *asked[0], as_json=as_json)
+        else:
+            show_entity(system, system._entity(topology, entity, key, tenant), limit or DEFAULT_LIMIT, as_json=as_json)
 
 
 @main.command()

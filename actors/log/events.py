@@ -548,10 +548,17 @@ def effect_name(event: Event) -> str:
             return event.kind
 
 
-_NO_PROGRESS = {AgentStarted, StepStarted, ModelCalled, ModelFailed, ToolCalled, TimerStarted, TimerFired, Woken}
-"""Timers and wakes are among them, since a function may poll a step that kills its process each time."""
+_NO_PROGRESS = {AgentStarted, StepStarted, ModelCalled, ModelFailed, ToolCalled, Woken}
+_NO_PROGRESS |= {TimerStarted, TimerFired, TimerStopped, MessageAwaited, ApprovalRequested, EntityAsked}
 
 
 def is_progress(event: Event) -> bool:
-    """Whether a run has got further. A crash at one place logs only the other events, again after each resume."""
+    """Whether a run has got further. A crash at one place logs only the other events, again after each resume.
+
+    Starting a wait or timing out is no progress, since a function may poll a step that kills its process each time.
+    """
+    if isinstance(event, MessageReceived):
+        return event.sent is not None
+    if isinstance(event, EntityAnswered):
+        return event.outcome != "timeout"
     return bool(event.branch) and type(event) not in _NO_PROGRESS

@@ -13,6 +13,7 @@ from ..ports.model import ToolCall, Usage
 from ..ports.store import Status
 from . import events
 from .result import Wait
+from .waits import WaitStart, wait_id, wait_of
 
 Ending: TypeAlias = Literal["completed", "failed", "cancelled", "denied"]
 DisplayStatus: TypeAlias = Literal["running", "waiting"] | Ending
@@ -20,13 +21,13 @@ ActivityKind: TypeAlias = Literal["model", "tool", "step", "queue", "approval", 
 
 OPEN = ("running", "waiting")
 _NO_CHANGE = {events.Emitted, events.Token, events.ReasoningToken, events.StateSet, events.MessageSent}
-_NO_CHANGE |= {events.TimerStarted, events.TimerFired, events.Woken, events.Patched}
+_NO_CHANGE |= {events.Woken, events.Patched, events.Unscheduled, events.Trimmed}
 _BEFORE_A_REQUEST = {events.Prompted, events.AnswerRejected, events.Nudged, events.Truncated, events.Summarized}
 _TOOL_ENDINGS: dict[str, Ending] = {"ok": "completed", "cancelled": "cancelled", "denied": "denied"}
 
 
 class Activity(Frozen, frozen=True, gc=False):
-    """Something that a branch does or waits for. The `id` of an approval or a message is that of its `Wait`.
+    """Something that a branch does or waits for. The `id` of a wait is that of its `Wait`.
 
     The log has no event for a permit, so a `queue` lasts from when an agent is ready until its request.
     """
@@ -61,7 +62,7 @@ class Update(Frozen, frozen=True, gc=False):
     ended: tuple[Activity, ...] = ()
     began: tuple[Activity, ...] = ()
     outcome: Ending | None = None
-    """Set if the event ends a run, an attempt, a request, a tool call or a step, or cancels an effect."""
+    """Set if the event ends a run, attempt, request, tool call, step or ask, or an effect is cancelled or refused."""
     usage: Usage | None = None
 
 
@@ -87,6 +88,8 @@ class Projection:
 
     def __init__(self) -> None:
         self.status: Status = "idle"
+        self.asleep = False
+        """Whether the run, which is `running`, only waits for a time or an answer."""
         self.usage = Usage()
         self.waits: dict[str, Wait] = {}
         """By id, oldest first."""
@@ -100,14 +103,18 @@ class Projection:
         self._began: list[Activity] = []
 
     def seconds(self, now: float) -> float:
-        """The run's running time at the time of day `now`, without the time for which it was stopped."""
-        return self._seconds + (max(0, now - self._running_since) if self.status == "running" else 0)
+        """The run's running time at the time of day `now`, without the time for which it was stopped or asleep."""
+        is_counted = self.status == "running" and not self.asleep
+        return self._seconds + (max(0, now - self._running_since) if is_counted else 0)
 
     def apply(self, event: events.Event) -> Update:
         # A crash is logged only when the run is next touched, which may be days later. It dates from the last work.
         if not (type(event) is events.RunSuspended and event.error and event.error.type == "CutOff"):
             self._time = max(self._time, event.time)
         if type(event) in _NO_CHANGE:
+            return Update(self._time)
+        if type(event) is events.RunSlept:
+            self.status, self.asleep, self._seconds = "running", True, event.seconds
             return Update(self._time)
         self._transitions, self._ended, self._began = [], [], []
         if event.branch:
@@ -124,6 +131,7 @@ class Projection:
         return Update(self._time, run_status, *changes, outcome, usage)
 
     def _apply_to_run(self, event: events.Event) -> Ending | None:
+        self.asleep = False
         if isinstance(event, events.RunSuspended | events.RunFinished):
             self.status, self._seconds = event.status, event.seconds
             self._suspended += self._in_flight.values()
@@ -134,6 +142,7 @@ class Projection:
             return ending
         if isinstance(event, events.RunStarted):
             self.usage, self._seconds, self._branches = Usage(), 0, {}
+            self.waits, self._in_flight = {}, {}  # The end of the run before may have been trimmed away unread.
         self.status, self._running_since = "running", event.time
         while self._suspended:
             if branch := self._branches.get(self._suspended.pop().branch):
@@ -182,15 +191,22 @@ class Projection:
             case events.ToolReturned():
                 return self._return_to_model(branch, event)
             case events.ApprovalRequested():
-                branch.name, agent = event.tool, self._caller(branch).name
+                branch.name = event.tool
                 self._open(branch)
-                self._wait(branch, Wait(event.id, "approval", path, agent, event.tool, event.args_json))
-            case events.ApprovalDecided():
-                self._end(branch, event.id)
+                self._wait(branch, event, "approval")
             case events.MessageAwaited():
-                self._wait(branch, Wait(f"{path}:{event.ordinal}", "message", path, branch.name))
-            case events.MessageReceived():
-                self._end(branch, f"{path}:{event.ordinal}")
+                self._wait(branch, event, "message")
+            case events.TimerStarted():
+                self._wait(branch, event, "sleep" if event.sleep else "deadline")
+            case events.EntityAsked():
+                self._wait(branch, event, f"{event.entity}/{event.key}")
+            case events.ApprovalDecided() | events.MessageReceived() | events.TimerFired() | events.TimerStopped():
+                self._end(branch, wait_id(event))
+            case events.EntityAnswered():
+                self._end(branch, wait_id(event))
+                return "completed" if event.outcome == "answered" else "failed"
+            case events.EntityTold() if event.error:
+                return "failed"
             case events.EffectCancelled():  # A called agent logs its own end.
                 self._end(branch, f"{path}:{event.ordinal}")
                 return "cancelled"
@@ -236,9 +252,10 @@ class Projection:
             self._transitions.append(Transition(branch.path, branch.name, branch.kind, branch.status, status, since))
             branch.status = status
 
-    def _wait(self, branch: _Branch, wait: Wait) -> None:
+    def _wait(self, branch: _Branch, event: WaitStart, label: str) -> None:
+        wait = wait_of(event, (self._caller(branch) if branch.kind == "tool" else branch).name)
         self.waits[wait.id] = wait
-        self._begin(branch, wait.id, wait.kind, wait.kind)
+        self._begin(branch, wait.id, wait.kind, label)
 
     def _begin(self, branch: _Branch, id: str, kind: ActivityKind, label: str) -> None:
         if id not in branch.activities:

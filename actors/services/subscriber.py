@@ -187,9 +187,11 @@ class Subscriber(LoopActor):
 
     def _take_read(self, lines: tuple[bytes, ...]) -> list[Event]:
         page = [decode_event(line) for line in lines]
-        if self._cursor:
+        if page and page[0].seq > self._cursor:  # The cursor is at the start, or its event has been trimmed.
+            self._cursor, self._anchor = page[0].seq - 1, None
+        elif self._cursor:
             self._check_anchor(page.pop(0) if page else None)
-        self._must_read |= len(page) == PAGE
+        self._must_read |= len(page) >= PAGE
         self._drop_stale()
         if self._deleted:
             return []

@@ -7,23 +7,30 @@ import sys
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from types import FrameType
 from typing import TextIO
+
+import pykka
 
 from ...actors.errors import SystemClosed
 from ...actors.kernel.future import Future
 from ...actors.log.result import Result
+from ...topology.errors import TellaskError
 from ...topology.load.files import load
 from ...topology.topology import Topology
 from ..run import Run
-from ..system import System
+from ..system import System, run_id
 from .answers import Answers, ask_for_approvals
+from .entities import failed_tells
 from .options import RunOptions
-from .progress.display import ProgressDisplay
+from .progress.display import MAX_NOTICES, ProgressDisplay
 from .report import RESUMABLE, exit_status, report, stdout_for_the_result
-from .signals import STOP_SECONDS, in_a_thread, on_signals
+from .signals import GRACE_SECONDS, STOP_SECONDS, STOPPING, in_a_thread, interruptibly, on_signals
+from .text import inert
 
 DRAW_SECONDS = 0.1
+LOOK_SECONDS = 0.3
 
 Begin = Callable[[System, Topology, object], Awaitable[tuple[Run, Answers, int]]]
 """Starts or resumes the run with these deps. Also returns the answers to give it, and the last seq logged before."""
@@ -33,9 +40,15 @@ def start_run(options: RunOptions, input: object, session: str | None, request_i
     """Run until it stops, report, and give the exit status."""
 
     async def begin(system: System, topology: Topology, deps: object) -> tuple[Run, Answers, int]:
+        system.check(topology, deps=deps)
+        system._deliver(topology, deps)
+        if request_id is not None and await _is_asleep(system, where := session or run_id(request_id)):
+            last = await system.status(where)
+            if last.run == run_id(request_id):  # Only a system that has resumed it will wake it.
+                return system.resume(topology, where, deps=deps), Answers(), last.seq
         return system.start(topology, input, session=session, deps=deps, request_id=request_id), Answers(), 0
 
-    return _run_in_foreground(options, begin, create=True)
+    return _run_in_foreground(options, options.load_with_root, begin, create=True)
 
 
 def resume_run(options: RunOptions, session: str, answers: Answers, retry_failed: bool) -> int:
@@ -47,17 +60,22 @@ def resume_run(options: RunOptions, session: str, answers: Answers, retry_failed
     async def begin(system: System, topology: Topology, deps: object) -> tuple[Run, Answers, int]:
         last = await system.status(session)
         checked = await answers.checked(system, topology, last)
-        if checked and last.status == "running" and not retry_failed:
+        system._deliver(topology, deps)
+        if checked and last.status == "running" and not retry_failed and not await _is_asleep(system, session):
             return system.attach(topology, session, run=last.run, deps=deps), checked, last.seq
         return system.resume(topology, session, deps=deps, retry_failed=retry_failed), checked, last.seq
 
-    return _run_in_foreground(options, begin, create=False)
+    return _run_in_foreground(options, partial(load, options.file), begin, create=False)
 
 
-def _run_in_foreground(options: RunOptions, begin: Begin, *, create: bool) -> int:
+async def _is_asleep(system: System, session: str) -> bool:
+    return (info := await system.info(session)) is not None and info.asleep
+
+
+def _run_in_foreground(options: RunOptions, read_file: Callable[[], Topology], begin: Begin, *, create: bool) -> int:
     # The signal handlers outlast the loop, whose shutdown waits for threads that the user's code may have left blocked.
     with stdout_for_the_result() as out, ExitStack() as handlers:
-        topology = load(options.file)
+        topology = read_file()
 
         async def main() -> int:
             deps = await options.make_deps()
@@ -66,6 +84,9 @@ def _run_in_foreground(options: RunOptions, begin: Begin, *, create: bool) -> in
                 foreground = _Foreground(options, system, run, out)
                 handlers.enter_context(on_signals(foreground.on_signal))
                 result = await foreground.follow_until_stopped(answers, after)
+                if topology.entities:
+                    await foreground.wait_for_entities(topology, result, after)
+                await foreground.finish_closing()
             return foreground.report_once(result)
 
         return asyncio.run(main())
@@ -80,6 +101,8 @@ class _Foreground:
         self._began = time.monotonic()
         self._progress = ProgressDisplay(quiet=options.quiet)
         self._signals = 0
+        self._stopped: Result | None = None
+        """The run's result, while only its messages are waited for."""
         self._first_report: dict[None, Future[None]] = {}
         self._status: int | None = None
 
@@ -98,6 +121,21 @@ class _Foreground:
             if not answers:
                 return result
             after_seq, may_ask = result.seq, not interruption
+
+    async def wait_for_entities(self, topology: Topology, result: Result, after_seq: int) -> None:
+        """Let the messages that are due be handled, and name those of the run's own tells that have failed."""
+        if self._signals or result.status == "interrupted":
+            return
+        self._stopped = result
+        with suppress(SystemClosed):
+            await interruptibly(self._system.idle())
+            for message in (await failed_tells(self._system, topology, result, after_seq))[:MAX_NOTICES]:
+                self._progress.print(inert(f"warning: {message.entity}/{message.key} failed: {message.error}"))
+
+    async def finish_closing(self) -> None:
+        """After a signal, entities' calls in flight finish too. Leaving the system's block would cut them off."""
+        if self._signals:
+            await interruptibly(self._system.close(GRACE_SECONDS))
 
     def report_once(self, result: Result) -> int:
         """Returns the exit status. The loop and a second signal's timer may both call this; only the first prints."""
@@ -141,15 +179,26 @@ class _Foreground:
             await asyncio.sleep(DRAW_SECONDS)
 
     def _pause(self) -> None:
+        if self._stopped or self._sleeps():  # A paused run would no longer wake by itself.
+            self._system.close(GRACE_SECONDS)
+            self._progress.print(STOPPING)
+            return
         with suppress(SystemClosed):
             self._run.pause()
         self._progress.print("Pausing: calls in flight will finish first. Press Ctrl-C again to stop at once.")
+
+    def _sleeps(self) -> bool:
+        """The user's code may block the loop, in which case the run is not asleep."""
+        with suppress(TellaskError, pykka.Timeout):
+            return (info := self._system.info(self._run.session).get(LOOK_SECONDS)) is not None and info.asleep
+        return False
 
     def _force_exit(self) -> None:
         """The loop is blocked, so all that is known of the run is what its progress has counted."""
         try:
             self._progress.stop()
             usage = self._progress.counts.projection.usage
-            self.report_once(Result(session=self._run.session, run=None, status="interrupted", usage=usage))
+            cut_off = Result(session=self._run.session, run=None, status="interrupted", usage=usage)
+            self.report_once(self._stopped or cut_off)
         finally:
             os._exit(RESUMABLE if self._status is None else self._status)

@@ -15,7 +15,7 @@ from ...actors.log.projection import Projection, Update
 from ...topology.wording import closest, excerpt
 from .sessions import named_or_latest, open_existing, read_pages
 from .terminal import has_colour, size_of
-from .text import DETAIL_CHARACTERS, duration, event_detail, json_line, one_line, usage_line
+from .text import DETAIL_CHARACTERS, duration, event_detail, json_line, local_time, one_line, usage_line
 
 MAX_BRANCH_COLUMN = 40
 MIN_DETAIL_COLUMN = 24
@@ -23,7 +23,7 @@ MIN_DETAIL_COLUMN = 24
 _KINDS: dict[str, type[events.Event]] = {kind.__struct_config__.tag: kind for kind in get_args(events.Logged)}
 _CODES = {"bold": 1, "dim": 2, "red": 31, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
 _COLOURS = {"agent": "blue", "model": "magenta", "tool": "cyan", "step": "cyan", "approval": "yellow"}
-_COLOURS |= {"woken": "yellow", "discarded": "yellow"}
+_COLOURS |= {"woken": "yellow", "discarded": "yellow", "entity": "cyan", "unscheduled": "cyan"}
 
 
 class Selection:
@@ -62,6 +62,8 @@ def print_log(store: str | None, session: str | None, selection: Selection, *, f
     with open_existing(store) as system, suppress(KeyboardInterrupt):
         session = named_or_latest(system, session)
         known = info.events if (info := system.info(session).get()) else 0
+        if info and info.trimmed:
+            click.echo(f"the first {info.trimmed:,} events have been trimmed", err=True)
         formatter = LogFormatter(
             selection, known, columns=size_of(out)[0] if out.isatty() else None, colour=has_colour(out)
         )
@@ -132,7 +134,7 @@ class LogFormatter:
     def _time(self, moment: float) -> str:
         """From the first event that is not of today, every line has its date."""
         if (second := int(moment)) != self._second:
-            stamp = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(second))
+            stamp = local_time(second)
             self._dated |= not stamp.startswith(self._today)
             self._second, self._clock = second, stamp if self._dated else stamp[-8:]
         return f"{self._clock}.{int(moment % 1 * 1000):03d}"

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from ...actors.errors import Refused
 from ...actors.log.failure import Failure
+from ...topology.load.files import load
 from ...topology.load.imports import resolve
 from ...topology.specs import LLM
 from ...topology.topology import Topology
@@ -49,6 +50,12 @@ class RunOptions(Struct, frozen=True, kw_only=True):
         with closing(open_store(self.where, create=create)) as store:
             async with System(store, models, cluster=self.cluster) as system:
                 yield system
+
+    def load_with_root(self) -> Topology:
+        if not (topology := load(self.file)).root:
+            usage = shlex.join([self.file, next(iter(topology.entities)), "KEY", "MESSAGE"])
+            raise Refused(f"{self.file} has only entities, so it has no root to run; try `tellask ask {usage}`")
+        return topology
 
     def models(self, topology: Topology) -> dict[str, ModelChoice]:
         """`--model` and `--base-url` apply to every model that an agent uses."""

@@ -9,9 +9,12 @@ from typing import TextIO
 
 import click
 
+from ...actors.log.addresses import Address
+from ...actors.log.failure import Failure
 from ...actors.log.result import Result
-from ...topology.values import NULL
+from ...topology.values import NULL, Json
 from ..files.outputs import write_output
+from ..run import FINAL
 from .options import RunOptions
 from .text import inert, output_text, result_json, usage_line, wait_line
 
@@ -44,38 +47,57 @@ def report(options: RunOptions, result: Result, seconds: float, out: TextIO, err
             write_output(options.output, result.output_json)
         if options.as_json:
             click.echo(result_json(result), out)
-        elif result.status == "completed" and result.output_json != NULL and not options.output:
-            output = output_text(result)
-            click.echo(inert(output) if out.isatty() else output, out, color=True)
+        elif result.status == "completed" and not options.output:
+            print_output(result.output_json, out)
         print_summary = not options.quiet or result.status != "completed"
     finally:
         if print_summary:
             click.echo(inert("\n".join(_summary(options, result, seconds))), err)
 
 
+def print_output(output: Json, out: TextIO) -> None:
+    if output != NULL:
+        shown = output_text(output)
+        click.echo(inert(shown) if out.isatty() else shown, out, color=True)
+
+
 def exit_status(result: Result) -> int:
     if result.status == "completed":
         return COMPLETED
     stopped_on_request = result.status == "interrupted" and not result.error
-    return RESUMABLE if result.status in ("waiting", "paused") or stopped_on_request else FAILED
+    return RESUMABLE if result.status in ("running", "waiting", "paused") or stopped_on_request else FAILED
 
 
 def _summary(options: RunOptions, result: Result, seconds: float) -> Iterator[str]:
-    if error := result.error:
+    yield from error_lines(result.error)
+    yield from wait_lines(result)
+    spent = f", {usage_line(result.usage)}" if result.usage.total_tokens else ""
+    status = "asleep" if result.status == "running" else result.status
+    yield f"{status} after {seconds:.1f} s{spent}; session {result.session}"
+    if result.status == "running" and not options.is_in_memory:
+        yield "It wakes by itself under `tellask serve` on this store. Otherwise it waits to be resumed."
+    can_reopen = result.status == "failed" and Address.of(result.session) is None
+    if result.status not in FINAL or can_reopen:
+        yield resume_line(options, result)
+
+
+def error_lines(error: Failure | None) -> Iterator[str]:
+    if error:
         yield from [error.traceback.rstrip()] if error.traceback else []
         yield f"error: {error}"
-    waits = result.waits if result.status == "waiting" else ()
+
+
+def wait_lines(result: Result) -> Iterator[str]:
+    waits = result.waits if result.status in ("waiting", "running") else ()
     yield from map(wait_line, waits[:MAX_WAITS_SHOWN])
     if len(waits) > MAX_WAITS_SHOWN:
         yield f"and {len(waits) - MAX_WAITS_SHOWN:,} more, which --json lists"
-    spent = f", {usage_line(result.usage)}" if result.usage.total_tokens else ""
-    yield f"{result.status} after {seconds:.1f} s{spent}; session {result.session}"
-    if result.status in ("completed", "cancelled"):
-        return
+
+
+def resume_line(options: RunOptions, result: Result) -> str:
     if options.is_in_memory:
-        yield "The store was in memory, so this run cannot be resumed."
-    else:
-        yield f"To go on: {options.command('resume', result.session)}{_answer_hint(result)}"
+        return "The store was in memory, so this run cannot be resumed."
+    return f"To go on: {options.command('resume', result.session)}{_answer_hint(result)}"
 
 
 def _answer_hint(result: Result) -> str:

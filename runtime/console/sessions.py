@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
 from ...actors.errors import Refused, SessionBusy, UnknownSession
+from ...actors.log.addresses import Address
 from ...actors.log.events import Event
 from ...actors.ports.store import Status
 from ...actors.session.reading import PAGE
@@ -54,7 +55,7 @@ def read_pages(system: System, session: str, *, follow: bool = False) -> Iterato
 
 
 def prune_sessions(system: System, age: str, status: Status | None, prefix: str) -> list[str]:
-    """Delete the sessions that have no unfinished run and have been idle for an age such as `30d`."""
+    """Delete the sessions that have no unfinished run and have been idle for an age such as `30d`, but no entity's."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)([smhdw])", age.strip().lower())
     if match is None:
         raise Refused(f"--prune needs an age with a unit (s, m, h, d or w), such as 30d, not {age!r}")
@@ -62,7 +63,8 @@ def prune_sessions(system: System, age: str, status: Status | None, prefix: str)
     deleted = []
     for info in system.sessions(status, prefix).get():
         with suppress(SessionBusy):
-            if info.updated < before and system.delete(info.session, idle_since=before).get():
+            is_old = info.updated < before and Address.of(info.session) is None
+            if is_old and system.delete(info.session, idle_since=before).get():
                 deleted.append(info.session)
     return deleted
 

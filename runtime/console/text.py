@@ -9,6 +9,8 @@ import msgspec
 
 from ...actors.log import events
 from ...actors.log.conversation import message_of
+from ...actors.log.failure import Failure
+from ...actors.log.mail import EntityMessage
 from ...actors.log.result import Result, Wait
 from ...actors.ports.model import Usage
 from ...actors.ports.store import SessionInfo
@@ -54,17 +56,28 @@ def usage_line(usage: Usage) -> str:
     return f"{usage.input_tokens:,} tokens in{cached}, {usage.output_tokens:,} out{cost}"
 
 
+def local_time(moment: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 def wait_line(wait: Wait) -> str:
-    if wait.kind == "message":
-        return f"{wait.branch} waits for a message"
+    if wait.kind != "approval":
+        what = {"message": " for a message", "answer": f" for an answer from {wait.entity}/{wait.key}"}
+        until = "" if wait.until is None else f" until {local_time(wait.until)}"
+        return one_line(f"{wait.branch} waits{what.get(wait.kind, '')}{until}", None)
     # Never shortened: a person approves what they can see.
     return f"{wait.branch} waits for approval {wait.id}: {one_line(f'{wait.tool}({_json(wait.args_json)})', None)}"
 
 
-def output_text(result: Result) -> str:
+def output_text(output: Json) -> str:
     """Text as it is, and any other value as indented JSON."""
-    data = bytes(result.output_json)
-    return as_text(result.output_json) if data.startswith(b'"') else msgspec.json.format(data, indent=2).decode()
+    data = bytes(output)
+    return as_text(output) if data.startswith(b'"') else msgspec.json.format(data, indent=2).decode()
 
 
 def result_json(result: Result) -> str:
@@ -75,7 +88,7 @@ def result_json(result: Result) -> str:
         "state": result.state_json,
         "error": result.error and msgspec.structs.asdict(result.error),
         "usage": {**msgspec.structs.asdict(result.usage), "total_tokens": result.usage.total_tokens},
-        "waiting": [_wait_json(wait) for wait in result.waits],
+        "waiting": [wait_json(wait) for wait in result.waits],
     }
     return json_line(summary)
 
@@ -88,14 +101,14 @@ def json_line(value: object) -> str:
 def session_table(sessions: Sequence[SessionInfo]) -> str:
     rows = [("SESSION", "STATUS", "TOPOLOGY", "EVENTS", "UPDATED")]
     for info in sessions:
-        updated = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(info.updated))
-        rows.append((info.session, info.status, one_line(info.topology or "-"), str(info.events), updated))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        status, updated = "asleep" if info.asleep else info.status, local_time(info.updated)
+        rows.append((info.session, status, one_line(info.topology or "-"), str(info.events - info.trimmed), updated))
+    return table(rows)
 
 
-def _wait_json(wait: Wait) -> dict[str, Any]:
+def wait_json(wait: Wait) -> dict[str, Any]:
     shown: dict[str, Any] = {"id": wait.id, "kind": wait.kind, "branch": wait.branch, "agent": wait.agent}
+    shown |= {name: value for name in ("until", "entity", "key") if (value := getattr(wait, name)) is not None}
     return shown | ({"tool": wait.tool, "args": wait.args_json} if wait.kind == "approval" else {})
 
 
@@ -103,10 +116,37 @@ def _json(value: Json) -> str:
     return bytes(value).decode()
 
 
+def _timing(message: EntityMessage | events.EntityTold) -> str:
+    name = f" as {message.name!r}" if message.name else ""
+    return name + (f" on {message.cron!r} in {message.timezone or 'UTC'}" if message.cron else "")
+
+
+def _sent(event: events.ToEntity) -> str:
+    match event:
+        case events.EntityTold(error=Failure() as error):
+            return f" refused: {error.cause}"
+        case events.EntityTold():
+            after = "" if event.after is None else f" in {duration(event.after)}"
+            at = "" if event.at is None else f" at {local_time(event.at)}"
+            return f"{after}{at}{_timing(event)}: {_json(event.data_json)}"
+        case events.EntityAsked():
+            within = "" if event.timeout is None else f" within {duration(event.timeout)}"
+            return f"{within}: {_json(event.data_json)}"
+        case events.Unscheduled():
+            return f" {event.name!r}"
+    return ""
+
+
 def event_detail(event: events.Event) -> str:
     match event:
         case events.RunStarted():
-            return f"{event.topology} {_json(event.input_json)}"
+            tenant = f" for {event.tenant}" if event.tenant else ""
+            to = f", {message.entity}/{message.key}{_timing(message)}:" if (message := event.message) else ""
+            return f"{event.topology}{tenant}{to} {_json(event.input_json)}"
+        case events.RunSlept():
+            return "it needs no process" if event.released else "it stays in its process"
+        case events.Trimmed():
+            return f"the events up to {event.through}"
         case events.RunSuspended():
             return f"{event.status} {event.error or ''}"
         case events.RunFinished() | events.AgentFinished() | events.StepFinished():
@@ -131,8 +171,14 @@ def event_detail(event: events.Event) -> str:
         case events.StepStarted(name=name) | events.ModelCalled(model=name) | events.Patched(name=name):
             return name
         case events.TimerStarted():
-            return f"effect {event.ordinal}, due in {duration(event.seconds)}"
-        case events.TimerFired() | events.EffectCancelled():
+            return f"effect {event.ordinal}, {'sleeps for' if event.sleep else 'due in'} {duration(event.seconds)}"
+        case events.ToEntity():
+            return f"{event.entity}/{event.key}{' (not repeated)' * event.repeat}{_sent(event)}"
+        case events.EntityAnswered():
+            return f"{event.entity}/{event.key} {event.outcome} {event.error or _json(event.output_json)}"
+        case events.MessageAwaited() if event.timeout is not None:
+            return f"for up to {duration(event.timeout)}"
+        case events.TimerFired() | events.TimerStopped() | events.EffectCancelled():
             return f"effect {event.ordinal}"
         case events.Woken():
             return f"by a timer or event of its own, after {duration(event.seconds)}"
@@ -146,8 +192,8 @@ def event_detail(event: events.Event) -> str:
             return _json(value)
         case events.StateSet():
             return f"{event.key} <- {_json(event.value_json)}"
-        case events.Prompted() | events.ModelReplied() if message := message_of(event):
-            return " ".join([message.text, *(f"{call.name}({call.arguments})" for call in message.calls)]).strip()
+        case events.Prompted() | events.ModelReplied() if said := message_of(event):
+            return " ".join([said.text, *(f"{call.name}({call.arguments})" for call in said.calls)]).strip()
         case events.ModelFailed():
             return ("retrying: " if event.retrying else "too long: " if event.overflow else "") + event.error.message
         case events.ToolReturned():

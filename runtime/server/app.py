@@ -40,7 +40,7 @@ class App:
         url: The app's address as clients see it, for the agent card. By default it is that of the request.
         accept: The media types of files that A2A clients may send besides images, such as `application/pdf` or `*/*`.
         max_body_bytes: A larger request gets 413.
-        max_live_runs: A request for one more gets 429. Runs that wait do not count.
+        max_live_runs: A request for one more gets 429. Runs that wait or sleep, and those of entities, do not count.
         max_resuming: How many interrupted runs it resumes at a time. With 0 it resumes none.
         grace: Seconds that calls in flight get to finish, when the server shuts down.
     """
@@ -88,6 +88,8 @@ class App:
             raise Refused(f"`accept` must be a list of media types, such as application/pdf or */*, not {accept!r:.80}")
         if (accept or url) and not self._a2a:
             raise Refused("`accept` and `url` are for A2A, which is turned off or not installed")
+        if (accept or url) and not any(topology.root for topology in topologies):
+            raise Refused("`accept` and `url` are for A2A, which serves only topologies that have a root")
         self._needs_a2a = bool(a2a or accept or url)
         self._make_service = partial(
             Service,
@@ -169,7 +171,7 @@ class App:
             await self._web(scope, receive, send)
 
     def _a2a_routes(self, service: Service) -> list[Any]:
-        if not self._a2a:
+        if not (self._a2a and service.startable):
             return []
         try:
             with extra("a2a", "serving A2A"):

@@ -10,22 +10,25 @@ from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from ...actors.errors import Refused, SessionBusy, UnknownSession
+from ...actors.errors import SessionBusy, UnknownSession
 from ...actors.kernel.future import Future
-from ...actors.log.addresses import tenant_prefix
+from ...actors.log.addresses import Address, tenant_prefix
 from ...actors.log.events import Event
 from ...actors.log.result import Ack, Result
 from ...actors.ports.store import SessionInfo, Status
 from ...topology.topology import Topology
+from ...topology.wording import suggest
 from ..arguments import identifier
+from ..entity import EntityInfo, EntityRef
 from ..hosting import call_host
 from ..run import Run
 from ..subscription import Subscription
 from ..system import run_id
-from .problems import Problem
+from .problems import Problem, bad_request
 from .service import Service
 
-Action: TypeAlias = Literal["start", "read", "send", "approve", "deny", "pause", "resume", "cancel", "delete"]
+EntityAction: TypeAlias = Literal["tell", "ask", "resend", "discard", "unschedule", "read", "delete"]
+Action: TypeAlias = Literal["start", "send", "approve", "deny", "pause", "resume", "cancel"] | EntityAction
 
 
 class Caller:
@@ -47,8 +50,9 @@ class Caller:
             raise Problem(401, "the request does not say whose it is")
         return cls(service, request, str(tenant))
 
-    def name_of(self, run: Run | Result) -> str:
-        return run.session.removeprefix(self._prefix)
+    def name_of(self, holder: Run | Result | EntityRef | EntityInfo | str) -> str:
+        """The client's name for a stored session."""
+        return (holder if isinstance(holder, str) else holder.session).removeprefix(self._prefix)
 
     @property
     def has_host_rules(self) -> bool:
@@ -57,7 +61,8 @@ class Caller:
     def explain(self, error: Exception) -> Problem:
         """The error as the client should see it, without the tenant's prefix on the names of sessions."""
         problem = Problem.of(error)
-        return Problem(problem.status, problem.message.replace(f"'{self._prefix}", "'"), problem.headers)
+        message = problem.message.replace(f"'{self._prefix}", "'")
+        return Problem(problem.status, message, problem.headers, type=problem.type, branch=problem.branch)
 
     def topology(self, name: str | None) -> Topology:
         served = self.service.topologies
@@ -75,6 +80,8 @@ class Caller:
         if session is None:
             same = f"{topology.name}\0{key}".encode()
             session = uuid.uuid4().hex if key is None else hashlib.blake2b(same, digest_size=16).hexdigest()
+        if Address.of(self._prefix + session):
+            raise Problem(409, f"the session {session!r:.80} is an entity's, which takes only messages; tell or ask it")
         if "/" in session or session in (".", ".."):
             raise Problem(400, f"a served session's id is part of a URL, so it cannot be {session!r:.80}")
         stored = await self._allow("start", session)
@@ -163,6 +170,41 @@ class Caller:
     async def delete(self, session: str) -> None:
         await self._system.delete((await self.info(session, "delete")).session)
 
+    async def entity(self, action: EntityAction, topology: str | None, name: str, key: str) -> EntityRef:
+        """Raises unless the action is allowed. The entity is always one of the caller's own tenant."""
+        with bad_request():
+            ref = self._system.entity(self._topology_with(name, topology), name, key, tenant=self._tenant)
+        await self._allow(action, self.name_of(ref))
+        return ref
+
+    async def entities(self, topology: str | None, name: str | None, after: str, limit: int) -> list[EntityInfo]:
+        """A page of those that this caller may read, after the one whose session has that name."""
+        within = None
+        if name is not None:
+            within = self._topology_with(name, topology)
+        elif topology is not None or len(self.service.topologies) == 1:
+            within = self.topology(topology)
+        found, after = list[EntityInfo](), self._prefix + after
+        while True:
+            with bad_request():
+                listing = self._system.entities(within, name, tenant=self._tenant, after=after, limit=limit)
+            for info in (page := await listing):
+                if info.topology in self.service.topologies and await self._may_list(self.name_of(info)):
+                    found.append(info)
+            if len(found) >= limit or len(page) < limit:
+                return found[:limit]
+            after = page[-1].session
+
+    def _topology_with(self, entity: str, name: str | None) -> Topology:
+        served = self.service.topologies.values() if name is None else [self.topology(name)]
+        if not (found := [each for each in served if entity in each.entities]):
+            hint = suggest(entity, {name: None for each in served for name in each.entities}, "entities")
+            raise Problem(404, f"no entity {entity!r:.80} is served{hint}")
+        if len(found) > 1:
+            names = ", ".join(each.name for each in found)
+            raise Problem(400, f"several topologies have an entity {entity!r}; give ?topology= one of {names}")
+        return found[0]
+
     def _attach(self, info: SessionInfo, run: str | None = None, deps: object = None) -> Run:
         return self._system.attach(self.topology(info.topology), info.session, run=run, deps=deps)
 
@@ -177,6 +219,8 @@ class Caller:
     async def _admit(self, session: str, action: Action) -> tuple[SessionInfo, object, bool]:
         """A session's info and deps, and whether waking it adds a live run, in which case there must be room."""
         info = await self.info(session, action)
+        if Address.of(info.session):  # It gets its deps from its host, and does not count as a live run.
+            return info, None, False
         deps = await self.service.deps(self._tenant, session)
         if is_new := not (info.status == "running" and info.session in self.service.live):
             self.service.require_room()
@@ -184,8 +228,9 @@ class Caller:
 
     async def _allow(self, action: Action, session: str) -> str:
         """Raises unless the host allows the action. Returns the session's name in the store."""
-        _check_id(session, "a session id")
-        _check_id(stored := self._prefix + session, "a session id")
+        if not (Address.of(stored := self._prefix + session) and session.isprintable()):  # An entity's may be longer.
+            _check_id(session, "a session id")
+            _check_id(stored, "a session id")
         if (authorize := self.service.authorize) is not None:
             verdict = await call_host(authorize, self._request, action, session)
             if not verdict:
@@ -203,12 +248,12 @@ class Caller:
             return False
 
     def _is_served(self, info: SessionInfo) -> bool:
+        if address := Address.of(info.session):  # Without tenants there is no prefix to keep a caller from theirs.
+            return address.tenant == self._tenant and address.topology in self.service.topologies
         return info.topology is None or info.topology in self.service.topologies
 
 
 def _check_id(value: str | None, what: str) -> None:
-    try:
-        if value is not None:
+    if value is not None:
+        with bad_request():
             identifier(value, what)
-    except Refused as error:
-        raise Problem(400, str(error)) from None

@@ -2,6 +2,7 @@
 
 import os
 import re
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -9,7 +10,8 @@ from msgspec.structs import asdict, replace
 
 from ...actors.log.events import Event, StepFinished, ToolReturned, encode_event
 from ...actors.log.failure import Failure
-from ...actors.log.result import Result
+from ...actors.log.mail import EntityMessage
+from ...actors.log.result import Result, Wait
 from ...actors.ports.model import Text
 from ...actors.ports.store import SessionInfo, Status
 from ...topology.values import Json, decode, encode
@@ -58,6 +60,45 @@ class Deny(Approve, frozen=True, kw_only=True):
 
 class ResumeRun(StrictInput, frozen=True, kw_only=True):
     retry_failed: bool = False
+
+
+class Tell(StrictInput, frozen=True, kw_only=True):
+    """Give at most one of `after` (seconds), `at` and `cron`. A `name` replaces the pending message of that name."""
+
+    message: Any = None
+    after: float | None = None
+    at: datetime | float | None = None
+    cron: str | None = None
+    timezone: str | None = None
+    name: str | None = None
+
+
+class Ask(StrictInput, frozen=True, kw_only=True):
+    """After `timeout` seconds the answer is 504, and the message is still handled."""
+
+    message: Any = None
+    timeout: float | None = None
+
+
+class FailedMessage(StrictInput, frozen=True, kw_only=True):
+    id: Id
+
+
+class Unschedule(StrictInput, frozen=True, kw_only=True):
+    name: Id
+
+
+class EntityQuery(StrictInput, frozen=True, kw_only=True):
+    topology: Annotated[str | None, Meta(description="Needed if several that are served have this entity.")] = None
+
+
+class MessagesQuery(EntityQuery, frozen=True, kw_only=True):
+    limit: PageSize = 100
+
+
+class EntitiesQuery(MessagesQuery, frozen=True, kw_only=True):
+    entity: str | None = None
+    after: str = ""
 
 
 class WaitQuery(StrictInput, frozen=True, kw_only=True):
@@ -119,6 +160,14 @@ class Waiting(Struct, frozen=True):
     agent: str
     tool: str | None
     args: Any
+    until: float | None
+    entity: str | None
+    key: str | None
+
+    @classmethod
+    def of(cls, wait: Wait) -> "Waiting":
+        fields = asdict(wait)
+        return cls(args=fields.pop("args_json"), **fields)
 
 
 class RunStatus(Struct, frozen=True, kw_only=True):
@@ -137,7 +186,7 @@ class RunStatus(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, session: str, result: Result) -> "RunStatus":
-        usage, error = result.usage, public_failure(result.error) if result.error else None
+        usage = result.usage
         return cls(
             session=session,
             run=result.run,
@@ -146,9 +195,9 @@ class RunStatus(Struct, frozen=True, kw_only=True):
             seq=result.seq,
             output=public_json(result.output_json),
             state=public_json(result.state_json),
-            error=Error(error.type, error.message, error.branch) if error else None,
+            error=_public_error(result.error),
             usage=Spent(total_tokens=usage.total_tokens, **asdict(usage)),
-            waiting=[Waiting(w.id, w.kind, w.branch, w.agent, w.tool, w.args_json) for w in result.waits],
+            waiting=[Waiting.of(wait) for wait in result.waits],
         )
 
 
@@ -170,6 +219,76 @@ class Committed(Struct, frozen=True):
     seq: int
 
 
+class Queued(Struct, frozen=True):
+    """The message is in the mailbox of the entity that has this session."""
+
+    session: str
+
+
+class Answered(Struct, frozen=True):
+    session: str
+    output: Any
+
+
+class Removed(Struct, frozen=True):
+    """Whether there was such a message."""
+
+    removed: bool
+
+
+class EntityState(Struct, frozen=True):
+    """The state after the last message that completed."""
+
+    session: str
+    state: Any
+
+
+class EntitySummary(Struct, frozen=True, kw_only=True):
+    """It is `busy` with an unfinished run, and next `due` at that time, or with 0, now."""
+
+    session: str
+    topology: str
+    entity: str
+    key: str
+    pending: int
+    failed: int
+    busy: bool
+    due: float | None
+
+
+class EntityPage(Struct, frozen=True):
+    """In the order of their sessions' ids. `next` is the `after` of the next page, if there is one."""
+
+    entities: list[EntitySummary]
+    next: str | None
+
+
+class MailboxMessage(Struct, frozen=True, kw_only=True):
+    """`sender` is the session whose run sent it."""
+
+    id: str
+    data: Any
+    due: float
+    sender: str | None
+    name: str | None
+    cron: str | None
+    timezone: str | None
+    error: Error | None
+    failures: int
+
+    @classmethod
+    def of(cls, message: EntityMessage, sender: str | None) -> "MailboxMessage":
+        same = {name: getattr(message, name) for name in ("id", "due", "name", "cron", "timezone", "failures")}
+        return cls(data=public_json(message.data_json), sender=sender, error=_public_error(message.error), **same)
+
+
+class MessageList(Struct, frozen=True):
+    """`more` says whether `limit` has left some out."""
+
+    messages: list[MailboxMessage]
+    more: bool
+
+
 class Health(Struct, frozen=True):
     ok: bool = True
 
@@ -178,6 +297,11 @@ def public_failure(failure: Failure) -> Failure:
     if failure.type == "StoreError":
         return Failure(failure.type, "the store has failed")
     return Failure(failure.type, _without_secrets(failure.message), failure.branch)
+
+
+def _public_error(failure: Failure | None) -> Error | None:
+    shown = failure and public_failure(failure)
+    return Error(shown.type, shown.message, shown.branch) if shown else None
 
 
 def public_event(event: Event) -> bytes:

@@ -1,5 +1,6 @@
 """The OpenAPI 3.1 description of the routes."""
 
+import re
 from importlib.metadata import version
 from types import NoneType
 from typing import Any
@@ -7,26 +8,29 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
+from . import entity_routes, routes
 from .documents import Health, Refusal
-from .routes import OPERATIONS, Operation
+from .operation import Operation
 from .service import Service
 
-_HEADERS = {"start": "Idempotency-Key", "send": "Idempotency-Key", "follow": "Last-Event-ID"}
+API = (*routes.OPERATIONS, *entity_routes.OPERATIONS)
+
+_HEADERS = {"follow": "Last-Event-ID"} | dict.fromkeys(("start", "send", "tell", "ask"), "Idempotency-Key")
 _PROBES = {"/health": "Whether the process answers.", "/ready": "Whether it takes new runs, and its store answers."}
 
 
 def describe(service: Service, base: str) -> dict[str, Any]:
-    used = [kind for each in OPERATIONS for kind in (each.types.get("query"), each.types.get("body"), *each.returns)]
+    used = [kind for each in API for kind in (each.types.get("query"), each.types.get("body"), *each.returns)]
     kinds = [kind for kind in dict.fromkeys([Refusal, Health, *used]) if kind not in (None, NoneType, Response)]
     schemas: dict[str, Any]
     refs, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     content = {kind: {"application/json": {"schema": ref}} for kind, ref in zip(kinds, refs, strict=True)}
     content[Response] = {"text/event-stream": {"schema": {"type": "string"}}}
-    schemas["StartRun"]["properties"]["topology"] = {"enum": [*service.topologies, None], "default": None}
+    schemas["StartRun"]["properties"]["topology"] = {"enum": [*service.startable, None], "default": None}
     refusal = {"description": "The request was refused, or failed.", "content": content[Refusal]}
 
     paths: dict[str, Any] = {}
-    for operation in OPERATIONS:
+    for operation in API:
         returns, body = operation.returns, operation.types.get("body")
         forms = {media: form for kind in returns for media, form in content.get(kind, {}).items()}
         done = {"description": "Done."} | ({"content": forms} if forms else {})
@@ -59,9 +63,8 @@ def describe(service: Service, base: str) -> dict[str, Any]:
 
 def _parameters(operation: Operation, schemas: dict[str, Any]) -> list[dict[str, Any]]:
     text = {"schema": {"type": "string"}}
-    found: list[dict[str, Any]] = []
-    if "session" in operation.types:
-        found.append({"name": "session", "in": "path", "required": True, **text})
+    names = re.findall(r"\{(\w+)\}", operation.path)
+    found: list[dict[str, Any]] = [{"name": name, "in": "path", "required": True, **text} for name in names]
     if header := _HEADERS.get(operation.handler.__name__):
         found.append({"name": header, "in": "header", "schema": {"type": "string", "minLength": 1}})
     if query := operation.types.get("query"):

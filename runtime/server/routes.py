@@ -1,13 +1,10 @@
-"""The HTTP API. A route's annotations say what it takes and gives, both to the server and to its description."""
+"""The routes for runs and sessions."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, TypeVar, get_args, get_type_hints
-from urllib.parse import unquote
+from functools import partial
+from typing import get_type_hints
 
-import msgspec
 from msgspec.structs import replace
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 
 from ...actors.errors import SystemClosed
@@ -15,78 +12,13 @@ from ...topology.values import Json
 from ..run import Run
 from . import documents, stream
 from .caller import Caller
-from .documents import Committed, EventPage, RunStatus, SessionPage, StrictInput
-from .problems import Problem
-
-F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
-
-
-class Operation(NamedTuple):
-    method: str
-    path: str
-    status: int
-    handler: Callable[..., Awaitable[Any]]
-    types: dict[str, Any]
-
-    @property
-    def returns(self) -> tuple[Any, ...]:
-        return get_args(self.types["return"]) or (self.types["return"],)
-
-    async def respond(self, caller: Caller, request: Request) -> Response:
-        kind = self.types.get("query", StrictInput)
-        # Unknown parameters may be for the host's `tenant` or `authorize`, since an EventSource can set no header.
-        given, is_strict = request.query_params.items(), not caller.has_host_rules
-        ours = {name: value for name, value in given if is_strict or name in kind.__struct_fields__}
-        query = _convert(ours, kind, "the query")
-        try:
-            body = msgspec.json.decode(await request.body() or b"{}", type=self.types.get("body", StrictInput))
-        except (msgspec.DecodeError, UnicodeError) as error:
-            raise Problem(400, f"the body does not fit: {error}") from None
-        session = unquote(request.path_params.get("session", ""))
-        arguments = {"session": session, "request": request, "query": query, "body": body}
-        work = self.handler(caller, **{name: value for name, value in arguments.items() if name in self.types})
-        answer = await (_while_connected(request, work) if getattr(query, "wait", False) else work)
-        if answer is None:
-            return Response(status_code=self.status)
-        return answer if isinstance(answer, Response) else json_response(answer, self.status)
-
+from .documents import Committed, EventPage, RunStatus, SessionPage
+from .operation import Operation, convert, route
 
 OPERATIONS: list[Operation] = []
 TIMELINE = Operation("GET", "/sessions/{session}/timeline/stream", 200, stream.updates, get_type_hints(stream.updates))
 """Served under the same rules, but private to the timeline page, and so left out of the description."""
-
-
-def json_response(document: object, status: int = 200) -> Response:
-    headers = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
-    return Response(msgspec.json.encode(document), status, headers, "application/json")
-
-
-def _route(method: str, path: str, status: int = 200) -> Callable[[F], F]:
-    def add(handler: F) -> F:
-        OPERATIONS.append(Operation(method, path, status, handler, get_type_hints(handler)))
-        return handler
-
-    return add
-
-
-async def _while_connected(request: Request, work: Awaitable[Any]) -> Any:
-    """Stops waiting if the client disconnects. A run that its session has accepted still runs."""
-    answer, gone = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
-    try:
-        await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
-        if not answer.done():
-            raise ClientDisconnect
-        return answer.result()
-    finally:
-        answer.cancel()
-        gone.cancel()
-
-
-def _convert(value: object, kind: Any, what: str) -> Any:
-    try:
-        return msgspec.convert(value, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise Problem(400, f"{what} does not fit: {error}") from None
+_route = partial(route, OPERATIONS)
 
 
 async def _status(caller: Caller, run: Run, *, wait: bool) -> RunStatus:
@@ -128,14 +60,14 @@ async def events(caller: Caller, session: str, query: documents.EventsQuery) -> 
     """Read a page of events."""
     found = await caller.events(session, query.after, query.limit + 1)
     page = [Json(documents.public_event(event)) for event in found[: query.limit]]
-    return EventPage(page, query.after + query.limit if len(found) > query.limit else None)
+    return EventPage(page, found[query.limit - 1].seq if len(found) > query.limit else None)
 
 
 @_route("GET", "/sessions/{session}/stream")
 async def follow(caller: Caller, request: Request, session: str, query: documents.StreamQuery) -> Response:
     """Follow the session as server-sent events, whose id is their seq. It answers 204 if nothing is left to come."""
     if last := request.headers.get("last-event-id"):
-        query = replace(query, after=_convert(last, documents.Seq, "Last-Event-ID"))
+        query = replace(query, after=convert(last, documents.Seq, "Last-Event-ID"))
     return await stream.session_events(caller, session, query)
 
 

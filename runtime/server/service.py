@@ -42,6 +42,11 @@ class Service:
     """For each live run, a task for each request. Requests that repeat an idempotency key share a run."""
 
     @property
+    def startable(self) -> dict[str, Topology]:
+        """The topologies that have a root. The others have only entities."""
+        return {name: topology for name, topology in self.topologies.items() if topology.root}
+
+    @property
     def is_full(self) -> bool:
         return len(self._trackers) >= self.max_live_runs
 

@@ -15,9 +15,10 @@ from ..viewer.page import served_page
 from .caller import Caller
 from .documents import Error, Health, Refusal
 from .guard import Guard, asks_for_page
-from .openapi import describe
+from .openapi import API, describe
+from .operation import Operation, json_response
 from .problems import Problem
-from .routes import OPERATIONS, TIMELINE, Operation, json_response
+from .routes import TIMELINE
 from .service import Service
 
 
@@ -41,7 +42,7 @@ class Web:
             return json_response(describe(service, request.scope.get("root_path", "")))
 
         fixed = {"/": _timeline_page, "/health": health, "/ready": ready, "/openapi.json": openapi}
-        api = [Route(each.path, partial(operate, each), methods=[each.method]) for each in (*OPERATIONS, TIMELINE)]
+        api = [Route(each.path, partial(operate, each), methods=[each.method]) for each in (*API, TIMELINE)]
         self._router = Router([*api, *(Route(*each) for each in fixed.items()), *more_routes], False)
         self._guard = guard
 
@@ -58,7 +59,7 @@ class Web:
         if asks_for_page(scope):  # A host may pass its prefix on with no slash after it.
             scope["path"] = f"{scope.get('root_path', '')}/"
         # Before the guard, so that it judges the same path as the router.
-        scope["path"] = _with_session_escaped(scope)
+        scope["path"] = _with_ids_escaped(scope)
         try:
             request = Request(scope, receive)
             with continuing(request.headers):
@@ -68,7 +69,7 @@ class Web:
         except Exception as error:
             problem = Problem.of(error)
             if not begun:
-                response = json_response(Refusal(Error(problem.type, problem.message)), problem.status)
+                response = json_response(Refusal(Error(problem.type, problem.message, problem.branch)), problem.status)
                 response.headers.update(problem.headers)
                 await response(scope, receive, send)
 
@@ -87,12 +88,12 @@ async def _timeline_page(request: Request) -> Response:
     return HTMLResponse(page, headers=headers)
 
 
-def _with_session_escaped(scope: Scope) -> str:
-    """A server decodes the path, after which a `/` in a session's id would look like the end of the id."""
+def _with_ids_escaped(scope: Scope) -> str:
+    """A server decodes the path, after which a `/` in a session's id or an entity's key would look like its end."""
     path: str = scope["path"]
     root = scope.get("root_path", "")
     own = path.removeprefix(root) if path.startswith(f"{root}/") else path
-    if not own.startswith("/sessions/"):
+    if not own.startswith(("/sessions/", "/entities/")):
         return path
     raw = (scope.get("raw_path") or b"").partition(b"?")[0].decode(errors="replace")
     # The raw path may or may not have a mount's prefix, so it is matched from its end.

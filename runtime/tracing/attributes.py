@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import msgspec
 
+from ...actors.log.addresses import Address
 from ...actors.log.events import ToolCalled, ToolReturned
 from ...actors.ports.model import (
     Content,
@@ -41,9 +42,12 @@ _PARAMS: dict[str, tuple[str, type[int] | type[float]]] = {
 }
 
 
-def of_run(topology: str) -> Attributes:
+def of_run(topology: str, session: str) -> Attributes:
     # Newer conventions name a workflow as they do an agent.
-    return {"gen_ai.workflow.name": topology, "gen_ai.agent.name": topology} if topology else {}
+    found: Attributes = {"gen_ai.workflow.name": topology, "gen_ai.agent.name": topology} if topology else {}
+    if address := Address.of(session):
+        found["tellask.entity"] = address.entity
+    return found
 
 
 def of_agent(name: str, spec: Agent, branch: str, attempt: int) -> Attributes:

@@ -28,7 +28,8 @@ class RunTrace:
         self._tracer = tracer
         self._common = {"gen_ai.conversation.id": session, "tellask.run": run}
         self._warned = False
-        self._run = self._start("invoke_workflow", topology, SpanKind.INTERNAL, partial(attributes.of_run, topology))
+        known = partial(attributes.of_run, topology, session)
+        self._run = self._start("invoke_workflow", topology, SpanKind.INTERNAL, known)
         self._run.__enter__()
 
     def agent(self, name: str, spec: Agent, branch: str, attempt: int) -> Span:
@@ -128,7 +129,7 @@ class _Span(Span):
     def record_stop(self, answer: Result | BaseException) -> None:
         with self._trace.guard():
             if isinstance(answer, Result):
-                self._status, error = answer.status, answer.error
+                self._status, error = "asleep" if answer.status == "running" else answer.status, answer.error
             else:
                 self._status, error = "interrupted", Failure.of(answer)
             # An interruption has an error only if the store failed. A pause has one that merely says why.

@@ -10,6 +10,7 @@ from a2a.utils.errors import InvalidParamsError, TaskNotFoundError
 from a2a.utils.task import ListTasksCursor, decode_list_tasks_cursor, encode_list_tasks_cursor, validate_page_size
 
 from ....actors.log import events
+from ....actors.log.addresses import Address
 from ....actors.log.projection import Projection
 from ....actors.ports.store import SessionInfo
 from ...server.caller import Caller
@@ -42,7 +43,7 @@ async def list_tasks(
 async def _matching(caller: Caller, topology: str, query: ListTasksRequest) -> AsyncIterator[tuple[int, str]]:
     since = query.status_timestamp_after.ToNanoseconds()
     for info in await caller.sessions(None, query.context_id, 0, sys.maxsize):
-        if query.context_id not in ("", info.session):
+        if query.context_id not in ("", info.session) or Address.of(info.session):
             continue
         if query.status in _ONLY_OF_LAST_RUNS and STATES.get(info.status) != query.status:
             continue

@@ -80,7 +80,7 @@ def _decisions(result: Result, decided: Sequence[ApprovalDecided], value: Any) -
         if _WORDS[word] and any(not (each.by or "").startswith(_BY) for each in decided):
             raise _unclear("this could answer an earlier question, so say which call is meant", approvals)
         return [_Decision(approvals[0].id, _WORDS[word])]
-    if len(approvals) == len(result.waits):
+    if not any(wait.kind == "message" for wait in result.waits):
         raise _unclear("the task waits for a decision", approvals)
     return []
 

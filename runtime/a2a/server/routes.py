@@ -1,4 +1,4 @@
-"""The A2A routes: a card and an endpoint for each topology under /a2a/NAME/, and for the first also at the root."""
+"""The A2A routes: a card and an endpoint for each topology with a root, under /a2a/NAME/, and for the first at /."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -30,7 +30,7 @@ _CARDS = {"/0.3": ("1.0", "0.3"), "": ("1.0",)}
 
 
 def a2a_routes(service: Service) -> list[BaseRoute]:
-    served = service.topologies
+    served = service.startable
     endpoints = {
         name: create_jsonrpc_routes(Handler(topology), "/", ContextBuilder(), enable_v0_3_compat=True)[0].endpoint
         for name, topology in served.items()
@@ -39,7 +39,7 @@ def a2a_routes(service: Service) -> list[BaseRoute]:
     def topology_of(request: Request) -> Topology:
         name = request.path_params.get("topology", next(iter(served)))
         if name not in served:
-            raise Problem(404, f"no topology {name!r:.80} is served")
+            raise Problem(404, f"no topology {name!r:.80} is served over A2A")
         return served[name]
 
     async def card(versions: tuple[str, ...], request: Request) -> Response:

@@ -8,6 +8,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from ....actors.errors import UnknownSession
 from ....actors.log import events
+from ....actors.log.addresses import Address
 from ....actors.log.projection import Projection
 from ....actors.log.result import Result, Wait
 from ....actors.ports.store import Status
@@ -66,7 +67,9 @@ class TaskView:
 
     @classmethod
     async def read(cls, caller: Caller, topology: str, id: TaskId) -> Self:
-        """Raises unless the caller may read the run, and it is one of this topology's."""
+        """Raises unless the caller may read the run, and it is one of this topology's. An entity's run is no task."""
+        if Address.of(id.session):
+            raise TaskNotFoundError
         try:
             view = cls(id, await caller.status(id.session, id.run))
         except (UnknownSession, Problem) as error:
@@ -138,7 +141,7 @@ class TaskView:
         result = self.result
         error = public_failure(result.error) if result.error else None
         match result.status:
-            case "waiting":
+            case "waiting" | "running" if result.waits and (result.status == "waiting" or self._projection.asleep):
                 lines = "\n".join(dict.fromkeys(map(self._wait_text, result.waits)))
                 return [text_part(lines), *parts_of({"waiting": [self._wait_data(wait) for wait in result.waits]})]
             case "paused":
@@ -157,12 +160,20 @@ class TaskView:
         if wait.kind == "approval":
             call = f"{wait.tool} with {bytes(wait.args_json).decode()}"
             return f"{wait.agent} needs approval to call {call}. The call's id is {wait.id}."
+        if wait.kind == "answer":
+            return f"{wait.agent} waits for an answer from {wait.entity}/{wait.key}."
+        if wait.kind == "time":
+            return f"{wait.agent} waits until {timestamp(wait.until or 0).ToJsonString()}."
         question = self._questions.get(wait.branch)
         return question if isinstance(question, str) else f"{wait.agent} waits for a message."
 
     def _wait_data(self, wait: Wait) -> dict[str, Any]:
-        question = self._questions.get(wait.branch)
-        detail = {"tool": wait.tool, "args": wait.args} if wait.kind == "approval" else {"question": question}
+        details: dict[str, dict[str, Any]] = {
+            "approval": {"tool": wait.tool, "args": wait.args},
+            "message": {"question": self._questions.get(wait.branch)},
+            "answer": {"entity": wait.entity, "key": wait.key},
+        }
+        detail = details.get(wait.kind, {}) | ({} if wait.until is None else {"until": wait.until})
         return {"id": wait.id, "kind": wait.kind, "agent": wait.agent, "branch": wait.branch, **detail}
 
 

@@ -20,7 +20,6 @@ from ....actors.errors import Refused, SessionBusy, UnknownSession
 from ....actors.kernel.future import Future
 from ....actors.log.result import Result
 from ....topology.errors import NotJSON
-from ....topology.load.files import load
 from ....topology.topology import Topology
 from ....topology.values import NULL
 from ...run import FINAL, Run
@@ -53,6 +52,7 @@ def run_chat(options: RunOptions, session: str | None) -> int:
             deps = await options.make_deps()
             async with options.system(topology, create=True) as system:
                 system.check(topology, deps=deps)
+                system._deliver(topology, deps)
                 ready.resolve(_Chat(options, topology, system, deps, output))
                 await ended
         except Exception as error:
@@ -61,7 +61,7 @@ def run_chat(options: RunOptions, session: str | None) -> int:
             closed.resolve()
 
     with stdout_for_the_result() as out:
-        hosting = host_system(load(options.file), ChatOutput(out, sys.stderr))
+        hosting = host_system(options.load_with_root(), ChatOutput(out, sys.stderr))
         threading.Thread(target=asyncio.run, args=(hosting,), name="tellask-chat", daemon=True).start()
         chat = ready.get()
         try:
@@ -103,6 +103,9 @@ class _Chat:
                     self._any_failed = True
                     self._output.print(f"error: {error}")
                     self._refresh_status()
+        if self._topology.entities:
+            with suppress(KeyboardInterrupt):
+                self._system.idle().get()
         if self._last:
             self._output.print(self._resume_hint(self._last.session))
         if self._unfinished:
@@ -224,7 +227,7 @@ class _Chat:
     def _show_result(self, result: Result, transcript: Transcript) -> None:
         has_output = result.status == "completed" and result.output_json != NULL
         if result.status in ("completed", "waiting"):
-            answer = output_text(result) if has_output else None
+            answer = output_text(result.output_json) if has_output else None
             self._output.answer(answer, already_shown=transcript.has_shown(result.output))
             return
         self._any_failed = True

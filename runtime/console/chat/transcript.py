@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -15,7 +16,8 @@ from ....actors.log import events
 from ....actors.log.projection import Projection
 from ....actors.ports.model import Text
 from ....topology.values import as_text
-from ..text import event_detail, one_line
+from ..report import MAX_WAITS_SHOWN
+from ..text import event_detail, one_line, wait_line
 
 
 class Fragment(NamedTuple):
@@ -65,6 +67,9 @@ class Transcript:
                 self._note(f"calls {event.tool}({event_detail(event)})")
             case events.ToolReturned() if outcome in ("failed", "denied"):
                 self._note(f"{event.tool}: {event_detail(event)}")
+            case events.RunSlept():
+                for wait in islice(self._projection.waits.values(), MAX_WAITS_SHOWN):
+                    self._note(wait_line(wait))
             case events.HandedOff():
                 self._note(f"{who} hands off to {event.to}")
             case events.Emitted() if isinstance(event.data, str):

@@ -3,11 +3,12 @@
 import sys
 import time
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Self
 
-from ....actors.log.events import Event
+from ....actors.log.events import Event, RunSlept
 from ..terminal import is_screen
-from ..text import one_line
+from ..text import one_line, wait_line
 from . import tree
 from .counts import ProgressCounts
 
@@ -55,10 +56,16 @@ class ProgressDisplay:
         for event in events:
             notice = self.counts.add(event)
             self._caught_up = event.seq > resumed_at
-            if notice and self._caught_up and self._notices <= MAX_NOTICES:
-                self._notices += 1
-                line = f"{event.branch}: {one_line(notice, NOTICE_CHARACTERS)}"
-                self.print("(more in `tellask log`)" if self._notices > MAX_NOTICES else line)
+            if notice:
+                self._notice(f"{event.branch}: {one_line(notice, NOTICE_CHARACTERS)}")
+            elif type(event) is RunSlept and not self._screen:  # The tree lists the waits.
+                for wait in islice(self.counts.projection.waits.values(), tree.MAX_WAITS):
+                    self._notice(wait_line(wait))
+
+    def _notice(self, line: str) -> None:
+        if self._caught_up and self._notices <= MAX_NOTICES:
+            self._notices += 1
+            self.print("(more in `tellask log`)" if self._notices > MAX_NOTICES else line)
 
     def draw(self) -> None:
         now = self._now()

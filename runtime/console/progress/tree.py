@@ -5,7 +5,7 @@ from itertools import islice
 from typing import TypeAlias
 
 from ....actors.log.result import Wait
-from ..text import duration, one_line, usage_line
+from ..text import duration, one_line, usage_line, wait_line
 from .counts import ProgressCounts, Row
 
 Piece: TypeAlias = tuple[str, str]
@@ -145,8 +145,10 @@ def _bar(row: Row, width: int) -> Line:
 
 
 def _wait_line(wait: Wait) -> Line:
+    if wait.kind != "approval":
+        return [("◆", "yellow"), (f" {wait_line(wait)}", "")]
     call = f"{wait.tool}({bytes(wait.args_json)[:1000].decode(errors='ignore')})"
-    what = one_line(f"approval: {call}") if wait.kind == "approval" else "a message"
+    what = one_line(f"approval: {call}")
     return [("◆", "yellow"), (f" {one_line(wait.branch)} waits for {what}", "")]
 
 

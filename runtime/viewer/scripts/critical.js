@@ -16,7 +16,9 @@ function* chainWithin(lane) {
   // A branch that lost a race is cancelled after the winner ends, but nothing waited for it.
   const awaited = lane.children.filter((child) => child.status !== "cancelled");
   const children = awaited.length && lane.status !== "cancelled" ? awaited : lane.children;
-  const parts = [...children, ...lane.spans].sort((a, b) =>
+  // A timeout that has not fired delayed nothing.
+  const spans = lane.spans.filter((span) => span.fired || !(span.kind === "time" && span.label === "deadline"));
+  const parts = [...children, ...spans].sort((a, b) =>
     a.endSeq === b.endSeq ? a.startSeq - b.startSeq : b.endSeq - a.endSeq,
   );
   let next = null;

@@ -46,9 +46,28 @@ function contentField(title, parts) {
   return el("div", {}, ...blocks);
 }
 
+const timeText = (seconds) => new Date(seconds * 1000).toLocaleString();
+const untilNote = (e, seconds) => (seconds == null ? null : note(`Until ${timeText(e.time + seconds)}`));
+const repeatNote = (e) => (e.repeat ? note("An earlier attempt has done this, so it is not done again") : null);
+
+/** For a message to an entity: its name, its schedule and its sender. */
+function messageNote({ name, cron, timezone, sender }, due) {
+  const when = cron ? `At each tick of ${cron} (${timezone ?? "UTC"})` : due != null && `Due ${timeText(due)}`;
+  return note(withDots(when, name && `Named ${name}`, sender && `From ${sender}`));
+}
+
 /** For each kind of event: its color, its heading, and its blocks. */
 const DESCRIPTIONS = {
-  run_started: (e) => ["", "Started", note(`Run ${e.run}`), field("Input", e.input), changesField(e.changes)],
+  run_started: (e) => [
+    "",
+    e.message ? `Started by a message to ${e.message.entity}/${e.message.key}` : "Started",
+    note(withDots(`Run ${e.run}`, e.tenant && `Tenant ${e.tenant}`)),
+    e.message ? messageNote(e.message, e.message.due) : null,
+    field("Input", e.input),
+    changesField(e.changes),
+  ],
+  run_slept: (e) => ["time", "Fell asleep", note(e.released ? "It needs no process" : "It stays in its process")],
+  trimmed: (e) => ["", `Removed the events up to ${e.through.toLocaleString("en")}`],
   run_suspended: (e) => [e.error ? "failure" : "", `Stopped: ${e.status}`, errorField(e.error)],
   run_resumed: (e) => ["", e.retry_failed ? "Resumed, to retry what failed" : "Resumed"],
   run_finished: (e) => [...ending(e), field("Output", e.output), changesField(e.changes)],
@@ -68,8 +87,36 @@ const DESCRIPTIONS = {
     field("Result", e.output),
     errorField(e.error),
   ],
-  timer_started: (e) => ["", `Set a deadline in ${duration(e.seconds)}`, note(`Effect ${e.ordinal}`)],
-  timer_fired: (e) => ["", "The deadline passed", note(`Effect ${e.ordinal}`)],
+  timer_started: (e) => [
+    "time",
+    `${e.sleep ? "Slept for" : "Set a deadline in"} ${duration(e.seconds)}`,
+    untilNote(e, e.seconds),
+    note(`Effect ${e.ordinal}`),
+  ],
+  timer_fired: (e) => ["time", e.sleep ? "The sleep ended" : "The deadline passed", note(`Effect ${e.ordinal}`)],
+  timer_stopped: (e) => ["time", "The wait ended before its deadline", note(`Effect ${e.ordinal}`)],
+  entity_told: (e) => [
+    e.error ? "failure" : "answer",
+    `Told ${e.entity}/${e.key}`,
+    textBlock(e.data),
+    messageNote(e, e.after == null ? e.at : e.time + e.after),
+    repeatNote(e),
+    errorField(e.error),
+  ],
+  entity_asked: (e) => [
+    "answer",
+    `Asked ${e.entity}/${e.key}`,
+    textBlock(e.data),
+    untilNote(e, e.timeout),
+    repeatNote(e),
+  ],
+  entity_answered: (e) => [
+    e.error ? "failure" : "answer",
+    `${e.error ? "No answer" : "Answer"} from ${e.entity}/${e.key}`,
+    field("Output", e.output),
+    errorField(e.error),
+  ],
+  unscheduled: (e) => ["answer", `Unscheduled ${e.name} at ${e.entity}/${e.key}`, repeatNote(e)],
   effect_cancelled: (e) => ["", `Cancelled effect ${e.ordinal}`],
   woken: (e) => ["", "Woken by a timer or event of its own", note(`After ${duration(e.seconds)}`)],
   patched: (e) => ["", `Took the new side of ${e.name}`],
@@ -112,7 +159,7 @@ const DESCRIPTIONS = {
     field("Reason", e.reason),
   ],
   message_sent: (e) => ["message", `Sent to ${e.to}`, textBlock(e.data)],
-  message_awaited: (e) => ["message", "Waited for a message", note(`Effect ${e.ordinal}`)],
+  message_awaited: (e) => ["message", "Waited for a message", untilNote(e, e.timeout), note(`Effect ${e.ordinal}`)],
   message_received: (e) =>
     e.sent == null
       ? ["message", "The wait timed out"]
@@ -169,7 +216,7 @@ class Details {
     for (; this.next < Math.min(this.limit, lane.events.length); this.next++) {
       const event = lane.events[this.next];
       const [className, heading, ...blocks] = DESCRIPTIONS[event.kind]?.(event) ?? ["", event.kind, textBlock(event)];
-      const title = `Event ${event.seq}, ${new Date(event.time * 1000).toLocaleString()}`;
+      const title = `Event ${event.seq}, ${timeText(event.time)}`;
       const time = el("time", { title }, `+${duration(Math.max(event.time - lane.start, 0))}`);
       this.list.append(el("section", { className }, el("h3", {}, el("span", {}, heading), time), ...blocks));
     }

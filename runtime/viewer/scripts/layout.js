@@ -36,9 +36,10 @@ class Lane {
     [this.end, this.endSeq] = ENDED.has(status) ? [now.time, now.seq] : [Infinity, Infinity];
   }
 
-  /** A running branch is labelled with its run's status, such as "paused". */
+  /** A running branch is labelled with its run's status, such as "paused" or "asleep". */
   get statusLabel() {
-    return this.status === "running" ? this.run.status : this.status;
+    if (this.status !== "running") return this.status;
+    return this.run.asleep ? "asleep" : this.run.status;
   }
 }
 
@@ -46,6 +47,8 @@ class Lane {
 class Layout {
   roots = [];
   runs = new Map();
+  /** By name, the lanes for events that belong to no run. */
+  others = new Map();
   /** The stretches, as [from, to], in which nothing worked. */
   idle = [];
   /** The open spans, by their lane's path and their id in it, and how many of them are work. */
@@ -53,6 +56,8 @@ class Layout {
   working = 0;
   usage = noUsage();
   branches = 0;
+  /** How many events it holds, which is less than `seq` if the log has been trimmed. */
+  size = 0;
   seq = 0;
   start = 0;
   time = 0;
@@ -70,22 +75,28 @@ class Layout {
     [this.seq, this.time] = [event.seq, time];
     const lane = this.laneOf(event);
     lane.events.push(event);
+    this.size++;
     this.annotate(lane, event);
     if (run_status) lane.setStatus(run_status, this);
+    if (run_status || event.kind === "run_slept") lane.asleep = !run_status;
     const laneAt = (branch) => (branch ? this.branch(lane.run, branch) : lane);
     for (const [branch, type, status] of transitions) Object.assign(laneAt(branch), { type }).setStatus(status, this);
     // If the whole lane failed, its line shows that, and its spans need not.
     const spanFailed = outcome === "failed" && lane.status !== "failed";
-    for (const [branch, id] of ended) this.endSpan(laneAt(branch), id, spanFailed);
+    for (const [branch, id] of ended) this.endSpan(laneAt(branch), id, spanFailed, event);
     for (const [branch, id, kind, label] of began) this.beginSpan(laneAt(branch), id, { kind, label, event });
     if (event.usage) this.spend(lane, event.usage);
   }
 
   laneOf(event) {
     if (event.run == null) {
-      if (!this.published) this.roots.push((this.published = new Lane(null, "", "published", "events", this)));
-      this.published.setStatus("completed", this);
-      return this.published;
+      const name = event.kind === "trimmed" ? "trimmed" : "published";
+      if (!this.others.has(name)) {
+        this.others.set(name, new Lane(null, "", name, "events", this));
+        this.roots.push(this.others.get(name));
+      }
+      this.others.get(name).setStatus("completed", this);
+      return this.others.get(name);
     }
     if (!this.runs.has(event.run)) {
       const run = (this.lastRun = new Lane(null, "", `run ${this.runs.size + 1}`, "run", this));
@@ -132,8 +143,9 @@ class Layout {
     this.working += WORK.has(span.kind);
   }
 
-  endSpan(lane, id, failed) {
+  endSpan(lane, id, failed, event) {
     const span = Object.assign(this.open.get(lane.path + id), { end: this.time, endSeq: this.seq, failed });
+    span.fired = event?.kind === "timer_fired";
     this.open.delete(lane.path + id);
     this.working -= WORK.has(span.kind);
     const isBrief = span.kind === "queue" && span.end - span.start < MIN_QUEUE_SECONDS;

@@ -32,7 +32,12 @@ async function follow(session, signal) {
       const response = await request(path, { signal: AbortSignal.any([signal, hidden.signal]) });
       connected = true;
       setNotice("connection", "");
-      await readStream(response, (event) => signal.aborted || timeline.layout.add(event));
+      await readStream(response, (event) => {
+        if (signal.aborted) return;
+        // What lay between has been trimmed, and with it perhaps the end of a run that is shown.
+        if (timeline.layout.seq && event.seq > timeline.layout.seq + 1) timeline.open(session);
+        timeline.layout.add(event);
+      });
     } catch (error) {
       if (signal.aborted) return;
       // It was deleted. If its id is used again, the log starts over.

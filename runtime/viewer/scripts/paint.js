@@ -3,7 +3,7 @@
 const ROW = 24;
 const AXIS = 26;
 const MARGIN = 12;
-const KINDS = ["model", "tool", "step", "approval", "message", "queue"];
+const KINDS = ["model", "tool", "step", "approval", "message", "answer", "time", "queue"];
 const GLYPHS = { failure: "\u2715", retry: "\u21bb", resume: "\u25b8" };
 const MAX_BARS = 2000;
 const MAX_GLYPHS = 12;

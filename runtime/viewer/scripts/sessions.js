@@ -42,7 +42,8 @@ async function listSessions(signal) {
   }
 }
 
-function sessionRow({ session, status, topology, events, updated }) {
+function sessionRow({ session, status, asleep, topology, events, updated }) {
+  if (asleep) status = "asleep";
   const cells = [
     // A browser resolves these two in a path, however they are escaped.
     [".", ".."].includes(session) ? session : el("a", { href: `#${new URLSearchParams({ session })}` }, session),

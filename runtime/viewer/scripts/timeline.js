@@ -50,10 +50,12 @@ class Timeline {
     this.lanes.show(outline, new Scale(layout, now, byId("shorten").checked), this.critical);
     this.details.update();
     setText(byId("found"), outline.wanted ? `${outline.found.toLocaleString("en")} found` : "");
-    setNotice("status", status ?? "");
-    byId("status").className = `badge ${status}`;
-    const { runs, branches, seq, start, usage } = layout;
-    const totals = [count(runs.size, "run"), count(branches, "branch", "branches"), count(seq, "event")];
+    const label = layout.lastRun?.statusLabel;
+    setNotice("status", label ?? "");
+    byId("status").className = `badge ${label}`;
+    const { runs, branches, seq, size, start, usage } = layout;
+    const totals = [count(runs.size, "run"), count(branches, "branch", "branches"), count(size, "event")];
+    if (seq > size) totals.push(`${(seq - size).toLocaleString("en")} trimmed`);
     setText(byId("totals"), seq ? withDots(...totals, duration(now - start), usageText(usage)) : "");
   }
 
