@@ -4,7 +4,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ..errors import Refused, SystemClosed
+from ..errors import Refused, SessionBusy, SystemClosed
 from ..kernel.actor import ask
 from ..log.events import Emitted, Event
 from ..log.history import History
@@ -102,6 +102,8 @@ class Ready(Phase):
 
     def _start(self, command: Start) -> None:
         history, config = self.journal.replayed, command.handle.config
+        if history.record and history.record.is_released:  # As for a live run elsewhere, a server tries again.
+            raise SessionBusy(f"the last run of the session {command.session!r} is asleep; wait for it, or cancel it")
         if history.status in runs.UNFINISHED:
             status = "interrupted" if history.status == "running" else history.status
             raise Refused(f"the last run of the session {command.session!r} is {status}; resume it or cancel it first")
