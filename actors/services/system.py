@@ -218,6 +218,8 @@ class SystemActor(LoopActor):
             changes = self._changes
             for quiet in [ask(self.actor_ref, AwaitQuiet(session)) for session in self._sessions]:
                 await quiet
+            if self._stopping:  # The delivery may have stopped already.
+                raise SystemClosed
             has_more = await ask(self._for_sessions.delivery, Settle())
             await ask(self.actor_ref, Wake())  # What it has delivered is ahead of this in our mailbox.
             if self._stopping:
