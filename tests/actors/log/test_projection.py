@@ -1,12 +1,15 @@
 """The projection of real runs, which must agree with what `Result` says of them."""
 
+import asyncio
+
 import pytest
 from support import WAIT, Gate, completed, events, finish, forever, survivor, topology
+from support.entities import Handler, collect, entities
 
 import tellask
-from tellask.actors.log.events import encode_event
+from tellask.actors.log.events import encode_event, is_progress
 from tellask.actors.log.projection import OPEN, Projection
-from tellask.testing import ScriptedModel, call
+from tellask.testing import ScriptedModel, VirtualClock, call
 
 
 @tellask.tool(needs_approval=True)
@@ -164,3 +167,28 @@ def test_a_cancelled_step_receive_or_call_ends_at_once(system):
     assert [[each.kind for each in update.ended] for update in cancels] == [["step"], ["message"], []]
     assert waiting.statuses["main"] == ["running", "waiting", "running", "waiting"]
     assert waiting.statuses["main/slow#3"] == ["running", "cancelled"]
+
+
+def test_sleeps_deadlines_and_asks_are_waits_and_time_asleep_is_not_running_time():
+    async def main(ctx, input):
+        await ctx.wait([ctx.ask("box", "a", key="k")], timeout=5)
+        await asyncio.gather(ctx.sleep(100), ctx.ask("napper", key="k", timeout=300))
+
+    async def nap(ctx, message):
+        await ctx.sleep(200)
+
+    asking = tellask.Function(run=main, asks=["box", "napper"])
+    shop, clock = entities(root="main", main=asking, box=Handler(collect), napper=Handler(nap)), VirtualClock()
+    with tellask.System("memory", clock=clock) as system:
+        run = system.start(shop, session="s")
+        clock.advance(1).get(WAIT)
+        asleep = Projected(system, system.status("s").get(WAIT))
+        assert (asleep.projection.asleep, asleep.run_statuses[-1]) == (True, "running")
+        assert [wait.kind for wait in asleep.projection.waits.values()] == ["time", "answer"]
+        clock.advance(200).get(WAIT)
+        done = Projected(system, run.result().get(WAIT))
+        assert (done.projection.asleep, done.activities("main")) == (False, ["answer", "time", "time", "answer"])
+        waiting = [
+            event for event, _ in done.updates if event.kind.startswith("timer_") or event.kind == "entity_asked"
+        ]
+        assert not any(map(is_progress, waiting))

@@ -132,3 +132,31 @@ def pay(amount: int, memo: str = "") -> str:
     """Pay an amount."""
     note(f"paid {amount}")
     return f"paid {amount}"
+
+
+async def keep(ctx, message):
+    if message == "boom":
+        raise ValueError("it went off")
+    if message == "gate":
+        await ctx.step(gate)
+    await ctx.set("seen", [*ctx.state.get("seen", []), message])
+    return {"key": ctx.key, "count": len(ctx.state["seen"]), "deps": ctx.deps}
+
+
+async def pass_on(ctx, message):
+    await ctx.tell("box", message, key="k")
+    return "told"
+
+
+async def nap(ctx, seconds):
+    await ctx.sleep(float(seconds))
+    return "rested"
+
+
+async def listen_for_a_day(ctx, input):
+    os.write(2, b"listening\n")
+    return (await ctx.receive(timeout=86400)).data
+
+
+def own_deps():
+    return "the command's"

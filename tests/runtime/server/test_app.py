@@ -1,13 +1,8 @@
 """The app's routes, guard and recovery, under uvicorn on a thread of this process."""
 
-import socket
-import threading
-from contextlib import ExitStack
 from itertools import islice
 
-import httpx
 import pytest
-import uvicorn
 from fastapi import FastAPI, HTTPException
 from openapi_spec_validator import validate
 from served import CLERK, SHOP, WORK, leak
@@ -17,26 +12,6 @@ from support.servers import sse
 
 import tellask
 from tellask.testing import ScriptedModel
-
-
-@pytest.fixture
-def listen():
-    """Serves an ASGI app, and gives a client for it."""
-    with ExitStack() as stack:
-
-        def listen(app, **client):
-            listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-            server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=5))
-            thread = threading.Thread(target=server.run, args=([listener],))
-            thread.start()
-            stack.callback(thread.join, WAIT)
-            stack.callback(setattr, server, "should_exit", True)
-            url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-            return stack.enter_context(
-                httpx.Client(base_url=url, timeout=WAIT, trust_env=False, verify=False, **client)
-            )
-
-        yield listen
 
 
 def app(*topologies, store="memory", **options):

@@ -1,13 +1,13 @@
 """Entities and sleeping runs over HTTP."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from urllib.parse import quote
 
 import pytest
 from openapi_spec_validator import validate
 from served import CLERK, leak, pay
-from starlette.testclient import TestClient
 from support import WAIT, Gate, topology, wait_for_event
 from support.entities import Handler, collect, entities
 
@@ -53,13 +53,17 @@ def clock():
 
 
 @pytest.fixture
-def serve(clock):
+def serve(clock, listen):
     with ExitStack() as stack:
 
         def serve(*topologies, store="memory", **options):
             system = tellask.System(store, {"default": CLERK}, clock=clock)
             app = tellask.App(*topologies or [SHOP], system=system, **{"a2a": False, "grace": 0, **options})
-            return stack.enter_context(TestClient(app))
+            http = listen(app)
+            http.app = app
+            assert http.get("/ready").is_success
+            stack.callback(app.drain)
+            return http
 
         yield serve
 
@@ -192,10 +196,10 @@ def test_several_topologies_are_told_apart_and_a_listing_is_paged_by_what_may_be
     assert "no root" in http.post("/runs", json={"topology": "depot"}).json()["error"]["message"]
 
 
-def test_whatever_its_key_an_entity_is_read_and_approved_by_its_own_tenant_only(serve, store):
+def test_whatever_its_key_an_entity_is_read_and_approved_by_its_own_tenant_only(serve, shared):
     long, deps = "t" * 300, "{} {}".format
-    http = serve(store=store, tenant=by_header, deps=deps)
-    untenanted, own = serve(store=store, deps=deps), {"tenant": long}
+    http = serve(store=shared, tenant=by_header, deps=deps)
+    untenanted, own = serve(store=shared, deps=deps), {"tenant": long}
     for key in KEYS:
         session = http.post(f"/entities/clerk/{escaped(key)}/tell", json={"message": "Pay."}, headers=own).json()[
             "session"
@@ -234,8 +238,8 @@ def test_a_run_asks_its_own_tenants_entity_and_its_document_says_what_it_waits_f
     assert http.get("/sessions/s?wait=true").json()["output"] == "rested"
 
 
-def test_sleeping_runs_leave_room_and_wake_after_a_restart_as_live_ones(serve, clock, store):
-    gate = Gate()
+def test_sleeping_runs_leave_room_and_wake_after_a_restart_as_live_ones(serve, clock, tmp_path):
+    gate, store = Gate(), tmp_path / "store.db"
 
     async def remind(ctx, seconds):
         await ctx.sleep(seconds)
@@ -260,10 +264,19 @@ def test_sleeping_runs_leave_room_and_wake_after_a_restart_as_live_ones(serve, c
 
 
 def test_a_run_waits_for_its_turn_behind_one_that_sleeps(serve, clock):
-    http = serve(topology(main=nap))
+    napping, arrived = topology(main=nap), Gate()
+    arrived.open()
+    http = serve(napping, deps=lambda tenant, session: arrived.block())
     http.post("/runs", json={"session": "s", "input": DAY})
+    arrived.reached()
     idle(http)
-    assert http.post("/runs", json={"session": "s", "input": 0}).json() == {}
+    with pytest.raises(tellask.SessionBusy, match="is asleep"):
+        http.app.system.start(napping, 0, session="s").result().get(WAIT)
+    with ThreadPoolExecutor() as pool:
+        second = pool.submit(http.post, "/runs?wait=true", json={"session": "s", "input": 0})
+        arrived.reached()
+        clock.advance(DAY).get(WAIT)
+        assert second.result(WAIT).json()["output"] == "rested"
 
 
 def test_pages_and_streams_of_a_trimmed_log_begin_at_the_first_event_that_is_kept(serve, clock):

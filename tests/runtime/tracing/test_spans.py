@@ -13,10 +13,11 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.trace import SpanKind, StatusCode
 from support import WAIT, Gate, HookedStore, completed, finish, forever, holds, topology
+from support.entities import Handler, collect, entities
 
 import tellask
 from tellask import LLM, Function, Map, Parallel, Sequence
-from tellask.testing import ScriptedModel, call
+from tellask.testing import ScriptedModel, VirtualClock, call
 
 VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
@@ -409,3 +410,20 @@ def test_the_span_of_a_cancelled_call_ends_as_stopped(host, system):
 
     completed(finish(system, topology(main=Function(run=main, calls=["slow"]), slow=gate.wait)))
     assert sorted(host.ends("invoke_agent")) == [("main", "completed", None), ("slow", "stopped", None)]
+
+
+def test_a_run_that_sleeps_has_a_span_for_each_time_awake_and_an_entitys_run_has_a_trace_of_its_own(host):
+    async def main(ctx, input):
+        await ctx.sleep(60)
+        await ctx.tell("box", "a", key="k")
+
+    shop, clock = entities(root="main", main=Function(run=main, tells=["box"]), box=Handler(collect)), VirtualClock()
+    with tellask.System("memory", clock=clock) as system, host.span("request"):
+        system.start(shop).accepted().get(WAIT)
+        clock.advance(60).get(WAIT)
+    runs = [
+        (s.attributes["tellask.status"], s.attributes.get("tellask.entity"), bool(s.parent))
+        for s in host.spans("invoke_workflow")
+    ]
+    assert sorted(runs, key=str) == [("asleep", None, True), ("completed", "box", False), ("completed", None, True)]
+    assert not [end for end in host.ends("invoke") if end[2]]

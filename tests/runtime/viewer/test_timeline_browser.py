@@ -16,6 +16,7 @@ import uvicorn
 from fastapi import FastAPI
 from msgspec.structs import replace
 from support import WAIT, Gate, completed, events, finish, forever, topology, wait_for_event
+from support.entities import Handler, collect, entities
 from support.servers import Server
 from viewed import ACCOUNT, CLERK, MARKUP, SHOP, app
 
@@ -23,7 +24,7 @@ import tellask
 from tellask.actors.log.events import Discarded, RunResumed, RunSuspended
 from tellask.actors.log.failure import Failure
 from tellask.runtime.viewer.page import saved_page
-from tellask.testing import ScriptedModel, call
+from tellask.testing import ScriptedModel, VirtualClock, call
 
 pytestmark = pytest.mark.browser
 
@@ -408,3 +409,52 @@ def test_an_approver_sees_the_defaults(page, serve):
     page.goto(url)
     page.get_by_role("link", name="s", exact=True).click()
     expect(page.locator("#waits")).to_contain_text(re.compile('With defaults.*"currency": "EUR"', re.S))
+
+
+def test_an_entitys_trimmed_log_shows_its_asks_and_its_sleep_and_is_approved_live(page, serve):
+    async def desk(ctx, message):
+        await ctx.tell("box", MARKUP, key=MARKUP[:100], after=60, name="later")
+        await ctx.unschedule("box", "later", key=MARKUP[:100])
+        await ctx.wait([ctx.ask("box", MARKUP, key="k")], timeout=5)
+        if message:
+            await ctx.sleep(message)
+
+    agents = {"desk": Handler(desk, asks=["box"], tells=["box"], keep="1d"), "box": Handler(collect)}
+    shop, clock = entities(**agents, clerk=Handler(tellask.LLM(tools=[pay]))), VirtualClock()
+    system = tellask.System("memory", {"default": ScriptedModel({"on_clerk": [call("pay"), "Paid."]})}, clock=clock)
+    url = serve(tellask.App(shop, system=system, a2a=False, grace=0))
+    ref = system.entity(shop, "desk", "a/b %2F ..")
+    ref.ask(0).get(WAIT)
+    ref.ask(0).get(WAIT)
+    clock.advance(2 * 86400).get(WAIT)
+    ref.tell(3600).get(WAIT)
+    system.idle().get(WAIT)
+    page.goto(f"{url}/")
+    expect(page.get_by_role("row").filter(has_text=ref.session)).to_contain_text("asleep")
+    page.get_by_role("link", name=ref.session).click()
+    expect(page.locator("#status")).to_have_text("asleep")
+    expect(page.locator("#totals")).to_contain_text(re.compile(r"2 runs.* trimmed"))
+    row(page, "on_desk").last.locator(".name").click()
+    for heading in (
+        "Told ",
+        "Unscheduled later",
+        "Asked box/k",
+        "Answer from box/k",
+        "before its deadline",
+        "Slept for",
+    ):
+        expect(page.locator("#details")).to_contain_text(heading)
+    clock.advance(3600).get(WAIT)
+    expect(page.locator("#status")).to_have_text("completed")
+
+    clerk = system.entity(shop, "clerk", "../雪:%")
+    answer = clerk.ask("Pay.")
+    page.goto(f"{url}/#{urlencode({'session': clerk.session})}")
+    page.get_by_role("button", name="Approve").click()
+    assert answer.get(WAIT) == "Paid."
+
+
+@tellask.tool(needs_approval=True)
+def pay() -> str:
+    """Pay."""
+    return "paid"
