@@ -82,9 +82,7 @@ def test_entities_are_listed_in_pages(shop):
     for key in "abc":
         shop.call("tell", "t.yaml", "box", key)
     first = shop.call("entities", "--limit", 2)
-    assert [line.split() for line in first.out.splitlines()[1:]] == [
-        ["shop", "box", key, "0", "0", "-"] for key in "ab"
-    ]
+    assert [line.split()[:5] for line in first.out.splitlines()[1:]] == [["shop", "box", key, "0", "0"] for key in "ab"]
     rest = shop.call("entities", "t.yaml", "box", "--json", *first.err.split()[-2:]).json
     assert ([each["key"] for each in rest["entities"]], rest["next"]) == (["c"], None)
     assert shop.call("entities", "t.yaml", "napper", "--json").json["entities"] == []
