@@ -81,11 +81,10 @@ def _run_in_foreground(options: RunOptions, read_file: Callable[[], Topology], b
             deps = await options.make_deps()
             async with options.system(topology, create=create) as system:
                 run, answers, after = await begin(system, topology, deps)
-                foreground = _Foreground(options, system, run, out)
+                foreground = _Foreground(options, topology, system, run, out)
                 handlers.enter_context(on_signals(foreground.on_signal))
                 result = await foreground.follow_until_stopped(answers, after)
-                if topology.entities:
-                    await foreground.wait_for_entities(topology, result, after)
+                await foreground.wait_for_entities(result, after)
                 await foreground.finish_closing()
             return foreground.report_once(result)
 
@@ -93,8 +92,9 @@ def _run_in_foreground(options: RunOptions, read_file: Callable[[], Topology], b
 
 
 class _Foreground:
-    def __init__(self, options: RunOptions, system: System, run: Run, out: TextIO) -> None:
+    def __init__(self, options: RunOptions, topology: Topology, system: System, run: Run, out: TextIO) -> None:
         self._options = options
+        self._topology = topology
         self._system = system
         self._run = run
         self._out, self._err = out, sys.stderr
@@ -115,21 +115,26 @@ class _Foreground:
             result = await self._follow(after_seq, resumed_at)
             if result.status != "waiting" or self._signals or not may_ask:
                 return result
-            # A waiting run has nothing to do, so it is safe to block the loop here.
+            if self._topology.entities:
+                with suppress(SystemClosed):
+                    await interruptibly(self._system.idle())
+            if self._signals:
+                return result
+            # Nothing is at work, so it is safe to block the loop here.
             with on_signals(signal.default_int_handler):
                 answers, interruption = ask_for_approvals(result)
             if not answers:
                 return result
             after_seq, may_ask = result.seq, not interruption
 
-    async def wait_for_entities(self, topology: Topology, result: Result, after_seq: int) -> None:
+    async def wait_for_entities(self, result: Result, after_seq: int) -> None:
         """Let the messages that are due be handled, and name those of the run's own tells that have failed."""
-        if self._signals or result.status == "interrupted":
+        if self._signals or result.status == "interrupted" or not self._topology.entities:
             return
         self._stopped = result
         with suppress(SystemClosed):
             await interruptibly(self._system.idle())
-            for message in (await failed_tells(self._system, topology, result, after_seq))[:MAX_NOTICES]:
+            for message in (await failed_tells(self._system, self._topology, result, after_seq))[:MAX_NOTICES]:
                 self._progress.print(inert(f"warning: {message.entity}/{message.key} failed: {message.error}"))
 
     async def finish_closing(self) -> None:

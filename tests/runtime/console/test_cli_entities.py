@@ -162,6 +162,7 @@ def test_the_log_of_a_trimmed_entity_says_so(shop):
     assert shop.call("show").status == 0
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_a_sleeping_run_asleep_and_says_how_it_goes_on(shop):
     shop.function("nap")
     live = shop.start("run", "t.yaml", "86400", "--session", "s")

@@ -80,7 +80,7 @@ def test_timers_cancels_and_changes_of_code_are_put_in_words():
     log = {
         StepStarted(ordinal=0, name="fetch", **where): "fetch",
         events.TimerStarted(ordinal=1, seconds=90, **where): "effect 1, due in 1m30s",
-        events.TimerFired(ordinal=1, **where): "effect 1",
+        events.TimerFired(ordinal=1, **where): "0ms  effect 1",
         events.EffectCancelled(ordinal=0, **where): "0ms  effect 0: fetch",
         events.Woken(effects=2, after=0, seconds=2, **where): "by a timer or event of its own, after 2.0s",
         events.Patched(name="fraud-check", **where): "fraud-check",

@@ -238,6 +238,7 @@ def test_a_run_asks_its_own_tenants_entity_and_its_document_says_what_it_waits_f
     assert http.get("/sessions/s?wait=true").json()["output"] == "rested"
 
 
+@pytest.mark.slow
 def test_sleeping_runs_leave_room_and_wake_after_a_restart_as_live_ones(serve, clock, tmp_path):
     gate, store = Gate(), tmp_path / "store.db"
 
