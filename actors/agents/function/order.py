@@ -76,6 +76,7 @@ class Order:
         self._old_log = history.notes.unordered and UnorderedLog(history.notes.unordered, self._loop.time())
         self._turns = self._busy_turns = 0
         self._woken: set[Hashable] = set()
+        self._last_woken: set[Hashable] = set()
         self._watched: tuple[AnyFuture, Parts | None] | None = None
         self._gather: tuple[object, set[AnyFuture]] = None, set()
         self._thread_deadline: float | None = None
@@ -178,7 +179,8 @@ class Order:
             self._delivering = False
         if not self._turns and self._on_rest is not None:
             woken, self._woken = self._woken, set()
-            self._check_tasks(woken, at_rest=True)
+            self._check_tasks(self._last_woken, at_rest=True)
+            self._last_woken = set()
             self._on_rest(woken)
 
     def _is_next_due(self) -> bool:
@@ -197,7 +199,9 @@ class Order:
 
     def _deliver(self) -> None:
         results = self.results
+        self._check_tasks(self._last_woken, at_rest=True)
         woken, value = results.deliver()
+        self._last_woken = woken
         self._woken |= woken
         self._check_tasks(woken, at_rest=False)
         self.wakes.active_at = self._loop.time()
@@ -264,7 +268,9 @@ class Order:
                 continue
             self._first_task = self._first_task or task
             if at_rest:
-                self._has_loose_task |= not (task.done() or task in blocked or tasks.parts_of(task, blocked))
+                self._has_loose_task |= not (
+                    task.done() or task in blocked or only_awaits(task) or tasks.parts_of(task, blocked)
+                )
             else:
                 self._unawaited += not tasks.is_awaited(task)
             if (self._has_loose_task and task is not self._first_task) or self._unawaited > 1:
