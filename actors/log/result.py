@@ -32,7 +32,7 @@ class Wait(Readable, frozen=True):
     key: str | None = None
 
     def __rich_repr__(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
-        rare = ("until", "entity", "key")
+        rare = self.__struct_fields__[-3:]
         yield from (pair for pair in Readable.__rich_repr__(self) if pair[1] is not None or pair[0] not in rare)
 
 

@@ -165,7 +165,11 @@ class Delivery(LoopActor):
             if error is None or error.type != SessionBusy.__name__:  # Otherwise the run's new owner will answer.
                 self._senders.answer(row, StoreError(error.message) if error else None)
         elif row.kind == "failed":
-            pass
+            if error is None:
+                failed = mail.message_of(row)
+                logger.warning(
+                    "a tell to %s has failed, and is kept as %s: %s", Address.of(row.address), failed.id, failed.error
+                )
         elif row.due > self.kernel.now():
             self._scanner.scan_at(row.due)
         elif error:

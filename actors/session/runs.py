@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from ...topology.values import NULL, Json
 from ..agents.activation import RunConfig
 from ..errors import Refused, SessionBusy, StoreError, UnknownSession
-from ..kernel.future import Future
+from ..kernel.actor import Ref, tell
+from ..kernel.future import Future, value_of
 from ..log.events import Event, RunFinished, RunSuspended
 from ..log.failure import Failure
 from ..log.mail import Answer, Signal, Trim
@@ -20,7 +21,7 @@ from ..ports.mailbox import Row
 from . import inbox, sleeping
 from .journal import Journal
 from .live_run import LiveRun
-from .messages import Cancel, Decide, Opened, Send, Start
+from .messages import Cancel, Decide, Opened, Send, Slept, Start
 from .phase import Session
 from .queue import PendingCommand
 from .reading import find_ack, find_start, read_stop
@@ -63,8 +64,16 @@ def is_new(session: Session, call: PendingCommand, command: Start) -> bool:
         return False
     if (earlier := lookup.get()) and call.accepted:
         call.accepted.resolve(earlier)
-        session.start_task(read_stop(session.store, session.id, command.run, session.closed), call.reply)
+        stop = session.start_task(read_stop(session.store, session.id, command.run, session.closed))
+        stop.on_done(partial(_adopt_if_asleep, session.services.delivery, command, stop))
+        stop.pipe(call.reply)
     return earlier is None
+
+
+def _adopt_if_asleep(delivery: Ref, command: Start, stop: Future[Result]) -> None:
+    """Whoever starts a run again after a restart waits for its result, so this system has to wake it."""
+    if (result := value_of(stop)) and result.status == "running":
+        tell(delivery, Slept(command.session, command.handle.config, has_asks=False))
 
 
 def target(session: Session, call: PendingCommand) -> RunRecord | None:

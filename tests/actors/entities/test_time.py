@@ -119,15 +119,17 @@ def test_a_sleeping_run_is_running_holds_no_lock_and_goes_on_by_itself(system, s
     check_logs(system)
 
 
-@pytest.mark.parametrize("by", ["host", "resume", "attach"])
+@pytest.mark.parametrize("by", ["host", "resume", "start", "attach"])
 def test_a_restart_does_not_move_a_deadline(store, clock, by):
     agents = entities("main", main=nap)
     with tellask.System(store, clock=clock) as system:
-        result = system.start(agents, 100, session="s").result()
+        result = system.start(agents, 100, session="s", request_id="r").result()
         clock.advance(60).get(WAIT)
     assert result.get(WAIT).status == "running"
     with tellask.System(store, clock=clock) as system:
-        system.host(agents, deps=by) if by == "host" else getattr(system, by)(agents, "s", deps=by)
+        options = {"host": {}, "start": {"session": "s", "request_id": "r"}}.get(by, {"session": "s"})
+        begun = getattr(system, by)(agents, deps=by, **options)
+        (begun._halt() if by == "start" else system.idle()).get(WAIT)
         clock.advance(40).get(WAIT)
         status = system.status("s").get(WAIT)
     assert (status.status, status.output) == (("running", None) if by == "attach" else ("completed", by))
