@@ -82,7 +82,6 @@ PROTOCOLS = {"__aenter__", "__aiter__", "__await__", "__call__", "__enter__", "_
 NOT_ERROR_TYPES = {
     *("BadModule", "BadReference", "SignatureError", "TopologyError", "UnreadableFile"),  # of loading
     *("Refused", "SystemClosed", "UnknownSession"),  # of a caller's calls
-    "CallError",  # The called agent's own failure takes its place.
     "ProviderError",  # It becomes a plain ModelError before it leaves the client.
 }
 
