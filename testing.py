@@ -4,6 +4,7 @@ from .runtime.models.scripted import ScriptedModel, call
 from .runtime.replay.findings import Departure, Replayed
 from .runtime.replay.replayer import replay
 from .runtime.simulation.checker import Violation, check_log
+from .runtime.simulation.message_checker import check_messages
 from .runtime.simulation.search import Divergence, Report, simulate
 from .runtime.virtual_clock import VirtualClock
 
@@ -17,6 +18,7 @@ __all__ = [
     "VirtualClock",
     "call",
     "check_log",
+    "check_messages",
     "replay",
     "simulate",
 ]

@@ -1,6 +1,6 @@
 """Checks the invariants of a log. It shares no code with the fold in actors/log, so it can catch the fold's bugs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ...actors.log import events
@@ -12,10 +12,24 @@ _ONCE_IN_AN_ATTEMPT = (
     events.Emitted,
     events.StepFinished,
     events.TimerFired,
+    events.TimerStopped,
+    events.EntityTold,
+    events.EntityAnswered,
+    events.Unscheduled,
     events.MessageSent,
     events.MessageReceived,
     events.ModelReplied,
     events.Truncated,
+)
+_WAITS = (events.MessageAwaited, events.TimerStarted, events.EntityAsked)
+_WHILE_ASLEEP = (
+    events.EntityAnswered,
+    events.TimerFired,
+    events.MessageReceived,
+    events.ApprovalDecided,
+    events.RunResumed,
+    events.RunSuspended,
+    events.RunFinished,
 )
 
 
@@ -47,16 +61,19 @@ class _Branch:
         self.unanswered: set[str] = set()
         self.cancelled: set[str] = set()
         self.cancellable: set[int] = set()
-        """The ordinals of the steps, calls and receives that have begun, in any attempt."""
+        """The ordinals of the steps, calls and waits that have begun, in any attempt."""
         self.given_up: set[int | None] = set()
         """The ordinals of those that the function has cancelled in this attempt."""
         self.timers: set[int] = set()
+        self.asks: dict[int, str] = {}
+        """By ordinal, the id of each ask that waits for its answer."""
         self.patches: set[str] = set()
 
 
 def check_log(log: Iterable[Event]) -> list[Violation]:
-    """Every violation in a session's log, which must start at its first event. The last run may be unfinished."""
-    checker, violations = _Checker(), []
+    """Every violation in a session's log, which must be all that the store has. The last run may be unfinished."""
+    log = list(log)
+    checker, violations = _Checker(trimmed_through(log)), []
     for event in log:
         for check in (checker.check_seq, checker.check):
             try:
@@ -66,14 +83,25 @@ def check_log(log: Iterable[Event]) -> list[Violation]:
     return violations
 
 
+def trimmed_through(log: Sequence[Event]) -> int:
+    """How many events are missing from the start of a log, if a `trimmed` event in it accounts for that, or else 0."""
+    missing = log[0].seq - 1 if log and isinstance(log[0], events.RunStarted) else 0
+    is_trimmed = missing and any(isinstance(event, events.Trimmed) and event.through == missing for event in log)
+    return missing if is_trimmed else 0
+
+
 def _require(holds: object, rule: str) -> None:
     if not holds:
         raise _Broken(rule)
 
 
 class _Checker:
-    def __init__(self) -> None:
-        self._seq = 0
+    def __init__(self, seq: int) -> None:
+        self._seq = seq
+        self._asleep = False
+        self._withdrawn: set[str] = set()
+        self._sent: set[str] = set()
+        """The ids of the messages that the run, or a failed one for the same message, has sent to entities."""
         self._run: str | None = None
         self._finished = False
         self._branches: dict[str, _Branch] = {}
@@ -90,14 +118,23 @@ class _Checker:
         if isinstance(event, events.RunStarted):
             overlaps = self._run is not None and not self._finished
             self._run, self._finished, self._branches, self._messages = event.run, False, {}, set()
-            self._taken = {}
+            self._taken, self._asleep, self._withdrawn = {}, False, set()
+            self._sent = {sent.id for sent in event.message.earlier} if event.message else set()
             _require(not overlaps, "a run starts before the one before it has finished")
             return
+        if isinstance(event, events.Trimmed):
+            _require(0 < event.through < event.seq, "it trims events that do not come before it")
         if event.run is None:
             return
         _require(event.run == self._run, "it belongs to a run that is not the latest")
         _require(not self._finished or isinstance(event, events.RunResumed), "it comes after its run has finished")
+        if self._asleep:
+            self._while_asleep(event)
         match event:
+            case events.RunSlept():
+                self._asleep = True
+                for path, _ in event.timeouts:
+                    self._open(path)
             case events.RunResumed():
                 self._finished = False
             case events.RunFinished():
@@ -126,6 +163,13 @@ class _Checker:
             case _ if event.branch:
                 self._effect(event, self._open(event.branch))
 
+    def _while_asleep(self, event: Event) -> None:
+        """A sleeping run's waits may end, and it may be sent a message or be cancelled."""
+        is_from_outside = isinstance(event, events.MessageSent) and not event.branch
+        is_allowed = isinstance(event, _WHILE_ASLEEP) or is_from_outside or getattr(event, "status", "") == "cancelled"
+        self._asleep = is_allowed and not isinstance(event, events.RunResumed | events.RunSuspended | events.RunFinished)
+        _require(is_allowed, "it happens while the run sleeps")
+
     def _open(self, path: str) -> _Branch:
         seen = self._branches.get(path)
         if seen is None or not seen.open:
@@ -141,7 +185,7 @@ class _Checker:
 
     def _end(self, path: str) -> None:
         seen = self._branches[path]
-        seen.open = False
+        seen.open, seen.timers, seen.asks = False, set(), {}
         if parent := self._branches.get(path.rpartition("/")[0]):
             parent.children.discard(path)
         _require(not seen.children, f"it ends while its child {min(seen.children, default='')} is open")
@@ -153,7 +197,7 @@ class _Checker:
             self._branches.pop(event.branch, None)
         seen = self._begin(event.branch, event.type, event.index)
         last, seen.attempt, seen.done, seen.announced = seen.attempt, event.attempt, set(), set()
-        seen.given_up, seen.timers = set(), set()
+        seen.given_up = set()
         _require(event.attempt == last + 1, f"attempt {event.attempt} follows attempt {last}")
         if parent := self._branches.get(event.branch.rpartition("/")[0]):
             if (sequential := traits_of(parent.kind).sequential) or event.after:
@@ -208,10 +252,20 @@ class _Checker:
             if is_discarded:
                 self._messages.add(self._taken.pop((branch, ordinal)))
 
+    def _send(self, event: events.ToEntity, seen: _Branch) -> None:
+        was_sent, may_be_new = event.id in self._sent, event.id in self._withdrawn
+        if isinstance(event, events.EntityAsked):
+            seen.asks[event.ordinal] = event.id
+        if not getattr(event, "error", None):
+            self._sent.add(event.id)
+            self._withdrawn.discard(event.id)
+        _require(event.repeat or may_be_new or not was_sent, f"the message {event.id} is sent twice")
+        _require(was_sent or not event.repeat, "it repeats a message that was never sent")
+
     def _effect(self, event: Event, seen: _Branch) -> None:
         ordinal = getattr(event, "ordinal", None)
         _require(ordinal not in seen.given_up, f"the effect at ordinal {ordinal} goes on after it was cancelled")
-        if isinstance(event, events.StepStarted | events.AgentCalled | events.MessageAwaited):
+        if isinstance(event, events.StepStarted | events.AgentCalled) or isinstance(event, _WAITS):
             seen.cancellable.add(event.ordinal)
         match event:
             case events.StepStarted() | events.ModelCalled():
@@ -227,6 +281,14 @@ class _Checker:
                 seen.timers.add(event.ordinal)
             case events.TimerFired():
                 _require(ordinal in seen.timers, "the timer fires without having started")
+            case events.TimerStopped():
+                _require(ordinal in seen.timers, "the timer stops without having started")
+            case events.ToEntity():
+                self._send(event, seen)
+            case events.EntityAnswered():
+                _require(seen.asks.pop(event.ordinal, None) == event.id, "it answers no ask that is waiting")
+                if event.outcome in ("deadlock", "full"):
+                    self._withdrawn.add(event.id)
             case events.Woken():
                 _require(event.after < event.seq, "the function has had a result that is not in the log yet")
             case events.Patched():

@@ -38,5 +38,7 @@ def seen(system, ref):
 
 
 def check_logs(system):
-    for info in system.sessions().get(WAIT):
-        check_log(events(system, info.session))
+    logs = {info.session: events(system, info.session) for info in system.sessions().get(WAIT)}
+    for log in logs.values():
+        check_log(log)
+    assert tellask.testing.check_messages(logs) == {}
