@@ -40,6 +40,10 @@ class ManualClock:
         callback()
         return timer
 
+    def next_time(self) -> float | None:
+        with self._lock:
+            return min((when for when, _, timer in self._timers if timer.callback), default=None)
+
     def step(self, until: float) -> bool:
         """Move to the first timer and fire all that are due then. With none by `until`, move there and give False."""
         with self._lock:

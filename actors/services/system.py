@@ -39,7 +39,7 @@ from .mailboxes import Mailboxes
 from .poller import INTERVAL_SECONDS, StorePoller
 from .run_cache import RunCache
 from .senders import RemoveMessage, Resend, SendMessage
-from .store import GetInfo, ListSessions, StoreActor, StoreChanged
+from .store import GetInfo, ListSessions, ReadMark, StoreActor, StoreChanged
 from .subscriber import EndAt, Finish, Next, StartAfter, Subscribe, Subscriber
 
 
@@ -73,7 +73,7 @@ class Shutdown(Frozen, frozen=True):
 
 _READS = (GetStatus, Attach, AwaitStop, AwaitQuiet)
 _REQUESTS = (
-    *(Command, Subscribe, GetEvents, ReadStatus, ListSessions, GetInfo, MailboxCall),
+    *(Command, Subscribe, GetEvents, ReadStatus, ListSessions, GetInfo, ReadMark, MailboxCall),
     *(SendMessage, RemoveMessage, Resend, AddHost, AwaitIdle),
 )
 
@@ -151,7 +151,7 @@ class SystemActor(LoopActor):
                 self._tasks.start(self, read_status(self._store, session), self.defer())
             case ListSessions():
                 self._tasks.start(self, self._list(message), self.defer())
-            case GetInfo() | MailboxCall():
+            case GetInfo() | ReadMark() | MailboxCall():
                 tell(self._store, message, self.defer())
             case StoreChanged() if self._stopping != "services":
                 tell(self._poller, message)

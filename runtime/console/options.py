@@ -21,6 +21,7 @@ from ..cluster.options import PerWorker
 from ..resources import ModelChoice, redirect
 from ..stores import open_store, without_secrets
 from ..system import DEFAULT_STORE, System, default_store
+from ..virtual_clock import VirtualClock
 
 
 class RunOptions(Struct, frozen=True, kw_only=True):
@@ -43,11 +44,13 @@ class RunOptions(Struct, frozen=True, kw_only=True):
         return self.where in ("memory", ":memory:")
 
     @asynccontextmanager
-    async def system(self, topology: Topology, *, create: bool) -> AsyncIterator[System]:
+    async def system(
+        self, topology: Topology, *, create: bool, clock: VirtualClock | None = None
+    ) -> AsyncIterator[System]:
         """A system on the running loop. A store that is missing is made only if `create`."""
         models = self.models(topology)
         with closing(open_store(self.where, create=create)) as store:
-            async with System(store, models, cluster=self.cluster) as system:
+            async with System(store, models, cluster=self.cluster, clock=clock) as system:
                 yield system
 
     def models(self, topology: Topology) -> dict[str, ModelChoice]:

@@ -9,10 +9,11 @@ from contextlib import contextmanager, nullcontext
 import click
 from msgspec.structs import replace
 
-from ...actors.log.events import Event
-from ...actors.log.result import Result
 from ...topology.load.files import load
+from ..simulation.reach import Reach, read_reach
+from ..simulation.real_run import run_to_horizon, start_real_run
 from ..simulation.search import NOTHING_COMPARED, Divergence, search
+from ..virtual_clock import VirtualClock
 from .options import RunOptions
 from .report import COMPLETED, FAILED, stdout_for_the_result
 from .text import inert, json_line
@@ -24,14 +25,23 @@ def simulate_topology(
     with stdout_for_the_result() as out, asyncio.Runner() as runner:
         topology = load(options.file)
 
-        async def record() -> tuple[Result, list[Event], object]:
-            deps = await options.make_deps()
-            async with options.system(topology, create=session is None) as system:
-                stop = system.status(session) if session else system.start(topology, input, deps=deps).result()
-                result = await stop
-                return result, await system.events(result.session), deps
+        # Its messages must not reach the entities in the user's store.
+        if session is None and topology.entities:
+            options = replace(options, store="memory")
 
-        result, log, deps = runner.run(record())
+        async def record() -> tuple[Reach, object]:
+            deps = await options.make_deps()
+            clock = VirtualClock() if options.is_in_memory else None
+            async with options.system(topology, create=session is None, clock=clock) as system:
+                if session:
+                    result = await system.status(session)
+                else:
+                    run = start_real_run(system, topology, input, deps=deps)
+                    result = await (asyncio.to_thread(run_to_horizon, system, clock, run) if clock else run.result())
+                return await asyncio.to_thread(read_reach, system, result, is_alone=not session), deps
+
+        reach, deps = runner.run(record())
+        result = reach.result
         cause = f" ({result.error})" if result.error else ""
         click.echo(inert(f"the recorded run is {result.status}{cause}; session {result.session}"), err=True)
         summary: dict[str, object] = {"session": result.session, "status": result.status, "divergence": None}
@@ -40,9 +50,10 @@ def simulate_topology(
                 kept_running(runner.get_loop()) if options.deps else nullcontext(),
                 click.progressbar(length=len(seeds), file=sys.stderr, hidden=not sys.stderr.isatty()) as bar,
             ):
-                report = search(topology, result, log, seeds, faults=faults, deps=deps, progress=lambda: bar.update(1))
+                report = search(topology, reach, seeds, faults=faults, deps=deps, progress=lambda: bar.update(1))
         except Divergence as found:
             where = {"seed": found.seed, "branch": found.branch, "event": found.event}
+            where |= {"entity": found.entity} if found.entity else {}
             summary["divergence"] = {**where, "message": str(found)}
             click.echo(json_line(summary) if options.as_json else inert(str(found)), out)
             if not options.is_in_memory:
@@ -51,6 +62,7 @@ def simulate_topology(
                 click.echo(inert(f"To replay it: {command}"), err=True)
             return FAILED
         summary |= {"schedules": report.schedules, "compared": report.compared, "faults": report.faults}
+        summary |= {"entities": report.entities, "undelivered": report.undelivered} if report.entities else {}
         click.echo(json_line(summary) if options.as_json else str(report), out)
         if options.as_json and not report.compared:
             click.echo(NOTHING_COMPARED, err=True)

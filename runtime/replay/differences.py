@@ -20,6 +20,10 @@ def difference(recorded: Event, event: Event) -> str | None:
     (what, expected), (_, got) = (value_in(each) or _other_value(each) for each in (recorded, event))
     if why := value_difference(what, expected, got):
         return why
+    if isinstance(recorded, events.EntityTold) and isinstance(event, events.EntityTold):
+        # Its `after` and `at` may come from the real time.
+        old, new = (encode({"cron": e.cron, "timezone": e.timezone, "name": e.name}) for e in (recorded, event))
+        return value_difference("the message's schedule", old, new)
     if isinstance(event, events.Prompted):  # It is appended only if something in it has changed.
         return "the prompt differs in its images or documents, or in the agent's `memory`"
     return None

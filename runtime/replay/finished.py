@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...actors.agents.activation import AcquireSlot, Activation, RunConfig, RunContext
+from ...actors.agents.llm.entity_tools import EntityTool
 from ...actors.errors import ReplayError
 from ...actors.kernel.actor import LoopActor, Ref, Terminated, tell
 from ...actors.kernel.dispatcher import Kernel
@@ -22,8 +23,10 @@ from ...actors.log.failure import Failure
 from ...actors.log.result import Ack
 from ...actors.log.state import Snapshot, Workspace, changed
 from ...actors.message import Frozen
+from ...actors.ports.tool import Tool
 from ...actors.session.messages import Append, AwaitEnd, FinishBranch, GetCallHistory, StartBranch
 from ...topology.errors import ShapeError
+from ...topology.functions.tool_names import ASK_PREFIX, TELL_PREFIX
 from ...topology.specs import Function, traits_of
 from ...topology.values import record
 from ..simulation.scheduling import VirtualLoop
@@ -157,6 +160,8 @@ class FinishedPlayback(Playback):
                 does = f"the code now does {effect_name(event)} at ordinal {ordinal}"
                 self.depart(event.branch, f"{does}, where the log has it as {status}")
             return False
+        if isinstance(recorded, events.EntityAnswered):
+            recorded = self.recorded.asks[event.branch, ordinal]
         if why := difference(recorded, event):
             self.depart(event.branch, f"at ordinal {ordinal}, {why}", recorded)
         return why is None
@@ -165,7 +170,7 @@ class FinishedPlayback(Playback):
         """An effect is appended if it is new or has changed, or if the log does not have its end."""
         effects = attempt.before.effects
         recorded = effects[event.ordinal] if event.ordinal < len(effects) else None
-        if isinstance(event, events.StepStarted | events.TimerStarted | events.TimerFired):
+        if isinstance(event, events.StepStarted | events.TimerStarted | events.TimerFired | events.TimerStopped):
             return  # The function has reported it.
         if self._check_effect(event.ordinal, event, recorded) and recorded and isinstance(event, events.StateSet):
             reply.resolve(Ack(recorded.seq))  # The value is equal, with its keys in another order.
@@ -179,7 +184,7 @@ class FinishedPlayback(Playback):
             return
         if call.intent:
             agent = self.recorded.attempts[path.rpartition("/")[0]].end.agent
-            if (tool := self.config.bindings[agent].tools.get(call.intent.tool)) is None:
+            if (tool := self._tool(agent, call.intent.tool)) is None:
                 self.depart(path, f"{agent} no longer has the tool {call.intent.tool!r}", call.intent)
                 return
             try:
@@ -187,6 +192,14 @@ class FinishedPlayback(Playback):
             except ShapeError as error:
                 self.depart(path, f"the call's arguments no longer fit the tool: {error}", call.intent)
         reply.resolve(call)
+
+    def _tool(self, agent: str, name: str) -> Tool | None:
+        topology, message = self.config.topology, self.recorded.record.started.message
+        spec, own = topology.agents[agent], message.entity if message else None
+        for prefix, edges in ((ASK_PREFIX, getattr(spec, "asks", ())), (TELL_PREFIX, getattr(spec, "tells", ()))):
+            if name.startswith(prefix) and (entity := name.removeprefix(prefix)) in edges:
+                return EntityTool(topology, entity, own, asks=prefix == ASK_PREFIX)
+        return self.config.bindings[agent].tools.get(name)
 
     def _finish_call(self, event: ToolReturned, reply: Future[CallHistory]) -> None:
         call = self.recorded.calls[event.branch]
@@ -236,17 +249,20 @@ class FinishedPlayback(Playback):
         finished, topology = self.recorded.record.finished, self.config.topology
         if finished is None or finished.status != "completed":
             return
-        state = Workspace(Snapshot.of(self.recorded.state), topology.state)
+        state, root = (
+            Workspace(Snapshot.of(self.recorded.state), topology.state),
+            self.recorded.record.root_in(topology),
+        )
         try:
             state.apply(outcome.writes)
         except Exception as error:  # A user's reducer.
-            self.depart_by_failing(topology.root, Failure.of(error), "the log has the run as completed")
+            self.depart_by_failing(root, Failure.of(error), "the log has the run as completed")
             return
         recorded_state = record(changed(self.recorded.state, finished.changes))
         if why := value_difference("the run's output", finished.output_json, outcome.output) or value_difference(
             "the run's final state", recorded_state, record(state.encoded())
         ):
-            self.depart(topology.root, why, finished)
+            self.depart(root, why, finished)
 
 
 def _was_cut_short(attempt: Attempt) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ...actors.agents.activation import Activation, RunConfig, RunContext
 from ...actors.agents.kinds import start_here
-from ...actors.errors import ReplayError
+from ...actors.errors import Refused, ReplayError
 from ...actors.kernel.actor import LoopActor, Ref, Stop, Terminated, tell
 from ...actors.kernel.dispatcher import Kernel
 from ...actors.kernel.future import Future
@@ -70,7 +70,11 @@ class Playback(LoopActor):
     def begin(self) -> Ref | None:
         """Start the root agent."""
         recorded, me, started = self.recorded, self.actor_ref, self.recorded.record.started
-        run, task, root = recorded.record.id, started.input_json, recorded.record.root_in(self.config.topology)
+        try:
+            run, task, root = recorded.record.id, started.input_json, recorded.record.root_in(self.config.topology)
+        except Refused as error:
+            self.depart("", str(error))
+            return None
         context = RunContext(
             self.config, self.session, run, recorded.number, task, me, me, self.spawn, None, started.message
         )
@@ -131,6 +135,11 @@ class Playback(LoopActor):
             self._note(_Problem(True, self.position_of(path), path, why))
         if (problem := self._problem) is None:
             return None
+        if self.recorded.lacks_conversations and not problem.is_unchecked:
+            why = (
+                f"its agents remembered turns that have been trimmed from the log, and without those {problem.message}"
+            )
+            problem = problem._replace(is_unchecked=True, message=why)
         return Finding(
             kind="unchecked" if problem.is_unchecked else "departure",
             session=self.session,

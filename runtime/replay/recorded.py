@@ -6,7 +6,15 @@ from msgspec import Struct
 
 from ...actors.errors import StoreError
 from ...actors.log.branch import BranchHistory, CallHistory
-from ...actors.log.events import AgentFinished, ApprovalRequested, Event, RunStarted, ToolCalled, ToolReturned
+from ...actors.log.events import (
+    AgentFinished,
+    ApprovalRequested,
+    EntityAsked,
+    Event,
+    RunStarted,
+    ToolCalled,
+    ToolReturned,
+)
 from ...actors.log.history import History
 from ...actors.log.run import RunRecord
 
@@ -24,6 +32,15 @@ class Attempt(Struct, frozen=True):
     """Its children's paths, each with whether the attempt had joined that child."""
 
 
+class Trimmed(Struct, frozen=True):
+    """What the store has in place of a log's first events. Each history stands just before the start of a run."""
+
+    first: History
+    """That of the first run that is left. It has the state, and no conversations."""
+    whole: History
+    """That of the checkpoint's run."""
+
+
 class RecordedRun:
     """One run. `history` is the session's, and stands at this run's last event only until the next run is read."""
 
@@ -35,21 +52,29 @@ class RecordedRun:
         self.state, self.exchanges = history.last_state(), history.exchanges
         """As they were when the run began."""
         self.is_last = True
+        self.lacks_conversations = False
+        """Whether its agents remembered turns that have been trimmed from the log."""
+        self.asks: dict[tuple[str, int], EntityAsked] = {}
+        """By branch and ordinal. The fold keeps only an ask's answer."""
         self.attempts: dict[str, Attempt] = {}
         self.calls: dict[str, CallHistory] = {}
         """By branch, the calls of models that have a result."""
-        self.tool_uses: dict[tuple[type, str], Event] = {}
+        self.tool_uses: dict[tuple[type, str], ToolCalled | ApprovalRequested] = {}
         """One event for each tool that was used. An MCP server's tools are known only from these."""
         self._keeps_attempts = keeps_attempts
 
     @property
     def can_go_on(self) -> bool:
-        return self.is_last and self.record.status not in ("completed", "cancelled")
+        """An entity's failed run is never reopened."""
+        is_over = self.record.finished and (self.record.status != "failed" or self.record.started.message)
+        return self.is_last and not is_over
 
     def apply(self, event: Event) -> None:
         branches = self.record.branches
         if isinstance(event, ToolCalled | ApprovalRequested):
             self.tool_uses[type(event), event.tool] = event
+        elif isinstance(event, EntityAsked) and self._keeps_attempts:
+            self.asks[event.branch, event.ordinal] = event
         if not (self._keeps_attempts and isinstance(event, AgentFinished)):
             self.history.apply(event, 0)
             if self._keeps_attempts and isinstance(event, ToolReturned):
@@ -63,13 +88,15 @@ class RecordedRun:
         self.attempts[branch.path] = Attempt(branch.kind, branch.index, before, event, branch.history(), children)
 
 
-def runs_in(log: Iterable[Event], *, keep_attempts: bool) -> Iterator[RecordedRun]:
+def runs_in(log: Iterable[Event], *, keep_attempts: bool, trimmed: Trimmed | None = None) -> Iterator[RecordedRun]:
     """Each run, once all of its events have been read. Only a finished run's replay needs its attempts."""
-    history, run = History(), None
+    history, run = trimmed.first if trimmed else History(), None
     for event in log:
         if type(event) is RunStarted and run:
             run.is_last = False
             yield run
+        if trimmed and event.seq == trimmed.whole.seq + 1:
+            history, trimmed = trimmed.whole, None
         try:
             if run and type(event) is not RunStarted:
                 run.apply(event)
@@ -79,5 +106,6 @@ def runs_in(log: Iterable[Event], *, keep_attempts: bool) -> Iterator[RecordedRu
             raise StoreError(f"the log is damaged: event {event.seq} refers to {error}, which it lacks") from None
         if type(event) is RunStarted:
             run = RecordedRun(history, keeps_attempts=keep_attempts)
+            run.lacks_conversations = bool(trimmed and trimmed.whole.exchanges)
     if run:
         yield run

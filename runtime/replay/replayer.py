@@ -5,7 +5,7 @@ import contextvars
 import os
 import random
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 
 from msgspec.structs import replace
@@ -16,11 +16,12 @@ from ...actors.kernel.actor import Stop
 from ...actors.kernel.dispatcher import Kernel
 from ...actors.kernel.future import Future
 from ...actors.kernel.lockstep import virtual_sleep
+from ...actors.log.addresses import Address
 from ...actors.log.events import Event, RunStarted
 from ...topology.specs import LLM, Limits, Map
 from ...topology.topology import Topology
 from ..arguments import identifier
-from ..console.sessions import read_pages
+from ..simulation.bindings import stub_bindings
 from ..simulation.foreign import portable_locks, refuse_running_loop
 from ..simulation.recording import Recording
 from ..simulation.scheduling import SeededScheduler, VirtualLoop
@@ -30,6 +31,7 @@ from .findings import Departure, Finding, Replayed
 from .finished import FinishedPlayback
 from .recorded import RecordedRun, runs_in
 from .saved_log import name_of, read_log, whole
+from .stored import stored_runs
 from .unfinished import UnfinishedPlayback
 
 THREADS = 64
@@ -50,13 +52,15 @@ class Replayer:
     def replay_unfinished(self, system: System) -> None:
         """The last run of each session of this topology, if it could still go on."""
         for info in system.sessions().get():
-            if info.status in ("idle", "completed", "cancelled"):
+            if info.status in ("idle", "completed", "cancelled") or (
+                info.status == "failed" and Address.of(info.session)
+            ):
                 continue
             if info.topology != self._name:
                 self.replayed.passed_over[str(info.topology)] += 1
                 continue
             try:
-                for run in runs_in(_events(system, info.session), keep_attempts=False):
+                for run in stored_runs(system, info.session, keep_attempts=False):
                     if run.can_go_on:  # It may have finished since it was listed.
                         self._replay(info.session, run)
             except UnknownSession:
@@ -68,7 +72,7 @@ class Replayer:
     def replay_session(self, system: System, session: str) -> None:
         if (info := system.info(session).get()) and info.status == "idle":
             raise Refused(f"the session {session!r} has had no run")
-        self._replay_runs(session, _events(system, session), info.topology if info else None)
+        self._replay_runs(session, stored_runs(system, session, keep_attempts=True), info.topology if info else None)
 
     def replay_log(self, log: str | os.PathLike[str] | Iterable[Event], session: str | None) -> None:
         """A log does not hold its session's id. A session that was not given one has that of its first run."""
@@ -76,12 +80,19 @@ class Replayer:
         events = read_log(path) if path is not None else whole(log)  # type: ignore[arg-type]
         starts = [event for event in events if isinstance(event, RunStarted)]
         label = name_of(path) if session is None and path is not None else None
-        session = str(starts[0].run) if session is None else identifier(session, "a session id")
-        self._replay_runs(session, events, starts[-1].topology, label)
+        if session is None and (message := starts[0].message):
+            session = Address(starts[0].tenant, starts[0].topology, message.entity, message.key).session
+        elif session is None:
+            session = str(starts[0].run)
+        elif not (isinstance(session, str) and Address.of(session)):
+            session = identifier(session, "a session id")
+        self._replay_runs(session, runs_in(events, keep_attempts=True), starts[-1].topology, label)
 
-    def _replay_runs(self, session: str, log: Iterable[Event], topology: str | None, label: str | None = None) -> None:
+    def _replay_runs(
+        self, session: str, runs: Iterable[RecordedRun], topology: str | None, label: str | None = None
+    ) -> None:
         """The topology stands for that of the last run, whatever its name, as it does on resuming."""
-        for run in runs_in(log, keep_attempts=True):
+        for run in runs:
             if run.is_last or run.record.started.topology == topology:
                 self._replay(session, run, label)
             else:
@@ -97,9 +108,10 @@ class Replayer:
         # Wide enough for all of the log's branches at once. A power of two, so that few copies are made.
         topology = self._unlimited(1 << (len(run.record.branches) + len(run.attempts) + len(run.calls)).bit_length())
         # No request reaches a stub. They give the tools' signatures, and need no key and no server.
-        stubs = Stubs(Recording(run.tool_uses.values()), Recording(), loop, Counter(), 0)
+        stubs = Stubs(Recording(), Recording(), loop, Counter(), 0)
         context = contextvars.copy_context()
-        config = RunConfig(topology, stubs.bindings(topology), self._deps, context, step_override=stubs.step)
+        bindings = stub_bindings(topology, run.tool_uses.values(), lambda: stubs)
+        config = RunConfig(topology, bindings, self._deps, context, step_override=stubs.step)
         kernel = Kernel(SeededScheduler(loop), THREADS, SystemClosed)
         kernel.run_here()
         playback = (UnfinishedPlayback if run.can_go_on else FinishedPlayback)(kernel, loop, session, run, config)
@@ -126,19 +138,24 @@ def replay(
     *,
     session: str | None = None,
     unfinished: System | None = None,
+    recorded: tuple[System, str] | None = None,
     deps: object = None,
 ) -> Replayed:
     """Run this topology's code on a record, with no model, tool or step, and raise `Departure` if it departs.
 
     `log` is a file that `tellask log --json` wrote, or a session's events, and `session` is its id if the code reads
-    that. In place of a log, `unfinished` is a system whose store has runs that could still go on. It blocks, so call
-    it from plain code.
+    that. In place of a log, `unfinished` is a system whose store has runs that could still go on, or `recorded` is
+    a system and the id of one of its sessions. It blocks, so call it from plain code.
     """
     refuse_running_loop("replay")
     if not isinstance(topology, Topology):
         raise Refused(f"a Topology is needed, such as tellask.load gives, not {topology!r:.80}")
     replayer = Replayer(topology, deps)
-    if isinstance(unfinished, System) and log is None and session is None:
+    if recorded is not None:
+        if (log, session, unfinished) != (None, None, None):
+            raise Refused("`recorded` takes the place of a log, its session and `unfinished`")
+        replayer.replay_session(*recorded)
+    elif isinstance(unfinished, System) and log is None and session is None:
         replayer.replay_unfinished(unfinished)
     elif unfinished is None and isinstance(log, str | os.PathLike | Iterable) and not isinstance(log, Future):
         replayer.replay_log(log, session)
@@ -147,10 +164,6 @@ def replay(
     if replayer.replayed.findings:
         raise Departure(replayer.replayed)
     return replayer.replayed
-
-
-def _events(system: System, session: str) -> Iterator[Event]:
-    return (event for page in read_pages(system, session) for event in page)
 
 
 def _unlimited(topology: Topology, width: int) -> Topology:

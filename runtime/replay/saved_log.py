@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from ...actors.errors import Refused
-from ...actors.log.events import Event, Logged, RunFinished, RunStarted, RunSuspended
+from ...actors.log.events import Event, Logged, RunFinished, RunSlept, RunStarted, RunSuspended
 from ...topology.errors import UnreadableFile
 from ...topology.load.text import read_text
+from ..simulation.checker import trimmed_through
 
 _HOW = "save it with `tellask log SESSION --json`"
 _decode = msgspec.json.Decoder(Logged).decode
@@ -29,7 +30,7 @@ def read_log(path: str) -> list[Event]:
     except Refused as error:
         raise UnreadableFile(f"{name}: {error}") from None
     # It would pass for an interrupted run, of which much less is checked.
-    if not isinstance(next(event for event in reversed(events) if event.run), RunFinished | RunSuspended):
+    if not isinstance(next(event for event in reversed(events) if event.run), RunFinished | RunSuspended | RunSlept):
         raise UnreadableFile(
             f"{name}: it ends at event {len(events)}, in the middle of a run. If it is cut short, {_HOW} again. "
             "If the run was still going on, or had crashed, replay its session from the store"
@@ -39,7 +40,12 @@ def read_log(path: str) -> list[Event]:
 
 def whole(log: Iterable[object]) -> list[Event]:
     """The events, if they are one session's from its first on, and hold a run."""
-    events: list[Event] = []
+    events, log = list[Event](), list(log)
+    if trimmed_through([event for event in log if isinstance(event, Event)]):
+        raise Refused(
+            "the log has been trimmed, so only its store has the state that it starts from; replay the session from "
+            "there, with --session alone or with `recorded`"
+        )
     for seq, event in enumerate(log, 1):
         if not isinstance(event, Event):
             raise Refused(f"a log holds events, such as system.events gives, not {event!r:.80}")

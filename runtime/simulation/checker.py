@@ -167,7 +167,9 @@ class _Checker:
         """A sleeping run's waits may end, and it may be sent a message or be cancelled."""
         is_from_outside = isinstance(event, events.MessageSent) and not event.branch
         is_allowed = isinstance(event, _WHILE_ASLEEP) or is_from_outside or getattr(event, "status", "") == "cancelled"
-        self._asleep = is_allowed and not isinstance(event, events.RunResumed | events.RunSuspended | events.RunFinished)
+        self._asleep = is_allowed and not isinstance(
+            event, events.RunResumed | events.RunSuspended | events.RunFinished
+        )
         _require(is_allowed, "it happens while the run sleeps")
 
     def _open(self, path: str) -> _Branch:

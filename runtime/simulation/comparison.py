@@ -12,10 +12,11 @@ from ...actors.log.events import Event
 from ...actors.log.result import Result
 from ...actors.ports.model import Request, Text
 from ...topology.values import NULL, Json, as_text, encode, same
-from .schedule import ScheduleResult
+from .outcome import RunOutcome
 from .stubs import StubInput
 
 _SHOWN_CHARACTERS = 300
+_SENDS = (events.MessageSent, events.EntityTold, events.EntityAsked)
 
 
 class Difference(NamedTuple):
@@ -23,19 +24,24 @@ class Difference(NamedTuple):
     branch: str
     event: Event | None = None
     expected: Event | None = None
+    session: str | None = None
+    """That of the entity in which it was found."""
 
 
-def compare(expected: ScheduleResult, got: ScheduleResult) -> tuple[bool, Difference | None]:
+def compare(expected: RunOutcome, got: RunOutcome) -> tuple[bool, Difference | None]:
     """Whether the runs were compared in full, and their first difference. See the module's docstring."""
     ours, theirs = expected.timing.sources(got.timing), got.timing.sources(expected.timing)
     if expected.result and got.result and not ours and not theirs:
         return True, _in_full(expected, got, expected.result, got.result)
-    return False, _in_part(expected, got, expected.timing.unaffected(ours), got.timing.unaffected(theirs))
+    return False, compare_in_part(expected, got, distrust_answers=False)
 
 
-def _in_part(
-    expected: ScheduleResult, got: ScheduleResult, clean_expected: set[int], clean_got: set[int]
-) -> Difference | None:
+def compare_in_part(expected: RunOutcome, got: RunOutcome, *, distrust_answers: bool) -> Difference | None:
+    """With `distrust_answers`, timing may have changed any answer of an entity."""
+    clean_expected, clean_got = (
+        own.unaffected(own.sources(other) + (own.answers if distrust_answers else []))
+        for own, other in ((expected.timing, got.timing), (got.timing, expected.timing))
+    )
     for what, other, event in _contradictions(expected, got):
         if other.seq in clean_expected and event.seq in clean_got:
             return Difference(what, event.branch, event, other)
@@ -43,12 +49,12 @@ def _in_part(
         before = expected.calls.get(key)
         if before is None or before.seq not in clean_expected or call.seq not in clean_got:
             continue
-        if differs := _input_difference(key[2], before.input, call.input):
+        if differs := input_difference(key[2], before.input, call.input):
             return Difference(differs, key[0], next(event for event in got.log if event.seq == call.seq))
     return None
 
 
-def _contradictions(expected: ScheduleResult, got: ScheduleResult) -> Iterator[tuple[str, Event, Event]]:
+def _contradictions(expected: RunOutcome, got: RunOutcome) -> Iterator[tuple[str, Event, Event]]:
     """Yield (description, expected event, event) for each key whose value differs. Superseded attempts are ignored.
 
     A message that only one run sent is paired with its sender's `agent_finished` in the other run.
@@ -61,26 +67,30 @@ def _contradictions(expected: ScheduleResult, got: ScheduleResult) -> Iterator[t
             if (once or (end in known and end in found)) and not (a[0] == b[0] and same(a[1], b[1])):
                 yield f"{b[0]} differs: {contrast(a[1], b[1])}", other, event
     for key, event in (known | found).items():
-        if isinstance(event, events.MessageSent) and (key in known) != (key in found):
+        if isinstance(event, _SENDS) and (key in known) != (key in found):
             ended = (found if key in known else known).get((event.branch, "agent_finished", None))
             if ended and expected.timing.starts[event.branch] == got.timing.starts[event.branch] == 1:
                 if key in known:
-                    yield f"the message to {event.to} is never sent", event, ended
+                    yield f"the message to {_receiver(event)} is never sent", event, ended
                 else:
-                    yield f"the message to {event.to} is sent only here", ended, event
+                    yield f"the message to {_receiver(event)} is sent only here", ended, event
+
+
+def _receiver(event: events.MessageSent | events.EntityTold | events.EntityAsked) -> str:
+    return event.to if isinstance(event, events.MessageSent) else f"{event.entity}/{event.key}"
 
 
 def _key(event: Event) -> tuple[object, ...]:
     """Identifies an event in the same way under every schedule."""
-    return event.branch, event.kind, getattr(event, "ordinal", None)
+    return event.branch, event.kind, event.id if isinstance(event, events.ToEntity) else getattr(event, "ordinal", None)
 
 
 def value_in(event: Event) -> tuple[str, Json] | None:
     match event:
         case events.StateSet():
             return f"the value for the state's {event.key!r}", event.value_json
-        case events.MessageSent() if event.branch:
-            return f"the message to {event.to}", event.data_json
+        case events.MessageSent() | events.EntityTold() | events.EntityAsked() if event.branch:
+            return f"the message to {_receiver(event)}", event.data_json
         case events.AgentCalled():
             return f"the input for {event.agent}", event.input_json
         case events.Prompted():
@@ -90,7 +100,7 @@ def value_in(event: Event) -> tuple[str, Json] | None:
     return None
 
 
-def _input_difference(position: int, expected: StubInput, got: StubInput) -> str | None:
+def input_difference(position: int, expected: StubInput, got: StubInput) -> str | None:
     if isinstance(expected, Request) and isinstance(got, Request) and expected != got:
         return f"the prompt of model turn {position + 1} differs: {contrast(*_texts(expected, got))}"
     if isinstance(expected, dict) and isinstance(got, dict):
@@ -100,11 +110,11 @@ def _input_difference(position: int, expected: StubInput, got: StubInput) -> str
     return None
 
 
-def _in_full(expected: ScheduleResult, got: ScheduleResult, a: Result, b: Result) -> Difference | None:
+def _in_full(expected: RunOutcome, got: RunOutcome, a: Result, b: Result) -> Difference | None:
     first = next(_differences(expected, got, a, b), None)
     if first is None:
         for what, other, event in _contradictions(expected, got):
-            if isinstance(event, events.MessageSent) or isinstance(other, events.MessageSent):
+            if isinstance(event, _SENDS) or isinstance(other, _SENDS):
                 return Difference(what, event.branch, event, other)
         return None
     what, branch = first
@@ -118,16 +128,20 @@ def _in_full(expected: ScheduleResult, got: ScheduleResult, a: Result, b: Result
     return Difference(what, branch, (in_branch or got.log)[-1])
 
 
-def _differences(expected: ScheduleResult, got: ScheduleResult, a: Result, b: Result) -> Iterator[tuple[str, str]]:
+def _differences(expected: RunOutcome, got: RunOutcome, a: Result, b: Result) -> Iterator[tuple[str, str]]:
     """Yield (description, branch) for each difference in what the runs asked for, or in their results `a` and `b`."""
     for key, call in got.calls.items():
-        if what := _input_difference(key[2], expected.calls.get(key, call).input, call.input):
+        if what := input_difference(key[2], expected.calls.get(key, call).input, call.input):
             yield what, key[0]
     prompts = {event.branch: event for event in expected.log if isinstance(event, events.Prompted)}
     for branch, event in {event.branch: event for event in got.log if isinstance(event, events.Prompted)}.items():
         other = prompts.get(branch, event)
         if a.status == "completed" and (other.instruction, other.content) != (event.instruction, event.content):
             yield "the prompt differs", branch
+    yield from differences_in_results(a, b)
+
+
+def differences_in_results(a: Result, b: Result) -> Iterator[tuple[str, str]]:
     if a.status != b.status:
         cause, branch = (f" ({b.error})", b.error.branch) if b.error else ("", "")
         yield f"the run is {b.status}{cause}, not {a.status}", branch
@@ -158,6 +172,8 @@ def _fact(event: Event) -> tuple[object, ...] | None:
             return event.key, event.value_json
         case events.MessageSent():
             return (event.data_json,)
+        case events.EntityTold() | events.EntityAsked():
+            return event.entity, event.key, event.data_json
         case events.AgentCalled():
             return event.agent, event.input_json
         case events.Prompted():

@@ -10,6 +10,8 @@ from ...actors.services.senders import RECEIPT_SECONDS
 from ...topology.values import same
 from .checker import Violation
 
+OUT_OF_ORDER = "it is handled after a message that the same session sent later"
+
 _Send = EntityTold | EntityAsked
 _Found = Iterator[tuple[Event, str]]
 
@@ -55,7 +57,10 @@ class _Session:
             case EntityTold(repeat=False, error=None) | EntityAsked(repeat=False):
                 self.sent[event.id] = receiver_of(event, started), event
             case EntityAnswered(outcome="deadlock" | "full"):
-                if (first := self.sent.get(event.id)) and (first[1].run, first[1].ordinal) == (event.run, event.ordinal):
+                if (first := self.sent.get(event.id)) and (first[1].run, first[1].ordinal) == (
+                    event.run,
+                    event.ordinal,
+                ):
                     self.sent[event.id] = "", first[1]
             case EntityAnswered(outcome="answered" | "failed"):
                 self.answers.append((receiver_of(event, started), event))
@@ -99,7 +104,7 @@ def _arrivals(id: str, sessions: Mapping[str, _Session]) -> _Found:
             yield first.started, f"{message.sender} sent other data as the message {message.id}"
         elif receiver and _is_immediate(sent) and not message.failures:
             if sent.seq < latest.get(str(message.sender), 0):
-                yield first.started, f"it is handled after a message that {message.sender} sent later"
+                yield first.started, OUT_OF_ORDER
             latest[str(message.sender)] = sent.seq
 
 

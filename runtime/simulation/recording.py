@@ -1,16 +1,21 @@
 """Indexes a run's log: the results of its model requests, tools and steps, by where each was requested."""
 
-from collections.abc import Iterable
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from ...actors.log import events
-from ...actors.log.events import Event
+from ...actors.log.events import Event, encode_event
+from ...topology.topology import Topology
+from .reach import Reach
 
 T = TypeVar("T")
 
+ToolEffect: TypeAlias = events.Emitted | events.StateSet | events.ToEntity | events.TimerStarted
+
 
 class ToolRun(NamedTuple):
-    effects: list[events.Emitted | events.StateSet]
+    effects: list[ToolEffect]
     returned: events.ToolReturned
 
 
@@ -31,12 +36,14 @@ class Recording:
         """Effects whose start is logged and whose end is not, by (branch, ordinal). Only steps have an ordinal."""
         self.asked_at: dict[str, int] = {}
         """For each tool call's id, the seq of the model's reply that made the call."""
+        self.answers: dict[str, events.EntityAnswered] = {}
+        """By the id of each ask, its last answer."""
         self.decisions: dict[str, events.ApprovalDecided] = {}
         self.from_outside: list[events.MessageSent] = []
         self.reopenings: list[events.RunResumed] = []
         """The events that resumed the run after it had finished."""
         self.finished = self.completed = False
-        self._effects: dict[str, dict[int | None, events.Emitted | events.StateSet]] = {}
+        self._effects: dict[str, dict[int | None, ToolEffect]] = {}
         for event in log:
             self.add(event)
 
@@ -50,8 +57,11 @@ class Recording:
                 self.intents[branch, None], self._effects[branch] = event, self._effects.get(branch, {})
             case events.StepStarted():
                 self.intents[branch, event.ordinal] = event
-            case events.Emitted() | events.StateSet() if branch in self._effects:
-                self._effects[branch][event.ordinal] = event
+            case events.Emitted() | events.StateSet() | events.ToEntity() | events.TimerStarted(sleep=True):
+                if branch in self._effects:
+                    self._effects[branch][event.ordinal] = event
+            case events.EntityAnswered():
+                self.answers[event.id] = event
             case events.StepFinished():
                 self.intents.pop((branch, event.ordinal), None)
                 self.steps.setdefault((branch, event.ordinal, event.name), []).append(event)
@@ -78,6 +88,29 @@ class Recording:
             case events.RunResumed():
                 self.reopenings += [event] if self.finished else []
                 self.finished = self.completed = False
+
+
+class Scenario:
+    """What every schedule of one search is made from."""
+
+    def __init__(self, topology: Topology, reach: Reach, deps: object) -> None:
+        self.topology, self.reach, self.deps = topology, reach, deps
+        self.before = {session: tuple(map(encode_event, log)) for session, log in reach.before.items() if log}
+        self.recordings = {str(reach.result.run): Recording()}
+        """By run. A message's first run has that message's id."""
+        self.order: dict[str, list[str]] = {}
+        """By session, the ids of the messages that an entity has handled."""
+        for session, log in reach.logs.items():
+            for event in log:
+                if isinstance(event, events.RunStarted) and event.message:
+                    self.recordings[str(event.run)] = Recording()
+                    self.order.setdefault(session, []).append(event.message.id)
+                if event.run:
+                    self.recordings[event.run].add(event)
+        self.tool_uses = [e for e in self.events() if isinstance(e, events.ToolCalled | events.ApprovalRequested)]
+
+    def events(self) -> Iterator[Event]:
+        return chain.from_iterable(recording.log for recording in self.recordings.values())
 
 
 def nth(answers: list[T] | None, given: int) -> T | None:

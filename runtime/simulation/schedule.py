@@ -5,108 +5,71 @@ import contextvars
 import math
 import random
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
-
-from msgspec.structs import replace
+from typing import Any
 
 from ...actors.agents.activation import RunConfig
-from ...actors.errors import SessionBusy, StoreError
+from ...actors.errors import StoreError
 from ...actors.kernel.future import Future
-from ...actors.log.events import Event, decode_event
 from ...actors.log.result import Result
-from ...actors.ports.store import Batch, Lease
+from ...actors.services.delivery import AddHost
+from ...actors.services.hosts import Host
 from ...topology.topology import Topology
 from ..run import Run
-from ..stores.memory import MemoryStore
 from ..system import System
-from .recording import Recording
+from .bindings import stub_bindings
+from .outcome import Outcome, outcome_of
+from .recording import Recording, Scenario
 from .scheduling import EPOCH, SeededScheduler, VirtualLoop
-from .stubs import StubCalls, Stubs
-from .timing import Timing
+from .store import FAULTS, SimulatedStore
+from .stubs import Stubs
 
-STORE_FAULTS = ("refused commit", "lost reply", "crash")
 MODEL_FAULT_RATE = 0.2
 
 
-class Scenario(NamedTuple):
-    """The recorded run to simulate. `before` is the session's log up to and including that run's `run_started`."""
-
-    topology: Topology
-    session: str
-    before: tuple[bytes, ...]
-    recording: Recording
-    deps: object
-
-
-class ScheduleResult(NamedTuple):
-    """The outcome of one schedule, or of the recorded run. `result` is None only if the run hung."""
-
-    log: list[Event]
-    result: Result | None
-    calls: StubCalls
-    faults: Counter[str]
-    timing: Timing
-    hang: str | None = None
-    unanswered: tuple[tuple[str, str], ...] = ()
-    violations: tuple[tuple[str, str], ...] = ()
-    has_deadlines: bool = False
-
-
-class _FaultyStore(MemoryStore):
-    def __init__(self, scenario: Scenario, simulated: Recording, loop: VirtualLoop, faults: Counter[str]) -> None:
-        super().__init__()
-        self.plan: dict[int, str] = {}
-        """Maps a seq to the fault to inject into the commit that holds that event."""
-        self.crashed = False
-        self._simulated, self._loop, self._faults = simulated, loop, faults
-        session, before = scenario.session, scenario.before
-        (lease,) = self.acquire([session])
-        assert isinstance(lease, Lease)
-        first = Batch(session=session, epoch=lease.epoch, first_seq=1, events=before, time=EPOCH, status="running")
-        super().commit([first])
-        self.release(session)
-
-    def commit(self, batches: Sequence[Batch]) -> list[SessionBusy | None]:
-        (batch,) = batches
-        if self.crashed:
-            raise StoreError("the process has been killed")
-        due = min((seq for seq in self.plan if seq < batch.first_seq + len(batch.events)), default=None)
-        fault = None if due is None else self.plan.pop(due)
-        if due is not None and fault == "crash":
-            self.crashed = True
-            batch = replace(batch, events=batch.events[: max(1, due - batch.first_seq + 1)], status="running", marks=())
-        answers: list[SessionBusy | None] = [None]
-        if fault != "refused commit":
-            answers = list(super().commit([batch]))
-            self._loop.clock.silent_turns = 0
-            for line in () if answers[0] else batch.events:
-                self._simulated.add(decode_event(line))
-        if fault:
-            self._faults[fault] += 1
-            raise StoreError(f"a simulated fault: {fault}")
-        return answers
-
-
 class _System(System):
-    stubs: Stubs
+    scenario: Scenario
+    stubs_of: Callable[[str], Stubs]
+    _is_hosting = False
 
     def _config(self, topology: Topology, deps: object, models: Mapping[str, Any] | None) -> RunConfig:
-        stubs, context, seconds = self.stubs, contextvars.copy_context(), self._cache_seconds
-        config = RunConfig(topology, stubs.bindings(topology), deps, context, (), stubs.step, cache_seconds=seconds)
+        return self._config_of(self.scenario.reach.result.session)
+
+    def _deliver(self, topology: Topology) -> None:
+        if topology.entities and not self._is_hosting:
+            self._is_hosting, configs = True, dict[str, RunConfig]()
+
+            async def configure(tenant: str | None, session: str) -> RunConfig:
+                return configs.get(session) or configs.setdefault(session, self._config_of(session))
+
+            self._ask(AddHost(Host(self._config_of(""), configure)))
+
+    def _config_of(self, session: str) -> RunConfig:
+        scenario, stubs_of = self.scenario, self.stubs_of
+        config = RunConfig(
+            scenario.topology,
+            stub_bindings(scenario.topology, scenario.tool_uses, lambda: stubs_of(session)),
+            scenario.deps,
+            contextvars.copy_context(),
+            step_override=lambda event, call: stubs_of(session).step(event, call),
+            cache_seconds=self._cache_seconds,
+        )
         return self._placer.arrange(config)
 
 
 class _Schedule:
-    def __init__(self, scenario: Scenario, loop: VirtualLoop, *, faulty: bool) -> None:
-        self._scenario, self._loop, self._recorded = scenario, loop, scenario.recording
-        self._simulated, self._faults = Recording(), Counter[str]()
-        self._store = _FaultyStore(scenario, self._simulated, loop, self._faults)
-        self._stubs = Stubs(self._recorded, self._simulated, loop, self._faults, MODEL_FAULT_RATE * faulty)
-        rng, first = loop.rng, len(scenario.before) + 1
-        for _ in range(rng.randint(1, 3) * faulty):
-            self._store.plan[first + rng.randrange(len(self._recorded.log) + 3)] = rng.choice(STORE_FAULTS)
+    def __init__(self, scenario: Scenario, loop: VirtualLoop, *, faulty: bool, in_order: bool) -> None:
+        self._scenario, self._loop, self._faults = scenario, loop, Counter[str]()
+        self._store = SimulatedStore(scenario, loop, self._faults, in_order=in_order)
+        self._session, run = scenario.reach.result.session, str(scenario.reach.result.run)
+        self._recorded, self._simulated = scenario.recordings[run], self._store.runs[run]
+        self._stubs: dict[str, Stubs] = {}
+        self._model_fault_rate = MODEL_FAULT_RATE * faulty
+        rng, events = loop.rng, sum(len(recording.log) for recording in scenario.recordings.values())
+        # An entity's run that is cut off three times in a row is paused.
+        for _ in range(rng.randint(1, 2 if scenario.reach.entities else 3) * faulty):
+            self._store.plan[rng.randrange(events + 3)] = rng.choice(FAULTS)
         self._sends_early = rng.random() < 0.5
         self._cache_seconds = rng.choice((0, math.inf))
         self._timed_out_at: int | None = None
@@ -114,61 +77,66 @@ class _Schedule:
         loop.on_deadline = self._note_timeout
 
     def _note_timeout(self) -> None:
-        self._timed_out_at = self._timed_out_at or len(self._scenario.before) + len(self._simulated.log) + 1
+        self._timed_out_at = self._timed_out_at or self._scenario.reach.started.seq + len(self._simulated.log) + 1
 
-    async def run(self) -> ScheduleResult:
-        result = None
-        while result is None:
-            self._store.crashed = False
+    def _stubs_of(self, session: str) -> Stubs:
+        if (run := self._store.last_run[session]) not in self._stubs:
+            recorded = self._scenario.recordings.get(run) or Recording()
+            self._stubs[run] = Stubs(recorded, self._store.runs[run], self._loop, self._faults, self._model_fault_rate)
+        return self._stubs[run]
+
+    async def run(self) -> Outcome:
+        while True:
+            self._store.crashed = Future()
             scheduler = SeededScheduler(self._loop)
             scheduler.raced = self._raced
             async with _System(self._store, cache_seconds=self._cache_seconds, _scheduler=scheduler) as system:
-                system.stubs = self._stubs
+                system.scenario, system.stubs_of = self._scenario, self._stubs_of
                 finished: Future[None] = Future()
-                work = asyncio.create_task(self._drive(system))
+                work = asyncio.create_task(self._drive_all(system))
                 work.add_done_callback(lambda _, finished=finished: finished.resolve())  # type: ignore[misc]
                 self._loop.clock.stuck.on_done(finished.resolve)
+                self._store.crashed.on_done(finished.resolve)
                 await finished
-                if not work.done():
-                    work.cancel()
-                    hang, self._loop.clock.stuck = self._loop.clock.stuck.get(), Future()
-                    self._loop.clock.silent_turns = 0
-                    return self._outcome(None, hang)
-                result = work.result()
-        return self._outcome(result, None)
+                work.cancel()
+                if self._store.crashed.done:
+                    continue
+                if work.done():
+                    return self._outcome(work.result(), None)
+                hang, self._loop.clock.stuck = self._loop.clock.stuck.get(), Future()
+                self._loop.clock.silent_turns = 0
+                return self._outcome(None, hang)
 
-    def _outcome(self, result: Result | None, hang: str | None) -> ScheduleResult:
-        log, stubs = list(self._simulated.log), self._stubs
-        return ScheduleResult(
-            log,
-            result,
-            stubs.calls,
-            self._faults,
-            Timing(log, self._timed_out_at, self._raced),
-            hang,
-            tuple(stubs.unanswered.items()),
-            tuple(stubs.violations),
-            self._loop.has_deadlines,
-        )
+    def _outcome(self, result: Result | None, hang: str | None) -> Outcome:
+        logs, raced = {session: list(log) for session, log in self._store.logs.items()}, frozenset(self._raced)
+        self._store.plan.clear()
+        outcome = outcome_of(self._scenario.reach, logs, result, self._stubs, self._timed_out_at, raced)
+        return outcome._replace(faults=self._faults, hang=hang, has_deadlines=self._loop.has_deadlines)
 
-    async def _drive(self, system: System) -> Result | None:
-        """Drive the run to its end, repeating the recorded resumes, approvals and messages. None after a crash."""
+    async def _drive_all(self, system: System) -> Result:
+        system._deliver(self._scenario.topology)
+        result = await self._drive(system)
+        while self._store.busy_entity():
+            await self._store.changed
+        return result
+
+    async def _drive(self, system: System) -> Result:
+        """Drive the run to its end, repeating the recorded resumes, approvals and messages."""
         scenario, simulated = self._scenario, self._simulated
-        while not self._store.crashed:
+        while True:
             resumes = self._recorded.reopenings[len(simulated.reopenings) :] if simulated.finished else []
             if simulated.completed:  # Code that has been fixed may succeed where the recorded run failed.
                 resumes = [reopening for reopening in resumes if reopening.retry_failed]
             if simulated.finished and not resumes:
-                return await system.status(scenario.session)
+                return await system.status(self._session)
             reopened = len(simulated.reopenings)
             with suppress(StoreError):
                 retry_failed = bool(resumes) and resumes[0].retry_failed
-                run = system.resume(scenario.topology, scenario.session, deps=scenario.deps, retry_failed=retry_failed)
+                run = system.resume(scenario.topology, self._session, retry_failed=retry_failed)
                 result = await self._answer_waits(run)
                 nothing_to_resume = resumes and not result.error and len(simulated.reopenings) == reopened
                 if result.status in ("waiting", "paused") or nothing_to_resume:
                     return result
-        return None
 
     async def _answer_waits(self, run: Run) -> Result:
         messages = self._recorded.from_outside
@@ -187,8 +155,13 @@ class _Schedule:
         return result
 
 
-def run_schedule(scenario: Scenario, seed: int, *, faults: bool, instant: bool = False) -> ScheduleResult:
-    """Run one seed. With `faults`, half of all seeds inject faults. With `instant`, all simulated latencies are 0."""
-    loop = VirtualLoop(random.Random(seed), instant=instant)
+def run_schedule(scenario: Scenario, seed: int, *, faults: bool, in_order: bool, instant: bool = False) -> Outcome:
+    """Run one seed. With `faults`, half of all seeds inject faults. With `instant`, all simulated latencies are 0.
+
+    With `in_order`, entities get their messages in the recorded order.
+    """
+    reach = scenario.reach
+    # A message may be for a time of day, so the clock starts where the recorded one did.
+    loop = VirtualLoop(random.Random(seed), instant=instant, epoch=reach.started.time if reach.entities else EPOCH)
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
-        return runner.run(_Schedule(scenario, loop, faulty=faults and loop.rng.random() < 0.5).run())
+        return runner.run(_Schedule(scenario, loop, faulty=faults and loop.rng.random() < 0.5, in_order=in_order).run())

@@ -111,10 +111,11 @@ def _sets_users_deadline(frame: FrameType | None) -> bool:
 class VirtualLoop(asyncio.SelectorEventLoop):
     """An event loop on virtual time. Simultaneous timers fire in seeded order, and `to_thread` runs in lockstep."""
 
-    def __init__(self, rng: random.Random, *, instant: bool) -> None:
+    def __init__(self, rng: random.Random, *, instant: bool, epoch: float = EPOCH) -> None:
         self.clock = _Clock()
         super().__init__(self.clock)
         self.rng = rng
+        self.epoch = epoch
         self.pool: Pool | None = None
         self.has_deadlines = False
         """Whether the user's code has set a timeout of its own. Such timeouts leave no event in the log."""
@@ -201,7 +202,7 @@ class SeededScheduler(Scheduler):
         self.random = loop.rng
         self.run_queue = _ShuffledRunQueue(loop.rng)
         self.woken = _Shuffled(loop.rng)
-        self.now = lambda: round(EPOCH + loop.time(), 6)
+        self.now = lambda: round(loop.epoch + loop.time(), 6)
 
     def pool(self, size: int) -> Pool:
         loop = self._loop

@@ -2,35 +2,24 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from types import MappingProxyType
 from typing import Any, NamedTuple, NoReturn
 
 from msgspec import structs
 
-from ...actors.agents.activation import Binding, BoundModel
 from ...actors.agents.function.context import Context
-from ...actors.errors import ModelError, ToolError
+from ...actors.errors import CallError, Deadlock, MailboxFull, ModelError, ToolError
 from ...actors.kernel.future import Future
 from ...actors.log import events
 from ...actors.log.failure import Failed
-from ...actors.ports.model import Reply, Report, Request, Text, ToolDefinition
+from ...actors.ports.model import Reply, Report, Request, Text
 from ...actors.ports.tool import Tool
-from ...actors.services.limiter import Quota
 from ...topology.errors import NotJSON
-from ...topology.functions.tool_names import McpReference, safe_name
-from ...topology.specs import LLM, McpServer, McpTool, ModelSpec, Price
-from ...topology.topology import Topology
-from ...topology.values import EMPTY_OBJECT, Json, encode
-from ..resources import fallback_chain
-from ..tools.function import FunctionTool
-from .recording import Recording, nth
+from ...topology.values import Json, encode, same
+from .recording import Recording, ToolEffect, nth
 from .scheduling import VirtualLoop
 
 FAULTS_PER_TURN = 2
-_UNDECLARED = ModelSpec(provider="openai", name="recorded")
 
 StubInput = Request | dict[int | str, Json]
 """The input of a stub: a model's request, or the arguments of a step that can be encoded as JSON."""
@@ -46,6 +35,8 @@ StubCalls = dict[tuple[str, str, int, int], StubCall]
 
 
 class Stubs:
+    """Answers for one run."""
+
     def __init__(
         self, recorded: Recording, simulated: Recording, loop: VirtualLoop, faults: Counter[str], rate: float
     ) -> None:
@@ -54,29 +45,14 @@ class Stubs:
         self.unanswered: dict[str, str] = {}
         """For each branch that waits for an answer that the recording lacks, a description of its request."""
         self.violations: list[tuple[str, str]] = []
+        self.has_stale_answers = False
+        """Whether a tool has given its recorded result, though an entity had answered it otherwise."""
         self._recorded = recorded
         self._simulated = simulated
         self._loop = loop
         self._faults = faults
         self._rate = rate
         self._tries: Counter[object] = Counter()
-
-    def bindings(self, topology: Topology) -> MappingProxyType[str, Binding]:
-        bindings, stubs = {}, dict[str, _Model]()
-        for name, agent in topology.agents.items():
-            if isinstance(agent, LLM):
-                models = []
-                for each in fallback_chain(agent.model, lambda name: topology.models.get(name, _UNDECLARED).fallback):
-                    spec, model = topology.models.get(each, _UNDECLARED), stubs.setdefault(each, _Model(self))
-                    retries = max(spec.max_retries, FAULTS_PER_TURN)
-                    quota = Quota(id(model), spec.max_concurrency, retries, spec.rpm, spec.tpm)
-                    # With a zero price the recorded cost is kept, even if the recorded run used another model.
-                    models.append(BoundModel("recorded", model, quota, Price(), EMPTY_OBJECT))
-                bindings[name] = Binding(tuple(models), MappingProxyType(self._tools_of(name, agent, topology)))
-        last = {binding.models[-1].model for binding in bindings.values()}
-        for model in stubs.values():
-            model.may_go_down = model not in last
-        return MappingProxyType(bindings)
 
     async def step(self, event: events.StepStarted, call: Any) -> events.StepFinished:
         key = (event.branch, event.ordinal, event.name)
@@ -131,32 +107,34 @@ class Stubs:
             await self._wait_forever(branch, f"the tool {name}")
         for effect in answer.effects:
             await asyncio.sleep(self._loop.latency(0.1))
-            await (ctx.emit(effect.data) if isinstance(effect, events.Emitted) else ctx.set(effect.key, effect.value))
+            await self._repeat(ctx, effect)
         await asyncio.sleep(self._loop.latency())
         if answer.returned.status != "ok":
             raise ToolError("".join(part.text for part in answer.returned.content if isinstance(part, Text)))
         return answer.returned.content
 
-    def _tools_of(self, name: str, agent: LLM, topology: Topology) -> dict[str, Tool]:
-        tools: dict[str, Tool] = {
-            real.definition.name: _Tool(self, real.definition, real.idempotent, real.max_output, real.polls, real)
-            for real in map(FunctionTool, topology.tools[name])
-        }
-        if len(tools) < len(agent.tools):  # No MCP server is started, so its tools are known only from the log.
-            used = [e for e in self._recorded.log if isinstance(e, events.ToolCalled | events.ApprovalRequested)]
-            approved = {event.tool for event in used if isinstance(event, events.ApprovalRequested)}
-            servers = [topology.mcp[each.server] for each in map(McpReference.parse, agent.tools) if each]
-            for unknown in sorted({event.tool for event in used} - {*tools, *agent.calls}):
-                tools[unknown] = self._mcp_tool(unknown, unknown in approved, servers)
-        return tools
-
-    def _mcp_tool(self, name: str, needs_approval: bool, servers: list[McpServer]) -> Tool:
-        # The log does not name a tool's server. Assume the first that has options for the tool, or else the first.
-        known = ((each, own) for each in servers for key, own in (each.tools or {}).items() if safe_name(key) == name)
-        server, own = next(known, (servers[0], McpTool()))
-        max_output, polls = own.max_output or server.max_output, server.polls if own.polls is None else own.polls
-        definition = ToolDefinition(name, "", EMPTY_OBJECT)
-        return _Tool(self, definition, False, max_output, polls, None, lambda: needs_approval)
+    async def _repeat(self, ctx: Context, effect: ToolEffect) -> None:
+        """Do what a tool did. Its recorded result holds only if its asks get the recorded answers."""
+        match effect:
+            case events.Emitted():
+                await ctx.emit(effect.data)
+            case events.StateSet():
+                await ctx.set(effect.key, effect.value)
+            case events.TimerStarted():
+                await ctx.sleep(effect.seconds)
+            case events.Unscheduled():
+                await ctx.unschedule(effect.entity, effect.name, key=effect.key)
+            case events.EntityTold():
+                when = {name: getattr(effect, name) for name in ("after", "at", "cron", "timezone", "name")}
+                with suppress(MailboxFull):
+                    await ctx.tell(effect.entity, effect.data, key=effect.key, **when)
+            case events.EntityAsked():
+                with suppress(CallError, Deadlock, MailboxFull, TimeoutError):
+                    await ctx.ask(effect.entity, effect.data, key=effect.key, timeout=effect.timeout)
+                a, b = (each.answers.get(effect.id) for each in (self._recorded, self._simulated))
+                self.has_stale_answers |= not (
+                    a and b and a.outcome == b.outcome and same(a.output_json, b.output_json)
+                )
 
     def _intent(self, branch: str, ordinal: int | None, what: str) -> events.Event | None:
         intent = self._simulated.intents.get((branch, ordinal))
@@ -184,37 +162,3 @@ class Stubs:
             await Future[None]()
         finally:
             self.unanswered.pop(branch, None)
-
-
-class _Model:
-    """The stub of one of the topology's models. Each is a separate object, so the limiter tracks each separately."""
-
-    may_go_down = False
-    """Whether an outage may be injected, which is so only if every agent that uses the model has a fallback."""
-
-    def __init__(self, stubs: Stubs) -> None:
-        self._stubs = stubs
-
-    async def respond(self, request: Request, report: Report) -> Reply:
-        return await self._stubs.respond(request, report, self.may_go_down)
-
-
-@dataclass(eq=False)
-class _Tool:
-    """A stub of a tool. It checks arguments and asks for approval as the real tool does, but never runs that tool."""
-
-    stubs: Stubs
-    definition: ToolDefinition
-    idempotent: bool
-    max_output: int | None
-    polls: bool
-    real: Tool | None
-    """None for an MCP server's tool. No server runs in a simulation, so any arguments are accepted."""
-    needs_approval: Callable[[], bool] = lambda: False
-    timeout, is_async = None, True
-
-    def bind(self, arguments: str) -> "_Tool":
-        return replace(self, needs_approval=self.real.bind(arguments).needs_approval) if self.real else self
-
-    async def run(self, ctx: Context) -> object:
-        return await self.stubs.run_tool(ctx, self)

@@ -43,10 +43,12 @@ class Timing:
     def __init__(self, log: list[Event], timed_out_at: int | None, raced: Collection[tuple[str, int]] = ()) -> None:
         self._raced = set(raced)
         self._results: dict[str, dict[int, int]] = {}
-        """By branch and ordinal, the seq of the last end of each step, call, receive and timer, in that order."""
+        """By branch and ordinal, the seq of the last end of each step, call, message and timer, in that order."""
         self._calls: dict[str, events.AgentCalled] = {}
         self._wakes: Counter[tuple[str, int]] = Counter()
         self.starts: Counter[str] = Counter()
+        self.answers: list[TimingSource] = []
+        """Where an entity has answered, which brings in whatever that entity had met."""
         self._log = log
         self.timed_out_at = timed_out_at
         self._choices: dict[object, _Decision] = {}
@@ -144,6 +146,13 @@ class Timing:
                     self._add_result(call.branch, call.ordinal, event.seq)
             case events.StepFinished():
                 self._add_result(branch, event.ordinal, event.seq)
+            case events.TimerFired(sleep=True) | events.EntityTold() | events.Unscheduled():
+                self._add_result(branch, event.ordinal, event.seq)
+            case events.EntityAnswered():
+                self._add_result(branch, event.ordinal, event.seq)
+                self.answers.append(here)
+                if event.outcome == "timeout":
+                    self._incidents[branch, event.ordinal, "timeout"] = _Decision(True, here)
             case events.TimerFired():
                 self._add_result(branch, event.ordinal, event.seq)
                 self._raced.add((branch, event.ordinal))
