@@ -7,7 +7,7 @@ idle entity or for a timer that is not due.
 import asyncio
 import math
 from collections import OrderedDict
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -231,7 +231,7 @@ class Delivery(LoopActor):
         if host.configure is None:
             reply.resolve(host.config)
         else:
-            self._searches.start(self, _configured(host.configure(tenant, session), session), reply)
+            self._searches.start(self, _configured(partial(host.configure, tenant, session), session), reply)
 
     async def _host(self, host: Host) -> None:
         self._scanner.skipped.clear()
@@ -290,9 +290,9 @@ class Delivery(LoopActor):
                 await asyncio.sleep(RETRY_SECONDS)
 
 
-async def _configured(config: Awaitable[RunConfig], session: str) -> RunConfig:
+async def _configured(configure: Callable[[], Awaitable[RunConfig]], session: str) -> RunConfig:
     try:
-        return await config
+        return await configure()
     except Exception as error:
         logger.exception("the deps of the session %r could not be made", session)
         raise TellaskError(f"its deps could not be made: {Failure.of(error).cause}") from None
