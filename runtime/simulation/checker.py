@@ -21,7 +21,7 @@ _ONCE_IN_AN_ATTEMPT = (
     events.ModelReplied,
     events.Truncated,
 )
-_WAITS = (events.MessageAwaited, events.TimerStarted, events.EntityAsked)
+_CANCELLABLE = (events.StepStarted, events.AgentCalled, events.MessageAwaited, events.TimerStarted, events.EntityAsked)
 _WHILE_ASLEEP = (
     events.EntityAnswered,
     events.TimerFired,
@@ -267,7 +267,7 @@ class _Checker:
     def _effect(self, event: Event, seen: _Branch) -> None:
         ordinal = getattr(event, "ordinal", None)
         _require(ordinal not in seen.given_up, f"the effect at ordinal {ordinal} goes on after it was cancelled")
-        if isinstance(event, events.StepStarted | events.AgentCalled) or isinstance(event, _WAITS):
+        if isinstance(event, _CANCELLABLE):
             seen.cancellable.add(event.ordinal)
         match event:
             case events.StepStarted() | events.ModelCalled():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 
 from ...actors.log.addresses import Address
 from ...actors.log.events import EntityAnswered, EntityAsked, EntityTold, Event, RunFinished, RunStarted, ToEntity
@@ -83,7 +84,7 @@ def check_messages(logs: Mapping[str, Iterable[Event]], *, delivered: bool = Fal
 
 def _repeats(session: _Session) -> _Found:
     for id, runs in session.runs.items():
-        for before, run in zip(runs, runs[1:], strict=False):
+        for before, run in pairwise(runs):
             if run.message.sender is None and run.started.time - runs[0].message.due >= RECEIPT_SECONDS:
                 continue  # Its request id may have been forgotten.
             if not before.has_failed:

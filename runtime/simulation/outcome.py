@@ -7,8 +7,9 @@ from typing import NamedTuple
 from ...actors.log.events import Event, RunFinished, RunStarted
 from ...actors.log.history import History
 from ...actors.log.result import Result
+from ...actors.log.state import first_state
 from ...topology.values import Json
-from .reach import Reach
+from .recording import Scenario
 from .stubs import StubCalls, Stubs
 from .timing import Timing
 
@@ -32,7 +33,7 @@ class Outcome(NamedTuple):
     """The entities' runs by their ids, each entity's in their order."""
     logs: Mapping[str, list[Event]]
     states: dict[str, dict[str, Json]]
-    """By session, each entity's state in the end."""
+    """By session, each entity's state in the end, without the keys that have their defaults."""
     faults: Counter[str]
     hang: str | None = None
     has_deadlines: bool = False
@@ -43,14 +44,14 @@ class Outcome(NamedTuple):
 
 
 def outcome_of(
-    reach: Reach,
+    scenario: Scenario,
     logs: Mapping[str, list[Event]],
     result: Result | None,
     stubs: Mapping[str, Stubs],
     timed_out_at: int | None = None,
     raced: frozenset[tuple[str, int]] = frozenset(),
 ) -> Outcome:
-    """`logs` follow on those that `reach` has as `before`, and `stubs` are by run."""
+    """`logs` follow on the events that the scenario starts from, and `stubs` are by run."""
 
     def of_run(session: str, id: str, log: list[Event], result: Result | None, timed_out_at: int | None) -> RunOutcome:
         log = [event for event in log if event.run]
@@ -64,6 +65,7 @@ def outcome_of(
             has_stale_answers=own.has_stale_answers,
         )
 
+    reach, defaults = scenario.reach, first_state({}, scenario.topology.state, {})
     session, handlers, states = reach.result.session, {}, {}
     root = of_run(session, str(reach.result.run), logs[session], result, timed_out_at)
     for entity in dict.fromkeys(each for each in (*reach.logs, *logs) if each != session):
@@ -76,5 +78,5 @@ def outcome_of(
             if isinstance(event, RunFinished) or (n == len(log) - 1 and not history.summary):
                 id = str(history.last_run)
                 handlers[id] = of_run(entity, id, log[first : n + 1], history.result(entity), None)
-        states[entity] = history.next_state()
+        states[entity] = {key: value for key, value in history.next_state().items() if defaults.get(key) != value}
     return Outcome(root, handlers, logs, states, Counter())

@@ -110,7 +110,7 @@ class _Schedule:
     def _outcome(self, result: Result | None, hang: str | None) -> Outcome:
         logs, raced = {session: list(log) for session, log in self._store.logs.items()}, frozenset(self._raced)
         self._store.plan.clear()
-        outcome = outcome_of(self._scenario.reach, logs, result, self._stubs, self._timed_out_at, raced)
+        outcome = outcome_of(self._scenario, logs, result, self._stubs, self._timed_out_at, raced)
         return outcome._replace(faults=self._faults, hang=hang, has_deadlines=self._loop.has_deadlines)
 
     async def _drive_all(self, system: System) -> Result:

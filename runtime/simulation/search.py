@@ -151,7 +151,8 @@ def search(
     if found := broken_rule(reach, reach.logs):
         unsound = found._replace(what=f"the recorded log is not sound: {found.what}")
         raise Divergence(REFERENCE_SEED, unsound, reach.logs[found.session or result.session])
-    scenario, real = Scenario(for_simulation(topology), reach, deps), outcome_of(reach, reach.logs, result, {})
+    scenario = Scenario(for_simulation(topology), reach, deps)
+    real = outcome_of(scenario, reach.logs, result, {})
     report = Report(result, entities=len(reach.entities), undelivered=len(reach.pending))
     recorded_events = list(scenario.events())
 

@@ -130,6 +130,8 @@ def function(agent, input, view):
                 view = written(view, op["key"], contribution(op["key"], seen))
             case "steps":
                 got = [digest(seen + n) for n in range(op["count"])]
+            case "ask":
+                got = [digest(seen)]
             case "caught":
                 got = ["caught"]
             case "fail" if seen % op["every"] == 0:

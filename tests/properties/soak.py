@@ -18,7 +18,9 @@ import hypothesis
 
 sys.path.append(str(Path(__file__).parents[1]))
 
+import entity_topologies
 from test_generated import check
+from test_generated_entities import check_entities
 from test_session_machine import Session, explore
 from topologies import descriptions
 
@@ -46,14 +48,19 @@ class NoLoggedErrors(logging.Handler):
         assert error or not self.errors, "\n".join(self.errors)
 
 
+def check_any(description):
+    return (check_entities if "entities" in description else check)(description, SEEDS)
+
+
 def generate(seed, count):
+    """Each third batch is of entities."""
     found = {}
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
         max_examples=5 * count, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
     )
-    @hypothesis.given(descriptions)
+    @hypothesis.given(entity_topologies.descriptions() if seed % 3 == 0 else descriptions)
     def collect(description):
         found[json.dumps(description)] = description
 
@@ -68,12 +75,12 @@ def soak_topologies(seed, count):
         counts["topologies"] += 1
         try:
             with NoLoggedErrors():
-                report = check(description, SEEDS)
+                report = check_any(description)
         except Exception:
             replay = shlex.quote(json.dumps(description, separators=(",", ":")))
             failures.append(f"{traceback.format_exc(limit=-3)}To reproduce: {COMMAND} --topology {replay}")
         else:
-            counts.update(schedules=report.schedules, compared=report.compared)
+            counts.update(schedules=report.schedules, compared=report.compared, entities=report.entities)
             faults.update(report.faults)
     return counts, faults, failures
 
@@ -120,7 +127,7 @@ def soak(schedules, jobs, seed):
             failures += 1
             print(f"\n{failure}\n", flush=True)
 
-    totals = {name: counts[name] for name in ("topologies", "schedules", "compared")}
+    totals = {name: counts[name] for name in ("topologies", "entities", "schedules", "compared")}
     totals |= {f"fault: {kind}": count for kind, count in sorted(faults.items())}
     totals |= {"sessions": examples * jobs, "seconds": round(time.monotonic() - began), "failures": failures}
     for name, count in totals.items():
@@ -140,7 +147,7 @@ def main():
         parser.error("--schedules and --jobs must be at least 1")
     if options.topology:
         with NoLoggedErrors():
-            print(check(options.topology, SEEDS))
+            print(check_any(options.topology))
     elif options.sessions:
         sys.exit(soak_sessions(options.seed, options.sessions))
     else:

@@ -83,13 +83,15 @@ class Drawing:
         return keys
 
     def op(self):
-        match self.pick("set", "set", "set", "emit", "steps", "caught"):
+        match self.pick("set", "set", "set", "emit", "steps", "caught", "entity"):
             case "set":
                 return {"op": "set", "key": self.pick(*KEYS), "wait": self.one_in(2)}
             case "emit":
                 return {"op": "emit", "wait": self.one_in(2)}
             case "steps":
                 return {"op": "steps", "count": self.pick(1, 2), "plain": self.one_in(3)}
+            case "entity":
+                return {"op": self.pick("ask", "tell", "sleep"), "seconds": self.pick(0, 0.01, 3600)}
         return {"op": "caught"}
 
     def llm(self, size, depth, handed=False):
@@ -193,6 +195,10 @@ async def async_step(number):
     return digest(number)
 
 
+async def echo(ctx, message):
+    return await ctx.step(async_step, message)
+
+
 async def failing_step():
     raise PlannedError("in a step")
 
@@ -239,6 +245,12 @@ def perform(agent, ctx, input):
                     yield [ctx.step(failing_step)]
                 except PlannedError:
                     got = ["caught"]
+            case "ask":
+                got = yield [ctx.ask("echo", seen, key=seen % 2)]
+            case "tell":
+                yield [ctx.tell("echo", seen, key=seen % 2, after=op["seconds"])]
+            case "sleep":
+                yield [ctx.sleep(op["seconds"])]
             case "flaky":
                 yield [ctx.step(flaky_step, ctx.deps, ctx.idempotency_key)]
             case "fail" if seen % op["every"] == 0:
@@ -340,7 +352,10 @@ def build(description):
         match agent["kind"]:
             case "function":
                 calls = [add(callee) for op in agent["ops"] for callee in op.get("agents", ())]
-                return tellask.Function, {"run": function_of(agent), "calls": calls}
+                edges = ["echo"] * any(op["op"] in ("ask", "tell") for op in agent["ops"])
+                if edges:
+                    specs.update(echo=tellask.Entity(agent="on_echo"), on_echo=tellask.Function(run=echo))
+                return tellask.Function, {"run": function_of(agent), "calls": calls, "asks": edges, "tells": edges}
             case "llm":
                 return tellask.LLM, {
                     "instruction": "{{ [state.notes, state.total] | tojson }}",

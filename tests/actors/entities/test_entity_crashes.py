@@ -2,31 +2,40 @@
 
 import asyncio
 import inspect
+import random
 from contextlib import closing, suppress
 from functools import partial
 from itertools import count
 
 import pytest
-from support import check_log, shuffled
+from support import WAIT, check_log, shuffled
 from support.entities import Handler, entities
-from support.virtual import in_virtual_time
 
 import tellask
 from tellask import CallError, Deadlock, Function, Retry, Sequence, StoreError
+from tellask.runtime.simulation.scheduling import SeededScheduler, VirtualLoop
 from tellask.testing import VirtualClock, check_messages
 
 START = 1_900_000_800
 """On the hour."""
-FAULTS = ["crash", "lost reply", "refused"]
+FAULTS = ["crash", "lost reply", "refused", "failed read"]
+
+
+@pytest.fixture(autouse=True)
+def no_pause_after_repeated_crashes(monkeypatch):
+    monkeypatch.setattr("tellask.actors.services.recovery.MAX_CUT_OFFS", 1000)
 
 
 class FailingStore:
-    """A real store with a fault at the writes with these numbers. Each session's batch in a commit is one write."""
+    """A real store with a fault at the writes with these numbers. Each session's batch in a commit is one write.
+
+    Reads are many more, so of those each seventh counts.
+    """
 
     def __init__(self, inner, fault, numbers):
         self.inner, self.fault, self.numbers = inner, fault, numbers
-        self.writes = self.faults = 0
-        self.is_dead = False
+        self.writes = self.reads = self.faults = self.resumptions = 0
+        self.is_dead, self.on_death = False, lambda: None
         self.release = inner.release  # The locks of a process end with it.
         for name, method in inspect.getmembers(inner, inspect.ismethod):
             if not name.startswith("_") and name not in ("release", "hint"):
@@ -37,11 +46,23 @@ class FailingStore:
     def _call(self, name, method, *args):
         if self.is_dead:
             raise StoreError("the process has been killed")
-        for done in range({"commit": name == "commit" and len(args[0]), "edit": 1, "trim": 1}.get(name, 0)):
+        if self.fault == "failed read":
+            self.reads += (is_read := name not in ("commit", "edit", "trim", "close"))
+            if is_read and self.reads % 7 == 0 and self.reads // 7 in self.numbers:
+                self.faults += 1
+                raise StoreError(self.fault)
+            return method(*args)
+        for done, write in enumerate(args[0] if name == "commit" else [None] * (name in ("edit", "trim"))):
+            # Many runs that only resume could use up all the writes between two faults, and none would get further.
+            self.resumptions += (resumes := write is not None and b'"run_resumed"' in write.events[-1])
+            if resumes and self.resumptions > 3:
+                continue
             self.writes += 1
             if self.writes in self.numbers:
-                self.faults += 1
-                self.is_dead = self.fault == "crash"
+                self.faults, self.resumptions = self.faults + 1, 0
+                if self.fault == "crash":
+                    self.is_dead = True
+                    self.on_death()
                 if self.fault != "refused":
                     method(*([args[0][: done + 1]] if name == "commit" else args))
                 raise StoreError(self.fault)
@@ -52,8 +73,8 @@ class Program:
     """A host that starts again after a crash, and repeats each request that has failed."""
 
     def __init__(self, store, topology, seed):
-        self.store, self.topology, self.clock = store, topology, VirtualClock(START)
-        self.system, self._seeds = None, None if seed is None else count(seed * 1000)
+        self.store, self.topology, self.now = store, topology, START
+        self.system, self._seeds = None, count(seed * 1000)
 
     def entity(self, name, key):
         return self.system.entity(self.topology, name, key)
@@ -65,29 +86,27 @@ class Program:
                 if self.store.is_dead or self.system is None:
                     await self._restart()
                 answer = asyncio.ensure_future(request() if request else asyncio.sleep(0))
-                answer.add_done_callback(lambda task: task.cancelled() or task.exception())
-                try:
-                    await self._settle(answer)
-                finally:
-                    answer.cancel()
+                settled = asyncio.create_task(self._settle(answer))
+                self.store.on_death = settled.cancel
+                await asyncio.wait([settled], timeout=300)  # In the loop's time. It only turns a hang into a failure.
+                assert settled.done(), "the system never gets idle"
+                answer.cancel()
+                await asyncio.gather(answer, settled, return_exceptions=True)
                 if not self.store.is_dead:
+                    settled.result()
                     return answer.result()
 
     async def _settle(self, answer):
         for _ in range(10):
             was_answered = answer.done()
             await self.system.idle()
-            paused = await self.system.sessions("paused")  # They were cut off three times in a row.
-            for info in paused:
-                await self.system.resume(self.topology, info.session).accepted()
-            if was_answered and not paused:
+            if was_answered:
                 return
         raise AssertionError("the system is idle, and a request has no answer")
 
     async def wait_until(self, seconds):
-        while self.clock.now() < START + seconds:
-            with suppress(StoreError):
-                await self.clock.advance(START + seconds - self.clock.now())
+        while self.now < START + seconds:
+            self.now += 5 if self.now < START + 80 else 20
             await self.do()
 
     async def check(self):
@@ -108,12 +127,13 @@ class Program:
         if self.system:
             await self.system.close()
         self.store.is_dead = False
-        scheduler = self._seeds and shuffled(next(self._seeds))
-        self.system = await tellask.System(self.store, clock=self.clock, _scheduler=scheduler).__aenter__()
+        scheduler = SeededScheduler(asyncio.get_running_loop())
+        scheduler.run_queue, scheduler.now = shuffled(next(self._seeds)).run_queue, lambda: self.now
+        self.system = await tellask.System(self.store, _scheduler=scheduler).__aenter__()
         await self.system.host(self.topology)
 
 
-def play(story, topology, new_store, fault=None, numbers=(), seed=None):
+def play(story, topology, new_store, fault, numbers, seed):
     async def main():
         program = Program(store, topology, seed)
         try:
@@ -126,9 +146,10 @@ def play(story, topology, new_store, fault=None, numbers=(), seed=None):
 
     with closing(new_store()) as inner:
         store = FailingStore(inner, fault, numbers)
-        in_virtual_time(main())
-    assert store.faults or not numbers
-    return store.writes
+        # A loop that skips idle time, so that waiting for a retry costs none, and a seed reproduces a failure.
+        with asyncio.Runner(loop_factory=lambda: VirtualLoop(random.Random(seed), instant=bool(seed % 2))) as runner:
+            runner.run(main())
+    assert store.faults
 
 
 @pytest.fixture(params=["memory", "sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
@@ -140,18 +161,19 @@ def new_store(request, tmp_path):
 
 
 def in_turn(story, topology, new_store, fault, period, offsets=None):
-    """Each pass has a fault at every `period`-th write, from one write later than the last. Half are shuffled."""
+    """Each pass has a fault at every `period`-th write, from one write later than the last."""
     for first in offsets or range(1, period + 1):
-        play(story, topology, new_store, fault, range(first, 10**6, period), first if first % 2 else None)
+        play(story, topology, new_store, fault, range(first, 10**6, period), first)
 
 
 async def account(ctx, message):
-    """Takes money, and passes some of it on along a route, in two parts of which the second must come second."""
+    """Takes money, and passes some of it on along a route, now and then in two parts that must keep their order."""
     await ctx.set("balance", ctx.state.get("balance", 0) + message["amount"])
     await ctx.set("got", [*ctx.state.get("got", []), message["amount"]])
     if route := message.get("route"):
-        await ctx.tell("account", {"amount": 1}, key=route[0])
-        await ctx.tell("account", {"amount": message["amount"] - 2, "route": route[1:]}, key=route[0])
+        if is_split := route[0] % 5 == 0:
+            await ctx.tell("account", {"amount": 1}, key=route[0])
+        await ctx.tell("account", {"amount": message["amount"] - 1 - is_split, "route": route[1:]}, key=route[0])
         await ctx.set("balance", ctx.state["balance"] - message["amount"] + 1)
 
 
@@ -169,9 +191,13 @@ async def move_money(accounts, program):
     await program.do(pay_in)
     states = await program.check()
     assert sum(state["balance"] for state in states.values()) == 2000
-    assert {name: state["got"] for name, state in states.items()} == {
-        f"account/{key}": [1, 1000 - 2 * hop] if hop else [1000] for route in routes for hop, key in enumerate(route)
-    }
+    assert len(states) == accounts
+    for route in routes:
+        amount = 1000
+        for key in route[1:]:
+            parts = [1, amount - 2] if key % 5 == 0 else [amount - 1]
+            assert states[f"account/{key}"]["got"] == parts
+            amount = parts[-1]
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -181,7 +207,7 @@ def test_money_moved_between_a_few_accounts_is_conserved_through_faults(new_stor
 
 @pytest.mark.slow
 def test_money_moved_between_100_accounts_is_conserved_and_in_order_with_a_crash_after_each_append(new_store):
-    in_turn(partial(move_money, 100), BANK, new_store, "crash", period=12)
+    in_turn(partial(move_money, 100), BANK, new_store, "crash", period=10)
 
 
 async def note(ctx, message):
@@ -226,6 +252,7 @@ async def peer(ctx, other):
     except Deadlock:
         outcome = "deadlock"
     await ctx.set("outcome", outcome)
+    return outcome
 
 
 async def ticker(ctx, message):
@@ -296,3 +323,17 @@ def test_each_kind_of_message_and_wait_survives_some_faults(new_store, fault):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_kind_of_message_and_wait_survives_a_fault_at_each_write(new_store, fault):
     in_turn(shop, SHOP, new_store, fault, period=20)
+
+
+def test_a_sleeping_run_whose_waking_is_not_committed_is_woken_again(monkeypatch):
+    async def main(ctx, input):
+        await ctx.sleep(60)
+
+    monkeypatch.setattr("tellask.actors.services.delivery.RETRY_SECONDS", 0)
+    store = FailingStore(tellask.open_store("memory"), "refused", ())
+    with tellask.System(store, clock=(clock := VirtualClock())) as system:
+        system.start(entities("main", main=main), session="s")
+        system.idle().get(WAIT)
+        store.numbers = [store.writes + 1]
+        clock.advance(60).get(WAIT)
+        assert (store.faults, system.status("s").get(WAIT).status) == (1, "completed")

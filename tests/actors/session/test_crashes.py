@@ -23,7 +23,7 @@ from support import (
 )
 
 import tellask
-from tellask import LLM, Edge, Function, Graph, Loop, Map, Parallel, Retry, Route, Router, Sequence, StateKey, tool
+from tellask import LLM, Edge, Entity, Function, Graph, Loop, Map, Parallel, Retry, Route, Router, Sequence, StateKey, tool
 from tellask.testing import ScriptedModel, call
 
 
@@ -48,7 +48,7 @@ class World:
             self.did["payment", ctx.branch] += 1
 
         self.topology = topology(
-            main=Sequence(steps=["hurry", "plan", "both", "rounds", "web", "choose"], result="[output, state.seen]"),
+            main=Sequence(steps=["hurry", "plan", "both", "rounds", "web", "shop", "choose"], result="[output, state.seen]"),
             hurry=Function(run=self.hurry, calls=["unused"], tells=["hurry"]),
             plan=Function(run=self.plan, save_as="plan"),
             both=Parallel(branches=["each", "talker", "listener"]),
@@ -74,6 +74,10 @@ class World:
             desk=LLM(hands_off_to=["expert"], memory=True),
             expert=LLM(tools=[pay], save_as="seen"),
             meet=lambda ctx, input: input,
+            shop=Sequence(steps=["buyer", "stock"]),
+            buyer=Function(run=self.buyer, asks=["stock"], tells=["stock"]),
+            stock=Entity(agent="shelf", key="'A1'"),
+            shelf=lambda ctx, message: message,
             choose=Router(routes=[Route(when="state.plan | length > 9", to="plan")], default="last"),
             last=lambda ctx, input: [input, ctx.state["heard"]],
             state={"seen": StateKey(reduce="append")},
@@ -127,6 +131,12 @@ class World:
             await forever()
         ctx.set("seen", f"runner {n}")
         return await ctx.step(self.work, ctx, n)
+
+    async def buyer(self, ctx, input):
+        await ctx.tell("stock", "later", after=3600, name="order")
+        await ctx.unschedule("stock", "order")
+        await ctx.sleep(0)
+        return await ctx.ask("stock", input)
 
     async def talker(self, ctx, input):
         for word in ("one", "two"):
@@ -189,6 +199,9 @@ def test_killed_after_each_append_in_turn_a_run_ends_as_an_unbroken_one_does():
     assert of_waits < {event.kind for event in whole}
 
     for count in range(1, len(lines) + 1):
+        kinds = Counter(event.kind for event in whole[:count])
+        if kinds["entity_asked"] > kinds["entity_answered"]:
+            continue  # The store would also hold the ask's row. The crash tests of entities keep those.
         world = World()
         with tellask.System(survivor(lines[:count]), {"default": world.model}, _scheduler=shuffled(count)) as system:
             result = world.see_through(system.resume(world.topology, "s"))

@@ -153,3 +153,14 @@ def hurry(ctx, input):
     ctx.emit(seen)
     ctx.receive().get()
     return seen
+
+
+async def buy(ctx, sku):
+    await ctx.tell("stock", 5, key=sku)
+    await ctx.sleep(3600)
+    return [os.getpid(), await ctx.ask("stock", -1, key=sku)]
+
+
+def keep_stock(ctx, change):
+    ctx.set("left", left := ctx.state.get("left", 0) + change)
+    return [os.getpid(), ctx.key, left]

@@ -16,10 +16,11 @@ import msgspec
 import pytest
 from local_ray import local_ray
 from support import WAIT, Gate, check_log, completed, events, finish, topology, wait_for_event
+from support.entities import check_logs
 
 import tellask
 from tellask import A2A, LLM, Function, Graph, Loop, Map, Parallel, PerWorker, Refused, Route, Router, Sequence
-from tellask.testing import ScriptedModel, call
+from tellask.testing import ScriptedModel, VirtualClock, call
 
 pytestmark = pytest.mark.ray
 
@@ -542,3 +543,20 @@ def test_waits_cancels_and_patches_on_a_worker_replay_as_they_ran(wide):
     assert [event.data for event in events(wide, "s", "emitted")] == [seen]
     kinds = Counter(event.kind for event in events(wide, "s"))
     assert (kinds["timer_fired"], kinds["effect_cancelled"], kinds["patched"]) == (1, 3, 1)
+
+
+def test_a_placed_agent_tells_sleeps_and_asks_and_a_placed_handler_has_its_key(address):
+    agents = topology(
+        main=Function(run=steps.buy, tells=["stock"], asks=["stock"], **RAY),
+        stock=tellask.Entity(agent="keep"),
+        keep=Function(run=steps.keep_stock, **RAY),
+    )
+    with tellask.System("memory", cluster=address, clock=(clock := VirtualClock())) as system:
+        run = system.start(agents, "A1", session="s")
+        system.idle().get(WAIT)
+        assert system.info("s").get(WAIT).asleep
+        clock.advance(3600).get(WAIT)
+        buyer, (handler, key, left) = completed(run.result().get(WAIT))
+        assert (key, left) == ("A1", 4)
+        assert os.getpid() not in (buyer, handler)
+        check_logs(system)

@@ -98,7 +98,7 @@ def test_a_deadlock_that_only_some_orders_have_is_found():
         await ctx.tell("peer", "a", key="b")
 
     agents = entities(root="main", main=Function(run=main, tells=["peer"]), peer=Handler(peer, asks=["peer"]))
-    with pytest.raises(Divergence, match="of the tells to peer/. fail"):
+    with pytest.raises(Divergence, match=r"of the tells to peer/. fail"):
         simulate(agents, seeds=60)
 
 
