@@ -24,7 +24,7 @@ from ..services.store import Acquire, Acquired
 from .cached_run import CachedRun
 from .journal import Journal
 from .live_run import LiveRun
-from .messages import Attach, AwaitStop, CheckMailbox, Close, Evict, GetStatus, Resume, RunCached, Start
+from .messages import Attach, AwaitStop, CheckMailbox, Close, Evict, GetStatus, Resume, RunCached, Start, Woke
 from .queue import CommandQueue, PendingCommand
 from .reading import ends_with, find_run, read_status, read_stop
 
@@ -130,6 +130,12 @@ class Session:
     def after_commit(self, message: Frozen) -> None:
         """Tell the delivery actor, once all that has been appended so far is committed or lost."""
         self.journal.settled().on_done(partial(tell, self.services.delivery, message))
+
+    def tell_of_waking(self) -> None:
+        """If the commit is lost the run still sleeps, and the delivery actor must keep what it takes to wake it."""
+        committed, delivery, woke = Future[None](), self.services.delivery, Woke(self.id)
+        committed.on_done(lambda: None if committed.error else tell(delivery, woke))
+        self.journal.answer(committed, None)
 
     def check_mailbox(self) -> None:
         if self.address and not self.delivering:

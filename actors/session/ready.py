@@ -29,7 +29,6 @@ from .messages import (
     Resume,
     Send,
     Start,
-    Woke,
 )
 from .phase import Phase
 from .queue import PendingCommand
@@ -144,7 +143,7 @@ class Ready(Phase):
 
     def _end_sleep(self, run: RunRecord) -> None:
         if run.slept:
-            self.session.after_commit(Woke(self.session.id))
+            self.session.tell_of_waking()
             self.session.serve_awaiting_wake()
 
     def _takes_hosts_config(self, call: PendingCommand) -> bool:

@@ -16,9 +16,6 @@ from ..log.state import Snapshot, changes_between, first_state
 from . import runs, sleeping
 from .cached_run import CachedRun
 from .live_run import LiveRun
-from .messages import (
-    Woke,
-)
 from .phase import Session
 from .remotes import cancel_abandoned_task
 from .running import Running
@@ -85,7 +82,7 @@ def _log_resumption(session: Session, run: RunRecord, *, retry_failed: bool) -> 
     sleeping.end_sleep(session.journal, run)
     session.journal.append(RunResumed(run=run.id, branch="", retry_failed=retry_failed, ordered=True))
     if had_slept:
-        session.after_commit(Woke(session.id))
+        session.tell_of_waking()
 
 
 def _start_root(session: Session, config: RunConfig) -> None:

@@ -202,7 +202,7 @@ async def move_money(accounts, program):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_money_moved_between_a_few_accounts_is_conserved_through_faults(new_store, fault):
-    in_turn(partial(move_money, 6), BANK, new_store, fault, period=13, offsets=[1, 6])
+    in_turn(partial(move_money, 6), BANK, new_store, fault, period=13, offsets=[1, 2])
 
 
 @pytest.mark.slow
