@@ -20,7 +20,7 @@ from .scheduling import VirtualLoop
 FAULTS = ("refused commit", "lost reply", "crash")
 NEVER = 1e15
 """The due time of a message that lies beyond the horizon."""
-PATIENCE_SECONDS = 120.0
+PATIENCE_SECONDS = 600.0
 """How long a mailbox is held up for the message that the recording has next."""
 MAX_UNRECORDED = 1000
 """How many more runs and timers than the recording has a schedule may have, before it is taken not to end."""
@@ -95,8 +95,15 @@ class SimulatedStore(MemoryStore):
         return super().edit(requests)
 
     def due(self, topology: str, now: float, after: tuple[float, str] | None, limit: int) -> Due:
-        page = super().due(topology, now, after, limit)
-        return replace(page, next=None) if page.next == NEVER else page
+        """A mailbox that is held up is due again when its next message is, or when the patience ends."""
+        page, held, times = super().due(topology, now, after, limit), set(), []
+        for address, since in list(self._held_since.items()):
+            if self._turns[address] and not self.peek([(address, 1)], now)[0]:
+                held.add(address)
+                later = self.rows(address, "message", (now, 1 << 62), 1) + self.rows(address, "signal", None, 1)
+                times += [since + PATIENCE_SECONDS, *(row.due for row in later)]
+        next = min((time for time in (page.next, *times) if time is not None and now < time < NEVER), default=None)
+        return replace(page, mailboxes=tuple(each for each in page.mailboxes if each[1] not in held), next=next)
 
     def peek(self, wanted: Sequence[tuple[str, int]], now: float) -> list[list[Row]]:
         found = super().peek(wanted, now)
@@ -113,8 +120,9 @@ class SimulatedStore(MemoryStore):
             if (message := message_of(row)).id == turns[0] or message.repeat == "answer":
                 self._held_since.pop(address, None)
                 return [row]
-        if due and now > self._held_since.setdefault(address, now) + PATIENCE_SECONDS:
+        if due and now >= self._held_since.setdefault(address, now) + PATIENCE_SECONDS:
             turns.clear()
+            return due[:1]
         return []
 
     def _within_horizon(self, batch: Batch, events: list[Event]) -> Batch:

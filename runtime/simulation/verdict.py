@@ -44,7 +44,8 @@ def differs_in_timing(expected: Outcome, got: Outcome) -> bool:
 
 def reordered(expected: Outcome, got: Outcome, only: str | None = None, *, is_cut_short: bool = False) -> str | None:
     """The session of an entity that handled the messages which both schedules sent in another order, or not all."""
-    common = _sent(expected) & _sent(got)
+    starts = (*_starts(expected), *_starts(got))
+    common = (_sent(expected) & _sent(got)) | {each.message.id for each in starts if each.message and each.message.cron}
     ours, theirs = (_orders(each, common) for each in (expected, got))
     if is_cut_short:
         ours = {session: order[: len(theirs[session])] for session, order in ours.items() if session in theirs}
@@ -75,9 +76,7 @@ def _says_nothing(step: StepFinished) -> bool:
 
 
 def _sent(outcome: Outcome) -> set[str]:
-    """With a cron line's later ticks, which no event sends."""
-    sent = {e.id for log in outcome.logs.values() for e in log if isinstance(e, EntityTold | EntityAsked)}
-    return sent | {started.message.id for started in _starts(outcome) if started.message}
+    return {e.id for log in outcome.logs.values() for e in log if isinstance(e, EntityTold | EntityAsked)}
 
 
 def _starts(outcome: Outcome) -> Iterator[RunStarted]:

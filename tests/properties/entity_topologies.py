@@ -34,7 +34,11 @@ def descriptions(draw):
 
     def agent(first):
         ops = [op(first) for _ in range(pick(2, 1, 3) if first < count or racy else pick(0, 1))]
-        return {"ops": ops, "fails": pick(0, 0, 0, 2) if first else 0, "timeout": pick(None, None, 2 if racy and first else LONG)}
+        return {
+            "ops": ops,
+            "fails": pick(0, 0, 0, 2) if first else 0,
+            "timeout": pick(None, None, 2 if racy and first else LONG),
+        }
 
     count, racy = pick(2, 1, 3), pick(False, False, True)
     senders = [agent(0) for _ in range(pick(2, 1, 3))]

@@ -23,7 +23,22 @@ from support import (
 )
 
 import tellask
-from tellask import LLM, Edge, Entity, Function, Graph, Loop, Map, Parallel, Retry, Route, Router, Sequence, StateKey, tool
+from tellask import (
+    LLM,
+    Edge,
+    Entity,
+    Function,
+    Graph,
+    Loop,
+    Map,
+    Parallel,
+    Retry,
+    Route,
+    Router,
+    Sequence,
+    StateKey,
+    tool,
+)
 from tellask.testing import ScriptedModel, call
 
 
@@ -48,7 +63,9 @@ class World:
             self.did["payment", ctx.branch] += 1
 
         self.topology = topology(
-            main=Sequence(steps=["hurry", "plan", "both", "rounds", "web", "shop", "choose"], result="[output, state.seen]"),
+            main=Sequence(
+                steps=["hurry", "plan", "both", "rounds", "web", "shop", "choose"], result="[output, state.seen]"
+            ),
             hurry=Function(run=self.hurry, calls=["unused"], tells=["hurry"]),
             plan=Function(run=self.plan, save_as="plan"),
             both=Parallel(branches=["each", "talker", "listener"]),
