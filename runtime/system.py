@@ -1,14 +1,11 @@
 """The System: what a program holds in order to run topologies."""
 
 import contextvars
-import hashlib
 import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import Any, Self, get_args
-
-from msgspec.structs import replace
 
 from ..actors.agents.activation import RunConfig
 from ..actors.agents.hooks import checked_hooks
@@ -16,26 +13,24 @@ from ..actors.errors import Refused, SystemClosed
 from ..actors.kernel.actor import ask, tell
 from ..actors.kernel.dispatcher import Kernel, Scheduler
 from ..actors.kernel.future import Future, answered, copy_of, mapped
-from ..actors.log.addresses import Address, entity_prefix, tenant_prefix
+from ..actors.log.addresses import Address, entity_prefix
 from ..actors.log.events import Event
 from ..actors.log.result import Ack, Result
 from ..actors.message import Frozen
 from ..actors.ports.store import MailboxStore, SessionInfo, Status, Store
-from ..actors.services.delivery import AddHost
-from ..actors.services.hosts import Host
 from ..actors.services.mailbox_calls import ListMailboxes
-from ..actors.services.store import NO_MAILBOXES, GetInfo, ListSessions
+from ..actors.services.store import GetInfo, ListSessions
 from ..actors.services.system import AwaitIdle, GetEvents, Shutdown, SystemActor
 from ..actors.session.messages import Attach, Cancel, CopyFrom, Delete, GetStatus, Publish, Resume, Start
 from ..topology.entity_keys import entity_key
 from ..topology.topology import Topology
 from ..topology.values import encode
 from ..topology.wording import suggest
-from .arguments import MAX_ID_LENGTH, count, identifier, seconds, text
+from .arguments import checked_topology, count, own_session_id, run_id, seconds, session_id, tenant_name, text
 from .cluster.options import Cluster
 from .cluster.placer import Placer, checked_cluster
 from .entity import EntityInfo, EntityRef
-from .hosting import agents_of_entities, call_host, is_function
+from .hosting import Hosting, call_host, is_function
 from .resources import ModelChoice, Resources, checked_models
 from .run import Run, new_handle
 from .stores import open_store
@@ -100,11 +95,7 @@ class System:
         self._root = SystemActor.start(self._kernel, opened, opened is not where)
         self._resources = Resources(self._kernel, self._root, choices)
         self._placer = Placer(self._kernel, self._root, cluster, threads)
-        self._has_mailboxes = isinstance(opened, MailboxStore)
-        self._hosted: set[str] = set()
-        self._delivers: dict[tuple[str, str], Topology] = {}
-        """By topology and entity, the code that was last given for it."""
-        self._tenant_of: Callable[[str], str | None] | None = None
+        self._hosting = Hosting(self._ask, self._bind, self._placer, isinstance(opened, MailboxStore))
         if clock:
             clock._systems.append(self.idle)
 
@@ -140,7 +131,7 @@ class System:
         The run reaches only the entities of its `tenant`.
         """
         run = self._new_id() if request_id is None else run_id(request_id)
-        session, tenant = run if session is None else _own_session_id(session), _tenant(tenant)
+        session, tenant = run if session is None else own_session_id(session), tenant_name(tenant)
         if not isinstance(state, Mapping | None) or not all(
             text(key, "a state key") is not None for key in state or ()
         ):
@@ -151,7 +142,7 @@ class System:
             raise Refused(
                 f"the topology {topology.name!r} has only entities, so it has no root to start; tell or ask one"
             )
-        self._deliver(topology)
+        self._hosting.deliver(topology)
         command = Start(session, handle, run, data, MappingProxyType(given), request_id, tenant)
         return Run(self._ask, self._root, command)
 
@@ -173,8 +164,8 @@ class System:
         if retry_failed and if_interrupted:
             raise Refused("`retry_failed` reopens a run that `if_interrupted` would leave alone; give one or the other")
         handle = new_handle(self._config(topology, deps, models))
-        self._deliver(topology)
-        return Run(self._ask, self._root, Resume(_session_id(session), handle, retry_failed, if_interrupted))
+        self._hosting.deliver(topology)
+        return Run(self._ask, self._root, Resume(session_id(session), handle, retry_failed, if_interrupted))
 
     def attach(
         self,
@@ -190,12 +181,12 @@ class System:
         The topology, `deps` and `models` are for when a message or a decision wakes the run.
         """
         handle = new_handle(self._config(topology, deps, models))
-        return Run(self._ask, self._root, Attach(_session_id(session), handle, text(run, "a run's id")))
+        return Run(self._ask, self._root, Attach(session_id(session), handle, text(run, "a run's id")))
 
     def entity(self, topology: Topology, name: str, key: str | int, *, tenant: str | None = None) -> EntityRef:
         """A handle on one entity. From now on, this system delivers to the topology's entities."""
         ref = self._entity(topology, name, key, tenant)
-        self._deliver(topology)
+        self._hosting.deliver(topology)
         return ref
 
     def entities(
@@ -211,7 +202,7 @@ class System:
         if topology is None and name is not None:
             raise Refused("an entity's name needs its topology")
         within = topology.name if isinstance(topology, Topology) else text(topology, "the topology")
-        prefix = entity_prefix(_tenant(tenant), within, text(name, "the name"))
+        prefix = entity_prefix(tenant_name(tenant), within, text(name, "the name"))
         page = self._ask(ListMailboxes(prefix, text(after, "after") or "", count(limit, "limit")))
         return mapped(page, lambda found: [EntityInfo.of(each) for each in found.get()])
 
@@ -229,7 +220,7 @@ class System:
         `max_resuming` interrupted runs are resumed at a time. The future answers once the schedules are stored.
         """
         make_deps = partial(call_host, deps) if is_function(deps) else None  # type: ignore[arg-type]
-        return self._host(topology, None if make_deps else deps, models, make_deps, max_resuming=max_resuming)
+        return self._hosting.host(topology, None if make_deps else deps, models, make_deps, max_resuming=max_resuming)
 
     def idle(self) -> Future[None]:
         """Answers when nothing is due or at work in this system. Runs that wait or sleep do not count."""
@@ -243,11 +234,11 @@ class System:
 
     def status(self, session: str, run: str | None = None) -> Future[Result]:
         """The session's last run as it stands now, or the run with that id."""
-        return self._ask(GetStatus(_session_id(session), text(run, "a run's id")))
+        return self._ask(GetStatus(session_id(session), text(run, "a run's id")))
 
     def info(self, session: str) -> Future[SessionInfo | None]:
         """What `sessions` says of one session, or None if there is no such session. This reads no events."""
-        return self._ask(GetInfo(_session_id(session)))
+        return self._ask(GetInfo(session_id(session)))
 
     def sessions(self, status: Status | None = None, prefix: str = "") -> Future[list[SessionInfo]]:
         """The store's sessions, most recently updated first."""
@@ -257,28 +248,28 @@ class System:
 
     def cancel(self, session: str) -> Future[None]:
         """Cancel the session's last run, unless it has finished. This needs no topology."""
-        return self._ask(Cancel(_session_id(session), None))
+        return self._ask(Cancel(session_id(session), None))
 
     def fork(self, session: str, at: int | None = None, *, into: str | None = None) -> Future[str]:
         """Copy a session's events, up to and including the seq `at`, into a new session. Gives the new one's id."""
         at = None if at is None else count(at, "at", 1)
-        return self._ask(CopyFrom(self._new_id() if into is None else _own_session_id(into), _session_id(session), at))
+        return self._ask(CopyFrom(self._new_id() if into is None else own_session_id(into), session_id(session), at))
 
     def delete(self, session: str, *, idle_since: float | None = None) -> Future[bool]:
         """Remove a session that has no live run, and say whether there was one to remove.
 
         With `idle_since`, a time in seconds since the epoch, it stays if it has a later event or an unfinished run.
         """
-        return self._ask(Delete(_session_id(session), None if idle_since is None else float(idle_since)))
+        return self._ask(Delete(session_id(session), None if idle_since is None else float(idle_since)))
 
     def events(self, session: str, after: int = 0, limit: int | None = None) -> Future[list[Event]]:
         """The committed events whose seq is above `after`."""
         limit = None if limit is None else count(limit, "limit")
-        return self._ask(GetEvents(_session_id(session), count(after, "after"), limit))
+        return self._ask(GetEvents(session_id(session), count(after, "after"), limit))
 
     def publish(self, session: str, data: object) -> Future[Ack]:
         """Append an `emitted` event from outside. The future answers once it is committed."""
-        return self._ask(Publish(_session_id(session), encode(data, "the published data")))
+        return self._ask(Publish(session_id(session), encode(data, "the published data")))
 
     def subscribe(
         self,
@@ -296,7 +287,7 @@ class System:
         """
         if callback is not None and not callable(callback):
             raise Refused(f"the callback must be a function of an event, not {callback!r:.80}")
-        request = new_request(_session_id(session), after, tokens, reasoning, has_callback=callback is not None)
+        request = new_request(session_id(session), after, tokens, reasoning, has_callback=callback is not None)
         subscription = Subscription(self._root, request, self._ask(request))
         if callback is not None:
             subscription._feed(callback, self._kernel)
@@ -327,12 +318,12 @@ class System:
         return ask(self._root, message)
 
     def _config(self, topology: Topology, deps: object, models: Mapping[str, ModelChoice] | None) -> RunConfig:
-        return self._placer.arrange(self._bind(_topology(topology), deps, models))
+        return self._placer.arrange(self._bind(topology, deps, models))
 
     def _bind(
         self, topology: Topology, deps: object, models: Mapping[str, ModelChoice] | None, only: list[str] | None = None
     ) -> RunConfig:
-        self._require_mailboxes(topology)
+        self._hosting.require_mailboxes(checked_topology(topology))
         return RunConfig(
             topology,
             self._resources.bind(topology, checked_models(models), only),
@@ -343,96 +334,20 @@ class System:
             clients=self._resources.clients,
             tracer=self._tracer,
             cache_seconds=self._cache_seconds,
-            hosted=topology.name in self._hosted,
-            tenant_of=self._tenant_of,
+            hosted=topology.name in self._hosting.hosted,
+            tenant_of=self._hosting.tenant_of,
         )
-
-    def _require_mailboxes(self, topology: Topology) -> None:
-        if topology.entities and not self._has_mailboxes:
-            raise Refused(NO_MAILBOXES)
 
     def _entity(self, topology: Topology, name: str, key: str | int, tenant: str | None) -> EntityRef:
         """A handle that does not make this system deliver."""
-        if name not in _topology(topology).entities:
+        if name not in checked_topology(topology).entities:
             hint = suggest(str(name), topology.entities, "entities")
             raise Refused(f"the topology {topology.name!r} has no entity {name!r:.80}{hint}")
         try:
-            address = Address(_tenant(tenant), topology.name, name, entity_key(key))
+            address = Address(tenant_name(tenant), topology.name, name, entity_key(key))
         except ValueError as error:
             raise Refused(str(error)) from None
         return EntityRef(self._ask, self._kernel, topology, address)
 
-    def _deliver(self, topology: Topology, deps: object = None) -> None:
-        """Run the topology's entities with the system's own models, unless it does already or has a host here.
-
-        Unlike `host`, this takes up no other runs, and changes nothing about when a run sleeps.
-        """
-        if not topology.entities or topology.name in self._hosted:
-            return
-        keys = [(topology.name, name) for name in topology.entities]
-        if all(self._delivers.get(key) is topology for key in keys):
-            return
-        self._require_mailboxes(topology)
-        try:
-            config = contextvars.Context().run(self._bind, topology, deps, None, agents_of_entities(topology))
-        except Refused as error:
-            raise Refused(f"{error}. Entities get only the models of the System, or of system.host") from None
-        self._ask(AddHost(Host(self._placer.arrange(config))))
-        self._delivers |= dict.fromkeys(keys, topology)
-
-    def _host(
-        self,
-        topology: Topology,
-        deps: object,
-        models: Mapping[str, ModelChoice] | None,
-        make_deps: Callable[[str | None, str], Awaitable[object]] | None,
-        **options: Any,
-    ) -> Future[None]:
-        count(options["max_resuming"], "max_resuming")
-        config = replace(self._bind(_topology(topology), deps, models), hosted=True)
-
-        async def configure(tenant: str | None, session: str) -> RunConfig:
-            assert make_deps is not None
-            tenant = tenant or (config.tenant_of(session) if config.tenant_of else None)
-            made = await make_deps(tenant, session.removeprefix(tenant_prefix(tenant)))
-            return self._placer.arrange(replace(config, deps=made))
-
-        added = self._ask(AddHost(Host(self._placer.arrange(config), configure if make_deps else None, **options)))
-        self._hosted.add(topology.name)
-        return added
-
     def _new_id(self) -> str:
         return f"{self._kernel.random.getrandbits(64):016x}"
-
-
-def run_id(request_id: str) -> str:
-    return hashlib.blake2b(identifier(request_id, "a request id").encode(), digest_size=12).hexdigest()
-
-
-def _session_id(value: object) -> str:
-    """An entity's may be longer than others, since it holds a tenant, two names and a key."""
-    return (
-        value
-        if isinstance(value, str) and value.isprintable() and Address.of(value)
-        else identifier(value, "a session id")
-    )
-
-
-def _own_session_id(value: object) -> str:
-    """The id of a session that a caller may begin."""
-    if Address.of(session := _session_id(value)):
-        raise Refused(f"the session {session!r} is an entity's, which takes only messages; tell or ask it")
-    return session
-
-
-def _tenant(value: object) -> str | None:
-    tenant = None if value is None else identifier(value, "a tenant")
-    if len(tenant_prefix(tenant)) > MAX_ID_LENGTH:
-        raise Refused(f"a tenant must be under {MAX_ID_LENGTH} characters when percent-encoded, not {tenant!r:.80}")
-    return tenant
-
-
-def _topology(value: object) -> Topology:
-    if not isinstance(value, Topology):
-        raise Refused(f"a Topology is needed, such as tellask.load gives, not {value!r:.80}")
-    return value

@@ -4,19 +4,15 @@ running --> draining --> stopping        Draining begins nothing new, and waits 
     `--------------------^               Stopping has told the root to stop, and waits for it to end.
 """
 
-import asyncio
-import math
 from collections.abc import Iterable, Iterator
 from itertools import count, takewhile
 from typing import Any, Literal, TypeAlias, cast
 
 from msgspec.structs import replace
 
-from ...topology.specs import NoPrice
 from ..agents.activation import Idle, RunConfig
 from ..errors import Cancelled, Refused, ReplayError
 from ..kernel.actor import LoopActor, Ref, Stop, tell
-from ..kernel.clock import Timer
 from ..kernel.future import Future
 from ..log.branch import CallHistory
 from ..log.events import (
@@ -46,6 +42,7 @@ from ..log.run import RunRecord
 from ..log.waits import WaitEnd, WaitStart, wait_id
 from ..message import Frozen
 from . import inputs, sleeping
+from .budget import limit_reached, overspent, unpriced
 from .journal import Journal
 from .messages import (
     AwaitCommit,
@@ -62,20 +59,12 @@ from .messages import (
 )
 from .outbox import Outbox
 from .remotes import cancel_abandoned_task
+from .timers import RunTimers, Timeout
 
 Halt: TypeAlias = Literal["waiting", "paused", "interrupted", "cancelled", "asleep"]
-Reason: TypeAlias = Literal["max_seconds", "grace", "deadline", "idle"]
 
 _ENDINGS = {StepFinished, EffectCancelled, ModelReplied, Summarized, ModelFailed}
 _BEGINNINGS = {StepStarted, ModelCalled, ToolCalled}
-
-
-class Timeout(Frozen, frozen=True):
-    """A timer of the live run went off. `serial` tells it from a late one that an earlier run had set."""
-
-    serial: int
-    reason: Reason
-    time: float = 0
 
 
 class LiveRun:
@@ -94,16 +83,13 @@ class LiveRun:
         self.stopping = False
         self.lost: Result | Exception | None = None
         """What callers get if a commit has failed. Nothing more is logged then."""
-        self._actor = actor
+        self.timers = RunTimers(actor)
         self._journal = journal
-        self._serial = 0
         self._in_flight: dict[str, set[int]] = {}
         """By branch, the ordinals of the effects that have begun and not ended. A call of a tool is -1."""
         self._held: list[Future[Any]] = []
         self._listeners: dict[str, Future[Any]] = {}
         """The replies to `AwaitInput` by wait id, and to `AwaitEnd` by branch."""
-        self._timers: dict[Reason, Timer] = {}
-        self._deadline = math.inf
         self._outbox = Outbox(actor, journal, mailboxes, run, config)
         self.stalled = self._outbox.stalled
         self.idle: Idle | None = None
@@ -111,28 +97,23 @@ class LiveRun:
 
     def start_clock(self) -> None:
         """The run has gone live, for the first time or from the cache."""
-        self._serial = self._journal.seq
+        self.timers.serial = self._journal.seq
         self._limit_seconds()
         self._watch_deadlines()
 
     def _limit_seconds(self) -> None:
         if (seconds := self.config.topology.limits.max_seconds) is not None:
             if (left := seconds - self.run.seconds()) > 0:
-                self.set_timer(left, "max_seconds")
+                self.timers.set(left, "max_seconds")
             else:
-                self.on_timeout(Timeout(self._serial, "max_seconds"))
-
-    def stop_clock(self) -> None:
-        self._deadline = math.inf
-        while self._timers:
-            self._timers.popitem()[1].cancel()
+                self.on_timeout(Timeout(self.timers.serial, "max_seconds"))
 
     def append(self, event: Event, reply: Future[Any]) -> None:
         if self.idle:
             self.work()
         kind = type(event)
-        if kind is ModelCalled and not self.halt:
-            self._check_budget()
+        if kind is ModelCalled and not self.halt and (reason := overspent(self.run, self.config)):
+            self.drain("paused", reason)
         elif kind is TimerStopped and wait_id(cast(TimerStopped, event)) not in self.run.waits:  # It has just fired.
             self._journal.answer(reply, None)
             return
@@ -216,7 +197,7 @@ class LiveRun:
     def work(self) -> None:
         """The run is no longer idle. If it was sleeping here, its time counts again."""
         self.idle = None
-        self.cancel_timer("idle")
+        self.timers.cancel("idle")
         if self.run.slept and self.lost is None:
             sleeping.end_sleep(self._journal, self.run)
             self._journal.append(RunResumed(run=self.run.id, branch="", ordered=True))
@@ -226,15 +207,15 @@ class LiveRun:
         self._held.append(reply)
 
     def on_timeout(self, timeout: Timeout) -> None:
-        if timeout.serial != self._serial or self.stopping:
+        if timeout.serial != self.timers.serial or self.stopping:
             return
         match timeout.reason:
             case "max_seconds":
-                self.drain("paused", _limit_reached("max_seconds", self.config.topology.limits.max_seconds))
+                self.drain("paused", limit_reached("max_seconds", self.config.topology.limits.max_seconds))
             case "grace":
                 self.stop(self.halt or "interrupted")
             case "deadline":
-                self._deadline = math.inf
+                self.timers.cancel("deadline")
                 self.notify(list(sleeping.expire(self._journal, self.run, max(timeout.time, self._journal.now()))))
                 self._watch_deadlines()
 
@@ -245,7 +226,7 @@ class LiveRun:
         if not self._in_flight or grace == 0:
             self.stop(self.halt)
         elif grace is not None:
-            self.set_timer(grace, "grace")
+            self.timers.set(grace, "grace")
 
     def stop(self, halt: Halt) -> None:
         if not self.stopping:
@@ -254,7 +235,7 @@ class LiveRun:
 
     def clean_up(self) -> None:
         """The root has terminated, but a thread that was abandoned may still be waiting for an answer."""
-        self.stop_clock()
+        self.timers.cancel_all()
         self.stopping = True
         self._held += self._outbox.abandon()
         for future in (*self._held, *self._listeners.values()):
@@ -374,10 +355,8 @@ class LiveRun:
             self._journal.answer(reply, self._outbox.send(event, has_room=has_room.get()))
 
     def _watch_deadlines(self) -> None:
-        if (first := self.run.waits.first_deadline()) and first[0] < self._deadline:
-            self.cancel_timer("deadline")
-            self._deadline = first[0]
-            self._timers["deadline"] = self._actor.tell_at(first[0], Timeout(self._serial, "deadline", first[0]))
+        if first := self.run.waits.first_deadline():
+            self.timers.set_deadline(first[0])
 
     def _is_running_tool(self, branch: str) -> bool:
         return -1 in self._in_flight.get(branch, ()) and not self.stopping
@@ -417,43 +396,10 @@ class LiveRun:
         if self.halt and not self._in_flight:
             self.stop(self.halt)
 
-    def _check_budget(self) -> None:
-        limits, usage = self.config.topology.limits, self.run.usage
-        if limits.max_tokens is not None and usage.total_tokens >= limits.max_tokens:
-            self.drain("paused", _limit_reached("max_tokens", limits.max_tokens))
-        elif limits.max_cost is not None and usage.cost >= limits.max_cost:
-            self.drain("paused", _limit_reached("max_cost", limits.max_cost))
-
     def _check_priced(self, event: ModelReplied | Summarized) -> None:
-        """Only a reply shows whether a model object reports costs. One that a hook gave was never in flight."""
-        if event.usage.cost or not event.usage.total_tokens or event.branch not in self._in_flight:
-            return
-        agent = self.run.branches[event.branch].name
-        models = self.config.bindings[agent].models
-        if any(model.label == event.model and isinstance(model.price, NoPrice) for model in models):
-            message = (
-                f"`max_cost` cannot be enforced: the model of {agent!r} ({event.model}) has no `price` and reported "
-                "no cost; declare its price under `models`, which may be 0, and resume the run"
-            )
-            self.drain("paused", Failure("Unpriced", message))
-
-    def set_timer(self, seconds: float, reason: Reason) -> None:
-        """Of two timers for one reason, the earlier stays."""
-        timer = self._timers.get(reason)
-        if (
-            not isinstance(timer, asyncio.TimerHandle)
-            or not 0 < timer.when() - self._actor.kernel.loop.time() < seconds
-        ):
-            self.cancel_timer(reason)
-            self._timers[reason] = self._actor.tell_later(seconds, Timeout(self._serial, reason))
-
-    def cancel_timer(self, reason: Reason) -> None:
-        if timer := self._timers.pop(reason, None):
-            timer.cancel()
-
-
-def _limit_reached(name: str, limit: float | None) -> Failure:
-    return Failure("LimitReached", f"the run has reached its limit of {name}: {limit}; raise the limit and resume it")
+        """A reply that a hook gave was never in flight, and needs no price."""
+        if event.branch in self._in_flight and (reason := unpriced(self.run, self.config, event)):
+            self.drain("paused", reason)
 
 
 def _stopped() -> Cancelled:

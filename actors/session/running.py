@@ -18,7 +18,7 @@ from ..message import Frozen
 from ..services.poller import Listen, Mail, Unlisten
 from . import inbox, inputs, runs, sleeping
 from .cached_run import CachedRun, is_worth_caching
-from .live_run import Halt, LiveRun, Timeout
+from .live_run import Halt, LiveRun
 from .messages import (
     Attach,
     AwaitQuiet,
@@ -41,6 +41,7 @@ from .phase import Phase, Session
 from .queue import PendingCommand
 from .reading import read_prefix
 from .relaying import receive_order
+from .timers import Timeout
 
 IDLE_SECONDS = 0.5
 """How long a run that only waits for a time or an answer stays live."""
@@ -155,7 +156,7 @@ class Running(Phase):
         if is_counted or session.awaiting_quiet:
             self._sleep()
         else:
-            live.set_timer(IDLE_SECONDS, "idle")
+            live.timers.set(IDLE_SECONDS, "idle")
 
     def _sleep(self) -> None:
         """If the run is still idle, log that it sleeps, and give up its lease and its actors if it can."""
@@ -171,7 +172,7 @@ class Running(Phase):
             self._halt("asleep", None if found.timeouts else live.idle)
             return
         sleeping.sleep(self.journal, run, (), release=False)
-        live.cancel_timer("max_seconds")
+        live.timers.cancel("max_seconds")
         self._tell_of_sleep()
 
     def _tell_of_sleep(self) -> None:
@@ -183,7 +184,7 @@ class Running(Phase):
     def _halt(self, halt: Halt, idle: Idle | None) -> None:
         """Leave an idle run, in the cache if there is an `idle` to keep it with."""
         if idle and is_worth_caching(self.live, self.journal.seq, idle) and not self.session.closing:
-            self.live.stop_clock()
+            self.live.timers.cancel_all()
             self.live.idle = None
             self._leave(None, halt)
             self.session.cache(CachedRun(self.live, self.journal.replayed, idle))

@@ -19,8 +19,9 @@ from ...actors.log.result import Result
 from ...topology.errors import TellaskError
 from ...topology.load.files import load
 from ...topology.topology import Topology
+from ..arguments import run_id
 from ..run import Run
-from ..system import System, run_id
+from ..system import System
 from .answers import Answers, ask_for_approvals
 from .entities import failed_tells
 from .options import RunOptions
@@ -41,7 +42,7 @@ def start_run(options: RunOptions, input: object, session: str | None, request_i
 
     async def begin(system: System, topology: Topology, deps: object) -> tuple[Run, Answers, int]:
         system.check(topology, deps=deps)
-        system._deliver(topology, deps)
+        system._hosting.deliver(topology, deps)
         if request_id is not None and await _is_asleep(system, where := session or run_id(request_id)):
             last = await system.status(where)
             if last.run == run_id(request_id):  # Only a system that has resumed it will wake it.
@@ -60,7 +61,7 @@ def resume_run(options: RunOptions, session: str, answers: Answers, retry_failed
     async def begin(system: System, topology: Topology, deps: object) -> tuple[Run, Answers, int]:
         last = await system.status(session)
         checked = await answers.checked(system, topology, last)
-        system._deliver(topology, deps)
+        system._hosting.deliver(topology, deps)
         if checked and last.status == "running" and not retry_failed and not await _is_asleep(system, session):
             return system.attach(topology, session, run=last.run, deps=deps), checked, last.seq
         return system.resume(topology, session, deps=deps, retry_failed=retry_failed), checked, last.seq

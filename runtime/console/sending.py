@@ -140,7 +140,7 @@ def _send(
             deps = await options.make_deps()
             async with options.system(topology, create=True) as system:
                 ref = system._entity(topology, message.entity, message.key, message.tenant)
-                system._deliver(topology, deps)
+                system._hosting.deliver(topology, deps)
                 handlers.enter_context(on_signals(_stopper(system)))
                 with suppress(SystemClosed):
                     await interruptibly(send(system, ref, request_id, outcome))

@@ -18,12 +18,11 @@ from ...actors.log.result import Ack, Result
 from ...actors.ports.store import SessionInfo, Status
 from ...topology.topology import Topology
 from ...topology.wording import suggest
-from ..arguments import identifier
+from ..arguments import identifier, run_id
 from ..entity import EntityInfo, EntityRef
 from ..hosting import call_host
 from ..run import Run
 from ..subscription import Subscription
-from ..system import run_id
 from .problems import Problem, bad_request
 from .service import Service
 

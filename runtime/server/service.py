@@ -118,10 +118,10 @@ class Service:
                 return await work(*arguments)
             return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work(*arguments), loop))
 
-        self.system._tenant_of = self.tenant_in
+        self.system._hosting.tenant_of = self.tenant_in
         options = {"max_resuming": max_resuming, "serves": self.owner_of, "admit": partial(on_our_loop, self._admit)}
         for topology in self.topologies.values():
-            self.system._host(topology, None, None, partial(on_our_loop, self.deps), **options)
+            self.system._hosting.host(topology, None, None, partial(on_our_loop, self.deps), **options)
 
     async def _admit(self, session: str, stop: Future[object]) -> None:
         """Count a run that wakes or is resumed. It waits only briefly for room, since its session waits with it."""

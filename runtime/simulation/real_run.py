@@ -33,7 +33,7 @@ def start_real_run(system: System, topology: Topology, input: object, *, deps: o
     """The entities get the run's `deps` and models."""
     topology = for_simulation(topology)
     if topology.entities:
-        system._host(topology, deps, options.get("models"), None, max_resuming=100)
+        system._hosting.host(topology, deps, options.get("models"), None, max_resuming=100)
     return system.start(topology, input, deps=deps, **options)
 
 

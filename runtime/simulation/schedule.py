@@ -13,7 +13,6 @@ from ...actors.agents.activation import RunConfig
 from ...actors.errors import StoreError
 from ...actors.kernel.future import Future
 from ...actors.log.result import Result
-from ...actors.services.delivery import AddHost
 from ...actors.services.hosts import Host
 from ...topology.topology import Topology
 from ..run import Run
@@ -31,19 +30,18 @@ MODEL_FAULT_RATE = 0.2
 class _System(System):
     scenario: Scenario
     stubs_of: Callable[[str], Stubs]
-    _is_hosting = False
 
     def _config(self, topology: Topology, deps: object, models: Mapping[str, Any] | None) -> RunConfig:
         return self._config_of(self.scenario.reach.result.session)
 
-    def _deliver(self, topology: Topology) -> None:
-        if topology.entities and not self._is_hosting:
-            self._is_hosting, configs = True, dict[str, RunConfig]()
+    def host_entities(self) -> None:
+        configs: dict[str, RunConfig] = {}
 
-            async def configure(tenant: str | None, session: str) -> RunConfig:
-                return configs.get(session) or configs.setdefault(session, self._config_of(session))
+        async def configure(tenant: str | None, session: str) -> RunConfig:
+            return configs.get(session) or configs.setdefault(session, self._config_of(session))
 
-            self._ask(AddHost(Host(self._config_of(""), configure)))
+        if self.scenario.topology.entities:
+            self._hosting.add(Host(self._config_of(""), configure))
 
     def _config_of(self, session: str) -> RunConfig:
         scenario, stubs_of = self.scenario, self.stubs_of
@@ -114,8 +112,8 @@ class _Schedule:
         outcome = outcome_of(self._scenario, logs, result, self._stubs, self._timed_out_at, raced)
         return outcome._replace(faults=self._faults, hang=hang, has_deadlines=self._loop.has_deadlines)
 
-    async def _drive_all(self, system: System) -> Result:
-        system._deliver(self._scenario.topology)
+    async def _drive_all(self, system: _System) -> Result:
+        system.host_entities()
         result = await self._drive(system)
         while self._store.busy_entity():
             await self._store.changed

@@ -52,7 +52,7 @@ def run_chat(options: RunOptions, session: str | None) -> int:
             deps = await options.make_deps()
             async with options.system(topology, create=True) as system:
                 system.check(topology, deps=deps)
-                system._deliver(topology, deps)
+                system._hosting.deliver(topology, deps)
                 ready.resolve(_Chat(options, topology, system, deps, output))
                 await ended
         except Exception as error:
