@@ -11,8 +11,8 @@ from ..kernel.future import Future
 from ..log import events
 from ..ports.store import SessionInfo
 from ..session.messages import Pause
+from ..session.phases.runs import CUT_OFF
 from ..session.reading import PAGE, POLL_SECONDS, read_events
-from ..session.runs import CUT_OFF
 from .hosts import Host, Hosts
 from .store import GetInfo, ListSessions
 

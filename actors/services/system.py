@@ -30,7 +30,7 @@ from ..session.messages import (
     RunCached,
     SetSubscribers,
 )
-from ..session.phase import Services
+from ..session.phases.phase import Services
 from ..session.reading import read_events, read_status
 from .delivery import AddHost, Delivery, Drain, Settle
 from .limiter import Limiter

@@ -55,10 +55,10 @@ from .messages import (
     StartBranch,
     TakeMessages,
 )
-from .phase import Flush, Services, Session
+from .phases.phase import Flush, Services, Session
+from .phases.ready import Ready
+from .phases.runs import roll_back
 from .queue import PendingCommand
-from .ready import Ready
-from .runs import roll_back
 
 _FROM_AGENTS = frozenset(
     {

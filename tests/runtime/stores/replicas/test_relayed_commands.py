@@ -7,7 +7,7 @@ import pytest
 from support import WAIT, Gate, check_log, completed, events, forever, topology, wait_for_event
 
 import tellask
-from tellask.actors.session import relaying
+from tellask.actors.session.phases import relaying
 from tellask.testing import ScriptedModel, call
 
 

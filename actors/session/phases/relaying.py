@@ -11,19 +11,19 @@ from typing import Literal
 
 import msgspec
 
-from ...topology.values import NULL, Json
-from ..errors import Refused, SessionBusy, StoreError, SystemClosed
-from ..kernel.actor import Ref, ask, tell
-from ..kernel.future import Future
-from ..log.result import Ack, Result
-from ..message import Frozen
-from ..ports.store import Lease
-from ..services.poller import Listen, Mail, Unlisten
-from ..services.store import Post
-from .messages import Attach, Cancel, Command, Control, Decide, GetStatus, Pause, Send
+from ....topology.values import NULL, Json
+from ...errors import Refused, SessionBusy, StoreError, SystemClosed
+from ...kernel.actor import Ref, ask, tell
+from ...kernel.future import Future
+from ...log.result import Ack, Result
+from ...message import Frozen
+from ...ports.store import Lease
+from ...services.poller import Listen, Mail, Unlisten
+from ...services.store import Post
+from ..messages import Attach, Cancel, Command, Control, Decide, GetStatus, Pause, Send
+from ..queue import PendingCommand
+from ..reading import read_status
 from .phase import Phase, Session, StashingPhase
-from .queue import PendingCommand
-from .reading import read_status
 
 ROUND_SECONDS = 0.5
 PATIENCE_SECONDS = 30.0

@@ -1,11 +1,11 @@
 """Deleting: the session has its lease, and waits for the store to remove its log."""
 
-from ..kernel.actor import Ref, ask
-from ..kernel.future import Future
-from ..log.addresses import Address
-from ..services.mailbox_calls import GetMailboxes
-from ..services.store import DeleteSession, GetInfo
-from .messages import Woke
+from ...kernel.actor import Ref, ask
+from ...kernel.future import Future
+from ...log.addresses import Address
+from ...services.mailbox_calls import GetMailboxes
+from ...services.store import DeleteSession, GetInfo
+from ..messages import Woke
 from .phase import StashingPhase
 from .runs import UNFINISHED
 

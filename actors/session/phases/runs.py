@@ -6,26 +6,26 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from ...topology.values import NULL, Json
-from ..agents.activation import RunConfig
-from ..errors import Refused, SessionBusy, StoreError, UnknownSession
-from ..kernel.actor import Ref, tell
-from ..kernel.future import Future, value_of
-from ..log.events import Event, RunFinished, RunSuspended
-from ..log.failure import Failure
-from ..log.mail import Answer, Signal, Trim
-from ..log.result import Result
-from ..log.run import RunRecord
-from ..log.state import Change
-from ..ports.mailbox import Row
-from . import inbox, sleeping
-from .journal import Journal
-from .live_run import LiveRun
-from .messages import Cancel, Decide, Opened, Send, Slept, Start
+from ....topology.values import NULL, Json
+from ...agents.activation import RunConfig
+from ...errors import Refused, SessionBusy, StoreError, UnknownSession
+from ...kernel.actor import Ref, tell
+from ...kernel.future import Future, value_of
+from ...log.events import Event, RunFinished, RunSuspended
+from ...log.failure import Failure
+from ...log.mail import Answer, Signal, Trim
+from ...log.result import Result
+from ...log.run import RunRecord
+from ...log.state import Change
+from ...ports.mailbox import Row
+from .. import inbox, sleeping
+from ..journal import Journal
+from ..live_run import LiveRun
+from ..messages import Cancel, Decide, Opened, Send, Slept, Start
+from ..queue import PendingCommand
+from ..reading import find_ack, find_start, read_stop
+from ..remotes import cancel_abandoned_task
 from .phase import Session
-from .queue import PendingCommand
-from .reading import find_ack, find_start, read_stop
-from .remotes import cancel_abandoned_task
 
 UNFINISHED = ("running", "waiting", "paused", "interrupted")
 CUT_OFF = Failure("CutOff", "its process ended, or its store failed, while it ran")

@@ -4,22 +4,22 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ...topology.values import require_size
-from ..agents.activation import AcquireSlot, Deadline, Idle
-from ..errors import Refused
-from ..kernel.actor import Terminated, logger, tell
-from ..log.branch import Outcome
-from ..log.events import Emitted
-from ..log.failure import Failure
-from ..log.mail import Trim
-from ..log.result import Ack
-from ..log.state import Snapshot, Workspace, changes_between
-from ..message import Frozen
-from ..services.poller import Listen, Mail, Unlisten
-from . import inbox, inputs, runs, sleeping
-from .cached_run import CachedRun, is_worth_caching
-from .live_run import Halt, LiveRun
-from .messages import (
+from ....topology.values import require_size
+from ...agents.activation import AcquireSlot, Deadline, Idle
+from ...errors import Refused
+from ...kernel.actor import Terminated, logger, tell
+from ...log.branch import Outcome
+from ...log.events import Emitted
+from ...log.failure import Failure
+from ...log.mail import Trim
+from ...log.result import Ack
+from ...log.state import Snapshot, Workspace, changes_between
+from ...message import Frozen
+from ...services.poller import Listen, Mail, Unlisten
+from .. import inbox, inputs, sleeping
+from ..cached_run import CachedRun, is_worth_caching
+from ..live_run import Halt, LiveRun
+from ..messages import (
     Attach,
     AwaitQuiet,
     AwaitStop,
@@ -37,11 +37,12 @@ from .messages import (
     Slept,
     Start,
 )
+from ..queue import PendingCommand
+from ..reading import read_prefix
+from ..timers import Timeout
+from . import runs
 from .phase import Phase, Session
-from .queue import PendingCommand
-from .reading import read_prefix
 from .relaying import receive_order
-from .timers import Timeout
 
 IDLE_SECONDS = 0.5
 """How long a run that only waits for a time or an answer stays live."""

@@ -4,16 +4,14 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ..errors import Refused, SessionBusy, SystemClosed
-from ..kernel.actor import ask
-from ..log.events import Emitted, Event
-from ..log.history import History
-from ..log.result import Ack
-from ..log.run import RunRecord
-from . import inputs, runs, sleeping
-from .deleting import Deleting
-from .delivering import Delivering
-from .messages import (
+from ...errors import Refused, SessionBusy, SystemClosed
+from ...kernel.actor import ask
+from ...log.events import Emitted, Event
+from ...log.history import History
+from ...log.result import Ack
+from ...log.run import RunRecord
+from .. import inputs, sleeping
+from ..messages import (
     Attach,
     AwaitStop,
     Cancel,
@@ -30,9 +28,12 @@ from .messages import (
     Send,
     Start,
 )
+from ..queue import PendingCommand
+from ..reading import read_prefix
+from . import runs
+from .deleting import Deleting
+from .delivering import Delivering
 from .phase import Phase
-from .queue import PendingCommand
-from .reading import read_prefix
 from .recovering import recover
 from .starting import resume_run, start_run, wake_run
 

@@ -6,24 +6,25 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ...topology.values import NULL
-from ..agents.activation import RunConfig
-from ..errors import StoreError
-from ..kernel.actor import ask
-from ..kernel.future import Future, answered
-from ..log import mail
-from ..log.events import Event, Trimmed
-from ..log.history import CHECKPOINT, snapshot_mark
-from ..log.mail import Answer, EntityMessage, Trim
-from ..log.run import RunRecord
-from ..ports.mailbox import Row
-from ..services.mailbox_calls import TrimLog
-from . import inbox, runs, sleeping
-from .messages import Deliver, GetConfig
+from ....topology.values import NULL
+from ...agents.activation import RunConfig
+from ...errors import StoreError
+from ...kernel.actor import ask
+from ...kernel.future import Future, answered
+from ...log import mail
+from ...log.events import Event, Trimmed
+from ...log.history import CHECKPOINT, snapshot_mark
+from ...log.mail import Answer, EntityMessage, Trim
+from ...log.run import RunRecord
+from ...ports.mailbox import Row
+from ...services.mailbox_calls import TrimLog
+from .. import inbox, sleeping
+from ..messages import Deliver, GetConfig
+from ..queue import PendingCommand
+from ..trimming import Cut, find_cut
+from . import runs
 from .phase import Session, StashingPhase
-from .queue import PendingCommand
 from .starting import resume_run, start_run, wake_run
-from .trimming import Cut, find_cut
 
 
 class Delivering(StashingPhase):

@@ -9,24 +9,24 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from ...topology.errors import TellaskError
-from ..agents.activation import Spawn
-from ..errors import SystemClosed
-from ..kernel.actor import LoopActor, Ref, Wake, logger, tell
-from ..kernel.future import Future
-from ..kernel.tasks import TaskSet
-from ..log.addresses import Address
-from ..log.result import Result
-from ..message import Frozen
-from ..ports.store import Lease
-from ..services.poller import WatchLog
-from ..services.store import Acquire, Acquired
-from .cached_run import CachedRun
-from .journal import Journal
-from .live_run import LiveRun
-from .messages import Attach, AwaitStop, CheckMailbox, Close, Evict, GetStatus, Resume, RunCached, Start, Woke
-from .queue import CommandQueue, PendingCommand
-from .reading import ends_with, find_run, read_status, read_stop
+from ....topology.errors import TellaskError
+from ...agents.activation import Spawn
+from ...errors import SystemClosed
+from ...kernel.actor import LoopActor, Ref, Wake, logger, tell
+from ...kernel.future import Future
+from ...kernel.tasks import TaskSet
+from ...log.addresses import Address
+from ...log.result import Result
+from ...message import Frozen
+from ...ports.store import Lease
+from ...services.poller import WatchLog
+from ...services.store import Acquire, Acquired
+from ..cached_run import CachedRun
+from ..journal import Journal
+from ..live_run import LiveRun
+from ..messages import Attach, AwaitStop, CheckMailbox, Close, Evict, GetStatus, Resume, RunCached, Start, Woke
+from ..queue import CommandQueue, PendingCommand
+from ..reading import ends_with, find_run, read_status, read_stop
 
 T = TypeVar("T")
 

@@ -3,21 +3,22 @@
 from collections.abc import Mapping
 from types import MappingProxyType
 
-from ...topology.values import Json
-from ..agents.activation import Activation, RunConfig, RunContext
-from ..errors import Refused
-from ..kernel.future import Future
-from ..log.events import Event, RunResumed, RunStarted
-from ..log.failure import Failure
-from ..log.mail import EntityMessage
-from ..log.result import Result
-from ..log.run import RunRecord
-from ..log.state import Snapshot, changes_between, first_state
-from . import runs, sleeping
-from .cached_run import CachedRun
-from .live_run import LiveRun
+from ....topology.values import Json
+from ...agents.activation import Activation, RunConfig, RunContext
+from ...errors import Refused
+from ...kernel.future import Future
+from ...log.events import Event, RunResumed, RunStarted
+from ...log.failure import Failure
+from ...log.mail import EntityMessage
+from ...log.result import Result
+from ...log.run import RunRecord
+from ...log.state import Snapshot, changes_between, first_state
+from .. import sleeping
+from ..cached_run import CachedRun
+from ..live_run import LiveRun
+from ..remotes import cancel_abandoned_task
+from . import runs
 from .phase import Session
-from .remotes import cancel_abandoned_task
 from .running import Running
 
 

@@ -2,14 +2,14 @@
 
 from typing import Literal, TypeAlias
 
-from ..errors import SessionBusy
-from ..kernel.future import Future
-from ..log.history import History
-from ..ports.store import Lease
-from .messages import Control
+from ...errors import SessionBusy
+from ...kernel.future import Future
+from ...log.history import History
+from ...ports.store import Lease
+from ..messages import Control
+from ..queue import PendingCommand
+from ..reading import read_history
 from .phase import Session, StashingPhase
-from .queue import PendingCommand
-from .reading import read_history
 from .relaying import Relaying
 
 Need: TypeAlias = Literal["lease", "state", "last_run"]

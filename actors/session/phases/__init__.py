@@ -1,0 +1,1 @@
+"""The phases of a session, and what they share."""
