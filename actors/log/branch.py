@@ -59,6 +59,8 @@ class CallEnd(Frozen, frozen=True):
     ordinal: int
     seq: int
     failures: int
+    outcome: Outcome | None
+    """That of a leaf that has completed, which needs no actor to be replayed."""
 
 
 class Announcement(Frozen, frozen=True):
@@ -97,7 +99,7 @@ class Notes(Frozen, frozen=True):
     """Also part of each key. It tells this branch from a discarded one that had the same path."""
     announced: Announcement | None = None
     """The last error that was about this agent's code."""
-    unannounced: tuple[str, ...] = ()
+    may_guess: bool = False
     unordered: Unordered | None = None
     deadline: float | None = None
     """When the attempt's `timeout` ends, if the run has slept during it."""
@@ -116,7 +118,7 @@ class OpenNotes(Struct, eq=False):
     discards: dict[int, int] = {}
     key_scope: str = ""
     announced: Announcement | None = None
-    unannounced: tuple[str, ...] = ()
+    may_guess: bool = False
     deadline: float | None = None
     starts: dict[int, int] = {}
     times: dict[int, float] = {}
@@ -298,7 +300,12 @@ class Branch(Struct, eq=False, gc=False):
 
     def _frozen_notes(self) -> Notes:
         ends = tuple(
-            CallEnd(child.index, child.ended_at, 0 if child.final or not child.error else child.failures)
+            CallEnd(
+                child.index,
+                child.ended_at,
+                0 if child.final or not child.error else child.failures,
+                child.outcome if child.traits.leaf and child.status == "completed" else None,
+            )
             for child in (self.children.values() if self.traits.leaf else ())
             if child.status in ("completed", "failed")
         )
@@ -313,7 +320,7 @@ class Branch(Struct, eq=False, gc=False):
             tuple(notes.discards.items()),
             notes.key_scope,
             notes.announced,
-            notes.unannounced,
+            notes.may_guess,
             Unordered(tuple(notes.starts.items()), tuple(notes.times.items()), tuple(end.seq for end in ends))
             if notes.starts
             else None,

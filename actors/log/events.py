@@ -145,7 +145,10 @@ class AgentFinished(_WithOutput, frozen=True, kw_only=True, tag="agent_finished"
     effects: int = 0
     uncaught: tuple[int, ...] = ()
     unseen: tuple[int, ...] = ()
-    """The ordinals of calls whose result the attempt never read. A new attempt reruns those that failed."""
+    """The ordinals of calls whose result the attempt never read. A new attempt reruns those that failed.
+
+    If it has completed, they are those of its unread receives, whose messages go back to the queue.
+    """
     stale: tuple[str, ...] = ()
     """Children that an earlier attempt ran and this one did not, which no longer count."""
     merged: tuple[tuple[int, int], ...] = ()
@@ -154,6 +157,8 @@ class AgentFinished(_WithOutput, frozen=True, kw_only=True, tag="agent_finished"
     """The failure went to the function that called this agent, so a changed `retry` gives it no more attempts."""
     departed: int | None = None
     """The ordinal from which a new attempt may discard the log. The error has said what would then run again."""
+    ambiguous: bool = False
+    """The error has said that release 0.1.0 did not log what the function saw. A new attempt takes the log's order."""
 
 
 class FannedOut(Effect, frozen=True, kw_only=True, tag="fanned_out"):
@@ -273,12 +278,10 @@ class Patched(Event, frozen=True, kw_only=True, tag="patched"):
 class Discarded(Event, frozen=True, kw_only=True, tag="discarded"):
     """Changed code has taken over, and the effects with these ordinals no longer count.
 
-    Their messages go back to the queue, and what takes their place gets new idempotency keys. `unannounced` names
-    the finished ones among them that no error has warned of. Those may not run again until one has.
+    Their messages go back to the queue, and what takes their place gets new idempotency keys.
     """
 
     ordinals: tuple[int, ...]
-    unannounced: tuple[str, ...] = ()
 
 
 class Prompted(Effect, frozen=True, kw_only=True, tag="prompted"):
@@ -548,10 +551,17 @@ def effect_name(event: Event) -> str:
             return event.kind
 
 
-_NO_PROGRESS = {AgentStarted, StepStarted, ModelCalled, ModelFailed, ToolCalled, TimerStarted, TimerFired, Woken}
-"""Timers and wakes are among them, since a function may poll a step that kills its process each time."""
+_NO_PROGRESS = {AgentStarted, StepStarted, ModelCalled, ModelFailed, ToolCalled, Woken}
+_NO_PROGRESS |= {TimerStarted, TimerFired, TimerStopped, MessageAwaited, ApprovalRequested, EntityAsked}
 
 
 def is_progress(event: Event) -> bool:
-    """Whether a run has got further. A crash at one place logs only the other events, again after each resume."""
+    """Whether a run has got further. A crash at one place logs only the other events, again after each resume.
+
+    Starting a wait or timing out is no progress, since a function may poll a step that kills its process each time.
+    """
+    if isinstance(event, MessageReceived):
+        return event.sent is not None
+    if isinstance(event, EntityAnswered):
+        return event.outcome != "timeout"
     return bool(event.branch) and type(event) not in _NO_PROGRESS

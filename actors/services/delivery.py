@@ -7,7 +7,6 @@ idle entity or for a timer that is not due.
 import asyncio
 import math
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -20,6 +19,7 @@ from ..kernel.actor import LoopActor, Ref, Stop, Wake, ask, logger
 from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future
 from ..kernel.tasks import TaskSet
+from ..log import mail
 from ..log.addresses import Address
 from ..log.failure import Failure
 from ..message import Frozen
@@ -165,13 +165,17 @@ class Delivery(LoopActor):
             if error is None or error.type != SessionBusy.__name__:  # Otherwise the run's new owner will answer.
                 self._senders.answer(row, StoreError(error.message) if error else None)
         elif row.kind == "failed":
-            pass
+            if error is None:
+                failed = mail.message_of(row)
+                logger.warning(
+                    "a tell to %s has failed, and is kept as %s: %s", Address.of(row.address), failed.id, failed.error
+                )
         elif row.due > self.kernel.now():
             self._scanner.scan_at(row.due)
         elif error:
             self._scanner.scan_in(INTERVAL_SECONDS)
         else:
-            is_awaited = row.kind == "signal" or (row.name or "").startswith("ask:")
+            is_awaited = row.kind == "signal" or (row.name or "").startswith(mail.ASK)
             self._enqueue(row.address, has_signals=row.kind == "signal", at_once=is_awaited)
 
     def _offer(self, address: str) -> bool:
@@ -225,13 +229,11 @@ class Delivery(LoopActor):
     def _find_config(self, session: str, topology: str, tenant: str | None, reply: Future[RunConfig]) -> None:
         if (host := self._hosts.find(session, topology)) is None:
             reply.fail(NotHosted())
-            return
-        if host.watch and session in self._active and Address.of(session) is None:
-            host.watch(session, self._active[session][0])
-        if host.configure is None:
-            reply.resolve(host.config)
+        elif host.configure or host.admit:
+            stop = self._active[session][0] if session in self._active and Address.of(session) is None else None
+            self._searches.start(self, _configured(host, tenant, session, stop), reply)
         else:
-            self._searches.start(self, _configured(partial(host.configure, tenant, session), session), reply)
+            reply.resolve(host.config)
 
     async def _host(self, host: Host) -> None:
         self._scanner.skipped.clear()
@@ -290,9 +292,11 @@ class Delivery(LoopActor):
                 await asyncio.sleep(RETRY_SECONDS)
 
 
-async def _configured(configure: Callable[[], Awaitable[RunConfig]], session: str) -> RunConfig:
+async def _configured(host: Host, tenant: str | None, session: str, stop: Future[object] | None) -> RunConfig:
+    if host.admit and stop is not None:
+        await host.admit(session, stop)
     try:
-        return await configure()
+        return await host.configure(tenant, session) if host.configure else host.config
     except Exception as error:
         logger.exception("the deps of the session %r could not be made", session)
         raise TellaskError(f"its deps could not be made: {Failure.of(error).cause}") from None

@@ -154,8 +154,7 @@ class LiveRun:
         if kind is EffectCancelled or kind is Discarded:  # Either may have put messages back.
             if isinstance(event, EffectCancelled):
                 self._listeners.pop(wait_id(event), Future()).fail(_stopped())
-            for agent in self.run.queues:
-                self.notify(inputs.deliver(self._journal, self.run, agent))
+            self._deliver_queued()
 
     def receive(self, message: Frozen, reply: Future[Any]) -> None:
         if self.lost is not None:
@@ -300,6 +299,8 @@ class LiveRun:
         logged = journal.append(replace(event, final=True) if caller and event.error else event)
         if caller:
             journal.answer(caller, Ack(logged.seq))
+        if getattr(event, "unseen", ()):
+            self._deliver_queued()
         if self.config.remotes:
             cancel_abandoned_task(journal, self.run, self.config, event)
         branch = self.run.branches[event.branch]
@@ -310,6 +311,10 @@ class LiveRun:
             else branch.call_history(no_messages=not self.run.queues),
         )
         self._effect_ended(event.branch, None)
+
+    def _deliver_queued(self) -> None:
+        for agent in self.run.queues:
+            self.notify(inputs.deliver(self._journal, self.run, agent))
 
     def _cancel(self, endings: Iterable[Event]) -> None:
         for ending in endings:

@@ -17,7 +17,7 @@ from ..log.state import Snapshot, Workspace, changes_between
 from ..message import Frozen
 from ..services.poller import Listen, Mail, Unlisten
 from . import inbox, inputs, runs, sleeping
-from .cached_run import CachedRun, can_cache
+from .cached_run import CachedRun, is_worth_caching
 from .live_run import Halt, LiveRun, Timeout
 from .messages import (
     Attach,
@@ -131,7 +131,7 @@ class Running(Phase):
     def _deliver(self, call: PendingCommand, command: Deliver) -> None:
         """Only answers can be delivered now. The `Deliver` that waits for this run's end then looks for the rest."""
         session, journal, live, services = self.session, self.journal, self.live, self.session.services
-        if command.has_signals and journal.has_mailboxes:
+        if command.has_signals and journal.has_mailboxes and (live.run.waits.asks or live.idle):
             read = partial(inbox.read_mailbox, services.mailboxes, services.store, session.id, journal.seq, 0)
             if (found := session.look_up(call, read, live.run)) is None:
                 return
@@ -139,9 +139,9 @@ class Running(Phase):
             for row, signal in signals if live.run.slept else ():
                 if isinstance(signal, Trim):  # It would be due for as long as the run sleeps here.
                     journal.put(replace(row, due=journal.now() + POSTPONE_SECONDS))
-        if session.delivering:
+        if session.delivering and not command.has_signals:  # What only a scan has found, the next one finds again.
             session.delivering.has_more = True
-        journal.answer(call.reply, "done")
+        call.reply.resolve("done")
 
     def _on_idle(self, idle: Idle) -> None:
         session, live = self.session, self.live
@@ -182,7 +182,7 @@ class Running(Phase):
 
     def _halt(self, halt: Halt, idle: Idle | None) -> None:
         """Leave an idle run, in the cache if there is an `idle` to keep it with."""
-        if idle and can_cache(self.live.config) and not self.session.closing:
+        if idle and is_worth_caching(self.live, self.journal.seq, idle) and not self.session.closing:
             self.live.stop_clock()
             self.live.idle = None
             self._leave(None, halt)

@@ -54,6 +54,7 @@ class _System(System):
             contextvars.copy_context(),
             step_override=lambda event, call: stubs_of(session).step(event, call),
             cache_seconds=self._cache_seconds,
+            cache_from=0,
         )
         return self._placer.arrange(config)
 

@@ -44,6 +44,8 @@ UNNAMED = {"tellask.TopologyError.problems[]": Problem}
 
 INTERNAL = {
     "AgentCalled": {"child"},
+    "Entity": {"keep_seconds"},
+    "EntityInfo": {"of"},
     "Failure": {"cause", "of"},
     "Future": {
         "__iter__",
@@ -72,6 +74,7 @@ NOT_MADE_BY_USERS = {
     *("Ack", "Batch", "Context", "Event", "Failure", "Future", "Opaque", "Opened", "Problem", "Report", "Request"),
     *("Result", "Run", "Site", "Subscription", "ToolDefinition", "Violation", "Wait"),
     *("CallError", "Divergence", "SystemClosed", "TopologyError"),
+    *("EntityInfo", "EntityMessage", "EntityRef"),
     *("Model", "SharedStore", "Store"),
 }
 PROTOCOLS = {"__aenter__", "__aiter__", "__await__", "__call__", "__enter__", "__iter__"}
@@ -79,7 +82,6 @@ PROTOCOLS = {"__aenter__", "__aiter__", "__await__", "__call__", "__enter__", "_
 NOT_ERROR_TYPES = {
     *("BadModule", "BadReference", "SignatureError", "TopologyError", "UnreadableFile"),  # of loading
     *("Refused", "SystemClosed", "UnknownSession"),  # of a caller's calls
-    "CallError",  # The called agent's own failure takes its place.
     "ProviderError",  # It becomes a plain ModelError before it leaves the client.
 }
 

@@ -119,15 +119,17 @@ def test_a_sleeping_run_is_running_holds_no_lock_and_goes_on_by_itself(system, s
     check_logs(system)
 
 
-@pytest.mark.parametrize("by", ["host", "resume", "attach"])
+@pytest.mark.parametrize("by", ["host", "resume", "start", "attach"])
 def test_a_restart_does_not_move_a_deadline(store, clock, by):
     agents = entities("main", main=nap)
     with tellask.System(store, clock=clock) as system:
-        result = system.start(agents, 100, session="s").result()
+        result = system.start(agents, 100, session="s", request_id="r").result()
         clock.advance(60).get(WAIT)
     assert result.get(WAIT).status == "running"
     with tellask.System(store, clock=clock) as system:
-        system.host(agents, deps=by) if by == "host" else getattr(system, by)(agents, "s", deps=by)
+        options = {"host": {}, "start": {"session": "s", "request_id": "r"}}.get(by, {"session": "s"})
+        begun = getattr(system, by)(agents, deps=by, **options)
+        (begun._halt() if by == "start" else system.idle()).get(WAIT)
         clock.advance(40).get(WAIT)
         status = system.status("s").get(WAIT)
     assert (status.status, status.output) == (("running", None) if by == "attach" else ("completed", by))
@@ -209,9 +211,11 @@ def test_many_items_sleep_each_for_its_own_time_without_a_replay(system, clock):
         began.append(seconds)
         await ctx.sleep(seconds)
 
-    run = system.start(entities("main", main=Map(agent="item", max_concurrency=2), item=item), [5, 4, 3, 2, 1])
+    run = system.start(
+        entities("main", main=Map(agent="item", max_concurrency=2), item=item), times := [5, 4, 3, 2, 1] * 12
+    )
     clock.advance(5).get(WAIT)
-    assert (run.result().get(WAIT).status, began) == ("completed", [5, 4, 3, 2, 1])
+    assert (run.result().get(WAIT).status, sorted(began)) == ("completed", sorted(times))
 
 
 def test_an_asks_timeout_does_not_withdraw_its_message(system, clock):

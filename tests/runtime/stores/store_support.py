@@ -1,10 +1,20 @@
 """The steps that the tests of stores share."""
 
 import sqlite3
+import time
 from contextlib import closing
+
+import pytest
 
 from tellask.actors.ports.mailbox import Edit, Request, Row
 from tellask.actors.ports.store import Batch
+
+# For a test that takes seconds. Its PostgreSQL case is not marked `slow`, since `make test-slow` needs no server.
+slow_on_sqlite = pytest.mark.parametrize(
+    "shared",
+    [pytest.param("sqlite", marks=pytest.mark.slow), pytest.param("postgres", marks=pytest.mark.postgres)],
+    indirect=True,
+)
 
 
 def numbered(first, count):
@@ -73,3 +83,10 @@ def sql(where, statement):
     with psycopg.connect(base, autocommit=True, options=f"-c search_path={schema}") as connection:
         cursor = connection.execute(statement)
         return cursor.fetchall() if cursor.rownumber is not None else []
+
+
+def wait_for_lock_waiters(postgres, count):
+    """The server tells nobody when a statement starts to wait."""
+    deadline = time.monotonic() + 30
+    while len(postgres.sql("SELECT DISTINCT pid FROM pg_locks WHERE NOT granted")) != count:
+        assert time.monotonic() < deadline
