@@ -36,7 +36,7 @@ class _System(System):
     def _config(self, topology: Topology, deps: object, models: Mapping[str, Any] | None) -> RunConfig:
         return self._config_of(self.scenario.reach.result.session)
 
-    def _deliver(self, topology: Topology) -> None:
+    def _deliver(self, topology: Topology, deps: object = None) -> None:
         if topology.entities and not self._is_hosting:
             self._is_hosting, configs = True, dict[str, RunConfig]()
 
