@@ -79,13 +79,17 @@ class Wake(Frozen, frozen=True, tag="wake"):
     pass
 
 
+class Search(Frozen, frozen=True, tag="search"):
+    """The entity has fallen asleep while it waits for answers, and has yet to look for a deadlock."""
+
+
 class Trim(Frozen, frozen=True, tag="trim"):
     """The events up to this seq are older than the entity's `keep`."""
 
     through: int
 
 
-Signal: TypeAlias = Answer | Wake | Trim
+Signal: TypeAlias = Answer | Wake | Search | Trim
 
 _messages, _signals = msgspec.json.Decoder(EntityMessage), msgspec.json.Decoder(Signal)
 

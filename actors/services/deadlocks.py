@@ -1,8 +1,10 @@
 """Finds cycles of entities that wait for each other's answers, in any process, and fails the ask that closed one.
 
-An entity lists its open asks in a mark when it falls asleep, and then searches. So the last of a cycle to fall asleep
-sees all of it. An ask is open from that mark until its answer is in the asker's mailbox, and never again. So if each
-ask of a cycle is still open when it is read a second time, all were open at once between the two readings.
+An entity lists its open asks in a mark when it falls asleep, and the same commit leaves it a signal to search. So the
+last of a cycle to fall asleep sees all of it, whatever crashes.
+
+An ask is open from that mark until its answer is in the asker's mailbox, and never again. So if each ask of a cycle is
+still open when it is read a second time, all were open at once between the two readings.
 """
 
 from collections import deque

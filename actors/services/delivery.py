@@ -4,7 +4,6 @@ It hears at once of the rows that this process commits, and its `Scanner` finds 
 idle entity or for a timer that is not due.
 """
 
-import asyncio
 import math
 from collections import OrderedDict
 from contextlib import suppress
@@ -26,7 +25,6 @@ from ..message import Frozen
 from ..ports.mailbox import Row
 from ..ports.store import SessionInfo
 from ..session.messages import CheckMailbox, Deliver, GetConfig, NotHosted, RowsAdded, Slept, Woke
-from .deadlocks import end_deadlock
 from .hosts import Host, Hosts
 from .mailbox_calls import RequireMailboxes
 from .poller import HINT_SECONDS, INTERVAL_SECONDS
@@ -114,11 +112,9 @@ class Delivery(LoopActor):
             case CheckMailbox(address) | _Retry(address):
                 self._failed.discard(address)
                 self._enqueue(address, has_signals=True)
-            case Slept(session, config, has_asks):
+            case Slept(session, config):
                 self._hosts.add_sleeper(session, config)
                 self._scanner.scan_in(INTERVAL_SECONDS)
-                if has_asks:
-                    self._searches.start(self, self._end_deadlock(session), Future())
             case Woke(session):
                 self._hosts.remove_sleeper(session)
             case AddHost(host):
@@ -281,15 +277,6 @@ class Delivery(LoopActor):
         await self._searches.join(None)
         self._go_on()
         return has_more or bool(self._queue or self._failed)
-
-    async def _end_deadlock(self, session: str) -> None:
-        while True:
-            try:
-                if row := await end_deadlock(self._store, session, self.kernel.now()):
-                    self._row_added(row)
-                return
-            except StoreError:
-                await asyncio.sleep(RETRY_SECONDS)
 
 
 async def _configured(host: Host, tenant: str | None, session: str, stop: Future[object] | None) -> RunConfig:

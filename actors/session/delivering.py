@@ -46,7 +46,7 @@ class Delivering(StashingPhase):
             self._read(answered(inbox.Mail([], [], has_more=False)))
             return
         limit = 0 if self._unfinished or self._me is None else inbox.PAGE
-        read = inbox.read_mailbox(services.mailboxes, services.store, session.id, self.journal.seq, limit)
+        read = inbox.read_mailbox(services, session.id, self.journal.seq, limit, self.journal.now())
         self.wait(session.start_task(read), self._read)
 
     def go_on(self) -> None:

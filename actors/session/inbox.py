@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from ...topology.cron import next_tick
 from ...topology.values import NULL
 from ..errors import SessionBusy
-from ..kernel.actor import Ref, ask
+from ..kernel.actor import Ref, ask, tell
 from ..log import mail
 from ..log.addresses import Address
 from ..log.events import RunFinished
@@ -15,9 +15,12 @@ from ..log.failure import Failure
 from ..log.mail import Answer, EntityMessage, Signal
 from ..log.run import RunRecord
 from ..ports.mailbox import Row
+from ..services.deadlocks import end_deadlock
 from ..services.mailboxes import Peek
 from ..services.store import GetInfo
 from .journal import Journal
+from .messages import RowsAdded
+from .phase import Services
 from .reading import find_start, read_run
 
 PAGE = 64
@@ -32,13 +35,18 @@ class Mail(NamedTuple):
     has_more: bool
 
 
-async def read_mailbox(mailboxes: Ref, store: Ref, session: str, seq: int, limit: int) -> Mail:
-    """What is due for a session whose log, as far as its writer knows, ends at `seq`."""
-    rows = await ask(mailboxes, Peek(session, limit))
+async def read_mailbox(services: Services, session: str, seq: int, limit: int, now: float) -> Mail:
+    """What is due for a session whose log, as far as its writer knows, ends at `seq`.
+
+    A `Search` is carried out here, so that no crash can come between the taking of its row and its result.
+    """
+    store, rows = services.store, await ask(services.mailboxes, Peek(session, limit))
     signals = [(row, mail.signal_of(row)) for row in rows if row.kind == "signal"]
     # An answer to an ask that we have not logged is for a deleted session, unless another writer has replaced us.
     if any(isinstance(signal, Answer) and signal.token > seq for _, signal in signals):
         await require_end(store, session, seq)
+    if any(signal == mail.Search() for _, signal in signals) and (row := await end_deadlock(store, session, now)):
+        tell(services.delivery, RowsAdded((row,), None))
     messages = mail.in_order(rows)
     return Mail(signals, messages, len(rows) > len(signals) + len(messages) or len(rows) >= max(limit, 1))
 

@@ -296,11 +296,10 @@ class CheckMailbox(Frozen, frozen=True):
 
 
 class Slept(Frozen, frozen=True):
-    """A run has fallen asleep, and wakes with this config. An entity that `has_asks` may be in a deadlock."""
+    """A run has fallen asleep, and wakes with this config."""
 
     session: str
     config: RunConfig
-    has_asks: bool
 
 
 class Woke(Frozen, frozen=True):

@@ -132,7 +132,7 @@ class Running(Phase):
         """Only answers can be delivered now. The `Deliver` that waits for this run's end then looks for the rest."""
         session, journal, live, services = self.session, self.journal, self.live, self.session.services
         if command.has_signals and journal.has_mailboxes and (live.run.waits.asks or live.idle):
-            read = partial(inbox.read_mailbox, services.mailboxes, services.store, session.id, journal.seq, 0)
+            read = partial(inbox.read_mailbox, services, session.id, journal.seq, 0, journal.now())
             if (found := session.look_up(call, read, live.run)) is None:
                 return
             live.notify(runs.take_signals(journal, live.run, signals := found.get().signals))
@@ -176,7 +176,7 @@ class Running(Phase):
 
     def _tell_of_sleep(self) -> None:
         session, live = self.session, self.live
-        session.after_commit(Slept(session.id, live.config, bool(session.address and live.run.waits.asks)))
+        session.after_commit(Slept(session.id, live.config))
         if session.delivering:
             session.delivering.forget_messages()
 

@@ -73,7 +73,7 @@ def is_new(session: Session, call: PendingCommand, command: Start) -> bool:
 def _adopt_if_asleep(delivery: Ref, command: Start, stop: Future[Result]) -> None:
     """Whoever starts a run again after a restart waits for its result, so this system has to wake it."""
     if (result := value_of(stop)) and result.status == "running":
-        tell(delivery, Slept(command.session, command.handle.config, has_asks=False))
+        tell(delivery, Slept(command.session, command.handle.config))
 
 
 def target(session: Session, call: PendingCommand) -> RunRecord | None:

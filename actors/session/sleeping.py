@@ -58,6 +58,7 @@ def sleep(journal: Journal, run: RunRecord, timeouts: Iterable[Deadline], *, rel
             for each in run.waits.asks.values()
         )
         journal.mark(ASKS, msgspec.json.encode(list(asks)))
+        journal.put(mail.signal_row(me.session, me.topology, mail.Search(), f"search:{journal.seq}", 0))
     if release:
         journal.sleep()
         if (when := first_deadline(run)) is not None:

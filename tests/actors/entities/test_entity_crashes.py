@@ -337,3 +337,18 @@ def test_a_sleeping_run_whose_waking_is_not_committed_is_woken_again(monkeypatch
         store.numbers = [store.writes + 1]
         clock.advance(60).get(WAIT)
         assert (store.faults, system.status("s").get(WAIT).status) == (1, "completed")
+
+
+PEERS = entities(peer=Handler(peer, asks=["peer"]))
+
+
+async def deadlock(program):
+    for key, other in ("ab", "ba"):
+        await program.do(lambda: program.entity("peer", key).tell(other, request_id="r"))  # noqa: B023
+    await program.wait_until(10)
+    assert {state["outcome"] for state in (await program.check()).values()} == {"answered", "deadlock"}
+
+
+def test_a_deadlock_is_ended_after_a_crash_at_any_write():
+    for number in range(1, 25):
+        play(deadlock, PEERS, partial(tellask.open_store, "memory"), "crash", [number], seed=1)
