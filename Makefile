@@ -43,7 +43,8 @@ test-browser: install-all
 soak: install-dev
 	$(BIN)/python tests/properties/soak.py $(ARGS)
 
-bench: install
+bench: | $(filter .tools/%,$(UV))
+	$(UV) sync --quiet --frozen --inexact --no-dev --extra server
 	UV=$(UV) $(BIN)/python benchmarks/peers/run.py $(ARGS)
 
 lint: install-all

@@ -5,15 +5,22 @@ each model and tool call. Its store commits all waiting appends together, and ea
 
 It does less in one way: it decodes streamed tokens and sends them to the session, but nobody subscribes to them there,
 where most peers hand each piece to a loop that drops it.
+
+An ask is committed to the entity's mailbox, and is then a run in the entity's log, which is kept. Embedded, it crosses
+no socket, where each of Restate's crosses two.
 """
 
 import asyncio
+from pathlib import Path
 
+from asking import ask_all
 from trial import Record, Trial, entry, steps_in
 from work import ANSWER, INSTRUCTION, MODEL, PROMPT, look_up
 
-from tellask import LLM, Context, Function, Map, ModelSpec, Request, System, Topology
+from tellask import LLM, Context, Function, Map, ModelSpec, Request, System, Topology, load
 from tellask.testing import ScriptedModel, call
+
+COUNTER = Path(__file__).with_name("counter_tellask.yaml")
 
 
 async def fan_out(trial: Trial) -> Record:
@@ -44,6 +51,19 @@ async def turns(trial: Trial) -> Record:
             part = event.content[0]
             record.append((event.branch.split("/")[1], entry(part.text) if hasattr(part, "text") else "call"))
     return record
+
+
+async def asks(trial: Trial) -> Record:
+    topology = load(COUNTER)
+
+    async def ask(key: str) -> int:
+        return await system.entity(topology, "counter", key).ask(1)
+
+    async def read(key: str) -> int:
+        return (await system.entity(topology, "counter", key).state())["count"]
+
+    async with System(trial.path) as system:
+        return await ask_all(trial, ask, read)
 
 
 def _each(trial: Trial) -> Map:

@@ -6,6 +6,7 @@ from statistics import median
 from work import NAMES, PEERS, WORKS, Work
 
 TIMES_THE_BEST_PEER = {"memory": 15, "sqlite": 20, "turns": 15, "http": 5, "sessions": 10, "import": 1}
+TIMES_RESTATE = {"entities": 6, "at_once": 5, "in_turn": 3}
 TIMES_THE_IDEAL = 1.6
 CROWD_MB = 500
 CROWD_SLOWDOWN = 1.5
@@ -67,7 +68,9 @@ def text(results: Results) -> str:
             if work.together:
                 line += f"  {figure(results.micros_each(name, system))} us for each agent"
             lines.append(line + ("  (slow, so fewer repeats)" if len(values) < results.repeats else ""))
-        if "tellask" in by_system:
+        if work.shape == "asks":
+            lines += [f"  -> {lead}" for lead in _leads_at_asks(results, work)]
+        elif "tellask" in by_system:
             lines += [f"  -> {verdict}" for verdict in _verdicts(results, work)]
     return "\n".join(lines)
 
@@ -97,6 +100,18 @@ def _verdicts(results: Results, work: Work) -> list[str]:
         target = "" if work.busy_seconds else _target(f"at least {SHARE_OF_THE_DISK}", share >= SHARE_OF_THE_DISK)
         verdicts.append(f"{share:.2f} of the rate of {NAMES['disk']}{target}")
     return verdicts
+
+
+def _leads_at_asks(results: Results, work: Work) -> list[str]:
+    medians = results.medians(work.name)
+    leads = []
+    for ours, peer in (("tellask", "restate"), ("served", "restate"), ("tellask", "dbos")):
+        if ours in medians and peer in medians:
+            times, target = medians[ours] / medians[peer], TIMES_RESTATE[work.name]
+            said = f"{NAMES[ours]} is {times:.2f} times as fast as {NAMES[peer]}"
+            has_target = (ours, peer) == ("tellask", "restate")
+            leads.append(said + (_target(f"at least {target}", times >= target) if has_target else ""))
+    return leads
 
 
 def _target(bound: str, met: bool) -> str:

@@ -16,11 +16,9 @@ from pathlib import Path
 
 import chart
 import report
+from environments import HERE, HOME, ROOT, command_of, install, lacks
 from work import IMPORTS, NAMES, PEERS, WORKS, Work
 
-HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
-HOME = ROOT / ".bench"
 TIMEOUT_SECONDS = 900
 
 # Nothing else is inherited, so no key, proxy, exporter or setting of Python's reaches a child.
@@ -34,25 +32,6 @@ ENVIRONMENT = {
     "OTEL_SDK_DISABLED": "true",
     "OPENAI_API_KEY": "unused",
 }
-
-
-def python_of(system: str) -> str:
-    return str(HOME / system / "bin" / "python") if system in PEERS else sys.executable
-
-
-def install(peer: str) -> str:
-    """Makes the peer's environment unless it is up to date, and gives the versions that are asked for."""
-    requirements = HERE / "requirements" / f"{peer}.txt"
-    pins = requirements.read_text()
-    stamp = HOME / peer / "installed.txt"
-    wanted = f"{sys.version}\n{pins}"
-    if not stamp.exists() or stamp.read_text() != wanted:
-        print(f"installing {NAMES[peer]}", file=sys.stderr)
-        uv = os.environ.get("UV", "uv")
-        subprocess.run([uv, "venv", "--quiet", "--clear", "--python", sys.executable, HOME / peer], check=True)
-        subprocess.run([uv, "pip", "install", "--quiet", "--python", python_of(peer), "-r", requirements], check=True)
-        stamp.write_text(wanted)
-    return ", ".join(line for line in pins.splitlines() if line and not line.startswith("#"))
 
 
 @contextmanager
@@ -72,7 +51,7 @@ def measure(system: str, work: Work, scale: float, url: str) -> dict[str, float]
             timed = f"import time; began = time.perf_counter(); {IMPORTS[system]}; took = time.perf_counter() - began"
             arguments = ["-c", timed + """; print('{"seconds": %f}' % took)"""]
         child = subprocess.run(
-            [python_of(system), *arguments],
+            [*command_of(system), *arguments],
             cwd=folder,
             env={**ENVIRONMENT, "OPENAI_BASE_URL": url},
             capture_output=True,
@@ -107,6 +86,11 @@ def measure_all(options: argparse.Namespace) -> report.Results:
     HOME.mkdir(exist_ok=True)
     works = [work for work in WORKS.values() if work.name in options.only and {*work.systems} & {*options.systems}]
     peers = [peer for peer in PEERS if peer in options.systems and any(peer in work.systems for work in works)]
+    for peer in tuple(peers):
+        if lack := lacks(peer):
+            print(f"{NAMES[peer]} is skipped, because it needs {lack}", file=sys.stderr)
+            peers.remove(peer)
+            options.systems = [system for system in options.systems if system != peer]
     machine = f"{os.cpu_count()} cores, {platform.system()} {platform.machine()}, Python {platform.python_version()}"
     results = report.Results(machine, options.scale, options.repeats, {peer: install(peer) for peer in peers}, {})
     with mock_server() as url:
@@ -133,7 +117,7 @@ def main() -> None:
     add("--systems", type=some_of(NAMES), default=NAMES, metavar="SYSTEM,...", help=", ".join(NAMES))
     add("--repeats", type=int, default=5, metavar="N", help="measurements of each system at each work (5)")
     add("--budget", type=float, default=60, metavar="SECONDS", help="a peer repeats a work only within this (60)")
-    add("--scale", type=float, default=1, help="multiplies the number of agents, or a lone agent's appends")
+    add("--scale", type=float, default=1, help="multiplies the number of agents or entities, or a lone one's steps")
     add("--save", type=Path, default=HOME / "last.json", metavar="JSON", help="where results go (.bench/last.json)")
     add("--load", type=Path, metavar="JSON", help="report saved results, and measure nothing")
     add(

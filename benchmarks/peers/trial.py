@@ -15,7 +15,8 @@ from pathlib import Path
 from work import ANSWER, PADDING, WORKS, Work
 
 Record = list[tuple[Hashable, int | str]]
-"""What a system found in its store, in order: each agent's steps, or the entries of its conversation."""
+"""What a system found in its store, in order: each agent's steps, the entries of its conversation, or an
+entity's answers and then its count."""
 
 
 class Trial:
@@ -62,10 +63,13 @@ class Trial:
         return {"agent": agent, "step": step, "padding": PADDING}
 
     def check(self, record: Record) -> int:
-        """Gives the number of events or turns, if the store has each of them once and in order."""
+        """Gives the number of events, turns or asks, if the store has each of them once and in order."""
         work = self.work
         steps = self._made if work.busy_seconds else work.steps
-        expected = ["call", "result"] * (steps - 1) + ["answer"] if work.shape == "turns" else list(range(steps))
+        expected = {
+            "turns": ["call", "result"] * (steps - 1) + ["answer"],
+            "asks": [*range(1, steps + 1), steps],
+        }.get(work.shape, list(range(steps)))
         found = defaultdict(list)
         for agent, item in record:
             found[agent].append(item)
@@ -97,7 +101,9 @@ async def _compute(deadline: float) -> None:
 async def main(system: str, name: str, scale: str, folder: str, url: str) -> None:
     work = WORKS[name].scaled(float(scale))
     do = getattr(importlib.import_module(f"on_{system}"), work.shape)
-    for sized, file in ((work.warm_up(), "warm-up.db"), (work, "bench.db")):
+    # Asks warm up by themselves, since a second round would start a cold server.
+    warm_up = [] if work.shape == "asks" else [(work.warm_up(), "warm-up.db")]
+    for sized, file in (*warm_up, (work, "bench.db")):
         trial = Trial(sized, Path(folder, file), url)
         count = trial.check(await do(trial))
     print(json.dumps({"seconds": trial.seconds, "count": count, "peak_mb": trial.peak_mb}))

@@ -17,8 +17,13 @@ NAMES = {
     "adk": "Google ADK",
     "openai_agents": "OpenAI Agents",
     "disk": "plain sqlite3",
+    "served": "tellask serve",
+    "restate": "Restate",
+    "dbos": "DBOS",
 }
-PEERS = ("autogen", "langgraph", "adk", "openai_agents")
+PEERS = ("autogen", "langgraph", "adk", "openai_agents", "restate", "dbos")
+OFFLINE = ("restate", "dbos")
+"""These run only in a network namespace that has nothing but loopback."""
 IMPORTS = {
     "tellask": "from tellask import System, Topology",
     "autogen": "from autogen_core import RoutedAgent, SingleThreadedAgentRuntime",
@@ -30,18 +35,19 @@ IMPORTS = {
 
 _RUNTIMES = ("tellask", "autogen", "langgraph", "adk")
 _ALL = (*_RUNTIMES, "openai_agents")
+_WITH_ENTITIES = ("tellask", "served", "restate", "dbos")
 
 
 @dataclass(frozen=True)
 class Work:
     name: str
     label: str
-    shape: Literal["fan_out", "sessions", "turns", "import"]
+    shape: Literal["fan_out", "sessions", "turns", "asks", "import"]
     """The function of each system's module that does it."""
     agents: int = 1
     steps: int = 1
     systems: tuple[str, ...] = _RUNTIMES
-    unit: Literal["events/s", "turns/s", "s", "MB"] = "events/s"
+    unit: Literal["events/s", "turns/s", "asks/s", "s", "MB"] = "events/s"
     durable: bool = True
     pause_seconds: float = 0
     together: bool = False
@@ -49,6 +55,8 @@ class Work:
     http: bool = False
     busy_seconds: float = 0
     """A coroutine computes on the same loop for this long. The agent then ends with the event that it has begun."""
+    at_once: bool = False
+    """An entity's asks are all sent before any is answered."""
 
     @property
     def title(self) -> str:
@@ -67,6 +75,7 @@ _FAN_OUT = "{agents} agents x {steps} events"
 _TURNS = "{agents} llm agents x {steps} turns"
 _LIVE = "{agents} agents live at once"
 _LONE = "One agent, {steps} appends"
+_ONE = "One entity, {steps} asks"
 WORKS = {
     work.name: work
     for work in (
@@ -81,6 +90,9 @@ WORKS = {
         Work("lone", f"{_LONE} in turn", "sessions", 1, 1000, (*_RUNTIMES, "disk")),
         Work("busy", f"{_LONE} beside a busy coroutine", "sessions", 1, 1000, (*_RUNTIMES, "disk"), busy_seconds=3),
         Work("import", "Import", "import", systems=_ALL, unit="s"),
+        Work("entities", "{agents} entities x {steps} asks", "asks", 200, 10, _WITH_ENTITIES, "asks/s"),
+        Work("at_once", f"{_ONE} at once", "asks", 1, 200, _WITH_ENTITIES, "asks/s", at_once=True),
+        Work("in_turn", f"{_ONE} in turn", "asks", 1, 200, _WITH_ENTITIES, "asks/s"),
     )
 }
 

@@ -1,0 +1,41 @@
+"""DOC"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from asking import ask_all
+from servers import client, running
+from trial import Record, Trial
+
+HERE = Path(__file__).parent
+# The namespace is the trial's own, so these ports are free.
+INGRESS, ADMIN, HANDLER_PORT = "http://127.0.0.1:8080", "http://127.0.0.1:9070", "9080"
+GRANIAN = ["--interface", "asginl", "--http", "2", "--loop", "uvloop", "--no-ws", "--log-level", "warning"]
+
+
+async def asks(trial: Trial) -> Record:
+    async def ask(key: str) -> int:
+        return await http.call(f"{INGRESS}/counter/{key}/add", 1)
+
+    async def read(key: str) -> int:
+        return await http.call(f"{INGRESS}/counter/{key}/read")
+
+    _require_only_loopback()
+    [server] = Path(sys.prefix).glob("node_modules/@restatedev/restate-server-*/bin/restate-server")
+    data = Path(trial.path).with_suffix("")
+    with (
+        running(sys.executable, "-m", "granian", *GRANIAN, "--port", HANDLER_PORT, "counter_restate:app", cwd=HERE),
+        running(server, "--no-logo", "--config-file", HERE / "restate.toml", "--base-dir", data),
+    ):
+        async with client() as http:
+            await http.call_when_up(f"{ADMIN}/deployments", {"uri": f"http://127.0.0.1:{HANDLER_PORT}"})
+            await http.call_when_up(f"{INGRESS}/counter/first/add", 1)
+            return await ask_all(trial, ask, read)
+
+
+def _require_only_loopback() -> None:
+    links = json.loads(subprocess.check_output(["ip", "-json", "link", "show", "up"]))
+    if [link["ifname"] for link in links if link] != ["lo"]:
+        raise SystemExit("Restate is run only in a network namespace that has nothing but loopback; see .ci/offline")
