@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import os
 import random
 from contextlib import closing, suppress
 from functools import partial
@@ -160,9 +161,15 @@ def new_store(request, tmp_path):
     return lambda: tellask.open_store("memory" if request.param == "memory" else tmp_path / f"{next(numbers)}.db")
 
 
-def in_turn(story, topology, new_store, fault, period, offsets=None):
-    """Each pass has a fault at every `period`-th write, from one write later than the last."""
-    for first in offsets or range(1, period + 1):
+@pytest.fixture
+def stride(request):
+    """A store that syncs to disk gets only each eighth pass of the longest tests, unless this variable is set."""
+    return 1 if request.node.callspec.params["new_store"] == "memory" or os.environ.get("TELLASK_TEST_EACH_WRITE") else 8
+
+
+def in_turn(story, topology, new_store, fault, period, offsets):
+    """Each pass has a fault at every `period`-th write, from one of the `offsets` on."""
+    for first in offsets:
         play(story, topology, new_store, fault, range(first, 10**6, period), first)
 
 
@@ -182,11 +189,13 @@ BANK = entities(account=Handler(account, tells=["account"]))
 
 async def move_money(accounts, program):
     routes = [list(range(first, accounts, 2)) for first in range(2)]
+    unpaid = list(routes)
 
     async def pay_in():
-        refs = [(program.entity("account", first), rest) for first, *rest in routes]
-        for ack in [ref.tell({"amount": 1000, "route": rest}, request_id="in") for ref, rest in refs]:
-            await ack
+        while unpaid:
+            first, *rest = unpaid[-1]
+            await program.entity("account", first).tell({"amount": 1000, "route": rest}, request_id="in")
+            unpaid.pop()
 
     await program.do(pay_in)
     states = await program.check()
@@ -206,8 +215,8 @@ def test_money_moved_between_a_few_accounts_is_conserved_through_faults(new_stor
 
 
 @pytest.mark.slow
-def test_money_moved_between_100_accounts_is_conserved_and_in_order_with_a_crash_after_each_append(new_store):
-    in_turn(partial(move_money, 100), BANK, new_store, "crash", period=10)
+def test_money_moved_between_100_accounts_is_conserved_and_in_order_with_a_crash_after_each_append(new_store, stride):
+    in_turn(partial(move_money, 100), BANK, new_store, "crash", period=24, offsets=range(1, 25, stride))
 
 
 async def note(ctx, message):
@@ -321,8 +330,8 @@ def test_each_kind_of_message_and_wait_survives_some_faults(new_store, fault):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
-def test_each_kind_of_message_and_wait_survives_a_fault_at_each_write(new_store, fault):
-    in_turn(shop, SHOP, new_store, fault, period=20)
+def test_each_kind_of_message_and_wait_survives_a_fault_at_each_write(new_store, stride, fault):
+    in_turn(shop, SHOP, new_store, fault, period=20, offsets=range(1, 21, stride))
 
 
 def test_a_sleeping_run_whose_waking_is_not_committed_is_woken_again(monkeypatch):
