@@ -147,6 +147,8 @@ class Running(Phase):
         session, live = self.session, self.live
         if live.halt or (found := sleeping.idleness_of(idle, live.run)) is None:
             return
+        if any(each.time <= self.journal.now() for each in found.timeouts):
+            return  # That agent is about to fail. Put to sleep first, it would be woken at once, again and again.
         if not (found.kinds or found.timeouts or found.in_tool):
             self._halt("waiting", idle)
             return
