@@ -92,6 +92,8 @@ class FinishedPlayback(Playback):
         match message:
             case StartBranch(event):
                 reply.resolve(self._start(attempts[event.branch]))
+            case Reached(ordinal, event, None) if ordinal in dict(attempts[event.branch].before.notes.cancelled):
+                pass  # An earlier attempt cancelled this wait, and the fold keeps only that.
             case Reached(ordinal, event, recorded):
                 self._check_effect(ordinal, event, recorded)
             case Append(events.EffectCancelled() as event) if not self._may_go_further(event.branch):

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from ...actors.errors import SessionBusy, StoreError
 from ...actors.kernel.future import Future
-from ...actors.log.events import Event, RunStarted, TimerFired, decode_event
+from ...actors.log.addresses import Address
+from ...actors.log.events import EntityAsked, Event, RunStarted, TimerFired, decode_event
 from ...actors.log.mail import derived_id, message_of
 from ...actors.ports.mailbox import Applied, Due, Request, Row
 from ...actors.ports.store import Batch, Lease
@@ -69,8 +70,7 @@ class SimulatedStore(MemoryStore):
             due = min((each for each in self.plan if each < count + len(batch.events)), default=None)
             if fault is None and due is not None:
                 fault = self.plan.pop(due)
-                # Events that go with a change to a mailbox, or with a sleep, are never committed apart from it.
-                if fault == "crash" and not (batch.mailbox or batch.asleep or batch.session in self._touched):
+                if fault == "crash" and Address.of(batch.session) is None and _can_be_cut(batch):
                     batches[n] = replace(
                         batch, events=batch.events[: max(1, due - count + 1)], status="running", marks=()
                     )
@@ -168,6 +168,11 @@ class SimulatedStore(MemoryStore):
     def _note_change(self) -> None:
         changed, self.changed = self.changed, Future()
         changed.resolve()
+
+
+def _can_be_cut(batch: Batch) -> bool:
+    """A change to a mailbox, a sleep and the refusal of an ask are never committed apart from their events."""
+    return not (batch.mailbox or batch.asleep or any(type(decode_event(line)) is EntityAsked for line in batch.events))
 
 
 def _is_occasion(event: Event) -> bool:

@@ -2,11 +2,11 @@
 
 import pytest
 from hypothesis import HealthCheck, given, settings
-from support import events, finish
+from support import WAIT, events
 from topologies import build, descriptions
 
 import tellask
-from tellask.testing import replay
+from tellask.testing import VirtualClock, replay
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
@@ -14,10 +14,13 @@ from tellask.testing import replay
 @pytest.mark.slow
 def test_a_generated_topology_replays_its_own_log_and_each_prefix_of_it(description):
     topology, model = build(description)
-    with tellask.System("memory") as system:
-        first = finish(system, topology, description["input"], model=model, session="s", deps=set())
-        finish(system, topology, description["input"], model=model, session="s", deps=set())
+    with tellask.System("memory", {"default": model}, clock=(clock := VirtualClock())) as system:
+        results = []
+        for _ in range(2):
+            run = system.start(topology, description["input"], session="s", deps=set())
+            clock.advance(30 * 86400).get(WAIT)
+            results.append(run.result().get(WAIT))
         log = events(system, "s")
     assert replay(topology, log, session="s").runs == 2
-    for end in range(1, first.seq + 1):
+    for end in range(1, results[0].seq + 1):
         assert replay(topology, log[:end], session="s").runs == 1

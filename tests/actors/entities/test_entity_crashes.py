@@ -164,7 +164,9 @@ def new_store(request, tmp_path):
 @pytest.fixture
 def stride(request):
     """A store that syncs to disk gets only each eighth pass of the longest tests, unless this variable is set."""
-    return 1 if request.node.callspec.params["new_store"] == "memory" or os.environ.get("TELLASK_TEST_EACH_WRITE") else 8
+    return (
+        1 if request.node.callspec.params["new_store"] == "memory" or os.environ.get("TELLASK_TEST_EACH_WRITE") else 8
+    )
 
 
 def in_turn(story, topology, new_store, fault, period, offsets):

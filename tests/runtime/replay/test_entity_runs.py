@@ -105,3 +105,17 @@ def test_a_trimmed_session_is_replayed_from_its_store_and_its_log_alone_is_refus
     assert [each.number for each in raised.value.findings] == list(range(8 - left, 7))
     with pytest.raises(Refused, match="has been trimmed"):
         replay(counter(1), events(system, box.session))
+
+
+def test_a_sleep_that_an_earlier_attempt_cancelled_is_no_departure(system):
+    tries = iter([0, 1])
+
+    async def main(ctx, input):
+        long = ctx.sleep(100)
+        await ctx.sleep(0)
+        long.cancel()
+        await ctx.step(lambda: 1 / next(tries))
+
+    agents = entities("main", main=Function(run=main, retry=tellask.Retry(attempts=2, backoff=0)))
+    completed(system.start(agents, session="s").result().get(WAIT))
+    assert replay(agents, events(system, "s")).runs == 1
