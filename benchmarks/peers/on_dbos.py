@@ -1,4 +1,8 @@
-"""DOC"""
+"""DBOS's durable objects on SQLite, in the caller's process. A queue with a partition for each key keeps asks in turn.
+
+Each ask is a workflow, whose record is kept. DBOS finds queued work and results by polling, so it is helped: the queue
+is woken by hand around each ask, results are polled every 2 ms, and one connection spares it SQLite's busy waits.
+"""
 
 import sqlite3
 

@@ -1,4 +1,9 @@
-"""DOC"""
+"""Restate's virtual objects: its server, a Python handler on granian, and a client, as three processes.
+
+An ask crosses two sockets, from the client to the server and from there to the handler. The server syncs its log
+before it answers, and is written in Rust, so it uses the second core. It is helped by restate.toml: it has one
+partition, keeps no journal of a finished call, and gathers no statistics.
+"""
 
 import json
 import subprocess
