@@ -18,6 +18,7 @@ from .actors.errors import (
     StateConflict,
     StateError,
     StepError,
+    StoreCorrupt,
     StoreError,
     SystemClosed,
     ToolError,
@@ -49,7 +50,7 @@ from .actors.ports.model import (
     ToolResult,
     Usage,
 )
-from .actors.ports.store import Batch, Lease, MailboxStore, SessionInfo, SharedStore, Store
+from .actors.ports.store import Batch, Lease, MailboxStore, SessionInfo, SharedStore, SizedStore, Store
 from .actors.session.messages import Opened
 from .runtime.cluster.options import Cluster, PerWorker
 from .runtime.default import default_system
@@ -153,11 +154,13 @@ __all__ = [
     "SessionInfo",
     "SharedStore",
     "Site",
+    "SizedStore",
     "StateConflict",
     "StateError",
     "StateKey",
     "StepError",
     "Store",
+    "StoreCorrupt",
     "StoreError",
     "Subscription",
     "System",

@@ -22,6 +22,7 @@ from .runtime.bench import measure
 from .runtime.console import text
 from .runtime.console.answers import Answers
 from .runtime.console.chat.command import run_chat
+from .runtime.console.check_store import check_store
 from .runtime.console.entities import DEFAULT_LIMIT, change_entity, list_entities, show_entity
 from .runtime.console.foreground import resume_run, start_run
 from .runtime.console.log import Selection, print_log
@@ -31,11 +32,10 @@ from .runtime.console.replay import replay_runs
 from .runtime.console.report import FAILED, WRONG_CALL
 from .runtime.console.sending import Outgoing, ask_entity, tell_entity
 from .runtime.console.serve import serve_topologies
-from .runtime.console.sessions import named_or_latest, open_existing, prune_sessions, read_pages, save_timeline
+from .runtime.console.sessions import open_existing, prune_sessions, save_timeline
 from .runtime.console.simulate import simulate_topology
 from .runtime.files.inputs import Form, read_input
 from .runtime.files.outputs import STANDARD_OUTPUT, require_writable
-from .runtime.simulation.checker import check_log
 from .runtime.simulation.search import DEFAULT_SEEDS, seeds_of
 from .runtime.starter import write_project
 from .topology.check.warnings import warnings_of
@@ -352,7 +352,9 @@ def serve(files: tuple[str, ...], **options: Any) -> None:
 @click.option("--branch", metavar="PATH", multiple=True, help="Only this branch and all under it. May be repeated.")
 @click.option("--kind", metavar="KIND", multiple=True, help="Only events of this kind. May be repeated.")
 @click.option("--follow", "-f", is_flag=True, help="Then wait for new events, until Ctrl-C.")
-@click.option("--check", is_flag=True, help="Print only breaches of the log's rules, and exit with 1 if there are any.")
+@click.option(
+    "--check", is_flag=True, help="Verify SESSION, or else the whole store, and exit with 1 if it is damaged."
+)
 @_json
 def log(
     session: str | None,
@@ -372,12 +374,7 @@ def log(
             raise click.UsageError("give --check or --follow, not both")
         if branch or kind:
             raise click.UsageError("--check reads the whole log, so it takes no --branch or --kind")
-        with open_existing(store) as system:
-            pages = read_pages(system, named_or_latest(system, session))
-            violations = check_log(event for page in pages for event in page)
-        lines = text.inert("\n".join(map(str, violations))) or "the log obeys every rule"
-        click.echo(text.json_line([violation._asdict() for violation in violations]) if as_json else lines)
-        sys.exit(FAILED if violations else 0)
+        sys.exit(0 if check_store(store, session, as_json=as_json) else FAILED)
     print_log(store, session, Selection(branch, kind), follow=follow, as_json=as_json)
 
 

@@ -15,6 +15,10 @@ class StoreError(TellaskError):
     """The store could not be opened, read or written."""
 
 
+class StoreCorrupt(StoreError):
+    """What the store holds is damaged, so trying again cannot help."""
+
+
 class SessionBusy(TellaskError):
     """Another writer owns the session."""
 

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import field
 
 from ...topology.values import NULL, Json
-from ..errors import StoreError
+from ..errors import StoreCorrupt
 from ..message import Readable, decoded
 from ..ports.model import Content, Finish, Opaque, Text, ToolCall, Usage
 from .failure import Failure
@@ -514,7 +514,7 @@ def decode_event(line: bytes) -> Event:
     try:
         event: Event = _decoder.decode(line)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise StoreError(f"the store holds an event that cannot be read: {error}") from None
+        raise StoreCorrupt(f"the store holds an event that cannot be read: {error}") from None
     return event
 
 

@@ -14,7 +14,7 @@ from typing import Self
 import msgspec
 
 from ...topology.values import Json, record
-from ..errors import StoreError
+from ..errors import StoreCorrupt
 from ..message import Frozen
 from ..ports.model import Usage
 from ..ports.store import Status
@@ -126,7 +126,7 @@ class History:
 
     def apply(self, event: Event, size: int) -> None:
         if event.seq != self.seq + 1:
-            raise StoreError(f"the log is damaged: event {self.seq + 1} is missing, and no checkpoint stands for it")
+            raise StoreCorrupt(f"the log is damaged: event {self.seq + 1} is missing, and no checkpoint stands for it")
         self.seq = event.seq
         self.unsaved_bytes += size
         run = self.record
@@ -144,7 +144,7 @@ class History:
             self._due_at_start = self._due
         elif event.run is not None:
             if run is None or run.id != event.run:
-                raise StoreError(f"the log is damaged: event {event.seq} belongs to no open run")
+                raise StoreCorrupt(f"the log is damaged: event {event.seq} belongs to no open run")
             run.apply(event)
             self.summary = None if run.finished is None else _summarise(run, run.finished)
         self._due -= size

@@ -135,6 +135,15 @@ class SharedStore(Store, Protocol):
 
 
 @runtime_checkable
+class SizedStore(Store, Protocol):
+    """A store that knows the sizes of events without reading them, so that a page can be bounded in bytes."""
+
+    def fitting(self, session: str, after: int, limit: int, max_bytes: int) -> int:
+        """The `limit` with which `read` gives about `max_bytes`, or the given one if that gives less."""
+        ...
+
+
+@runtime_checkable
 class MailboxStore(Store, Protocol):
     """A store with durable mailboxes, which entities and sleeping runs need. No call costs more as others' rows grow.
 

@@ -13,7 +13,7 @@ from typing import Any
 from ...topology.errors import TellaskError
 from ...topology.topology import Topology
 from ..agents.activation import RunConfig
-from ..errors import Refused, SessionBusy, StoreError, SystemClosed
+from ..errors import Refused, SessionBusy, StoreCorrupt, StoreError, SystemClosed
 from ..kernel.actor import LoopActor, Ref, Stop, Wake, ask, logger
 from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future
@@ -203,6 +203,8 @@ class Delivery(LoopActor):
         reply = replies.pop(next(n for n, each in enumerate(replies) if each.done))
         if not replies:
             del self._active[address]
+        if isinstance(reply.error, StoreCorrupt):
+            self._senders.end_asks_to(address, reply.error)
         match reply.error:
             case None if reply.get() == "more":
                 self._enqueue(address, has_signals=False)

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ...topology.errors import TellaskError
-from ..errors import Refused
+from ..errors import Refused, StoreCorrupt
 from ..kernel.actor import Ref, ask, logger
 from ..kernel.future import Future
 from ..log import events
 from ..ports.store import SessionInfo
 from ..session.messages import Pause
 from ..session.phases.runs import CUT_OFF
-from ..session.reading import PAGE, POLL_SECONDS, read_events
+from ..session.reading import FIRST_PAGE, PAGE, POLL_SECONDS, read_events, read_page
 from .hosts import Host, Hosts
 from .store import GetInfo, ListSessions
 
@@ -60,6 +60,9 @@ class Recovery:
                 await self._run_until_progress(info)
         except Refused:
             self.refused[info.session] = info.events
+        except StoreCorrupt as error:
+            logger.error("the session %r cannot be resumed: %s", info.session, error)
+            self.refused[info.session] = info.events
         except TellaskError:
             pass  # Another process has it, or a later sweep will.
         finally:
@@ -78,7 +81,7 @@ class Recovery:
                     await stopped
             if not clock.expired():
                 return
-            page = await read_events(self._store, info.session, seq, PAGE)
+            page = await read_page(self._store, info.session, seq, PAGE)
             if any(events.is_progress(event) or isinstance(event, events.RunSlept) for event in page):
                 return
             seq += len(page)
@@ -86,8 +89,9 @@ class Recovery:
     async def _count_cut_offs(self, info: SessionInfo) -> int:
         """How often in a row the run was cut off since it last made progress, read from the end of the log."""
         count = 1  # The latest cut-off is logged only when the run resumes.
-        for end in range(info.events, 0, -PAGE):
-            for event in reversed(await read_events(self._store, info.session, max(0, end - PAGE), min(end, PAGE))):
+        for end in range(info.events, 0, -FIRST_PAGE):
+            page = await read_events(self._store, info.session, max(0, end - FIRST_PAGE), min(end, FIRST_PAGE))
+            for event in reversed(page):
                 if isinstance(event, events.RunSuspended):
                     if event.error != CUT_OFF:
                         return count - (event.seq == info.events)

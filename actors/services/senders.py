@@ -10,7 +10,7 @@ from ...topology.errors import TellaskError
 from ...topology.specs import Schedule
 from ...topology.topology import Topology
 from ...topology.values import Json, decode, encode, same
-from ..errors import CallError, MailboxFull, Refused
+from ..errors import CallError, MailboxFull, Refused, StoreCorrupt
 from ..kernel.actor import LoopActor, Ref, ask
 from ..kernel.clock import Timer
 from ..kernel.future import Future
@@ -70,7 +70,8 @@ class Senders:
         self._store, self._mailboxes, self._address = store, mailboxes, address
         self._added = added
         self._tokens = count(1)
-        self.asks: dict[int, tuple[Future[object], Timer | None]] = {}
+        self.asks: dict[int, tuple[Future[object], Timer | None, str]] = {}
+        """By token, the reply, the timer and the session of each ask that waits."""
 
     def tell(self, request: SendMessage) -> Coroutine[Any, Any, Ack]:
         """This and the next two make their edit before they return, so that a caller's calls keep their order."""
@@ -81,7 +82,7 @@ class Senders:
         if (seconds := request.timeout) is not None:
             late = AskTimedOut(token, f"{request.to} gave no answer within {seconds:g} s")
             timer = self._actor.tell_at(self._now() + seconds, late)
-        self.asks[token] = reply, timer
+        self.asks[token] = reply, timer, request.to.session
         reply_to = ReplyTo(self._address, "", token)
         message = replace(request.message, reply_to=reply_to, repeat="possible" if request.once else "never")
         return self._asked(request, message, token, self._put(request, message))
@@ -125,10 +126,14 @@ class Senders:
             self.end_ask(answer.token, error or (CallError(answer.error) if answer.error else answer.output_json))
 
     def end_ask(self, token: int, result: Json | Exception) -> None:
-        reply, timer = self.asks.pop(token, (Future(), None))
+        reply, timer, _ = self.asks.pop(token, (Future(), None, ""))
         if timer:
             timer.cancel()
         reply.fail(result) if isinstance(result, Exception) else reply.resolve(decode(result))
+
+    def end_asks_to(self, session: str, error: StoreCorrupt) -> None:
+        for token in [token for token, (_, _, asked) in self.asks.items() if asked == session]:
+            self.end_ask(token, StoreCorrupt(f"{error}; the message stays in the mailbox"))
 
     def _put(self, request: SendMessage, message: EntityMessage) -> tuple[Row, Future[Applied]]:
         row = mail.message_row(request.to, message, request.time)

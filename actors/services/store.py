@@ -16,12 +16,13 @@ from ..log.failure import Failure
 from ..log.raised import Raised
 from ..message import Frozen
 from ..ports.mailbox import Edit, Request
-from ..ports.store import Batch, Lease, MailboxStore, SharedStore, Status, Store
+from ..ports.store import Batch, Lease, MailboxStore, SharedStore, SizedStore, Status, Store
 from .mailbox_calls import MailboxCall
 
 T = TypeVar("T")
 
 NO_MAILBOXES = "this store has no mailboxes, which entities need; use a built-in store, or implement MailboxStore"
+PAGE_BYTES = 4 << 20
 RECHECK_SECONDS = 10.0
 """How long a store that could not be migrated is taken to be as it was."""
 
@@ -54,9 +55,17 @@ class Committed(Frozen, frozen=True):
 
 
 class Read(Frozen, frozen=True):
+    """Answered with a `Page` of up to `limit` events, or fewer if they are large."""
+
     session: str
     after: int
     limit: int
+
+
+class Page(Frozen, frozen=True):
+    lines: tuple[bytes, ...]
+    is_last: bool
+    """Whether the log is known to end here."""
 
 
 class ReadMark(Frozen, frozen=True):
@@ -116,6 +125,7 @@ class StoreActor(BlockingActor):
         self._commits: list[Commit] = []
         self._shared = store if isinstance(store, SharedStore) else None
         self._mailboxes = store if isinstance(store, MailboxStore) else None
+        self._sized = store if isinstance(store, SizedStore) else None
         self._is_migrated, self._checked_at = False, -math.inf
         self._hint = partial(tell, parent, StoreChanged())
 
@@ -142,7 +152,7 @@ class StoreActor(BlockingActor):
             case MailboxCall():
                 return _attempt(message.call, self._mailboxes)
             case Read(session, after, limit):
-                return tuple(_attempt(store.read, session, after, limit))
+                return _attempt(self._read, session, after, limit)
             case ReadMark(session, key):
                 return _attempt(store.mark, session, key)
             case GetInfo(session):
@@ -166,6 +176,13 @@ class StoreActor(BlockingActor):
         except Exception:
             logger.exception("the store could not be closed")
         tell(self._parent, Terminated(self.actor_ref))
+
+    def _read(self, session: str, after: int, limit: int) -> Page:
+        # A page has room for two events, since a subscriber reads its last one again.
+        if self._sized and limit > 2:
+            limit = min(max(self._sized.fitting(session, after, limit, PAGE_BYTES), 2), limit)
+        lines = tuple(self._store.read(session, after, limit))
+        return Page(lines, len(lines) < limit)
 
     def _poll(self, poll: Poll) -> PollResult:
         if (shared := self._shared) is None:

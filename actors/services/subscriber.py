@@ -9,7 +9,7 @@ from collections import deque
 from functools import partial
 from typing import Any
 
-from ..errors import StoreError, SystemClosed
+from ..errors import StoreCorrupt, StoreError, SystemClosed
 from ..kernel.actor import LoopActor, Ref, Stop, Wake, ask, tell
 from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future
@@ -19,11 +19,11 @@ from ..message import Frozen
 from ..session.messages import Published
 from ..session.reading import OUTAGE_SECONDS, PAGE, POLL_SECONDS
 from .poller import LogChanged, WatchLog
-from .store import Read
+from .store import Page, Read
 
-MAX_BUFFERED = 8192
+MAX_BUFFERED, MAX_BUFFERED_BYTES = 8192, 16 << 20
 """How many events and tokens are kept for a slow reader. Beyond that, tokens are lost, and events are read again."""
-MAX_FINAL_PAGE = 20_000
+MAX_FINAL_PAGE, MAX_FINAL_BYTES = 20_000, 64 << 20
 """How many unread events a subscription is handed when its system closes."""
 CALLBACK_GRACE_SECONDS = 2.0
 """How long a closing system waits for a callback to get through the final page."""
@@ -68,6 +68,33 @@ class Finish(Frozen, frozen=True):
     """The system is closing, and nothing more will be appended through it."""
 
 
+class _Buffer:
+    """The latest events and tokens. The oldest make room for new ones, but the very last stays whatever its size."""
+
+    def __init__(self) -> None:
+        self._events: deque[Event] = deque()
+        self._sizes: deque[int] = deque()
+        self.bytes = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._events)
+
+    @property
+    def first(self) -> Event:
+        return self._events[0]
+
+    def add(self, published: Published) -> None:
+        self._events += published.events
+        self._sizes += published.sizes
+        self.bytes += sum(published.sizes)
+        while len(self._events) > (1 if self.bytes > MAX_BUFFERED_BYTES else MAX_BUFFERED):
+            self.popleft()
+
+    def popleft(self) -> Event:
+        self.bytes -= self._sizes.popleft()
+        return self._events.popleft()
+
+
 class Subscriber(LoopActor):
     def __init__(self, kernel: Kernel, parent: Ref, store: Ref, poller: Ref, request: Subscribe) -> None:
         super().__init__(kernel, parent)
@@ -80,7 +107,7 @@ class Subscriber(LoopActor):
         self._run: str | None = None
         self._end: EndAt | None = None
         self._streamed = {Token: request.tokens, ReasoningToken: request.reasoning}
-        self._buffer: deque[Event] = deque(maxlen=MAX_BUFFERED)
+        self._buffer = _Buffer()
         self._readers: deque[Future[tuple[Event, ...]]] = deque()
         self._final_page: Future[FinalPage] = Future()
         self._reading = TaskSet(SystemClosed, partial(tell, self.actor_ref, Wake()))
@@ -92,7 +119,7 @@ class Subscriber(LoopActor):
     def on_receive(self, message: Frozen) -> Any:
         match message:
             case Published(events) if not isinstance(events[0], Token) or self._streamed[type(events[0])]:
-                self._buffer.extend(events)
+                self._buffer.add(message)
             case Subscribe():
                 self._final_page = self.defer()
             case Next():
@@ -148,14 +175,14 @@ class Subscriber(LoopActor):
     async def _catch_up(self) -> None:
         try:
             try:
-                lines = await self._read()
-            except StoreError:
-                if not self._can_wait_for_store():
+                read = await self._read()
+            except StoreError as error:
+                if isinstance(error, StoreCorrupt) or not self._can_wait_for_store():
                     raise
                 self._must_read = True
                 await asyncio.sleep(POLL_SECONDS)
                 return
-            page = self._take_read(lines)
+            page = self._take_read(read)
         except Exception as error:
             self._final_page.fail(error)
             return
@@ -173,25 +200,28 @@ class Subscriber(LoopActor):
 
     async def _read_final_page(self) -> FinalPage:
         rest: list[Event] = []
-        while not self._is_over() and len(rest) < MAX_FINAL_PAGE:
-            page = self._take_buffered() or self._take_read(await self._read())
+        bytes_read = 0
+        while not self._is_over() and len(rest) < MAX_FINAL_PAGE and bytes_read < MAX_FINAL_BYTES:
+            if not (page := self._take_buffered()):
+                read = await self._read()
+                page, bytes_read = self._take_read(read), bytes_read + sum(map(len, read.lines))
             if not page and not self._buffer:
                 return FinalPage(tuple(rest))
             rest += (event for event in page if self._run in (None, event.run))
         return FinalPage(tuple(rest), truncated=not self._is_over())
 
-    def _read(self) -> Future[tuple[bytes, ...]]:
+    def _read(self) -> Future[Page]:
         """The next page, preceded by the event at the cursor so that the anchor can be checked."""
         overlap = min(self._cursor, 1)
         return ask(self._store, Read(self._session, self._cursor - overlap, PAGE + overlap))
 
-    def _take_read(self, lines: tuple[bytes, ...]) -> list[Event]:
-        page = [decode_event(line) for line in lines]
+    def _take_read(self, read: Page) -> list[Event]:
+        page = [decode_event(line) for line in read.lines]
         if page and page[0].seq > self._cursor:  # The cursor is at the start, or its event has been trimmed.
             self._cursor, self._anchor = page[0].seq - 1, None
         elif self._cursor:
             self._check_anchor(page.pop(0) if page else None)
-        self._must_read |= len(page) >= PAGE
+        self._must_read |= not read.is_last
         self._drop_stale()
         if self._deleted:
             return []
@@ -219,7 +249,7 @@ class Subscriber(LoopActor):
 
     def _gap(self) -> int:
         """How many events lie between the cursor and the start of the buffer."""
-        first = self._buffer[0]
+        first = self._buffer.first
         return first.seq - self._cursor - (not isinstance(first, Token))
 
     def _drop_stale(self) -> bool:

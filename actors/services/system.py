@@ -31,7 +31,7 @@ from ..session.messages import (
     SetSubscribers,
 )
 from ..session.phases.phase import Services
-from ..session.reading import read_events, read_status
+from ..session.reading import read_events, read_page, read_status
 from .delivery import AddHost, Delivery, Drain, Settle
 from .limiter import Limiter
 from .mailbox_calls import MailboxCall
@@ -57,6 +57,14 @@ class GetEvents(Frozen, frozen=True):
     limit: int | None
 
 
+class GetPage(Frozen, frozen=True):
+    """As `GetEvents`, but gives fewer if they are large."""
+
+    session: str
+    after: int
+    limit: int
+
+
 class ReadStatus(Frozen, frozen=True):
     """Gives the `Result` of a session's last run as the store has it, whatever that session is doing."""
 
@@ -73,7 +81,7 @@ class Shutdown(Frozen, frozen=True):
 
 _READS = (GetStatus, Attach, AwaitStop, AwaitQuiet)
 _REQUESTS = (
-    *(Command, Subscribe, GetEvents, ReadStatus, ListSessions, GetInfo, ReadMark, MailboxCall),
+    *(Command, Subscribe, GetEvents, GetPage, ReadStatus, ListSessions, GetInfo, ReadMark, MailboxCall),
     *(SendMessage, RemoveMessage, Resend, AddHost, AwaitIdle),
 )
 
@@ -147,6 +155,8 @@ class SystemActor(LoopActor):
                 tell(self._subscribers[session][id], inner, self.defer())
             case GetEvents(session, after, limit):
                 self._tasks.start(self, read_events(self._store, session, after, limit), self.defer())
+            case GetPage(session, after, limit):
+                self._tasks.start(self, read_page(self._store, session, after, limit), self.defer())
             case ReadStatus(session):
                 self._tasks.start(self, read_status(self._store, session), self.defer())
             case ListSessions():

@@ -23,7 +23,7 @@ from ..errors import Cancelled
 from ..kernel.actor import LoopActor, Ref, Stop, Terminated, Wake, tell
 from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future, answered
-from ..log.events import Event, ReasoningToken, Token
+from ..log.events import ReasoningToken, Token
 from ..log.failure import Failure
 from ..message import Frozen
 from ..services.poller import LogChanged
@@ -105,7 +105,8 @@ class SessionActor(LoopActor):
                 live.append(message.event, self.defer())
             case _ if type(message) is Token or type(message) is ReasoningToken:
                 if self._subscribers:
-                    self._publish((replace(message, seq=self._journal.committed_seq, time=self.kernel.now()),))
+                    token = replace(message, seq=self._journal.committed_seq, time=self.kernel.now())
+                    self._publish(Published((token,), (len(token.text),)))
             case _ if type(message) is Flush:
                 self._flush()
             case _ if type(message) is Committed:
@@ -245,7 +246,7 @@ class SessionActor(LoopActor):
         if error is None:
             batch = journal.end_commit()
             if self._subscribers and batch.lines:
-                self._publish(batch.decoded())
+                self._publish(Published(batch.decoded(), tuple(map(len, batch.lines))))
             batch.acknowledge(journal.committed_seq)
             if live is not None and journal.filling is None and not session.awaiting_quiet:
                 return
@@ -254,7 +255,6 @@ class SessionActor(LoopActor):
             session.evict()
         self._flush()
 
-    def _publish(self, events: tuple[Event, ...]) -> None:
-        message = Published(events)
+    def _publish(self, message: Published) -> None:
         for subscriber in self._subscribers:
             tell(subscriber, message)

@@ -243,9 +243,10 @@ class SetSubscribers(Frozen, frozen=True):
 
 
 class Published(Frozen, frozen=True):
-    """Events that were just committed, or a token."""
+    """Events that were just committed, or a token, and the size of each in bytes."""
 
     events: tuple[Event, ...]
+    sizes: tuple[int, ...]
 
 
 class RunCached(Frozen, frozen=True):

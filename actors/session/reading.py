@@ -7,7 +7,7 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from ..errors import Refused, StoreError, SystemClosed, UnknownSession
+from ..errors import Refused, StoreCorrupt, StoreError, SystemClosed, UnknownSession
 from ..kernel.actor import Ref, ask
 from ..kernel.future import Future
 from ..log.addresses import Address
@@ -15,7 +15,8 @@ from ..log.events import ApprovalDecided, Event, MessageSent, RunStarted, decode
 from ..log.history import CHECKPOINT, History, RunPosition, position_mark, run_mark, snapshot_mark
 from ..log.result import Ack, Result
 from ..log.waits import wait_id
-from ..services.store import GetInfo, Read, ReadMark
+from ..ports.store import SessionInfo
+from ..services.store import GetInfo, Page, Read, ReadMark
 from .messages import Decide, Opened, Send
 
 PAGE = 1000
@@ -33,12 +34,27 @@ async def pages(
 ) -> AsyncIterator[tuple[bytes, ...]]:
     while limit is None or limit > 0:
         wanted = size if limit is None else min(size, limit)
-        page: tuple[bytes, ...] = await ask(store, Read(session, after, wanted))
-        yield page
-        if len(page) < wanted:
+        page: Page = await ask(store, Read(session, after, wanted))
+        yield page.lines
+        if page.is_last:
             return
-        after, size = decode_event(page[-1]).seq, min(2 * size, PAGE)
-        limit = None if limit is None else limit - wanted
+        if (last := decode_event(page.lines[-1]).seq) <= after:
+            raise StoreCorrupt(f"the log of session {session!r} is damaged: event {last} comes after event {after}")
+        after, size = last, min(2 * size, PAGE)
+        limit = None if limit is None else limit - len(page.lines)
+
+
+async def read_page(store: Ref, session: str, after: int, limit: int) -> list[Event]:
+    """Up to `limit` events, or fewer if they are large. Only the end of the log gives none."""
+    page: Page = await ask(store, Read(session, after, limit))
+    return list(map(decode_event, page.lines))
+
+
+def check_end(session: str, history: History, last_seq: int) -> None:
+    """Raise if a history that was read to the end of the log does not end where the store says that the log does."""
+    if history.seq != last_seq:
+        ends = f"it ends at event {history.seq}, and should end at {last_seq}"
+        raise StoreCorrupt(f"the log of session {session!r} is damaged: {ends}")
 
 
 async def read_events(store: Ref, session: str, after: int, limit: int | None) -> list[Event]:
@@ -57,8 +73,8 @@ async def read_prefix(store: Ref, session: str, last_seq: int | None) -> list[Ev
 
 
 async def ends_with(store: Ref, session: str, seq: int, line: bytes) -> bool:
-    last: tuple[bytes, ...] = await ask(store, Read(session, seq - 1, 2))
-    return last == (line,)
+    last: Page = await ask(store, Read(session, seq - 1, 2))
+    return last.lines == (line,)
 
 
 async def read_history(store: Ref, session: str, *, whole_run: bool = False) -> History:
@@ -72,6 +88,7 @@ async def read_history(store: Ref, session: str, *, whole_run: bool = False) -> 
 
 async def read_status(store: Ref, session: str, run: str | None = None) -> Result:
     """A run as the store has it; by default the last."""
+    seen: tuple[int, SessionInfo | None] | None = None
     while True:
         history = await read_history(store, session)
         if not history.seq:
@@ -87,6 +104,9 @@ async def read_status(store: Ref, session: str, run: str | None = None) -> Resul
             return result
         if info is not None and info.events == history.seq:
             return replace(result, status="interrupted")
+        # The log grew after it was read, or was deleted. If neither has changed in a second reading, it is damaged.
+        if seen == (seen := (history.seq, info)):
+            check_end(session, history, info.events if info else 0)
 
 
 async def read_stop(store: Ref, session: str, run: str | None, closed: Future[None]) -> Result:
@@ -103,8 +123,8 @@ async def read_stop(store: Ref, session: str, run: str | None, closed: Future[No
                     raise SystemClosed
                 await asyncio.sleep(POLL_SECONDS)
             result = await read_status(store, session, run)
-        except StoreError:
-            if not await _store_recovers(store, session, closed):
+        except StoreError as error:
+            if isinstance(error, StoreCorrupt) or not await _store_recovers(store, session, closed):
                 raise
     return result
 

@@ -16,9 +16,9 @@ from ...actors.log.result import Result
 from ...actors.log.run import RunRecord
 from ...actors.session import inputs
 from ...actors.session.messages import Decide
-from ...actors.session.reading import PAGE
 from ...topology.topology import Topology
 from ..arguments import text
+from ..reading import events_between
 from ..run import Run
 from ..system import System
 from .text import wait_line
@@ -106,10 +106,9 @@ async def _record_of(system: System, last: Result) -> RunRecord:
             record = RunRecord(started)
         case _:
             raise Refused(f"the session {last.session!r} no longer holds this run")
-    for after in range(last.first_seq, last.seq, PAGE):
-        for event in await system.events(last.session, after, PAGE):
-            if event.run == last.run:
-                record.apply(event)
+    async for event in events_between(system, last.session, last.first_seq, last.seq):
+        if event.run == last.run:
+            record.apply(event)
     return record
 
 

@@ -14,11 +14,11 @@ from ...actors.errors import Refused, UnknownSession
 from ...actors.log.events import EntityTold, RunStarted
 from ...actors.log.mail import EntityMessage
 from ...actors.log.result import Result
-from ...actors.session.reading import PAGE
 from ...topology.topology import Topology
 from ...topology.values import encode
 from ...topology.wording import suggest
 from ..entity import EntityInfo, EntityRef
+from ..reading import events_between
 from ..system import System
 from .report import wait_lines
 from .text import inert, json_line, local_time, one_line, output_text, table, wait_json
@@ -86,12 +86,11 @@ def change_entity(ref: EntityRef, verb: str, which: str, *, as_json: bool) -> No
 async def failed_tells(system: System, topology: Topology, result: Result, after_seq: int) -> list[EntityMessage]:
     """Of the messages that a run has told after a seq, those that have failed."""
     tenant, sent = None, defaultdict[tuple[str, str], set[str]](set)
-    for after in range(max(0, result.first_seq - 1), result.seq, PAGE):
-        for event in await system.events(result.session, after, min(PAGE, result.seq - after)):
-            if isinstance(event, RunStarted):
-                tenant = event.tenant
-            elif isinstance(event, EntityTold) and event.seq > after_seq and event.entity in topology.entities:
-                sent[event.entity, event.key].add(event.id)
+    async for event in events_between(system, result.session, max(0, result.first_seq - 1), result.seq):
+        if isinstance(event, RunStarted):
+            tenant = event.tenant
+        elif isinstance(event, EntityTold) and event.seq > after_seq and event.entity in topology.entities:
+            sent[event.entity, event.key].add(event.id)
     lists = await asyncio.gather(*(system._entity(topology, *to, tenant).failed() for to in sent))
     return [each for found, ids in zip(lists, sent.values(), strict=True) for each in found if each.id in ids]
 

@@ -11,8 +11,8 @@ from ...actors.errors import Refused, SessionBusy, UnknownSession
 from ...actors.log.addresses import Address
 from ...actors.log.events import Event
 from ...actors.ports.store import Status
-from ...actors.session.reading import PAGE
 from ..files.outputs import STANDARD_OUTPUT, require_writable, write_atomically
+from ..reading import read_page
 from ..stores import open_store
 from ..system import System, default_store
 from ..viewer.page import saved_page
@@ -43,7 +43,7 @@ def named_or_latest(system: System, session: str | None) -> str:
 def read_pages(system: System, session: str, *, follow: bool = False) -> Iterator[list[Event]]:
     """A session's events. With `follow`, it then waits for more without end, and gives each as it comes."""
     seq = 0
-    while page := system.events(session, seq, PAGE).get():
+    while page := read_page(system, session, seq).get():
         yield page
         seq = page[-1].seq
     if follow:

@@ -1,9 +1,10 @@
 """The checksums of stored rows; part of the format. Each covers a row's data and the place where the row belongs."""
 
+from collections.abc import Iterable
 from zlib import crc32
 
 from ...actors.ports.mailbox import Row
-from .refusals import Unusable
+from .refusals import Corrupt
 
 # `crc32` releases the GIL for more than this, and getting it back can take as long as summing several megabytes.
 _PIECE_BYTES = 5 << 10
@@ -24,15 +25,30 @@ def of_row(row: Row) -> int:
     return _crc(f"{row.kind} {abs(float(row.due)).hex()} {name} {row.address}", row.data)
 
 
+def of_receipt(address: str, id: str, until: float) -> int:
+    """The database adds the position that the receipt stands for."""
+    return _crc(f"receipt {float(until).hex()} {len(id)} {id} {address}", b"")
+
+
+def sealed_mail(address: str, data: bytes) -> bytes:
+    """The data with its checksum in front."""
+    return _crc(f"mail {address}", data).to_bytes(4) + data
+
+
+def intact_mail(stored: Iterable[tuple[str, bytes]]) -> list[tuple[str, bytes]]:
+    """The data of sealed mail. What is damaged is left out, since a sender posts again until it has an answer."""
+    return [(address, data[4:]) for address, data in stored if data == sealed_mail(address, data[4:])]
+
+
 def checked_mark(session: str, key: str, value: bytes, checksum: int | None) -> bytes:
     if checksum is not None and checksum != of_mark(session, key, value):
-        raise Unusable(f"it is corrupt: the mark {key!r} of session {session!r} does not match its checksum")
+        raise Corrupt(f"the mark {key!r} of session {session!r} does not match its checksum")
     return value
 
 
 def checked_row(row: Row, checksum: int) -> Row:
     if row.due < 0 or checksum != of_row(row) + row.position:
-        raise Unusable(f"it is corrupt: row {row.position} of the mailbox {row.address!r} does not match its checksum")
+        raise Corrupt(f"row {row.position} of the mailbox {row.address!r} does not match its checksum")
     return row
 
 

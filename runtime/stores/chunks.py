@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from .checksums import of_chunk
-from .refusals import Unusable
+from .refusals import Corrupt
 
 StoredChunk: TypeAlias = tuple[int, int, bytes, int | None]
 """A chunk's first seq, last seq and lines, and its checksum unless it was written in format 1."""
@@ -25,15 +25,15 @@ def chunks(events: Sequence[bytes], first_seq: int) -> list[tuple[int, int, byte
     return [row for at in range(0, len(events), size) for row in chunks(events[at : at + size], first_seq + at)]
 
 
-def events_of(session: str, stored: Iterable[StoredChunk], after: int, end: int) -> list[bytes]:
-    """The events whose seqs are above `after` and up to `end`. The chunks are in order, and must hold them all."""
+def events_of(session: str, stored: Iterable[StoredChunk], after: int, end: int, last_seq: int) -> list[bytes]:
+    """The events above `after` and up to `end`, of a log that ends at `last_seq`. The chunks are in order."""
     events: list[bytes] = []
-    seq = after
+    seq, end = after, min(end, last_seq)
     for first, last, lines, checksum in stored:
         if checksum is not None and checksum != of_chunk(session, first, last, lines):
-            raise Unusable(
-                f"it is corrupt: events {first} to {last} of session {session!r} do not match their checksum"
-            )
+            raise Corrupt(f"events {first} to {last} of session {session!r} do not match their checksum")
+        if last > last_seq:
+            raise Corrupt(f"session {session!r} has an event {last}, though it is recorded to end at {last_seq}")
         split = lines.split(b"\n")
         if first > seq + 1 or (events and first <= seq) or len(split) != last - first + 1:
             raise _lost(session, seq, last)
@@ -47,9 +47,9 @@ def events_of(session: str, stored: Iterable[StoredChunk], after: int, end: int)
 def rest_of(session: str, stored: StoredChunk, through: int) -> StoredChunk:
     """What is left of a chunk once its events up to `through` are removed."""
     last = stored[1]
-    lines = b"\n".join(events_of(session, [stored], through, last))
+    lines = b"\n".join(events_of(session, [stored], through, last, last))
     return through + 1, last, lines, of_chunk(session, through + 1, last, lines)
 
 
-def _lost(session: str, after: int, last: int) -> Unusable:
-    return Unusable(f"it is corrupt: session {session!r} has lost events between {after + 1} and {last}")
+def _lost(session: str, after: int, last: int) -> Corrupt:
+    return Corrupt(f"session {session!r} has lost events between {after + 1} and {last}")

@@ -10,22 +10,26 @@ import stat
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from msgspec import DecodeError
 
-from ...actors.errors import StoreError
+from ...actors.errors import StoreCorrupt, StoreError
+from ...actors.kernel.actor import logger
 from ...actors.kernel.forks import ForkGuard
 from .formats import FORMAT
-from .refusals import Unusable
+from .refusals import Corrupt, Unusable
 from .schema import APPLICATION_ID, FORMAT_1, MIGRATION
 from .sqlite_views import VIEWS
+from .wal import WriteAheadLog
 
 T = TypeVar("T")
 
 BUSY_SECONDS = 30.0
-_KEPT_WAL_BYTES = 16 << 20
+# On macOS only `fullfsync` flushes the drive's cache. `secure_delete` overwrites what is deleted or replaced.
+_SETTINGS = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY"
 
 _MISSING = "it does not exist"
 _FOREIGN = "it is another program's SQLite database, not a tellask store"
@@ -41,6 +45,7 @@ _CAUSES = {
 }
 # These errors leave the connection open. On a full disk it can still read, and a new one might not even open.
 _TRANSIENT = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
+_DAMAGE = (Corrupt, DecodeError, UnicodeDecodeError)
 
 
 class Database:
@@ -49,7 +54,8 @@ class Database:
     def __init__(self, path: str | os.PathLike[str], *, create: bool) -> None:
         self._name = os.fspath(path)
         self._connection: sqlite3.Connection | None = None
-        self._ready_to_write = False
+        self._log: WriteAheadLog | None = None
+        """Set once the connection is ready to write."""
         self.format = FORMAT
         # Close before a fork. Otherwise SQLite in the child would believe that it holds the parent's file locks.
         self._guard = ForkGuard(before=self.close)
@@ -79,17 +85,28 @@ class Database:
             if self._connection is None and (cause := self._why_read_only()):
                 raise Unusable(cause)
             connection = self._connect()
-            if not self._ready_to_write:
+            if self._log is None:
                 # A restored backup may be in another journal mode.
                 _switch_to_wal(connection)
                 self._migrate(connection)
                 connection.executescript(VIEWS)
-                self._ready_to_write = True
+                self._log = WriteAheadLog(self.path, connection, partial(self._open, "mode=rw"))
             yield connection
+            self._log.after_write()
+
+    def erase_deleted(self) -> None:
+        """Remove the earlier copies of pages from the -wal file, or warn if another connection still reads them."""
+        with self._calling("write to"):
+            if self._log and not self._log.empty():
+                logger.warning(
+                    "what was deleted from the store %s is still in its files, since another connection keeps reading "
+                    "or writing; it goes with the next deletion, or when the last connection closes",
+                    self._name,
+                )
 
     def close(self) -> None:
         with self._guard:
-            connection, self._connection, self._ready_to_write = self._connection, None, False
+            connection, self._connection, self._log = self._connection, None, None
             if connection is not None:
                 connection.close()
 
@@ -101,7 +118,9 @@ class Database:
             except (sqlite3.Error, OSError, UnicodeError, DecodeError, Unusable) as error:
                 if verb == "open" or error_code(error) not in _TRANSIENT:
                     self.close()
-                raise StoreError(f"cannot {verb} the store {self._name}: {_cause(error)}") from error
+                is_damage = isinstance(error, _DAMAGE) or error_code(error) == sqlite3.SQLITE_CORRUPT
+                kind = StoreCorrupt if is_damage else StoreError
+                raise kind(f"cannot {verb} the store {self._name}: {_cause(error)}") from error
 
     def _create_if_missing(self) -> None:
         if self._size():
@@ -169,10 +188,7 @@ class Database:
             connection = self._open("mode=rw")
             try:
                 self._check_format(connection)
-                connection.executescript(
-                    "PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY;"
-                    f"PRAGMA journal_size_limit = {_KEPT_WAL_BYTES}"
-                )
+                connection.executescript(_SETTINGS)
             except BaseException:
                 connection.close()
                 raise
@@ -251,7 +267,7 @@ def _format_of(connection: sqlite3.Connection) -> int:
     if version > FORMAT:
         raise Unusable(f"it has format {version}, newer than the format {FORMAT} that is known here; upgrade tellask")
     if version < 1:
-        raise Unusable(f"it is corrupt: there is no format {version}")
+        raise Corrupt(f"there is no format {version}")
     return int(version)
 
 

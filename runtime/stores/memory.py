@@ -1,7 +1,9 @@
 """A store that keeps its logs in memory."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from ...actors.errors import SessionBusy
 from ...actors.ports.store import Batch, Lease, SessionInfo, Status
@@ -85,6 +87,10 @@ class MemoryStore(MemoryMailboxes):
         log = self._logs.get(session)
         start = max(after - log.trimmed, 0) if log else 0
         return log.events[start : start + max(limit, 0)] if log else []
+
+    def fitting(self, session: str, after: int, limit: int, max_bytes: int) -> int:
+        totals = list(accumulate(map(len, MemoryStore.read(self, session, after, limit))))
+        return bisect_left(totals, max_bytes) + 1 if totals and totals[-1] >= max_bytes else limit
 
     def mark(self, session: str, key: str) -> bytes | None:
         log = self._logs.get(session)

@@ -25,7 +25,7 @@ class Operation(NamedTuple):
     name: str | None = None
     """A row's name, or a receipt's id."""
     number: int = 0
-    """A position, the most messages, whether to block, or a new row's checksum."""
+    """A position, the most messages, whether to block, or the checksum of a new row or receipt."""
     time: float = 0
     """When a row is due, or when a receipt ends."""
     topology: str = ""
@@ -46,7 +46,8 @@ def of_requests(requests: Iterable[Request]) -> Iterator[Operation]:
                 yield Operation("test room", number, row.address, row.name, request.max_messages)
         yield from of_edit(number, request.edit)
         if request.receipt:
-            yield Operation("put receipt", number, row.address, request.receipt[0], 0, request.receipt[1])
+            id, until = request.receipt
+            yield Operation("put receipt", number, row.address, id, checksums.of_receipt(row.address, id, until), until)
 
 
 def of_edit(number: int, edit: Edit) -> Iterator[Operation]:

@@ -16,6 +16,12 @@ class Unusable(Exception):
     """A failure that the database's driver does not report itself. The caller turns it into a `StoreError`."""
 
 
+class Corrupt(Unusable):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"it is corrupt: {cause}")
+        self.cause = cause
+
+
 def locked(session: str) -> SessionBusy:
     return SessionBusy(f"session {session!r} is in use by another writer")
 

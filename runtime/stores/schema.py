@@ -94,6 +94,7 @@ MIGRATION = (
         id TEXT,
         position INTEGER NOT NULL,
         until INTEGER NOT NULL,
+        checksum INTEGER NOT NULL,
         PRIMARY KEY (address, id)
     ) WITHOUT ROWID""",
     "CREATE INDEX expiring_receipts ON receipts (until)",

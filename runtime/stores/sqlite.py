@@ -7,6 +7,7 @@ statement, and the queries that a run makes return their results packed into a s
 import json
 import os
 import sqlite3
+import struct
 import time
 from collections.abc import Callable, Collection, Sequence
 from itertools import compress
@@ -17,13 +18,14 @@ from msgspec.json import Decoder
 from ...actors.errors import SessionBusy
 from ...actors.ports.mailbox import Request
 from ...actors.ports.store import Batch, Lease, SessionInfo, Status
-from .checksums import checked_mark, of_chunk, of_mark
+from .checksums import checked_mark, intact_mail, of_chunk, of_mark, sealed_mail
 from .chunks import MAX_SEQ, StoredChunk, chunks, events_of, rest_of
 from .database import Database, error_code, transaction
 from .formats import in_format, session_info, status_conditions, stored_status
+from .integrity import damage
 from .operations import of_edit
-from .refusals import Unusable, check_form, check_trim, locked, refusal, replaced, row_gone
-from .sqlite_mailboxes import SqliteMailboxes, apply_requests, operation_rows
+from .refusals import Corrupt, check_form, check_trim, locked, refusal, replaced, row_gone
+from .sqlite_mailboxes import SqliteMailboxes, apply_requests, operation_rows, time_of
 from .sqlite_statements import Values, insert, statements
 from .sqlite_views import REFUSED
 
@@ -47,6 +49,14 @@ _PAGE = f"""
     FROM sessions LEFT JOIN events ON session = id AND events.last_seq > :after AND events.last_seq <= coalesce(
         (SELECT min(last_seq) FROM events WHERE session = id AND last_seq >= :end), {MAX_SEQ}
     ) WHERE name = :name
+"""
+_FITTING = """
+    SELECT (
+        SELECT last_seq FROM (
+            SELECT last_seq, sum(length(lines)) OVER (ORDER BY last_seq) AS size FROM events
+            WHERE session = id AND last_seq > :after
+        ) WHERE size >= :bytes OR last_seq - max(:after, <trimmed>) >= :limit LIMIT 1
+    ) - max(:after, <trimmed>) FROM sessions WHERE name = :name
 """
 _MARK = "SELECT CAST(value AS BLOB), <checksum> FROM sessions JOIN marks ON session = id WHERE name = ? AND key = ?"
 _FIRST_CHUNK = """
@@ -116,6 +126,11 @@ class SqliteStore(SqliteMailboxes):
         after = min(max(after, 0), MAX_SEQ)
         return self._database.read(lambda connection: _page(connection, self._sql(_PAGE), session, after, limit)[1])
 
+    def fitting(self, session: str, after: int, limit: int, max_bytes: int) -> int:
+        values = {"name": session, "after": min(after, MAX_SEQ), "limit": min(limit, MAX_SEQ), "bytes": max_bytes}
+        row = self._database.read(lambda connection: connection.execute(self._sql(_FITTING), values).fetchone())
+        return min(int(row[0]), limit) if row and row[0] else limit
+
     def mark(self, session: str, key: str) -> bytes | None:
         def query(connection: sqlite3.Connection) -> bytes | None:
             row = connection.execute(self._sql(_MARK), (session, key)).fetchone()
@@ -144,6 +159,7 @@ class SqliteStore(SqliteMailboxes):
             connection.execute("DELETE FROM sessions WHERE id = ?", key)
             for table in "mail", "mailboxes", "mailbox_rows", "receipts":
                 connection.execute(f"DELETE FROM {table} WHERE address = ?", (session,))
+        self._database.erase_deleted()
 
     def trim(self, session: str, epoch: int, through: int, marks: Sequence[str]) -> None:
         with self._database.writing() as connection, transaction(connection):
@@ -166,7 +182,7 @@ class SqliteStore(SqliteMailboxes):
     def post(self, address: str, data: bytes) -> None:
         with self._database.writing() as connection, transaction(connection):
             connection.execute("DELETE FROM mail WHERE posted < ?", (time.time() - _MAIL_TTL_SECONDS,))
-            connection.execute(_POST, {"address": address, "now": time.time(), "data": data})
+            connection.execute(_POST, {"address": address, "now": time.time(), "data": sealed_mail(address, data)})
 
     def collect(self, addresses: Collection[str]) -> list[tuple[str, bytes]]:
         (packed,) = self._database.read(lambda connection: connection.execute(self._sql(_WAITING_MAIL)).fetchone())
@@ -176,10 +192,27 @@ class SqliteStore(SqliteMailboxes):
         with self._database.writing() as connection, transaction(connection):
             mail = connection.execute(f"SELECT address, data {_MAIL_BY_ID} ORDER BY id", (json.dumps(ours),)).fetchall()
             connection.execute(f"DELETE {_MAIL_BY_ID}", (json.dumps(ours),))
-        return [(address, data) for address, data in mail if address in addresses]
+        return intact_mail((address, data) for address, data in mail if address in addresses)
 
     def hint(self, callback: Callable[[], None], on: bool) -> None:
         """Do nothing: SQLite cannot notify one process of another's commit."""
+
+    def find_damage(self) -> list[str]:
+        """What is wrong with the file, and with the rows other than events."""
+
+        def query(connection: sqlite3.Connection) -> list[str]:
+            # The rows of a file whose structure is damaged may have any form.
+            if found := [line for (line,) in connection.execute("PRAGMA integrity_check") if line != "ok"]:
+                return [f"SQLite reports: {' '.join(line.split())}" for line in found]
+            connection.text_factory = bytes
+            try:
+                return list(damage(connection.execute, self._database.format, time_of))
+            except (TypeError, struct.error):
+                raise Corrupt("a stored value has the wrong type") from None
+            finally:
+                connection.text_factory = str
+
+        return self._database.read(query)
 
     def close(self) -> None:
         try:
@@ -282,7 +315,7 @@ def _page(connection: sqlite3.Connection, sql: str, session: str, after: int, li
     if last_seq is None:
         return after, []
     if not isinstance(last_seq, int) or not isinstance(trimmed, int):
-        raise Unusable(f"it is corrupt: the row of session {session!r} is damaged")
+        raise Corrupt(f"the row of session {session!r} is damaged")
     if trimmed > after:
         return _page(connection, sql, session, trimmed, limit)
     stored: list[StoredChunk] = []
@@ -290,4 +323,4 @@ def _page(connection: sqlite3.Connection, sql: str, session: str, after: int, li
     for first, last, size, checksum in _decode_chunks(listed) if joined else ():
         stored.append((first, last, joined[start : start + size], checksum))
         start += size
-    return after, events_of(session, sorted(stored, key=itemgetter(1)), after, min(end, last_seq))
+    return after, events_of(session, sorted(stored, key=itemgetter(1)), after, end, last_seq)

@@ -136,8 +136,8 @@ class SqliteMailboxes:
 
         def query(connection: sqlite3.Connection) -> tuple[list[tuple[float, str]], float | None]:
             packed, upcoming = connection.execute(_DUE, values).fetchone()
-            found = sorted((_time(due), _text(address)) for due, address in _decode_due(packed))
-            return found, None if upcoming is None else _time(upcoming)
+            found = sorted((time_of(due), _text(address)) for due, address in _decode_due(packed))
+            return found, None if upcoming is None else time_of(upcoming)
 
         found, upcoming = self._database.read(query) if self._database.is_migrated() else ([], None)
         locked = self._locks.held_by_others([address for _, address in found]) if found else ()
@@ -241,7 +241,7 @@ def _row(address: str, packed: _PackedRow) -> Row:
         topology=_text(topology),
         kind=kind,
         data=bytes.fromhex(data),
-        due=_time(due),
+        due=time_of(due),
         name=None if name is None else _text(name),
         position=position,
     )
@@ -256,7 +256,7 @@ def _info(packed: _PackedInfo) -> MailboxInfo:
         messages=messages,
         failed=failed,
         blocked=bool(blocked),
-        due=None if due is None else _time(due),
+        due=None if due is None else time_of(due),
     )
 
 
@@ -269,5 +269,5 @@ def _bits(time: float) -> int:
     return int(_INTEGER.unpack(_FLOAT.pack(time + 0.0))[0])
 
 
-def _time(bits: int) -> float:
+def time_of(bits: int) -> float:
     return float(_FLOAT.unpack(_INTEGER.pack(bits))[0])

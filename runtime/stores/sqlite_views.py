@@ -77,7 +77,9 @@ _ACTIONS = {
         UPDATE mailboxes SET blocked = new.number, due = {least_due("new.number")}
         WHERE address = new.address AND blocked != new.number;
     """,
-    "put receipt": "INSERT INTO receipts SELECT new.address, new.name, latest, new.time FROM positions;",
+    "put receipt": """
+        INSERT INTO receipts SELECT new.address, new.name, latest, new.time, latest + new.number FROM positions;
+    """,
     # A row of `incoming`, so that a commit with edits is still one statement.
     "commit": """
         INSERT INTO incoming VALUES (

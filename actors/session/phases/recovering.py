@@ -8,7 +8,7 @@ from ...log.history import History
 from ...ports.store import Lease
 from ..messages import Control
 from ..queue import PendingCommand
-from ..reading import read_history
+from ..reading import check_end, read_history
 from .phase import Session, StashingPhase
 from .relaying import Relaying
 
@@ -62,5 +62,6 @@ class Recovering(StashingPhase):
         self.serve_again()
 
     def _replayed(self, history: Future[History]) -> None:
+        check_end(self.session.id, history.get(), self.journal.seq)
         self.journal.history = history.get()
         self.serve_again()

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from ....actors.errors import StoreError
+from ....actors.errors import StoreCorrupt, StoreError
 from ....actors.kernel.forks import ForkGuard
-from ..refusals import Unusable
+from ..refusals import Corrupt, Unusable
 from .address import Address
 
 Row: TypeAlias = tuple[Any, ...]
@@ -23,6 +23,7 @@ _SLACK_SECONDS = 1.0
 """The client waits this much longer than the server's timeout, whose error proves that nothing was committed."""
 # Prefer poll, since select fails on descriptors above 1023. Unlike epoll, neither needs a descriptor of its own.
 Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+_DAMAGE = (Corrupt, psycopg.errors.DataCorrupted, psycopg.errors.IndexCorrupted)
 
 _SETTINGS = """
     SELECT set_config(name, value, false) FROM unnest(%s::text[], %s::text[]) AS wanted (name, value)
@@ -61,6 +62,7 @@ class Database:
         self._role = role
         self._settings = settings
         self._in_child = in_child
+        self._is_first_of_store = role == "store"
         self.connection: _Connection | None = None
         self.guard = ForkGuard(in_child=self._close_in_child)
 
@@ -76,7 +78,8 @@ class Database:
                     raise
                 cause = isinstance(error, psycopg.Error) and error.diag.message_primary
                 line = " ".join((cause or str(error).partition("\n")[0]).split())
-                raise StoreError(f"cannot {verb} the store {self._address.shown}: {line}") from None
+                kind = StoreCorrupt if isinstance(error, _DAMAGE) else StoreError
+                raise kind(f"cannot {verb} the store {self._address.shown}: {line}") from None
 
     def is_open(self) -> bool:
         """Whether the connection is alive. Unless it listens, data on an idle connection means the server closed it."""
@@ -106,6 +109,9 @@ class Database:
         connection.timeout_seconds = address.timeout_seconds + _SLACK_SECONDS
         if connection.info.server_version < _OLDEST_SERVER * 10_000:
             raise Unusable(f"it needs PostgreSQL {_OLDEST_SERVER} or later")
+        if self._is_first_of_store:
+            _refuse_transaction_pooling(connection, lambda: _Connection.connect(autocommit=True, **options))
+            self._is_first_of_store = False
         settings = {
             "search_path": f'"{address.schema}"',
             "synchronous_commit": "on",
@@ -156,6 +162,26 @@ class Database:
             self.close()
         if self._in_child:
             self._in_child()
+
+
+def _refuse_transaction_pooling(connection: _Connection, connect: Callable[[], _Connection]) -> None:
+    """Raise if a pooler shares server connections among clients. This sets nothing that could leak to the others."""
+
+    def backend(client: _Connection) -> object:
+        return client.execute("SELECT pg_backend_pid()", prepare=False).fetchone()
+
+    # A pooler gives its clients process ids of its own making.
+    if backend(connection) == (connection.info.backend_pid,):
+        return
+    with connect() as other:
+        other.timeout_seconds = connection.timeout_seconds
+        # Two in a row from each, so that a pool which takes its connections in turn shows too.
+        seen = {(client is other, backend(client)) for client in (connection, connection, other, other) * 4}
+    if len(seen) != 2 or len({pid for _, pid in seen}) != 2:
+        raise Unusable(
+            "it is behind a pooler in transaction or statement mode, such as PgBouncer with pool_mode = transaction, "
+            "where locks and settings do not hold; connect directly, or through a pool in session mode"
+        )
 
 
 def numbers(values: Iterable[float]) -> str:

@@ -86,7 +86,8 @@ FUNCTIONS = f"""
                 new_blocked[op.box] := op.number <> 0;
                 new_topology[op.box] := op.topology;
             WHEN 'put receipt' THEN
-                INSERT INTO receipts VALUES (op.address, op.name, positions[op.edit], op.time);
+                INSERT INTO receipts
+                VALUES (op.address, op.name, positions[op.edit], op.time, positions[op.edit] + op.number);
             END CASE;
             IF old_kind = 'message' THEN more_messages[op.box] := more_messages[op.box] - 1; END IF;
             IF old_kind = 'failed' THEN more_failed[op.box] := more_failed[op.box] - 1; END IF;

@@ -6,7 +6,7 @@ from typing import TypeVar
 from psycopg import errors
 
 from ..formats import FORMAT
-from ..refusals import Unusable
+from ..refusals import Corrupt, Unusable
 from .database import Database
 from .schema import MIGRATE
 
@@ -29,11 +29,11 @@ class Format:
         """Read the format, on a connection that is open."""
         ((found,),) = database.run_script("SELECT max(version) FROM tellask_format")
         if found is None:
-            raise Unusable("it is corrupt: the table tellask_format is empty")
+            raise Corrupt("the table tellask_format is empty")
         if found > FORMAT:
             raise Unusable(f"it has format {found}, and this tellask reads up to format {FORMAT}; upgrade tellask")
         if found < 1:
-            raise Unusable(f"it is corrupt: there is no format {found}")
+            raise Corrupt(f"there is no format {found}")
         self.version = int(found)
         return self.version
 

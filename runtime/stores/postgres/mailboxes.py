@@ -7,7 +7,7 @@ from ....actors.ports.mailbox import Applied, Due, Edit, MailboxInfo, Request, R
 from ..checksums import checked_row
 from ..operations import DONE, applied, of_requests
 from ..pages import EXPIRED_AT_ONCE, PEEK_BYTES, PEEK_SIGNALS, due_page, least_address
-from ..refusals import Unusable, check_requests
+from ..refusals import Corrupt, Unusable, check_requests
 from . import database, edits
 from .address import Address
 from .client import Client
@@ -166,7 +166,7 @@ class PostgresMailboxes:
 def _row(address: str, stored: database.Row) -> Row:
     topology, position, kind, due, name, checksum, data = stored
     if topology is None:
-        raise Unusable(f"it is corrupt: the mailbox {address!r} is missing, though it has row {position}")
+        raise Corrupt(f"the mailbox {address!r} is missing, though it has row {position}")
     row = Row(
         address=address,
         topology=topology.decode(errors="replace"),

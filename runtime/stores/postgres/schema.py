@@ -80,6 +80,7 @@ _MIGRATION = f"""
         id bytea,
         position bigint NOT NULL,
         until float8 NOT NULL,
+        checksum bigint NOT NULL,
         PRIMARY KEY (address, id)
     );
     CREATE INDEX expiring_receipts ON receipts (until);

@@ -1,20 +1,23 @@
 """The `SharedStore` and `MailboxStore` protocols on PostgreSQL."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from operator import attrgetter
 
 from ....actors.errors import SessionBusy, StoreError
 from ....actors.ports.store import Batch, Lease, SessionInfo, Status
-from ..checksums import checked_mark
+from ..checksums import checked_mark, intact_mail, sealed_mail
 from ..chunks import MAX_SEQ, events_of, rest_of
 from ..formats import session_info, status_conditions
+from ..integrity import damage
 from ..operations import of_edit
 from ..refusals import check_form, check_trim, locked, refusal, replaced, row_gone
 from . import edits
 from .address import Address
 from .commit import COMMIT, COMMIT_WITH_EDITS, values_of
-from .database import Row, numbers, texts
+from .database import Database, Row, numbers, texts
 from .locks import OWNER_GONE
 from .mailboxes import PostgresMailboxes
 
@@ -25,6 +28,15 @@ _PAGE = f"""
             SELECT last_seq FROM events WHERE session = s.id AND last_seq >= %(end)s::bigint ORDER BY last_seq LIMIT 1
         ), {MAX_SEQ}) ORDER BY last_seq
     ) AS e ON true WHERE name = %(name)b ORDER BY e.last_seq
+"""
+_FITTING = """
+    SELECT (
+        SELECT last_seq FROM (
+            SELECT last_seq, sum(octet_length(lines)) OVER (ORDER BY last_seq) AS size FROM events
+            WHERE session = s.id AND last_seq > %(after)s::bigint
+        ) AS e
+        WHERE size >= %(bytes)s::bigint OR last_seq - greatest(%(after)s::bigint, <trimmed>) >= %(limit)s::bigint LIMIT 1
+    ) - greatest(%(after)s::bigint, <trimmed>) FROM sessions AS s WHERE name = %(name)b
 """
 _MARK = """
     SELECT m.* FROM sessions AS s, LATERAL (
@@ -65,11 +77,13 @@ _POST = f"""
     INSERT INTO mail (address, epoch, data)
     VALUES (%(address)b, (SELECT <epoch> FROM sessions WHERE name = %(address)b), %(data)b)
 """
+_POST_IN = {1: _POST, 2: _POST.replace("%(data)b", "%(sealed)b")}
 _WAITING_MAIL = """
     SELECT id, address, epoch FROM mail
     WHERE epoch IS NOT DISTINCT FROM (SELECT sessions.<epoch> FROM sessions WHERE name = address)
 """
 _COLLECT = _DROP_MAIL.format("id = ANY (%(ids)s::bigint[])") + " RETURNING id, address, data"
+_FOR_WHOLE_TABLES = {"statement_timeout": "0", "enable_seqscan": "on", "enable_hashjoin": "on"}
 
 
 class PostgresStore(PostgresMailboxes):
@@ -119,7 +133,12 @@ class PostgresStore(PostgresMailboxes):
         if trimmed > after:
             return PostgresStore.read(self, session, trimmed, limit)
         with self._client.database.using("read"):
-            return events_of(session, () if first_seq is None else (row[2:] for row in rows), after, min(end, last_seq))
+            return events_of(session, () if first_seq is None else (row[2:] for row in rows), after, end, last_seq)
+
+    def fitting(self, session: str, after: int, limit: int, max_bytes: int) -> int:
+        bounds = {"after": str(min(after, MAX_SEQ)), "limit": str(min(limit, MAX_SEQ)), "bytes": str(max_bytes)}
+        rows = self._client.read(_FITTING, name=session.encode(), **bounds)
+        return min(int(rows[0][0]), limit) if rows and rows[0][0] else limit
 
     def mark(self, session: str, key: str) -> bytes | None:
         rows = self._client.read(_MARK, name=session.encode(), key=key.encode())
@@ -158,7 +177,7 @@ class PostgresStore(PostgresMailboxes):
         return {session: lease.last_seq for session, lease in self._latest(sessions).items()}
 
     def post(self, address: str, data: bytes) -> None:
-        self._client.write(_POST, address=address.encode(), data=data)
+        self._client.write(_POST_IN.__getitem__, address=address.encode(), data=data, sealed=sealed_mail(address, data))
         self._notifier.notify()
 
     def collect(self, addresses: Collection[str]) -> list[tuple[str, bytes]]:
@@ -169,10 +188,19 @@ class PostgresStore(PostgresMailboxes):
             if address.decode() in addresses and self._locks.epoch_of(address.decode()) in (None, epoch)
         ]
         mail = sorted(self._client.write(_COLLECT, ids=numbers(ours))) if ours else []
-        return [(address.decode(), data) for _, address, data in mail]
+        found = [(address.decode(), data) for _, address, data in mail]
+        return found if self._client.format.version == 1 else intact_mail(found)
 
     def hint(self, callback: Callable[[], None], on: bool) -> None:
         self._notifier.subscribe(callback, on)
+
+    def find_damage(self) -> list[str]:
+        """What is wrong with the rows other than events. It reads whole tables, on a connection of its own."""
+        self._client.is_migrated()
+        with closing(Database(self._address, "check", _FOR_WHOLE_TABLES)) as database, database.using("read"):
+            connection = database.open()
+            connection.timeout_seconds = math.inf
+            return list(damage(partial(connection.cursor().stream, binary=True), self._client.format.version, float))
 
     def close(self) -> None:
         self._locks.close()
