@@ -87,6 +87,7 @@ _message_options = _options(
     *map(click.argument, ("file", "entity", "key")),
     click.argument("input", metavar="[MESSAGE]", required=False),
     _input_flags,
+    click.option("--no-deliver", is_flag=True, help="Only send it, for another process to handle."),
     click.option("--request-id", metavar="ID", help="Repeating an id sends nothing, and reports on the first message."),
     _tenant,
     _run_options,
@@ -116,7 +117,9 @@ def _take_input(options: dict[str, Any], argument: str = "INPUT") -> object:
 
 
 def _take_message(options: dict[str, Any]) -> Outgoing:
-    where = {name: options.pop(name) for name in ("entity", "key", "tenant", "request_id")}
+    if options["no_deliver"] and any(options[name] for name in ("deps", "model", "base_url", "cluster")):
+        raise click.UsageError("--no-deliver runs no agent, so it takes no --deps, --model, --base-url or --cluster")
+    where = {name: options.pop(name) for name in ("entity", "key", "tenant", "request_id", "no_deliver")}
     return Outgoing(data=_take_input(options, "MESSAGE"), **where)
 
 

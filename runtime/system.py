@@ -183,10 +183,13 @@ class System:
         handle = new_handle(self._config(topology, deps, models))
         return Run(self._ask, self._root, Attach(session_id(session), handle, text(run, "a run's id")))
 
-    def entity(self, topology: Topology, name: str, key: str | int, *, tenant: str | None = None) -> EntityRef:
-        """A handle on one entity. From now on, this system delivers to the topology's entities."""
+    def entity(
+        self, topology: Topology, name: str, key: str | int, *, tenant: str | None = None, deliver: bool = True
+    ) -> EntityRef:
+        """A handle on one entity. With `deliver`, this system runs all of the topology's entities from now on."""
         ref = self._entity(topology, name, key, tenant)
-        self._hosting.deliver(topology)
+        if deliver:
+            self._hosting.deliver(topology)
         return ref
 
     def entities(

@@ -1,6 +1,7 @@
 """Checks the arguments that say when a message is due. Each function raises `ValueError`, naming the cause."""
 
 import math
+import time
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ def checked(after: object, at: object, cron: object, timezone: object, name: obj
     if not isinstance(cron, str | None) or not isinstance(timezone, str | None):
         raise ValueError(f"`cron` and `timezone` are text, such as '0 9 * * *' and 'Europe/Oslo', not {cron!r:.80}")
     if cron is not None:
-        next_tick(cron, timezone or "UTC", 0)
+        next_tick(cron, timezone or "UTC", time.time())
     elif timezone is not None:
         raise ValueError("`timezone` is for `cron`; give `at` a datetime that has its own")
     return Timing(seconds(after, "`after`"), _time(at), cron, timezone, None if name is None else message_name(name))

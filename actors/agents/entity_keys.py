@@ -1,5 +1,7 @@
 """Decides which entity of a name a caller reaches, when its code names no key."""
 
+from msgspec import UNSET
+
 from ...topology import templates
 from ...topology.entity_keys import entity_key
 from ...topology.errors import TemplateError
@@ -13,14 +15,14 @@ def key_for(run: RunContext, name: str, given: object, input: Json, state: Works
     """The `given` key, or else the entity's `key`, or else the caller's own if it runs in an entity of that name."""
     source = run.config.topology.entities[name].key
     try:
-        if given is not None:
+        if given is not UNSET:
             return entity_key(given)
         if source is not None:
             used, values = templates.names(source, expression=True), {"input": input, "task": run.task}
             variables = {each: decode(value) for each, value in values.items() if each in used}
             return entity_key(templates.evaluate(source, {**variables, "state": state}))
     except (ValueError, TemplateError) as error:
-        raise ContextError(f"in the {'key' if given is not None else '`key`'} of {name!r}: {error}") from None
+        raise ContextError(f"in the {'key' if given is not UNSET else '`key`'} of {name!r}: {error}") from None
     if run.message is None or run.message.entity != name:
         raise ContextError(f"say which {name!r} is meant, with key=; that entity has no `key` of its own")
     return run.message.key

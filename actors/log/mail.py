@@ -15,8 +15,8 @@ from ..ports.mailbox import Row
 from .addresses import Address
 from .failure import Failure
 
-Outcome: TypeAlias = Literal["answered", "failed", "timeout", "deadlock", "full"]
-"""How an ask ended. After `deadlock` and `full`, the entity never gets the message."""
+Outcome: TypeAlias = Literal["answered", "failed", "timeout", "deadlock", "full", "lost"]
+"""How an ask ended. After `deadlock` and `full`, the entity never gets the message. A `lost` answer has been trimmed."""
 
 ASK = "ask:"
 WAKE = "wake"

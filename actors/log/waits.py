@@ -98,7 +98,7 @@ class SentMessages(dict[str, Sent]):
         elif event.outcome in ("deadlock", "full"):
             if not getattr(asked, "repeat", False):
                 del self[event.id]
-        elif event.outcome != "timeout":
+        elif event.outcome not in ("timeout", "lost"):
             self[event.id] = replace(self[event.id], state="done" if event.outcome == "answered" else "failed")
 
     def for_next_run(self) -> tuple[Sent, ...]:

@@ -61,7 +61,7 @@ class Applied(Frozen, frozen=True, gc=False):
 
 
 class MailboxInfo(Frozen, frozen=True, kw_only=True, gc=False):
-    """An address has a mailbox from its first row or `block`, until its session is deleted."""
+    """An address has a mailbox from its first row or `block`, until its session is deleted with no message left."""
 
     address: str
     topology: str

@@ -147,7 +147,8 @@ class SizedStore(Store, Protocol):
 class MailboxStore(Store, Protocol):
     """A store with durable mailboxes, which entities and sleeping runs need. No call costs more as others' rows grow.
 
-    Deleting a session also deletes its mailbox and its receipts, even if it has no events.
+    Deleting a session, even one with no events, also deletes its receipts, signals and failed messages. Its mailbox
+    goes too, unless it has messages: it is then unblocked, and keeps those.
     """
 
     def require_mailboxes(self) -> None:

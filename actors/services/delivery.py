@@ -75,7 +75,7 @@ class Delivery(LoopActor):
         self._has_mailboxes = has_mailboxes
         self._hosts = Hosts()
         self._senders = Senders(self, store, mailboxes, address, self._row_added)
-        self._scanner = Scanner(self, store, self._hosts, self._offer)
+        self._scanner = Scanner(self, store, self._hosts, self._offer, self._senders.asks)
         self._recovery = Recovery(parent, store, self._hosts, self._resume)
         tasks = partial(TaskSet, SystemClosed, self._task_ended)
         self._edits, self._scans, self._searches, self._settling = tasks(), tasks(), tasks(), tasks()
@@ -85,8 +85,10 @@ class Delivery(LoopActor):
         """By address, the replies to `Deliver` that are awaited."""
         self._failed: set[str] = set()
         """The addresses whose last delivery failed, until their retry."""
-        self._undeclared: dict[str, Topology] = {}
-        """Those whose schedules the store has failed to take."""
+        self._scheduled: dict[str, Topology] = {}
+        """By name, the hosted topologies that have `schedules`."""
+        self._undeclared: set[str] = set()
+        """Those of them whose schedules the store has failed to take."""
         self._swept_at = -math.inf
         self._scan_again = self._draining = self._stopping = False
 
@@ -101,6 +103,7 @@ class Delivery(LoopActor):
                 self._find_config(session, topology, tenant, self.defer())
             case SendMessage(is_ask=True):
                 self._edits.start(self, self._senders.ask(message, self.defer()), Future())
+                self._scanner.scan_in(INTERVAL_SECONDS)
             case SendMessage():
                 self._edits.start(self, self._senders.tell(message), self.defer())
             case RemoveMessage():
@@ -108,12 +111,13 @@ class Delivery(LoopActor):
             case Resend():
                 self._edits.start(self, self._senders.resend(message), self.defer())
             case AskTimedOut(token, text):
-                self._senders.end_ask(token, TimeoutError(text))
+                self._edits.start(self, self._senders.time_out(token, text), Future())
             case CheckMailbox(address) | _Retry(address):
                 self._failed.discard(address)
                 self._enqueue(address, has_signals=True)
             case Slept(session, config):
                 self._hosts.add_sleeper(session, config)
+                self._scanner.skipped.pop(session, None)
                 self._scanner.scan_in(INTERVAL_SECONDS)
             case Woke(session):
                 self._hosts.remove_sleeper(session)
@@ -123,6 +127,7 @@ class Delivery(LoopActor):
             case StoreChanged():
                 self._scanner.scan_in(HINT_SECONDS)
             case Scan():
+                self._scanner.fired(message)
                 self._scan_again = True
             case Settle() if self._draining:
                 raise SystemClosed
@@ -136,7 +141,7 @@ class Delivery(LoopActor):
         return None
 
     def clean_up(self) -> None:
-        self._scanner.cancel_timers()
+        self._scanner.stop()
         for token in list(self._senders.asks):
             self._senders.end_ask(token, SystemClosed())
 
@@ -152,7 +157,7 @@ class Delivery(LoopActor):
             self._deliver(Deliver(*self._queue.popitem(last=False)))
         if self._scan_again and not self._scans:
             self._scan_again = False
-            self._scanner.cancel_timers()
+            self._scanner.cancel_soon()
             self._scans.start(self, self._scan(), Future())
 
     def _row_added(self, row: Row, error: Failure | None = None) -> None:
@@ -242,11 +247,14 @@ class Delivery(LoopActor):
         try:
             if topology.entities:
                 await ask(self._store, RequireMailboxes())
-                await self._senders.declare(topology)
+                self._scheduled.pop(topology.name, None)
+                await self._senders.declare(topology, replacing=True)
+                self._scheduled |= {topology.name: topology} if topology.schedules else {}
         except (Refused, StoreError) as error:  # Nobody may be waiting for the answer.
             logger.error("the entities of %r cannot be hosted: %s", topology.name, error)
             if isinstance(error, StoreError) and topology.schedules:
-                self._undeclared[topology.name] = topology
+                self._scheduled[topology.name] = topology
+                self._undeclared.add(topology.name)
             raise
 
     async def _scan(self) -> None:
@@ -256,21 +264,26 @@ class Delivery(LoopActor):
                 self._sweep()
             with suppress(StoreError):
                 has_more = self._has_mailboxes and await self._scanner.scan()
-                for name, topology in list(self._undeclared.items()):
-                    await self._senders.declare(topology)
-                    self._undeclared.pop(name, None)
                 if self._polls and self._senders.asks:
                     await self._senders.collect()
         finally:
             if has_more or (self._polls and self._has_mailboxes):
                 self._scanner.scan_in(INTERVAL_SECONDS)
-            elif self._hosts.has_explicit:
+            elif self._hosts.has_explicit or self._scheduled:
                 self._scanner.scan_in(SWEEP_SECONDS)
 
     def _sweep(self) -> None:
         self._swept_at = self.kernel.loop.time()
         if self._hosts.topologies:
             self._searches.start(self, self._recovery.sweep(), Future())
+        if self._scheduled:
+            self._searches.start(self, self._declare_again(), Future())
+
+    async def _declare_again(self) -> None:
+        """A schedule goes when its entity is deleted, or when a replica with older code takes its tick."""
+        for name, topology in list(self._scheduled.items()):
+            await self._senders.declare(topology, replacing=name in self._undeclared)
+            self._undeclared.discard(name)
 
     async def _settle(self) -> bool:
         await self._edits.join(None)

@@ -59,7 +59,9 @@ class Hosts:
 
     def find(self, session: str, topology: str) -> Host | None:
         if address := Address.of(session):
-            return self._explicit.get(address.topology) or self._implicit.get((address.topology, address.entity))
+            host = self._explicit.get(address.topology) or self._implicit.get((address.topology, address.entity))
+            # Another replica may have newer code, which has that entity.
+            return host if host and address.entity in host.config.topology.entities else None
         host = self._explicit.get(topology)
         if config := self._sleepers.get(session):
             return Host(config)

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 
 from ..kernel.actor import LoopActor, Ref, ask
 from ..kernel.clock import Timer
@@ -20,18 +20,21 @@ EXPIRE_SECONDS, UNCLAIMED_SECONDS = 600.0, 24 * 3600.0
 
 
 class Scan(Frozen, frozen=True):
-    """To the actor that owns the scanner: it is time for a scan."""
+    """To the actor that owns the scanner: it is time for a scan. `due` is set if a mailbox's time has come."""
+
+    due: float | None = None
 
 
 class Scanner:
-    def __init__(self, actor: LoopActor, store: Ref, hosts: Hosts, offer: Callable[[str], bool]) -> None:
-        """`offer` gets each address that is due, and says whether that was news."""
+    def __init__(self, actor: LoopActor, store: Ref, hosts: Hosts, offer: Callable[[str], bool], asks: Sized) -> None:
+        """`offer` gets each address that is due, and says whether that was news. `asks` wait for other processes."""
         self.skipped: dict[str, float | None] = {}
         """The addresses that cannot be served here, each with its `due` once seen. They are left until that changes."""
         self._actor = actor
         self._store = store
         self._hosts = hosts
         self._offer = offer
+        self._asks = asks
         self._soon: asyncio.TimerHandle | None = None
         self._next: tuple[float, Timer] | None = None
         self._late, self._late_since, self._expired_at = 0, -math.inf, -math.inf
@@ -39,23 +42,31 @@ class Scanner:
     def scan_in(self, seconds: float) -> None:
         if self._soon and self._soon.when() > self._actor.kernel.loop.time() + seconds:
             self._soon.cancel()
-        elif self._soon or not self._hosts.topologies:
+        elif self._soon or not (self._hosts.topologies or self._asks):
             return
         self._soon = self._actor.tell_later(seconds, Scan())
 
     def scan_at(self, when: float) -> None:
+        """The timer stays set while other scans run, or a virtual clock could pass that time unnoticed."""
         if self._next and self._next[0] > when:
             self._next[1].cancel()
-        elif self._next:
+        elif self._next and self._next[0] > self._actor.kernel.now():
             return
-        self._next = when, self._actor.tell_at(when, Scan())
+        self._next = when, self._actor.tell_at(when, Scan(when))
 
-    def cancel_timers(self) -> None:
-        """The next scan sets them again."""
-        for timer in (self._soon, self._next and self._next[1]):
-            if timer:
-                timer.cancel()
-        self._soon = self._next = None
+    def fired(self, scan: Scan) -> None:
+        if self._next and self._next[0] == scan.due:
+            self._next = None
+
+    def cancel_soon(self) -> None:
+        if self._soon:
+            self._soon.cancel()
+        self._soon = None
+
+    def stop(self) -> None:
+        self.cancel_soon()
+        if self._next:
+            self._next[1].cancel()
 
     async def scan(self) -> bool:
         """Whether it has left some mailboxes for the next scan."""

@@ -1,6 +1,7 @@
 """What a system's own callers send to entities, and their asks that wait for an answer."""
 
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
@@ -10,7 +11,7 @@ from ...topology.errors import TellaskError
 from ...topology.specs import Schedule
 from ...topology.topology import Topology
 from ...topology.values import Json, decode, encode, same
-from ..errors import CallError, MailboxFull, Refused, StoreCorrupt
+from ..errors import CallError, MailboxFull, Refused, StoreCorrupt, UnknownSession
 from ..kernel.actor import LoopActor, Ref, ask
 from ..kernel.clock import Timer
 from ..kernel.future import Future
@@ -20,7 +21,9 @@ from ..log.mail import Answer, EntityMessage, ReplyTo
 from ..log.result import Ack
 from ..message import Frozen
 from ..ports.mailbox import Applied, Edit, Request, Row
+from ..session.inbox import failure_of
 from ..session.outbox import mailbox_full, scheduled
+from ..session.reading import find_start, read_run
 from .mailbox_calls import FindRow
 from .mailboxes import EditMailbox, Peek
 
@@ -70,6 +73,8 @@ class Senders:
         self._store, self._mailboxes, self._address = store, mailboxes, address
         self._added = added
         self._tokens = count(1)
+        self._repeats: set[int] = set()
+        """The tokens of the repeated asks that wait in a mailbox."""
         self.asks: dict[int, tuple[Future[object], Timer | None, str]] = {}
         """By token, the reply, the timer and the session of each ask that waits."""
 
@@ -103,12 +108,12 @@ class Senders:
                 return Ack(result.position)
         raise Refused(f"{request.to} has no failed message {request.id!r}")
 
-    async def declare(self, topology: Topology) -> None:
-        """Put the next tick of each of the topology's schedules in its mailbox, unless that has it already."""
+    async def declare(self, topology: Topology, *, replacing: bool) -> None:
+        """Put the next tick of each schedule in its mailbox if that has none, or when `replacing`, a different one."""
         for name, schedule in topology.schedules.items():
             to, now = Address(None, topology.name, schedule.entity, str(schedule.key)), self._now()
             old = await ask(self._store, FindRow(to.session, mail.given_name(name, declared=True)))
-            if old is None or not _is_tick_of(mail.message_of(old), schedule):
+            if old is None or (replacing and not _is_tick_of(mail.message_of(old), schedule)):
                 id, data = mail.derived_id(to.session, name, now), encode(schedule.message)
                 first = EntityMessage(id=id, entity=to.entity, key=to.key, due=now, data_json=data, declared=True)
                 row = mail.message_row(to, scheduled(first, None, None, schedule.cron, schedule.timezone, name), now)
@@ -125,8 +130,16 @@ class Senders:
         if row.address == self._address and isinstance(answer := mail.signal_of(row), Answer):
             self.end_ask(answer.token, error or (CallError(answer.error) if answer.error else answer.output_json))
 
+    async def time_out(self, token: int, text: str) -> None:
+        """A repeat only fetches an answer, so it is withdrawn. Otherwise a caller who polls would fill the mailbox."""
+        session = self.asks[token][2] if token in self._repeats else None
+        self.end_ask(token, TimeoutError(text))
+        if session:
+            await self._apply(Edit(remove=((session, mail.ask_name(self._address, token)),)))
+
     def end_ask(self, token: int, result: Json | Exception) -> None:
         reply, timer, _ = self.asks.pop(token, (Future(), None, ""))
+        self._repeats.discard(token)
         if timer:
             timer.cancel()
         reply.fail(result) if isinstance(result, Exception) else reply.resolve(decode(result))
@@ -158,10 +171,23 @@ class Senders:
     ) -> None:
         try:
             if (await self._applied(request, put)).outcome == "repeat":
-                again = mail.message_row(request.to, replace(message, repeat="answer"), request.time)
-                await self._apply(Edit(put=(again,)))
+                await self._ask_again(request, message, token)
         except TellaskError as error:
             self.end_ask(token, error)
+
+    async def _ask_again(self, request: SendMessage, message: EntityMessage, token: int) -> None:
+        """The log has the answer if the first ask's run has finished. Otherwise a request for it queues behind that."""
+        session = request.to.session
+        with suppress(UnknownSession):  # It has just been trimmed.
+            found = await find_start(self._store, session, message.id)
+            record = (await read_run(self._store, session, message.id)).record if found else None
+            if record and record.finished:
+                error = failure_of(record.finished)
+                self.end_ask(token, CallError(error) if error else record.finished.output_json)
+        if token in self.asks:
+            self._repeats.add(token)
+            again = mail.message_row(request.to, replace(message, repeat="answer"), request.time)
+            await self._apply(Edit(put=(replace(again, name=mail.ask_name(self._address, token)),)))
 
     async def _apply(self, edit: Edit, *, if_absent: bool = False) -> Applied:
         applied: Applied = await ask(self._mailboxes, EditMailbox(Request(edit=edit, if_absent=if_absent)))

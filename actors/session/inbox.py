@@ -5,9 +5,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ...topology.cron import next_tick
-from ...topology.values import NULL
+from ...topology.values import NULL, Json
 from ..errors import SessionBusy
-from ..kernel.actor import Ref, ask, tell
+from ..kernel.actor import Ref, ask, logger, tell
 from ..log import mail
 from ..log.addresses import Address
 from ..log.events import RunFinished
@@ -72,15 +72,27 @@ def take(journal: Journal, me: Address, row: Row, message: EntityMessage, *, res
     journal.take(row)
     if reschedule and message.cron is not None and not message.failures:
         now = journal.now()
-        due = next_tick(message.cron, message.timezone or "UTC", max(now, message.due))
+        try:
+            due = next_tick(message.cron, message.timezone or "UTC", max(now, message.due))
+        except ValueError as error:  # The zone's rules have changed, or this machine lacks them.
+            logger.error("the schedule %r of %s ends: %s", message.name, me, error)
+            return
         journal.put(mail.message_row(me, replace(message, id=mail.derived_id(message.id, due), due=due), now))
 
 
 def answer(journal: Journal, message: EntityMessage, finished: RunFinished | None) -> None:
+    if finished is None:
+        put_answer(journal, message, "lost", _FORGOTTEN)
+    else:
+        error = failure_of(finished)
+        put_answer(journal, message, "failed" if error else "answered", error, finished.output_json)
+
+
+def put_answer(
+    journal: Journal, message: EntityMessage, outcome: mail.Outcome, error: Failure | None, output: Json = NULL
+) -> None:
     if to := message.reply_to:
-        error = _FORGOTTEN if finished is None else _failure_of(finished)
-        output, outcome = finished.output_json if finished else NULL, "failed" if error else "answered"
-        given = Answer(id=message.id, token=to.token, time=journal.now(), outcome=outcome, output_json=output)  # type: ignore[arg-type]
+        given = Answer(id=message.id, token=to.token, time=journal.now(), outcome=outcome, output_json=output)
         journal.put(mail.answer_row(to, replace(given, error=error)))
 
 
@@ -93,7 +105,7 @@ def settle(journal: Journal, run: RunRecord) -> None:
     journal.block(me.topology, blocked=False)
     if message.reply_to:
         answer(journal, message, finished)
-    elif error := _failure_of(finished):
+    elif error := failure_of(finished):
         failed = replace(message, data_json=run.started.input_json, error=error, failures=message.failures + 1)
         journal.put(mail.failed_row(me, replace(failed, earlier=run.sent.for_next_run())))
     if (keep := run.started.keep) is not None:
@@ -103,5 +115,5 @@ def settle(journal: Journal, run: RunRecord) -> None:
         journal.put(mail.signal_row(me.session, me.topology, trim, f"trim:{period}", due))
 
 
-def _failure_of(finished: RunFinished) -> Failure | None:
+def failure_of(finished: RunFinished) -> Failure | None:
     return Failure("Cancelled", "its run was cancelled") if finished.status == "cancelled" else finished.error

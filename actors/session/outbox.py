@@ -161,4 +161,4 @@ def mailbox_full(to: object, limit: int) -> str:
 
 
 def deadlock(cycle: list[Address]) -> str:
-    return f"these entities would wait for each other for ever: {' -> '.join(map(str, cycle))}"
+    return f"these entities wait for each other: {' -> '.join(map(str, cycle))}"

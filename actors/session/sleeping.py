@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ...topology.values import NULL
-from ..agents.activation import IN_TOOL, MARKERS, Deadline, Idle
+from ..agents.activation import HAS_OWN_TIMER, IN_TOOL, MARKERS, Deadline, Idle
 from ..log import mail
 from ..log.addresses import Address
 from ..log.events import EntityAsked, Event, MessageReceived, RunSlept, TimerFired, TimerStarted
@@ -37,6 +37,8 @@ class Idleness(NamedTuple):
     """The kinds of those of its waits that end by themselves."""
     timeouts: tuple[Deadline, ...]
     in_tool: bool
+    has_own_timer: bool
+    """Whether code waits inside a timeout that the log does not hold, and that would go with the actors."""
 
 
 def idleness_of(idle: Idle, run: RunRecord) -> Idleness | None:
@@ -46,7 +48,8 @@ def idleness_of(idle: Idle, run: RunRecord) -> Idleness | None:
         return None
     timed = filter(run.waits.timed.__contains__, idle.waits) if run.waits.timed else ()
     kinds = frozenset(run.waits[str(id)].kind for id in timed)
-    return Idleness(kinds, tuple(each for each in others if isinstance(each, Deadline)), IN_TOOL in others)
+    timeouts = tuple(each for each in others if isinstance(each, Deadline))
+    return Idleness(kinds, timeouts, IN_TOOL in others, HAS_OWN_TIMER in others)
 
 
 def sleep(journal: Journal, run: RunRecord, timeouts: Iterable[Deadline], *, release: bool) -> None:

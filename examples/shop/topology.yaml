@@ -1,8 +1,8 @@
 # Orders share one stock for each product, and an order that is not paid in 15 minutes gives its items back.
 #
-#   tellask tell examples/shop/topology.yaml stock A1 '{"change": 5}'
-#   tellask ask  examples/shop/topology.yaml order 1001 '{"do": "place", "sku": "A1", "count": 2}'
-#   tellask ask  examples/shop/topology.yaml order 1001 '{"do": "pay"}'
+#   tellask tell examples/shop/topology.yaml stock A1 --input-json '{"change": 5}'
+#   tellask ask  examples/shop/topology.yaml order 1001 --input-json '{"do": "place", "sku": "A1", "count": 2}'
+#   tellask ask  examples/shop/topology.yaml order 1001 --input-json '{"do": "pay"}'
 #   tellask serve examples/shop/topology.yaml     # keeps time, so that unpaid orders expire
 #
 # It needs no model and no key.

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import count
 from types import FrameType
 from typing import Any, Literal
 
@@ -48,6 +49,7 @@ class Outgoing(Struct, frozen=True, kw_only=True):
     tenant: str | None
     request_id: str | None
     data: object
+    no_deliver: bool
 
 
 class _Outcome(Struct, kw_only=True):
@@ -111,11 +113,15 @@ async def _wait_for_answer(system: System, ref: EntityRef, answer: Future[Any]) 
 
 
 async def _run_for(system: System, ref: EntityRef, id: str) -> Result | None:
-    """A message's first run. The mailbox is tried first, since looking for a run that is missing reads the log."""
+    """A message's last run. The mailbox is tried first, since looking for a run that is missing reads the log."""
+    last = None
     with suppress(UnknownSession):
         if all(each.id != id for each in await ref.pending()):
-            return await system.status(ref.session, id)
-    return None
+            for failures in count():  # It has a run for each time that it was sent again.
+                last = await system.status(ref.session, mail.run_id(id, failures))
+                if last.status not in ("failed", "cancelled"):
+                    break
+    return last
 
 
 async def _unfinished_run(system: System, ref: EntityRef) -> Result | None:
@@ -139,8 +145,9 @@ def _send(
         async def main() -> str:
             deps = await options.make_deps()
             async with options.system(topology, create=True) as system:
-                ref = system._entity(topology, message.entity, message.key, message.tenant)
-                system._hosting.deliver(topology, deps)
+                ref = system.entity(topology, message.entity, message.key, tenant=message.tenant, deliver=False)
+                if not message.no_deliver:
+                    system._hosting.deliver(topology, deps)
                 handlers.enter_context(on_signals(_stopper(system)))
                 with suppress(SystemClosed):
                     await interruptibly(send(system, ref, request_id, outcome))

@@ -190,7 +190,10 @@ class MemoryMailboxes:
             mailbox.due = due
 
     def _delete(self, address: str) -> None:
-        if address in self._mailboxes:
+        if (mailbox := self._mailboxes.get(address)) and mailbox.messages:
+            others = tuple((address, at) for at, row in mailbox.rows.items() if row.kind != "message")
+            self._apply(Edit(take=others, block=(address, mailbox.topology, False)))
+        elif mailbox:
             self._drop_mailbox(address)
         for id in list(self._receipts.get(address, ())):
             self._drop_receipt(address, id)

@@ -25,6 +25,7 @@ from .formats import in_format, session_info, status_conditions, stored_status
 from .integrity import damage
 from .operations import of_edit
 from .refusals import Corrupt, check_form, check_trim, locked, refusal, replaced, row_gone
+from .schema import least_due
 from .sqlite_mailboxes import SqliteMailboxes, apply_requests, operation_rows, time_of
 from .sqlite_statements import Values, insert, statements
 from .sqlite_views import REFUSED
@@ -67,6 +68,13 @@ _DELETE_MARKS = """
         SELECT marks.rowid FROM (VALUES {}) CROSS JOIN marks ON session = column1 AND key = column2
     )
 """
+_DELETE_MAILBOX = (
+    "DELETE FROM mail WHERE address = ?",
+    "DELETE FROM receipts WHERE address = ?",
+    "DELETE FROM mailbox_rows WHERE address = ? AND kind != 'message'",
+    "DELETE FROM mailboxes WHERE address = ? AND messages = 0",
+    f"UPDATE mailboxes SET blocked = 0, due = {least_due('0')} WHERE address = ?",
+)
 _ENDS = "SELECT json_group_object(name, last_seq) FROM json_each(?) CROSS JOIN sessions ON name = value"
 _POST = """
     INSERT INTO mail (address, epoch, posted, data)
@@ -157,8 +165,8 @@ class SqliteStore(SqliteMailboxes):
             connection.execute("DELETE FROM events WHERE session = ?", key)
             connection.execute("DELETE FROM marks WHERE session = ?", key)
             connection.execute("DELETE FROM sessions WHERE id = ?", key)
-            for table in "mail", "mailboxes", "mailbox_rows", "receipts":
-                connection.execute(f"DELETE FROM {table} WHERE address = ?", (session,))
+            for statement in _DELETE_MAILBOX:
+                connection.execute(statement, (session,))
         self._database.erase_deleted()
 
     def trim(self, session: str, epoch: int, through: int, marks: Sequence[str]) -> None:

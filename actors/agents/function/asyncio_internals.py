@@ -101,23 +101,23 @@ def deadlines_of(task: object, suspects: Iterable[object]) -> Iterator[float]:
     for part, parts in walk(task, suspects):
         if parts and parts.deadline is not None:
             yield parts.deadline
-        yield from _timeouts_around(part)
+        yield from (clock.when() or 0 for clock in _timeouts_around(part))
 
 
-def has_timeout(task: object) -> bool:
-    return next(_timeouts_around(task), None) is not None
+def has_timeout(task: object, besides: asyncio.Timeout | None) -> bool:
+    return any(clock is not besides for clock in _timeouts_around(task))
 
 
 def is_awaited(task: object) -> bool:
     return bool(getattr(task, "_callbacks", None))
 
 
-def _timeouts_around(task: object) -> Iterator[float]:
+def _timeouts_around(task: object) -> Iterator[asyncio.Timeout]:
     for coroutine in _coroutines(task):
         for held in gc.get_referents(coroutine):  # What `async with` has entered is in no variable.
             clock = held.__self__ if isinstance(held, MethodType) else held
             if isinstance(clock, asyncio.Timeout) and getattr(clock, "_timeout_handler", None):
-                yield clock.when() or 0
+                yield clock
 
 
 def _coroutines(task: object) -> Iterator[Any]:

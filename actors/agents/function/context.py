@@ -8,6 +8,8 @@ from functools import partial
 from types import MappingProxyType
 from typing import Any, TypeVar, overload
 
+from msgspec import UNSET, UnsetType
+
 from ....topology import specs, timing
 from ....topology.functions.signatures import skipped_safeguards
 from ....topology.values import NULL, Json, decode, encode
@@ -121,7 +123,7 @@ class Context:
         agent: str,
         data: object,
         *,
-        key: str | int | None = None,
+        key: str | int | UnsetType = UNSET,
         after: float | timedelta | None = None,
         at: datetime | float | None = None,
         cron: str | None = None,
@@ -141,7 +143,7 @@ class Context:
             )
         event = MessageSent(**self._position(), to=agent, sender=self._agent, data_json=value)
         self._require_edge("tell", agent, self._as_agent("tell").spec.tells)
-        if any(each is not None for each in (key, after, at, cron, timezone, name)):
+        if key is not UNSET or any(each is not None for each in (after, at, cron, timezone, name)):
             raise ContextError(f"{agent!r} is no entity, so a message to it takes no key, time or name")
         return self._execution.append(event)
 
@@ -150,7 +152,7 @@ class Context:
         entity: str,
         message: object = None,
         *,
-        key: str | int | None = None,
+        key: str | int | UnsetType = UNSET,
         timeout: float | timedelta | None = None,
     ) -> EffectFuture[Any]:
         """An entity's answer to a message. Its failure raises `CallError`, and a cycle of asks `Deadlock`.
@@ -162,7 +164,7 @@ class Context:
         event = EntityAsked(**self._to("ask", entity, key), data_json=value, sender=self.session, timeout=seconds)
         return self._execution.await_input(event, answer_of)
 
-    def unschedule(self, entity: str, name: str, *, key: str | int | None = None) -> Future[Ack]:
+    def unschedule(self, entity: str, name: str, *, key: str | int | UnsetType = UNSET) -> Future[Ack]:
         """Remove the pending message of that name from an entity that `tells` names, if it has one."""
         name = _checked(timing.message_name, name)
         return self._execution.tell_entity(Unscheduled(**self._to("tell", entity, key), name=name))

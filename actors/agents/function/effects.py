@@ -299,7 +299,8 @@ class Effects:
         if owner and blocked_on(owner) is None:  # Its timers can be seen only once it has yielded.
             self.actor.kernel.loop.call_soon(self.order.advance)
             return
-        has_timer = self.order.thread_has_timeout or has_timeout(owner) or (self._idleness and self._idleness.has_timer)
+        has_timer = self.order.thread_has_timeout or has_timeout(owner, self.actor.clock)
+        has_timer |= self._idleness is not None and self._idleness.has_timer
         self.actor.report_idle((*chain.from_iterable(self.idle.values()), *([HAS_OWN_TIMER] if has_timer else ())))
 
     def _settle(self, _: object) -> None:

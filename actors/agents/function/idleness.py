@@ -13,7 +13,7 @@ class Idleness:
 
     def __init__(self) -> None:
         self.has_timer = False
-        """Whether one of the tasks is inside a timeout of the code's own."""
+        """Whether one of the tasks that the function waits for is inside a timeout of the code's own."""
         self._unchecked: set[Any] = set()
         self._waiting: set[Any] = set()
         """The tasks that were found to await an effect themselves."""
@@ -35,7 +35,7 @@ class Idleness:
             part = self._unchecked.pop()
             if isinstance(part, EffectFuture) or part.done():
                 continue
-            self.has_timer = self.has_timer or has_timeout(part)
+            self.has_timer = self.has_timer or (part is not owner and has_timeout(part, None))
             if part in blocked:
                 self._waiting.add(part)
             elif (parts := parts_of(part, blocked)) and parts.deadline is None:

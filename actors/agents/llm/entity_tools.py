@@ -5,6 +5,8 @@ from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
 
+from msgspec import UNSET, UnsetType
+
 from ....topology import specs, timing
 from ....topology.entity_keys import entity_key
 from ....topology.errors import ShapeError
@@ -69,14 +71,14 @@ class EntityTool:
         if self._shape:
             self._shape.decode(encode(given["message"]))
         try:
-            key = entity_key(given["key"]) if "key" in given else None
+            key = entity_key(given["key"]) if "key" in given else UNSET
             at = datetime.fromisoformat(str(given["at"])) if "at" in given else None
             when = timing.checked(given.get("after_seconds"), at, *map(given.get, ("cron", "timezone", "name")))
         except ValueError as error:
             raise ShapeError(str(error)) from None
         return _Call(partial(self._run, given["message"], key, when))
 
-    async def _run(self, message: object, key: str | None, when: timing.Timing, ctx: Context) -> object:
+    async def _run(self, message: object, key: str | UnsetType, when: timing.Timing, ctx: Context) -> object:
         try:
             if self._asks:
                 return await ctx.ask(self._name, message, key=key)

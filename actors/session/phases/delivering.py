@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ....topology.values import NULL
 from ...agents.activation import RunConfig
 from ...errors import StoreError
-from ...kernel.actor import ask
+from ...kernel.actor import ask, logger
 from ...kernel.future import Future, answered
 from ...log import mail
 from ...log.events import Event, Trimmed
@@ -95,7 +95,7 @@ class Delivering(StashingPhase):
         if run.is_released:
             return any(signal == mail.Wake() or self._is_awaited(signal) for _, signal in self._signals)
         # A run that is cut off again and again may be the cause, and is left to the host's guard against that.
-        return self._me is not None and run.interruptions < 2
+        return self._me is not None and run.interruptions + (run.status == "running") < 2
 
     def _is_awaited(self, signal: mail.Signal) -> bool:
         return isinstance(signal, Answer) and sleeping.is_awaited(self._unfinished, signal)
@@ -184,6 +184,7 @@ class Delivering(StashingPhase):
         assert self._me is not None
         config, (row, message), journal = found.get(), self._messages.popleft(), self.journal
         if message.declared and not message.failures and not _is_declared(message, config):
+            logger.warning("a tick of the schedule %r is dropped, since this code does not declare it", message.name)
             journal.take(row)
             self._next_message()
             return

@@ -170,7 +170,7 @@ class Running(Phase):
         stays_live = not config.hosted or config.topology.limits.max_seconds is not None
         if stays_live and found.kinds <= {"message"} and not session.address:
             return
-        if self.journal.has_mailboxes and not found.in_tool:
+        if self.journal.has_mailboxes and not (found.in_tool or found.has_own_timer):
             self._timeouts = found.timeouts
             self._halt("asleep", None if found.timeouts else live.idle)
             return

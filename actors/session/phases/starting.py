@@ -5,10 +5,8 @@ from types import MappingProxyType
 
 from ....topology.values import Json
 from ...agents.activation import Activation, RunConfig, RunContext
-from ...errors import Refused
 from ...kernel.future import Future
 from ...log.events import Event, RunResumed, RunStarted
-from ...log.failure import Failure
 from ...log.mail import EntityMessage
 from ...log.result import Result
 from ...log.run import RunRecord
@@ -49,10 +47,7 @@ def start_run(
             keep=entity.keep_seconds if entity else None,
         )
     )
-    try:
-        _start_root(session, config)
-    except Refused as error:  # The entity has gone from the topology.
-        runs.finish(journal, runs.last_run(journal), config, "failed", error=Failure.of(error))
+    _start_root(session, config)
 
 
 def resume_run(session: Session, run: RunRecord, config: RunConfig, *, retry_failed: bool = False) -> None:

@@ -115,9 +115,12 @@ FUNCTIONS = f"""
     BEGIN
         INSERT INTO mailboxes (address) VALUES (deleted)
         ON CONFLICT (address) DO UPDATE SET blocked = excluded.blocked WHERE false;
-        DELETE FROM mailbox_rows WHERE address = deleted AND kind IS NOT NULL;
+        DELETE FROM mailbox_rows WHERE address = deleted AND kind IN ('signal', 'failed');
         DELETE FROM receipts WHERE address = deleted;
-        DELETE FROM mailboxes WHERE address = deleted;
+        DELETE FROM mailboxes WHERE address = deleted AND messages = 0;
+        UPDATE mailboxes SET blocked = false, failed = 0, due = (
+            SELECT r.due FROM mailbox_rows AS r WHERE r.address = deleted AND r.kind = 'message' ORDER BY r.due LIMIT 1
+        ) WHERE address = deleted;
     END $function$;
 """
 

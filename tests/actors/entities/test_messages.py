@@ -262,16 +262,6 @@ def test_bad_input_is_named_and_blocks_nothing(system):
     assert ref.ask({"add": 2}).get(WAIT) == 2
 
 
-def test_a_message_for_an_entity_that_a_deploy_has_removed_is_kept_as_failed(store, clock):
-    with tellask.System(store, clock=clock) as system:
-        system.entity(BOX, "box", "a").tell("late", after=60).get(WAIT)
-    with tellask.System(store, clock=clock) as system:
-        system.host(entities(other=Handler(collect)))
-        clock.advance(60).get(WAIT)
-        (failed,) = system.entity(BOX, "box", "a").failed().get(WAIT)
-    assert (failed.data, failed.error.message) == ("late", "the topology 'shop' has no entity 'box'")
-
-
 def test_deps_are_the_hosts_and_tenants_stay_apart(system):
     async def who(ctx, message):
         return [ctx.deps, await collect(ctx, message)]

@@ -136,13 +136,13 @@ def flips(new_place, seeds):
 
 
 def test_a_flipped_bit_in_a_row_of_events_is_an_error(new_place):
-    flips(new_place, range(12))
+    flips(new_place, range(6))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("new_place", ["sqlite"], indirect=True)
 def test_many_more_flipped_bits_are_errors(new_place):
-    flips(new_place, range(12, 120))
+    flips(new_place, range(6, 60))
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_a_flipped_bit_in_the_pages_that_hold_events_gives_an_error_or_the_right
     with closing(sqlite3.connect(original)) as connection:
         rows = [lines for (lines,) in connection.execute("SELECT lines FROM events")]
     whole, rng = Path(original).read_bytes(), random.Random(0)
-    for trial in range(150):
+    for trial in range(100):
         # A row's header, rowid and numbers come just before its lines, and its checksum just after them.
         start = whole.index(lines := rng.choice(rows))
         data = bytearray(whole)

@@ -163,8 +163,9 @@ class Machine(RuleBasedStateMachine):
         self.store.delete(address, self.writers[address].epoch)
         self.store.release(address)
         self.writers[address] = Writer(self.store, address)
-        self.model.drop(lambda r: r.address == address)
-        self.model.topologies.pop(address, None)
+        self.model.drop(lambda r: r.address == address and r.kind != "message")
+        if not any(r.address == address for r in self.model.rows):
+            self.model.topologies.pop(address, None)
         self.model.blocked.discard(address)
         self.model.receipts = {key: value for key, value in self.model.receipts.items() if key[0] != address}
 
