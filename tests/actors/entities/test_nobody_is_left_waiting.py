@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 from msgspec.structs import replace
-from support import WAIT, completed, finish
+from support import WAIT, Gate, completed, finish
 from support.entities import Handler, check_logs, collect, entities, seen
 
 import tellask

@@ -1,4 +1,4 @@
-"""No call works harder because other mailboxes, or the rest of its own, hold many rows."""
+"""No call works harder because other mailboxes, the rest of its own, or the rest of a log hold many rows."""
 
 import sys
 from contextlib import contextmanager
@@ -81,6 +81,19 @@ def work_of_each_call(store, writer):
 @pytest.mark.postgres
 def test_the_work_does_not_grow_where_postgres_has_found_the_tables_empty(postgres, opened):
     assert_work_does_not_grow(opened(postgres.url()), analyzed=True)
+
+
+def test_reading_a_page_costs_the_same_in_a_log_of_ten_times_the_size(store):
+    writer, counts = Writer(store, "s"), []
+    for size in 60, 600:
+        while writer.last_seq < size:
+            writer.append(marks=((str(writer.last_seq), b"v"),))
+        with counting(store, counts):
+            for after in 0, size - 20:
+                assert len(store.read("s", after, store.fitting("s", after, 20, 10**6))) == 20
+                assert store.fitting("s", after, 20, 30) < 20
+            assert (store.mark("s", "7"), store.info("s").events) == (b"v", size)
+    assert counts[1] < 1.2 * counts[0]
 
 
 def test_the_work_of_a_call_does_not_grow(store):
