@@ -16,7 +16,7 @@ from .addresses import Address
 from .failure import Failure
 
 Outcome: TypeAlias = Literal["answered", "failed", "timeout", "deadlock", "full", "lost"]
-"""How an ask ended. After `deadlock` and `full`, the entity never gets the message. A `lost` answer has been trimmed."""
+"""How an ask ended. After `deadlock` and `full`, the entity never gets the message. A `lost` answer was trimmed."""
 
 ASK = "ask:"
 WAKE = "wake"

@@ -42,8 +42,8 @@ def check_store(where: str | None, session: str | None, *, as_json: bool) -> boo
         with System(store) as system:
             found += _check_all(system) if session is None else _check_session(system, session)
     lines = "\n".join(finding.line(with_session=session is None) for finding in found)
-    is_well = f"{'the store is whole, and ' if session is None else ''}the log obeys every rule"
-    click.echo(json_line([finding._asdict() for finding in found]) if as_json else inert(lines) or is_well)
+    said = inert(lines) or "the log obeys every rule"
+    click.echo(json_line([finding._asdict() for finding in found]) if as_json else said)
     return not found
 
 

@@ -170,7 +170,7 @@ def entity_with(keys):
 def test_the_common_keys_need_a_place_where_the_entity_stands(read, key):
     text = entity_with(f"key: input.id, {key}")
     assert_refused(read, text + "  a: {kind: llm, asks: [user]}\n", 2, "move it to the handler 'bot'")
-    assert read(text + "  a: {kind: llm, calls: [user]}\n").root == "a"
+    assert read(text + "  a: {kind: sequence, steps: [user]}\n").root == "a"
 
 
 @pytest.mark.parametrize(

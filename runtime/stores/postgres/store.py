@@ -35,7 +35,8 @@ _FITTING = """
             SELECT last_seq, sum(octet_length(lines)) OVER (ORDER BY last_seq) AS size FROM events
             WHERE session = s.id AND last_seq > %(after)s::bigint
         ) AS e
-        WHERE size >= %(bytes)s::bigint OR last_seq - greatest(%(after)s::bigint, <trimmed>) >= %(limit)s::bigint LIMIT 1
+        WHERE size >= %(bytes)s::bigint OR last_seq - greatest(%(after)s::bigint, <trimmed>) >= %(limit)s::bigint
+        LIMIT 1
     ) - greatest(%(after)s::bigint, <trimmed>) FROM sessions AS s WHERE name = %(name)b
 """
 _MARK = """

@@ -123,7 +123,7 @@ def small_pages(monkeypatch):
 
 def test_an_undamaged_store_gives_every_answer_and_passes_the_check(shared):
     logs = fill(shared)
-    assert checked(shared) == (0, "the store is whole, and the log obeys every rule\n")
+    assert checked(shared) == (0, "the log obeys every rule\n")
     assert count_errors(shared, logs) == 0
 
 
