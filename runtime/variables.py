@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 
 from ..actors.errors import Refused
+from ..actors.masking import quoted_forms
 
 HIDDEN = "***"
 
@@ -40,7 +41,8 @@ class Variables:
 
     def secrets(self) -> tuple[tuple[str, str], ...]:
         """Pairs of a secret and the text to show instead. Longest first, since one secret may contain another."""
-        long_enough = (pair for pair in self._secrets.items() if len(pair[0]) >= _SHORTEST_SECRET)
+        forms = {form: shown for secret, shown in self._secrets.items() for form in quoted_forms(secret)}
+        long_enough = (pair for pair in (forms | self._secrets).items() if len(pair[0]) >= _SHORTEST_SECRET)
         return tuple(sorted(long_enough, key=lambda pair: (-len(pair[0]), pair[0])))
 
     def _look_up(self, match: re.Match[str]) -> str:

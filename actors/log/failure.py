@@ -4,6 +4,7 @@ import traceback
 from types import TracebackType
 
 from ...topology.errors import TellaskError
+from ..masking import masked
 from ..message import Frozen
 
 MAX_TEXT = 20_000
@@ -31,8 +32,8 @@ class Failure(Frozen, frozen=True, omit_defaults=True):
             return error.failure
         trace = None
         if not isinstance(error, TellaskError) and (frames := _users_frames(error.__traceback__)):
-            trace = storable("".join(traceback.format_exception(type(error), error, frames)))
-        return cls(type(error).__name__, storable(_message(error)), branch, trace)
+            trace = storable(masked("".join(traceback.format_exception(type(error), error, frames))))
+        return cls(type(error).__name__, storable(masked(_message(error))), branch, trace)
 
 
 class Failed(Exception):

@@ -9,6 +9,7 @@ from msgspec import field
 from ...topology.errors import NotJSON
 from ...topology.values import NULL, Json, encode
 from ..errors import StepError
+from ..masking import masked_json
 from ..message import Readable, decoded
 from .failure import PACKAGE, Failure, storable
 
@@ -26,7 +27,7 @@ class Raised(Readable, frozen=True):
     def of(cls, error: BaseException) -> "Raised":
         classes = tuple(f"{base.__module__}:{base.__qualname__}" for base in type(error).__mro__[:-2])
         attributes = {name: value for name, value in vars(error).items() if _json_or_null(value) != NULL}
-        return cls(classes, _json_or_null(error.args), encode(attributes))
+        return cls(classes, masked_json(_json_or_null(error.args)), masked_json(encode(attributes)))
 
     def rebuild(self, failure: Failure) -> Exception:
         """An exception with the same message, of the nearest class that is loaded and can carry that message."""

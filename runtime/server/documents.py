@@ -1,6 +1,5 @@
 """The JSON that the routes take and give. The OpenAPI description is made from these types."""
 
-import os
 import re
 from datetime import datetime
 from typing import Annotated, Any, Literal
@@ -12,9 +11,10 @@ from ...actors.log.events import Event, StepFinished, ToolReturned, encode_event
 from ...actors.log.failure import Failure
 from ...actors.log.mail import EntityMessage
 from ...actors.log.result import Result, Wait
+from ...actors.masking import masked, masked_json
 from ...actors.ports.model import Text
 from ...actors.ports.store import SessionInfo, Status
-from ...topology.values import Json, decode, encode
+from ...topology.values import Json
 from ..arguments import MAX_ID_LENGTH
 
 MAX_PAGE = 1000
@@ -23,10 +23,7 @@ Seq = Annotated[int, Meta(ge=0, lt=2**62)]
 Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH)]
 PageSize = Annotated[int, Meta(ge=1, le=MAX_PAGE)]
 
-_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
-_SECRET_LENGTH = 8
 _SETTLED_ERROR = re.compile(rb'(?<=,)"error":("[^"\\]*(?:\\.[^"\\]*)*")')
-_URL_PASSWORD = re.compile(r"(://[^/\s:@]*:)[^/\s]+@")
 
 
 class StrictInput(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -296,7 +293,7 @@ class Health(Struct, frozen=True):
 def public_failure(failure: Failure) -> Failure:
     if failure.type == "StoreError":
         return Failure(failure.type, "the store has failed")
-    return Failure(failure.type, _without_secrets(failure.message), failure.branch)
+    return Failure(failure.type, masked(failure.message), failure.branch)
 
 
 def _public_error(failure: Failure | None) -> Error | None:
@@ -311,24 +308,16 @@ def public_event(event: Event) -> bytes:
         if isinstance(event, StepFinished):
             event = replace(event, raised=None)
     if isinstance(event, ToolReturned) and event.status != "ok":
-        parts = (Text(_without_secrets(part.text)) if isinstance(part, Text) else part for part in event.content)
+        parts = (Text(masked(part.text)) if isinstance(part, Text) else part for part in event.content)
         event = replace(event, content=tuple(parts))
     return bytes(public_json(Json(encode_event(event))))
 
 
 def public_json(value: Json) -> Json:
-    """Masks secrets in the errors that a `settled` join puts into its output, which can end up in any value."""
+    """Masks the errors in a `settled` join's output, since release 0.1.0 recorded errors with their secrets."""
 
-    def masked(match: re.Match[bytes]) -> bytes:
-        return b'"error":%b' % bytes(encode(_without_secrets(decode(Json(match[1])))))
+    def mask(match: re.Match[bytes]) -> bytes:
+        return b'"error":%b' % bytes(masked_json(Json(match[1])))
 
     data = bytes(value)
-    return Json(_SETTLED_ERROR.sub(masked, data)) if b'"status":"failed"' in data else value
-
-
-def _without_secrets(text: str) -> str:
-    """Libraries quote keys and addresses in their exceptions."""
-    for name, value in os.environ.items():
-        if len(value) >= _SECRET_LENGTH and value in text and _SECRET_NAME.search(name):
-            text = text.replace(value, "...")
-    return _URL_PASSWORD.sub(r"\1...@", text)
+    return Json(_SETTLED_ERROR.sub(mask, data)) if b'"status":"failed"' in data else value

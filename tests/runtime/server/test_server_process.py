@@ -127,7 +127,7 @@ def test_cancelling_a_run_that_is_just_finishing_answers_with_the_one_state_that
         assert [event.status for event in stored(folder, session, "run_finished")] == [answer]
 
 
-def test_errors_that_reach_a_client_hold_no_traceback_or_key_though_the_log_has_them(server, folder):
+def test_errors_that_reach_a_client_hold_no_key_and_no_traceback_though_the_log_has_that(server, folder):
     status = start(server, "leak", ["raise", None], wait=True)
     assert status["error"] == {
         "type": "OSError",

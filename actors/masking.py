@@ -1,0 +1,54 @@
+"""Blanks secrets in errors as they are recorded. Libraries quote keys and addresses in their exceptions."""
+
+import json
+import os
+import re
+from functools import lru_cache
+from urllib.parse import quote, quote_plus
+
+from ..topology.values import Json, decode, encode
+
+MASK = "..."
+SHORTEST_SECRET = 8
+
+_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
+_URL_PASSWORD = re.compile(r'(://[^/\s:@"]*:)[^/\s"]+@')
+_JSON_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"')
+
+
+def masked(text: str) -> str:
+    """The text without passwords in URLs, and without the values of the environment's variables that are secrets."""
+    return _masked(text, _secrets())
+
+
+def masked_json(value: Json) -> Json:
+    """The value with each of its strings masked."""
+    secrets = _secrets()
+    return Json(_JSON_STRING.sub(lambda found: bytes(encode(_masked(decode(Json(found[0])), secrets))), bytes(value)))
+
+
+def quoted_forms(secret: str) -> set[str]:
+    """How a message may show a secret: as it is, escaped once or twice as by `repr` or JSON, or in a URL."""
+    secret = secret.strip()  # A newline after a key is the usual reason why a library quotes it.
+    data = secret.encode(errors="backslashreplace")
+    forms = {secret, repr(data)[2:-1], quote(data), quote(data, safe=""), quote_plus(data)}
+    for _ in range(2):
+        forms |= {each for form in forms for each in (repr(form)[1:-1], repr(f'{form}"')[1:-2], json.dumps(form)[1:-1])}
+    return forms
+
+
+def _masked(text: str, secrets: tuple[str, ...]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, MASK)
+    return _URL_PASSWORD.sub(rf"\1{MASK}@", text)
+
+
+def _secrets() -> tuple[str, ...]:
+    return _forms_of(tuple(os.environ.get(name, "") for name in os.environ if _SECRET_NAME.search(name)))
+
+
+@lru_cache(1)
+def _forms_of(values: tuple[str, ...]) -> tuple[str, ...]:
+    """Longest first, since one may contain another. Each line of a value counts too, as a parser may quote just one."""
+    parts = (part for value in values for part in (value, *value.splitlines()) if len(part.strip()) >= SHORTEST_SECRET)
+    return tuple(sorted({form for part in parts for form in quoted_forms(part)}, key=lambda form: (-len(form), form)))
