@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from ..actors.agents.activation import RunConfig
 from ..actors.errors import Refused
+from ..actors.kernel.exits import catching_exits
 from ..actors.kernel.future import Future
 from ..actors.log.addresses import tenant_prefix
 from ..actors.message import Frozen
@@ -98,5 +99,6 @@ def is_function(deps: object) -> bool:
 
 async def call_host(function: Callable[..., Any], *arguments: object) -> Any:
     """Call the host's function. A plain one may block, so it gets a thread."""
-    answer = function(*arguments) if is_async(function) else await asyncio.to_thread(function, *arguments)
-    return await answer if inspect.isawaitable(answer) else answer
+    with catching_exits():
+        answer = function(*arguments) if is_async(function) else await asyncio.to_thread(function, *arguments)
+        return await answer if inspect.isawaitable(answer) else answer

@@ -14,8 +14,9 @@ from typing import Any, Self
 import pykka
 
 from ..actors.errors import Refused, SystemClosed
-from ..actors.kernel.actor import Ref, Stop, ask, logger
+from ..actors.kernel.actor import Ref, Stop, ask_from_outside, logger
 from ..actors.kernel.dispatcher import Kernel
+from ..actors.kernel.exits import UsersCoroutine, catching_exits
 from ..actors.kernel.future import Future, value_of
 from ..actors.log.events import Event
 from ..actors.log.result import Result
@@ -171,8 +172,9 @@ class Subscription:
 
 def _call_back(callback: Callable[[Event], object], event: Event, kernel: Kernel) -> None:
     try:
-        if inspect.iscoroutine(work := callback(event)):
-            asyncio.run_coroutine_threadsafe(work, kernel.loop).result()
+        with catching_exits():
+            if inspect.iscoroutine(work := callback(event)):
+                asyncio.run_coroutine_threadsafe(UsersCoroutine(work), kernel.loop).result()
     except SystemClosed:
         pass  # The callback used the system while that was closing.
     except Exception:
@@ -180,4 +182,4 @@ def _call_back(callback: Callable[[Event], object], event: Event, kernel: Kernel
 
 
 def _send(system: Ref, request: Subscribe, message: Next | StartAfter | EndAt | Stop) -> Future[Any]:
-    return ask(system, ToSubscriber(request.session, request.id, message))
+    return ask_from_outside(system, ToSubscriber(request.session, request.id, message))

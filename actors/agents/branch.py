@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 from ..errors import Cancelled
 from ..kernel.actor import LoopActor, Ref, Stop, Terminated, ask, tell
 from ..kernel.dispatcher import Kernel
+from ..kernel.exits import is_from_outside
 from ..kernel.future import Future
 from ..kernel.tasks import TaskSet
 from ..log.branch import BranchHistory, CallHistory, Outcome
@@ -291,4 +292,4 @@ def is_teardown(error: BaseException) -> bool:
     if isinstance(error, asyncio.CancelledError):
         task = asyncio.current_task()
         return task is None or task.cancelling() > 0
-    return isinstance(error, ChildLost | KeyboardInterrupt | GeneratorExit)
+    return isinstance(error, ChildLost) or is_from_outside(error)

@@ -12,6 +12,7 @@ from ...topology.functions.signatures import is_async
 from ...topology.values import Json, decode, encode
 from ...topology.wording import suggest
 from ..errors import AgentError, Refused
+from ..kernel.exits import catching_exits
 from ..message import Foreign
 from ..ports.model import Reply, Request, Text, ToolResult
 from .branch import BranchActor
@@ -87,9 +88,10 @@ class Hooks:
     async def _call(self, hook: Any, allowed: tuple[type, ...], *arguments: object) -> Any:
         run = self._actor.run
         call = partial(hook, Site(run.session_id, run.id, self._actor.path, self._agent, run.config.deps), *arguments)
-        answer = call() if is_async(hook) else await self._actor.kernel.pool.run(call)
-        if inspect.isawaitable(answer):
-            answer = await answer
+        with catching_exits():
+            answer = call() if is_async(hook) else await self._actor.kernel.pool.run(call)
+            if inspect.isawaitable(answer):
+                answer = await answer
         if answer is not None and not isinstance(answer, allowed):
             wanted = " or ".join(kind.__name__ for kind in allowed)
             raise AgentError(f"a hook gave a {type(answer).__name__}, where it may give None or a {wanted}")

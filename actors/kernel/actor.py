@@ -20,6 +20,7 @@ from ..message import Frozen
 from .blocking import BlockingInbox
 from .clock import Timer
 from .dispatcher import Kernel
+from .exits import TASK_NAME
 from .future import Future
 
 Ref: TypeAlias = pykka.ActorRef[Any]
@@ -69,6 +70,14 @@ def ask(ref: Ref, message: Frozen) -> Future[Any]:
     """Send a message without blocking. The future is always answered, with an error if the actor ends first."""
     reply: Future[Any] = Future()
     ref.actor_inbox.put(_Envelope(message, reply))  # type: ignore[arg-type]
+    return reply
+
+
+def ask_from_outside(ref: Ref, message: Frozen) -> Future[Any]:
+    """`ask` a loop's actor, for a caller who outlives the loop. The future is answered even if the loop ends first."""
+    reply: Future[Any] = Future()
+    cast(_Inbox, ref.actor_inbox).kernel.fail_on_close(reply)
+    tell(ref, message, reply)
     return reply
 
 
@@ -217,7 +226,7 @@ class LoopActor(pykka.Actor):
     ) -> asyncio.Task[Any]:
         """Run a coroutine that this actor owns. The actor must keep the task, and outlive it."""
         # Not loop.create_task: a host's eager task factory would run the coroutine inside the handler.
-        return asyncio.Task(work, loop=self.kernel.loop, name="tellask", context=context)
+        return asyncio.Task(work, loop=self.kernel.loop, name=TASK_NAME, context=context)
 
     def terminate(self) -> None:
         """Stop now, without handling the messages that are still queued."""
@@ -276,6 +285,7 @@ class BlockingActor(pykka.ThreadingActor):
         """It stays out of the registry too, or a host's `ActorRegistry.stop_all()` would stop it under its users."""
         actor = cls(*args, **kwargs)
         actor._start_actor_loop()
+        actor._kernel.ended.on_done(partial(actor.actor_ref.stop, block=False))
         return actor.actor_ref
 
     def _create_actor_inbox(self) -> Any:  # type: ignore[override]

@@ -5,13 +5,15 @@ import threading
 import time
 from typing import Any
 
-from .dispatcher import Kernel
+from .dispatcher import LOOP_ENDED, Kernel
 
 MAX_BUFFERED = 128
 """This many messages are handed to the thread at once, without waiting for the loop's turn to end."""
 BUSY_CHECK_SECONDS = 0.0005
 CALM_CHECK_SECONDS = 0.02
 YIELD_SECONDS = 0.00002
+LOOP_CHECK_SECONDS = 0.5
+"""How often the idle thread looks whether the loop has been closed, of which asyncio tells nobody."""
 
 
 class BlockingInbox:
@@ -50,13 +52,21 @@ class BlockingInbox:
     def get(self) -> Any:
         if not self._taken:
             self._idle = self._queue.empty()
-            self._taken = self._queue.get()
+            self._taken = self._next_envelopes()
             self._idle = False
             self._taken.reverse()
         return self._taken.pop()
 
     def empty(self) -> bool:
         return not self._taken and self._queue.empty()
+
+    def _next_envelopes(self) -> list[Any]:
+        while True:
+            try:
+                return self._queue.get(timeout=LOOP_CHECK_SECONDS)
+            except queue.Empty:
+                if self._loop.is_closed():
+                    self._kernel.close(LOOP_ENDED)
 
     def _after_turn(self) -> None:
         self._due = False

@@ -3,12 +3,42 @@
 import heapq
 import itertools
 import threading
+import time
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
+
+# Linux's monotonic clock stands still while the machine is suspended, which is time that has really passed.
+_elapsed = partial(time.clock_gettime, time.CLOCK_BOOTTIME) if hasattr(time, "CLOCK_BOOTTIME") else time.monotonic
 
 
 class Timer(Protocol):
     def cancel(self) -> None: ...
+
+
+class SteadyClock:
+    """The time of day, except that it ignores any step of the machine's clock between `hold` and `release`.
+
+    Running times and deadlines are differences of its readings, so it is held while a session is active. It is not
+    held for good, since a step is usually a correction, which cron lines and other processes need it to follow.
+    """
+
+    def __init__(self) -> None:
+        self._offset: float | None = None
+
+    def now(self) -> float:
+        offset = self._offset
+        return time.time() if offset is None else offset + _elapsed()
+
+    def hold(self) -> float:
+        """Gives the seconds by which the machine's clock has been stepped, if this one was held already."""
+        offset = max(time.time() - _elapsed() for _ in range(3))  # A thread switch can spoil one pair of readings.
+        if self._offset is None:
+            self._offset = offset
+        return offset - self._offset
+
+    def release(self) -> None:
+        self._offset = None
 
 
 class _ManualTimer:

@@ -2,19 +2,22 @@
 
 import asyncio
 import contextvars
+import logging
 import os
 import random
 import threading
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol, TypeAlias
 
 import pykka
 
-from .clock import ManualClock, Timer
-from .future import Future, this_thread
+from .clock import ManualClock, SteadyClock, Timer
+from .exits import guard_tasks, unguard_tasks
+from .future import Future, block, inherited, this_thread
 from .pool import Pool
 from .waking import RunQueue, Sleeper, Waker
 
@@ -23,6 +26,8 @@ DELIVERIES_PER_TURN = 4096
 SHORT_TURN = 16
 """A turn with fewer deliveries than this also runs the tasks that it woke, and delivers what they send. On a busy
 loop, that takes an agent from one acknowledgment to its next append in one turn in place of three."""
+LOOP_ENDED = "the system's event loop has ended"
+_FORKED = "the system belongs to the process from which this one was forked"
 
 
 class Mailbox(Protocol):
@@ -42,6 +47,8 @@ class Scheduler:
     `run_queue` may reorder mailboxes, but not the messages of one mailbox. `woken` may reorder tasks freely.
     """
 
+    now: Callable[[], float] | None = None
+    """The time of day, if that is not the real one."""
     raced: set[tuple[str, int]] | None = None
     """If there is a set, it gets the branch and ordinal of each result whose place in the order a function can see."""
 
@@ -49,7 +56,6 @@ class Scheduler:
         self.run_queue: RunQueue[Delivery] = deque[Delivery]()
         self.woken: RunQueue[Sleeper] = deque[Sleeper]()
         self.random = random.Random()
-        self.now: Callable[[], float] = time.time
 
     def pool(self, size: int) -> Pool:
         return Pool(size)
@@ -68,10 +74,11 @@ class Kernel:
         self,
         scheduler: Scheduler,
         threads: int,
-        closed_error: Callable[[], Exception],
+        closed_error: Callable[..., Exception],
         clock: ManualClock | None = None,
     ) -> None:
-        self.now = clock.now if clock else scheduler.now
+        self.steady_clock = SteadyClock()
+        self.now = clock.now if clock else scheduler.now or self.steady_clock.now
         self._clock = clock
         self.random = scheduler.random
         self.raced = scheduler.raced
@@ -85,6 +92,7 @@ class Kernel:
         self._claim = threading.Lock()
         self.due = True
         self.ended: Future[None] = Future()
+        self._awaited: dict[Future[Any], None] = {}
         # Handlers run in a context of their own, not in that of whichever sender happened to wake the loop.
         self.context = contextvars.Context()
         _kernels.add(self)
@@ -99,7 +107,7 @@ class Kernel:
     def run_on_thread(self) -> None:
         """Start a loop on a daemon thread, unless the kernel has one already."""
         if self._claim.acquire(blocking=False):
-            threading.Thread(target=lambda: asyncio.run(self._serve()), name="tellask-loop", daemon=True).start()
+            threading.Thread(target=self._run_loop, name="tellask-loop", daemon=True).start()
 
     def wake(self) -> None:
         """Schedule a turn for a message that was just queued. This is safe from any thread, and never blocks."""
@@ -114,8 +122,12 @@ class Kernel:
                 else:
                     self.loop.call_soon_threadsafe(self._turn, context=self.context)
             except RuntimeError:  # The host closed its loop without closing the system.
-                self.closed = True
-                self._refuse_all()
+                self.close(LOOP_ENDED)
+
+    def fail_on_close(self, reply: Future[Any]) -> None:
+        """Call this before the request is sent: a `close` that misses the reply has then begun to refuse requests."""
+        self._awaited[reply] = None
+        reply.on_done(partial(self._awaited.pop, reply, None))
 
     def call_at(self, when: float, callback: Callable[[], None]) -> Timer:
         """Call back when `now` is about this. The callback may be called on any thread."""
@@ -128,11 +140,22 @@ class Kernel:
         if reply is not None:
             reply.fail(self.closed_error() if self.closed else pykka.ActorDeadError("the actor has ended"))
 
-    def close(self) -> None:
-        """Refuse all messages from now on, and let the kernel's threads end. Called on the loop."""
+    def close(self, why: str | None = None) -> None:
+        """Refuse all messages from now on, fail what callers still await, and let the kernel's threads end.
+
+        Call it on the loop, or from any thread once the loop has ended. It may be called again.
+        """
+        if why and not self.closed:
+            self.closed_error = partial(self.closed_error, why)
         self.closed = True
-        this_thread.wakers.remove(self._waker)
+        if self._waker in (wakers := this_thread.wakers):
+            wakers.remove(self._waker)
+            if all(waker.loop is not self.loop for waker in wakers):
+                unguard_tasks(self.loop)
         self._refuse_all()
+        with suppress(KeyError):
+            while True:
+                self._awaited.popitem()[0].fail(self.closed_error())
         self.pool.close()
         self.ended.resolve()
 
@@ -141,7 +164,16 @@ class Kernel:
         self.thread = threading.get_ident()
         self._waker = Waker(self.loop, self._woken)
         this_thread.wakers.append(self._waker)
+        guard_tasks(self.loop)
         self.loop.call_soon(self._turn, context=self.context)
+
+    def _run_loop(self) -> None:
+        with asyncio.Runner() as runner:
+            try:
+                runner.run(self._serve())
+            except BaseException:
+                logging.getLogger("tellask").exception("%s, so the system is closed", LOOP_ENDED)
+                self.close(LOOP_ENDED)
 
     async def _serve(self) -> None:
         self._attach()
@@ -185,9 +217,12 @@ _kernels: "weakref.WeakSet[Kernel]" = weakref.WeakSet()
 def _close_after_fork() -> None:
     """A child has none of its parent's threads, so a call to an inherited system must fail rather than hang."""
     this_thread.wakers.clear()
+    this_thread.wait = block
     for kernel in list(_kernels):
-        kernel.closed = True
+        if not kernel.closed:
+            kernel.closed, kernel.closed_error = True, partial(kernel.closed_error, _FORKED)
         kernel.run_queue = deque[Delivery]()
+        inherited.extend((future, kernel.closed_error()) for future in (*kernel._awaited, kernel.ended))
 
 
 if hasattr(os, "register_at_fork"):

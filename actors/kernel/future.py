@@ -5,6 +5,7 @@ import contextlib
 import queue
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
@@ -35,6 +36,17 @@ class _ThisThread(threading.local):
 
 
 this_thread = _ThisThread()
+
+inherited: "deque[tuple[Future[Any], Exception]]" = deque()
+"""In a forked child, the futures that only the parent can answer, each with the error that it gets here."""
+
+
+def fail_inherited() -> None:
+    """Called before a wait. In the fork itself, the futures' callbacks could deadlock a child that only execs."""
+    with contextlib.suppress(IndexError):
+        while inherited:
+            future, error = inherited.popleft()
+            future.fail(error)
 
 
 def refuse_to_block_the_loop() -> None:
@@ -121,6 +133,8 @@ class Future(pykka.Future[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self._done:
+            if inherited:
+                fail_inherited()
             if self._derive is not None:
                 threading.Thread(target=self._get_quietly, name="tellask-derived", daemon=True).start()
             # Before Python 3.12, get_running_loop makes a system call, which would be a seventh of an append's cost.
@@ -151,6 +165,7 @@ class Future(pykka.Future[T]):
 
     def _block(self, timeout: float | None) -> None:
         refuse_to_block_the_loop()
+        fail_inherited()
         this_thread.wait(self, timeout)
         if not self._done:
             raise pykka.Timeout(f"{timeout} seconds")

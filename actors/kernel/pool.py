@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Self, TypeVar
 
+from .exits import as_exception
 from .future import Future, block, this_thread
 
 T = TypeVar("T")
@@ -175,8 +176,4 @@ class Pool:
 
 def _catchable(error: BaseException) -> BaseException:
     """Wrap the exceptions that would end a coroutine or its loop if they were raised there."""
-    if isinstance(error, StopIteration | KeyboardInterrupt | GeneratorExit):
-        wrapped = RuntimeError(f"the function raised {type(error).__name__}")
-        wrapped.__cause__ = error
-        return wrapped
-    return error
+    return as_exception(error) if isinstance(error, StopIteration | KeyboardInterrupt | GeneratorExit) else error

@@ -9,6 +9,7 @@ from collections import deque
 from functools import partial
 from typing import Any
 
+from ...topology.errors import TellaskError
 from ..errors import StoreError, SystemClosed
 from ..kernel.actor import LoopActor, Ref, Stop, Wake, ask, tell
 from ..kernel.dispatcher import Kernel
@@ -117,6 +118,10 @@ class Subscriber(LoopActor):
     def clean_up(self) -> None:
         if self._timer:
             self._timer.cancel()
+        for reply in list[Future[Any]](
+            (self._final_page, *self._readers)
+        ):  # Only a crash leaves one open.
+            reply.fail(TellaskError("the subscription has failed; the program's log has the cause"))
 
     def _advance(self) -> None:
         if self._final_page.done:

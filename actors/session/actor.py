@@ -14,6 +14,7 @@ finds the session free. A waiting run's actors may outlive that, as a `CachedRun
 
 import asyncio
 import math
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -29,6 +30,7 @@ from ..message import Frozen
 from ..services.poller import LogChanged
 from ..services.store import Commit, Committed
 from .cached_run import CachedRun
+from .crash import abandon
 from .live_run import LiveRun
 from .messages import (
     Append,
@@ -93,6 +95,8 @@ class SessionActor(LoopActor):
         self._handles: dict[int, Future[Opened | None]] = {}
         """The reply to each handle's `AwaitAccepted` or `Attach`, until the handle is forgotten."""
         self._commands = 0
+        self._unanswered: dict[Future[Any], None] = {}
+        self._was_stopped = False
 
     def on_receive(self, message: Frozen) -> Any:
         session = self._session
@@ -135,6 +139,7 @@ class SessionActor(LoopActor):
             case SetSubscribers(refs):
                 self._subscribers, self._journal.has_subscribers = refs, bool(refs)
             case Stop():
+                self._was_stopped = True
                 self.terminate()
             case _:
                 self._receive_other(message)
@@ -170,6 +175,8 @@ class SessionActor(LoopActor):
             self._serve()
 
     def clean_up(self) -> None:
+        if not self._was_stopped:
+            abandon(self._session, list(self._unanswered))
         self._session.evict()
         self._session.cache(None)
         if self._lease_timer:
@@ -179,6 +186,8 @@ class SessionActor(LoopActor):
     def _submit(self, command: Command, reply: Future[Any]) -> None:
         session, handle = self._session, getattr(command, "handle", None)
         self._commands += 1
+        self._unanswered[reply] = None
+        reply.on_done(partial(self._unanswered.pop, reply))
         session.closing |= isinstance(command, Close)
         accepted = None
         if handle is not None:

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from types import FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple, TypeAlias
 
+from ...kernel.exits import UsersCoroutine
+
 AnyFuture: TypeAlias = "asyncio.Future[Any]"
 
 _RESOLUTION = time.get_clock_info("monotonic").resolution
@@ -123,6 +125,7 @@ def _timeouts_around(task: object) -> Iterator[float]:
 def _coroutines(task: object) -> Iterator[Any]:
     """A task's coroutine, the one that this awaits, and so on."""
     coroutine: Any = task.get_coro() if isinstance(task, asyncio.Task) else None
+    coroutine = coroutine.inner if isinstance(coroutine, UsersCoroutine) else coroutine
     while getattr(coroutine, "cr_frame", None):
         yield coroutine
         coroutine = coroutine.cr_await

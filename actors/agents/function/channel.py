@@ -74,7 +74,8 @@ class Channel:
 
     def post(self, request: Frozen) -> Future[Any]:
         """For any thread."""
-        tell(self.actor.actor_ref, FromFunction(self.attempt, request), reply := _ThreadReply())
+        self.actor.kernel.fail_on_close(reply := _ThreadReply())
+        tell(self.actor.actor_ref, FromFunction(self.attempt, request), reply)
         return reply
 
     def before_cancel(self, ordinal: int) -> None:

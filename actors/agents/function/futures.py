@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 import pykka
 
-from ...kernel.future import Future, refuse_to_block_the_loop, this_thread
+from ...kernel.future import Future, fail_inherited, refuse_to_block_the_loop, this_thread
 from ...log.branch import Outcome
 from ...log.failure import Failure
 
@@ -160,6 +160,7 @@ class EffectFuture(Future[T]):
     def _wait(self, watcher: Watcher, timeout: float | None) -> None:
         if not self._done:
             refuse_to_block_the_loop()
+            fail_inherited()
             watcher.wait_began(self, threading.get_ident(), timeout)
             this_thread.wait(self, timeout)
         while not self._done:

@@ -15,6 +15,7 @@ from ....topology.values import EMPTY_OBJECT, Json, decode, encode
 from ...errors import Blocked, OutcomeUnknown, ToolError
 from ...kernel.actor import Ref
 from ...kernel.dispatcher import Kernel
+from ...kernel.exits import catching_exits
 from ...kernel.future import Future
 from ...kernel.pool import Slot
 from ...log.branch import BranchHistory, CallHistory, Notes, Outcome
@@ -23,6 +24,7 @@ from ...log.conversation import Truncation
 from ...log.events import ApprovalDecided, ApprovalRequested, ToolCalled, ToolReturned, ToolStatus
 from ...log.failure import Failed, Failure
 from ...log.state import Snapshot, Workspace
+from ...masking import masked
 from ...message import Frozen
 from ...ports.model import Content, Text, ToolCall, ToolResult
 from ...ports.tool import BoundCall, Tool
@@ -51,7 +53,7 @@ class CallResult(Frozen, frozen=True):
 
     @classmethod
     def of(cls, status: ToolStatus, text: str, error: Failure | None = None) -> "CallResult":
-        return cls(status, (Text(text),), error)
+        return cls(status, (Text(text if status == "ok" else masked(text)),), error)
 
 
 class ReadResult(Frozen, frozen=True):
@@ -173,16 +175,18 @@ class ToolCallActor(BranchActor):
         else:
             try:
                 args = await hooks.before_tool(self._spec.call.name, self._arguments())
-                bound = tool.bind(bytes(args).decode())
-                if not bound.needs_approval():
-                    return Arguments(args), bound
-                arguments = to_approve(tool, args, bound)
+                with catching_exits():
+                    bound = tool.bind(bytes(args).decode())
+                    if not bound.needs_approval():
+                        return Arguments(args), bound
+                    arguments = to_approve(tool, args, bound)
             except Exception as error:
                 return self._not_run(error)
         if not isinstance(intent, ToolCalled) and not (decision := await self._approval(arguments)).approved:
             return CallResult.of("denied", f"The call was denied: {decision.reason or 'no reason was given'}")
         try:
-            return arguments, bind_approved(tool, arguments)
+            with catching_exits():
+                return arguments, bind_approved(tool, arguments)
         except Exception as error:
             if not isinstance(error, ShapeError) or arguments.digests is None:
                 return self._not_run(error)

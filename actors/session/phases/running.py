@@ -8,6 +8,7 @@ from ....topology.values import require_size
 from ...agents.activation import AcquireSlot, Deadline, Idle
 from ...errors import Refused
 from ...kernel.actor import Terminated, logger, tell
+from ...kernel.exits import catching_exits
 from ...log.branch import Outcome
 from ...log.events import Emitted
 from ...log.failure import Failure
@@ -235,8 +236,9 @@ class Running(Phase):
         first = journal.replayed.last_state()
         state = Workspace(Snapshot.of(first), config.topology.state)
         try:
-            state.apply(outcome.writes)
-            changes = changes_between(first, state.encoded())
+            with catching_exits():
+                state.apply(outcome.writes)
+                changes = changes_between(first, state.encoded())
             require_size(len(outcome.output), "the run's output")
             require_size(sum(len(change.value_json) for change in changes), "what the run wrote to the state")
         except Exception as error:  # One of those limits, or a user's reducer that is not pure.

@@ -17,7 +17,8 @@ def test_every_agent_and_the_session_is_a_pykka_actor_outside_the_registry(syste
     gate = Gate()
     system.start(topology(main=Map(agent="a"), a=gate.wait), [1, 2, 3])
     gate.reached(3)
-    alive = [type(o).__name__ for o in gc.get_objects() if issubclass(type(o), pykka.Actor) and o.actor_ref.is_alive()]
+    actors = [o for o in gc.get_objects() if issubclass(type(o), pykka.Actor) and system._kernel in vars(o).values()]
+    alive = [type(actor).__name__ for actor in actors if actor.actor_ref.is_alive()]
     assert [alive.count(name) for name in ("FunctionActor", "MapActor", "SessionActor")] == [3, 1, 1]
     assert (alive.count("StoreActor"), pykka.ActorRegistry.get_all()) == (1, [])
 
