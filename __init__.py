@@ -28,6 +28,7 @@ from .actors.log.events import Event
 from .actors.log.failure import Failure
 from .actors.log.mail import EntityMessage
 from .actors.log.result import Ack, Result, Wait
+from .actors.ports.listing import IndexedStore, SessionQuery
 from .actors.ports.mailbox import Applied as MailboxOutcome
 from .actors.ports.mailbox import Due as DueMailboxes
 from .actors.ports.mailbox import Edit as MailboxEdit
@@ -113,6 +114,7 @@ __all__ = [
     "Future",
     "Graph",
     "Image",
+    "IndexedStore",
     "Lease",
     "Limits",
     "Loop",
@@ -151,6 +153,7 @@ __all__ = [
     "Sequence",
     "SessionBusy",
     "SessionInfo",
+    "SessionQuery",
     "SharedStore",
     "Site",
     "StateConflict",

@@ -386,15 +386,20 @@ def log(
 @click.option("--status", type=click.Choice(get_args(Status)), help="Only those whose last run has this status.")
 @click.option("--prefix", default="", help="Only those whose id starts with this.")
 @click.option("--prune", metavar="AGE", help="Delete those that are finished and older than an age such as 30d.")
+@click.option("--limit", type=click.IntRange(1), help="Only this many, which is quick in a store of any size.")
 @_json
-def sessions(store: str | None, status: Status | None, prefix: str, prune: str | None, as_json: bool) -> None:
+def sessions(
+    store: str | None, status: Status | None, prefix: str, prune: str | None, limit: int | None, as_json: bool
+) -> None:
     """List the store's sessions, latest first."""
+    if limit and prune is not None:
+        raise click.UsageError("--limit is for listing, and cannot go with --prune")
     with open_existing(store) as system:
         if prune is not None:
             deleted = prune_sessions(system, prune, status, prefix)
             click.echo(text.json_line({"deleted": deleted}) if as_json else f"sessions deleted: {len(deleted):,}")
         else:
-            found = system.sessions(status, prefix).get()
+            found = system.sessions(status, prefix, limit=limit).get()
             click.echo(text.json_line(found) if as_json else text.session_table(found))
 
 

@@ -2,6 +2,7 @@
 
 import contextvars
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
@@ -10,16 +11,18 @@ from typing import Any, Self, get_args
 from ..actors.agents.activation import RunConfig
 from ..actors.agents.hooks import checked_hooks
 from ..actors.errors import Refused, SystemClosed
-from ..actors.kernel.actor import ask, tell
+from ..actors.kernel.actor import ask_from_outside, tell
 from ..actors.kernel.dispatcher import Kernel, Scheduler
 from ..actors.kernel.future import Future, answered, copy_of, mapped
 from ..actors.log.addresses import Address, entity_prefix
 from ..actors.log.events import Event
 from ..actors.log.result import Ack, Result
 from ..actors.message import Frozen
+from ..actors.ports.listing import SessionQuery
 from ..actors.ports.store import MailboxStore, SessionInfo, Status, Store
+from ..actors.services.listing_calls import ListPage
 from ..actors.services.mailbox_calls import ListMailboxes
-from ..actors.services.store import GetInfo, ListSessions
+from ..actors.services.store import GetInfo
 from ..actors.services.system import AwaitIdle, GetEvents, Shutdown, SystemActor
 from ..actors.session.messages import Attach, Cancel, CopyFrom, Delete, GetStatus, Publish, Resume, Start
 from ..topology.entity_keys import entity_key
@@ -240,11 +243,35 @@ class System:
         """What `sessions` says of one session, or None if there is no such session. This reads no events."""
         return self._ask(GetInfo(session_id(session)))
 
-    def sessions(self, status: Status | None = None, prefix: str = "") -> Future[list[SessionInfo]]:
-        """The store's sessions, most recently updated first."""
+    def sessions(
+        self,
+        status: Status | None = None,
+        prefix: str = "",
+        *,
+        topologies: Sequence[str] | None = None,
+        after: SessionInfo | None = None,
+        limit: int | None = None,
+    ) -> Future[list[SessionInfo]]:
+        """The store's sessions, most recently updated first. For the next page, give the last one as `after`.
+
+        With `topologies`, it leaves out the sessions whose last run was of a topology with another name.
+        """
         if status is not None and status not in get_args(Status):
             raise Refused(f"there is no status {status!r}; there are {', '.join(get_args(Status))}")
-        return self._ask(ListSessions(text(prefix, "the prefix") or "", status))
+        if not isinstance(after, SessionInfo | None):
+            raise Refused(f"`after` must be the last SessionInfo of the page before, not {after!r:.80}")
+        if isinstance(topologies, str):
+            raise Refused(f"`topologies` must be a list of names, such as [{topologies!r}]")
+        query = SessionQuery(
+            prefix=text(prefix, "the prefix") or "",
+            status=status,
+            topologies=None
+            if topologies is None
+            else tuple(text(each, "a topology's name") or "" for each in topologies),
+            after=(after.updated, after.session) if after else None,
+            limit=None if limit is None else min(count(limit, "limit"), sys.maxsize),
+        )
+        return mapped(self._ask(ListPage(query)), lambda page: list(page.get()))
 
     def cancel(self, session: str) -> Future[None]:
         """Cancel the session's last run, unless it has finished. This needs no topology."""
@@ -315,7 +342,7 @@ class System:
         if self.closed:
             raise SystemClosed
         self._kernel.run_on_thread()
-        return ask(self._root, message)
+        return ask_from_outside(self._root, message)
 
     def _config(self, topology: Topology, deps: object, models: Mapping[str, ModelChoice] | None) -> RunConfig:
         return self._placer.arrange(self._bind(topology, deps, models))

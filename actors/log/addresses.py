@@ -15,6 +15,11 @@ def tenant_prefix(tenant: str | None) -> str:
     return "" if tenant is None else f"{quote(tenant, safe='')}:"
 
 
+def tenant_prefix_in(session: str) -> str:
+    """What would be the tenant's prefix of a session's id: all up to the first colon, or nothing."""
+    return session[: session.find(":") + 1]
+
+
 class Address(Frozen, frozen=True):
     """Only the key, which comes last, is not quoted. So no key can make the session id of another address."""
 

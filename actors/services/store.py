@@ -15,8 +15,10 @@ from ..kernel.dispatcher import Kernel
 from ..log.failure import Failure
 from ..log.raised import Raised
 from ..message import Frozen
+from ..ports.listing import IndexedStore
 from ..ports.mailbox import Edit, Request
 from ..ports.store import Batch, Lease, MailboxStore, SharedStore, Status, Store
+from .listing_calls import ListingCall
 from .mailbox_calls import MailboxCall
 
 T = TypeVar("T")
@@ -116,6 +118,7 @@ class StoreActor(BlockingActor):
         self._commits: list[Commit] = []
         self._shared = store if isinstance(store, SharedStore) else None
         self._mailboxes = store if isinstance(store, MailboxStore) else None
+        self._indexed = store if isinstance(store, IndexedStore) else None
         self._is_migrated, self._checked_at = False, -math.inf
         self._hint = partial(tell, parent, StoreChanged())
 
@@ -149,6 +152,8 @@ class StoreActor(BlockingActor):
                 return _attempt(store.info, session)
             case ListSessions(prefix, status):
                 return tuple(_attempt(store.sessions, prefix, status))
+            case ListingCall():
+                return _attempt(message.call, store, self._indexed)
             case Poll():
                 return _attempt(self._poll, message)
             case Post(address, data) if self._shared:

@@ -10,12 +10,12 @@ from typing import Any, Literal
 
 from ..agents.kinds import start_agent
 from ..errors import SystemClosed
-from ..kernel.actor import LoopActor, Ref, Started, Stop, Terminated, Wake, ask, tell
+from ..kernel.actor import LoopActor, Ref, Started, Stop, Terminated, Wake, ask, logger, tell
 from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future
 from ..kernel.tasks import TaskSet
 from ..message import Frozen
-from ..ports.store import MailboxStore, SessionInfo, SharedStore, Store
+from ..ports.store import MailboxStore, SharedStore, Store
 from ..session.actor import SessionActor
 from ..session.messages import (
     Attach,
@@ -34,12 +34,13 @@ from ..session.phases.phase import Services
 from ..session.reading import read_events, read_status
 from .delivery import AddHost, Delivery, Drain, Settle
 from .limiter import Limiter
+from .listing_calls import ListingCall
 from .mailbox_calls import MailboxCall
 from .mailboxes import Mailboxes
 from .poller import INTERVAL_SECONDS, StorePoller
 from .run_cache import RunCache
 from .senders import RemoveMessage, Resend, SendMessage
-from .store import GetInfo, ListSessions, ReadMark, StoreActor, StoreChanged
+from .store import GetInfo, ReadMark, StoreActor, StoreChanged
 from .subscriber import EndAt, Finish, Next, StartAfter, Subscribe, Subscriber
 
 
@@ -73,9 +74,13 @@ class Shutdown(Frozen, frozen=True):
 
 _READS = (GetStatus, Attach, AwaitStop, AwaitQuiet)
 _REQUESTS = (
-    *(Command, Subscribe, GetEvents, ReadStatus, ListSessions, GetInfo, ReadMark, MailboxCall),
+    *(Command, Subscribe, GetEvents, ReadStatus, ListingCall, GetInfo, ReadMark, MailboxCall),
     *(SendMessage, RemoveMessage, Resend, AddHost, AwaitIdle),
 )
+_ESSENTIAL = (Delivery, Limiter, Mailboxes, StorePoller)
+"""If one of these crashes, requests to it are lost, so the system cannot go on."""
+_CRASHED = "the system has failed; its log has the cause"
+_NOTABLE_STEP_SECONDS = 1.0
 
 
 class _SessionEntry:
@@ -95,6 +100,7 @@ class SystemActor(LoopActor):
         self._limiter: Ref = Limiter.start(kernel, self.actor_ref)
         self._sessions: dict[str, _SessionEntry] = {}
         self._cache = RunCache()
+        self._clock_step = 0.0
         self._subscribers: dict[str, dict[int, Ref]] = {}
         self._children: dict[Ref, tuple[str, int | None]] = {}
         """Each session actor and subscriber that has not terminated, with its session, and a subscriber's id."""
@@ -149,9 +155,7 @@ class SystemActor(LoopActor):
                 self._tasks.start(self, read_events(self._store, session, after, limit), self.defer())
             case ReadStatus(session):
                 self._tasks.start(self, read_status(self._store, session), self.defer())
-            case ListSessions():
-                self._tasks.start(self, self._list(message), self.defer())
-            case GetInfo() | ReadMark() | MailboxCall():
+            case GetInfo() | ReadMark() | MailboxCall() | ListingCall():
                 tell(self._store, message, self.defer())
             case StoreChanged() if self._stopping != "services":
                 tell(self._poller, message)
@@ -160,6 +164,8 @@ class SystemActor(LoopActor):
                 self._services.add(child)
                 if self._stopping == "services":
                     tell(child, Stop())
+            case Terminated(child) if child.actor_class in _ESSENTIAL and not self._stopping:
+                self.terminate()
             case Terminated(child):
                 self._forget(child)
             case Shutdown(grace):
@@ -171,9 +177,13 @@ class SystemActor(LoopActor):
             self._continue_closing()
         return None
 
+    def clean_up(self) -> None:
+        self.kernel.close(None if self._stopping == "services" else _CRASHED)
+
     def _route(self, command: Command, reply: Future[Any] | None) -> None:
         session = command.session
         if (entry := self._sessions.get(session)) is None:
+            self._hold_clock()
             ref = SessionActor.start(self.kernel, self.actor_ref, session, self._for_sessions)
             entry = self._sessions[session] = _SessionEntry(ref)
             self._children[ref] = session, None
@@ -181,6 +191,11 @@ class SystemActor(LoopActor):
                 self._update_subscribers(session)
         entry.commands += 1
         tell(entry.ref, command, reply)
+
+    def _hold_clock(self) -> None:
+        if abs((step := self.kernel.steady_clock.hold()) - self._clock_step) > _NOTABLE_STEP_SECONDS:
+            self._clock_step = step
+            logger.warning("the machine's clock is %+.0f s from ours, which follows it once no session is active", step)
 
     def _subscribe(self, request: Subscribe, reply: Future[Any]) -> None:
         ref = Subscriber.start(self.kernel, self.actor_ref, self._store, self._poller, request)
@@ -206,6 +221,9 @@ class SystemActor(LoopActor):
 
     def _forget_session(self, session: str) -> Ref:
         self._cache.remove(session)
+        if len(self._sessions) == 1:
+            self.kernel.steady_clock.release()
+            self._clock_step = 0
         return self._sessions.pop(session).ref
 
     def _tell_delivery(self, message: Frozen) -> None:
@@ -229,9 +247,6 @@ class SystemActor(LoopActor):
             if changes == self._changes:
                 await asyncio.sleep(INTERVAL_SECONDS / 5)
 
-    async def _list(self, query: ListSessions) -> list[SessionInfo]:
-        return list(await ask(self._store, query))
-
     def _continue_closing(self) -> None:
         if self._stopping == "sessions" and not self._sessions:
             self._stopping = "subscribers"
@@ -247,4 +262,3 @@ class SystemActor(LoopActor):
             self._store.stop(block=False)
         if self._stopping == "services" and not self._services:
             self.terminate()
-            self.kernel.close()

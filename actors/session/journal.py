@@ -10,6 +10,7 @@ from ..kernel.future import Future, answered
 from ..log.events import Event, RunFinished, RunResumed, RunStarted, RunSuspended, decode_event, encode_event_into
 from ..log.history import CHECKPOINT, History, run_mark
 from ..log.result import Ack
+from ..log.run_index import entry_of
 from ..ports.mailbox import Edit, Row
 from ..ports.store import Batch, Lease, Status
 
@@ -215,6 +216,9 @@ class Journal:
     def _index(self, event: Event, pending: PendingBatch) -> None:
         """Update what the store keeps beside the log: the session's status, and marks."""
         pending.asleep &= not isinstance(event, RunResumed | RunSuspended | RunFinished)
+        run = self.history.record if self.history else None
+        if run and (entry := entry_of(self.session, run.started.topology, event)):
+            pending.marks.update(entry.marks())
         match event:
             case RunStarted():
                 pending.status, pending.topology = "running", event.topology

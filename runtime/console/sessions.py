@@ -35,7 +35,7 @@ def open_existing(where: str | None) -> Iterator[System]:
 def named_or_latest(system: System, session: str | None) -> str:
     if session is not None:
         return session
-    if not (sessions := system.sessions().get()):
+    if not (sessions := system.sessions(limit=1).get()):
         raise UnknownSession("the store has no sessions")
     return sessions[0].session
 

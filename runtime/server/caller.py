@@ -25,9 +25,13 @@ from ..run import Run
 from ..subscription import Subscription
 from .problems import Problem, bad_request
 from .service import Service
+from .verdicts import admits
 
 EntityAction: TypeAlias = Literal["tell", "ask", "resend", "discard", "unschedule", "read", "delete"]
 Action: TypeAlias = Literal["start", "send", "approve", "deny", "pause", "resume", "cancel"] | EntityAction
+
+_LARGEST_READ = 10_000
+"""Reads double up to this many sessions, since each costs a store that has no index all of its sessions."""
 
 
 class Caller:
@@ -38,20 +42,21 @@ class Caller:
         self._system = service.system
         self._request = request
         self._tenant = tenant
-        self._prefix = tenant_prefix(tenant)
+        self.prefix = tenant_prefix(tenant)
         self._user_name: str | None = None
 
     @classmethod
     async def of(cls, service: Service, request: Request) -> Self:
         if service.tenant_of is None:
             return cls(service, request, None)
-        if not (tenant := await call_host(service.tenant_of, request)):
+        tenant = await call_host(service.tenant_of, request)
+        if not admits("tenant", tenant, service.guard_mistakes):
             raise Problem(401, "the request does not say whose it is")
         return cls(service, request, str(tenant))
 
     def name_of(self, holder: Run | Result | EntityRef | EntityInfo | str) -> str:
         """The client's name for a stored session."""
-        return (holder if isinstance(holder, str) else holder.session).removeprefix(self._prefix)
+        return (holder if isinstance(holder, str) else holder.session).removeprefix(self.prefix)
 
     @property
     def has_host_rules(self) -> bool:
@@ -60,7 +65,7 @@ class Caller:
     def explain(self, error: Exception) -> Problem:
         """The error as the client should see it, without the tenant's prefix on the names of sessions."""
         problem = Problem.of(error)
-        message = problem.message.replace(f"'{self._prefix}", "'")
+        message = problem.message.replace(f"'{self.prefix}", "'")
         return Problem(problem.status, message, problem.headers, type=problem.type, branch=problem.branch)
 
     def topology(self, name: str | None) -> Topology:
@@ -79,12 +84,12 @@ class Caller:
         if session is None:
             same = f"{topology.name}\0{key}".encode()
             session = uuid.uuid4().hex if key is None else hashlib.blake2b(same, digest_size=16).hexdigest()
-        if Address.of(self._prefix + session):
+        if Address.of(self.prefix + session):
             raise Problem(409, f"the session {session!r:.80} is an entity's, which takes only messages; tell or ask it")
         if "/" in session or session in (".", ".."):
             raise Problem(400, f"a served session's id is part of a URL, so it cannot be {session!r:.80}")
         stored = await self._allow("start", session)
-        if (info := await self._system.info(stored)) and not self._is_served(info):
+        if (info := await self._system.info(stored)) and not self.is_served(info):
             raise Problem(409, f"the session {session!r} belongs to a topology that is not served here")
         if service.is_full and info and key is not None:
             with suppress(UnknownSession):  # A repeated key starts no run, so it succeeds even on a full server.
@@ -98,20 +103,24 @@ class Caller:
     async def info(self, session: str, action: Action = "read") -> SessionInfo:
         """Raises unless the action is allowed, and the session exists and is served."""
         info = await self._system.info(await self._allow(action, session))
-        if info is None or not self._is_served(info):
+        if info is None or not self.is_served(info):
             raise Problem(404, f"there is no session {session!r}")
         return info
 
     async def sessions(self, status: Status | None, prefix: str, offset: int, limit: int) -> list[SessionInfo]:
         """A page of those that this caller may read."""
-        found: list[SessionInfo] = []
-        for info in await self._system.sessions(status, self._prefix + prefix):
-            name = info.session.removeprefix(self._prefix)
-            if self._is_served(info) and await self._may_list(name):
-                found.append(replace(info, session=name))
-                if len(found) == offset + limit:
-                    break
-        return found[offset:]
+        found, served = list[SessionInfo](), list(self.service.topologies)
+        after, size = None, min(offset + limit, _LARGEST_READ)
+        while True:
+            page = await self._system.sessions(status, self.prefix + prefix, topologies=served, after=after, limit=size)
+            for info in page:
+                if self.is_served(info) and await self.may_list(name := self.name_of(info.session)):
+                    found.append(replace(info, session=name))
+                    if len(found) == offset + limit:
+                        return found[offset:]
+            if len(page) < size:
+                return found[offset:]
+            after, size = page[-1], min(2 * size, _LARGEST_READ)
 
     async def status(self, session: str, run: str | None = None, *, wait: bool = False) -> Result:
         info = await self.info(session)
@@ -183,12 +192,12 @@ class Caller:
             within = self._topology_with(name, topology)
         elif topology is not None or len(self.service.topologies) == 1:
             within = self.topology(topology)
-        found, after = list[EntityInfo](), self._prefix + after
+        found, after = list[EntityInfo](), self.prefix + after
         while True:
             with bad_request():
                 listing = self._system.entities(within, name, tenant=self._tenant, after=after, limit=limit)
             for info in (page := await listing):
-                if info.topology in self.service.topologies and await self._may_list(self.name_of(info)):
+                if info.topology in self.service.topologies and await self.may_list(self.name_of(info)):
                     found.append(info)
             if len(found) >= limit or len(page) < limit:
                 return found[:limit]
@@ -227,26 +236,32 @@ class Caller:
 
     async def _allow(self, action: Action, session: str) -> str:
         """Raises unless the host allows the action. Returns the session's name in the store."""
-        if not (Address.of(stored := self._prefix + session) and session.isprintable()):  # An entity's may be longer.
+        if not (Address.of(stored := self.prefix + session) and session.isprintable()):  # An entity's may be longer.
             _check_id(session, "a session id")
             _check_id(stored, "a session id")
-        if (authorize := self.service.authorize) is not None:
-            verdict = await call_host(authorize, self._request, action, session)
-            if not verdict:
-                raise Problem(403, f"you may not {action} here")
-            self._user_name = verdict if isinstance(verdict, str) else None
+        if not (verdict := await self._verdict(action, session)):
+            raise Problem(403, f"you may not {action} here")
+        self._user_name = verdict if isinstance(verdict, str) else None
         return stored
 
-    async def _may_list(self, session: str) -> bool:
-        authorize = self.service.authorize
+    async def _verdict(self, action: Action, session: str) -> bool | str:
+        """Whether the host allows the action, or its name for the caller if it does."""
+        if (authorize := self.service.authorize) is None:
+            return True
+        answer = await call_host(authorize, self._request, action, session)
+        return admits("authorize", answer, self.service.guard_mistakes) and (
+            answer if isinstance(answer, str) else True
+        )
+
+    async def may_list(self, session: str) -> bool:
         try:
-            return authorize is None or bool(await call_host(authorize, self._request, "read", session))
+            return bool(await self._verdict("read", session))
         except HTTPException as refusal:
             if refusal.status_code not in (403, 404):
                 raise
             return False
 
-    def _is_served(self, info: SessionInfo) -> bool:
+    def is_served(self, info: SessionInfo) -> bool:
         if address := Address.of(info.session):  # Without tenants there is no prefix to keep a caller from theirs.
             return address.tenant == self._tenant and address.topology in self.service.topologies
         return info.topology is None or info.topology in self.service.topologies

@@ -38,6 +38,8 @@ class Service:
     """The media types of the files that A2A clients may send, besides images."""
     live: Counter[str] = field(default_factory=Counter)
     """For each session, by its name in the store, how many runs are live or queued."""
+    guard_mistakes: set[tuple[str, type]] = field(default_factory=set)
+    """The kinds of wrong answer from `tenant` and `authorize` that have been logged."""
     _trackers: dict[object, set[asyncio.Task[None]]] = field(default_factory=dict)
     """For each live run, a task for each request. Requests that repeat an idempotency key share a run."""
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ...actors.errors import SessionBusy
 from ...actors.ports.store import Batch, Lease, SessionInfo, Status
+from .listing.memory import MemoryListing
 from .memory_mailboxes import MemoryMailboxes
 from .refusals import check_form, check_trim, locked, refusal, replaced, row_gone
 
@@ -37,7 +38,7 @@ class _Log:
             self.topology = batch.topology
 
 
-class MemoryStore(MemoryMailboxes):
+class MemoryStore(MemoryListing, MemoryMailboxes):
     """A `Store` in this process's memory. Its logs survive `close`, so a later system can use the same object."""
 
     def __init__(self) -> None:
@@ -75,9 +76,15 @@ class MemoryStore(MemoryMailboxes):
             if answer is None and batch.mailbox and self._apply(batch.mailbox).outcome != "done":
                 answer = row_gone(batch.session)
             if log and answer is None:
+                if batch.marks:
+                    self._sort_marks(batch.session, log.marks, batch.marks)
                 log.append(batch)
                 if batch.status is not None:
                     self._index_status(batch.session, log)
+                if batch.session not in self._unsettled:
+                    self._list_session(batch.session, (log.status, log.updated))
+                elif batch.status is not None:
+                    self._list_session(batch.session, None)
             answers.append(answer)
         return answers
 
@@ -119,6 +126,7 @@ class MemoryStore(MemoryMailboxes):
         if log is None or log.epoch != epoch:
             raise replaced(session)
         del self._logs[session]
+        self._unlist_session(session, log.marks)
         self._index_status(session, _Log())
         self._delete(session)
 
@@ -128,6 +136,7 @@ class MemoryStore(MemoryMailboxes):
         if through > log.trimmed:
             del log.events[: through - log.trimmed]
             log.trimmed = through
+        self._sort_marks(session, log.marks, dict.fromkeys(marks).items())
         for key in marks:
             log.marks.pop(key, None)
 

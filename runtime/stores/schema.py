@@ -1,6 +1,7 @@
 """The SQLite store's format. Any change to these statements or to the lock file's offsets needs a new `FORMAT`."""
 
 from .formats import SLEEPING, UNSETTLED
+from .listing.sql import SQLITE_MIGRATION
 
 APPLICATION_ID = int.from_bytes(b"tlsk", "big")
 
@@ -48,7 +49,7 @@ def least_due(blocked: str) -> str:
     ))"""
 
 
-# Turns format 1 into format 2, and rewrites no row. A new store is made the same way, so all stores are alike.
+# Turns format 1 into format 2, and rewrites no event. A new store is made the same way, so all stores are alike.
 MIGRATION = (
     # Every acquire, commit and delete of a process that knows only format 1 names this column, and so fails.
     "ALTER TABLE sessions RENAME COLUMN epoch TO lease_epoch",
@@ -99,5 +100,6 @@ MIGRATION = (
     "CREATE INDEX expiring_receipts ON receipts (until)",
     "CREATE TABLE positions (latest INTEGER NOT NULL)",
     "INSERT INTO positions VALUES (0)",
+    *SQLITE_MIGRATION,
     "PRAGMA user_version = 2",
 )

@@ -45,3 +45,14 @@ class SortedList(Generic[T]):
         for at in range(bisect_left(self._blocks, least, key=_last), len(self._blocks)):
             block = self._blocks[at]
             yield from map(block.__getitem__, range(bisect_left(block, least), len(block)))
+
+    def below(self, bound: T) -> Iterator[T]:
+        """The items that are below `bound`, highest first. The list must not change meanwhile."""
+        for at in reversed(range(min(bisect_left(self._blocks, bound, key=_last) + 1, len(self._blocks)))):
+            block = self._blocks[at]
+            yield from map(block.__getitem__, reversed(range(bisect_left(block, bound))))
+
+    def rank(self, bound: T) -> int:
+        """How many items are below `bound`."""
+        at = bisect_left(self._blocks, bound, key=_last)
+        return sum(map(len, self._blocks[:at])) + sum(bisect_left(block, bound) for block in self._blocks[at : at + 1])

@@ -21,6 +21,7 @@ from .checksums import checked_mark, of_chunk, of_mark
 from .chunks import MAX_SEQ, StoredChunk, chunks, events_of, rest_of
 from .database import Database, error_code, transaction
 from .formats import in_format, session_info, status_conditions, stored_status
+from .listing.sqlite import SqliteListing
 from .operations import of_edit
 from .refusals import Unusable, check_form, check_trim, locked, refusal, replaced, row_gone
 from .sqlite_mailboxes import SqliteMailboxes, apply_requests, operation_rows
@@ -73,7 +74,7 @@ _LISTING = """
 """
 
 
-class SqliteStore(SqliteMailboxes):
+class SqliteStore(SqliteMailboxes, SqliteListing):
     """A `Store` whose commits survive a crash. A call after `close` opens the file again."""
 
     def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
@@ -187,11 +188,11 @@ class SqliteStore(SqliteMailboxes):
         finally:
             self._locks.release_all()
 
-    def _list(self, conditions: Sequence[str], name: str) -> list[SessionInfo]:
+    def _list(self, conditions: Sequence[str], name: str, **values: object) -> list[SessionInfo]:
         listing = " UNION ALL ".join(map(_LISTING.format, conditions)) + " ORDER BY updated DESC, name"
 
         def query(connection: sqlite3.Connection) -> list[sqlite3.Row]:
-            return connection.execute(self._sql(listing), {"name": name}).fetchall()
+            return connection.execute(self._sql(listing), {"name": name, **values}).fetchall()
 
         rows = self._database.read(query)
         running = {session: epoch for session, epoch, status, *_ in rows if status == "running"}

@@ -1,6 +1,7 @@
 """The PostgreSQL store's format. Any change to its tables or functions needs a new `FORMAT`."""
 
 from ..formats import SLEEPING, UNSETTLED
+from ..listing.sql import POSTGRES_MIGRATION
 from ..refusals import Unusable
 from .database import Database
 from .edits import FUNCTIONS
@@ -41,7 +42,7 @@ _FORMAT_1 = f"""
 """
 _NEW_TABLES = ("mailboxes", "mailbox_rows", "receipts")
 _NEW_FUNCTIONS = ("next_position", "edit_mailboxes", "delete_mailbox")
-# Turns format 1 into format 2, and rewrites no row. A new store is made the same way, so all stores are alike.
+# Turns format 1 into format 2, and rewrites no event. A new store is made the same way, so all stores are alike.
 # - Every statement with which a process that knows only format 1 takes, writes, releases or deletes a session names
 #   `epoch` or `owner`, and so fails.
 # - No `kind` is null. That condition keeps a search by name from using `queued_rows`, as it might if it was planned
@@ -83,6 +84,7 @@ _MIGRATION = f"""
         PRIMARY KEY (address, id)
     );
     CREATE INDEX expiring_receipts ON receipts (until);
+    {POSTGRES_MIGRATION}
     {FUNCTIONS}
     GRANT EXECUTE ON FUNCTION {", ".join(_NEW_FUNCTIONS)} TO PUBLIC;
     UPDATE tellask_format SET version = 2;

@@ -9,6 +9,7 @@ from ....actors.ports.store import Batch, Lease, SessionInfo, Status
 from ..checksums import checked_mark
 from ..chunks import MAX_SEQ, events_of, rest_of
 from ..formats import session_info, status_conditions
+from ..listing.postgres import PostgresListing
 from ..operations import of_edit
 from ..refusals import check_form, check_trim, locked, refusal, replaced, row_gone
 from . import edits
@@ -72,7 +73,7 @@ _WAITING_MAIL = """
 _COLLECT = _DROP_MAIL.format("id = ANY (%(ids)s::bigint[])") + " RETURNING id, address, data"
 
 
-class PostgresStore(PostgresMailboxes):
+class PostgresStore(PostgresMailboxes, PostgresListing):
     """A store with up to three connections, however many sessions it owns. A call after `close` connects again."""
 
     def __init__(self, url: str, *, create: bool = True) -> None:
