@@ -6,7 +6,7 @@ import importlib.util
 import re
 import signal
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, MutableMapping, Sequence
+from collections.abc import AsyncIterator, Callable, MutableMapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Self
@@ -25,7 +25,8 @@ class App:
     """Serves topologies over HTTP and A2A. Mount it in a host's app, or give it to any ASGI server.
 
     Its agents run on the server's loop. Without `tenant`, `authorize`, `token` or `public`, it answers only on
-    localhost. The host's functions may be plain or async, and may raise Starlette's `HTTPException`.
+    localhost. The host's functions may be plain or async, and may raise Starlette's `HTTPException`. If `tenant` or
+    `authorize` returns a response, an exception, a container or something to await or call, it lets nobody in.
 
     Args:
         system: A `System`, or a function that makes one when the server starts. The app closes it.
@@ -50,7 +51,7 @@ class App:
         *topologies: Topology,
         system: System | Callable[[], System] = System,
         deps: Callable[[Any, str], object] | None = None,
-        tenant: Callable[[Any], str | Awaitable[str | None] | None] | None = None,
+        tenant: Callable[[Any], object] | None = None,
         authorize: Callable[[Any, str, str], object] | None = None,
         token: str | None = None,
         public: bool = False,
@@ -73,6 +74,8 @@ class App:
             raise Refused(f"an app's `system` must be a System, or a function that makes one, not {system!r:.80}")
         if token is not None and not (isinstance(token, str) and token.isascii() and token.split() == [token]):
             raise Refused("a token must be one or more ASCII characters, with no space")
+        if public and not isinstance(public, int):  # The text "false" is true.
+            raise Refused(f"an app's `public` must be True or False, not {public!r:.80}")
         if isinstance(origins, str):
             raise Refused(f"an app's `origins` must be a list, such as [{origins!r}]")
         origins = tuple(map(_origin, origins))
@@ -108,8 +111,8 @@ class App:
             token=token,
             local_only=not (public or token or tenant or authorize),
             origins=origins,
-            max_body_bytes=count(max_body_bytes, "max_body_bytes", 1),
         )
+        self._max_body_bytes = count(max_body_bytes, "max_body_bytes", 1)
         self._service: Service | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._stack = AsyncExitStack()
@@ -140,7 +143,7 @@ class App:
             service = self._make_service(system)
             for topology in service.topologies.values():
                 system.check(topology)
-            self._web = Web(service, self._guard, self._a2a_routes(service))
+            self._web = Web(service, self._guard, self._max_body_bytes, self._a2a_routes(service))
             self._service, self._loop = service, asyncio.get_running_loop()
             self._drain_on_signals(stack, self._loop)
             contextvars.Context().run(service.host, self._max_resuming)

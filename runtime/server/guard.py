@@ -1,4 +1,4 @@
-"""What every request passes before a route sees it: where it comes from, its token, and its size."""
+"""What every request passes before a route sees it: where it comes from, and its token."""
 
 import hmac
 import ipaddress
@@ -7,12 +7,9 @@ from urllib.parse import urlsplit
 
 from starlette.requests import Request
 from starlette.routing import BaseRoute, Match, Route
-from starlette.types import Message, Receive, Scope
+from starlette.types import Scope
 
-from ...topology.values import nested_deeper
 from .problems import Problem
-
-MAX_NESTING = 100
 
 _PROBES = ("/health", "/ready")
 
@@ -34,26 +31,19 @@ def is_loopback(host: str | None) -> bool:
 
 
 class Guard:
-    def __init__(self, *, token: str | None, local_only: bool, origins: Sequence[str], max_body_bytes: int) -> None:
+    def __init__(self, *, token: str | None, local_only: bool, origins: Sequence[str]) -> None:
         self._token = token
         self._local_only = local_only
         self._origins = origins
-        self._max_body_bytes = max_body_bytes
 
-    async def admit(self, request: Request, routes: Sequence[BaseRoute]) -> Receive:
-        """Raises `Problem`, or returns a `receive` that gives the body again, since the checks have read it."""
+    def admit(self, request: Request, routes: Sequence[BaseRoute]) -> None:
+        """Raises `Problem`. It reads only the headers."""
         if self._local_only:
             self._require_local(request)
         if self._token is None:
             self._require_own_origin(request)
         elif not _is_open(request.scope, routes):
             self._require_token(request, self._token)
-        pending: list[Message] = [{"type": "http.request", "body": await self._body(request)}]
-
-        async def receive() -> Message:
-            return pending.pop() if pending else await request.receive()
-
-        return receive
 
     def _require_local(self, request: Request) -> None:
         """Checks the Host header too, against DNS rebinding: a web page can point its own name at 127.0.0.1."""
@@ -76,20 +66,6 @@ class Guard:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), token.encode()):
             raise Problem(401, "this needs the header Authorization: Bearer TOKEN", {"WWW-Authenticate": "Bearer"})
-
-    async def _body(self, request: Request) -> bytes:
-        too_large = Problem(413, f"a request's body may have {self._max_body_bytes:,} bytes at most")
-        declared = request.headers.get("content-length", "")
-        if declared.isdecimal() and int(declared[:20]) > self._max_body_bytes:
-            raise too_large
-        body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > self._max_body_bytes:
-                raise too_large
-        if nested_deeper(data := bytes(body), MAX_NESTING):
-            raise Problem(400, f"a request's JSON may be nested {MAX_NESTING} deep at most")
-        return data
 
 
 def _is_open(scope: Scope, routes: Sequence[BaseRoute]) -> bool:

@@ -9,6 +9,7 @@ import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from .body import json_text
 from .caller import Caller
 from .documents import StrictInput
 from .problems import Problem
@@ -34,7 +35,7 @@ class Operation(NamedTuple):
         ours = {name: value for name, value in given if is_strict or name in kind.__struct_fields__}
         query = convert(ours, kind, "the query")
         try:
-            body = msgspec.json.decode(await request.body() or b"{}", type=self.types.get("body", StrictInput))
+            body = msgspec.json.decode(await json_text(request) or b"{}", type=self.types.get("body", StrictInput))
         except (msgspec.DecodeError, UnicodeError) as error:
             raise Problem(400, f"the body does not fit: {error}") from None
         session = unquote(request.path_params.get("session", ""))

@@ -7,11 +7,12 @@ from urllib.parse import unquote
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import BaseRoute, Route, Router
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from ...topology.errors import TellaskError
 from ..tracing.host import continuing
 from ..viewer.page import served_page
+from .body import BodyLimits, Exchange
 from .caller import Caller
 from .documents import Error, Health, Refusal
 from .guard import Guard, asks_for_page
@@ -23,7 +24,7 @@ from .service import Service
 
 
 class Web:
-    def __init__(self, service: Service, guard: Guard, more_routes: Sequence[BaseRoute]) -> None:
+    def __init__(self, service: Service, guard: Guard, max_body_bytes: int, more_routes: Sequence[BaseRoute]) -> None:
         async def operate(operation: Operation, request: Request) -> Response:
             caller = await Caller.of(service, request)
             try:
@@ -45,33 +46,29 @@ class Web:
         api = [Route(each.path, partial(operate, each), methods=[each.method]) for each in (*API, TIMELINE)]
         self._router = Router([*api, *(Route(*each) for each in fixed.items()), *more_routes], False)
         self._guard = guard
+        self._limits = BodyLimits(max_body_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        begun = False
-
-        async def answer(message: Message) -> None:
-            nonlocal begun
-            begun = True
-            await send(message)
-
         # "app" makes the router raise for 404 and 405. Emptying the host's handlers lets every error reach us.
         scope = {"app": self, **scope, "starlette.exception_handlers": ({}, {})}
         if asks_for_page(scope):  # A host may pass its prefix on with no slash after it.
             scope["path"] = f"{scope.get('root_path', '')}/"
         # Before the guard, so that it judges the same path as the router.
         scope["path"] = _with_ids_escaped(scope)
+        exchange = Exchange(self._limits, scope, receive, send)
         try:
-            request = Request(scope, receive)
+            request = Request(scope)
             with continuing(request.headers):
-                await self._router(scope, await self._guard.admit(request, self._router.routes), answer)
+                self._guard.admit(request, self._router.routes)
+                await self._router(scope, exchange.receive, exchange.send)
         except ClientDisconnect:
             pass
         except Exception as error:
             problem = Problem.of(error)
-            if not begun:
+            if not exchange.has_answered:
                 response = json_response(Refusal(Error(problem.type, problem.message, problem.branch)), problem.status)
                 response.headers.update(problem.headers)
-                await response(scope, receive, send)
+                await response(scope, receive, exchange.send)
 
 
 async def _timeline_page(request: Request) -> Response:

@@ -15,6 +15,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 
 from ....topology.topology import Topology
+from ...server.body import json_text
 from ...server.caller import Caller
 from ...server.guard import OpenRoute
 from ...server.problems import Problem
@@ -25,7 +26,8 @@ from .parts import IMAGES, JSON, TEXT, is_json
 
 _VERSION = version("tellask")
 _PREFIX = "/a2a/{topology:path}"
-_CARDS = {"/0.3": ("1.0", "0.3"), "": ("1.0",)}
+_BOTH = ("1.0", "0.3")
+_CARDS = {"/0.3": _BOTH, "": ("1.0",)}
 """A card that offers 0.3 has that version's fields too, which 1.0's schema forbids. So it has a path of its own."""
 
 
@@ -43,15 +45,25 @@ def a2a_routes(service: Service) -> list[BaseRoute]:
         return served[name]
 
     async def card(versions: tuple[str, ...], request: Request) -> Response:
-        topology = topology_of(request)
+        topology, is_named = topology_of(request), "topology" in request.path_params
+        if is_named and request.headers.get("a2a-version", "0.3") == "0.3":
+            versions = _BOTH  # The JavaScript client drops a base URL's last segment, here `0.3`.
         url, root = request.url, quote(request.scope.get("root_path", ""))
         base = service.url or f"{url.scheme}://{url.netloc}{root}"
-        path = f"/a2a/{quote(topology.name)}/" if "topology" in request.path_params else "/"
+        path = f"/a2a/{quote(topology.name)}/" if is_named else "/"
         document = _agent_card(service, topology, base.rstrip("/") + path, versions)
         # Private, because the address in it may come from the request's own Host.
         [route] = create_agent_card_routes(document, cache_control="private, max-age=300")
         response: Response = await route.endpoint(request)
+        response.headers.add_vary_header("A2A-Version")
         return response
+
+    async def card_without_name(request: Request) -> Response:
+        """Where the JavaScript client looks if it is given `/a2a/NAME` with no slash after it."""
+        if len(served) > 1:
+            raise Problem(404, "this server has several agents; end the address with a slash, as in /a2a/NAME/")
+        request.path_params["topology"] = next(iter(served))
+        return await card(_CARDS[""], request)
 
     async def call(request: Request) -> Response:
         request.scope[CALLER] = await Caller.of(service, request)
@@ -59,6 +71,7 @@ def a2a_routes(service: Service) -> list[BaseRoute]:
         if not is_json(request.headers.get("content-type", JSON)):
             error = ContentTypeNotSupportedError(f"a request's Content-Type must be {JSON}")
             return JSONResponse(build_error_response(None, error))
+        await json_text(request)
         try:
             response: Response = await endpoint(request)
         except UnicodeEncodeError:  # The SDK cannot echo the request's id.
@@ -75,6 +88,7 @@ def a2a_routes(service: Service) -> list[BaseRoute]:
             for infix, versions in _CARDS.items()
             for prefix in ("", _PREFIX)
         ),
+        OpenRoute(f"/a2a{AGENT_CARD_WELL_KNOWN_PATH}", card_without_name, methods=["GET", "HEAD"]),
         *(Route(path, call, methods=["POST"]) for path in ("/", f"{_PREFIX}/", _PREFIX)),
     ]
 

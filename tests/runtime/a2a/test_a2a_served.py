@@ -6,11 +6,13 @@ import sys
 import uuid
 from contextlib import ExitStack
 from types import SimpleNamespace
+from urllib.parse import urljoin
 
 import pytest
 from a2a import types
 from a2a.utils import errors
 from a2a_served import GATES, STEPS, STORY, Peer, message, output, parts, respond, state, waits, write_topologies
+from starlette.testclient import TestClient
 from support.provider import Provider
 from support.servers import Server
 
@@ -96,6 +98,22 @@ def test_each_topology_has_a_card_and_the_first_has_the_root(server, desk, chat)
     assert server.http.get("/a2a/other/.well-known/agent-card.json").status_code == 404
     with pytest.raises(errors.TaskNotFoundError):
         chat.get(desk.send("hi"))
+
+
+def test_a_client_that_resolves_the_cards_path_as_javascript_does_finds_its_agent_or_is_told_how(server):
+    def card(http, base, version=None):
+        headers = {"A2A-Version": version} if version else {}
+        return http.get(urljoin(base, ".well-known/agent-card.json"), headers=headers)
+
+    for base in "/a2a/chat/0.3", "/a2a/chat/0.3/":
+        assert card(server.http, base).json()["url"] == f"{server.url}/a2a/chat/"
+    new = card(server.http, "/a2a/chat/", "1.0")
+    assert (new.json()["name"], "url" in new.json(), new.headers["vary"]) == ("chat", False, "A2A-Version")
+    assert "end the address with a slash" in card(server.http, "/a2a/chat", "1.0").json()["error"]["message"]
+    alone = tellask.Topology(name="alone", agents={"main": tellask.Function(run=lambda ctx, input: input)})
+    with TestClient(tellask.App(alone, system=tellask.System("memory"), token="t")) as http:
+        (interface,) = card(http, "/a2a/alone", "1.0").json()["supportedInterfaces"]
+    assert interface["url"] == "http://testserver/a2a/alone/"
 
 
 @pytest.mark.parametrize(
