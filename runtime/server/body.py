@@ -109,9 +109,9 @@ class Exchange:
         return Problem(413, f"a request's body may have {self.limits.max_bytes:,} bytes at most")
 
 
-async def json_text(request: Request) -> bytes:
+async def json_text(request: Request, *, cost_per_value: int = 1) -> bytes:
     """The body, once it is known that decoding it takes bounded memory and stack."""
-    data, max_values = await request.body(), request.scope[_EXCHANGE].limits.max_values
+    data, max_values = await request.body(), request.scope[_EXCHANGE].limits.max_values // cost_per_value
     if b"\0" in data:  # A decoder that guesses UTF-16 would see another structure than the one that is checked here.
         raise Problem(400, "a request's body must be JSON in UTF-8")
     structure = b"".join(_outside_strings(data))

@@ -26,6 +26,8 @@ from .parts import IMAGES, JSON, TEXT, is_json
 
 _VERSION = version("tellask")
 _PREFIX = "/a2a/{topology:path}"
+_COST_PER_VALUE = 10
+"""The SDK converts each JSON value to protobuf and back in Python, on the loop, so a request may have fewer."""
 _BOTH = ("1.0", "0.3")
 _CARDS = {"/0.3": _BOTH, "": ("1.0",)}
 """A card that offers 0.3 has that version's fields too, which 1.0's schema forbids. So it has a path of its own."""
@@ -71,7 +73,7 @@ def a2a_routes(service: Service) -> list[BaseRoute]:
         if not is_json(request.headers.get("content-type", JSON)):
             error = ContentTypeNotSupportedError(f"a request's Content-Type must be {JSON}")
             return JSONResponse(build_error_response(None, error))
-        await json_text(request)
+        await json_text(request, cost_per_value=_COST_PER_VALUE)
         try:
             response: Response = await endpoint(request)
         except UnicodeEncodeError:  # The SDK cannot echo the request's id.

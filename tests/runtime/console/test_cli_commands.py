@@ -311,6 +311,8 @@ def test_sessions_are_listed_latest_first_and_filtered(project):
     assert header == ["SESSION", "STATUS", "TOPOLOGY", "EVENTS"]
     assert rows == [["b-1", "completed", "t", "4"], ["a-2", "waiting", "t", "4"], ["a-1", "completed", "t", "4"]]
     assert listed("--prefix", "a-", "--status", "completed") == [header, rows[2]]
+    assert listed("--limit", "2") == [header, *rows[:2]]
+    assert "cannot go with --prune" in project.call("sessions", "--limit", "1", "--prune", "0s").err
 
 
 def test_prune_deletes_only_finished_sessions_that_are_old_enough(project):

@@ -154,9 +154,9 @@ def test_bodies_that_are_still_arriving_share_a_limit_which_spares_small_ones():
 @pytest.mark.slow
 def test_a_body_of_millions_of_tiny_values_is_refused_and_a_table_of_that_size_is_not():
     refusals, output = capped(send_dense_bodies)
-    assert {(status, body["error"]["message"]) for status, body in refusals} == {
-        (413, "a request's JSON may have 1,000,000 values at most")
-    }
+    assert [(status, body["error"]["message"]) for status, body in refusals] == [
+        (413, f"a request's JSON may have {limit:,} values at most") for limit in (100_000, 1_000_000, 1_000_000)
+    ]
     assert output == 100_000
 
 
