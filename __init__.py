@@ -29,6 +29,7 @@ from .actors.log.events import Event
 from .actors.log.failure import Failure
 from .actors.log.mail import EntityMessage
 from .actors.log.result import Ack, Result, Wait
+from .actors.ports.listing import IndexedStore, SessionQuery
 from .actors.ports.mailbox import Applied as MailboxOutcome
 from .actors.ports.mailbox import Due as DueMailboxes
 from .actors.ports.mailbox import Edit as MailboxEdit
@@ -114,6 +115,7 @@ __all__ = [
     "Future",
     "Graph",
     "Image",
+    "IndexedStore",
     "Lease",
     "Limits",
     "Loop",
@@ -152,6 +154,7 @@ __all__ = [
     "Sequence",
     "SessionBusy",
     "SessionInfo",
+    "SessionQuery",
     "SharedStore",
     "Site",
     "SizedStore",

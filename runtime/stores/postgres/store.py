@@ -12,6 +12,7 @@ from ..checksums import checked_mark, intact_mail, sealed_mail
 from ..chunks import MAX_SEQ, events_of, rest_of
 from ..formats import session_info, status_conditions
 from ..integrity import damage
+from ..listing.postgres import PostgresListing
 from ..operations import of_edit
 from ..refusals import check_form, check_trim, locked, refusal, replaced, row_gone
 from . import edits
@@ -87,7 +88,7 @@ _COLLECT = _DROP_MAIL.format("id = ANY (%(ids)s::bigint[])") + " RETURNING id, a
 _FOR_WHOLE_TABLES = {"statement_timeout": "0", "enable_seqscan": "on", "enable_hashjoin": "on"}
 
 
-class PostgresStore(PostgresMailboxes):
+class PostgresStore(PostgresMailboxes, PostgresListing):
     """A store with up to three connections, however many sessions it owns. A call after `close` connects again."""
 
     def __init__(self, url: str, *, create: bool = True) -> None:
