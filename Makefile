@@ -8,7 +8,7 @@ export UV_PYTHON_DOWNLOADS := never
 export UV_PROJECT_ENVIRONMENT := .venv
 unexport VIRTUAL_ENV PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-slow test-postgres test-ray test-browser soak bench lint format install install-dev install-all
+.PHONY: help demo test test-slow test-postgres test-ray test-browser soak fuzz bench lint format install install-dev install-all
 
 help:
 	@echo "make demo     survey the standard library's source with a fan-out; needs no key"
@@ -16,6 +16,7 @@ help:
 	@echo "make test-slow   run the long searches: every crash point, and generated topologies"
 	@echo "make test-postgres, test-ray, test-browser   run the tests that need those; see CONTRIBUTING.md"
 	@echo "make soak     run the property tests long: 100,000 schedules with faults"
+	@echo "make fuzz     fuzz each parser for ten minutes; ARGS='table --minutes 1' selects"
 	@echo "make bench    measure tellask beside its peers, and draw the chart; ARGS=--help lists the options"
 	@echo "make lint     check the style, the types and the direction of imports"
 	@echo "make format   fix the style"
@@ -42,6 +43,10 @@ test-browser: install-all
 
 soak: install-dev
 	$(BIN)/python tests/properties/soak.py $(ARGS)
+
+fuzz: install-dev
+	$(UV) sync --quiet --frozen --inexact --group fuzz
+	$(BIN)/python tests/fuzz/fuzz.py $(ARGS)
 
 bench: | $(filter .tools/%,$(UV))
 	$(UV) sync --quiet --frozen --inexact --no-dev --extra server

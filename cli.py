@@ -35,6 +35,7 @@ from .runtime.console.sessions import named_or_latest, open_existing, prune_sess
 from .runtime.console.simulate import simulate_topology
 from .runtime.files.inputs import Form, read_input
 from .runtime.files.outputs import STANDARD_OUTPUT, require_writable
+from .runtime.files.tables import Layout
 from .runtime.simulation.checker import check_log
 from .runtime.simulation.search import DEFAULT_SEEDS, seeds_of
 from .runtime.starter import write_project
@@ -76,10 +77,34 @@ _run_options = _options(
     _deps,
 )
 _cluster = click.option("--cluster", metavar="ADDRESS", help="The Ray cluster for agents with `placement: ray`.")
+
+
+def _encoding(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+    try:
+        if value is not None:
+            b"\xff".decode(value, "replace")
+    except (LookupError, ValueError):
+        raise click.BadParameter("expected a name such as utf-8, cp1251, iso-8859-2, shift-jis or gbk") from None
+    return value
+
+
+def _delimiter(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+    if value in ("tab", "\\t"):
+        return "\t"
+    if value is not None and (len(value) != 1 or value in '"\r\n'):
+        raise click.BadParameter("expected tab, or one character that is no quote or line end")
+    return value
+
+
 _input_flags = _options(
     click.option("--input-json", metavar="JSON", help="The input as a JSON value, in place of the text argument."),
     click.option("--input-file", metavar="PATH", help="The input from a file, by its ending. - is standard input."),
     click.option("--input-format", type=click.Choice(get_args(Form)), help="The form of --input-file."),
+    click.option("--encoding", metavar="NAME", callback=_encoding, help="Its encoding, such as cp1251."),
+    click.option("--delimiter", metavar="CHAR", callback=_delimiter, help="What separates a table's cells, or 'tab'."),
+    click.option("--header-line", metavar="N", type=click.IntRange(1), help="The line that names a table's columns."),
+    click.option("--no-header", is_flag=True, help="A table's first row is a record too."),
+    click.option("--sheet", metavar="NAME", help="The sheet of a workbook. [default: the first]"),
 )
 _input_options = _options(click.argument("input", required=False), _input_flags)
 _tenant = click.option("--tenant", metavar="NAME", help="The tenant whose entities are meant.")
@@ -100,15 +125,24 @@ _result_options = _options(
 )
 
 
+def _note(note: str) -> None:
+    click.echo(text.inert(note), err=True)
+
+
 def _take_input(options: dict[str, Any], argument: str = "INPUT") -> object:
     """Remove the input's options, and give the value that they name."""
     words, as_json, file, form = (options.pop(f"input{end}") for end in ("", "_json", "_file", "_format"))
     if [words, as_json, file].count(None) < 2:
         raise click.UsageError(f"give only one of {argument}, --input-json and --input-file")
+    encoding, layout = options.pop("encoding"), {name: options.pop(name) for name in Layout.__struct_fields__}
+    if layout["no_header"] and layout["header_line"]:
+        raise click.UsageError("give --header-line or --no-header, not both")
     if file is not None:
-        return read_input(file, form, lambda note: click.echo(text.inert(note), err=True))
-    if form is not None:
-        raise click.UsageError("--input-format goes with --input-file")
+        quiet = options.get("quiet", False)
+        return read_input(file, form, _note, encoding=encoding, layout=Layout(**layout), quiet=quiet)
+    for name, value in {"input_format": form, "encoding": encoding, **layout}.items():
+        if value:
+            raise click.UsageError(f"--{name.replace('_', '-')} goes with --input-file")
     try:
         return words if as_json is None else msgspec.json.decode(as_json)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

@@ -11,6 +11,7 @@ _PACKAGES = {
     "mcp": "'mcp>=2.4,<3'",
     "postgres": "'psycopg[binary]'",
     "ray": "ray",
+    "xlsx": "openpyxl",
 }
 
 

@@ -1,102 +1,131 @@
-"""Reads the file of `--input-file`: text, JSON, JSON Lines, CSV or TSV."""
+"""Reads the file of `--input-file`: text, JSON, JSON Lines, CSV or TSV, also gzipped, or an Excel workbook."""
 
-import json
+import gzip
+import io
 import re
-import sys
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import PurePath
-from typing import Any, Literal, NoReturn, TypeAlias
+from typing import Literal, TypeAlias
+
+from msgspec.structs import asdict
 
 from ...topology.errors import UnreadableFile
-from ...topology.load.text import read_text
-from ...topology.load.toml_json_syntax import trailing_comma
-from ...topology.values import MAX_DEPTH, nested_deeper
-from ...topology.wording import excerpt
-from .tables import BadTable, read_table
+from ...topology.load.text import WINDOWS_1252, decoded, encoding_of, name_of, read_bytes, with_newlines
+from ...topology.values import MAX_BYTES
+from ..extras import extra
+from .delimited import delimited_table
+from .json_values import json_lines, json_value
+from .tables import Layout, Table
 
 Form: TypeAlias = Literal["text", "json", "jsonl", "csv", "tsv"]
+Note: TypeAlias = Callable[[str], None]
 
 _SUFFIXES: dict[str, Form] = {".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv"}
-WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
-_STRING_OR_BRACE = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(\s*:)?|[{}]')
+_XLSX = (".xlsx", ".xlsm")
+WORKBOOKS = (*_XLSX, ".xlsb", ".xls", ".ods", ".numbers")
+_LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++")
+_ENCODING_ADVICE = "give its encoding, as in --encoding cp1251"
 
 
 def form_of(path: str) -> Form:
     return _SUFFIXES.get(PurePath(path).suffix.lower(), "text")
 
 
-def read_input(path: str, form: Form | None, note: Callable[[str], None]) -> object:
-    """Read a file in `form`, or as its suffix says. `-` is standard input: JSON if it starts with { or [, or text."""
-    if path.lower().endswith(WORKBOOKS):
-        raise UnreadableFile(f"{path}: this is a workbook; save its sheet as CSV")
-    name = "standard input" if path == "-" else path
-    if path == "-" and sys.stdin is None:
-        raise UnreadableFile(f"{name}: it is closed")
-    text = read_text(name, stream=sys.stdin.buffer if path == "-" else None)
-    if form is None and path == "-" and text.lstrip().startswith(("{", "[")):
-        for read in (_json, _json_lines):
-            with suppress(UnreadableFile):
-                return read(text)
-        note(f"{name} is not valid JSON, so it is taken as text")
-    if (form := form or form_of(path)) != "text" and text.startswith("```"):
-        raise UnreadableFile(f"{name}: line 1: remove the Markdown fence, here and at the end")
+def read_input(
+    path: str,
+    form: Form | None,
+    note: Note,
+    *,
+    encoding: str | None = None,
+    layout: Layout | None = None,
+    quiet: bool = False,
+) -> object:
+    """Read a file in `form`, or as its suffix says. `-` is standard input: JSON if it starts with { or [, or text.
+
+    `note` is told what was assumed and, unless `quiet`, the size of a table.
+    """
+
+    def named_note(what: str) -> None:
+        note(f"{name_of(path)}: {what}")
+
     try:
-        match form:
-            case "json":
-                return _json(text)
-            case "jsonl":
-                return _json_lines(text)
-            case "csv" | "tsv" as table:
-                return read_table(text, "," if table == "csv" else "\t", lambda what: note(f"{name}: {what}"))
-    except (UnreadableFile, BadTable) as error:
-        raise UnreadableFile(f"{name}: {error}") from None
+        found = _open(path, form, encoding, layout or Layout(), named_note)
+        if not isinstance(found, Table):
+            return found
+        records = found.records()
+    except UnreadableFile as error:
+        raise UnreadableFile(f"{name_of(path)}: {error}") from None
+    if names := found.made_up_names():
+        named_note(names)
+    if not quiet:
+        named_note(found.summary(len(records)))
+    return records
+
+
+def _open(path: str, form: Form | None, encoding: str | None, layout: Layout, note: Note) -> object:
+    """A `Table`, or else the file's value."""
+    inner_name = path.lower().removesuffix(".gz")
+    given = {name for name, value in {"encoding": encoding, **asdict(layout)}.items() if value}
+    if inner_name.endswith(WORKBOOKS):
+        if not inner_name.endswith(_XLSX):
+            raise UnreadableFile("this kind of workbook cannot be read; save it as .xlsx, or its sheet as CSV")
+        _refuse_options(given & {"encoding", "delimiter"} | ({"input_format"} if form else set()), "a workbook")
+        with extra("xlsx", f"reading {path}"):
+            from .workbooks import workbook_table
+        return workbook_table(_content(path), layout, note)
+
+    is_unknown, form = form is None and path == "-", form or form_of(inner_name)
+    _refuse_options(given & {"sheet"} if form in ("csv", "tsv") else given - {"encoding"}, f"the form {form}")
+    text = _text(_content(path), encoding, note)
+    if is_unknown and text.lstrip().startswith(("{", "[")):
+        with suppress(UnreadableFile):
+            return json_value(with_newlines(text))
+        with suppress(UnreadableFile):
+            return [value for _, value in json_lines(_lines(text))]
+        note("it is not valid JSON, so it is taken as text; --input-format json or jsonl would say why")
+    if form != "text" and text.startswith("```"):
+        raise UnreadableFile("line 1: remove the Markdown fence, here and at the end")
+    match form:
+        case "json":
+            return json_value(with_newlines(text))
+        case "jsonl":
+            return [value for _, value in json_lines(_lines(text))]
+        case "csv" | "tsv":
+            return delimited_table(_lines(text), "," if form == "csv" else "\t", layout, note)
+    return with_newlines(text)
+
+
+def _refuse_options(names: set[str], what: str) -> None:
+    if names:
+        raise UnreadableFile(f"--{min(names).replace('_', '-')} does not apply to {what}")
+
+
+def _content(path: str) -> bytes:
+    data = read_bytes(path)
+    if not path.lower().endswith(".gz"):
+        return data
+    try:
+        # Seeking unpacks without keeping anything, so a file past the limit takes no memory.
+        if gzip.GzipFile(fileobj=io.BytesIO(data)).seek(MAX_BYTES + 1) > MAX_BYTES:
+            raise UnreadableFile(f"it unpacks to more than the limit of {MAX_BYTES >> 20} MiB")
+        return gzip.GzipFile(fileobj=io.BytesIO(data)).read()
+    except (OSError, EOFError, zlib.error) as error:
+        raise UnreadableFile(f"it is damaged, cut short, or not in gzip's format: {error}") from None
+
+
+def _text(data: bytes, encoding: str | None, note: Note) -> str:
+    if encoding is not None:
+        return decoded(data, encoding, "check --encoding")
+    text = decoded(data, encoding := encoding_of(data), _ENCODING_ADVICE)
+    if encoding == WINDOWS_1252:
+        note(f"it is not UTF-8, so it is read as Windows-1252; if that is wrong, {_ENCODING_ADVICE}")
+    elif encoding != "utf-8":
+        note(f"it is read as {encoding.upper()}")
     return text
 
 
-def _json_lines(text: str) -> list[object]:
-    return [_json(line, number) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-
-
-def _json(text: str, line: int | None = None) -> object:
-    """Parse with the standard library, since msgspec gives no line numbers and cannot detect a repeated key."""
-
-    def refuse(token: str, cause: str) -> NoReturn:
-        only = text.count("\n", 0, text.find(token)) + 1 if text.count(token) == 1 else None
-        raise UnreadableFile(f"line {line or only}: {cause}" if line or only else cause)
-
-    def members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
-            key, position = _repeated_key(text)
-            number = line or text.count("\n", 0, position) + 1
-            raise UnreadableFile(f"line {number}: an object has the key {excerpt(key)} twice; keep one")
-        return found
-
-    if nested_deeper(text.encode(), MAX_DEPTH):
-        refuse("\0", f"it is nested more than {MAX_DEPTH} deep")
-    try:
-        return json.loads(text, object_pairs_hook=members, parse_constant=lambda n: refuse(n, f"JSON has no {n}"))
-    except json.JSONDecodeError as error:
-        cause = error.msg[0].lower() + error.msg[1:].removesuffix(" at").removesuffix(" starting")
-        if (comma := trailing_comma(error)) is not None:
-            cause, error = "a comma cannot come last", json.JSONDecodeError("", text, comma)
-        elif error.msg == "Extra data" and line is None:
-            cause = "a second value follows the first; for one value a line, give --input-format jsonl"
-        raise UnreadableFile(f"line {line or error.lineno}, column {error.colno}: not valid JSON: {cause}") from None
-    except ValueError:
-        refuse("\0", "a number has too many digits")
-
-
-def _repeated_key(text: str) -> tuple[str, int]:
-    """The first key that an object repeats, and its offset. The text must be valid JSON up to that point."""
-    objects: list[set[str]] = []
-    for token in _STRING_OR_BRACE.finditer(text):
-        if token[0] == "{":
-            objects.append(set())
-        elif token[0] == "}":
-            objects.pop()
-        elif token[2]:
-            if (key := json.loads(token[1])) in objects[-1]:
-                return key, token.start()
-            objects[-1].add(key)
-    raise AssertionError("no key is repeated")
+def _lines(text: str) -> Iterator[str]:
+    """Each line with its end. `splitlines` would also cut at U+2028 and others, and `StringIO` would copy the text."""
+    return (line[0] for line in _LINE.finditer(text))

@@ -1,5 +1,6 @@
 """Writes the file of `--output`: text, JSON, JSON Lines, CSV or TSV. The file is replaced atomically."""
 
+import gzip
 import os
 import re
 import shutil
@@ -28,7 +29,7 @@ _NEEDS_QUOTES = re.compile(r'[,;\t|"\r\n]|\A[#`\ufeff]')
 def require_writable(path: str, store: str) -> None:
     """Refuse a path that cannot be written. Called before the run, so that no paid output is lost."""
     target = Path(os.path.realpath(path))
-    if path.lower().endswith(WORKBOOKS):
+    if path.lower().removesuffix(".gz").endswith(WORKBOOKS):
         raise Refused(f"cannot write {path}: tellask writes no workbooks; use .csv, which a spreadsheet opens")
     if any(_same_file(target, os.path.realpath(store) + end) for end in ("", "-wal", "-shm", "-journal")):
         raise Refused(f"cannot write {path}: it is the store's file")
@@ -69,7 +70,9 @@ def write_atomically(path: str, data: bytes) -> None:
 
 
 def write_output(path: str, output: Json) -> None:
-    write_atomically(path, _render(path, output).encode())
+    inner_name = path.lower().removesuffix(".gz")
+    data = _render(inner_name, output).encode()
+    write_atomically(path, data if inner_name == path.lower() else gzip.compress(data, 6, mtime=0))
 
 
 def _render(path: str, output: Json) -> str:
@@ -88,8 +91,8 @@ def _render(path: str, output: Json) -> str:
         return ""
     rows = [[_cell(name) for name in columns], *([_cell(record.get(name)) for name in columns] for record in records)]
     delimiter = "," if form == "csv" else "\t"
-    # A value with tabs and newlines looks like several rows. A quoted header tells `read_table` that it is one value.
-    all_quoted = form == "tsv" and any("\t" in cell and "\n" in cell for row in rows for cell in row)
+    # A value with tabs and newlines looks like several rows. A quoted header tells the reader that it is one value.
+    all_quoted = form == "tsv" and any("\t" in cell and ("\n" in cell or "\r" in cell) for row in rows for cell in row)
     lines = (delimiter.join(_quoted(cell, always=all_quoted) for cell in row) or '""' for row in rows)
     return "".join(f"{line}\r\n" for line in lines)
 

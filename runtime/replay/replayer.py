@@ -18,6 +18,7 @@ from ...actors.kernel.future import Future
 from ...actors.kernel.lockstep import virtual_sleep
 from ...actors.log.addresses import Address
 from ...actors.log.events import Event, RunStarted
+from ...topology.load.text import name_of
 from ...topology.specs import LLM, Limits, Map
 from ...topology.topology import Topology
 from ..arguments import identifier
@@ -30,7 +31,7 @@ from ..system import System
 from .findings import Departure, Finding, Replayed
 from .finished import FinishedPlayback
 from .recorded import RecordedRun, runs_in
-from .saved_log import name_of, read_log, whole
+from .saved_log import read_log, whole
 from .stored import stored_runs
 from .unfinished import UnfinishedPlayback
 

@@ -1,6 +1,5 @@
 """Reads a session's log as `tellask log --json` wrote it, and refuses one that is not whole."""
 
-import sys
 from collections.abc import Iterable, Iterator
 
 import msgspec
@@ -8,23 +7,17 @@ import msgspec
 from ...actors.errors import Refused
 from ...actors.log.events import Event, Logged, RunFinished, RunSlept, RunStarted, RunSuspended
 from ...topology.errors import UnreadableFile
-from ...topology.load.text import read_text
+from ...topology.load.text import name_of, read_text
 from ..simulation.checker import trimmed_through
 
 _HOW = "save it with `tellask log SESSION --json`"
 _decode = msgspec.json.Decoder(Logged).decode
 
 
-def name_of(path: str) -> str:
-    return "standard input" if path == "-" else path
-
-
 def read_log(path: str) -> list[Event]:
     """The events in a file, or on standard input if the path is `-`."""
     name = name_of(path)
-    if path == "-" and sys.stdin is None:
-        raise UnreadableFile(f"{name}: it is closed")
-    lines = read_text(name, stream=sys.stdin.buffer if path == "-" else None).rstrip().split("\n")
+    lines = read_text(path).rstrip().split("\n")
     try:
         events = whole(_events(lines))
     except Refused as error:

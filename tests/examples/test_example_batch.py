@@ -10,7 +10,7 @@ from tellask.runtime.files.inputs import read_input
 from tellask.testing import ScriptedModel
 
 BATCH = tellask.load(EXAMPLES / "batch/topology.yaml")
-TICKETS = read_input(str(EXAMPLES / "batch/tickets.csv"), None, print)
+TICKETS = read_input(str(EXAMPLES / "batch/tickets.csv"), None, print, quiet=True)
 IDS = [f"{n:03}" for n in range(1, 11)]
 
 

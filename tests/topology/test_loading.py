@@ -227,3 +227,35 @@ def test_a_topology_with_no_templates_imports_neither_jinja_nor_yaml():
         "print({'jinja2', 'yaml', 'pydantic'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "prompt"),
+    [
+        ("yaml", "agents:\n  a: {kind: llm, prompt: Is it spam?}", "Is it spam?"),
+        ("yaml", "agents:\n  a:\n    kind: llm\t# why\n    prompt:\tHi\tthere\t\n", "Hi\tthere"),
+        ("yaml", "agents:\n  a:\n    kind: llm\n    prompt: |\n      \tHi\n", "\tHi\n"),
+        ("yaml", "agents:\n  a: {kind: llm, tools:, prompt: Hi}", "Hi"),
+        ("toml", '[agents]\na = {\n  kind = "llm",  # why\n  prompt = "\\x48i",\n}', "Hi"),
+    ],
+)
+def test_valid_yaml_and_toml_that_some_parsers_refuse_is_loaded(tmp_path, form, text, prompt):
+    (tmp_path / f"t.{form}").write_text(text)
+    assert load(tmp_path / f"t.{form}").agents["a"] == LLM(prompt=prompt)
+
+
+def test_a_mistake_is_found_on_its_line_below_what_only_one_yaml_parser_takes(tmp_path):
+    start = "agents:\n  a: {kind: llm, prompt: %s}\n  b:\n"
+    for prompt in ("荷物荷物 🌍🌍🌍?", '"\\ud83d\\ude00"'):
+        with pytest.raises(TopologyError, match=r"t.yaml:4: YAML does not allow a tab here"):
+            load_yaml(tmp_path, start % prompt + "\tkind: llm\n")
+        with pytest.raises(TopologyError, match=r"t.yaml:4: .* text that holds ': ' must be in quotes"):
+            load_yaml(tmp_path, start % prompt + "    prompt: Say: hi\n")
+
+
+def test_a_topology_whose_code_page_is_a_guess_gets_a_warning(tmp_path, caplog):
+    for encoding in ("utf-8", "utf-16", "cp1251"):
+        (tmp_path / f"{encoding}.yaml").write_text("agents: {a: {kind: llm, prompt: Посылка}}", encoding=encoding)
+        load(tmp_path / f"{encoding}.yaml")
+    [warning] = caplog.messages
+    assert "cp1251.yaml: it is not UTF-8, so it is read as Windows-1252" in warning

@@ -23,7 +23,7 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any]) -> Topology:
     if not isinstance(source, str | os.PathLike):
         Report().stop(None, f"expected the path of a file, or a mapping, not {Node(source).describe()}")
     file = os.fsdecode(source)
-    if not file or "\n" in file:
+    if file in ("", "-") or "\n" in file:
         Report().stop(None, f"expected the path of a file, not {Node(file).describe()}")
     path, report = Path(file), Report(file)
     try:
@@ -59,8 +59,8 @@ def _add_pasting_hint(problem: Problem, lines: list[str]) -> Problem:
     if problem.line is None or not problem.message.startswith("not valid"):
         return problem
     line = lines[problem.line - 1]
-    if line.startswith("```"):
+    if line.startswith("```") and "fence" not in problem.message:
         return problem._replace(message=f"{problem.message}; remove the Markdown fence")
-    if "\N{NO-BREAK SPACE}" in line:
+    if "\N{NO-BREAK SPACE}" in line and "no-break" not in problem.message:
         return problem._replace(message=f"{problem.message}; this line has a no-break space (U+00A0)")
     return problem

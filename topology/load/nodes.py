@@ -11,6 +11,10 @@ from ..wording import excerpt
 
 MAX_DEPTH = 64
 TOO_DEEP = f"this is nested more than {MAX_DEPTH} levels deep"
+MAX_VALUES = 500_000
+TOO_MANY = f"the file has more than the limit of {MAX_VALUES:,} values"
+MAX_PROBLEMS = 100
+"""Finding what was meant compares a name with all the others, so mistakes without end would take quadratic time."""
 
 BAD: Any = object()
 """Replaces a value whose mistake has been reported. Code that meets it must not report a second error."""
@@ -101,7 +105,14 @@ class Report:
             self._seen.add((node, message))
             where = "".join(f"[{part}]" if isinstance(part, int) else f".{_show(part)}" for part in path)[1:]
             self.problems.append(Problem(self.file, line or node.line, f"{where}: {message}" if where else message))
+            if len(self.problems) > MAX_PROBLEMS:
+                self.stop(self.problems.pop().line, f"checking stops here, at the limit of {MAX_PROBLEMS} mistakes")
         return BAD
+
+    def adopt(self, other: "Report") -> None:
+        """Take over the mistakes of a trial reading."""
+        self.problems += other.problems
+        self.structure_known &= other.structure_known
 
     def put(self, members: dict[str, Node], key: str, node: Node) -> None:
         """Add a member to a parsed mapping. If the key is there already, report the duplicate instead."""

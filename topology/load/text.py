@@ -1,7 +1,9 @@
 """Reading a text file as any common editor may have saved it."""
 
 import codecs
+import logging
 import os
+import sys
 from contextlib import nullcontext
 from typing import BinaryIO
 
@@ -9,29 +11,65 @@ from ..errors import UnreadableFile
 from ..values import MAX_BYTES
 from ..wording import closest
 
+WINDOWS_1252 = "windows-1252"
 
-def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES, stream: BinaryIO | None = None) -> str:
-    """The text of a UTF-8, UTF-16, UTF-32 or Windows-1252 file, with no byte order mark and `\\n` for line ends.
+logger = logging.getLogger("tellask")
 
-    A `stream` is read in the file's place. Raises `UnreadableFile`, whose message is `NAME: cause`.
-    """
-    name = os.fspath(path)
+
+def name_of(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
+def read_text(path: str, max_bytes: int = MAX_BYTES) -> str:
+    """The text of a file, with `\\n` for line ends. Raises `UnreadableFile`, whose message is `NAME: cause`."""
+    name, advice = name_of(path), "save the file as UTF-8"
     try:
-        with nullcontext(stream) if stream else open(name, "rb") as file:
-            data = file.read(max_bytes + 1)
+        data = read_bytes(path, max_bytes)
+        text = decoded(data, encoding := encoding_of(data), advice)
+    except UnreadableFile as error:
+        raise UnreadableFile(f"{name}: {error}") from None
+    if encoding == WINDOWS_1252:
+        logger.warning("%s: it is not UTF-8, so it is read as Windows-1252; if that is wrong, %s", name, advice)
+    return with_newlines(text)
+
+
+def read_bytes(path: str, max_bytes: int = MAX_BYTES) -> bytes:
+    """A file's content, or standard input's for `-`."""
+    if path == "-" and sys.stdin is None:
+        raise UnreadableFile("it is closed")
+    try:
+        with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
+            return _up_to(file, max_bytes)
     except (OSError, ValueError) as error:
-        raise UnreadableFile(f"{name}: {_cause(name, error)}") from None
-    if len(data) > max_bytes:
-        raise UnreadableFile(f"{name}: it is larger than the limit of {max_bytes >> 20} MiB")
-    encoding = _encoding_of(data)
+        raise UnreadableFile(_cause(path, error)) from None
+
+
+def _up_to(file: BinaryIO, max_bytes: int) -> bytes:
+    """Read in blocks, since `read(n)` reserves n bytes however short the file is."""
+    data = bytearray()
+    while block := file.read(1 << 20):
+        data += block
+        if len(data) > max_bytes:
+            raise UnreadableFile(f"it is larger than the limit of {max_bytes >> 20} MiB")
+    return bytes(data)
+
+
+def decoded(data: bytes, encoding: str, advice: str) -> str:
+    """The text with no byte order mark, and with its line ends as they are."""
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise UnreadableFile(f"{name}: line {line} is not valid {encoding.upper()}; save the file as UTF-8") from None
+        if b"\0" not in data or "\0" not in data.decode(encoding, "replace"):
+            line = with_newlines(data[: error.start].decode(encoding, "replace")).count("\n") + 1
+            raise UnreadableFile(f"line {line} is not valid {encoding.upper()}; {advice}") from None
+        text = "\0"
     if "\0" in text:
-        raise UnreadableFile(f"{name}: this is not a text file")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        raise UnreadableFile("this is not a text file")
+    return text.lstrip("\ufeff")
+
+
+def with_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _cause(name: str, error: Exception) -> str:
@@ -47,7 +85,8 @@ def _cause(name: str, error: Exception) -> str:
     return f"no such file; did you mean {os.path.join(folder, match)!r}?" if match else "no such file"
 
 
-def _encoding_of(data: bytes) -> str:
+def encoding_of(data: bytes) -> str:
+    """UTF-8, UTF-16, UTF-32 or Windows-1252."""
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):  # First: UTF-32's LE mark starts with UTF-16's.
         return "utf-32"
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -62,4 +101,4 @@ def _encoding_of(data: bytes) -> str:
     # invalid bytes outnumber the valid multi-byte characters.
     text = data.decode("utf-8", "ignore")
     stray = len(data) - len(text.encode())
-    return "windows-1252" if stray > len(text) - len(text.encode("ascii", "ignore")) else "utf-8"
+    return WINDOWS_1252 if stray > len(text) - len(text.encode("ascii", "ignore")) else "utf-8"

@@ -1,42 +1,32 @@
 """Parses TOML and JSON into nodes.
 
-The standard library checks the syntax and decodes each scalar, but gives no line numbers and cannot list repeated keys.
+tomli and `json` check the syntax and decode each scalar, but give no line numbers and cannot list repeated keys.
 So `_Scanner` also walks the text. It serves both formats, since TOML's inline values nest as JSON's do.
 """
 
 import json
 import re
-import tomllib
 from collections.abc import Callable
 from typing import Any
 
-from .nodes import MAX_DEPTH, TOO_DEEP, Lines, Node, Report
+import tomli
+
+from .json_errors import explain
+from .nodes import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY, Lines, Node, Report
 
 _SPACE = re.compile(r"(?:\s+|#.*)*+")
 _STRING = r'"(?:[^"\\\n]|\\.)*+"' + r"|'[^'\n]*+'"
 _KEY = re.compile(rf"{_STRING}|[\w-]+")
-_SCALAR = re.compile(rf'"""(?:[^\\]|\\[\s\S])*?"{{3,5}}|\'\'\'[\s\S]*?\'{{3,5}}|{_STRING}|[^,\]}}#\n]+')
-_LOCATION = re.compile(r" \(at (?:line (\d+), column \d+|end of document)\)")
-_TRAILING_COMMA = re.compile(r",\s*[]}]")
+_SCALAR = re.compile(rf'"""(?:[^\\"]++|\\[\s\S]|"(?!""))*+"{{3,5}}|\'\'\'[\s\S]*?\'{{3,5}}|{_STRING}|[^,\]}}#\n]+')
 _REPEATED = ("Cannot overwrite", "Cannot declare", "Duplicate inline")
-
-
-def trailing_comma(error: json.JSONDecodeError) -> int | None:
-    """The position of a trailing comma that caused `error`. Before 3.13, Python points at the bracket after it."""
-    comma = error.doc.rfind(",", 0, error.pos + 1)
-    found = _TRAILING_COMMA.match(error.doc, comma) if comma >= 0 else None
-    return comma if found and error.pos < found.end() else None
 
 
 def parse_json(text: str, report: Report) -> Node:
     try:
         json.loads(text)
     except json.JSONDecodeError as error:
-        lines, after = Lines(text), text[error.pos :]
-        if (comma := trailing_comma(error)) is not None:
-            report.stop(lines.at(comma), "not valid JSON: a comma cannot come last")
-        reason = "it has no comments" if after.startswith(("//", "/*", "#")) else error.msg.removesuffix(" at")
-        report.stop(lines.at(error.pos), f"not valid JSON: {reason} (column {error.colno})")
+        plain = explain(error)
+        report.stop(plain.lineno, f"not valid JSON: {plain.msg} (column {plain.colno})")
     except (RecursionError, ValueError):
         pass  # Too deep, or a number too long. The scanner below reports that with a line number.
     scanner = _Scanner(text, report, json.loads)
@@ -47,25 +37,22 @@ def parse_json(text: str, report: Report) -> Node:
 
 
 def parse_toml(text: str, report: Report) -> Node:
-    refusal: tuple[int | None, str] | None = None
-    try:
-        tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        location = _LOCATION.search(str(error))
-        line = int(location[1]) if location and location[1] else Lines(text).at(len(text))
-        refusal = (line, f"not valid TOML: {_LOCATION.sub('', str(error))}")
-        if not str(error).startswith(_REPEATED):
-            report.stop(*refusal)
-    except (RecursionError, ValueError):
-        refusal = (None, "not valid TOML: a value is too long or too deeply nested")
-    scanner = _Scanner(text, report, lambda token: tomllib.loads(f"value = {token}")["value"])
+    """The scanner goes first, since it enforces the limits: tomli's memory is quadratic in the parts of a key."""
+    trial, document, fault = Report(report.file), None, ""
+    scanner = _Scanner(text, trial, lambda token: tomli.loads(f"value = {token}")["value"])
     try:
         document = scanner.tables()
-    except ValueError as error:
-        report.stop(scanner.line, f"not valid TOML: {_LOCATION.sub('', str(error))}")
-    if refusal and not report.problems:
-        report.stop(*refusal)
-    return document
+    except (ValueError, RecursionError) as error:
+        fault = getattr(error, "msg", str(error))
+    try:
+        tomli.loads(text)
+    except tomli.TOMLDecodeError as error:
+        if not (trial.problems and error.msg.startswith(_REPEATED)):
+            report.stop(Lines(text).at(error.pos), f"not valid TOML: {error.msg}")
+    except (RecursionError, ValueError) as error:
+        document, fault = None, fault or str(error)
+    report.adopt(trial)
+    return document or report.stop(scanner.line, f"not valid TOML: {fault}")
 
 
 class _Scanner:
@@ -76,7 +63,7 @@ class _Scanner:
         self._lines = Lines(text)
         self._report = report
         self._decode = decode
-        self._position = 0
+        self._position = self._values = 0
         self._implied: set[Node] = set()
         """Tables created implicitly, as `a` is by `[a.b]`. TOML lets each still get a header of its own later."""
 
@@ -87,19 +74,19 @@ class _Scanner:
     def tables(self) -> Node:
         """Read a whole TOML document."""
         document = table = Node({}, 1)
+        depth = 0
         while self._skip() < len(self._text):
             if self._take("[["):
-                table = self._header(document, "]]")
+                table, depth = self._header(document, "]]")
             elif self._take("["):
-                table = self._header(document, "]")
+                table, depth = self._header(document, "]")
             else:
-                self._member(table, 0)
+                self._member(table, depth)
         return document
 
     def value(self, depth: int) -> Node:
         start, line = self._skip(), self.line
-        if depth > MAX_DEPTH:
-            self._report.stop(line, TOO_DEEP)
+        self._count(depth)
         if self._take("["):
             node = Node([], line)
             while not self._take("]"):
@@ -114,8 +101,9 @@ class _Scanner:
             node = Node(self._decode(self._match(_SCALAR)), line, source=self._lines.between(start, self._position))
         return node
 
-    def _header(self, document: Node, closer: str) -> Node:
-        members, key, line = self._dotted_key(document)
+    def _header(self, document: Node, closer: str) -> tuple[Node, int]:
+        members, key, line, depth = self._dotted_key(document, 0)
+        self._count(depth)
         self._take(closer)
         table, earlier = Node({}, line), members.get(key)
         if closer == "]]" and earlier and isinstance(earlier.value, list):
@@ -125,23 +113,24 @@ class _Scanner:
             earlier.line, table = line, earlier
         else:
             self._report.put(members, key, table if closer == "]" else Node([table], line))
-        return table
+        return table, depth
 
     def _member(self, table: Node, depth: int) -> None:
-        members, key, line = self._dotted_key(table)
+        members, key, line, depth = self._dotted_key(table, depth)
         if not self._take("=") and not self._take(":"):
             raise ValueError(f"{key!r} has no value")
-        node = self.value(depth + 1)
+        node = self.value(depth)
         node.line = line
         self._report.put(members, key, node)
 
-    def _dotted_key(self, table: Node) -> tuple[dict[str, Node], str, int]:
-        """Read `a.b.c`, and give the members of `a.b`, the key `c` and the line."""
-        for _ in range(MAX_DEPTH):
-            token, line = self._match(_KEY), self.line
+    def _dotted_key(self, table: Node, depth: int) -> tuple[dict[str, Node], str, int, int]:
+        """Read `a.b.c`, and give the members of `a.b`, the key `c`, its line and its depth."""
+        while True:
+            token, line, depth = self._match(_KEY), self.line, depth + 1
             key = self._decode(token) if token[0] in "\"'" else token
             if not self._take("."):
-                return table.value, key, line
+                return table.value, key, line, depth
+            self._count(depth)
             inner = table.value.get(key)
             if inner and isinstance(inner.value, list) and inner.value:
                 inner = inner.value[-1]
@@ -150,7 +139,11 @@ class _Scanner:
                 self._implied.add(inner)
                 self._report.put(table.value, key, inner)
             table = inner
-        raise ValueError(TOO_DEEP)
+
+    def _count(self, depth: int) -> None:
+        self._values += 1
+        if depth > MAX_DEPTH or self._values > MAX_VALUES:
+            self._report.stop(self.line, TOO_DEEP if depth > MAX_DEPTH else TOO_MANY)
 
     def _skip(self) -> int:
         if space := _SPACE.match(self._text, self._position):

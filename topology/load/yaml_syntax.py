@@ -9,10 +9,16 @@ import yaml
 from ..wording import excerpt, suggest
 from .indentation import misplaced
 from .keys import AGENT_KEYS, TOP_KEYS
-from .nodes import BAD, MAX_DEPTH, TOO_DEEP, Lines, Node, Report
+from .nodes import BAD, MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_MANY, Lines, Node, Report
 
 MAX_ALIASED = 100_000
 """How many values aliases may add to a file. Nested aliases could otherwise expand exponentially."""
+MAX_ALIASED_CHARACTERS = 64 << 20
+"""How much text aliases may add. Each use of a string is copied as it is read."""
+
+# Each parser refuses some valid YAML. Only libyaml takes `{a: Why?}` and a tab before `#`. Only PyYAML's own takes an
+# escaped surrogate pair, `{a:, b: c}`, and a tab at the start of a `|` block.
+_LOADERS = (yaml.CSafeLoader, yaml.SafeLoader) if yaml.__with_libyaml__ else (yaml.SafeLoader,)
 
 _STANDARD = "tag:yaml.org,2002:"
 _TAGS = (None, "!", *(_STANDARD + name for name in ("str", "int", "float", "bool", "null", "seq", "map", "merge")))
@@ -27,7 +33,21 @@ _QUOTE_TEMPLATE = "text that starts with {{ must be in quotes, or YAML takes it 
 
 
 def parse_yaml(text: str, report: Report) -> Node:
-    return _Builder(text, report).document()
+    failed: list[tuple[int, _Builder, Exception]] = []
+    for loader in _LOADERS:
+        builder = _Builder(text, Report(report.file), loader)
+        try:
+            document = builder.document()
+        # PyYAML does not check the range of an escape such as \UFFFFFFFF.
+        except (yaml.YAMLError, ValueError, OverflowError) as error:
+            mark = getattr(error, "problem_mark", None)
+            failed.insert(0, (mark.line if mark else len(text), builder, error))
+        else:
+            report.adopt(builder.report)
+            return document
+    # The parser that got further has found the real mistake. On the same line, PyYAML's own says more.
+    _, builder, failure = max(failed, key=lambda each: each[0])
+    return builder.explain(failure)
 
 
 def _plain_value(spelling: str) -> Any:
@@ -47,14 +67,14 @@ def _plain_value(spelling: str) -> Any:
 
 
 class _Builder:
-    def __init__(self, text: str, report: Report) -> None:
+    def __init__(self, text: str, report: Report, loader: Any) -> None:
         self._lines = Lines(text)
-        self._report = report
-        self._events = yaml.parse(text, Loader=yaml.SafeLoader)
+        self.report = report
+        self._events = yaml.parse(text, Loader=loader)
         self._line = 1
-        self._anchors: dict[str, tuple[Node, int]] = {}
-        self._size = 0
-        self._aliased = 0
+        self._anchors: dict[str, tuple[Node, int, int]] = {}
+        """Each anchor's node, and how many values and characters it stands for."""
+        self._values = self._characters = self._aliased_values = self._aliased_characters = 0
         self._keys_seen: list[tuple[int, str, int]] = []
         """The depth, name and line of each key read so far. Used to explain a syntax error."""
 
@@ -66,31 +86,25 @@ class _Builder:
                 if document.value is None:
                     document = node
                 elif node.value is not None:
-                    self._report.stop(node.line, "a second YAML document starts here, but a file holds one topology")
+                    self.report.stop(node.line, "a second YAML document starts here, but a file holds one topology")
         return document
 
     def _next(self) -> Any:
-        try:
-            event: Any = next(self._events)
-        except yaml.MarkedYAMLError as error:
-            self._explain(error)
-        except yaml.reader.ReaderError as error:
-            self._report.stop(
-                self._lines.at(error.position), f"YAML does not allow the character U+{error.character:04X}"
-            )
-        except (ValueError, OverflowError) as error:  # PyYAML does not check the range of an escape such as \UFFFFFFFF.
-            self._report.stop(self._line, f"not valid YAML: {error}")
+        event: Any = next(self._events)
         self._line = self._lines.at(event.start_mark.index)
         return event
 
     def _node(self, event: Any, depth: int) -> Node:
-        line, size_before = self._line, self._size
+        line, values, characters = self._line, self._values, self._characters
         if depth > MAX_DEPTH:
-            self._report.stop(line, TOO_DEEP)
+            self.report.stop(line, TOO_DEEP)
         if isinstance(event, yaml.AliasEvent):
             return self._alias(str(event.anchor))
-        self._size += 1
+        self._values += 1
+        if self._values - self._aliased_values - len(self._keys_seen) > MAX_VALUES:
+            self.report.stop(line, TOO_MANY)
         if isinstance(event, yaml.ScalarEvent):
+            self._characters += len(event.value)
             node = self._scalar(event)
         elif isinstance(event, yaml.SequenceStartEvent):
             node = Node([], line)
@@ -100,9 +114,9 @@ class _Builder:
             node = Node(self._mapping(depth), line)
         if event.tag not in _TAGS:
             message = f"the YAML tag {event.tag.replace(_STANDARD, '!!')!r} is not supported; if it is text, quote it"
-            node = Node(self._report.add(node, (), message), line)
+            node = Node(self.report.add(node, (), message), line)
         if event.anchor is not None:
-            self._anchors[event.anchor] = (node, self._size - size_before)
+            self._anchors[event.anchor] = (node, self._values - values, self._characters - characters)
         return node
 
     def _scalar(self, event: Any) -> Node:
@@ -113,17 +127,21 @@ class _Builder:
 
     def _alias(self, name: str) -> Node:
         if name not in self._anchors:
-            self._report.stop(self._line, f"no anchor &{name} ends above this alias{suggest(name, self._anchors)}")
-        node, size = self._anchors[name]
-        self._size += size
-        self._aliased += size
-        if self._aliased > MAX_ALIASED:
-            self._report.stop(self._line, f"the aliases expand to more than {MAX_ALIASED:,} values")
+            self.report.stop(self._line, f"no anchor &{name} ends above this alias{suggest(name, self._anchors)}")
+        node, values, characters = self._anchors[name]
+        self._values += values
+        self._characters += characters
+        self._aliased_values += values
+        self._aliased_characters += characters
+        if self._aliased_characters > MAX_ALIASED_CHARACTERS:
+            self.report.stop(self._line, f"the aliases expand to more than {MAX_ALIASED_CHARACTERS:,} characters")
+        if self._aliased_values > MAX_ALIASED:
+            self.report.stop(self._line, f"the aliases expand to more than {MAX_ALIASED:,} values")
         return replace(node, line=self._line)
 
     def _mapping(self, depth: int) -> Any:
         members: dict[str, Node] = {}
-        merged: dict[str, Node] = {}
+        bases: list[dict[str, Node]] = []
         broken = False
         while not isinstance(event := self._next(), yaml.MappingEndEvent):
             key = self._node(event, depth + 1)
@@ -133,30 +151,37 @@ class _Builder:
             value = replace(self._node(self._next(), depth + 1), line=key.line)
             if not isinstance(name, str):
                 broken = True
-                self._report.add(key, (), _QUOTE_TEMPLATE if isinstance(name, dict) else "a key must be text")
+                self.report.add(key, (), _QUOTE_TEMPLATE if isinstance(name, dict) else "a key must be text")
             elif key.spelling == "<<":
                 for base in value.items() or [value]:
                     if isinstance(base.value, dict):
-                        merged = base.value | merged
+                        bases.append(base.value)
                     else:
-                        self._report.add(base, (), f"'<<' merges mappings, not {base.describe()}")
+                        self.report.add(base, (), f"'<<' merges mappings, not {base.describe()}")
             else:
-                self._report.put(members, name, value)
+                self.report.put(members, name, value)
+        merged = {name: node for base in reversed(bases) for name, node in base.items()}
         return BAD if broken else merged | members
 
-    def _explain(self, error: Any) -> NoReturn:
+    def explain(self, error: Any) -> NoReturn:
+        if isinstance(error, yaml.reader.ReaderError):
+            self.report.stop(
+                self._lines.at(error.position), f"YAML does not allow the character U+{error.character:04X}"
+            )
+        if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
+            self.report.stop(self._line, f"not valid YAML: {error}")
         line = self._lines.at(error.problem_mark.index)
         opened = self._lines.at(error.context_mark.index) if error.context_mark else line
         problem, context = str(error.problem), error.context or ""
-        text = self._lines.texts[line - 1]
-        if "'\\t'" in problem:
-            self._report.stop(line, "YAML does not allow a tab here; use spaces")
+        text, column = self._lines.texts[line - 1], error.problem_mark.column
+        if re.search(r"'\\t'|\btab\b", problem) or ("any token" in problem and text[column : column + 1] == "\t"):
+            self.report.stop(line, "YAML does not allow a tab here; use spaces")
         if re.match(r"\s*(- +|[\w-]+: +)\{[{%]", text):
-            self._report.stop(line, _QUOTE_TEMPLATE)
+            self.report.stop(line, _QUOTE_TEMPLATE)
         if "scanning an alias" in context:
-            self._report.stop(line, _QUOTE_STAR)
+            self.report.stop(line, _QUOTE_STAR)
         if "quoted scalar" in context and "unexpected" in problem:
-            self._report.stop(opened, "not valid YAML: the quote that opens here is never closed")
+            self.report.stop(opened, "not valid YAML: the quote that opens here is never closed")
         if "simple key" in context:
             self._stop_at_colon(opened)
         # If a mapping's first line lacks ': ', YAML reads it as text and fails only at the next line's colon.
@@ -164,14 +189,14 @@ class _Builder:
         if "mapping values" in problem and self._line < line and not re.search(r":( |$)", above):
             self._stop_at_colon(self._line)
         if context.startswith("while parsing a flow") and opened != line:
-            self._report.stop(opened, f"not valid YAML: the bracket that opens here is still open on line {line}")
+            self.report.stop(opened, f"not valid YAML: the bracket that opens here is still open on line {line}")
         hint = ""
         if "mapping values" in problem and text.rstrip().count(": ") + text.rstrip().endswith(":") > 1:
             hint = "; text that holds ': ' must be in quotes"
         elif "block" in context or "mapping values" in problem:
             self._stop_at_indentation(line)
             hint = "; check the quotes and the indentation"
-        self._report.stop(line, f"not valid YAML: {problem}{hint}")
+        self.report.stop(line, f"not valid YAML: {problem}{hint}")
 
     def _stop_at_colon(self, line: int) -> NoReturn:
         found = _BROKEN_KEY.match(self._lines.texts[line - 1])
@@ -180,7 +205,7 @@ class _Builder:
             advice = f"a plain space must follow the colon; write {excerpt(f'{found[1]}: {found[3]}')}"
         elif found and (found[1] in AGENT_KEYS or found[1] in TOP_KEYS):
             advice += f" Write {excerpt(f'{found[1]}: {found[3]}')}"
-        self._report.stop(line, f"not valid YAML: {advice}")
+        self.report.stop(line, f"not valid YAML: {advice}")
 
     def _stop_at_indentation(self, error_line: int) -> None:
         """Raise if the syntax error is at, or just after, an agent's key that is indented unlike the others."""
@@ -192,14 +217,14 @@ class _Builder:
             elif section != "agents" or found is None or found[2] != name:
                 continue
             elif depth < 2 and name in AGENT_KEYS and agent is not None and self._has_simple_value(line, found[3]):
-                self._report.stop(line, misplaced(name, agent))
+                self.report.stop(line, misplaced(name, agent))
             elif depth == 1:
                 agent, column = name, None
             elif depth == 2 and column is None:
                 column = len(found[1])
         found = _KEY.match(self._lines.texts[error_line - 1])
         if section == "agents" and found and found[2] in AGENT_KEYS and column not in (None, len(found[1])):
-            self._report.stop(error_line, misplaced(found[2], agent))
+            self.report.stop(error_line, misplaced(found[2], agent))
 
     def _has_simple_value(self, line: int, rest: str | None) -> bool:
         """Whether a key's value is a scalar or a list. If so it is an agent's key, not an agent with that name."""

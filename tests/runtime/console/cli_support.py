@@ -207,3 +207,10 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with ExitStack() as cleanup:
         yield Project(cleanup)
+
+
+@pytest.fixture
+def echo(project):
+    Path("echo.py").write_text("def echo(ctx, input): return input")
+    project.write("agents: {main: {kind: function, run: 'echo:echo'}}")
+    return lambda *arguments: project.call("run", "t.yaml", "--store", "memory", *arguments)

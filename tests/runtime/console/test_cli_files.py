@@ -1,6 +1,7 @@
 """Inputs from files as people save them, and outputs to files."""
 
 import csv
+import io
 import json
 import os
 import re
@@ -9,14 +10,17 @@ from pathlib import Path
 
 import pytest
 from cli_support import STORE, TELLASK
+from cli_support import echo as echo
 from cli_support import project as project
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import WAIT, finish, topology
 
 import tellask
+from tellask.runtime.files.delimited import delimited_table
 from tellask.runtime.files.outputs import _render
-from tellask.runtime.files.tables import BadTable, read_table
+from tellask.runtime.files.rows import BadTable
+from tellask.runtime.files.tables import Layout
 from tellask.topology.values import MAX_BYTES, Json
 
 ROWS = [{"id": "007", "text": "Café; hot, please", "sum": "1,50"}, {"id": "008", "text": 'two\n"lines"', "sum": ""}]
@@ -26,18 +30,15 @@ TABS = 'id\ttext\tsum\n007\tCafé; hot, please\t1,50\n008\t"two\n""lines"""\t\n'
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
-@pytest.fixture
-def echo(project):
-    Path("echo.py").write_text("def echo(ctx, input): return input")
-    project.write("agents: {main: {kind: function, run: 'echo:echo'}}")
-    return lambda *arguments: project.call("run", "t.yaml", "--store", "memory", *arguments)
+def read_table(text, delimiter, note):
+    return delimited_table(io.StringIO(text, newline=""), delimiter, Layout(), note).records()
 
 
 @pytest.mark.parametrize(
     ("name", "data"),
     [
         ("a.csv", COMMAS.encode()),
-        ("A.CSV", COMMAS.replace("\n", "\r\n").encode("utf-8-sig")),
+        ("A.CSV", COMMAS.replace("\n", "\r\n").replace("two\r", "two").encode("utf-8-sig")),
         ("a.csv", SEMICOLONS.encode("windows-1252")),
         ("a.csv", ("sep=;\n" + SEMICOLONS).encode()),
         ("a.csv", TABS.encode("utf-16")),
@@ -84,8 +85,7 @@ def test_narrow_and_sparse_tables(echo, text, rows):
         ("a.csv", "id,text\n1,a,b\n2,c,d\n3,e,f\n", "line 2: it has 3 values"),
         ("a.csv", 'id,text\n1,"never closed\n2,next\n', "line 2: a quote is not closed"),
         ("a.csv", "id,text\n1,a\n2,b\nEnd of report\n", "line 4: it has no ','"),
-        ("a.csv", "id,id\n1,2\n", "line 1: the header has the column 'id' twice"),
-        ("a.csv", ",text\n0,a\n1,b\n", "line 1: column 1 has no name"),
+        ("a.csv", "id,text,\n1,one, two,\n", "line 2: it has 3 values"),
         ("a.csv", "Cities\n\ncity\nParis\nRome\n", "line 1: this could be a title or the header"),
         ("a.csv", "city\nParis\nParis, TX\nRome\n", "line 3: it has 2 values"),
         ("a.csv", "", "the table is empty"),
@@ -95,8 +95,24 @@ def test_narrow_and_sparse_tables(echo, text, rows):
         ("a.json", "[\nNaN]", "line 2: JSON has no NaN"),
         ("a.jsonl", '{}\n\n{"a": 1, "a": 2}', "line 3: an object has the key 'a' twice"),
         ("a.json", '[{"a": "{\\"a\\":"},\n{"a": {"a": 1},\n"a": 2}]', "line 3: an object has the key 'a' twice"),
-        pytest.param("a.json", "[" * 100_000, "nested more than 200 deep", id="deep"),
-        ("a.xlsx", "", "save its sheet as CSV"),
+        pytest.param("a.json", "[" * 100_000, "line 1: it is nested more than 200 deep", id="deep"),
+        ("a.xls", "", "save it as .xlsx, or its sheet as CSV"),
+        ("a.xlsx", "a,b", "is no .xlsx workbook"),
+        ("a.csv.gz", "a,b", "not in gzip's format"),
+        ("a.json", '{\n// why\n"a": 1}', "line 2, column 1: not valid JSON: it has no comments"),
+        ("a.json", "[1]\n# why", "line 2, column 1: not valid JSON: it has no comments"),
+        ("a.json", "[\n{'a': 1}]", "line 2, column 2: not valid JSON: text goes in straight double quotes"),
+        ("a.json", "[\nNone]", "line 2, column 1: not valid JSON: write true, false and null"),
+        ("a.json", '[\n"C:\\data"]', "line 2, column 4: not valid JSON: write a backslash as"),
+        ("a.json", '[1,\n"two\nlines"]', "line 2, column 5: not valid JSON: a quote is not closed, or the text"),
+        ("a.json", "[1,\n2\n", "line 2, column 2: not valid JSON: it ends before its value is complete"),
+        ("a.json", '["NaN",\nNaN, NaN]', "line 2: JSON has no NaN"),
+        ("a.json", "[1,\n1e999]", "line 2: the number '1e999' is too large"),
+        pytest.param("a.json", f"[1,\n{'9' * 5000}]", "line 2: the number '999", id="digits"),
+        ("a.json", '["\\ud83d\\ude00",\n"\\ud83d"]', "line 2: the text holds half of a surrogate pair"),
+        ("a.jsonl", '[\n{"a": 1},\n{"a": 2}\n]', "line 1, column 2: not valid JSON: it ends before its value is"),
+        ("a.jsonl", '{\n"a": 1\n}', "for one over many lines give --input-format json"),
+        ("a.jsonl", '{}\n{"a": 1}{"a": 2}', "line 2, column 9: not valid JSON: a second value follows the first"),
     ],
 )
 def test_a_file_that_could_be_misread_is_refused_with_its_line(echo, name, text, cause):
@@ -118,7 +134,7 @@ def test_a_dash_reads_standard_input(echo, text, options, value):
     assert json.loads(done.stdout)["output"] == value
 
 
-@pytest.mark.parametrize("name", ["out.json", "out.jsonl", "out.csv", "out.tsv"])
+@pytest.mark.parametrize("name", ["out.json", "out.jsonl", "out.csv", "out.tsv", "out.jsonl.gz", "OUT.CSV.GZ"])
 def test_an_output_can_be_read_back(echo, name):
     assert echo("--input-json", json.dumps(ROWS), "--output", name).out == ""
     assert echo("--input-file", name).json == ROWS
@@ -218,8 +234,8 @@ def test_a_table_with_two_readings_is_refused(text, cause):
         read_table(text, ",", print)
 
 
-PIECES = st.sampled_from([*',;\t|"\n =-a1', ", ", "# ", "2024", "a@b", "---", "```"])
-CELLS = st.lists(PIECES | st.characters(codec="utf-8", exclude_characters="\0\r"), max_size=5).map("".join)
+PIECES = st.sampled_from([*',;\t|"\r\n =-a1', ", ", "# ", "2024", "a@b", "---", "```"])
+CELLS = st.lists(PIECES | st.characters(codec="utf-8", exclude_characters="\0"), max_size=5).map("".join)
 TABLES = st.lists(CELLS.map(str.strip).filter(bool), min_size=1, max_size=3, unique_by=lambda name: bare(name)).flatmap(
     lambda names: st.lists(
         st.fixed_dictionaries(dict.fromkeys(names, CELLS)).filter(lambda row: "".join(row.values()).strip()),
@@ -239,7 +255,7 @@ def bare(text):
 @example([{"id": "1", "text": "open\n2\tsize 5"}], "tsv")
 @example([{"text": "| a | b |\n|---|---|\n| 1 | 2 |"}], "csv")
 def test_any_table_of_text_reads_back_the_same_but_for_apostrophes(rows, form):
-    text = _render(f"out.{form}", Json(json.dumps(rows).encode())).replace("\r\n", "\n")
+    text = _render(f"out.{form}", Json(json.dumps(rows).encode()))
     read = read_table(text, "," if form == "csv" else "\t", pytest.fail)
     assert [{bare(k): bare(v) for k, v in row.items()} for row in read] == [
         {bare(k): bare(v) for k, v in row.items()} for row in rows

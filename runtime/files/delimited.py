@@ -1,0 +1,112 @@
+"""Opens CSV or TSV as a table. What the options do not give, the delimiter and the header, is found from its start."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from copy import copy
+from itertools import chain, islice, tee
+
+from ...topology.load.text import with_newlines
+from .headers import find_header, is_marked_as_header, is_prose
+from .rows import SAMPLE_ROWS, BadTable, Row, sample_rows, text_rows
+from .tables import Layout, Table
+
+_DELIMITERS = ",;\t|"
+_SAMPLE_CHARACTERS = 1 << 20
+_QUOTED = re.compile(r'(?<![^,;\t|\n])"[^"]*+(?:""[^"]*+)*+"(?![^,;\t|\n])')
+_MARKDOWN_RULE = re.compile(r"^(?=.*\|)(?=.*---)[-|: ]+$", re.MULTILINE)
+_COMMENTS = re.compile(r"(?:# .*\n++)*+")
+_EXCEL_SEP_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t]*\n')
+
+
+def delimited_table(lines: Iterable[str], usual_delimiter: str, layout: Layout, note: Callable[[str], None]) -> Table:
+    """The lines keep their ends. Only the first of them are read now, and the rest as the table is iterated."""
+    (lines,) = tee(lines, 1)  # A copy of this starts at the same line, and holds only what it has read ahead.
+    top = _top(copy(lines))
+    unquoted = _QUOTED.sub(lambda value: "x" + "\nx" * value[0].count("\n"), top)
+    if rule := _MARKDOWN_RULE.search(unquoted):
+        raise BadTable(unquoted.count("\n", 0, rule.start()) + 1, "this is a Markdown table; save it as CSV")
+    comments = _COMMENTS.match(top)
+    last_comment = comments[0].count("\n") if comments else 0
+    delimiter = layout.delimiter
+    if hint := _EXCEL_SEP_LINE.match(top):
+        next(lines)
+        (lines,), delimiter = tee(chain("\n", lines), 1), delimiter or hint[1]
+    if delimiter is None:
+        candidates = [usual_delimiter, *(each for each in _DELIMITERS if each in unquoted)]
+        samples = {each: sample_rows(_from_header(copy(lines), layout), each) for each in dict.fromkeys(candidates)}
+        delimiter = _find_delimiter(samples, usual_delimiter, last_comment)
+    sample = [row for row in sample_rows(_from_header(copy(lines), layout), delimiter) if row.width > 1]
+    with_spaces = sum(any(cell.startswith(" ") for cell in row.cells[1:]) for row in sample)
+    spaced = with_spaces * 2 > len(sample) and is_prose(sample[0])
+
+    def header_among(first: list[Row]) -> int:
+        start = find_header(first, last_comment)
+        # It could also be one column of "Smith, John".
+        return 0 if spaced and not is_marked_as_header(first, start, last_comment) else start
+
+    rows = text_rows(lines, delimiter, spaced=spaced)
+    first = list(islice(rows, last_comment + 2 * SAMPLE_ROWS))
+    start = layout.header_among(first, header_among)
+    rows = chain(first, rows)
+    if delimiter == "\t" and not top.startswith('"'):
+        rows = _unmerged(rows, first[start])
+    return Table(rows, start, layout, delimiter, note)
+
+
+def _top(lines: Iterator[str]) -> str:
+    top, size = [], 0
+    while size < _SAMPLE_CHARACTERS and (line := next(lines, "")):
+        top.append(with_newlines(line[:_SAMPLE_CHARACTERS]))
+        size += len(top[-1])
+    return "".join(top)[:_SAMPLE_CHARACTERS]
+
+
+def _from_header(lines: Iterator[str], layout: Layout) -> Iterator[str]:
+    return islice(lines, (layout.header_line or 1) - 1, None)
+
+
+def _find_delimiter(samples: dict[str, list[Row]], usual: str, last_comment: int) -> str:
+    best = max(samples, key=lambda each: _score(samples[each], each))
+    rows = samples[best]
+    if best == usual or not rows or len(rows[0].cells) > 1 or any(row.width > 1 for row in samples[usual]):
+        return best
+    # The file is also valid as one column. Equal row lengths alone are too little to treat line 1 as a title.
+    with suppress(BadTable):
+        if start := find_header(rows, last_comment):
+            table = rows[start:]
+            # Prose never has the same number of semicolons or tabs in every line, with no space after them.
+            even = best in ";\t" and len({len(row.cells) for row in table}) == 1 and not any(map(is_prose, table))
+            if is_marked_as_header(rows, start, last_comment) or (even and len(table) > 1):
+                return best
+    return usual
+
+
+def _usual_length(rows: list[Row]) -> tuple[int, int]:
+    """The commonest number of cells in a row, and how many rows have it."""
+    counts = Counter(len(row.cells) for row in rows)
+    return max(counts.items(), key=lambda pair: pair[::-1], default=(0, 0))
+
+
+def _score(rows: list[Row], delimiter: str) -> tuple[bool, int, int]:
+    """Score a delimiter. The right one gives rows of equal length, and is not followed by a space as in prose."""
+    length, count = _usual_length(rows)
+    even = [row for row in rows if len(row.cells) == length]
+    if length < 2 or (delimiter not in ",;" and count == 1 < len(rows)):
+        return False, 0, 0
+    return True, count * 2 - is_prose(even[0]), length
+
+
+def _unmerged(rows: Iterable[Row], header: Row) -> Iterator[Row]:
+    """Raise if quotes seem to have merged rows. In unquoted TSV, a value may simply begin or end with a quote."""
+    for row in rows:
+        if row.source and row.line > header.line:
+            tabs = {line.count("\t") for line in row.source if line.strip("\r\n")}
+            if tabs == {len(header.cells) - 1} and any("\t" in cell and {*cell} & {*"\r\n"} for cell in row.cells):
+                raise BadTable(
+                    row.line,
+                    f"a quote here makes one value of the rows down to line {row.line + len(row.source) - 1}; write a "
+                    'value such as "a as """a", or, if they are one value, put the header\'s names in quotes',
+                )
+        yield row
