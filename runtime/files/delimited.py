@@ -22,31 +22,35 @@ _EXCEL_SEP_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t]*\n')
 
 def delimited_table(lines: Iterable[str], usual_delimiter: str, layout: Layout, note: Callable[[str], None]) -> Table:
     """The lines keep their ends. Only the first of them are read now, and the rest as the table is iterated."""
-    (lines,) = tee(lines, 1)  # A copy of this starts at the same line, and holds only what it has read ahead.
+    first_line = layout.header_line or 1
+    # A copy of a tee starts at the same line, and holds only what it has read ahead.
+    (lines,) = tee(islice(lines, first_line - 1, None), 1)
     top = _top(copy(lines))
     unquoted = _QUOTED.sub(lambda value: "x" + "\nx" * value[0].count("\n"), top)
     if rule := _MARKDOWN_RULE.search(unquoted):
-        raise BadTable(unquoted.count("\n", 0, rule.start()) + 1, "this is a Markdown table; save it as CSV")
+        raise BadTable(unquoted.count("\n", 0, rule.start()) + first_line, "this is a Markdown table; save it as CSV")
     comments = _COMMENTS.match(top)
     last_comment = comments[0].count("\n") if comments else 0
     delimiter = layout.delimiter
     if hint := _EXCEL_SEP_LINE.match(top):
         next(lines)
-        (lines,), delimiter = tee(chain("\n", lines), 1), delimiter or hint[1]
+        first_line, delimiter = first_line + 1, delimiter or hint[1]
     if delimiter is None:
         candidates = [usual_delimiter, *(each for each in _DELIMITERS if each in unquoted)]
-        samples = {each: sample_rows(_from_header(copy(lines), layout), each) for each in dict.fromkeys(candidates)}
+        samples = {each: sample_rows(copy(lines), each) for each in dict.fromkeys(candidates)}
         delimiter = _find_delimiter(samples, usual_delimiter, last_comment)
-    sample = [row for row in sample_rows(_from_header(copy(lines), layout), delimiter) if row.width > 1]
+    sample = [row for row in sample_rows(copy(lines), delimiter) if row.width > 1]
     with_spaces = sum(any(cell.startswith(" ") for cell in row.cells[1:]) for row in sample)
     spaced = with_spaces * 2 > len(sample) and is_prose(sample[0])
+    if spaced:
+        note(f"the spaces after each {delimiter!r} are left out")
 
     def header_among(first: list[Row]) -> int:
         start = find_header(first, last_comment)
         # It could also be one column of "Smith, John".
         return 0 if spaced and not is_marked_as_header(first, start, last_comment) else start
 
-    rows = text_rows(lines, delimiter, spaced=spaced)
+    rows = text_rows(lines, first_line, delimiter, spaced=spaced)
     first = list(islice(rows, last_comment + 2 * SAMPLE_ROWS))
     start = layout.header_among(first, header_among)
     rows = chain(first, rows)
@@ -61,10 +65,6 @@ def _top(lines: Iterator[str]) -> str:
         top.append(with_newlines(line[:_SAMPLE_CHARACTERS]))
         size += len(top[-1])
     return "".join(top)[:_SAMPLE_CHARACTERS]
-
-
-def _from_header(lines: Iterator[str], layout: Layout) -> Iterator[str]:
-    return islice(lines, (layout.header_line or 1) - 1, None)
 
 
 def _find_delimiter(samples: dict[str, list[Row]], usual: str, last_comment: int) -> str:

@@ -1,9 +1,6 @@
 """Reads the file of `--input-file`: text, JSON, JSON Lines, CSV or TSV, also gzipped, or an Excel workbook."""
 
-import gzip
-import io
 import re
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import PurePath
@@ -13,8 +10,8 @@ from msgspec.structs import asdict
 
 from ...topology.errors import UnreadableFile
 from ...topology.load.text import WINDOWS_1252, decoded, encoding_of, name_of, read_bytes, with_newlines
-from ...topology.values import MAX_BYTES
 from ..extras import extra
+from .archives import gunzip
 from .delimited import delimited_table
 from .json_values import json_lines, json_value
 from .tables import Layout, Table
@@ -104,15 +101,7 @@ def _refuse_options(names: set[str], what: str) -> None:
 
 def _content(path: str) -> bytes:
     data = read_bytes(path)
-    if not path.lower().endswith(".gz"):
-        return data
-    try:
-        # Seeking unpacks without keeping anything, so a file past the limit takes no memory.
-        if gzip.GzipFile(fileobj=io.BytesIO(data)).seek(MAX_BYTES + 1) > MAX_BYTES:
-            raise UnreadableFile(f"it unpacks to more than the limit of {MAX_BYTES >> 20} MiB")
-        return gzip.GzipFile(fileobj=io.BytesIO(data)).read()
-    except (OSError, EOFError, zlib.error) as error:
-        raise UnreadableFile(f"it is damaged, cut short, or not in gzip's format: {error}") from None
+    return gunzip(data) if path.lower().endswith(".gz") else data
 
 
 def _text(data: bytes, encoding: str | None, note: Note) -> str:

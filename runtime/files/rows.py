@@ -43,22 +43,22 @@ def width_of(cells: list[str]) -> int:
     return width
 
 
-def text_rows(lines: Iterable[str], delimiter: str, *, spaced: bool = False) -> Iterator[Row]:
+def text_rows(lines: Iterable[str], first_line: int, delimiter: str, *, spaced: bool) -> Iterator[Row]:
     """The rows that are not empty. With `spaced`, for a table typed by hand, spaces after a delimiter are dropped."""
-    return (row for row in _parse(lines, delimiter, spaced=spaced, strict=True) if row.width)
+    return (row for row in _parse(lines, first_line, delimiter, spaced=spaced, strict=True) if row.width)
 
 
 def sample_rows(lines: Iterable[str], delimiter: str) -> list[Row]:
     """The first rows, by a delimiter that may be the wrong one. So nothing is refused."""
     rows: list[Row] = []
     with suppress(BadTable):
-        rows += islice(_parse(lines, delimiter, spaced=False, strict=False), SAMPLE_ROWS)
+        rows += islice(_parse(lines, 1, delimiter, spaced=False, strict=False), SAMPLE_ROWS)
     return [row for row in rows if row.width]
 
 
-def _parse(lines: Iterable[str], delimiter: str, *, spaced: bool, strict: bool) -> Iterator[Row]:
+def _parse(lines: Iterable[str], number: int, delimiter: str, *, spaced: bool, strict: bool) -> Iterator[Row]:
     source: list[str] = []
-    number, gap, delimiters = 1, False, 0
+    gap, delimiters = False, 0
 
     def measured() -> Iterator[str]:
         nonlocal delimiters

@@ -25,14 +25,14 @@ class Layout(Struct, frozen=True, kw_only=True):
 
     def header_among(self, first: list[Row], find: Callable[[list[Row]], int]) -> int:
         """The index of the header in a table's first rows, or of the first record if there is no header."""
-        if not first:
-            raise BadTable(1, "the table is empty" + ("" if self.no_header else "; it needs a header"))
         if self.header_line is None:
+            if not first:
+                raise BadTable(1, "the table is empty" + ("" if self.no_header else "; it needs a header"))
             return 0 if self.no_header else find(first)
         for index, row in enumerate(first):
             if row.line == self.header_line:
                 return index
-        raise BadTable(self.header_line, f"none of the first {len(first)} rows starts here; check --header-line")
+        raise BadTable(self.header_line, "it is empty, or too far down for a header; check --header-line")
 
 
 class Table:
@@ -121,10 +121,11 @@ class Table:
     def _require_fit(self, row: Row) -> None:
         top = self._top
         if row.width > top.width and len(row.cells) > len(top.cells) and (self._names or row.width > len(top.cells)):
+            advice = "name every column, or give --header-line" if self._names else "remove any title"
             raise BadTable(
                 row.line,
-                f"it has {row.width} values, and {self._top_is} on line {top.line} has {top.width}; name every column, "
-                f"quote a value that holds {self._delimiter!r}, or give --header-line if that line is a title",
+                f"it has {row.width} values, and {self._top_is} on line {top.line} has {top.width}; "
+                f"quote a value that holds {self._delimiter!r}, or else {advice}",
             )
         if len(row.cells) == 1 < self._named:
             raise BadTable(

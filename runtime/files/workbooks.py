@@ -2,7 +2,6 @@
 
 import io
 import warnings
-import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime, time, timedelta
@@ -13,25 +12,16 @@ import openpyxl
 from openpyxl.cell.read_only import EMPTY_CELL
 
 from ...topology.errors import UnreadableFile
-from ...topology.values import MAX_BYTES
 from ...topology.wording import excerpt, listing, suggest
+from .archives import require_zip_size
 from .headers import find_header
 from .rows import SAMPLE_ROWS, BadTable, Row, width_of
 from .tables import MAX_OMITTED_CELLS, Layout, Table, too_many_omitted
 
-MAX_EXPANSION = 100
-"""How many times its own size a workbook may unpack to. Real ones stay below 30, and parsed XML is far larger again."""
-_ALWAYS_UNPACKED_BYTES = 2 << 20
-
 
 def workbook_table(data: bytes, layout: Layout, note: Callable[[str], None]) -> Table:
     with _reading():
-        # zipfile never gives more of a part than its declared size.
-        unpacked = sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist())
-        if unpacked > MAX_BYTES:
-            raise UnreadableFile(f"it unpacks to more than the limit of {MAX_BYTES >> 20} MiB")
-        if unpacked > max(MAX_EXPANSION * len(data), _ALWAYS_UNPACKED_BYTES):
-            raise UnreadableFile(f"it unpacks to more than the limit of {MAX_EXPANSION} times its size")
+        require_zip_size(data)
         book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True, keep_links=False)
         visible = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
         name = visible[0] if layout.sheet is None else layout.sheet

@@ -13,7 +13,7 @@ from ...actors.errors import ModelError
 from ...topology.wording import public_url
 from . import quirks
 
-_DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(ms|milli|s|m|h)", re.IGNORECASE)
+_DURATION = re.compile(r"(?<!\d)(\d{1,12}(?:\.\d+)?) ?(ms|milli|s|m|h)", re.IGNORECASE)
 _SECONDS = {"ms": 0.001, "milli": 0.001, "s": 1, "m": 60, "h": 3600}
 
 

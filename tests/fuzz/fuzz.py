@@ -1,23 +1,25 @@
-"""Runs atheris on the targets of `fuzz_targets`, one after another. `make fuzz` starts it.
+"""Runs atheris on the targets of `fuzz_targets`. `make fuzz` starts it.
 
 A target goes on after a failure, and keeps one input for each place that fails, in .fuzz/TARGET/findings. Its corpus
 is kept beside that, so a later run continues the search.
 """
 
 import argparse
+import os
 import random
 import re
 import shutil
 import signal
-import subprocess
 import sys
 import traceback
 from pathlib import Path
 
+import atheris
+
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 WORK = Path(__file__).parents[2] / ".fuzz"
-MAX_INPUT_BYTES = 8192
+MAX_INPUT_BYTES = 4096
 CPU_SECONDS_AN_INPUT = 3
 TOKEN = re.compile(rb'"(?:[^"\\\n]|\\.)*"|[\w.+-]+|\{[^{}]*\}|\[[^\[\]]*\]|[^\w\s]')
 ODD_VALUES = [*b'null true 0 -1 1.5 1e999 "" [] {} [null] [[]] {"a":{}} "\\ud83d" "\\u0000"'.split(), b"9" * 30]
@@ -31,14 +33,12 @@ def too_slow(*_):
     raise TooSlow(f"one input took {CPU_SECONDS_AN_INPUT} s of processor time")
 
 
-def search(name, minutes):
-    import atheris
-
-    with atheris.instrument_imports(include=["tellask"]):
-        from fuzz_targets import TARGETS
-    target, seeds = TARGETS[name]
+def search(name, target, seeds, minutes):
     corpus, findings = WORK / name / "corpus", WORK / name / "findings"
-    corpus.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(findings, ignore_errors=True)
+    findings.mkdir(parents=True)
+    corpus.mkdir(exist_ok=True)
+    os.dup2(os.open(WORK / name / "log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644), sys.stderr.fileno())
     for number, seed in enumerate(seeds):
         (corpus / f"seed-{number}").write_bytes(seed)
     tokens = sorted({token for seed in seeds for token in TOKEN.findall(seed)})
@@ -53,7 +53,7 @@ def search(name, minutes):
             lines.insert(rng.randrange(len(lines)), rng.choice((rng.choice(seeds) or data).splitlines(keepends=True)))
             return b"".join(lines)[:max_size]
         start, end = rng.choice(spans)
-        new = rng.choice([rng.choice(tokens), rng.choice(tokens), rng.choice(ODD_VALUES), data[start:end] * 70])
+        [new] = rng.choices([rng.choice(tokens), rng.choice(ODD_VALUES), b"", data[start:end] * 70], [20, 10, 5, 1])
         return (data[:start] + new + data[end:])[:max_size]
 
     def test(data):
@@ -74,6 +74,7 @@ def search(name, minutes):
     flags = {
         "max_total_time": round(minutes * 60),
         "max_len": MAX_INPUT_BYTES,
+        "len_control": 100,
         "artifact_prefix": f"{findings}/",
         "report_slow_units": 600,
         "print_final_stats": 1,
@@ -83,35 +84,38 @@ def search(name, minutes):
     atheris.Fuzz()
 
 
-def passes(name, minutes):
-    """libFuzzer ends its process when it is done, so each target gets its own."""
-    findings, log = WORK / name / "findings", WORK / name / "log"
-    shutil.rmtree(findings, ignore_errors=True)
-    findings.mkdir(parents=True)
-    with log.open("w") as file:
-        command = [sys.executable, __file__, name, f"--minutes={minutes}", "--here"]
-        status = subprocess.run(command, stdout=file, stderr=file).returncode
+def report(name, status, usage):
+    """Print how a target's search went, and give whether it failed."""
+    log = WORK / name / "log"
     progress = re.findall(r"^#(\d+)\s.*cov: (\d+)", log.read_text(errors="replace"), re.MULTILINE)
     runs, edges = progress[-1] if progress else (0, 0)
-    found = len(list(findings.iterdir()))
-    print(f"{name}: {int(runs):,} inputs, {edges} edges, {found} findings, exit status {status}; see {log}", flush=True)
-    return not (status or found)
+    found, seconds = len(list((WORK / name / "findings").iterdir())), usage.ru_utime + usage.ru_stime
+    counts = f"{int(runs):,} inputs in {seconds:.0f} s of processor time, {edges} edges, {found} findings"
+    print(f"{name}: {counts}{', and it crashed' * bool(status)}; see {log}", flush=True)
+    return bool(status or found)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="*", help="the default is all")
     parser.add_argument("--minutes", type=float, default=10, help="for each target")
-    parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--jobs", type=int, default=1, help="how many targets run at a time")
     options = parser.parse_args()
-    if options.here:
-        search(*options.targets, options.minutes)
-    from fuzz_targets import TARGETS
-
+    with atheris.instrument_imports(include=["tellask"]):
+        from fuzz_targets import TARGETS
     if not set(options.targets) <= set(TARGETS):
         parser.error(f"the targets are {', '.join(TARGETS)}")
-    failed = [name for name in options.targets or TARGETS if not passes(name, options.minutes)]
-    sys.exit(bool(failed))
+    waiting, running, failed = list(options.targets or TARGETS), {}, False
+    while waiting or running:
+        if waiting and len(running) < options.jobs:
+            name = waiting.pop(0)
+            if not (pid := os.fork()):  # libFuzzer ends its process when it is done.
+                search(name, *TARGETS[name], options.minutes)
+            running[pid] = name
+        else:
+            pid, status, usage = os.wait3(0)
+            failed |= report(running.pop(pid), status, usage)
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

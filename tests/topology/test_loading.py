@@ -198,7 +198,7 @@ def test_a_key_overrides_a_merged_one_and_the_first_merge_wins(tmp_path):
         ("t.yaml", b"", "the file is empty; a topology needs at least 'agents'"),
         ("t.toml", b"# only a comment\n", "the file is empty; a topology needs at least 'agents'"),
         ("t.json", codecs.BOM_UTF8 + b"\n", "the file is empty; a topology needs at least 'agents'"),
-        ("t.yaml", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "this is not a text file"),
+        ("t.yaml", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "this is not a text file: line 3 has a NUL character"),
         ("t.yaml", "a: éé\nb: ".encode() + b"\xe9", "line 2 is not valid UTF-8; save the file as UTF-8"),
         ("t.py", b"import os", "the name of a topology file must end in .yaml, .yml, .toml or .json"),
     ],

@@ -56,20 +56,26 @@ def _up_to(file: BinaryIO, max_bytes: int) -> bytes:
 
 def decoded(data: bytes, encoding: str, advice: str) -> str:
     """The text with no byte order mark, and with its line ends as they are."""
+    fault = None
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        if b"\0" not in data or "\0" not in data.decode(encoding, "replace"):
-            line = with_newlines(data[: error.start].decode(encoding, "replace")).count("\n") + 1
-            raise UnreadableFile(f"line {line} is not valid {encoding.upper()}; {advice}") from None
-        text = "\0"
+        text, fault = data.decode(encoding, "replace"), error
     if "\0" in text:
-        raise UnreadableFile("this is not a text file")
+        line = _last_line(text[: text.index("\0")])
+        raise UnreadableFile(f"this is not a text file: line {line} has a NUL character")
+    if fault is not None:
+        line = _last_line(data[: fault.start].decode(encoding, "replace"))
+        raise UnreadableFile(f"line {line} is not valid {encoding.upper()}; {advice}")
     return text.lstrip("\ufeff")
 
 
 def with_newlines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _last_line(text: str) -> int:
+    return with_newlines(text).count("\n") + 1
 
 
 def _cause(name: str, error: Exception) -> str:

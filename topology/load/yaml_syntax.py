@@ -27,7 +27,7 @@ _INTEGER = re.compile(r"[-+]?[0-9]+(_[0-9]+)*")
 _HEX_OR_OCTAL = re.compile(r"0x[0-9a-fA-F]+|0o[0-7]+")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(_[0-9]+)*(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _KEY = re.compile(r"( *)([\w-]+):(?: +(.*)|$)")
-_BROKEN_KEY = re.compile(r" *(?:- +)?([\w-]+)(:\xa0|:(?=\S)|\s+)\s*(\S.*)")
+_BROKEN_KEY = re.compile(r" *(?:- +)?([\w-]+)(:\xa0|:(?=\S)|\s++)\s*+(\S.*)")
 _QUOTE_STAR = 'text that starts with * must be in quotes, as in cron: "*/5 * * * *", or YAML takes it for an alias'
 _QUOTE_TEMPLATE = "text that starts with {{ must be in quotes, or YAML takes it for a mapping"
 
@@ -210,8 +210,9 @@ class _Builder:
     def _stop_at_indentation(self, error_line: int) -> None:
         """Raise if the syntax error is at, or just after, an agent's key that is indented unlike the others."""
         section = agent = column = None
+        keys = [_KEY.match(text) for text in self._lines.texts]
         for depth, name, line in self._keys_seen:
-            found = _KEY.match(self._lines.texts[line - 1])
+            found = keys[line - 1]
             if depth == 0 and name in TOP_KEYS:
                 section = name
             elif section != "agents" or found is None or found[2] != name:
@@ -222,7 +223,7 @@ class _Builder:
                 agent, column = name, None
             elif depth == 2 and column is None:
                 column = len(found[1])
-        found = _KEY.match(self._lines.texts[error_line - 1])
+        found = keys[error_line - 1]
         if section == "agents" and found and found[2] in AGENT_KEYS and column not in (None, len(found[1])):
             self.report.stop(error_line, misplaced(found[2], agent))
 

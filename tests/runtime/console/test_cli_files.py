@@ -214,7 +214,7 @@ def test_lines_are_dropped_as_titles_only_on_evidence(text, table, titles):
     notes = []
     header, *rows = (row.replace("_", " ").split("/") for row in table.split())
     assert read_table(text, ",", notes.append) == [dict(zip(header, row, strict=True)) for row in rows]
-    assert len(notes) == titles
+    assert sum("above the header" in note for note in notes) == titles
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,11 @@ def test_any_encoding_but_utf_8_is_noted(read):
     assert "line 2 is not valid UTF-8; check --encoding" in read("a.txt", b"a\r\xe9", "--encoding", "utf-8").err
 
 
+def test_dropped_spaces_are_noted(read):
+    ended = read("a.csv", "a, b\n1, 2", "--quiet")
+    assert (ended.json, ended.err) == ([{"a": "1", "b": "2"}], "a.csv: the spaces after each ',' are left out\n")
+
+
 def test_a_table_with_no_header_keeps_its_first_row(read):
     text = "spam\tWin now\nham\tLunch?\n"
     assert "a.tsv: read 1 row of 2 columns, named on line 1: 'spam' and 'Win now'\n" in read("a.tsv", text).err
@@ -82,7 +87,7 @@ def test_a_table_with_no_header_keeps_its_first_row(read):
     [
         ("Cities\n\ncity\nParis", ["--header-line", "3"], [{"city": "Paris"}]),
         ("Cities\n\ncity\nParis", ["--header-line", "1"], [{"Cities": "city"}, {"Cities": "Paris"}]),
-        ("By A, B\nand C, D\nand E, F\na;b\nx;y", ["--header-line", "4"], [{"a": "x", "b": "y"}]),
+        ('"A" and B\nand C, D\nand E, F\na;b\nx;y', ["--header-line", "4"], [{"a": "x", "b": "y"}]),
         ("price\n1,5", ["--delimiter", ";"], [{"price": "1,5"}]),
         ("a,b\tc\n1,2\t3", ["--delimiter", "tab"], [{"a,b": "1,2", "c": "3"}]),
         ("a:b\n1:2", ["--delimiter", ":"], [{"a": "1", "b": "2"}]),
@@ -101,7 +106,7 @@ def test_an_option_settles_what_has_two_readings(read, text, options, rows):
         ("a.csv", ["--encoding", "russian"], "expected a name such as"),
         ("a.csv", ["--encoding", "hex"], "expected a name such as"),
         ("a.csv", ["--delimiter", "::"], "one character"),
-        ("a.csv", ["--header-line", "9"], "line 9: none of the first 2 rows starts here"),
+        ("a.csv", ["--header-line", "9"], "line 9: it is empty"),
         ("a.csv", ["--header-line", "1", "--no-header"], "not both"),
         (None, ["--no-header"], "--no-header goes with --input-file"),
     ],

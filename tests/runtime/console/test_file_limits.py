@@ -35,6 +35,7 @@ FILES = {
     "long name.csv": (lambda: "n" * 100_000 + "\n" + "1\n" * 20_000, "the limit of 256 MiB"),
     "long line.csv": (lambda: "a,b\n" + "," * 50_000_000, "the limit of 1,000,000 ','"),
     "bomb.jsonl.gz": (lambda: gzip.compress(b"1\n" * 500_000) * 5000, "unpacks to more than the limit of 256 MiB"),
+    "repeats.jsonl.gz": (lambda: gzip.compress(b"{}\n" * 500_000) * 100, "the limit of 300 times its size"),
     "deep.jsonl": (lambda: "1\n" + '{"a":' * 1_000_000, "line 2: it is nested more than 200 deep"),
     "bomb.xlsx": (lambda: workbook_of(b"<row>" + b"<c/>" * 5_000_000 + b"</row>"), "the limit of 100 times its size"),
     "far column.xlsx": (lambda: workbook_of(b'<row><c r="XFD1"><v>1</v></c></row>' * 20_000), "10,000,000 empty cells"),
@@ -64,7 +65,12 @@ FILES = {
         "the limit of 100 mistakes",
     ),
 }
-QUICK = ("wide.csv", "topology key.toml", "topology aliased.yaml")
+QUICK = ["wide.csv", "topology key.toml", "topology aliased.yaml"]
+GROUPS = {
+    end: [name for name in FILES if name.endswith(end) and name not in QUICK]
+    for end in dict.fromkeys(Path(name).suffix for name in FILES)
+}
+"""Files share a process, since starting one takes longer than most refusals."""
 
 
 def refusal(path):
@@ -75,12 +81,19 @@ def refusal(path):
     return "it was read"
 
 
-@pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in FILES])
-def test_a_file_past_a_limit_is_refused_by_its_name(tmp_path, name):
-    content, limit = FILES[name]
-    data = content()
-    (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-    assert limit in capped(refusal, str(tmp_path / name))
+def refusals(paths):
+    return list(map(refusal, paths))
+
+
+@pytest.mark.parametrize(
+    "names", [QUICK, *(pytest.param(names, marks=pytest.mark.slow, id=end) for end, names in GROUPS.items())]
+)
+def test_a_file_past_a_limit_is_refused_by_its_name(tmp_path, names):
+    for name in names:
+        data = FILES[name][0]()
+        (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
+    for name, said in zip(names, capped(refusals, [str(tmp_path / name) for name in names]), strict=True):
+        assert FILES[name][1] in said, name
 
 
 def shape(path):

@@ -1,0 +1,23 @@
+"""Inputs on which a parser once failed."""
+
+import pytest
+from fuzz_targets import TARGETS
+from support.capped import capped
+
+LONG = {
+    "model_reply": b"retry in " + b"1" * 200_000 + b"x",
+    "yaml_topology": b"a: 1\nb" + b" " * 500_000 + b"\nc: 1",
+}
+
+
+def accepted():
+    return [TARGETS[name][0](data) for name, data in LONG.items()]
+
+
+@pytest.mark.slow
+def test_a_long_run_of_one_character_takes_linear_time():
+    assert not any(capped(accepted))
+
+
+def test_a_wait_too_long_for_a_number_is_not_taken_as_endless():
+    assert not TARGETS["model_reply"][0](b"retry in " + b"9" * 400 + b"s")
