@@ -42,8 +42,6 @@ def delimited_table(lines: Iterable[str], usual_delimiter: str, layout: Layout, 
     sample = [row for row in sample_rows(copy(lines), delimiter) if row.width > 1]
     with_spaces = sum(any(cell.startswith(" ") for cell in row.cells[1:]) for row in sample)
     spaced = with_spaces * 2 > len(sample) and is_prose(sample[0])
-    if spaced:
-        note(f"the spaces after each {delimiter!r} are left out")
 
     def header_among(first: list[Row]) -> int:
         start = find_header(first, last_comment)
@@ -53,6 +51,8 @@ def delimited_table(lines: Iterable[str], usual_delimiter: str, layout: Layout, 
     rows = text_rows(lines, first_line, delimiter, spaced=spaced)
     first = list(islice(rows, last_comment + 2 * SAMPLE_ROWS))
     start = layout.header_among(first, header_among)
+    if spaced and first[start].width > 1:
+        note(f"the spaces after each {delimiter!r} are left out")
     rows = chain(first, rows)
     if delimiter == "\t" and not top.startswith('"'):
         rows = _unmerged(rows, first[start])

@@ -81,6 +81,7 @@ PROTOCOLS = {"__aenter__", "__aiter__", "__await__", "__call__", "__enter__", "_
 
 NOT_ERROR_TYPES = {
     *("BadModule", "BadReference", "SignatureError", "TopologyError", "UnreadableFile"),  # of loading
+    "BadTable",  # of reading an input file
     *("Refused", "SystemClosed", "UnknownSession"),  # of a caller's calls
     "NotHosted",  # The delivery actor passes over such a session.
     "ProviderError",  # It becomes a plain ModelError before it leaves the client.
