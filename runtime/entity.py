@@ -23,7 +23,7 @@ from ..actors.session.outbox import scheduled
 from ..topology import timing
 from ..topology.errors import ShapeError
 from ..topology.topology import Topology
-from ..topology.values import decode, encode
+from ..topology.values import decode
 from .arguments import count, identifier
 
 
@@ -131,7 +131,8 @@ class EntityRef:
         return self._ask(RemoveMessage(self._address, mail.failed_name(identifier(id, "a message's id"))))
 
     def _message(self, message: object, request_id: str | None, verb: str) -> EntityMessage:
-        data, handler = encode(message, "the message"), self._topology.entities[self.entity].agent
+        data = self._topology.readers.encode_input(self.entity, message, "the message")
+        handler = self._topology.entities[self.entity].agent
         try:
             if shape := self._topology.inputs.get(handler):
                 shape.decode(data)

@@ -137,7 +137,8 @@ class System:
         ):
             raise Refused(f"the state must be a mapping from text keys to values, not {state!r:.80}")
         given = {key: encode(value, f"the state key {key!r}") for key, value in (state or {}).items()}
-        data, handle = encode(input, "the input"), new_handle(self._config(topology, deps, models))
+        handle = new_handle(self._config(topology, deps, models))
+        data = topology.readers.encode_input(topology.root, input, "the input")
         if not topology.root:
             raise Refused(
                 f"the topology {topology.name!r} has only entities, so it has no root to start; tell or ask one"

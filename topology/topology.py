@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 
 from .check.whole_topology import Checks
 from .frozen import FrozenDict
+from .functions.readers import Readers
 from .functions.shapes import Shape
 from .functions.signatures import ToolSignature, input_shape
 from .load.indentation import move_misplaced_keys
@@ -44,6 +45,7 @@ class Topology:
     """The shape of the answer, for each llm agent that has an `output`."""
     inputs: Mapping[str, Shape]
     """The shape of the input, for each function agent that gives it a usable annotation."""
+    readers: Readers
 
     def __init__(
         self,
@@ -110,5 +112,6 @@ def from_document(document: Node, report: Report, folder: Path | None) -> Topolo
         tools=FrozenDict({name: tuple(signatures) for name, signatures in tools.items()}),
         outputs=FrozenDict(outputs),
         inputs=FrozenDict(inputs),
+        readers=Readers(spec.agents, inputs),
     )
     return topology

@@ -1,13 +1,16 @@
 """Users' values as JSON. Actors pass them encoded, so nothing mutable is shared and each reader decodes a copy."""
 
-import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from itertools import accumulate
+from math import isfinite
 from typing import Any, TypeAlias
 
 import msgspec
 
 from .errors import NotJSON
+from .plain import SCALARS, Converter, Unfit
+from .records import attributes, is_record, pydantic_fields
 
 Json: TypeAlias = msgspec.Raw
 """One immutable JSON value, compact and on a single line."""
@@ -17,39 +20,39 @@ EMPTY_OBJECT = Json(b"{}")
 
 MAX_DEPTH = 200
 """The deepest nesting allowed. It is far below Python's recursion limit, so a stored value can always be decoded."""
+TOO_DEEP = f"nested more than {MAX_DEPTH} deep"
 
 MAX_BYTES = 256 << 20
 """The largest value allowed. An event holds at most two values, so it stays below databases' limit of 1 GB."""
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
-_SCALARS = frozenset({str, int, bool, type(None)})
+_WORTH_KEEPING = 1000
+_WORTH_WRITING = 1 << 20
 _dump = msgspec.json.Encoder().encode
 _load = msgspec.json.Decoder().decode
 
 
-def encode(value: object, what: str = "the value") -> Json:
-    """Encode plain data, Structs, dataclasses and Pydantic models. `what` names the value in a `NotJSON` error."""
+def encode(value: object, what: str = "the value", *, typed: bool = False, for_validation: bool = False) -> Json:
+    """Encode plain data, records and the like. `what` names the value in a `NotJSON` error.
+
+    A `typed` value will be decoded by an annotation, so it may hold sets and bytes. See `Converter`.
+    """
     try:
+        if type(value) not in SCALARS and not (meter := _Meter()).is_plain(value):
+            value = Converter(meter.check_record, for_validation=for_validation).convert(value, typed)
+            _Meter().is_plain(value)
         data = _dump(value)
-        # A value that survives a round trip is plain JSON. That check runs in C, so most values skip `_plain`.
-        kinds = map(type, value.values()) if type(value) is dict else (type(value),)
-        plain = _SCALARS.issuperset(kinds) or _load(data) == value
-    except (TypeError, ValueError, RecursionError, msgspec.MsgspecError):
-        plain = False
-    try:
-        if not plain:
-            data = _dump(_plain(value, ""))
-        if len(data) > 2 * MAX_DEPTH:
-            require_size(len(data), what)
-            if nested_deeper(data, MAX_DEPTH):
-                raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
-        return Json(data)
-    except NotJSON:
-        raise
     except RecursionError:
-        raise NotJSON(f"{what} is not JSON: it contains itself, or is nested too deeply") from None
-    except (TypeError, ValueError, msgspec.MsgspecError) as error:
+        raise NotJSON(f"{what} is not JSON: it contains itself, or is {TOO_DEEP}") from None
+    except _TooLarge:
+        raise NotJSON(
+            f"{what} is too large as JSON, and the limit is {MAX_BYTES >> 20} MiB; pass a reference"
+        ) from None
+    except (Unfit, TypeError, ValueError, msgspec.MsgspecError) as error:
         raise NotJSON(f"{what} is not JSON: {error}") from None
+    if len(data) > MAX_BYTES:
+        require_size(len(data), what)
+    return Json(data)
 
 
 def require_size(size: int, what: str) -> None:
@@ -92,30 +95,70 @@ def nested_deeper(data: bytes, depth: int) -> bool:
     return max(accumulate(memoryview(steps).cast("b")), default=0) > depth
 
 
-def _plain(value: object, path: str) -> object:
-    """Reduce a value to plain data, refusing what msgspec would change silently (NaN to null, bytes to base64)."""
-    at = f" at {path}" if path else ""
-    if type(value) in _SCALARS:
-        return value
-    if isinstance(value, float):
-        if not math.isfinite(value):
-            raise TypeError(f"JSON has no {value}{at}")
-        return float(value)
-    if isinstance(value, Mapping):
-        return {key: _plain(item, f"{path}[{key!r}]") for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item, f"{path}[{index}]") for index, item in enumerate(value)]
-    if isinstance(value, set | frozenset):
-        raise TypeError(f"a set{at} has no order; use sorted(...)")
-    if isinstance(value, bytes | bytearray | memoryview):
-        raise TypeError(f"bytes{at} are not text; decode them, or use base64")
+class _TooLarge(Exception):
+    pass
 
-    def convert(other: Any) -> object:
-        if hasattr(other, "model_dump") and not isinstance(other, type):
-            return other.model_dump(mode="json", by_alias=True)
-        for base in (str, int, float):
-            if isinstance(other, base):
-                return base(other)
-        raise TypeError(f"it holds an object of type {type(other).__name__}{at}")
 
-    return _plain(msgspec.to_builtins(value, enc_hook=convert), path)
+class _Meter:
+    """Checks a value's size and depth before it is written, in a time that grows only with its size in memory.
+
+    That can be far smaller than its JSON, if it holds one object many times.
+    """
+
+    __slots__ = ("_in_records", "_plain", "_sizes")
+
+    def __init__(self) -> None:
+        self._plain, self._in_records = True, False
+        self._sizes: dict[tuple[int, int], tuple[int, object]] = {}
+
+    def is_plain(self, value: object) -> bool:
+        """Whether the value is JSON as it stands. What is not plain data is not measured."""
+        self._size([value], 0)
+        return self._plain
+
+    def check_record(self, record: object) -> None:
+        self._in_records = True
+        with suppress(RecursionError):  # A serializer may leave out the part that leads back to the record.
+            self._size([record], 0)
+
+    def _size(self, container: Any, depth: int) -> int:
+        """A lower bound on the bytes of a list or a dict."""
+        if depth > MAX_DEPTH:
+            raise RecursionError
+        if self._sizes and (known := self._sizes.get((id(container), depth))):
+            size, unsure = known
+            if unsure is container and self._plain and size < _WORTH_WRITING:
+                # Numbers and escapes are longer than they were counted, and each repeat would multiply the error.
+                self._sizes[id(container), depth] = (size := len(_dump(container))), [container]
+            return size
+        size, items = len(container), container
+        if type(container) is dict:
+            items = container.values()
+            for key in container:
+                if type(key) is str:
+                    size += len(key)
+                else:
+                    self._plain = False
+        for item in items:
+            if (kind := type(item)) is str:
+                size += len(item)
+            elif kind is dict or kind is list or kind is tuple:
+                size += self._size(item, depth + 1)
+            elif kind in SCALARS or (kind is float and isfinite(item)):
+                size += 1
+            else:
+                self._plain = False
+                if self._in_records and is_record(kind):
+                    size += self._record_size(item, depth)
+        if size > _WORTH_KEEPING:
+            if size > MAX_BYTES:
+                raise _TooLarge
+            self._sizes[id(container), depth] = size, container
+        return size
+
+    def _record_size(self, record: object, depth: int) -> int:
+        if (known := self._sizes.get((id(record), depth))) is None:
+            infos = pydantic_fields(type(record))
+            shown = [each for name, each in attributes(record).items() if name not in infos or not infos[name].exclude]
+            known = self._sizes[id(record), depth] = self._size(shown, depth + 1), record
+        return known[0]

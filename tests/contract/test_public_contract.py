@@ -66,7 +66,7 @@ INTERNAL = {
     "Raised": {"of", "rebuild"},
     "Report": {"log"},
     "Result": {"unread_messages", "waits"},
-    "Topology": {"inputs", "outputs", "tools"},
+    "Topology": {"inputs", "outputs", "readers", "tools"},
 }
 """Besides these, a spec's `children` and each field that ends in `_json` are internal."""
 

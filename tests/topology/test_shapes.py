@@ -93,7 +93,7 @@ def test_a_value_that_does_not_fit_says_what_is_wrong_and_where(value, message):
         Shape(list[Point]).decode(value)
 
 
-@pytest.mark.parametrize("annotation", [Shape, list[Shape], Point | Line, 3, "Point", [int]])
+@pytest.mark.parametrize("annotation", [Shape, list[Shape], Point | Shape, 3, "Point", [int]])
 def test_a_type_with_no_json_form_is_refused(annotation):
     with pytest.raises(ShapeError, match="cannot be decoded from JSON"):
         Shape(annotation)

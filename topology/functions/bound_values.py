@@ -5,15 +5,14 @@ import re
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import PurePath
 from typing import Any
 
 import msgspec
 from msgspec import UNSET
 
 from ..errors import NotJSON
+from ..records import is_model
 from ..values import decode, encode
-from .schemas import is_model
 
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]{6,}")
 _SCALARS = (str, int, float, bool, type(None))
@@ -67,8 +66,6 @@ def _form(value: object) -> Any:
     if isinstance(value, list | tuple | set | frozenset):
         items = list(map(_form, value if isinstance(value, list | tuple) else sorted(value, key=checksum)))
         return UNSET if any(item is UNSET for item in items) else items
-    if isinstance(value, PurePath):
-        return str(value)
     with suppress(NotJSON):
         return decode(encode(msgspec.to_builtins(value) if isinstance(value, bytes | bytearray) else value))
     return UNSET

@@ -1,6 +1,5 @@
 """Users' functions as the runtime calls them: tools, and the checks on function agents and reducers."""
 
-import contextlib
 import functools
 import inspect
 import math
@@ -9,24 +8,21 @@ from collections.abc import Callable, Mapping
 from inspect import Parameter
 from typing import Any, Self, TypeVar, overload
 
-import msgspec
-from msgspec import UNSET, Struct
+from msgspec import Struct
 
-from ..errors import NotJSON, ShapeError, SignatureError
-from ..frozen import FrozenDict
-from ..values import Json, decode, encode
-from ..wording import listing, suggest
-from .callables import innermost, layers, resolve_annotation, signature
+from ..errors import ShapeError, SignatureError
+from ..values import Json
+from ..wording import listing
+from .callables import innermost, layers, signature
 from .docstrings import split_docstring
+from .parameters import Parameters
 from .shapes import Shape, annotation_shape
 from .tool_names import NAME, NAME_RULE
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS = "__tellask_tool__"
-_BY_KEYWORD = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 _BY_POSITION = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.POSITIONAL_ONLY)
-_ANY_OBJECT = Shape(dict[str, Any])
 
 
 class _Options(Struct, frozen=True):
@@ -36,6 +32,8 @@ class _Options(Struct, frozen=True):
     name: str | None = None
     max_output: int | None = None
     polls: bool = False
+    description: str | None = None
+    parameters: Mapping[str, Any] | None = None
 
 
 @overload
@@ -49,6 +47,8 @@ def tool(
     name: str | None = None,
     max_output: int | None = None,
     polls: bool = False,
+    description: str | None = None,
+    parameters: Mapping[str, Any] | None = None,
 ) -> Callable[[F], F]: ...
 def tool(
     fn: Any = None,
@@ -60,6 +60,8 @@ def tool(
     name: str | None = None,
     max_output: int | None = None,
     polls: bool = False,
+    description: str | None = None,
+    parameters: Mapping[str, Any] | None = None,
 ) -> Any:
     """Set a tool's options. The result is called just as the function is.
 
@@ -73,8 +75,10 @@ def tool(
         name: What the model calls the tool, if not by the function's name.
         max_output: How many characters of a result the model is shown. It can page through the rest, or search it.
         polls: Whether the model may repeat a call that keeps giving the same result.
+        description: What the model is told of the tool, if not the docstring.
+        parameters: The JSON Schema that the model is shown, for an adapter that takes `**arguments`.
     """
-    options = _Options(idempotent, needs_approval, timeout, name, max_output, polls)
+    options = _Options(idempotent, needs_approval, timeout, name, max_output, polls, description, parameters)
     return functools.partial(_with_options, options) if fn is None else _with_options(options, fn)
 
 
@@ -162,9 +166,7 @@ class ToolSignature(Struct, frozen=True, kw_only=True):
     timeout: float | None
     max_output: int | None
     polls: bool
-    _names: tuple[str, ...]
-    _defaults: Mapping[str, Any]
-    _arguments: Shape
+    _parameters: Parameters
     _approval: Callable[[Mapping[str, Any]], object]
 
     @classmethod
@@ -178,35 +180,29 @@ class ToolSignature(Struct, frozen=True, kw_only=True):
         errors = _option_errors(options, name)
 
         docstring = _docstring_of(fn)
-        if not docstring:
+        if not docstring and options.description is None:
             errors.append("it has no docstring, which is what tells the model when to use it")
         description, notes = split_docstring(docstring)
 
         declared = list(found.parameters.values())
         takes_ctx = bool(declared) and declared[0].name == "ctx" and declared[0].kind in _BY_POSITION
         declared = declared[takes_ctx:]
-        # Keyword arguments that a partial has bound are hidden from the model.
-        fixed = {key for each in layers(fn) if isinstance(each, functools.partial) for key in each.keywords}
-        offered = [each for each in declared if each.name not in fixed]
-        annotations = [_annotation_of(each, fn, errors) for each in offered]
-        approval = _approval(options.needs_approval, declared, errors)
+        parameters = Parameters(fn, declared, notes, options.parameters, errors)
+        approval = _approval(options.needs_approval, parameters, errors)
         if errors:
             raise SignatureError(f"{_name_of(fn)} cannot be a tool: {'; '.join(errors)}")
 
-        arguments = _arguments_shape(offered, annotations)
         return cls(
             fn=fn,
             name=name,
-            description=description or docstring,
-            parameters=_parameters_schema(arguments, offered, notes),
+            description=options.description or description or docstring,
+            parameters=parameters.schema,
             takes_ctx=takes_ctx,
             idempotent=options.idempotent,
             timeout=options.timeout,
             max_output=options.max_output,
             polls=options.polls,
-            _names=tuple(each.name for each in offered),
-            _defaults=FrozenDict({each.name: each.default for each in offered if each.default is not each.empty}),
-            _arguments=arguments,
+            _parameters=parameters,
             _approval=approval,
         )
 
@@ -216,28 +212,17 @@ class ToolSignature(Struct, frozen=True, kw_only=True):
         if arguments.strip() in ("", "null"):
             arguments = "{}"
         try:
-            values = msgspec.structs.astuple(self._arguments.decode(arguments))
+            return self._parameters.bind(arguments)
         except ShapeError as error:
-            raise ShapeError(f"wrong arguments for {self.name}: {self._explain_names(arguments) or error}") from None
-        return {name: value for name, value in zip(self._names, values, strict=True) if value is not UNSET}
+            raise ShapeError(f"wrong arguments for {self.name}: {error}") from None
 
     def with_defaults(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """The value of each parameter that the model is offered."""
-        return {name: kwargs[name] if name in kwargs else self._defaults[name] for name in self._names}
+        """The value of each parameter that the model is offered, by the name that the model knows."""
+        return self._parameters.values(kwargs)
 
     def needs_approval(self, kwargs: Mapping[str, Any]) -> bool:
         """Whether a call with these arguments must wait for approval. This may run the user's code."""
         return bool(self._approval(kwargs))
-
-    def _explain_names(self, arguments: str) -> str | None:
-        try:
-            given = _ANY_OBJECT.decode(arguments)
-        except ShapeError:
-            return None
-        unused = [name for name in self._names if name not in given]
-        errors = [f"unknown argument {key!r}{suggest(key, unused)}" for key in given if key not in self._names]
-        errors += [f"missing argument {name!r}" for name in unused if name not in self._defaults]
-        return f"{'; '.join(errors)} (it takes {listing(self._names) or 'no arguments'})" if errors else None
 
 
 def _check_returns_once(fn: Any) -> None:
@@ -274,6 +259,8 @@ def _option_errors(options: _Options, name: object) -> list[str]:
     errors += [
         f"{key} must be True or False" for key in ("idempotent", "polls") if type(getattr(options, key)) is not bool
     ]
+    if (text := options.description) is not None and not (isinstance(text, str) and text.strip()):
+        errors.append(f"description must be text that is not blank, not {text!r:.80}")
     if (most := options.max_output) is not None and not (type(most) is int and most > 0):
         errors.append(f"max_output must be a number of characters above 0, not {most!r}")
     timeout = options.timeout
@@ -282,65 +269,24 @@ def _option_errors(options: _Options, name: object) -> list[str]:
     return errors
 
 
-def _annotation_of(parameter: Parameter, fn: Any, errors: list[str]) -> Any:
-    if parameter.name == "ctx":
-        errors.append("ctx must be its first positional parameter")
-    elif parameter.kind not in _BY_KEYWORD:
-        errors.append(f"a model passes each argument by name, but {parameter.name!r} is {parameter.kind.description}")
-    elif parameter.annotation is not parameter.empty:
-        try:
-            annotation = resolve_annotation(parameter.annotation, fn)
-            Shape(annotation)
-        except Exception as error:  # Evaluating an annotation runs the user's code, which may raise anything.
-            errors.append(f"the type of {parameter.name!r} is unusable: {error}")
-        else:
-            return annotation
-    return Any
-
-
-def _arguments_shape(parameters: list[Parameter], annotations: list[Any]) -> Shape:
-    """One Struct for all the arguments. Fields are named p0, p1..., since not every parameter name is a legal field."""
-    fields = [
-        (f"p{index}", annotation, msgspec.NODEFAULT if parameter.default is parameter.empty else UNSET)
-        for index, (parameter, annotation) in enumerate(zip(parameters, annotations, strict=True))
-    ]
-    names = {f"p{index}": parameter.name for index, parameter in enumerate(parameters)}
-    struct = msgspec.defstruct("Arguments", fields, rename=names, kw_only=True, forbid_unknown_fields=True)
-    return Shape(struct, lenient=True)
-
-
-def _parameters_schema(arguments: Shape, parameters: list[Parameter], notes: Mapping[str, str]) -> Json:
-    schema = decode(arguments.schema)
-    del schema["title"]
-    for parameter in parameters:
-        entry = schema["properties"][parameter.name]
-        if note := notes.get(parameter.name):
-            entry["description"] = note
-        if parameter.default is not parameter.empty:
-            with contextlib.suppress(NotJSON):
-                entry["default"] = decode(encode(parameter.default))
-    return encode(schema)
-
-
-def _approval(rule: Any, parameters: list[Parameter], errors: list[str]) -> Callable[[Mapping[str, Any]], object]:
+def _approval(rule: Any, parameters: Parameters, errors: list[str]) -> Callable[[Mapping[str, Any]], object]:
     """Turn `needs_approval` into a function of a call's keyword arguments."""
     if isinstance(rule, bool):
         return lambda _: rule
     if not callable(rule) or is_async(rule) or (found := signature(rule)) is None:
         errors.append("needs_approval must be True, False or a plain function of the arguments")
         return bool
-    names = [each.name for each in parameters]
-    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    names, defaults = list(parameters.defaults), parameters.defaults
     wanted = list(found.parameters.values())
     if len(wanted) == 1 and wanted[0].kind in _BY_POSITION and wanted[0].name not in (*names, "ctx"):
         return lambda kwargs: rule({**defaults, **kwargs})
-    if not any(each.kind is each.VAR_KEYWORD for each in wanted):
+    if not (takes_all := any(each.kind is each.VAR_KEYWORD for each in wanted)):
         names = [each.name for each in wanted if each.name in names]
     try:
         found.bind(**dict.fromkeys(names))
     except TypeError:
         errors.append(
             f"needs_approval takes ({', '.join(found.parameters)}), which does not match the tool's arguments "
-            f"({', '.join(each.name for each in parameters)})"
+            f"({', '.join(defaults)})"
         )
-    return lambda kwargs: rule(**{name: kwargs[name] if name in kwargs else defaults[name] for name in names})
+    return lambda kwargs: rule(**{k: v for k, v in {**defaults, **kwargs}.items() if takes_all or k in names})

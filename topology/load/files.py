@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import Problem, TopologyError, UnreadableFile
 from ..topology import Topology, from_document
+from .imports import warn_of_edits
 from .nodes import Node, Report
 from .text import read_text
 
@@ -19,6 +20,7 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any]) -> Topology:
     In a mapping, functions and types may stand in for `module:name`. Raises `TopologyError`, with every mistake.
     """
     if isinstance(source, Mapping):
+        warn_of_edits(None)
         return from_document(Node(source), Report(), None)
     if not isinstance(source, str | os.PathLike):
         Report().stop(None, f"expected the path of a file, or a mapping, not {Node(source).describe()}")
@@ -35,6 +37,7 @@ def load(source: str | os.PathLike[str] | Mapping[str, Any]) -> Topology:
         report.stop(None, "the file is empty; a topology needs at least 'agents'")
     if isinstance(document.value, dict):
         document.value.setdefault("name", Node(os.fsencode(path.stem).decode(errors="replace")))
+    warn_of_edits(path.resolve().parent)
     return from_document(document, report, path.resolve().parent)
 
 

@@ -13,7 +13,9 @@ import os
 import re
 import sys
 import traceback
+import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib import machinery
 from importlib.abc import Loader
 from pathlib import Path
@@ -36,6 +38,7 @@ def resolve(reference: str, folder: Path | None) -> object:
     if not _is_dotted(module_name) or not _is_dotted(attributes) or module_name.endswith(".py"):
         raise BadReference(_malformed(reference))
     found: object = _import(module_name, folder)
+    _remember_source(found, folder and os.path.realpath(folder))
     owner = module_name
     for attribute in attributes.split("."):
         try:
@@ -47,6 +50,15 @@ def resolve(reference: str, folder: Path | None) -> object:
             raise BadReference(f"getting {reference!r} failed:\n{_user_traceback(error)}") from None
         owner += f".{attribute}"
     return found
+
+
+def warn_of_edits(folder: Path | None) -> None:
+    """Warn of each module that this folder's topologies have used, and whose file has changed since it ran."""
+    for file, (module, spec, digest) in list(_sources.get(folder and os.path.realpath(folder), {}).items()):
+        is_current = sys.modules.get(module.__name__) is module and module.__spec__ is spec
+        if is_current and _digest(file) not in (digest, None):
+            advice = "so its old code still runs; restart the process to use the new"
+            warnings.warn(f"{file} has changed since it was imported, {advice}", RuntimeWarning, stacklevel=3)
 
 
 def folder_of(module: str) -> str | None:
@@ -70,6 +82,19 @@ def adopt(module: str, path: str) -> dict[str, Any]:
     folder = _Folder.named(package, path)
     folder.held[inner.partition(".")[0]] = True
     return folder.builtins
+
+
+def _remember_source(module: Any, folder: str | None) -> None:
+    """`importlib.reload` gives a module a new spec, and its source is then read again."""
+    sources, file = _sources.setdefault(folder, {}), getattr(module, "__file__", None)
+    if isinstance(file, str) and file.endswith(".py") and sources.get(file, ())[:2] != (module, module.__spec__):
+        sources[file] = module, module.__spec__, _digest(file)
+
+
+def _digest(file: str) -> bytes | None:
+    with suppress(OSError):
+        return hashlib.sha256(Path(file).read_bytes()).digest()
+    return None
 
 
 def _is_dotted(name: str) -> bool:
@@ -204,6 +229,8 @@ class _Folder:
 
 
 _folders: dict[str, _Folder] = {}
+_sources: dict[str | None, dict[str, tuple[ModuleType, object, bytes | None]]] = {}
+"""By folder and file: the module, its spec, and the digest of the source that it ran."""
 
 
 class _Finder:
@@ -236,6 +263,7 @@ class _FolderLoader(machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         if folder := _folders.get(self.name.partition(".")[0]):
             vars(module)["__builtins__"] = folder.builtins
+            _remember_source(module, folder.path)
         super().exec_module(module)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from ....topology import specs
 from ....topology.errors import ShapeError
 from ....topology.functions.signatures import is_async
-from ....topology.values import NULL, decode, encode
+from ....topology.values import NULL, decode
 from ...kernel.pool import Slot
 from ...log.branch import Outcome
 from ..agent import AgentActor
@@ -19,7 +19,7 @@ class FunctionActor(AgentActor[specs.Function]):
     def attempt(self) -> Awaitable[Outcome]:
         shape = self.run.config.topology.inputs.get(self.me.agent)
         try:
-            input = decode(self.me.input) if shape is None else shape.decode(self.me.input)
+            input = decode(self.me.input) if shape is None else shape.decode_input(self.me.input)
         except ShapeError as error:
             raise ShapeError(f"its input does not fit the function's annotation: {error}") from None
         return self._execute(input, None) if is_async(self.spec.run) else self._on_a_thread(input)
@@ -37,5 +37,6 @@ class FunctionActor(AgentActor[specs.Function]):
     async def _finish(self, value: Any, effects: int, merged: tuple[tuple[int, int], ...]) -> Outcome:
         if self.spec.calls:
             await self.stop_children()
-        output = NULL if value is None else encode(value, "what the function returned")
+        readers = self.run.config.topology.readers
+        output = NULL if value is None else readers.encode_output(self.me.agent, value, "what the function returned")
         return outcome_of(await self.finish(self.final(output), effects, merged=merged))

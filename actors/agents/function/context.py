@@ -133,7 +133,7 @@ class Context:
         The future answers once it is committed. An entity's may be for later, or for each tick of a cron line, and
         with a `name` it replaces that entity's pending message of the name.
         """
-        value = encode(data, "the data of ctx.tell")
+        value = self._run.config.topology.readers.encode_message(agent, data, "the data of ctx.tell")
         if agent in self._run.config.topology.entities:
             when = _checked(timing.checked, after, at, cron, timezone, name)
             return self._execution.tell_entity(
@@ -157,7 +157,7 @@ class Context:
 
         A `timeout` raises `TimeoutError`. Neither that nor a cancel withdraws the message.
         """
-        value = encode(message, "the message of ctx.ask")
+        value = self._run.config.topology.readers.encode_input(entity, message, "the message of ctx.ask")
         seconds = _checked(timing.seconds, timeout, "the timeout of ctx.ask")
         event = EntityAsked(**self._to("ask", entity, key), data_json=value, sender=self.session, timeout=seconds)
         return self._execution.await_input(event, answer_of)
@@ -187,7 +187,7 @@ class Context:
 
         Calls' writes merge, in call order, once the function has the results of all that are outstanding.
         """
-        value = encode(input, "the input of ctx.call")
+        value = self._run.config.topology.readers.encode_input(agent, input, "the input of ctx.call")
         event, caller = AgentCalled(**self._position(), agent=agent, input_json=value), self._as_agent("call")
         self._require_edge("call", agent, caller.spec.calls)
         return self._execution.call(event, caller)

@@ -51,10 +51,8 @@ async def perform(pool: Pool, event: StepStarted, code: StepCode) -> StepFinishe
         value = code.call() if is_async(code.function) else await pool.run(code.call)
         if inspect.isawaitable(value):
             value = await value
-        end = finished(output_json=encode(value, f"what the step {event.name} returned"))
-        if shape := returns(code.function):
-            shape.decode(end.output_json)
-        return end
+        shape = returns(code.function)
+        return finished(output_json=(shape.encode if shape else encode)(value, f"what the step {event.name} returned"))
     except BaseException as error:
         if is_teardown(error):
             raise

@@ -170,7 +170,8 @@ class LlmActor(AgentActor[specs.LLM]):
             await self._record(Nudged, text=stuck.EMPTY_NUDGE)
         elif not paused:
             try:
-                return await self._answer(output_of(text, self._shape, cut_off=cut_off))
+                write = partial(self.run.config.topology.readers.encode_output, self.me.agent)
+                return await self._answer(output_of(text, self._shape, write, cut_off=cut_off))
             except ShapeError as error:
                 reason = f"it was cut off by the token limit ({error})" if cut_off else str(error)
             streaks.rejections += 1

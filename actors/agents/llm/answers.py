@@ -1,12 +1,14 @@
 """A model's final text as an agent's output. What surrounds the answer is dropped only if that leaves no doubt."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from msgspec import DecodeError
 
 from ....topology.errors import NotJSON, ShapeError
+from ....topology.functions.aliases import move_keys
 from ....topology.functions.repair import repaired
 from ....topology.functions.shapes import Shape
 from ....topology.values import Json, decode, encode, same
@@ -33,9 +35,23 @@ def without_thinking(text: str, *, cut_off: bool) -> str:
     return rest.lstrip() if closed or cut_off else text
 
 
-def output_of(text: str, shape: Shape | None, *, cut_off: bool) -> Json:
-    if shape is None:
-        return encode(text)
+def output_of(text: str, shape: Shape | None, write: Callable[[object], Json], *, cut_off: bool) -> Json:
+    return encode(text) if shape is None else _written(_answer_in(text, shape, cut_off), write)
+
+
+class _Answer(NamedTuple):
+    given: Json
+    value: object
+
+
+def _written(answer: _Answer, write: Callable[[object], Json] = encode) -> Json:
+    try:
+        return write(answer.value)
+    except NotJSON:  # It has no one form as JSON, or none that the next agent would read as equal.
+        return encode(decode(answer.given))
+
+
+def _answer_in(text: str, shape: Shape, cut_off: bool) -> _Answer:
     with suppress(ShapeError):
         return _fitted(text, shape)
     # Some chat templates put the opening tag in the prompt. A tag that can be part of the answer stays.
@@ -66,8 +82,8 @@ def _after_thinking(text: str) -> str:
     return text if any(start < len(before) < end <= len(text) for start, end in _json_spans(text)) else after
 
 
-def _only_fit(readings: list[str], shape: Shape) -> Json:
-    fitting: list[Json] = []
+def _only_fit(readings: list[str], shape: Shape) -> _Answer:
+    fitting: list[_Answer] = []
     misfits: list[tuple[str, ShapeError]] = []
     for reading in readings:
         try:
@@ -76,20 +92,21 @@ def _only_fit(readings: list[str], shape: Shape) -> Json:
             misfits.append((reading, error))
     if not fitting:
         raise max(misfits, key=lambda misfit: len(misfit[0]))[1]
-    if not all(same(fitting[0], other) for other in fitting[1:]):
+    if not all(same(_written(fitting[0]), _written(other)) for other in fitting[1:]):
         raise ShapeError("it holds several different values that fit")
     # The one that fits may be only an example, beside an answer that has a mistake.
-    value = decode(fitting[0])
+    value = decode(_written(fitting[0]))
     for reading, fault in misfits:
         if any(key in reading for key in value) if isinstance(value, dict) else reading.startswith("["):
             raise fault
     return fitting[0]
 
 
-def _fitted_whole(reading: str, shape: Shape) -> Json:
+def _fitted_whole(reading: str, shape: Shape) -> _Answer:
     """Any object that a sentence quotes fits a type whose fields have defaults, if its own keys are ignored."""
     fitted = _fitted(reading, shape)
-    given, kept = decode(Json(reading)), decode(fitted)
+    given, kept = decode(Json(reading)), decode(_written(fitted))
+    move_keys(fitted.value, kept)
     if isinstance(given, dict) and isinstance(kept, dict) and (unknown := [key for key in given if key not in kept]):
         raise ShapeError(f"the object in it has the unknown field {unknown[0]!r:.80}")
     return fitted
@@ -118,7 +135,7 @@ def _json_spans(text: str) -> Iterator[tuple[int, int]]:
         yield opening.start(), end
 
 
-def _fitted(reading: str | Json, shape: Shape) -> Json:
+def _fitted(reading: str | Json, shape: Shape) -> _Answer:
     data = Json(reading) if isinstance(reading, str) else reading
     try:
         value = shape.decode(data)
@@ -128,7 +145,4 @@ def _fitted(reading: str | Json, shape: Shape) -> Json:
         except DecodeError:
             raise error from None
         value = shape.decode(data)
-    try:
-        return encode(value)
-    except NotJSON:  # A set or bytes has no one form as JSON, so the model's own stands.
-        return encode(decode(data))
+    return _Answer(data, value)

@@ -17,7 +17,7 @@ from msgspec import UNSET
 
 from ....topology.errors import ShapeError
 from ....topology.functions.bound_values import checksum, json_forms, members_of
-from ....topology.functions.schemas import is_model
+from ....topology.records import is_model
 from ....topology.values import NULL, Json, decode, encode
 from ....topology.wording import listing
 from ...ports.tool import BoundCall, ShowsValues, Tool

@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 
 from ....topology.errors import ShapeError
 from ....topology.functions.repair import repaired
-from ....topology.values import EMPTY_OBJECT, Json, decode, encode
+from ....topology.values import EMPTY_OBJECT, TOO_DEEP, Json, decode, encode
 from ...errors import Blocked, OutcomeUnknown, ToolError
 from ...kernel.actor import Ref
 from ...kernel.dispatcher import Kernel
@@ -210,7 +210,8 @@ class ToolCallActor(BranchActor):
         try:
             return repaired(encode(decode(Json(text.encode()))), self._spec.parameters_json)
         except (ValueError, TypeError, RecursionError, DecodeError) as error:
-            cause = "were cut off by the token limit" if self._spec.cut_off else f"are not valid JSON ({error})"
+            fault = TOO_DEEP if isinstance(error, RecursionError) else f"not valid JSON ({error})"
+            cause = "were cut off by the token limit" if self._spec.cut_off else f"are {fault}"
             raise ShapeError(f"its arguments {cause}: {text[:_QUOTED_CHARACTERS]}") from None
 
     async def _approval(self, arguments: Arguments) -> ApprovalDecided:

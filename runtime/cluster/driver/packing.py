@@ -44,7 +44,10 @@ class Packer:
         hooks = config.hooks if models else ()
         recipe = config.deps and (config.deps.factory, config.deps.args)
         try:
-            code, modules = _dumps((_outline(topology, reachable), hooks, models))
+            outline = _outline(topology, reachable)
+            code, modules = _dumps((outline, hooks, models))
+            if readers := self._readers(topology, reachable, modules):
+                code, modules = _dumps((outline | {"agents": outline["agents"] | readers}, hooks, models))
             deps, deps_modules = self._dump_once(recipe) if recipe else (None, ())
             sources = self._sources.needed_by(modules.union(deps_modules))
         except Exception as error:
@@ -56,6 +59,20 @@ class Packer:
             ]
             raise _refusal(parts, placed[0], error) from None
         return pickle.dumps(RunBundle(sources, code, deps))
+
+    def _readers(self, topology: Topology, reachable: dict[str, None], modules: frozenset[str]) -> dict[str, Agent]:
+        """Stubs that keep the annotation of each function on the driver that a worker may write a value for.
+
+        One whose types would need more code to be sent is left out, since a worker can make no instance of those.
+        """
+        stubs: dict[str, Agent] = {}
+        for name in topology.readers.reached_by(reachable):
+            if name not in reachable and isinstance(spec := topology.agents[name], Function):
+                with suppress(Exception):
+                    stub = _stub_taking(topology.inputs[name].annotation)
+                    if self._sources.needed_by(modules | _dumps(stub)[1]) == self._sources.needed_by(modules):
+                        stubs[name] = replace(spec, run=stub)
+        return stubs
 
     def _dump_once(self, recipe: object) -> tuple[bytes, frozenset[str]]:
         """Workers identify a recipe by its bytes. Pickled again, a script's factory would change with its globals."""
@@ -116,6 +133,14 @@ def _without_code(spec: Agent) -> Agent:
         case A2A():
             return Function(run=driver_only, save_as=spec.save_as)
     return spec
+
+
+def _stub_taking(annotation: Any) -> Any:
+    def run(ctx: object, input: object) -> None:
+        driver_only(ctx, input)
+
+    run.__annotations__ = {"input": annotation}
+    return run
 
 
 def _dumps(value: object) -> tuple[bytes, frozenset[str]]:
