@@ -4,8 +4,10 @@ import dataclasses
 import math
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import date, datetime, timedelta
 from enum import Enum
+from functools import lru_cache, partial
 from pathlib import PurePath
 from typing import Any
 
@@ -15,8 +17,12 @@ from msgspec import UNSET, Struct
 from .records import attributes, is_model, is_pydantic, is_record
 
 SCALARS = frozenset({str, int, bool, type(None)})
-"""The types of which every value is JSON."""
-SETS_AND_BYTES = (set, frozenset, bytes, bytearray, memoryview)
+MAX_DIGITS = 4300
+"""The longest integer that msgspec reads, counting a minus sign."""
+SMALLEST, LARGEST = 1 - 10 ** (MAX_DIGITS - 1), 10**MAX_DIGITS - 1
+_SETS, _SEQUENCES, _COLLECTIONS = (set, frozenset), (list, tuple), (dict, list, tuple, Mapping)
+SETS_AND_BYTES = (*_SETS, bytes, bytearray, memoryview)
+_MINUTE = timedelta(minutes=1)
 
 
 class Unfit(Exception):
@@ -32,18 +38,20 @@ class Unfit(Exception):
 class Converter:
     """Converts one value. An object that it holds many times is converted once, and the results are shared too.
 
-    `check_size` is given each record before Pydantic writes it, which nothing could interrupt. With `for_validation`,
+    `check` is given each record before Pydantic writes it, which nothing could interrupt. With `for_validation`,
     Pydantic leaves out computed fields, and writes `Json` fields as text.
     """
 
-    def __init__(self, check_size: Callable[[object], None], *, for_validation: bool = False) -> None:
-        self._check_size = check_size
+    def __init__(self, check: Callable[[object], None], *, for_validation: bool = False) -> None:
+        self._check = check
         self._for_validation = for_validation
         self._done: dict[tuple[int, bool], tuple[object, object]] = {}
 
     def convert(self, value: Any, typed: bool = False) -> Any:
         """Sets and bytes are taken only where they are `typed`: in a record, or under an annotation."""
         if type(value) in SCALARS:
+            if type(value) is int and not SMALLEST <= value <= LARGEST:
+                raise Unfit("an integer", f" has more than {MAX_DIGITS:,} digits")
             return value
         if isinstance(value, float):
             if not math.isfinite(value):
@@ -53,17 +61,17 @@ class Converter:
             return done[1]
         form: Any
         key: object = None
-        if isinstance(value, set | frozenset):
+        if isinstance(value, _SETS):
             if not typed:
                 raise Unfit("a set", " has no order; use sorted(...)")
             form = _in_order([self.convert(item, typed) for item in value])
         elif isinstance(value, SETS_AND_BYTES) and not typed:
             raise Unfit("bytes", " are not text; decode them, or use base64")
-        elif not isinstance(value, Mapping | list | tuple):
+        elif not isinstance(value, _COLLECTIONS):
             form = self.convert(self._unpack(value), typed or is_record(type(value)))
         else:
             try:
-                if isinstance(value, Mapping):
+                if not isinstance(value, _SEQUENCES):
                     form = {}
                     for key, item in value.items():
                         if (text := key if type(key) is str else _key_text(key)) in form:
@@ -87,15 +95,28 @@ class Converter:
         if isinstance(value, Struct):
             return _struct_form(value)
         if is_model(cls) or (self._for_validation and is_pydantic(cls) and is_record(cls)):
-            self._check_size(value)
-            options = {"by_alias": True, **({"round_trip": True} if self._for_validation else {})}
-            dump = cls.model_dump if is_model(cls) else cls.__pydantic_serializer__.to_python
-            return _corrected(dump(value, mode="json", **options), _python_form(value, self._for_validation))
+            return self._dumped(value)
         if dataclasses.is_dataclass(cls):
             return {name: member for name, member in attributes(value).items() if member is not UNSET}
-        if isinstance(value, msgspec.Raw):
-            return msgspec.json.decode(value)
+        if isinstance(value, datetime) and value.tzinfo and (value.utcoffset() or _MINUTE) % _MINUTE:
+            return value.isoformat()  # msgspec would round the offset, which old dates have to the second.
         return msgspec.to_builtins(value, enc_hook=_foreign_form)
+
+    def _dumped(self, record: Any) -> object:
+        options = {"by_alias": True, **({"round_trip": True} if self._for_validation else {})}
+        serializer = type(record).__pydantic_serializer__
+        dump = record.model_dump if is_model(type(record)) else partial(serializer.to_python, record)
+        try:
+            self._check(record)
+        except RecursionError as too_deep:  # A serializer may still leave out the part that leads back to the record.
+            try:
+                return dump(mode="json", **options)
+            except ValueError:
+                raise too_deep from None
+        form = dump(mode="json", **options)
+        with suppress(TypeError, ValueError):  # A set of models has only a JSON form, since a dict cannot be hashed.
+            return _corrected(form, serializer.to_python(record, warnings=False, **options), type(record))
+        return form
 
 
 def _struct_form(value: Struct) -> object:
@@ -113,30 +134,38 @@ def _struct_form(value: Struct) -> object:
     return tag | {key: member for key, member in named if member is not UNSET}
 
 
-def _python_form(record: Any, for_validation: bool) -> object:
-    try:
-        return record.__pydantic_serializer__.to_python(
-            record, by_alias=True, round_trip=for_validation, warnings=False
-        )
-    except (TypeError, ValueError):  # A set of models has only a JSON form, since a dict cannot be hashed.
-        return None
-
-
-def _corrected(form: Any, original: Any) -> Any:
+def _corrected(form: Any, original: Any, cls: type) -> Any:
     """Pydantic's JSON form, less what it does silently: null for NaN, one key for two, and sets in any order."""
     if form is None and isinstance(original, float) and not math.isfinite(original):
         return original
-    if isinstance(form, list) and isinstance(original, set | frozenset):
-        return _in_order(form)
-    if isinstance(form, list) and isinstance(original, list | tuple) and len(form) == len(original):
-        return list(map(_corrected, form, original))
-    if isinstance(form, dict) and isinstance(original, dict):
+    if type(form) is list:
+        if isinstance(original, _SETS):
+            return form if _has_json_serializer(cls) else _in_order(form)
+        if isinstance(original, _SEQUENCES) and len(form) == len(original):
+            return [_corrected(item, other, cls) for item, other in zip(form, original, strict=True)]
+    elif type(form) is dict and isinstance(original, dict):
         if len(form) == len(original):
-            return dict(zip(form, map(_corrected, form.values(), original.values()), strict=True))
+            pairs = zip(form.items(), original.values(), strict=True)
+            return {key: _corrected(item, other, cls) for (key, item), other in pairs}
         for key in original:
             if not isinstance(key, str) and str(key) in original:
                 raise Unfit(f"the keys {key!r:.80} and {str(key)!r:.80} are the same as text")
     return form
+
+
+@lru_cache(1024)
+def _has_json_serializer(cls: Any) -> bool:
+    """Whether the user's code, and not Pydantic, may have chosen the order in which a set is written."""
+    parts = [cls.__pydantic_core_schema__]
+    for part in parts:
+        if isinstance(part, dict):
+            is_users = not getattr(part.get("function"), "__module__", "pydantic").startswith(("pydantic", "builtins"))
+            if is_users and str(part.get("when_used")).startswith("json"):
+                return True
+            parts += (each for key, each in part.items() if key not in ("default", "metadata"))
+        elif isinstance(part, list):
+            parts += part
+    return False
 
 
 def _in_order(items: list[Any]) -> list[Any]:
@@ -149,8 +178,10 @@ def _in_order(items: list[Any]) -> list[Any]:
 
 def _key_text(key: object) -> str:
     try:
+        if key is None or isinstance(key, bool | tuple):
+            raise TypeError
         [text] = msgspec.json.decode(msgspec.json.encode({key: None}, enc_hook=_foreign_form))
-    except TypeError:
+    except (TypeError, Unfit):
         raise Unfit(f"a key of type {type(key).__name__}", " has no form as text") from None
     return str(text)
 

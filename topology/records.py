@@ -4,6 +4,7 @@ Pydantic is the user's dependency. Its classes are recognised by their attribute
 """
 
 import dataclasses
+import functools
 import sys
 from typing import Any
 
@@ -16,9 +17,12 @@ def is_model(cls: object) -> bool:
 
 
 def is_record(cls: object) -> bool:
-    return isinstance(cls, type) and (
-        dataclasses.is_dataclass(cls) or issubclass(cls, Struct) or hasattr(cls, "__attrs_attrs__") or is_model(cls)
-    )
+    return isinstance(cls, type) and _is_record(cls)
+
+
+@functools.lru_cache(1024)
+def _is_record(cls: type) -> bool:
+    return dataclasses.is_dataclass(cls) or issubclass(cls, Struct) or hasattr(cls, "__attrs_attrs__") or is_model(cls)
 
 
 def is_pydantic(cls: object) -> bool:
@@ -29,14 +33,15 @@ def is_pydantic(cls: object) -> bool:
 
 def pydantic_fields(cls: Any) -> dict[str, Any]:
     """The `FieldInfo`s of a Pydantic model or dataclass. Any other class has none."""
-    return cls.model_fields if is_model(cls) else getattr(cls, "__pydantic_fields__", {})  # type: ignore[no-any-return]
+    fields: dict[str, Any] | None = getattr(cls, "__pydantic_fields__", None)  # Models have it since Pydantic 2.10.
+    return fields if fields is not None else cls.model_fields if is_model(cls) else {}
 
 
 def attributes(record: Any) -> dict[str, Any]:
     """A record's fields by their names in Python. One that has no value is `UNSET`."""
     cls = type(record)
     if is_model(cls):  # Reading a deprecated field as an attribute would warn.
-        return {name: vars(record).get(name, UNSET) for name in cls.model_fields}
+        return {name: vars(record).get(name, UNSET) for name in pydantic_fields(cls)}
     if isinstance(record, Struct):
         return {name: getattr(record, name, UNSET) for name in record.__struct_fields__}
     fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else cls.__attrs_attrs__

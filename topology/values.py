@@ -1,7 +1,6 @@
 """Users' values as JSON. Actors pass them encoded, so nothing mutable is shared and each reader decodes a copy."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from itertools import accumulate
 from math import isfinite
 from typing import Any, TypeAlias
@@ -9,7 +8,7 @@ from typing import Any, TypeAlias
 import msgspec
 
 from .errors import NotJSON
-from .plain import SCALARS, Converter, Unfit
+from .plain import LARGEST, SMALLEST, Converter, Unfit
 from .records import attributes, is_record, pydantic_fields
 
 Json: TypeAlias = msgspec.Raw
@@ -38,7 +37,9 @@ def encode(value: object, what: str = "the value", *, typed: bool = False, for_v
     A `typed` value will be decoded by an annotation, so it may hold sets and bytes. See `Converter`.
     """
     try:
-        if type(value) not in SCALARS and not (meter := _Meter()).is_plain(value):
+        kind = type(value)
+        is_quick = kind is str or (_is_small(value, 1) if kind is dict else _is_small((value,), 0))
+        if not is_quick and not (meter := _Meter()).is_plain(value):
             value = Converter(meter.check_record, for_validation=for_validation).convert(value, typed)
             _Meter().is_plain(value)
         data = _dump(value)
@@ -95,6 +96,27 @@ def nested_deeper(data: bytes, depth: int) -> bool:
     return max(accumulate(memoryview(steps).cast("b")), default=0) > depth
 
 
+def _is_small(container: Any, depth: int) -> bool:
+    """Whether this is plain data that is far from every limit. Most values are, and so skip `_Meter`."""
+    if len(container) > 16 or depth > 3:
+        return False
+    if type(container) is dict:
+        for key in container:
+            if type(key) is not str:
+                return False
+        container = container.values()
+    for item in container:
+        if (kind := type(item)) is str:
+            if len(item) > 16_000:
+                return False
+        elif kind is int or kind is float:
+            if not -(2**64) < item < 2**64:
+                return False
+        elif not (item is None or kind is bool or ((kind is dict or kind is list) and _is_small(item, depth + 1))):
+            return False
+    return True
+
+
 class _TooLarge(Exception):
     pass
 
@@ -113,13 +135,12 @@ class _Meter:
 
     def is_plain(self, value: object) -> bool:
         """Whether the value is JSON as it stands. What is not plain data is not measured."""
-        self._size([value], 0)
+        self._size((value,), 0)
         return self._plain
 
     def check_record(self, record: object) -> None:
         self._in_records = True
-        with suppress(RecursionError):  # A serializer may leave out the part that leads back to the record.
-            self._size([record], 0)
+        self._size([record], 0)
 
     def _size(self, container: Any, depth: int) -> int:
         """A lower bound on the bytes of a list or a dict."""
@@ -142,9 +163,11 @@ class _Meter:
         for item in items:
             if (kind := type(item)) is str:
                 size += len(item)
+            elif kind is int and SMALLEST <= item <= LARGEST:
+                size += 1
             elif kind is dict or kind is list or kind is tuple:
                 size += self._size(item, depth + 1)
-            elif kind in SCALARS or (kind is float and isfinite(item)):
+            elif item is None or kind is bool or (kind is float and isfinite(item)):
                 size += 1
             else:
                 self._plain = False

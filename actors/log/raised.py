@@ -124,7 +124,7 @@ def _incomplete(kind: type[Exception], message: str, missing: tuple[str, ...]) -
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
     }
-    metaclass = _EqualToBase if type(kind) is type else type(kind)
+    metaclass: Any = _EqualToBase if type(kind) is type else type(kind)
     return metaclass(kind.__name__, (kind,), namespace)
 
 

@@ -77,6 +77,21 @@ def _stock(system, stock):
     assert _output(system, deps=deps, model=model, main=LLM(tools=[stock])) == '{"A1":1}'
 
 
+def _book(system, book):
+    model = ScriptedModel(
+        {"main": [call("book", page="https://example.com", nights=400), lambda r: r.messages[-1].text]}
+    )
+    assert "less than or equal to 14" in _output(system, model=model, main=LLM(tools=[book]))
+
+
+def _get_order(system, get_order):
+    import httpx
+
+    client = httpx.AsyncClient(transport=httpx.MockTransport(lambda request: httpx.Response(404)))
+    main = Function(run=lambda ctx, url: [ctx.step(get_order, client, url).get()])
+    assert _output(system, "http://in-process/order", main=main) == [None]
+
+
 def _wrapped(system, wrapped):
     assert _output(system, model=wrapped(), main=LLM()) == "wrapped"
 
@@ -113,5 +128,6 @@ USES = {
     "hooks.md": {"Guard": _guard},
     "llm-agents.md": {"stock": _stock, "Wrapped": _wrapped},
     "serving.md": {"app": _app},
+    "values.md": {"book": _book, "get_order": _get_order},
     "testing.md": {"test_no_schedule_changes_the_result": lambda system, test: test()},
 }

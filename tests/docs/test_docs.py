@@ -41,6 +41,8 @@ ONLY_COMPILED = {
     "cluster=": "it needs a Ray cluster, which `make test-ray` has",
     "tellask.PerWorker(": "it needs a database, and a cluster to be of use",
     "from langgraph": "LangGraph is not a dependency",
+    "from langchain_core": "LangChain is not a dependency",
+    "from pydantic_ai": "Pydantic AI is not a dependency",
 }
 """By text that the sample holds."""
 OWN_PROCESS = "trace.set_tracer_provider("

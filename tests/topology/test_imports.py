@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import tellask
 from tellask.topology.errors import BadReference
 from tellask.topology.load.imports import resolve
 
@@ -127,3 +128,34 @@ def test_a_module_that_fails_can_be_mended_and_loaded_again(tmp_path, source, en
     assert str(caught.value).endswith(ending)
     assert "importlib" not in str(caught.value)
     assert resolve("steps:x", write(tmp_path, steps="x = 1")) == 1
+
+
+def loadable(folder, module):
+    (folder / "t.yaml").write_text(f"agents: {{main: {{kind: function, run: '{module}:run'}}}}")
+    return folder / "t.yaml"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("edited", ["steps", "helpers"])
+def test_loading_again_after_an_edit_warns_and_names_the_file(tmp_path, edited):
+    sources = {"steps": "import helpers\ndef run(ctx, input): return 1", "helpers": "N = 1"}
+    file = loadable(write(tmp_path, **sources), "steps")
+    tellask.load(file)
+    write(tmp_path, **sources)
+    tellask.load(file)
+    write(tmp_path, **{edited: sources[edited].replace("1", "2")})
+    with pytest.warns(RuntimeWarning, match=rf"{edited}\.py has changed since it was imported") as warned:
+        tellask.load(file)
+    assert [each.filename for each in warned] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_edit_to_a_module_of_the_host_warns_until_it_is_reloaded(on_path):
+    write(on_path, hosted="def run(ctx, input): return 1")
+    agents = {"agents": {"main": {"kind": "function", "run": "hosted:run"}}}
+    tellask.load(agents)
+    write(on_path, hosted="def run(ctx, input): return 22")
+    with pytest.warns(RuntimeWarning, match=r"hosted\.py has changed"):
+        tellask.load(agents)
+    importlib.reload(sys.modules["hosted"])
+    assert tellask.load(agents).agents["main"].run(None, None) == 22

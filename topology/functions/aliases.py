@@ -7,11 +7,12 @@ from msgspec import UNSET, Struct
 
 from ..records import attributes, is_record, pydantic_fields
 
-Path = list[str | int]
+Path = list[Any]
+"""Keys and indexes."""
 
 
 def located(value: Any, data: Any) -> Iterator[tuple[Any, Any, Any]]:
-    """Each member of a value, with the list or the dict in the value's plain `data` that holds it, and its key there."""
+    """Each member of a value, with the list or the dict in its plain `data` that holds it, and its key there."""
     if getattr(value, "__pydantic_root_model__", False):
         yield from located(value.root, data)
     elif isinstance(data, list) and isinstance(value, list | tuple) and len(data) == len(value):
@@ -59,16 +60,16 @@ def _read_from(cls: Any, name: str) -> list[Path]:
     config = getattr(cls, "model_config", None) or getattr(cls, "__pydantic_config__", {})
     if alias is None or config.get("validate_by_alias") is False:
         return [[name]]
-    paths = [[each] if isinstance(each, str) else each.path for each in getattr(alias, "choices", [alias])]
+    paths: list[Path] = [[each] if isinstance(each, str) else each.path for each in getattr(alias, "choices", [alias])]
     return [*paths, [name]] if config.get("validate_by_name") or config.get("populate_by_name") else paths
 
 
 def _at(data: Any, path: Path) -> Any:
-    try:
-        for key in path:
-            data = data[key] if isinstance(data, list | dict) else {}[key]
-    except (LookupError, TypeError):
-        return UNSET
+    for key in path:
+        try:
+            data = data[key] if isinstance(data, list | dict) else UNSET
+        except (LookupError, TypeError):
+            return UNSET
     return data
 
 
@@ -77,7 +78,7 @@ def _put(data: Any, path: Path, member: object) -> bool:
     key, *rest = path
     if not isinstance(data, dict if isinstance(key, str) else list):
         return False
-    if isinstance(key, int):
+    if isinstance(data, list):
         data += [None] * (max(key + 1, -key) - len(data))
     if not rest:
         data[key] = member

@@ -66,9 +66,12 @@ class Decoders:
         keeps_keys = self.keep_keys and any(is_typed_dict(class_of(part)) for part in parts)
         if not (uses_pydantic or keeps_keys or any(map(_is_ambiguous, parts))):
             return hint
-        hint = meaning(hint)
+        named, hint = hint, meaning(hint)  # Only a type alias knows the names that its value refers to.
         inside = field_hints(hint).values() if has_fields(hint) else arguments(hint)
         if _is_for_pydantic(hint):
+            if not any(map(_has_meta, parts)):  # Pydantic would ignore that.
+                with suppress(Exception):
+                    return self._by_pydantic(named)
             return self._by_pydantic(self._for_pydantic(hint))
         if hint in reachable(*inside) and (has_fields(hint) or not any(map(has_fields, parts))):
             # A stand-in cannot hold itself. Pydantic handles recursion, and msgspec says what it cannot decode.
@@ -101,8 +104,8 @@ class Decoders:
         elif not has_fields(hint):
             return with_arguments(hint, self._for_pydantic)
         decoder, pydantic = self.of(hint), sys.modules["pydantic"]
-        validator = pydantic.PlainValidator(partial(_converted, decoder))
-        return Annotated[(Any, validator, pydantic.WithJsonSchema(decoder.schema), *theirs)]
+        shown = Annotated[Any, pydantic.WithJsonSchema(decoder.schema)]
+        return Annotated[(Any, pydantic.PlainValidator(partial(_converted, decoder), shown), *theirs)]
 
     def _by_members(self, union: Any) -> StandIn:
         members = [self.of(each) for each in arguments(union)]

@@ -54,7 +54,7 @@ class Parameters:
 
     def bind(self, arguments: str) -> dict[str, Any]:
         """Raises a `ShapeError` that tells the model what to correct."""
-        data = _ANY_OBJECT.decode(arguments)
+        data: dict[str, Any] = _ANY_OBJECT.decode(arguments)
         unused = [key for key in self._keys if key not in data]
         unknown = [key for key in data if key not in self._keys and (not self._is_open or key in self._reserved)]
         errors = [f"unknown argument {key!r}{suggest(key, unused)}" for key in unknown]
@@ -87,12 +87,12 @@ class Parameters:
 
     def _adopt(self, schema: object, errors: list[str], *, takes_rest: bool) -> None:
         try:
-            root = decode(encode(schema, "parameters")) if isinstance(schema, Mapping) else None
+            root = decode(encode(schema, "parameters")) if isinstance(schema, Mapping) else {"type": None}
         except NotJSON as error:
             return errors.append(str(error))
-        properties, required = (root.get("properties", {}), root.get("required", [])) if root is not None else (0, 0)
+        properties, required = root.get("properties", {}), root.get("required", [])
         is_valid = isinstance(properties, dict) and isinstance(required, list) and set(map(type, required)) <= {str}
-        if root is None or not is_valid or root.get("type", "object") != "object":
+        if not is_valid or root.get("type", "object") != "object":
             return errors.append("parameters must be the JSON Schema of an object, as `model_json_schema()` gives")
         keys = list(dict.fromkeys([*properties, *required]))
         if extra := [key for key in keys if key in self._reserved or not (takes_rest or key in self._keys)]:
@@ -133,7 +133,7 @@ def _field_of(parameter: Parameter, fn: Any, errors: list[str]) -> Field:
 
 
 def _for_validate_call(field: Field) -> Field:
-    """Pydantic's `validate_call` takes arguments by their aliases, and runs the validators, which must not run twice."""
+    """`validate_call` takes arguments by their aliases, and runs the validators, which must not run twice."""
     if get_origin(hint := field.hint) is Annotated:
         kept = [each for each in hint.__metadata__ if type(each).__module__ != "pydantic.functional_validators"]
         hint = Annotated[(hint.__origin__, *kept)] if kept else hint.__origin__

@@ -40,7 +40,9 @@ def difference(sent: Any, back: Any, hint: Any, in_record: bool = False) -> Diff
     own = _option_for(sent, hint)
     if own is not None and not _is_same_kind(sent, back, own):
         advice = "name its class in the annotation" if isinstance(sent, type(back)) else "the JSON fits both types"
-        return Difference("", f"is a {type(sent).__name__}, and would come back as a {type(back).__name__}: {advice}")
+        return Difference(
+            "", f"is of type {type(sent).__name__}, and would come back as {type(back).__name__}: {advice}"
+        )
     if (members := _members(sent, back, own or _option_for(back, hint))) is None:
         return _leaf_difference(sent, back, own is not None, in_record)
     for step, member, member_back, member_hint in members:
@@ -112,7 +114,7 @@ def _items(sent: Any, back: Any, hints: Any, key_hint: Any, item_hint: Any) -> I
 
 
 def _fields(sent: Any, back: Any, hint: Any) -> Iterator[tuple[str, Any, Any, Any]]:
-    cls = type(back)
+    cls = type(sent)
     hints, fields = field_hints(hint if hint and not is_model(cls) else cls), attributes(back)
     ignored = [f.name for f in dataclasses.fields(cls) if not f.compare] if dataclasses.is_dataclass(cls) else []
     for name, member in attributes(sent).items():
@@ -149,7 +151,7 @@ def _is_equal(sent: Any, back: Any) -> bool:
     if isinstance(sent, datetime) and isinstance(back, datetime) and sent.tzinfo and back.tzinfo:
         return not sent - back  # In the hour that a clock repeats, `==` is false for any other time zone.
     with suppress(Exception):  # The `==` of an array is no bool.
-        if type(sent) is type(back) and type(sent).__eq__ is object.__eq__:
+        if type(sent) is type(back) and not any("__eq__" in vars(base) for base in type(sent).__mro__[:-1]):
             return checksum(sent) == checksum(back)  # Such as a lock or a client, which each instance makes anew.
         return bool(sent == back or (sent != sent and back != back))
     return type(sent) is type(back) and checksum(sent) == checksum(back)

@@ -38,7 +38,7 @@ def resolve(reference: str, folder: Path | None) -> object:
     if not _is_dotted(module_name) or not _is_dotted(attributes) or module_name.endswith(".py"):
         raise BadReference(_malformed(reference))
     found: object = _import(module_name, folder)
-    _remember_source(found, folder and os.path.realpath(folder))
+    _remember_source(found, _real_path(folder))
     owner = module_name
     for attribute in attributes.split("."):
         try:
@@ -54,7 +54,7 @@ def resolve(reference: str, folder: Path | None) -> object:
 
 def warn_of_edits(folder: Path | None) -> None:
     """Warn of each module that this folder's topologies have used, and whose file has changed since it ran."""
-    for file, (module, spec, digest) in list(_sources.get(folder and os.path.realpath(folder), {}).items()):
+    for file, (module, spec, digest) in list(_sources.get(_real_path(folder), {}).items()):
         is_current = sys.modules.get(module.__name__) is module and module.__spec__ is spec
         if is_current and _digest(file) not in (digest, None):
             advice = "so its old code still runs; restart the process to use the new"
@@ -82,6 +82,10 @@ def adopt(module: str, path: str) -> dict[str, Any]:
     folder = _Folder.named(package, path)
     folder.held[inner.partition(".")[0]] = True
     return folder.builtins
+
+
+def _real_path(folder: Path | None) -> str | None:
+    return None if folder is None else os.path.realpath(folder)
 
 
 def _remember_source(module: Any, folder: str | None) -> None:

@@ -11,7 +11,7 @@ from ....topology.errors import NotJSON, ShapeError
 from ....topology.functions.aliases import move_keys
 from ....topology.functions.repair import repaired
 from ....topology.functions.shapes import Shape
-from ....topology.values import Json, decode, encode, same
+from ....topology.values import MAX_DEPTH, TOO_DEEP, Json, decode, encode, nested_deeper, same
 
 _THINK_START = re.compile(r"\s*<think>")
 _THINK_END = "</think>"
@@ -137,6 +137,8 @@ def _json_spans(text: str) -> Iterator[tuple[int, int]]:
 
 def _fitted(reading: str | Json, shape: Shape) -> _Answer:
     data = Json(reading) if isinstance(reading, str) else reading
+    if nested_deeper(bytes(data), MAX_DEPTH):
+        raise ShapeError(f"it is {TOO_DEEP}")
     try:
         value = shape.decode(data)
     except ShapeError as error:

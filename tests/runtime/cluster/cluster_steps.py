@@ -1,6 +1,7 @@
 """What the agents of the cluster's tests do. Workers get this file from the driver."""
 
 import asyncio
+import dataclasses
 import os
 import signal
 import socket
@@ -17,6 +18,18 @@ MADE = []
 class Item(msgspec.Struct):
     n: int
     gate: int | None = None
+
+
+@dataclasses.dataclass
+class Doubled:
+    n: int
+
+    def __post_init__(self):
+        self.n *= 2
+
+
+def make_doubled(ctx, n):
+    return Doubled(n)
 
 
 class Score(msgspec.Struct):

@@ -560,3 +560,12 @@ def test_a_placed_agent_tells_sleeps_and_asks_and_a_placed_handler_has_its_key(a
         assert (key, left) == ("A1", 4)
         assert os.getpid() not in (buyer, handler)
         check_logs(system)
+
+
+def test_a_worker_refuses_a_record_that_would_change_on_its_way_to_the_driver(wide):
+    def take(ctx, input: steps.Doubled):
+        return input.n
+
+    agents = topology(main=Sequence(steps=["make", "take"]), make=Function(run=steps.make_doubled, **RAY), take=take)
+    error = finish(wide, agents, 1).error
+    assert (error.type, error.branch) == ("NotJSON", "main/make")
