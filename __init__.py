@@ -1,8 +1,10 @@
-"""tellask runs systems of LLM agents as actors. The names here, and those of `tellask.testing`, are its public API."""
+"""tellask runs systems of LLM agents as actors. Its public API is the names here, in `events` and in `testing`."""
 
 import typing as _typing
 
+from . import events
 from .actors.agents.function.context import Context
+from .actors.agents.function.futures import EffectFuture
 from .actors.agents.hooks import Site
 from .actors.errors import (
     Blocked,
@@ -103,6 +105,7 @@ __all__ = [
     "Document",
     "DueMailboxes",
     "Edge",
+    "EffectFuture",
     "Entity",
     "EntityInfo",
     "EntityMessage",
@@ -174,6 +177,7 @@ __all__ = [
     "Usage",
     "Wait",
     "default_system",
+    "events",
     "load",
     "open_store",
     "tool",

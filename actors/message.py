@@ -1,7 +1,7 @@
 """The base of everything that passes between actors."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar
 
 from msgspec import Struct
 
@@ -9,6 +9,13 @@ from ..topology.values import decode
 from ..topology.wording import keyword_repr
 
 Foreign: TypeAlias = Annotated[Any, "a user's own object, which cannot be made immutable"]
+
+if TYPE_CHECKING:  # `typing` takes a default only from Python 3.13. With it, a strict checker accepts a bare `Context`.
+    import typing_extensions
+
+    Deps = typing_extensions.TypeVar("Deps", covariant=True, default=Any)
+else:
+    Deps = TypeVar("Deps", covariant=True)
 
 
 class Frozen(Struct, frozen=True):

@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import pykka
 
@@ -17,7 +17,7 @@ from ..actors.errors import Refused, SystemClosed
 from ..actors.kernel.actor import Ref, Stop, ask, logger
 from ..actors.kernel.dispatcher import Kernel
 from ..actors.kernel.future import Future, value_of
-from ..actors.log.events import Event
+from ..actors.log.events import AnyEvent, Event
 from ..actors.log.result import Result
 from ..actors.services.subscriber import EndAt, FinalPage, Next, StartAfter, Subscribe
 from ..actors.services.system import ToSubscriber
@@ -49,8 +49,8 @@ class Subscription:
         send = self._send = partial(_send, system, request)
         self._final_page = final_page
         self._run = run
-        self._ready: deque[Event] = deque()
-        self._asked: deque[Future[tuple[Event, ...] | None]] = deque()
+        self._ready: deque[AnyEvent] = deque()
+        self._asked: deque[Future[tuple[AnyEvent, ...] | None]] = deque()
         """Requests whose reader was cancelled. The next reader takes them over, so that nothing is lost."""
         self._closed = self._on_final_page = self._has_callback = False
         # An iterator that is dropped, as by `break`, must not leave its actor behind.
@@ -82,7 +82,7 @@ class Subscription:
     def __aiter__(self) -> Self:
         return self.__iter__()
 
-    def __next__(self) -> Event:
+    def __next__(self) -> AnyEvent:
         while isinstance(step := self._step(), Future):
             try:
                 step.get()
@@ -94,7 +94,7 @@ class Subscription:
             raise StopIteration
         return step
 
-    async def __anext__(self) -> Event:
+    async def __anext__(self) -> AnyEvent:
         while isinstance(step := self._step(), Future):
             try:
                 await step
@@ -109,13 +109,13 @@ class Subscription:
     async def page(self) -> list[Event]:
         """The next event and all that have come with it, or none at the end."""
         try:
-            events = [await self.__anext__(), *self._ready]
+            events: list[Event] = [await self.__anext__(), *self._ready]
         except StopAsyncIteration:
             return []
         self._ready.clear()
         return events
 
-    def _step(self) -> Event | Future[Any] | None:
+    def _step(self) -> AnyEvent | Future[Any] | None:
         """The next event, or a future to wait for first, or None at the end."""
         while not self._closed:
             if self._ready:
@@ -136,20 +136,20 @@ class Subscription:
             final_page = self._final_page.get()
             if not self._on_final_page:
                 self._on_final_page = True
-                self._add(final_page.events)
+                self._add(cast(tuple[AnyEvent, ...], final_page.events))
             elif final_page.truncated:
                 raise SystemClosed("the system closed before this subscription had caught up; the rest is in the log")
             else:
                 break
         return None
 
-    def _add(self, events: Iterable[Event]) -> None:
+    def _add(self, events: Iterable[AnyEvent]) -> None:
         if self._run:
             opened, stop = value_of(self._run[0]), value_of(self._run[1])
             events = (e for e in events if opened and e.run == opened.run and (stop is None or e.seq <= stop.seq))
         self._ready.extend(events)
 
-    def _feed(self, callback: Callable[[Event], object], kernel: Kernel) -> None:
+    def _feed(self, callback: Callable[[AnyEvent], object], kernel: Kernel) -> None:
         """Feed a callback from a thread of its own, so that however long it takes, nothing else waits for it."""
         self._has_callback = True
 
@@ -169,7 +169,7 @@ class Subscription:
         ).start()
 
 
-def _call_back(callback: Callable[[Event], object], event: Event, kernel: Kernel) -> None:
+def _call_back(callback: Callable[[AnyEvent], object], event: AnyEvent, kernel: Kernel) -> None:
     try:
         if inspect.iscoroutine(work := callback(event)):
             asyncio.run_coroutine_threadsafe(work, kernel.loop).result()

@@ -14,7 +14,7 @@ from ..actors.kernel.actor import ask, tell
 from ..actors.kernel.dispatcher import Kernel, Scheduler
 from ..actors.kernel.future import Future, answered, copy_of, mapped
 from ..actors.log.addresses import Address, entity_prefix
-from ..actors.log.events import Event
+from ..actors.log.events import AnyEvent, Event
 from ..actors.log.result import Ack, Result
 from ..actors.message import Frozen
 from ..actors.ports.store import MailboxStore, SessionInfo, Status, Store
@@ -275,7 +275,7 @@ class System:
         self,
         session: str,
         after: int = 0,
-        callback: Callable[[Event], object] | None = None,
+        callback: Callable[[AnyEvent], object] | None = None,
         *,
         tokens: bool = False,
         reasoning: bool = False,

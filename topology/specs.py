@@ -24,8 +24,9 @@ Callee: TypeAlias = Annotated[str, Role.CALLEE]
 Asked: TypeAlias = Annotated[str, Role.ASKED]
 Duration: TypeAlias = Annotated[float | str | timedelta, Role.DURATION]
 Url: TypeAlias = Annotated[str, Regex(r"(?i)https?://\S+", "a URL that starts with http:// or https://")]
-Template: TypeAlias = Annotated[str, Role.TEMPLATE]
-Expression: TypeAlias = Annotated[str, Role.EXPRESSION]
+Template: TypeAlias = Annotated[str | abc.Callable[..., str], Role.TEMPLATE]
+Expression: TypeAlias = Annotated[str | abc.Callable[..., object], Role.EXPRESSION]
+"""In Python, a template or an expression may be a pure function, whose parameters name the variables that it reads."""
 Join: TypeAlias = Literal["all", "settled", "first"] | Count
 Provider: TypeAlias = Literal["openai", "anthropic", "ollama"]
 ReducerName: TypeAlias = Literal["append", "sum", "merge", "last"]

@@ -1,7 +1,7 @@
 """Users' values as JSON. Actors pass them encoded, so nothing mutable is shared and each reader decodes a copy."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, TypeAlias
 
@@ -103,7 +103,7 @@ def _plain(value: object, path: str) -> object:
         return float(value)
     if isinstance(value, Mapping):
         return {key: _plain(item, f"{path}[{key!r}]") for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray | memoryview):
         return [_plain(item, f"{path}[{index}]") for index, item in enumerate(value)]
     if isinstance(value, set | frozenset):
         raise TypeError(f"a set{at} has no order; use sorted(...)")

@@ -13,9 +13,10 @@ from msgspec import Struct, field
 from ...topology.specs import Price
 from ...topology.topology import Topology
 from ...topology.values import Json
+from ...topology.views import SharedJson
 from ..kernel.actor import Ref
 from ..kernel.dispatcher import Kernel
-from ..log.conversation import Exchange, Truncation
+from ..log.conversation import Exchanges, Truncation
 from ..log.events import StepFinished, StepStarted
 from ..log.mail import EntityMessage
 from ..log.state import Snapshot
@@ -80,7 +81,7 @@ class RunContext(Struct, frozen=True):
     session_id: str
     id: str
     number: int
-    task: Json
+    task: SharedJson
     session: Ref
     limiter: Ref
     spawn: "Spawn"
@@ -107,7 +108,7 @@ class Activation(Frozen, frozen=True, gc=False):
     index: int
     input: Json
     state: Snapshot
-    exchanges: tuple[Exchange, ...]
+    exchanges: Exchanges
     round: int | None = None
     """The round of the nearest loop around it."""
     concurrent: bool = False

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from ...topology import templates
 from ...topology.errors import TemplateError
 from ...topology.specs import Agent
-from ...topology.values import NULL, Json, decode, encode, require_size
+from ...topology.values import NULL, Json, encode, require_size
+from ...topology.views import SharedJson, ordinary
 from ..errors import ReplayError
 from ..kernel.actor import Ref, tell
 from ..kernel.dispatcher import Kernel
@@ -22,8 +23,11 @@ from ..ports.tracing import Trace
 from ..session.messages import BranchLost, FinishBranch, StartBranch
 from .activation import Activation, RunContext
 from .branch import BranchActor, is_teardown, outcome_of
+from .variables import variables_for
 
 S = TypeVar("S", bound=Agent)
+
+_NO_OUTPUT = SharedJson(NULL)
 
 
 class Restart(Exception):
@@ -44,12 +48,20 @@ class AgentActor(BranchActor, Generic[S]):
     """A loop's own round, which its `until` and `result` see."""
     ran: list[str] | None = None
     """The paths of the children that this attempt has run. Those of earlier attempts may differ, and then go stale."""
+    _input: SharedJson | None = None
 
     def __init__(self, kernel: Kernel, parent: Ref, run: RunContext, me: Activation) -> None:
         super().__init__(kernel, parent, run, me.branch)
         self.me = me
         self.spec = run.config.topology.agents[me.agent]  # type: ignore[assignment]
         self.history = self.state = None  # type: ignore[assignment]
+
+    @property
+    def input(self) -> SharedJson:
+        """Its input, which is decoded once for all its templates and expressions."""
+        if self._input is None:
+            self._input = self.run.task if self.me.input is self.run.task.json else SharedJson(self.me.input)
+        return self._input
 
     def attempt(self) -> Awaitable[Outcome]:
         raise NotImplementedError
@@ -114,7 +126,7 @@ class AgentActor(BranchActor, Generic[S]):
     def final(self, output: Json) -> Json:
         """Apply the spec's `result` expression, if it has one."""
         source = self.spec.result
-        return output if source is None else encode(self.evaluate("result", source, output), "the value of `result`")
+        return output if source is None else self.evaluate("result", source, SharedJson(output))
 
     def finish(
         self, output: Json, effects: int, *, unless_messages: bool = False, merged: tuple[tuple[int, int], ...] = ()
@@ -158,22 +170,33 @@ class AgentActor(BranchActor, Generic[S]):
         child = Activation(agent, path, index, input, state, me.exchanges, me.round, me.concurrent, me.depth + 1)
         return replace(child, **differences)
 
-    def evaluate(self, key: str, source: str, output: Json = NULL, state: Workspace | None = None) -> Any:
-        with self._variables(key, source, self.me.input, output, state, expression=True) as variables:
-            return templates.evaluate(source, variables)
+    def evaluate(self, key: str, source: templates.Source, output: SharedJson = _NO_OUTPUT) -> Json:
+        with self._variables(key, source, self.input, output, self.state, expression=True) as variables:
+            return encode(ordinary(templates.evaluate(source, variables)), f"the value of `{key}`")
 
-    def render(self, key: str, source: str, input: Json) -> str:
-        with self._variables(key, source, input, NULL, None, expression=False) as variables:
+    def holds(
+        self, key: str, source: templates.Source, output: SharedJson = _NO_OUTPUT, state: Workspace | None = None
+    ) -> bool:
+        state = self.state if state is None else state
+        with self._variables(key, source, self.input, output, state, expression=True) as variables:
+            return bool(templates.evaluate(source, variables))
+
+    def render(self, key: str, source: templates.Source, input: SharedJson) -> str:
+        with self._variables(key, source, input, _NO_OUTPUT, self.state, expression=False) as variables:
             return templates.render(source, variables)
 
     @contextmanager
     def _variables(
-        self, key: str, source: str, input: Json, output: Json, state: Workspace | None, *, expression: bool
+        self,
+        key: str,
+        source: templates.Source,
+        input: SharedJson,
+        output: SharedJson,
+        state: Workspace,
+        *,
+        expression: bool,
     ) -> Iterator[dict[str, Any]]:
-        encoded = {"input": input, "task": self.run.task, "output": output}
-        used = templates.names(source, expression=expression)
-        variables: dict[str, Any] = {name: decode(value) for name, value in encoded.items() if name in used}
-        variables["state"] = self.state if state is None else state
+        variables = variables_for(source, state, expression=expression, input=input, task=self.run.task, output=output)
         if round := self.last_round or self.me.round:
             variables["round"] = round
         try:

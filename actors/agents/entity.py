@@ -14,7 +14,7 @@ from .function.execution import Execution
 class EntityActor(AgentActor[specs.Entity]):
     async def attempt(self) -> Outcome:
         execution = Execution(self, self.state, self.history)
-        ctx = Context(execution, self.me.agent, None, self.me.input)
+        ctx = Context(execution, self.me.agent, None, self.input)
         return await execution.execute(self._ask, (ctx,), None, EntityActor._finish)
 
     async def _ask(self, ctx: Context) -> Any:

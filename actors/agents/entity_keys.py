@@ -3,22 +3,22 @@
 from ...topology import templates
 from ...topology.entity_keys import entity_key
 from ...topology.errors import TemplateError
-from ...topology.values import Json, decode
+from ...topology.views import SharedJson
 from ..errors import ContextError
 from ..log.state import Workspace
 from .activation import RunContext
+from .variables import variables_for
 
 
-def key_for(run: RunContext, name: str, given: object, input: Json, state: Workspace) -> str:
+def key_for(run: RunContext, name: str, given: object, input: SharedJson, state: Workspace) -> str:
     """The `given` key, or else the entity's `key`, or else the caller's own if it runs in an entity of that name."""
     source = run.config.topology.entities[name].key
     try:
         if given is not None:
             return entity_key(given)
         if source is not None:
-            used, values = templates.names(source, expression=True), {"input": input, "task": run.task}
-            variables = {each: decode(value) for each, value in values.items() if each in used}
-            return entity_key(templates.evaluate(source, {**variables, "state": state}))
+            variables = variables_for(source, state, expression=True, input=input, task=run.task)
+            return entity_key(templates.evaluate(source, variables))
     except (ValueError, TemplateError) as error:
         raise ContextError(f"in the {'key' if given is not None else '`key`'} of {name!r}: {error}") from None
     if run.message is None or run.message.entity != name:

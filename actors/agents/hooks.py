@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Generic
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,21 +12,21 @@ from ...topology.functions.signatures import is_async
 from ...topology.values import Json, decode, encode
 from ...topology.wording import suggest
 from ..errors import AgentError, Refused
-from ..message import Foreign
+from ..message import Deps
 from ..ports.model import Reply, Request, Text, ToolResult
 from .branch import BranchActor
 
 POINTS = ("before_model", "after_model", "before_tool", "after_tool")
 
 
-class Site(Struct, frozen=True):
-    """Tells a hook where the call is being made."""
+class Site(Struct, Generic[Deps], frozen=True):
+    """Tells a hook where the call is being made. `Site[Deps]` gives `deps` a type."""
 
     session: str
     run: str
     branch: str
     agent: str
-    deps: Foreign
+    deps: Deps
 
 
 def checked_hooks(hooks: Sequence[object]) -> tuple[object, ...]:

@@ -199,6 +199,7 @@ class Branches(dict[str, Branch]):
         changed: set[int] = set()
         for child in [] if branch.traits.leaf else branch.joined_children():
             if changed and (branch.traits.sequential or changed.intersection(child.after)):
+                changed.add(child.index)
                 self._remove(branch, child)
             elif self.void_failures(child) or child.status == "failed":
                 changed.add(child.index)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import msgspec
 from msgspec.structs import replace
 
+from ...topology.persistent import PersistentMap
 from ...topology.values import as_text
 from ..message import Frozen
 from ..ports.model import Document, Media, Message, Text, ToolCall, ToolResult
@@ -69,6 +70,39 @@ class Exchange(Frozen, frozen=True, omit_defaults=True):
         return replace(self, messages=messages, summaries=self.summaries + summaries, limits=limits)
 
 
+class _Link(Frozen, frozen=True):
+    exchange: Exchange
+    earlier: "_Link | None"
+
+
+class Exchanges(Frozen, frozen=True):
+    """All the exchanges that a branch sees. Adding one, or reading an agent's last few, does not touch the others."""
+
+    first: tuple[Exchange, ...] = ()
+    added: PersistentMap[str, _Link] = PersistentMap()
+
+    def then(self, exchanges: Iterable[Exchange]) -> "Exchanges":
+        added = self.added
+        for exchange in exchanges:
+            added = added.updated([(exchange.agent, _Link(exchange, added.get(exchange.agent)))])
+        return self if added is self.added else Exchanges(self.first, added)
+
+    def newest_first(self, agent: str) -> Iterator[Exchange]:
+        yield from _follow(self.added.get(agent))
+        yield from (exchange for exchange in reversed(self.first) if exchange.agent == agent)
+
+    def flattened(self) -> "Exchanges":
+        """The same in a form that can be pickled."""
+        added = (exchange for _, link in self.added.items() for exchange in reversed(list(_follow(link))))
+        return Exchanges((*self.first, *added))
+
+
+def _follow(link: _Link | None) -> Iterator[Exchange]:
+    while link is not None:
+        yield link.exchange
+        link = link.earlier
+
+
 def messages_of(exchanges: Iterable[Exchange]) -> list[Message]:
     """The conversation that these exchanges make up. A summary is used only if the messages match its digest."""
     messages: list[Message] = []
@@ -98,9 +132,9 @@ def limits_of(exchanges: Iterable[Exchange]) -> Iterator[tuple[str, int]]:
     return (limit for exchange in exchanges for limit in exchange.limits)
 
 
-def holder_of(exchanges: Sequence[Exchange]) -> str | None:
+def holder_of(newest_first: Iterable[Exchange]) -> str | None:
     """The agent that had the conversation last. An exchange with no reply in it does not count."""
-    return next((each.holder for each in reversed(exchanges) if each.holder or len(each.messages) > 1), None)
+    return next((each.holder for each in newest_first if each.holder or len(each.messages) > 1), None)
 
 
 def _summarised(messages: Sequence[Message], summary: str, kept: int) -> list[Message]:
@@ -125,7 +159,7 @@ def carried(earlier: tuple[Exchange, ...], new: tuple[Exchange, ...]) -> tuple[E
 def _collapsed(agent: str, exchanges: Sequence[Exchange]) -> Exchange:
     messages = tuple(messages_of(exchanges))
     limits = tuple((each.result.id, each.limit) for each in truncations_in(messages, limits_of(exchanges)))
-    return Exchange(agent, messages, holder=holder_of(exchanges), limits=limits)
+    return Exchange(agent, messages, holder=holder_of(reversed(exchanges)), limits=limits)
 
 
 def estimate_tokens(messages: Iterable[Message]) -> int:

@@ -4,7 +4,7 @@ A user's value is held as JSON, in a field whose name ends in `_json`. The prope
 so each reader gets a copy of its own.
 """
 
-from typing import Literal, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, Literal, TypeAlias
 
 import msgspec
 from msgspec import field
@@ -27,9 +27,13 @@ class Event(Readable, frozen=True, kw_only=True, tag_field="kind", omit_defaults
     run: str | None
     branch: str
 
-    @property
-    def kind(self) -> str:
-        return str(self.__struct_config__.tag)
+    if TYPE_CHECKING:  # Each class narrows this to its tag, so that a test of `kind` tells a checker the class.
+        kind: ClassVar[str]
+    else:
+
+        @property
+        def kind(self) -> str:
+            return str(self.__struct_config__.tag)
 
 
 class Effect(Event, frozen=True, kw_only=True):
@@ -67,6 +71,7 @@ class _WithArgs(_OfToolCall, frozen=True, kw_only=True):
 class RunStarted(Event, frozen=True, kw_only=True, tag="run_started"):
     """`changes` lead from the session's state to the run's first. The `local` keys end with the run."""
 
+    kind: ClassVar[Literal["run_started"]]
     topology: str
     input_json: Json = field(name="input")
     changes: tuple[Change, ...] = ()
@@ -85,6 +90,7 @@ class RunStarted(Event, frozen=True, kw_only=True, tag="run_started"):
 class RunSuspended(Event, frozen=True, kw_only=True, tag="run_suspended"):
     """The run needs no process, and can be resumed. `seconds` is its running time so far."""
 
+    kind: ClassVar[Literal["run_suspended"]]
     status: Literal["waiting", "paused", "interrupted"]
     seconds: float
     error: Failure | None = None
@@ -96,6 +102,7 @@ class RunSlept(Event, frozen=True, kw_only=True, tag="run_slept"):
     With `released` it holds no lock. `timeouts` has the deadline of each open attempt that has a `timeout`, by branch.
     """
 
+    kind: ClassVar[Literal["run_slept"]]
     seconds: float
     released: bool = False
     timeouts: tuple[tuple[str, float], ...] = ()
@@ -104,10 +111,12 @@ class RunSlept(Event, frozen=True, kw_only=True, tag="run_slept"):
 class Trimmed(Event, frozen=True, kw_only=True, tag="trimmed"):
     """The events up to the seq `through` are removed, because they are older than the entity's `keep`."""
 
+    kind: ClassVar[Literal["trimmed"]]
     through: int
 
 
 class RunResumed(Event, frozen=True, kw_only=True, tag="run_resumed"):
+    kind: ClassVar[Literal["run_resumed"]]
     retry_failed: bool = False
     ordered: bool = False
 
@@ -115,6 +124,7 @@ class RunResumed(Event, frozen=True, kw_only=True, tag="run_resumed"):
 class RunFinished(_WithOutput, frozen=True, kw_only=True, tag="run_finished"):
     """`changes` lead from the run's first state to its last."""
 
+    kind: ClassVar[Literal["run_finished"]]
     status: Literal["completed", "failed", "cancelled"]
     seconds: float
     changes: tuple[Change, ...] = ()
@@ -123,6 +133,7 @@ class RunFinished(_WithOutput, frozen=True, kw_only=True, tag="run_finished"):
 class AgentStarted(Event, frozen=True, kw_only=True, tag="agent_started"):
     """One attempt begins. `type` is the agent's kind, and `index` its place among its parent's children."""
 
+    kind: ClassVar[Literal["agent_started"]]
     agent: str
     type: str
     index: int
@@ -130,7 +141,7 @@ class AgentStarted(Event, frozen=True, kw_only=True, tag="agent_started"):
     call: str | None = None
     """The id of the model's call that this agent answers."""
     after: tuple[int, ...] = ()
-    """In a graph, the indexes of its ancestors."""
+    """In a graph, the indexes of its nearest ancestors that ran. Release 0.1.0 listed all of its ancestors."""
 
 
 class AgentFinished(_WithOutput, frozen=True, kw_only=True, tag="agent_finished"):
@@ -139,6 +150,7 @@ class AgentFinished(_WithOutput, frozen=True, kw_only=True, tag="agent_finished"
     The attempt made `effects` effects. The `uncaught` ones caused its failure, and a new attempt does them again.
     """
 
+    kind: ClassVar[Literal["agent_finished"]]
     agent: str
     status: Literal["completed", "failed", "cancelled"]
     saved_as: str | None = None
@@ -164,6 +176,7 @@ class AgentFinished(_WithOutput, frozen=True, kw_only=True, tag="agent_finished"
 class FannedOut(Effect, frozen=True, kw_only=True, tag="fanned_out"):
     """A map or a parallel has `count` children. `digest` is a checksum of a map's items."""
 
+    kind: ClassVar[Literal["fanned_out"]]
     count: int
     digest: int = 0
     tolerant: bool = False
@@ -173,18 +186,21 @@ class FannedOut(Effect, frozen=True, kw_only=True, tag="fanned_out"):
 class Joined(Effect, frozen=True, kw_only=True, tag="joined"):
     """The indexes of the children that won a `first` or a quorum."""
 
+    kind: ClassVar[Literal["joined"]]
     winners: tuple[int, ...]
 
 
 class Skipped(Effect, frozen=True, kw_only=True, tag="skipped"):
     """The nodes of a graph to which no edge was taken."""
 
+    kind: ClassVar[Literal["skipped"]]
     agents: tuple[str, ...]
 
 
 class AgentCalled(Effect, frozen=True, kw_only=True, tag="agent_called"):
     """From `ctx.call`."""
 
+    kind: ClassVar[Literal["agent_called"]]
     agent: str
     input_json: Json = field(name="input")
     input = decoded("input_json")
@@ -197,6 +213,7 @@ class AgentCalled(Effect, frozen=True, kw_only=True, tag="agent_called"):
 class HandedOff(Effect, frozen=True, kw_only=True, tag="handed_off"):
     """An llm agent's conversation goes on in another agent, whose output becomes its own."""
 
+    kind: ClassVar[Literal["handed_off"]]
     to: str
 
     @property
@@ -207,10 +224,12 @@ class HandedOff(Effect, frozen=True, kw_only=True, tag="handed_off"):
 class Emitted(_WithData, frozen=True, kw_only=True, tag="emitted"):
     """From `ctx.emit`, or from `system.publish`, which has no run, branch or ordinal."""
 
+    kind: ClassVar[Literal["emitted"]]
     ordinal: int | None = None
 
 
 class StateSet(Effect, frozen=True, kw_only=True, tag="state_set"):
+    kind: ClassVar[Literal["state_set"]]
     key: str
     value_json: Json = field(name="value")
     value = decoded("value_json")
@@ -219,11 +238,13 @@ class StateSet(Effect, frozen=True, kw_only=True, tag="state_set"):
 class StepStarted(Effect, frozen=True, kw_only=True, tag="step_started"):
     """`digest` is a checksum of the arguments. It is kept only where tasks await the function's effects."""
 
+    kind: ClassVar[Literal["step_started"]]
     name: str
     digest: int = 0
 
 
 class StepFinished(_WithOutput, frozen=True, kw_only=True, tag="step_finished"):
+    kind: ClassVar[Literal["step_finished"]]
     ordinal: int
     name: str
     raised: Raised | None = None
@@ -233,6 +254,7 @@ class StepFinished(_WithOutput, frozen=True, kw_only=True, tag="step_finished"):
 class TimerStarted(Effect, frozen=True, kw_only=True, tag="timer_started"):
     """From `ctx.sleep`, or `ctx.wait` with a timeout. The deadline is this many seconds after the event's time."""
 
+    kind: ClassVar[Literal["timer_started"]]
     seconds: float
     sleep: bool = False
 
@@ -240,16 +262,20 @@ class TimerStarted(Effect, frozen=True, kw_only=True, tag="timer_started"):
 class TimerFired(Effect, frozen=True, kw_only=True, tag="timer_fired"):
     """The deadline has passed. The function gets the results that come before this event in the log."""
 
+    kind: ClassVar[Literal["timer_fired"]]
     sleep: bool = False
 
 
 class TimerStopped(Effect, frozen=True, kw_only=True, tag="timer_stopped"):
     """A `ctx.wait` has ended before its timeout."""
 
+    kind: ClassVar[Literal["timer_stopped"]]
+
 
 class EffectCancelled(Event, frozen=True, kw_only=True, tag="effect_cancelled"):
     """The function cancelled its step, call or wait with this ordinal, and never gets that one's result."""
 
+    kind: ClassVar[Literal["effect_cancelled"]]
     ordinal: int
 
 
@@ -260,6 +286,7 @@ class Woken(Event, frozen=True, kw_only=True, tag="woken"):
     Replay holds back later results until it has moved on again.
     """
 
+    kind: ClassVar[Literal["woken"]]
     effects: int
     after: int
     seconds: float
@@ -272,6 +299,7 @@ class Woken(Event, frozen=True, kw_only=True, tag="woken"):
 class Patched(Event, frozen=True, kw_only=True, tag="patched"):
     """From `ctx.patched`. It has no ordinal, so the check can later be taken out of the code."""
 
+    kind: ClassVar[Literal["patched"]]
     name: str
 
 
@@ -281,12 +309,14 @@ class Discarded(Event, frozen=True, kw_only=True, tag="discarded"):
     Their messages go back to the queue, and what takes their place gets new idempotency keys.
     """
 
+    kind: ClassVar[Literal["discarded"]]
     ordinals: tuple[int, ...]
 
 
 class Prompted(Effect, frozen=True, kw_only=True, tag="prompted"):
     """An llm agent's instruction and prompt, as rendered. With `memory`, what follows joins its conversation."""
 
+    kind: ClassVar[Literal["prompted"]]
     instruction: str
     content: tuple[Content, ...]
     """Empty if the conversation was handed to this agent."""
@@ -295,10 +325,12 @@ class Prompted(Effect, frozen=True, kw_only=True, tag="prompted"):
 
 
 class ModelCalled(Effect, frozen=True, kw_only=True, tag="model_called"):
+    kind: ClassVar[Literal["model_called"]]
     model: str
 
 
 class ModelReplied(Effect, frozen=True, kw_only=True, tag="model_replied"):
+    kind: ClassVar[Literal["model_replied"]]
     content: tuple[Text | Opaque | ToolCall, ...]
     finish: Finish
     usage: Usage
@@ -311,6 +343,7 @@ class ModelFailed(Effect, frozen=True, kw_only=True, tag="model_failed"):
     With `overflow`, the request was too long. That uses up its ordinal, and the next events shorten the conversation.
     """
 
+    kind: ClassVar[Literal["model_failed"]]
     error: Failure
     usage: Usage
     retrying: bool = False
@@ -320,12 +353,14 @@ class ModelFailed(Effect, frozen=True, kw_only=True, tag="model_failed"):
 class AnswerRejected(Effect, frozen=True, kw_only=True, tag="answer_rejected"):
     """An answer did not fit the agent's `output`, and went back to the model with this reason."""
 
+    kind: ClassVar[Literal["answer_rejected"]]
     reason: str
 
 
 class Nudged(Effect, frozen=True, kw_only=True, tag="nudged"):
     """The model seemed stuck, and was told this."""
 
+    kind: ClassVar[Literal["nudged"]]
     text: str
 
 
@@ -336,6 +371,7 @@ class Summarized(Effect, frozen=True, kw_only=True, tag="summarized"):
     that conversation, the digest no longer matches, and the summary is not used.
     """
 
+    kind: ClassVar[Literal["summarized"]]
     text: str
     kept: int
     usage: Usage
@@ -346,11 +382,14 @@ class Summarized(Effect, frozen=True, kw_only=True, tag="summarized"):
 class Truncated(Effect, frozen=True, kw_only=True, tag="truncated"):
     """From here on, the model is shown only so many characters of the results of the calls with these ids."""
 
+    kind: ClassVar[Literal["truncated"]]
     limits: tuple[tuple[str, int], ...]
 
 
 class ToolCalled(_WithArgs, frozen=True, kw_only=True, tag="tool_called"):
     """The tool is about to run. `index` counts the agent's calls, from 1."""
+
+    kind: ClassVar[Literal["tool_called"]]
 
 
 ToolStatus: TypeAlias = Literal["ok", "error", "invalid", "denied", "cancelled", "unknown"]
@@ -359,6 +398,7 @@ ToolStatus: TypeAlias = Literal["ok", "error", "invalid", "denied", "cancelled",
 class ToolReturned(_OfToolCall, frozen=True, kw_only=True, tag="tool_returned"):
     """What the model is told. An `invalid` or `denied` call never ran, so it has no `tool_called`."""
 
+    kind: ClassVar[Literal["tool_returned"]]
     status: ToolStatus
     content: tuple[Content, ...]
     error: Failure | None = None
@@ -366,10 +406,11 @@ class ToolReturned(_OfToolCall, frozen=True, kw_only=True, tag="tool_returned"):
 
 
 class ApprovalRequested(_WithArgs, frozen=True, kw_only=True, tag="approval_requested"):
-    pass
+    kind: ClassVar[Literal["approval_requested"]]
 
 
 class ApprovalDecided(Event, frozen=True, kw_only=True, tag="approval_decided"):
+    kind: ClassVar[Literal["approval_decided"]]
     id: str
     approved: bool
     by: str | None = None
@@ -379,6 +420,7 @@ class ApprovalDecided(Event, frozen=True, kw_only=True, tag="approval_decided"):
 class MessageSent(_WithData, frozen=True, kw_only=True, tag="message_sent"):
     """From `ctx.tell`, or from `run.send`, which has no sender, branch or ordinal."""
 
+    kind: ClassVar[Literal["message_sent"]]
     to: str
     sender: str | None = None
     ordinal: int | None = None
@@ -388,12 +430,14 @@ class MessageSent(_WithData, frozen=True, kw_only=True, tag="message_sent"):
 class MessageAwaited(Effect, frozen=True, kw_only=True, tag="message_awaited"):
     """From `ctx.receive`. Any deadline is `timeout` seconds after the event's time."""
 
+    kind: ClassVar[Literal["message_awaited"]]
     timeout: float | None = None
 
 
 class MessageReceived(_WithData, frozen=True, kw_only=True, tag="message_received"):
     """`sent` is the seq of the message that was taken, or None if the wait timed out."""
 
+    kind: ClassVar[Literal["message_received"]]
     ordinal: int
     sent: int | None
     sender: str | None = None
@@ -412,6 +456,7 @@ class ToEntity(Event, frozen=True, kw_only=True):
 class EntityTold(ToEntity, frozen=True, kw_only=True, tag="entity_told"):
     """From `ctx.tell`. With an `error`, the mailbox had no room."""
 
+    kind: ClassVar[Literal["entity_told"]]
     data_json: Json = field(name="data")
     data = decoded("data_json")
     after: float | None = None
@@ -425,6 +470,7 @@ class EntityTold(ToEntity, frozen=True, kw_only=True, tag="entity_told"):
 class EntityAsked(ToEntity, frozen=True, kw_only=True, tag="entity_asked"):
     """From `ctx.ask`. The answer goes to the session `sender`, which differs from this one after a fork."""
 
+    kind: ClassVar[Literal["entity_asked"]]
     data_json: Json = field(name="data")
     data = decoded("data_json")
     sender: str
@@ -432,6 +478,7 @@ class EntityAsked(ToEntity, frozen=True, kw_only=True, tag="entity_asked"):
 
 
 class EntityAnswered(_WithOutput, frozen=True, kw_only=True, tag="entity_answered"):
+    kind: ClassVar[Literal["entity_answered"]]
     ordinal: int
     entity: str
     key: str
@@ -442,21 +489,27 @@ class EntityAnswered(_WithOutput, frozen=True, kw_only=True, tag="entity_answere
 class Unscheduled(ToEntity, frozen=True, kw_only=True, tag="unscheduled"):
     """From `ctx.unschedule`."""
 
+    kind: ClassVar[Literal["unscheduled"]]
     name: str
 
 
-class Token(Event, frozen=True, kw_only=True, tag="token"):
-    """Streamed text. It is never logged and may be dropped; `seq` is that of the last event before it.
-
-    After a `model_failed` in the same branch, the text starts over.
-    """
+class Streamed(Event, frozen=True, kw_only=True):
+    """It is never logged and may be dropped; `seq` is that of the last event before it."""
 
     agent: str
     text: str
 
 
-class ReasoningToken(Token, frozen=True, kw_only=True, tag="reasoning_token"):
+class Token(Streamed, frozen=True, kw_only=True, tag="token"):
+    """Streamed text. After a `model_failed` in the same branch, the text starts over."""
+
+    kind: ClassVar[Literal["token"]]
+
+
+class ReasoningToken(Streamed, frozen=True, kw_only=True, tag="reasoning_token"):
     """Streamed reasoning, for the subscribers that ask for it."""
+
+    kind: ClassVar[Literal["reasoning_token"]]
 
 
 Logged: TypeAlias = (
@@ -504,6 +557,7 @@ Logged: TypeAlias = (
     | EntityAnswered
     | Unscheduled
 )
+AnyEvent: TypeAlias = Logged | Token | ReasoningToken
 
 _encoder = msgspec.json.Encoder()
 encode_event, encode_event_into = _encoder.encode, _encoder.encode_into

@@ -6,7 +6,7 @@ Two kinds of mark spare a reader the log. The checkpoint, which each new one rep
 Snapshots of the state, taken now and then at the start of a run and all kept, are for the results of earlier runs.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Self
@@ -84,7 +84,7 @@ class History:
         """The last run in full. If that had finished by the checkpoint, there is only its summary."""
         self.summary: RunSummary | None = None
         self.exchanges: tuple[Exchange, ...] = ()
-        self._state: dict[str, Json] = {}
+        self._state: Mapping[str, Json] = {}
         self._saved_bytes = self.unsaved_bytes = 0
         self._snapshot = 0
         """The first seq of the last run that has a snapshot."""
@@ -155,21 +155,21 @@ class History:
             self.seq, self.summary, self.record = self.summary.first_seq - 1, None, None
             self.runs, self._due = self.runs - 1, self._due_at_start
 
-    def next_state(self) -> dict[str, Json]:
+    def next_state(self) -> Mapping[str, Json]:
         """The state that the next run starts from."""
         last = self.summary
         if last is None or last.finished.status != "completed":
             return self._state
-        return {key: value for key, value in self.last_state().items() if key not in last.local}
+        return changed(state := self.last_state(), [Change(key, "drop") for key in last.local if key in state])
 
-    def last_state(self) -> dict[str, Json]:
+    def last_state(self) -> Mapping[str, Json]:
         """The last run's state: its first, or its final one if it has completed."""
         if self.summary:
             return changed(self._state, self.summary.opening + self.summary.finished.changes)
         return changed(self._state, self.record.started.changes if self.record else ())
 
     @property
-    def first_state(self) -> dict[str, Json]:
+    def first_state(self) -> Mapping[str, Json]:
         """The session's state before the last run. It is replaced when a run starts, and never changed."""
         return self._state
 

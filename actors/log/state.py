@@ -6,18 +6,28 @@ from typing import Any, Literal
 
 import msgspec
 
+from ...topology.persistent import PersistentMap
 from ...topology.specs import Reducer, StateKey
 from ...topology.values import EMPTY_OBJECT, NULL, Json, array, decode, encode, record, same
+from ...topology.views import SharedJson
 from ..errors import StateConflict, StateError
 from ..message import Frozen, Readable, decoded
+from .cells import (
+    Cell,
+    Cells,
+    Unreduced,
+    added_since,
+    base_of,
+    cells_of,
+    extended,
+    grown_view_of,
+    is_list,
+    merged,
+    split_array,
+    split_object,
+)
 
-MAX_LAYERS = 16
-"""A snapshot this deep is flattened, which bounds the cost of a look-up."""
-
-_EMPTY_LIST = Json(b"[]")
-_STARTS_AS: Mapping[object, Json] = {"append": _EMPTY_LIST, "sum": Json(b"0"), "merge": EMPTY_OBJECT}
-split_array = msgspec.json.Decoder(list[Json]).decode
-_split_object = msgspec.json.Decoder(dict[str, Json]).decode
+_STARTS_AS: Mapping[object, Json] = {"append": Json(b"[]"), "sum": Json(b"0"), "merge": EMPTY_OBJECT}
 
 
 class Write(Frozen, frozen=True):
@@ -28,26 +38,22 @@ class Write(Frozen, frozen=True):
     branch: str
 
 
-class Unreduced(Frozen, frozen=True):
-    """A list or object plus contributions that are added only when it is read, so that a write copies nothing."""
-
-    earlier: "Unreduced | Json"
-    added: tuple[Json, ...]
-
-
 class Snapshot(Frozen, frozen=True):
-    """The state at a fork: some keys of its own, over an earlier snapshot."""
+    """The state at a fork: the run's first, and the keys that have been written since."""
 
-    cells: MappingProxyType[str, Unreduced | Json]
-    under: "Snapshot | None" = None
-    layers: int = 1
+    first: MappingProxyType[str, Cell]
+    written: PersistentMap[str, Cell] = PersistentMap()
 
     @classmethod
-    def of(cls, values: Mapping[str, Unreduced | Json]) -> "Snapshot":
-        return cls(MappingProxyType(dict(values)))
+    def of(cls, values: Mapping[str, Json]) -> "Snapshot":
+        cells = cells_of(values)
+        for key, cell in cells.items():
+            if isinstance(cell, Unreduced):  # A new link, so that a whole view of it goes when the run does.
+                cells[key] = Unreduced(cell, ())
+        return cls(MappingProxyType(cells))
 
 
-_NO_CELLS: dict[str, Unreduced | Json] = {}
+_NO_CELLS: dict[str, Cell] = {}
 """Shared by the branches that have written nothing, and never written to."""
 
 
@@ -65,7 +71,7 @@ class Workspace(Mapping[str, Any]):
         cell = self._cell(key)
         if cell is None:
             raise KeyError(key)
-        return decode(_reduced(cell))
+        return decode(cell.json)
 
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and self._cell(key) is not None
@@ -79,16 +85,20 @@ class Workspace(Mapping[str, Any]):
     def __repr__(self) -> str:
         return repr(dict(self))
 
-    def encoded(self) -> dict[str, Json]:
-        return {key: _reduced(cell) for key, cell in self._flatten().items()}
+    def encoded(self) -> Cells:
+        return Cells(self._flatten())
+
+    def view(self, key: str) -> Any:
+        """A key's value with no copy. Raises `KeyError`."""
+        cell = self._cell(key)
+        if cell is None:
+            raise KeyError(key)
+        return grown_view_of(cell) if self._reducer(key) in ("append", "merge") else cell.view()
 
     def fork(self) -> Snapshot:
-        """Freeze what is here now. Later writes go to a new layer."""
+        """Freeze what is here now. Later writes do not show in it."""
         if self._cells:
-            if self._base.layers < MAX_LAYERS:
-                self._base = Snapshot(MappingProxyType(self._cells), self._base, self._base.layers + 1)
-            else:
-                self._base = Snapshot.of(self._flatten())
+            self._base = Snapshot(self._base.first, self._base.written.updated(self._cells.items()))
             self._cells = _NO_CELLS
         return self._base
 
@@ -119,20 +129,35 @@ class Workspace(Mapping[str, Any]):
         spec = self._keys.get(key)
         return spec.reduce if spec else None
 
-    def _cell(self, key: str) -> Unreduced | Json | None:
-        cell = self._cells.get(key)
-        layer: Snapshot | None = self._base
-        while cell is None and layer is not None:
-            cell, layer = layer.cells.get(key), layer.under
-        return cell
+    def _cell(self, key: str) -> Cell | None:
+        return self._cells.get(key) or self._base.written.get(key) or self._base.first.get(key)
 
-    def _flatten(self) -> dict[str, Unreduced | Json]:
-        layers: list[Mapping[str, Unreduced | Json]] = [self._cells]
-        layer: Snapshot | None = self._base
-        while layer is not None:
-            layers.append(layer.cells)
-            layer = layer.under
-        return {key: cell for cells in reversed(layers) for key, cell in cells.items()}
+    def _flatten(self) -> dict[str, Cell]:
+        return {**self._base.first, **dict(self._base.written.items()), **self._cells}
+
+
+class StateView(Mapping[str, Any]):
+    """A branch's state, as views in place of copies."""
+
+    __slots__ = ("_state",)
+
+    def __init__(self, state: Workspace) -> None:
+        self._state = state
+
+    def __getitem__(self, key: str) -> Any:
+        return self._state.view(key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._state
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._state)
+
+    def __len__(self) -> int:
+        return len(self._state)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
 
 
 def require_agreement(first: Write, second: Write) -> None:
@@ -144,22 +169,22 @@ def require_agreement(first: Write, second: Write) -> None:
         )
 
 
-def first_state(kept: Mapping[str, Json], keys: Mapping[str, StateKey], given: Mapping[str, Json]) -> dict[str, Json]:
+def first_state(kept: Mapping[str, Json], keys: Mapping[str, StateKey], given: Mapping[str, Json]) -> Cells:
     """A run's first state: what the session kept, then defaults for what is missing, then what the caller gave."""
-    state = dict(kept)
+    state = cells_of(kept)
     for key, spec in keys.items():
         if spec.scope == "run":
             state.pop(key, None)
         if key not in state:
             if spec.default is not msgspec.UNSET:
-                state[key] = encode(spec.default)
+                state[key] = SharedJson(encode(spec.default))
             elif isinstance(spec.reduce, str) and spec.reduce in _STARTS_AS:
-                state[key] = _STARTS_AS[spec.reduce]
-    state.update(given)
+                state[key] = SharedJson(_STARTS_AS[spec.reduce])
+    state.update(cells_of(given))
     for key, spec in keys.items():
         if key in state:
-            _require(spec.reduce, state[key], f"the state key {key!r} starts as")
-    return state
+            _require(spec.reduce, base_of(state[key]), f"the state key {key!r} starts as")
+    return Cells(state)
 
 
 def _require(reducer: Reducer | None, value: Json, subject: str) -> None:
@@ -175,49 +200,27 @@ def _require(reducer: Reducer | None, value: Json, subject: str) -> None:
             raise StateError(f"{subject} {shown}, but its reducer `{name}` needs {wanted}")
 
 
-def _reduce(reducer: Reducer | None, cell: Unreduced | Json | None, writes: Sequence[Write]) -> Unreduced | Json:
+def _reduce(reducer: Reducer | None, cell: Cell | None, writes: Sequence[Write]) -> Cell:
     key = writes[0].key
     if reducer is None or reducer == "last":
-        return writes[-1].value
+        return SharedJson(writes[-1].value)
     if callable(reducer):
-        value = decode(NULL if cell is None else _reduced(cell))
+        value = decode(NULL if cell is None else cell.json)
         for write in writes:
             value = reducer(value, decode(write.value))
-        return encode(value, f"what the reducer of {key!r} returned")
+        return SharedJson(encode(value, f"what the reducer of {key!r} returned"))
     if reducer != "append":
         for write in writes:
             _require(reducer, write.value, f"the state key {key!r} was given")
     if cell is None:
-        cell = _STARTS_AS[reducer]
+        cell = SharedJson(_STARTS_AS[reducer])
     if reducer == "sum":
         # Not sum(): its rounding would depend on how the writes are grouped.
-        total = decode(_reduced(cell))
+        total = decode(cell.json)
         for write in writes:
             total += decode(write.value)
-        return encode(total, f"the sum of {key!r}")
+        return SharedJson(encode(total, f"the sum of {key!r}"))
     return Unreduced(cell, tuple(write.value for write in writes))
-
-
-def _reduced(cell: Unreduced | Json) -> Json:
-    groups: list[tuple[Json, ...]] = []
-    while isinstance(cell, Unreduced):
-        groups.append(cell.added)
-        cell = cell.earlier
-    if not groups:
-        return cell
-    added = [value for group in reversed(groups) for value in group]
-    return _extend(cell, array(added)) if bytes(cell).startswith(b"[") else _update(cell, added)
-
-
-def _extend(items: Json, more: Json) -> Json:
-    return more if items == _EMPTY_LIST else Json(b"%b,%b" % (bytes(items)[:-1], bytes(more)[1:]))
-
-
-def _update(members: Json, updates: Iterable[Json]) -> Json:
-    merged = _split_object(members)
-    for update in updates:
-        merged.update(_split_object(update))
-    return record(merged)
 
 
 class Change(Readable, frozen=True):
@@ -230,23 +233,33 @@ class Change(Readable, frozen=True):
 
 
 def changes_between(old: Mapping[str, Json], new: Mapping[str, Json]) -> tuple[Change, ...]:
-    dropped = (Change(key, "drop") for key in old if key not in new)
-    return (*dropped, *(_change(key, old.get(key), value) for key, value in new.items() if old.get(key) != value))
+    before, after = cells_of(old), cells_of(new)
+    changes = [Change(key, "drop") for key in before if key not in after]
+    for key, cell in after.items():
+        earlier = before.get(key)
+        added = earlier and added_since(cell, earlier)
+        if added:
+            changes.append(
+                Change(key, "extend", array(added)) if is_list(cell) else Change(key, "update", merged(added))
+            )
+        elif added is None and (value := cell.json) != (had := earlier.json if earlier else None):
+            changes.append(_change(key, had, value))
+    return tuple(changes)
 
 
-def changed(state: Mapping[str, Json], changes: Iterable[Change]) -> dict[str, Json]:
-    result = dict(state)
+def changed(state: Mapping[str, Json], changes: Iterable[Change]) -> Cells:
+    cells = cells_of(state)
     for change in changes:
         match change.op:
             case "set":
-                result[change.key] = change.value_json
+                cells[change.key] = SharedJson(change.value_json)
             case "extend":
-                result[change.key] = _extend(result[change.key], change.value_json)
+                cells[change.key] = extended(cells[change.key], split_array(change.value_json))
             case "update":
-                result[change.key] = _update(result[change.key], [change.value_json])
+                cells[change.key] = extended(cells[change.key], [change.value_json])
             case "drop":
-                del result[change.key]
-    return result
+                del cells[change.key]
+    return Cells(cells)
 
 
 def _change(key: str, old: Json | None, new: Json) -> Change:
@@ -254,7 +267,7 @@ def _change(key: str, old: Json | None, new: Json) -> Change:
     if before.startswith(b"[") and after.startswith(before[:-1] + b","):
         return Change(key, "extend", Json(b"[" + after[len(before) :]))
     if before.startswith(b'{"') and after.startswith(b"{"):
-        had, has = _split_object(before), _split_object(after)
+        had, has = split_object(before), split_object(after)
         if list(has)[: len(had)] == list(had):
             return Change(key, "update", record({name: value for name, value in has.items() if had.get(name) != value}))
     return Change(key, "set", new)

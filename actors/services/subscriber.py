@@ -14,7 +14,7 @@ from ..kernel.actor import LoopActor, Ref, Stop, Wake, ask, tell
 from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future
 from ..kernel.tasks import TaskSet
-from ..log.events import Event, ReasoningToken, Token, decode_event
+from ..log.events import Event, ReasoningToken, Streamed, Token, decode_event
 from ..message import Frozen
 from ..session.messages import Published
 from ..session.reading import OUTAGE_SECONDS, PAGE, POLL_SECONDS
@@ -79,7 +79,7 @@ class Subscriber(LoopActor):
         """The seq and time of the event at the cursor. Another time there means another session of this name."""
         self._run: str | None = None
         self._end: EndAt | None = None
-        self._streamed = {Token: request.tokens, ReasoningToken: request.reasoning}
+        self._streamed: dict[type[Event], bool] = {Token: request.tokens, ReasoningToken: request.reasoning}
         self._buffer: deque[Event] = deque(maxlen=MAX_BUFFERED)
         self._readers: deque[Future[tuple[Event, ...]]] = deque()
         self._final_page: Future[FinalPage] = Future()
@@ -91,7 +91,7 @@ class Subscriber(LoopActor):
 
     def on_receive(self, message: Frozen) -> Any:
         match message:
-            case Published(events) if not isinstance(events[0], Token) or self._streamed[type(events[0])]:
+            case Published(events) if not isinstance(events[0], Streamed) or self._streamed[type(events[0])]:
                 self._buffer.extend(events)
             case Subscribe():
                 self._final_page = self.defer()
@@ -213,14 +213,14 @@ class Subscriber(LoopActor):
         events: list[Event] = []
         while len(events) < PAGE and self._drop_stale() and not self._gap():
             events.append(event := self._buffer.popleft())
-            if not isinstance(event, Token):
+            if not isinstance(event, Streamed):
                 self._cursor, self._anchor = event.seq, (event.seq, event.time)
         return events
 
     def _gap(self) -> int:
         """How many events lie between the cursor and the start of the buffer."""
         first = self._buffer[0]
-        return first.seq - self._cursor - (not isinstance(first, Token))
+        return first.seq - self._cursor - (not isinstance(first, Streamed))
 
     def _drop_stale(self) -> bool:
         """Drop what the cursor has passed, and say whether the buffer has more to give."""

@@ -49,7 +49,8 @@ def read_pages(system: System, session: str, *, follow: bool = False) -> Iterato
     if follow:
         if not seq:
             print(f"there is no session {session!r} yet; waiting for it", file=sys.stderr)
-        yield from ([event] for event in system.subscribe(session, seq))
+        for event in system.subscribe(session, seq):
+            yield [event]
     elif not seq:
         raise UnknownSession(f"there is no session {session!r}; `tellask sessions` lists them")
 

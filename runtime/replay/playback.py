@@ -15,12 +15,14 @@ from ...actors.kernel.actor import LoopActor, Ref, Stop, Terminated, tell
 from ...actors.kernel.dispatcher import Kernel
 from ...actors.kernel.future import Future
 from ...actors.log.branch import BranchHistory
+from ...actors.log.conversation import Exchanges
 from ...actors.log.events import AgentCalled, AgentFinished, Event, StepStarted, effect_name
 from ...actors.log.failure import Failure
 from ...actors.log.state import Snapshot
 from ...actors.message import Frozen
 from ...actors.services.limiter import AcquirePermit
 from ...actors.session.messages import TakeMessages
+from ...topology.views import SharedJson
 from ..simulation.foreign import is_of_another_loop
 from ..simulation.scheduling import VirtualLoop
 from .agents import REPORTING_ACTORS, Ended, Reached
@@ -76,9 +78,9 @@ class Playback(LoopActor):
             self.depart("", str(error))
             return None
         context = RunContext(
-            self.config, self.session, run, recorded.number, task, me, me, self.spawn, None, started.message
+            self.config, self.session, run, recorded.number, SharedJson(task), me, me, self.spawn, None, started.message
         )
-        activation = Activation(root, root, 0, task, Snapshot.of(recorded.state), recorded.exchanges)
+        activation = Activation(root, root, 0, task, Snapshot.of(recorded.state), Exchanges(recorded.exchanges))
         return self.adopt(self.spawn(self.kernel, me, context, activation))
 
     def spawn(self, kernel: Kernel, parent: Ref, run: RunContext, me: Activation) -> Ref:

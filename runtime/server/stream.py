@@ -8,7 +8,7 @@ from urllib.parse import quote
 from starlette.responses import Response, StreamingResponse
 
 from ...actors.errors import StoreError, SystemClosed
-from ...actors.log.events import Event, RunFinished, RunSuspended, Token
+from ...actors.log.events import Event, RunFinished, RunSuspended, Streamed
 from ...actors.log.projection import Projection
 from ..run import FINAL, Run
 from ..subscription import Subscription
@@ -63,7 +63,7 @@ async def updates(caller: Caller, session: str, query: AfterQuery) -> Response:
 
 def _frame(event: Event) -> bytes:
     data = b"data: %b\n\n" % public_event(event)
-    return data if isinstance(event, Token) else b"id: %d\n%b" % (event.seq, data)
+    return data if isinstance(event, Streamed) else b"id: %d\n%b" % (event.seq, data)
 
 
 async def _frames(

@@ -15,12 +15,16 @@ import pykka
 import pytest
 
 import tellask
+from tellask.actors.log.cells import Unreduced
 from tellask.actors.log.events import Logged
 from tellask.actors.message import Foreign, Frozen
+from tellask.topology.persistent import PersistentMap
 from tellask.topology.specs import KINDS
+from tellask.topology.views import SharedJson
 
-VALUES = (str, int, float, bool, bytes, type(None), msgspec.Raw, pykka.ActorRef, ...)
-CONTAINERS = (tuple, types.MappingProxyType, types.UnionType, typing.Union)
+VALUES = (str, int, float, bool, bytes, type(None), msgspec.Raw, pykka.ActorRef, ..., SharedJson, Unreduced)
+"""The last two keep a read-only view once they have been read, which changes nothing that a reader can see."""
+CONTAINERS = (tuple, types.MappingProxyType, PersistentMap, types.UnionType, typing.Union)
 HANDED_OVER = {"Handle.config", "StartStep.code", "StartCall.context", "GetDeps.recipe", "AddHost.host", "Slept.config"}
 """The user's own objects, on their way to the actor or the task that they start. The manual names each."""
 

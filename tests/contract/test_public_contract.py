@@ -37,6 +37,7 @@ EXPORTED = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (tellask, tellask.testing)
     for name in module.__all__
+    if name != "events"
 }
 EVENTS = (*typing.get_args(Logged), Token, ReasoningToken)
 UNNAMED = {"tellask.TopologyError.problems[]": Problem}
@@ -44,6 +45,11 @@ UNNAMED = {"tellask.TopologyError.problems[]": Problem}
 
 INTERNAL = {
     "AgentCalled": {"child"},
+    "EffectFuture": {
+        *("__iter__", "add_done_callback", "can_cancel", "error", "fail", "failure", "on_done", "ordinal", "outcome"),
+        *("pipe", "position", "remove_done_callback", "resolve", "seen_at", "set", "set_exception", "set_get_hook"),
+        *("was_cancelled", "watcher"),
+    },
     "Entity": {"keep_seconds"},
     "EntityInfo": {"of"},
     "Failure": {"cause", "of"},
@@ -74,7 +80,7 @@ NOT_MADE_BY_USERS = {
     *("Ack", "Batch", "Context", "Event", "Failure", "Future", "Opaque", "Opened", "Problem", "Report", "Request"),
     *("Result", "Run", "Site", "Subscription", "ToolDefinition", "Violation", "Wait"),
     *("CallError", "Divergence", "SystemClosed", "TopologyError"),
-    *("EntityInfo", "EntityMessage", "EntityRef"),
+    *("EffectFuture", "EntityInfo", "EntityMessage", "EntityRef"),
     *("Model", "SharedStore", "Store"),
 }
 PROTOCOLS = {"__aenter__", "__aiter__", "__await__", "__call__", "__enter__", "__iter__"}
@@ -124,6 +130,7 @@ def public_attributes(value):
 
 def python_names():
     yield from ["tellask.__version__"] * hasattr(tellask, "__version__")
+    yield from (f"tellask.events.{name}" for name in tellask.events.__all__)
     for full, value in (EXPORTED | UNNAMED).items():
         yield full + ("" if value.__name__ in NOT_MADE_BY_USERS else signature(value))
         if isinstance(value, type) and issubclass(value, Exception):
@@ -236,6 +243,15 @@ def test_what_the_log_holds_has_its_stored_fields_as_attributes_and_no_others():
         fields = msgspec.structs.fields(kind)
         assert set(public_attributes(kind)) - {"kind"} == {field.encode_name for field in fields}, kind
         assert all(field.name.endswith("_json") for field in fields if field.type is msgspec.Raw), kind
+
+
+def test_each_kind_of_event_has_a_public_class_whose_kind_a_checker_knows():
+    classes = {getattr(tellask.events, name) for name in tellask.events.__all__ if name != "AnyEvent"}
+    assert classes == set(EVENTS) == set(typing.get_args(tellask.events.AnyEvent))
+    for kind in EVENTS:
+        tag = kind.__struct_config__.tag
+        assert inspect.get_annotations(kind)["kind"] == typing.ClassVar[typing.Literal[tag]]
+        assert kind.__name__ == tag.title().replace("_", "")
 
 
 def test_all_that_is_listed_as_internal_exists():

@@ -1,10 +1,10 @@
 """Ten times the size may take ten times the work, and no more. Work is counted, never timed."""
 
 import asyncio
-import sys
 
 import pytest
-from support import HookedStore, completed, topology
+from support import topology
+from support.work import faster_than_linear, work_of
 
 import tellask
 from tellask import LLM, Function, Loop, Map, Memory, Parallel, Sequence, StateKey
@@ -127,43 +127,12 @@ async def calls_in_turn(system, size):
     return await messages_in_turn(system, size, topology(main=Function(run=main, calls=["a"]), a=listen))
 
 
-def work_of(shape, size):
-    store, lines = HookedStore(), 0
-
-    def count(frame, event, argument):
-        nonlocal lines
-        lines += 1
-        return count
-
-    async def main():
-        async with tellask.System(store) as system:
-            before = sys.gettrace()
-            sys.settrace(count)
-            try:
-                completed(await shape(system, size))
-            finally:
-                sys.settrace(before)
-
-    asyncio.run(main())
-    return {
-        "bytes stored": store.bytes_written,
-        "commits": len(store.commits),
-        "events": sum(len(batch.events) for commit in store.commits for batch in commit),
-        "events read": store.events_read,
-        "lines run": lines,
-    }
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "shape", [wide_map, long_loop, long_agent, many_calls, many_messages, many_tool_calls, long_session, many_sessions]
 )
 def test_ten_times_the_size_takes_about_ten_times_the_work(shape):
-    # Fixed costs would hide growth, so the first run fills the caches, and the second's work is taken off the others'.
-    _, fixed, small, large = (work_of(shape, size) for size in (1, 1, 101, 1001))
-    del fixed["commits"]  # How appends are grouped depends on the store's thread.
-    grown = {what: (small[what] - base, large[what] - base) for what, base in fixed.items()}
-    assert {what: pair for what, pair in grown.items() if pair[1] > 12 * pair[0] + 20} == {}
+    assert faster_than_linear(shape, 100) == {}
 
 
 def test_a_wide_fan_out_shares_its_commits():

@@ -11,20 +11,26 @@ _VARIABLES = ("input", "task", "state")
 _LOOKS_LIKE_A_KEY = re.compile(r"\w[\w@.:/-]*")
 
 
-def mistake_in_key(source: str) -> str | None:
+def mistake_in_key(source: templates.Source) -> str | None:
     """What is wrong with the expression, as far as that can be known without a caller."""
-    if source.lower() in ("true", "false"):
+    if isinstance(source, str) and source.lower() in ("true", "false"):
         return "'key' is an expression, such as input.id; to let a model choose the key, write 'any_key: true'"
     hint = ""
-    if _LOOKS_LIKE_A_KEY.fullmatch(source) and not source.startswith(tuple(f"{name}." for name in _VARIABLES)):
+    paths = tuple(f"{name}." for name in _VARIABLES)
+    if isinstance(source, str) and _LOOKS_LIKE_A_KEY.fullmatch(source) and not source.startswith(paths):
         hint = f"""; 'key' is an expression, such as input.id, so write a fixed key as "'{source}'\""""
     try:
         used = templates.names(source, expression=True)
-        if unknown := sorted(used.difference(_VARIABLES)):
+        if unknown := sorted(set(used).difference(_VARIABLES)):
             meant = suggest(unknown[0], _VARIABLES)
             return f"unknown name {unknown[0]!r}{meant or f'; there are {listing(_VARIABLES)}{hint}'}"
         # A number such as 1_000 or 10-3 evaluates to other text than was typed.
-        if not used and (key := entity_key(templates.evaluate(source, {}))) != source and hint:
+        if (
+            isinstance(source, str)
+            and not used
+            and (key := entity_key(templates.evaluate(source, {}))) != source
+            and hint
+        ):
             return f"{excerpt(source)} gives the key {key!r}{hint}"
     except (TemplateError, ValueError) as error:
         return f"{error}{hint}"

@@ -143,10 +143,10 @@ class Checks:
                 available.append("output")
             if key == "until" or use.agent in looped:
                 available.append("round")
-            for name in sorted(used.difference(available)):
+            for name in sorted(set(used).difference(available)):
                 if name != "round" or self._report.structure_known or Loop not in self._kinds.values():
                     line = use.node.line_of(templates.line_of(name, use.value, expression=expression))
-                    self._report.add(use.node, use.path, _unavailable(name, available), line)
+                    self._report.add(use.node, use.path, _unavailable(name, available, use.value), line)
 
     def _root(self, agents: Node) -> str | None:
         if given := next(self._with(Role.ROOT), None):
@@ -183,12 +183,14 @@ def _clash(name: str, first: Use, second: Use) -> str:
     return f"there are two tools named {name!r}{origins}; drop one{advice}"
 
 
-def _unavailable(name: str, available: list[str]) -> str:
+def _unavailable(name: str, available: list[str], source: templates.Source) -> str:
     if name == "round":
         return "'round' is available only in an agent that is inside a loop"
     if name == "output":
         return (
             "'output' is available only in 'until', 'result' and an edge's 'when'; what the step before gave is 'input'"
         )
+    if callable(source):
+        return f"unknown parameter {name!r}; each names a variable to read, and there are {listing(available)}"
     hint = suggest(name, available) or f"; there are {listing(available)}, so perhaps state.{name} or input.{name}"
     return f"unknown name {name!r}{hint}"

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..specs import Agent, Entity, Graph, Loop, Map, Router, Sequence
+from ..templates import describe
 from ..topology import Topology
 
 _LABEL_CHARACTERS = 60
@@ -79,7 +80,7 @@ def _short(text: str) -> str:
 
 def _caption(name: str, agent: Agent) -> list[str]:
     join = f", join {rule}" if (rule := getattr(agent, "join", "all")) != "all" else ""
-    key = f", key {agent.key}" if isinstance(agent, Entity) and agent.key else ""
+    key = f", key {describe(agent.key)}" if isinstance(agent, Entity) and agent.key else ""
     return [name, f"({agent.kind}{join}{key})", *([agent.description] if agent.description else [])]
 
 
@@ -89,16 +90,19 @@ def _arrows(topology: Topology) -> Iterator[_Arrow]:
             case Sequence():
                 yield from (_Arrow(name, step, f"step {number}") for number, step in enumerate(agent.steps, 1))
             case Map():
-                yield _Arrow(name, agent.agent, f"each of {agent.over}")
+                yield _Arrow(name, agent.agent, f"each of {describe(agent.over)}")
             case Loop():
-                yield _Arrow(name, agent.body, f"until {agent.until}" if agent.until else f"{agent.max_rounds} rounds")
+                label = f"until {describe(agent.until)}" if agent.until else f"{agent.max_rounds} rounds"
+                yield _Arrow(name, agent.body, label)
             case Router():
-                yield from (_Arrow(name, route.to, f"when {route.when}") for route in agent.routes)
+                yield from (_Arrow(name, route.to, f"when {describe(route.when)}") for route in agent.routes)
                 yield from [_Arrow(name, agent.default, "otherwise")] if agent.default else []
             case Graph():
                 targets = {edge.to for edge in agent.links}
                 yield from (_Arrow(name, node, "starts") for node in agent.children if node not in targets)
-                yield from (_Arrow(e.source, e.to, f"when {e.when}" if e.when else "then") for e in agent.links)
+                yield from (
+                    _Arrow(e.source, e.to, f"when {describe(e.when)}" if e.when else "then") for e in agent.links
+                )
             case Entity():
                 yield _Arrow(name, agent.agent, "each message")
             case _:

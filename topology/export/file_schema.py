@@ -32,6 +32,8 @@ def _schema(hint: Any, definitions: dict[str, Any]) -> dict[str, Any]:
     origin, arguments = get_origin(hint), get_args(hint)
     if origin is Annotated and Role.DURATION in arguments:
         return dict(_DURATION)
+    if origin is Annotated and (Role.TEMPLATE in arguments or Role.EXPRESSION in arguments):
+        return {"type": "string"}
     if origin is Annotated:
         schema: dict[str, Any] = dict(_REFERENCE) if Role.TYPE in arguments else _schema(arguments[0], definitions)
         for rule in arguments[1:]:

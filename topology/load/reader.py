@@ -11,13 +11,14 @@ import msgspec
 
 from ..check import digraphs
 from ..check.combinations import check_combinations
-from ..errors import BadModule, BadReference, ShapeError, SignatureError
+from ..errors import BadModule, BadReference, ShapeError, SignatureError, TemplateError
 from ..frozen import FrozenDict
 from ..functions.shapes import Shape
 from ..functions.signatures import ToolSignature, check_call, is_async, skipped_safeguards
 from ..functions.tool_names import NAME, NAME_RULE, McpReference
 from ..rules import RUNS_AN_AGENT, OneOrMore, Range, Regex, Role
 from ..specs import KINDS, SECRET_KEYS, Agent, Edge, McpServer, ReducerName, Schedule, Spec, TopologySpec, split_chain
+from ..templates.pure import PureFunction
 from ..wording import closest, excerpt, explain_cycle, listing, suggest
 from .imports import resolve
 from .keys import explain_unknown, fields_of, intended, keys_of, required_of
@@ -119,6 +120,8 @@ class Reader:
             return self._mcp_tool(node, reference, path)
         if rules[0] in _IMPORTED:
             return self._imported(node, rules[0], path)
+        if rules[0] in (Role.TEMPLATE, Role.EXPRESSION) and callable(node.value):
+            return self._pure_function(node, rules[0], path)
         if isinstance(rules[0], OneOrMore) and isinstance(node.value, str):
             name = self.read(node, get_args(hint)[0], path)
             return BAD if name is BAD else (name,)
@@ -133,6 +136,14 @@ class Reader:
             elif isinstance(rule, Regex) and not re.fullmatch(rule.pattern, value):
                 value = self._report.add(node, path, f"expected {rule.wanted}")
         return value
+
+    def _pure_function(self, node: Node, role: Role, path: Path) -> Any:
+        try:
+            function = PureFunction.of(node.value)
+        except TemplateError as error:
+            return self._report.add(node, path, str(error))
+        self.uses.append(Use(role, function, node, path))
+        return function
 
     def _items(self, node: Node, path: Path) -> list[Node] | None:
         items = [] if node.value is None else node.items()

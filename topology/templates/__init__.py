@@ -1,46 +1,53 @@
-"""Templates and expressions. Each is compiled once, and Jinja is imported only for one that needs it."""
+"""Templates, expressions and the functions that stand in for them. Jinja is imported only for one that needs it."""
 
 import functools
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..rules import VARIABLES
+from .pure import PureFunction
 
 if TYPE_CHECKING:
     from .sandbox import Program
 
-_PLAIN = frozenset({list, str, int, float, bool, type(None)})
+Source: TypeAlias = str | Callable[..., Any]
 
 
-def render(source: str, variables: Mapping[str, Any]) -> str:
+def render(source: Source, variables: Mapping[str, Any]) -> str:
     """Fill in a template. Values that are not text appear as JSON. Raises `TemplateError`."""
-    return source if _is_text(source) else _compile(source, False).render(variables)
+    return source if isinstance(source, str) and _is_text(source) else _program(source, False).render(variables)
 
 
-def evaluate(source: str, variables: Mapping[str, Any]) -> Any:
-    """The value of an expression, as plain data. Raises `TemplateError`."""
-    if source in VARIABLES and source in variables and type(value := variables[source]) in _PLAIN:
-        return value
-    return _compile(source, True).evaluate(variables)
+def evaluate(source: Source, variables: Mapping[str, Any]) -> Any:
+    """The value of an expression, which may hold views. Raises `TemplateError`."""
+    if isinstance(source, str) and source in variables and source != "state":
+        return variables[source]
+    return _program(source, True).evaluate(variables)
 
 
-@functools.lru_cache(4096)
-def names(source: str, *, expression: bool) -> frozenset[str]:
+def names(source: Source, *, expression: bool) -> Collection[str]:
     """The variables that a template or an expression uses. Raises `TemplateError` if it does not compile."""
-    if expression and source in VARIABLES:
-        return frozenset({source})
-    if not expression and _is_text(source):
-        return frozenset()
-    return frozenset(_compile(source, expression).names)
+    if isinstance(source, str) and (source in VARIABLES if expression else _is_text(source)):
+        return {source} if expression else set()
+    return _program(source, expression).names.keys()
 
 
-def line_of(name: str, source: str, *, expression: bool) -> int:
+def line_of(name: str, source: Source, *, expression: bool) -> int:
     """The line of `source` on which the variable `name` is first used."""
-    return 1 if source == name else _compile(source, expression).names[name]
+    return 1 if source == name else _program(source, expression).names[name]
+
+
+def describe(source: Source) -> str:
+    """An expression as it was typed, or a function as `name(variables)`."""
+    return source if isinstance(source, str) else str(_program(source, True))
 
 
 def _is_text(source: str) -> bool:
     return "{{" not in source and "{%" not in source
+
+
+def _program(source: Source, expression: bool) -> "Program | PureFunction":
+    return _compile(source, expression) if isinstance(source, str) else PureFunction.of(source)
 
 
 @functools.lru_cache(4096)

@@ -4,24 +4,27 @@ import functools
 import json
 import re
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, UndefinedError, meta, nodes
 from jinja2.environment import TemplateExpression
 from jinja2.filters import make_attrgetter
 from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import missing
 
 from ..errors import TellaskError, TemplateError
 from ..rules import VARIABLES
+from ..views import ITEM_SIZE, GrownDict, GrownList, ReadOnlyDict, ReadOnlyList, ordinary
 from ..wording import excerpt, suggest
+from . import budget, costs, metering
 
 _CALLED = "()"
 """`_rewrite` appends this to the attribute in `x.name(...)`. Only an attribute so marked may resolve to a method."""
 
-_SCALARS = frozenset({str, int, float, bool, type(None)})
+_JSON = frozenset({str, int, float, bool, type(None), ReadOnlyDict, ReadOnlyList})
 _WRAPPED = re.compile(r"\s*\{\{((?:(?!\{\{).)*)\}\}\s*", re.DOTALL)
 _TEXT_FILTERS = "capitalize center e escape indent lower replace title trim truncate upper wordcount wordwrap"
 _LAZY_FILTERS = "batch items map reject rejectattr reverse select selectattr slice unique"
@@ -36,6 +39,8 @@ class Program:
             tree = _parse_expression(source) if expression else _environment.parse(source)
             _check(tree)
             _rewrite(tree)
+            metering.instrument(tree)
+            tree.set_environment(_environment)
             used = meta.find_undeclared_variables(tree) - _set_in_branches(tree).difference(VARIABLES)
             self._template = _environment.from_string(tree)
         except TemplateSyntaxError as error:
@@ -52,15 +57,19 @@ class Program:
 
     def render(self, variables: Mapping[str, Any]) -> str:
         try:
-            return self._template.render(variables)
+            return budget.within_limits(self._template.render, variables)
         except Exception as error:
             raise self._failure(error) from None
 
     def evaluate(self, variables: Mapping[str, Any]) -> Any:
         try:
-            return _plain(self._expression(variables))
+            return budget.within_limits(self._evaluate, variables)
         except Exception as error:
             raise self._failure(error) from None
+
+    def _evaluate(self, variables: Mapping[str, Any]) -> Any:
+        value = self._expression(variables)
+        return value if type(value) in (GrownList, GrownDict) else _plain(value)  # A condition needs only its length.
 
     def _failure(self, error: Exception) -> Exception:
         if isinstance(error, TellaskError):  # Reading the state failed, which is not the template's fault.
@@ -104,7 +113,9 @@ def _check(tree: nodes.Template) -> None:
             what = "filter" if isinstance(node, nodes.Filter) else "test"
             known = _environment.filters if what == "filter" else _environment.tests
             if node.name not in known:
-                raise TemplateError(f"unknown {what} {node.name!r}{suggest(node.name, known)}", node.lineno)
+                raise TemplateError(
+                    f"unknown {what} {node.name!r}{suggest(node.name, filter(str.isidentifier, known))}", node.lineno
+                )
 
 
 def _set_in_branches(tree: nodes.Template) -> set[str]:
@@ -117,9 +128,6 @@ def _rewrite(tree: nodes.Template) -> None:
     for call in tree.find_all(nodes.Call):
         if isinstance(call.node, nodes.Getattr):
             call.node.attr += _CALLED
-    for concat in list(tree.find_all(nodes.Concat)):
-        concat.nodes = [nodes.Filter(part, "string", [], [], None, None, lineno=part.lineno) for part in concat.nodes]
-    tree.set_environment(_environment)
 
 
 class _Missing(StrictUndefined):
@@ -132,7 +140,7 @@ class _Missing(StrictUndefined):
             return super()._undefined_message
         if isinstance(owner, Mapping):
             return f"there is no key {name!r}{suggest(str(name), map(str, owner), 'keys')}"
-        if isinstance(owner, list | tuple):
+        if isinstance(owner, list | tuple | GrownList):
             return f"a list of length {len(owner)} has no {'item' if isinstance(name, int) else 'key'} {name!r}"
         what = f"the text {excerpt(owner, 30)}" if isinstance(owner, str) else type(owner).__name__
         return f"{'null' if owner is None else what} has no key {name!r}"
@@ -141,16 +149,35 @@ class _Missing(StrictUndefined):
 class _Environment(ImmutableSandboxedEnvironment):
     """Resolves a method only where it is called, so `input.items` means the user's key, never `dict.items`."""
 
+    intercepted_binops = frozenset({"+", "*", "**", "%"})
+    concat = staticmethod(budget.joined)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        return costs.calculate(self.binop_table[operator], operator, left, right)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(function, Macro | LoopContext):
+            budget.spend(costs.MACRO_STEPS)
+            return super().call(context, function, *args, **kwargs)
+        method = getattr(function, "__wrapped__", function)  # The sandbox wraps `str.format`.
+        name, owner = getattr(method, "__name__", ""), getattr(method, "__self__", None)
+        budget.spend(costs.CALL_STEPS)
+        if name == "get":
+            return super().call(context, function, *args, **kwargs)
+        args = tuple(map(ordinary, args))
+        costs.spend_on_method(name, owner, args, {key: kwargs[key] for key in kwargs if not key.startswith("_")})
+        return budget.built(super().call(context, function, *args, **kwargs))
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         if not attribute.endswith(_CALLED):
             return self.getitem(obj, attribute)
         attribute = attribute.removesuffix(_CALLED)
         if isinstance(obj, Mapping) and not hasattr(dict, attribute):
             return self.undefined(f"an object has no method {attribute!r}")
-        return super().getattr(obj, attribute)
+        return super().getattr(obj if attribute == "get" else ordinary(obj), attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        if type(obj) is dict or isinstance(obj, Mapping):
+        if type(obj) is ReadOnlyDict or isinstance(obj, Mapping):
             try:
                 return obj[argument]
             except (KeyError, TypeError):
@@ -171,8 +198,10 @@ def _defined(value: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    if type(value) in _SCALARS:
+    if type(value) in _JSON:
         return value
+    if type(value) in (GrownList, GrownDict):
+        return ordinary(value)
     if isinstance(_defined(value), Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, str):
@@ -185,7 +214,9 @@ def _plain(value: Any) -> Any:
 
 
 def _to_json(value: Any, indent: int | None = None) -> str:
-    return json.dumps(_plain(value), ensure_ascii=False, indent=indent)
+    text = json.dumps(_plain(value), ensure_ascii=False, indent=indent)
+    budget.spend(len(text) // ITEM_SIZE)
+    return text
 
 
 def _to_text(value: Any) -> str:
@@ -196,13 +227,12 @@ def _to_text(value: Any) -> str:
 
 
 def _adapt(function: Callable[..., Any], before: Callable[[Any], Any]) -> Callable[..., Any]:
-    """Wrap a filter or a test: pass its input through `before`, and turn an iterator that it returns into a list."""
+    """Wrap a filter or a test, so that its input passes through `before`."""
     position = int(hasattr(function, "jinja_pass_arg"))
 
     @functools.wraps(function)
     def adapted(*args: Any, **kwargs: Any) -> Any:
-        result = function(*args[:position], before(args[position]), *args[position + 1 :], **kwargs)
-        return list(result) if isinstance(result, Iterator) else result
+        return function(*args[:position], before(args[position]), *args[position + 1 :], **kwargs)
 
     return adapted
 
@@ -210,13 +240,14 @@ def _adapt(function: Callable[..., Any], before: Callable[[Any], Any]) -> Callab
 def _join(items: Any, d: str = "", attribute: str | int | None = None) -> str:
     if attribute is not None:
         items = map(make_attrgetter(_environment, attribute), items)
-    return _to_text(d).join(map(_to_text, items))
+    return budget.joined(map(_to_text, items), _to_text(d))
 
 
 def _make_environment() -> _Environment:
     environment = _Environment(
         undefined=_Missing,
-        finalize=_to_text,
+        finalize=lambda value: budget.printed(_to_text(value)),
+        optimized=False,
         keep_trailing_newline=True,
         # Disable Jinja's comments: the `{#` of a shell's `${#x}` would swallow the text after it.
         comment_start_string="\0{#\0",
@@ -226,9 +257,12 @@ def _make_environment() -> _Environment:
     # Remove the sources of randomness: the same values must always give the same prompt.
     del filters["random"], environment.globals["lipsum"]
     environment.globals["null"] = None
+    filters.update(tojson=_to_json, string=_to_text, join=_join, pprint=functools.partial(_to_json, indent=2))
+    filters.update({name: metering.filter_of(name, function) for name, function in filters.items()})
     filters.update({name: _adapt(filters[name], _to_text) for name in _TEXT_FILTERS.split()})
     filters.update({name: _adapt(filters[name], _defined) for name in _LAZY_FILTERS.split()})
-    filters.update(tojson=_to_json, string=_to_text, join=_join, pprint=functools.partial(_to_json, indent=2))
+    filters.update(metering.HIDDEN_FILTERS | {metering.CONCAT: lambda parts: budget.joined(map(_to_text, parts))})
+    tests.update({name: metering.test_of(test) for name, test in tests.items()})
     tests.update({name: _adapt(test, _defined) for name, test in tests.items() if not name.endswith("defined")})
     return environment
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from ....topology import specs
 from ....topology.values import Json
+from ....topology.views import SharedJson
 from ...errors import AgentError
 from ...log.branch import Outcome
 from ...log.conversation import Exchange
@@ -26,6 +27,7 @@ class Composite(AgentActor[S]):
     async def attempt(self) -> Outcome:
         self._writes: list[Write] = []
         self._exchanges: list[Exchange] = []
+        self._seen = self.me.exchanges
         self.ran: list[str] = []
         output = self.final(await self.compose())
         await self.finish(output, 0)
@@ -36,13 +38,14 @@ class Composite(AgentActor[S]):
     async def run_one(self, agent: str, label: str, index: int, input: Json) -> Json:
         """Run one child on the state as it is now. If the child fails, so does this agent."""
         self.ran.append(f"{self.path}/{label}")
-        exchanges, round = self.me.exchanges + tuple(self._exchanges), self.last_round or self.me.round
+        round = self.last_round or self.me.round
         outcome = await self.run_child(
-            self.child(agent, f"{self.path}/{label}", index, input, exchanges=exchanges, round=round)
+            self.child(agent, f"{self.path}/{label}", index, input, exchanges=self._seen, round=round)
         )
         if outcome.error:
             raise Failed(outcome.error)
         self.join([outcome])
+        self._seen = self._seen.then(outcome.exchanges)
         return outcome.output
 
     def join(self, outcomes: list[Outcome]) -> None:
@@ -66,7 +69,7 @@ class LoopAgentActor(Composite[specs.Loop]):
         for round in range(1, spec.max_rounds + 1):
             self.last_round = round
             value = await self.run_one(spec.body, f"{spec.body}[{round}]", round, value)
-            if spec.until is not None and self.evaluate("until", spec.until, value):
+            if spec.until is not None and self.holds("until", spec.until, SharedJson(value)):
                 return value
         if spec.on_exhausted == "fail":
             raise AgentError(f"`until` was still false after max_rounds: {spec.max_rounds}")
@@ -75,7 +78,7 @@ class LoopAgentActor(Composite[specs.Loop]):
 
 class RouterActor(Composite[specs.Router]):
     async def compose(self) -> Json:
-        chosen = next((route.to for route in self.spec.routes if self.evaluate("when", route.when)), self.spec.default)
+        chosen = next((route.to for route in self.spec.routes if self.holds("when", route.when)), self.spec.default)
         if chosen is None:
             raise AgentError("no route's `when` is true, and the router has no `default`")
         return await self.run_one(chosen, chosen, 0, self.me.input)

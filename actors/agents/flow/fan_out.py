@@ -6,13 +6,13 @@ from typing import TypeVar
 
 import msgspec
 
-from ....topology import specs
+from ....topology import specs, templates
 from ....topology.values import NULL, Json, array, encode, record
 from ...errors import AgentError, ReplayError
 from ...log.branch import Outcome
+from ...log.cells import split_array
 from ...log.events import Discarded, Event, FannedOut, Joined, effect_name
 from ...log.failure import Failed, Failure
-from ...log.state import split_array
 from ...session.messages import Append
 from ..activation import Activation
 from .composite import Composite
@@ -135,14 +135,12 @@ class ParallelActor(FanOut[specs.Parallel]):
 class MapActor(FanOut[specs.Map]):
     async def compose(self) -> Json:
         spec = self.spec
-        whole = (
-            self.me.input if spec.over == "input" else encode(self.evaluate("over", spec.over), "the value of `over`")
-        )
+        whole = self.me.input if spec.over == "input" else self.evaluate("over", spec.over)
         try:
             items = split_array(whole)
         except msgspec.ValidationError:
             shown = bytes(whole)[:60].decode(errors="ignore")
-            raise AgentError(f"a map needs a list, but `over: {spec.over}` gave {shown}") from None
+            raise AgentError(f"a map needs a list, but `over: {templates.describe(spec.over)}` gave {shown}") from None
         results = await self.run_all(
             items,
             lambda index: (spec.agent, f"{spec.agent}[{index}]"),

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 
 from ....topology import specs
 from ....topology.values import NULL, Json, record
+from ....topology.views import SharedJson
 from ...kernel.actor import Ref
 from ...log.branch import Outcome
 from ...log.events import Skipped
 from ...log.failure import Failed
-from ...log.state import Workspace, Write, require_agreement
+from ...log.state import Workspace
 from ...session.messages import Append
+from .ancestry import Ancestry, Fold
 from .composite import Composite
 
 
@@ -20,25 +22,24 @@ class _Node:
         self.index = index
         self.sources: list[str] = []
         self.edges: list[specs.Edge] = []
-        self.ancestors: set[int] = set()
+        self.ancestors = 0
+        """A bit for each one's index."""
+        self.after: set[int] = set()
+        """The indexes of its nearest ancestors that ran."""
         self.taken: dict[str, Json] = {}
         self.undecided = 0
-        self.view: Workspace | None = None
         self.outcome: Outcome | None = None
 
 
 class GraphActor(Composite[specs.Graph]):
     async def compose(self) -> Json:
         nodes = {name: _Node(name, index) for index, name in enumerate(self.spec.children)}
-        self._nodes = list(nodes.values())
         for edge in self.spec.links:
             nodes[edge.source].edges.append(edge)
             nodes[edge.to].sources.append(edge.source)
             nodes[edge.to].undecided += 1
-        for node in self._nodes:
-            for source in node.sources:
-                node.ancestors |= {nodes[source].index, *nodes[source].ancestors}
-        ready = deque(node for node in self._nodes if not node.sources)
+        self._ancestry = Ancestry(Fold(self.state.fork(), self.me.exchanges), self.run.config.topology.state)
+        ready = deque(node for node in nodes.values() if not node.sources)
         started: list[_Node] = []
 
         def starts() -> Iterator[Ref | None]:
@@ -52,65 +53,53 @@ class GraphActor(Composite[specs.Graph]):
         def on_end(position: int, outcome: Outcome) -> None:
             if outcome.error:
                 raise Failed(outcome.error)
-            started[position].outcome = outcome
-            decided = [started[position]]
+            decided = [node := started[position]]
+            node.outcome = outcome
+            self._ancestry.add(node.index, node.ancestors, outcome)
             for node in decided:
                 for edge, taken in self._decide(node):
                     target = nodes[edge.to]
                     target.undecided -= 1
+                    target.ancestors |= node.ancestors | 1 << node.index
+                    target.after |= {node.index} if node.outcome else node.after
                     if taken and node.outcome:
                         target.taken[node.name] = node.outcome.output
                     if not target.undecided:
                         (ready if target.taken else decided).append(target)
 
         await self.supervise(starts(), len(nodes), on_end)
-        skipped = tuple(node.name for node in self._nodes if not node.outcome)
+        skipped = tuple(node.name for node in nodes.values() if not node.outcome)
         if skipped != next((event.agents for event in self.history.effects if isinstance(event, Skipped)), ()):
             await self.ask_session(Append(Skipped(run=self.run.id, branch=self.path, ordinal=0, agents=skipped)))
-        self.join([self._combined(set(range(len(nodes))))])
-        ends = [node for node in self._nodes if not node.edges]
+        self.join([self._ancestry.combined()])
+        ends = [node for node in nodes.values() if not node.edges]
         return _gathered(
             [node.name for node in ends], {node.name: node.outcome.output for node in ends if node.outcome}
         )
 
     def _start(self, node: _Node) -> Ref:
-        before = self._combined(node.ancestors)
-        node.view = Workspace(self.state.fork(), self.run.config.topology.state)
-        node.view.apply(before.writes)
+        before = self._ancestry.fold(node.ancestors)
         child = self.child(
             node.name,
             f"{self.path}/{node.name}",
             node.index,
             _gathered(node.sources, node.taken) if node.sources else self.me.input,
-            state=node.view.fork(),
-            exchanges=self.me.exchanges + before.exchanges,
-            after=tuple(sorted(node.ancestors)),
+            state=before.state,
+            exchanges=before.exchanges,
+            after=tuple(sorted(node.after)),
         )
         self.ran.append(child.branch)
         return self.spawn(child)
 
     def _decide(self, node: _Node) -> Iterator[tuple[specs.Edge, bool]]:
         """Each edge out of a node that has ended or was skipped, and whether it is taken."""
-        outcome, view = node.outcome, node.view
-        if outcome and view is not None:
-            view.apply(outcome.writes)
+        output = SharedJson(node.outcome.output) if node.outcome else None
         for edge in node.edges:
-            yield edge, bool(outcome and (edge.when is None or self.evaluate("when", edge.when, outcome.output, view)))
-
-    def _combined(self, indexes: set[int]) -> Outcome:
-        """Combine these nodes' outcomes. Two writes can conflict unless one's node is an ancestor of the other's."""
-        ran = [(node, node.outcome) for node in self._nodes if node.index in indexes and node.outcome]
-        exclusive_writes: dict[str, list[tuple[int, Write]]] = {}
-        for node, outcome in ran:
-            for key, write in self.state.exclusive_writes(outcome.writes).items():
-                exclusive_writes[key] = [
-                    *(each for each in exclusive_writes.get(key, ()) if each[0] not in node.ancestors),
-                    (node.index, write),
-                ]
-        for (_, first), *others in exclusive_writes.values():
-            for _, write in others:
-                require_agreement(first, write)
-        return Outcome.combine([outcome for _, outcome in ran])
+            if output is None or edge.when is None:
+                yield edge, output is not None
+            else:
+                after = self._ancestry.fold(node.ancestors | 1 << node.index).state
+                yield edge, self.holds("when", edge.when, output, Workspace(after, self.run.config.topology.state))
 
 
 def _gathered(declared: list[str], outputs: dict[str, Json]) -> Json:

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from ...log.conversation import Exchange
+from ...log.conversation import Exchanges
 from ...log.outcomes import merge
 from ...log.state import Workspace, Write, require_agreement
 from .asyncio_internals import children_of, gather_of
@@ -30,7 +30,7 @@ class _Call:
 
 
 class Calls:
-    def __init__(self, exchanges: tuple[Exchange, ...]) -> None:
+    def __init__(self, exchanges: Exchanges) -> None:
         self.exchanges = exchanges
         self.merged: list[tuple[int, int]] = []
         self._unmerged: dict[int, _Call] = {}
@@ -80,7 +80,7 @@ class Calls:
                     require_agreement(self._own[key][1], write)
         merged = merge(state, [outcome for _, outcome in done])
         self._own |= {write.key: (effects, write) for write in merged.writes}
-        self.exchanges += merged.exchanges
+        self.exchanges = self.exchanges.then(merged.exchanges)
         self.merged += [(ordinal, effects) for ordinal, _ in done]
 
     def _reopen(self, call: _Call) -> _Call:

@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import partial
 from types import MappingProxyType
-from typing import Any, TypeVar, overload
+from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
 from ....topology import specs, timing
 from ....topology.functions.signatures import skipped_safeguards
-from ....topology.values import NULL, Json, decode, encode
+from ....topology.values import NULL, decode, encode
+from ....topology.views import SharedJson
 from ...errors import ContextError
 from ...kernel.future import Future
 from ...log.events import (
@@ -29,6 +30,8 @@ from ...log.events import (
 )
 from ...log.mail import derived_id
 from ...log.result import Ack
+from ...log.state import StateView, Workspace
+from ...message import Deps
 from ..agent import AgentActor
 from ..entity_keys import key_for
 from .execution import Execution
@@ -38,17 +41,26 @@ from .steps import StepCode, name_of
 from .tracker import Waited
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
+_NO_INPUT = SharedJson(NULL)
 _running_step: contextvars.ContextVar[tuple[str, int] | None] = contextvars.ContextVar("tellask_step", default=None)
 
 
-class Context:
-    """Each effect returns a future: `await` it in an async function, or `.get()` it in a plain one."""
+class Context(Generic[Deps]):
+    """Each effect returns a future: `await` it in an async function, or `.get()` it in a plain one.
+
+    `Context[Deps]` gives `deps` a type.
+    """
 
     __slots__ = ("__weakref__", "_agent", "_caller", "_execution", "_input", "_path", "_run")
 
     def __init__(
-        self, execution: Execution, agent: str, caller: AgentActor[specs.Function] | None = None, input: Json = NULL
+        self,
+        execution: Execution,
+        agent: str,
+        caller: AgentActor[specs.Function] | None = None,
+        input: SharedJson = _NO_INPUT,
     ) -> None:
         """A tool's context has no `caller`, and has its agent's `input`."""
         self._input = input
@@ -64,14 +76,22 @@ class Context:
     @property
     def state(self) -> Mapping[str, Any]:
         """The state at this branch's fork, plus its own writes. Each read gives a copy; write with `set`."""
-        if tracker := self._execution.tracker:
-            tracker.merge_calls()
-        return MappingProxyType(self._execution.state)
+        return MappingProxyType(self._workspace())
 
     @property
     def task(self) -> Any:
-        """The run's input."""
-        return decode(self._run.task)
+        """The run's input. Each read gives a copy."""
+        return decode(self._run.task.json)
+
+    @property
+    def state_view(self) -> Mapping[str, Any]:
+        """`state`, with read-only values in place of copies. A read costs the same, however large the value is."""
+        return StateView(self._workspace())
+
+    @property
+    def task_view(self) -> Any:
+        """`task`, read-only and not copied. It is decoded once for all the run's agents."""
+        return self._run.task.view()
 
     @property
     def session(self) -> str:
@@ -91,9 +111,9 @@ class Context:
         return self._run.message.key if self._run.message else None
 
     @property
-    def deps(self) -> Any:
+    def deps(self) -> Deps:
         """The object that the caller gave to `start` or `resume`. It is never stored."""
-        return self._run.config.deps
+        return cast(Deps, self._run.config.deps)
 
     @property
     def idempotency_key(self) -> str:
@@ -193,9 +213,9 @@ class Context:
         return self._execution.call(event, caller)
 
     @overload
-    def step(self, fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> EffectFuture[T]: ...
+    def step(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> EffectFuture[T]: ...
     @overload
-    def step(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> EffectFuture[T]: ...
+    def step(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> EffectFuture[T]: ...
     def step(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> EffectFuture[Any]:
         """Run a plain or async function and record how it ended, so that resuming does not run it again."""
         if not callable(fn):
@@ -242,6 +262,11 @@ class Context:
         self._as_agent("patched")
         return self._execution.patched(Patched(run=self._run.id, branch=self._path, name=name))
 
+    def _workspace(self) -> Workspace:
+        if tracker := self._execution.tracker:
+            tracker.merge_calls()
+        return self._execution.state
+
     def _position(self) -> dict[str, Any]:
         return {"run": self._run.id, "branch": self._path, "ordinal": self._execution.next_ordinal()}
 
@@ -259,7 +284,7 @@ class Context:
         )
         edges = [self._agent] if isinstance(spec, specs.Entity) else getattr(spec, f"{verb}s", ())
         self._require_edge(verb, entity, [name for name in edges if name in topology.entities])
-        input = self._caller.me.input if self._caller else self._input
+        input = self._caller.input if self._caller else self._input
         key = key_for(self._run, entity, key, input, self._execution.state)
         id = derived_id(self._identity(), verb, entity, key, self._execution.count_message(f"{verb} {entity}", key))
         return {**position, "entity": entity, "key": key, "id": id}

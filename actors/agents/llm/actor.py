@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from ....topology import specs
 from ....topology.errors import ShapeError
 from ....topology.values import EMPTY_OBJECT, NULL, Json, as_text
+from ....topology.views import SharedJson
 from ...kernel.actor import Ref
 from ...log.branch import Outcome, returned_by_id
 from ...log.content import with_files_named, without_media
@@ -78,7 +80,8 @@ class LlmActor(AgentActor[specs.LLM]):
     async def _open(self) -> tuple[str, str | None]:
         """Log the prompt. Gives the instruction, and the agent that has this conversation, if that is another."""
         spec, me = self.spec, self.me
-        input, media = without_media(me.input)
+        text, media = without_media(me.input)
+        input = self.input if text is me.input else SharedJson(text)
         instruction = with_files_named(self.render("instruction", spec.instruction, input)) if spec.instruction else ""
         if self._shape is not None:
             request_for_json = (
@@ -95,12 +98,11 @@ class LlmActor(AgentActor[specs.LLM]):
         else:
             remembers = not me.concurrent if spec.memory is None else spec.memory is not False
             self._handoff = Handoff((), (), remembers, memory.summarize_after_tokens)
-            earlier = [exchange for exchange in me.exchanges if exchange.agent == me.agent] if remembers else []
-            messages = messages_of(earlier[-(memory.last_turns or 0) :])
-            holder, truncations = holder_of(earlier), truncations_in(messages, limits_of(earlier))
-            prompt = (
-                self.render("prompt", spec.prompt, input) if spec.prompt else "" if input == NULL else as_text(input)
-            )
+            earlier = list(islice(me.exchanges.newest_first(me.agent), memory.last_turns))[::-1] if remembers else []
+            messages = messages_of(earlier)
+            holder = holder_of(me.exchanges.newest_first(me.agent)) if earlier else None
+            truncations = truncations_in(messages, limits_of(earlier))
+            prompt = self.render("prompt", spec.prompt, input) if spec.prompt else "" if text == NULL else as_text(text)
             content = (Text(with_files_named(prompt) if prompt.strip() else NO_INPUT), *media)
         self._transcript = Transcript(
             self, self.history, messages, truncations, handoff.remembered if handoff else len(messages)
@@ -297,13 +299,13 @@ class LlmActor(AgentActor[specs.LLM]):
                     parameters,
                     is_new,
                     key_scope,
-                    self.me.input,
+                    self.input,
                 )
                 yield ToolCallActor.start(self.kernel, self.actor_ref, self.run, spec)
 
         outcomes = [Outcome()] * len(calls)
         await self.supervise(start(), self.spec.max_concurrency, outcomes.__setitem__)
-        self._exchanges += merge(self.state, outcomes).exchanges
+        self._exchanges = self._exchanges.then(merge(self.state, outcomes).exchanges)
         self._transcript.add_results(calls, returned_by_id(outcomes))
         self._no_messages = all(outcome.no_messages for outcome in outcomes) and not self.history.effects
 

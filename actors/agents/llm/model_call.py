@@ -10,7 +10,7 @@ from msgspec.structs import astuple, replace
 from ...errors import ModelError
 from ...kernel.actor import ask, tell
 from ...kernel.future import Future
-from ...log.events import ModelCalled, ModelFailed, ReasoningToken, Token
+from ...log.events import ModelCalled, ModelFailed, ReasoningToken, Streamed, Token
 from ...log.failure import Failed, Failure
 from ...ports.model import Reasoning, Reply, Request, Usage
 from ...ports.tracing import NO_SPAN
@@ -220,7 +220,7 @@ class ModelCall:
         elif item is not None:
             raise ModelError(f"the model reported a {type(item).__name__}, which is neither text nor a Usage")
 
-    def _stream(self, kind: type[Token], text: str) -> None:
+    def _stream(self, kind: type[Streamed], text: str) -> None:
         actor = self._actor
         if text and self._streams and self._request.purpose == "turn" and not actor.stopping:
             tell(actor.run.session, kind(run=actor.run.id, branch=actor.path, agent=self._request.agent, text=text))

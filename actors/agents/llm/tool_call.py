@@ -12,6 +12,7 @@ from msgspec.structs import asdict, replace
 from ....topology.errors import ShapeError
 from ....topology.functions.repair import repaired
 from ....topology.values import EMPTY_OBJECT, Json, decode, encode
+from ....topology.views import SharedJson
 from ...errors import Blocked, OutcomeUnknown, ToolError
 from ...kernel.actor import Ref
 from ...kernel.dispatcher import Kernel
@@ -79,7 +80,7 @@ class CallSpec(Struct, frozen=True):
     is_new: bool
     """Whether the agent began with nothing in the log, so that there is no need to ask about this call."""
     key_scope: str
-    input: Json
+    input: SharedJson
     """The agent's, over which an entity's `key` is evaluated."""
 
 

@@ -203,7 +203,8 @@ class Running(Phase):
         if (answer := live.lost) is None:
             try:
                 self._log_stop(outcome, halt or live.halt)
-                answer = journal.replayed.result(session.id)
+                # A result holds the whole state, and an entity's run has no caller to read it.
+                answer = journal.replayed.result(session.id) if live.callers else None
             except Exception as error:  # The log then shows an interrupted run, and no caller is left waiting.
                 logger.exception("the end of a run could not be logged")
                 answer = error

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from ....topology.values import Json
+from ....topology.views import SharedJson
 from ...agents.activation import Activation, RunConfig, RunContext
 from ...errors import Refused
 from ...kernel.future import Future
+from ...log.conversation import Exchanges
 from ...log.events import Event, RunResumed, RunStarted
 from ...log.failure import Failure
 from ...log.mail import EntityMessage
@@ -90,11 +92,11 @@ def _start_root(session: Session, config: RunConfig) -> None:
     """Start the root agent of the session's last run."""
     actor, journal, services = session.actor, session.journal, session.services
     history, run = journal.replayed, runs.last_run(journal)
-    name, task, context = run.root_in(config.topology), run.started.input_json, config.context.copy()
+    name, task, context = run.root_in(config.topology), SharedJson(run.started.input_json), config.context.copy()
     me, spawn, message = actor.actor_ref, services.spawn, run.started.message
     trace = context.run(config.tracer.start, config.topology.name, session.id, run.id) if config.tracer else None
     shared = RunContext(config, session.id, run.id, history.runs, task, me, services.limiter, spawn, trace, message)
-    activation = Activation(name, name, 0, task, Snapshot.of(history.last_state()), history.exchanges)
+    activation = Activation(name, name, 0, task.json, Snapshot.of(history.last_state()), Exchanges(history.exchanges))
     root = context.run(spawn, actor.kernel, me, shared, activation)
     live = LiveRun(actor, journal, run, config, root, services.mailboxes)
     Running(session, live)

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from ....actors.kernel.actor import Ref, tell
 from ....actors.kernel.future import Future, answered
+from ....actors.log.conversation import Exchanges
 from ....actors.log.state import Workspace
 from ....topology.values import Json
 from ..messages import CacheEntry, Packet, StartActivation
@@ -45,9 +46,9 @@ class Channel:
             self._cache(id(task), task),
             # The state is flattened, since a chain of contributions can be too deep for pickle.
             self._cache(id(me.state), me.state, lambda state: tuple(Workspace(state, {}).encoded().items())),
-            self._cache(id(me.exchanges), me.exchanges),
+            self._cache(id(me.exchanges), me.exchanges, Exchanges.flattened),
         )
-        self.send(replace(start, me=replace(me, state=None, exchanges=()), cached=cached))
+        self.send(replace(start, me=replace(me, state=None, exchanges=None), cached=cached))
 
     def send(self, item: StartActivation | Packet) -> None:
         self._batch.append(item)

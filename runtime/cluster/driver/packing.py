@@ -19,7 +19,7 @@ from ....actors.agents.activation import RunConfig
 from ....actors.errors import Refused
 from ....topology.functions.tool_names import McpReference
 from ....topology.load.imports import meaning_of
-from ....topology.specs import A2A, LLM, Agent, Function
+from ....topology.specs import A2A, LLM, Agent, Entity, Function, Graph, Loop, Map, Router
 from ....topology.topology import Topology
 from ..bundle import RunBundle, driver_only
 from ..sources import Sources
@@ -50,6 +50,7 @@ class Packer:
         except Exception as error:
             parts = [
                 *((f"the agent {name!r}", topology.agents[name]) for name in reachable),
+                *((f"the key of the entity {name!r}", spec.key) for name, spec in topology.entities.items()),
                 *((f"the reducer of the state key {key!r}", spec) for key, spec in topology.state.items()),
                 *((f"the hook {type(hook).__name__}", hook) for hook in hooks),
                 ("the factory of deps", recipe),
@@ -94,10 +95,15 @@ def _outline(topology: Topology, reachable: dict[str, None]) -> dict[str, Any]:
     """The arguments of a topology of the same shape, without the code and the secrets that stay on the driver."""
     tools = [tool for name in reachable for tool in getattr(topology.agents[name], "tools", ())]
     servers = {reference.server for reference in map(McpReference.parse, tools) if reference}
+    addressed = {e for name in reachable for key in ("asks", "tells") for e in getattr(topology.agents[name], key, ())}
+    agents = {
+        name: spec if name in reachable else _without_code(spec, keeps_key=name in addressed)
+        for name, spec in topology.agents.items()
+    }
     return {
         "name": topology.name,
         "root": topology.root,
-        "agents": {name: spec if name in reachable else _without_code(spec) for name, spec in topology.agents.items()},
+        "agents": agents,
         "models": {
             name: replace(spec, base_url=None, api_key_env=None, headers=None) for name, spec in topology.models.items()
         },
@@ -107,14 +113,26 @@ def _outline(topology: Topology, reachable: dict[str, None]) -> dict[str, Any]:
     }
 
 
-def _without_code(spec: Agent) -> Agent:
+def _without_code(spec: Agent, *, keeps_key: bool) -> Agent:
+    """A template or an expression may be code too. A worker computes the key of an entity that its agents address."""
+    spec = replace(spec, result=None)
     match spec:
         case Function():
             return replace(spec, run=driver_only)
         case LLM():
-            return replace(spec, tools=(), output=None)
+            return replace(spec, tools=(), output=None, instruction=None, prompt=None)
         case A2A():
             return Function(run=driver_only, save_as=spec.save_as)
+        case Map():
+            return replace(spec, over="input")
+        case Loop():
+            return replace(spec, until="true")
+        case Router():
+            return replace(spec, routes=[replace(route, when="true") for route in spec.routes])
+        case Graph():
+            return replace(spec, edges=[replace(edge, when=None) for edge in spec.links])
+        case Entity() if spec.key and not keeps_key:
+            return replace(spec, key="task")
     return spec
 
 

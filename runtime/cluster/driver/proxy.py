@@ -71,7 +71,7 @@ class RemoteAgentProxy(LoopActor):
     def on_start(self) -> None:
         self._assignment, run = uuid4().hex, self._run
         start = wire.StartActivation(self._assignment, run.session_id, run.id, run.number, self._me, run.message)
-        tell(self._dispatcher, Assign(self.actor_ref, start, self._bundle, run.task))
+        tell(self._dispatcher, Assign(self.actor_ref, start, self._bundle, run.task.json))
 
     def on_receive(self, message: Frozen) -> None:
         match message:

@@ -14,10 +14,10 @@ from ....actors.kernel.actor import LoopActor, Ref, Stop, Terminated, tell
 from ....actors.kernel.dispatcher import Kernel
 from ....actors.kernel.future import Future
 from ....actors.log.branch import Outcome
-from ....actors.log.events import Token
+from ....actors.log.events import Streamed
 from ....actors.message import Frozen
 from ....actors.services.limiter import AcquirePermit, Holder, ReleasePermit, ReplyStarted, RequestFailed
-from ....topology.values import Json
+from ....topology.views import SharedJson
 from .. import messages as wire
 from ..relayed_model import ReadModelOutput, RelayedModel
 
@@ -25,7 +25,9 @@ from ..relayed_model import ReadModelOutput, RelayedModel
 class WorkerEndpoint(LoopActor):
     parent: Ref
 
-    def __init__(self, kernel: Kernel, host: Ref, start: wire.StartActivation, task: Json, config: RunConfig) -> None:
+    def __init__(
+        self, kernel: Kernel, host: Ref, start: wire.StartActivation, task: SharedJson, config: RunConfig
+    ) -> None:
         super().__init__(kernel, host)
         self._assignment = start.assignment
         self._request_ids = count()
@@ -76,7 +78,7 @@ class WorkerEndpoint(LoopActor):
                 del self._unread[call]
                 self._replies.pop(call, None)  # Its reader was cancelled.
                 self._tell_proxy(message)
-            case Token():
+            case Streamed():
                 self._tell_proxy(message)
             case _:
                 self._ask_proxy(message)

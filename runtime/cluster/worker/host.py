@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,13 +16,16 @@ from ....actors.kernel.tasks import TaskSet
 from ....actors.log.failure import Failure
 from ....actors.log.state import Snapshot
 from ....actors.message import Frozen
-from ....topology.values import Json
+from ....topology.views import SharedJson
 from ...resources import Resources
 from ..bundle import RunBundle, unpack
 from ..deps_cache import DepsCache, GetDeps, with_cause
 from ..messages import Finished, Packet, StartActivation, StartFailed
 from .endpoint import WorkerEndpoint
 from .importer import Importer
+
+_PREPARE: tuple[Callable[[Any], Any], ...] = (bytes, SharedJson, lambda state: Snapshot.of(dict(state)), lambda it: it)
+"""For each of `StartActivation.cached`. It is done once, so that the activations share their views."""
 
 
 class Deliver(Frozen, frozen=True):
@@ -48,7 +52,7 @@ class Host(LoopActor):
         self._cache: dict[int, Any] = {}
         self._configs: dict[int, Future[RunConfig]] = {}
         """By the cache entry of their bundle."""
-        self._loading: dict[str, tuple[StartActivation, Json, Future[RunConfig]]] = {}
+        self._loading: dict[str, tuple[StartActivation, SharedJson, Future[RunConfig]]] = {}
         self._endpoints: dict[str, Ref] = {}
         self._outbox: list[Packet] = []
         self._poll: Future[tuple[Packet, ...]] | None = None
@@ -102,13 +106,13 @@ class Host(LoopActor):
             case Packet(assignment, Stop()) if self._loading.pop(assignment, None):
                 self._send(Packet(assignment, Finished(None)))
             case StartActivation(assignment):
-                for entry, value in item.cached:
+                for (entry, value), prepare in zip(item.cached, _PREPARE, strict=True):
                     if value is not None:
-                        self._cache[entry] = value
+                        self._cache[entry] = prepare(value)
                         self._configs.pop(entry, None)
                 # Read the entries now, since later items may overwrite them.
                 bundle, task, state, exchanges = (self._cache[entry] for entry, _ in item.cached)
-                me = replace(item.me, state=Snapshot.of(dict(state)), exchanges=exchanges)
+                me = replace(item.me, state=state, exchanges=exchanges)
                 config = self._configs.get(bundle_entry := item.cached[0][0])
                 if config is None or config.error:
                     config = self._configs[bundle_entry] = Future()

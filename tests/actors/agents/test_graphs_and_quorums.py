@@ -103,11 +103,13 @@ def test_retry_failed_reruns_a_nodes_descendants_and_no_other_node(system):
             raise ValueError
 
     each = Map(agent="item", over="[1]", join="settled")
-    agents = graph("each -> after", "aside -> end", each=each, item=counted, after=counted, aside=counted, end=counted)
+    edges = ["each -> after -> later", Edge(source="later", to="skipped", when="false"), "skipped -> last"]
+    nodes = dict.fromkeys(("item", "after", "later", "last", "aside", "end"), counted)
+    agents = graph(*edges, "aside -> end -> last", each=each, **nodes)
     finish(system, agents, session="s")
     runs.clear()
     completed(system.resume(agents, "s", deps=True, retry_failed=True).result().get(WAIT))
-    assert runs == ["each", "after"]
+    assert runs == ["each", "after", "later", "last"]
 
 
 async def racer(ctx, seconds):

@@ -20,6 +20,7 @@ from support import (
     wait_for_event,
 )
 from support.servers import Server
+from support.work import faster_than_linear
 
 import tellask
 from tellask import A2A, Retry
@@ -344,3 +345,12 @@ def test_tellask_calls_a_served_tellask(system, tmp_path):
             assert result.status == "waiting", result.error
             run.send(colour)
         assert completed(run.result().get(WAIT)) == {"colours": ["blue", "red"], "doors": 2}
+
+
+@pytest.mark.slow
+def test_ten_times_the_tasks_take_about_ten_times_the_work(remote):
+    def tasks(system, size):
+        agents = topology(main=tellask.Loop(body="a", max_rounds=size), a=A2A(url=remote.url))
+        return system.start(agents, "direct").result()
+
+    assert faster_than_linear(tasks, 10) == {}

@@ -127,6 +127,28 @@ def test_more_shared_values_than_a_worker_caches_stay_apart(wide):
     assert completed(finish(wide, agents, list(range(300)))) == [[n, 300] for n in range(300)]
 
 
+def test_functions_in_place_of_templates_travel_only_with_their_agents(wide):
+    lock = threading.Lock()  # It cannot be pickled.
+    agents = topology(
+        main=Map(agent="rounds", over=lambda input: input["rows"] if lock else []),
+        rounds=Loop(body="both", until=lambda state: len(state["all"]) == 2, result=lambda state: state["all"], **RAY),
+        both=Sequence(steps=["say", "box"]),
+        say=LLM(prompt=lambda task, round: f"{task['question']} {round}"),
+        box=tellask.Entity(agent="keep", key=lambda task: task["question"], save_as="all"),
+        keep=Function(run=lambda ctx, said: f"{ctx.key} {said}", result=lambda output: lock and output),
+        state={"all": tellask.StateKey(reduce="append")},
+    )
+    model = ScriptedModel(lambda request: "/".join(message.text for message in request.messages).lower())
+    (answers,) = completed(finish(wide, agents, {"question": "Why?", "rows": [0]}, model=model))
+    assert [answer.lower() for answer in answers] == ["why? why? 1", "why? why? 2"]
+
+
+def test_a_placed_agent_remembers_the_earlier_rounds(wide):
+    agents = topology(main=Loop(body="say", max_rounds=3), say=LLM(prompt="{{ round }}", **RAY))
+    model = ScriptedModel(lambda request: "".join(each.text for each in request.messages if each.role == "user"))
+    assert completed(finish(wide, agents, model=model)) == "123"
+
+
 def test_a_tool_in_flight_at_a_death_has_an_unknown_outcome(wide, gate):
     model = ScriptedModel({"main": [call("risky", port=gate.port), "Sorry."]})
     run = wide.start(topology(main=LLM(tools=[steps.risky], **RAY)), session="s", models={"default": model})
