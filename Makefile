@@ -51,6 +51,8 @@ lint: install-all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy tests/typed
+	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright
 	$(BIN)/lint-imports --no-logo
 
 format: install-dev
@@ -64,7 +66,7 @@ install-dev: | $(filter .tools/%,$(UV))
 	$(UV) sync --quiet --frozen --inexact
 
 install-all: | $(filter .tools/%,$(UV))
-	$(UV) sync --quiet --frozen --inexact --all-extras --group browser
+	$(UV) sync --quiet --frozen --inexact --all-extras --group browser --group pyright
 
 .tools/bin/uv:
 	$(PYTHON) .ci/get_uv.py
