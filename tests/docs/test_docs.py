@@ -156,6 +156,12 @@ def test_yaml_loads(block):
     tellask.load("sample.yaml")
 
 
+def test_the_readmes_program_is_among_those_that_the_type_checkers_see():
+    (block,) = [block for block in blocks("python", [README]) if "run.events(" in block.text]
+    program = block.text.removeprefix("import tellask\n\n")
+    assert textwrap.indent(program, "    ") in read(ROOT / "tests/typed/events_loop.py")
+
+
 def commands(pages=PAGES):
     """The arguments of each `tellask` line in an `sh` block."""
     lines = [line for block in blocks("sh", pages) for line in block.text.replace("\\\n", " ").splitlines()]
