@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, timedelta
 from enum import Enum
@@ -20,9 +20,17 @@ SCALARS = frozenset({str, int, bool, type(None)})
 MAX_DIGITS = 4300
 """The longest integer that msgspec reads, counting a minus sign."""
 SMALLEST, LARGEST = 1 - 10 ** (MAX_DIGITS - 1), 10**MAX_DIGITS - 1
-_SETS, _SEQUENCES, _COLLECTIONS = (set, frozenset), (list, tuple), (dict, list, tuple, Mapping)
+_SETS = (set, frozenset)
 SETS_AND_BYTES = (*_SETS, bytes, bytearray, memoryview)
 _MINUTE = timedelta(minutes=1)
+
+
+class ListLike(Sequence[Any]):
+    """A sequence that is written as a list. Others are refused, since a `range` may be of any length at no cost."""
+
+
+_SEQUENCES = (list, tuple, ListLike)
+_COLLECTIONS = (dict, *_SEQUENCES, Mapping)
 
 
 class Unfit(Exception):
