@@ -21,6 +21,7 @@ from ...topology.wording import suggest
 from ..arguments import identifier, run_id
 from ..entity import EntityInfo, EntityRef
 from ..hosting import call_host
+from ..reading import read_page
 from ..run import Run
 from ..subscription import Subscription
 from .problems import Problem, bad_request
@@ -130,7 +131,8 @@ class Caller:
         return result
 
     async def events(self, session: str, after: int, limit: int) -> list[Event]:
-        return await self._system.events((await self.info(session)).session, after, limit)
+        """A page, which has fewer than `limit` events if they are large. Only the end of the log gives none."""
+        return await read_page(self._system, (await self.info(session)).session, after, limit)
 
     async def subscribe(
         self, session: str, after: int, *, tokens: bool, reasoning: bool = False

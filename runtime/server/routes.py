@@ -58,9 +58,9 @@ async def status(caller: Caller, session: str, query: documents.WaitQuery) -> Ru
 @_route("GET", "/sessions/{session}/events")
 async def events(caller: Caller, session: str, query: documents.EventsQuery) -> EventPage:
     """Read a page of events."""
-    found = await caller.events(session, query.after, query.limit + 1)
-    page = [Json(documents.public_event(event)) for event in found[: query.limit]]
-    return EventPage(page, found[query.limit - 1].seq if len(found) > query.limit else None)
+    found = await caller.events(session, query.after, query.limit)
+    has_more = found and await caller.events(session, found[-1].seq, 1)
+    return EventPage([Json(documents.public_event(event)) for event in found], found[-1].seq if has_more else None)
 
 
 @_route("GET", "/sessions/{session}/stream")

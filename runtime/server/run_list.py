@@ -10,6 +10,7 @@ from ...actors.log.run_index import LAST_TIME, Position, RunEntry, entry_of, ran
 from ...actors.ports.store import SessionInfo, Status
 from ...actors.services.listing_calls import AddToIndex, ListUnindexed, ReadSortedMarks
 from ..arguments import MAX_ID_LENGTH
+from ..reading import events_between
 from ..run import FINAL
 from ..system import System
 from .caller import Caller
@@ -109,9 +110,8 @@ async def _from_logs(caller: Caller, query: RunQuery) -> AsyncIterator[Position]
 
 async def _entries(system: System, info: SessionInfo) -> list[RunEntry]:
     entries, topology = dict[str | None, RunEntry](), ""
-    for after in range(0, 0 if Address.of(info.session) else info.events, MAX_PAGE):
-        for event in await system.events(info.session, after, MAX_PAGE):
-            topology = event.topology if isinstance(event, RunStarted) else topology
-            if entry := entry_of(info.session, topology, event):
-                entries[event.run] = entry
+    async for event in events_between(system, info.session, 0, 0 if Address.of(info.session) else info.events):
+        topology = event.topology if isinstance(event, RunStarted) else topology
+        if entry := entry_of(info.session, topology, event):
+            entries[event.run] = entry
     return list(entries.values())

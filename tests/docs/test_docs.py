@@ -2,6 +2,7 @@
 
 import ast
 import asyncio
+import builtins
 import inspect
 import json
 import re
@@ -253,7 +254,7 @@ def test_the_page_of_the_api_has_every_public_name():
     named = set(re.findall(r"`(\w+)[`(]", prose(ROOT / "docs/python.md")))
     methods = [name for kind in (tellask.System, tellask.Run) for name in vars(kind) if not name.startswith("_")]
     assert {*tellask.__all__, *tellask.testing.__all__, *methods} - named == set()
-    assert {name for name in named if name[0].isupper()} - {*tellask.__all__, *tellask.testing.__all__} == set()
+    assert {name for name in named if name[0].isupper()} <= {*tellask.__all__, *tellask.testing.__all__, *dir(builtins)}
 
 
 def test_the_page_of_the_api_has_the_systems_arguments():

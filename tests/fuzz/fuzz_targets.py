@@ -161,7 +161,7 @@ def model_text(data):
     without_thinking(text, cut_off=cut_off)
     for shape in SHAPES:
         try:
-            output = output_of(text, shape, cut_off=cut_off)
+            output = output_of(text, shape, encode, cut_off=cut_off)
         except ShapeError:
             continue
         shape.decode(output)
@@ -249,14 +249,14 @@ def stored_chunk(data):
     (first, last, after, end), lines = data[:4].ljust(4, b"\0"), data[4:]
     events = lines.split(b"\n")
     rows = [(*row, of_chunk("s", *row)) for row in chunks(events, 1)]
-    assert events_of("s", [row for row in rows if row[1] > after], after, len(events)) == events[after:]
+    assert events_of("s", [row for row in rows if row[1] > after], after, *[len(events)] * 2) == events[after:]
     if rows[0][1] > 1:
-        assert events_of("s", [rest_of("s", rows[0], 1), *rows[1:]], 1, len(events)) == events[1:]
+        assert events_of("s", [rest_of("s", rows[0], 1), *rows[1:]], 1, len(events), len(events)) == events[1:]
     with suppress(Unusable):
-        damaged = events_of("s", [(first, last, lines, of_chunk("s", 1, len(events), lines))], 0, 1)
+        damaged = events_of("s", [(first, last, lines, of_chunk("s", 1, len(events), lines))], 0, 1, 255)
         assert (first, last, damaged) == (1, len(events), events[:1])
     try:
-        read = events_of("s", [(first, last, lines, None)] * (last > after), after, end)
+        read = events_of("s", [(first, last, lines, None)] * (last > after), after, end, 255)
         assert read == [events[seq - first] for seq in range(after + 1, end + 1)]
         decoded = [decode_event(line) for line in read]
     except (Unusable, StoreError):

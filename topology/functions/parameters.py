@@ -87,7 +87,7 @@ class Parameters:
 
     def _adopt(self, schema: object, errors: list[str], *, takes_rest: bool) -> None:
         try:
-            root = decode(encode(schema, "parameters")) if isinstance(schema, Mapping) else {"type": None}
+            root: Any = decode(encode(schema, "parameters")) if isinstance(schema, Mapping) else {"type": None}
         except NotJSON as error:
             return errors.append(str(error))
         properties, required = root.get("properties", {}), root.get("required", [])

@@ -76,8 +76,10 @@ class TaskView:
             if Problem.of(error).status in (400, 404):
                 raise TaskNotFoundError from None
             raise
-        for after in range(view.result.first_seq - 1, view.result.seq, MAX_PAGE):
-            for event in await caller.events(id.session, after, min(MAX_PAGE, view.result.seq - after)):
+        after, end = view.result.first_seq - 1, view.result.seq
+        while after < end and (page := await caller.events(id.session, after, min(MAX_PAGE, end - after))):
+            after = page[-1].seq
+            for event in page:
                 if isinstance(event, events.RunStarted) and event.run == id.run and event.topology != topology:
                     raise TaskNotFoundError
                 if event.run == id.run:

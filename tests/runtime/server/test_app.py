@@ -399,3 +399,19 @@ def test_the_pages_stream_is_undescribed_redacted_resumable_and_under_the_hosts_
     others = [{"tenant": "b"}, {"tenant": ""}, {"banned": "yes"}]
     assert [http.get(path, headers=headers).status_code for headers in others] == [404, 401, 403]
     assert "timeline" not in http.get("/openapi.json").text
+
+
+def test_a_page_of_large_events_is_short_and_leads_on_to_the_rest():
+    async def chatter(ctx, _):
+        for number in range(12):
+            await ctx.emit([number, "x" * (1 << 20)])
+
+    with TestClient(app(topology(main=chatter))) as http:
+        http.post("/runs?wait=true", json={"session": "s"})
+        pages, after = [], 0
+        while after is not None:
+            page = http.get("/sessions/s/events", params={"after": after}).json()
+            pages.append([event["data"][0] for event in page["events"] if event["kind"] == "emitted"])
+            after = page["next"]
+    assert [number for page in pages for number in page] == list(range(12))
+    assert max(map(len, pages)) <= 5

@@ -1,0 +1,76 @@
+"""docs/limits.md has the figures that the code enforces."""
+
+import re
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+PAGE = (Path(__file__).parents[2] / "docs/limits.md").read_text(encoding="utf-8")
+UNITS = {"MiB": 1 << 20, "days": 86_400, "years": 365 * 86_400}
+
+CONSTANTS = {
+    "One value as JSON": "topology.values:MAX_BYTES",
+    "Nesting of a value": "topology.values:MAX_DEPTH",
+    "An integer": "topology.plain:MAX_DIGITS",
+    "An error's message": "actors.log.failure:MAX_TEXT",
+    "Exception groups": "actors.log.raised:MAX_GROUP_DEPTH",
+    "A session's or": "runtime.arguments:MAX_ID_LENGTH",
+    "An entity's key": "topology.entity_keys:MAX_KEY_LENGTH",
+    "A timer's name": "topology.timing:MAX_NAME_LENGTH",
+    "A tool's name": "topology.functions.tool_names:MAX_NAME_LENGTH",
+    "A file that is read whole": "topology.values:MAX_BYTES",
+    "What a gzipped file": "runtime.files.archives:MAX_GZIP_EXPANSION",
+    "What a workbook": "runtime.files.archives:MAX_ZIP_EXPANSION",
+    "Delimiters": "runtime.files.rows:MAX_ROW_DELIMITERS",
+    "Empty cells": "runtime.files.tables:MAX_OMITTED_CELLS",
+    "A file |": "topology.load.files:MAX_FILE_BYTES",
+    "Nesting in a file": "topology.load.nodes:MAX_DEPTH",
+    "Values in a file": "topology.load.nodes:MAX_VALUES",
+    "Values that YAML": "topology.load.yaml_syntax:MAX_ALIASED",
+    "Text that YAML": "topology.load.yaml_syntax:MAX_ALIASED_CHARACTERS",
+    "Mistakes": "topology.load.nodes:MAX_PROBLEMS",
+    "Steps of one": "topology.templates.budget:MAX_STEPS",
+    "A text, list": "topology.templates.budget:MAX_SIZE",
+    "A number that it computes": "topology.templates.budget:MAX_DIGITS",
+    "Appends that": "actors.agents.function.execution:MAX_OUTSTANDING",
+    "Time for a stopped": "actors.agents.branch:UNWIND_SECONDS",
+    "Crashes in a row": "actors.services.recovery:MAX_CUT_OFFS",
+    "Time to connect |": "runtime.models.client:_CONNECT_SECONDS",
+    "Time for a reply": "runtime.models.client:MAX_REPLY_SECONDS",
+    "Size of a reply": "runtime.models.protocols.decoder:MAX_REPLY_BYTES",
+    "A provider's": "actors.services.limiter:MAX_RETRY_AFTER_SECONDS",
+    "Mailboxes served": "actors.services.delivery:MAX_ACTIVE",
+    "How long a request id": "actors.services.senders:RECEIPT_SECONDS",
+    "A delay": "topology.timing:MAX_SECONDS",
+    "JSON values in a body": "runtime.server.body:MAX_VALUES",
+    "Nesting of a body": "runtime.server.body:MAX_NESTING",
+    "Time for each": "runtime.server.body:PIECE_SECONDS",
+    "All bodies": "runtime.server.body:MAX_ARRIVING_BYTES",
+    "Items in a page": "runtime.server.documents:MAX_PAGE",
+    "Tasks that an A2A": "runtime.server.run_list:MAX_COUNTED",
+    "The same, with": "runtime.server.run_list:MAX_COUNTED_BY_HOST",
+    "A page of events": "actors.services.store:PAGE_BYTES",
+    "Events kept": "actors.services.subscriber:MAX_BUFFERED",
+    "Bytes kept": "actors.services.subscriber:MAX_BUFFERED_BYTES",
+    "Unread events": "actors.services.subscriber:MAX_FINAL_PAGE",
+    "Their size": "actors.services.subscriber:MAX_FINAL_BYTES",
+    "Wait for another writer": "runtime.stores.database:BUSY_SECONDS",
+    "Wait for the process": "actors.session.phases.relaying:PATIENCE_SECONDS",
+    "Waiting runs": "actors.services.run_cache:MAX_BYTES",
+    "Outage of a": "runtime.a2a.client.client:OUTAGE_SECONDS",
+    "Time to connect to": "runtime.cluster.driver.dispatcher:CONNECT_SECONDS",
+    "Time for a Ray worker": "runtime.cluster.driver.channel:START_SECONDS",
+    "Ray workers that die": "runtime.cluster.driver.proxy:MAX_DEATHS",
+}
+"""By how their row starts."""
+
+
+@pytest.mark.parametrize("start", CONSTANTS)
+def test_a_fixed_limit_is_as_the_page_says(start):
+    module, _, name = CONSTANTS[start].partition(":")
+    if ".cluster." in module:
+        pytest.importorskip("ray")
+    [row] = [line for line in PAGE.splitlines() if f"| {start}" in line]
+    number, unit = re.match(r" ([\d,]+) (\w*)", row.split("|")[3]).groups()
+    assert int(number.replace(",", "")) * UNITS.get(unit, 1) == getattr(import_module(f"tellask.{module}"), name)
