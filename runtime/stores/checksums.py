@@ -12,6 +12,7 @@ _PIECEWISE_BYTES = 4 << 20
 
 
 def of_chunk(session: str, first_seq: int, last_seq: int, lines: bytes) -> int:
+    """A packed row adds its `full_size` to this, as a packed mark does to its own."""
     return _crc(f"events {first_seq} {last_seq} {session}", lines)
 
 
@@ -40,10 +41,14 @@ def intact_mail(stored: Iterable[tuple[str, bytes]]) -> list[tuple[str, bytes]]:
     return [(address, data[4:]) for address, data in stored if data == sealed_mail(address, data[4:])]
 
 
-def checked_mark(session: str, key: str, value: bytes, checksum: int | None) -> bytes:
-    if checksum is not None and checksum != of_mark(session, key, value):
+def check_mark(session: str, key: str, value: bytes, checksum: int | None, full_size: int | None) -> None:
+    if checksum is not None and checksum != of_mark(session, key, value) + (full_size or 0):
         raise Corrupt(f"the mark {key!r} of session {session!r} does not match its checksum")
-    return value
+
+
+def check_chunk(session: str, first: int, last: int, lines: bytes, checksum: int | None, full_size: int = 0) -> None:
+    if checksum is not None and checksum != of_chunk(session, first, last, lines) + full_size:
+        raise Corrupt(f"events {first} to {last} of session {session!r} do not match their checksum")
 
 
 def checked_row(row: Row, checksum: int) -> Row:

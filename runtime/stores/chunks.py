@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from .checksums import of_chunk
+from .checksums import check_chunk, of_chunk
 from .refusals import Corrupt
 
 StoredChunk: TypeAlias = tuple[int, int, bytes, int | None]
@@ -30,8 +30,7 @@ def events_of(session: str, stored: Iterable[StoredChunk], after: int, end: int,
     events: list[bytes] = []
     seq, end = after, min(end, last_seq)
     for first, last, lines, checksum in stored:
-        if checksum is not None and checksum != of_chunk(session, first, last, lines):
-            raise Corrupt(f"events {first} to {last} of session {session!r} do not match their checksum")
+        check_chunk(session, first, last, lines, checksum)
         if last > last_seq:
             raise Corrupt(f"session {session!r} has an event {last}, though it is recorded to end at {last_seq}")
         split = lines.split(b"\n")

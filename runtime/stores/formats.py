@@ -14,16 +14,19 @@ SLEEPING = f"status = '{ASLEEP}'"
 # Format 2 renames `epoch`, and each of format 1's expressions names that column. So a statement for format 1 fails on
 # a store that another process has migrated, and cannot give an answer that ignores trimming or checksums.
 _COLUMNS = {
-    1: {"epoch": "epoch", "owner": "owner", "trimmed": "0 * epoch", "checksum": "nullif(epoch, epoch)"},
-    2: {"epoch": "lease_epoch", "owner": "lease_owner", "trimmed": "trimmed", "checksum": "checksum"},
+    "epoch": ("epoch", "lease_epoch"),
+    "owner": ("owner", "lease_owner"),
+    "trimmed": ("0 * epoch", "trimmed"),
+    "checksum": ("nullif(epoch, epoch)", "checksum"),
+    "full_size": ("nullif(epoch, epoch)", "full_size"),
 }
 
 
 @cache
 def in_format(statement: str, version: int) -> str:
-    """The statement with `<epoch>`, `<owner>`, `<trimmed>` and `<checksum>` replaced by that format's columns."""
-    for name, column in _COLUMNS[version].items():
-        statement = statement.replace(f"<{name}>", column)
+    """The statement with each name in angle brackets, such as `<epoch>`, replaced by that format's column."""
+    for name, columns in _COLUMNS.items():
+        statement = statement.replace(f"<{name}>", columns[version - 1])
     return statement
 
 

@@ -7,6 +7,8 @@ from itertools import accumulate
 
 from ...actors.errors import SessionBusy
 from ...actors.ports.store import Batch, Lease, SessionInfo, Status
+from .blobs.memory import MemoryBlobs, Packed
+from .blobs.splitting import may_split
 from .listing.memory import MemoryListing
 from .memory_mailboxes import MemoryMailboxes
 from .refusals import check_form, check_trim, locked, refusal, replaced, row_gone
@@ -15,8 +17,8 @@ from .refusals import check_form, check_trim, locked, refusal, replaced, row_gon
 @dataclass(slots=True)
 class _Log:
     epoch: int = 0
-    events: list[bytes] = field(default_factory=list)
-    marks: dict[str, bytes] = field(default_factory=dict)
+    events: list[bytes | Packed] = field(default_factory=list)
+    marks: dict[str, bytes | Packed] = field(default_factory=dict)
     status: Status = "idle"
     topology: str | None = None
     created: float = 0.0
@@ -27,12 +29,16 @@ class _Log:
     def lease(self) -> Lease:
         return Lease(self.epoch, self.trimmed + len(self.events))
 
-    def append(self, batch: Batch) -> None:
+    def append(self, batch: Batch, blobs: MemoryBlobs) -> None:
         if not self.events:
             self.created = batch.time
         self.updated = batch.time
-        self.events.extend(batch.events)
-        self.marks.update(batch.marks)
+        if may_split(batch.events):
+            self.events += [blobs.pack(batch.session, event) for event in batch.events]
+        else:
+            self.events += batch.events
+        for key, value in batch.marks:
+            self.marks[key] = blobs.pack(batch.session, value)
         if batch.status is not None:
             self.status = batch.status
             self.asleep = batch.asleep and batch.status == "running"
@@ -46,6 +52,7 @@ class MemoryStore(MemoryListing, MemoryMailboxes):
     def __init__(self) -> None:
         super().__init__()
         self._logs: dict[str, _Log] = {}
+        self._blobs = MemoryBlobs()
         self._locked: set[str] = set()
         # The sessions that are `running` or `interrupted`, without those that sleep, and those that sleep.
         self._unsettled: set[str] = set()
@@ -80,7 +87,7 @@ class MemoryStore(MemoryListing, MemoryMailboxes):
             if log and answer is None:
                 if batch.marks:
                     self._sort_marks(batch.session, log.marks, batch.marks)
-                log.append(batch)
+                log.append(batch, self._blobs)
                 if batch.status is not None:
                     self._index_status(batch.session, log)
                 if batch.session not in self._unsettled:
@@ -91,17 +98,15 @@ class MemoryStore(MemoryListing, MemoryMailboxes):
         return answers
 
     def read(self, session: str, after: int, limit: int) -> list[bytes]:
-        log = self._logs.get(session)
-        start = max(after - log.trimmed, 0) if log else 0
-        return log.events[start : start + max(limit, 0)] if log else []
+        return list(map(bytes, self._events(session, after, limit)))
 
     def fitting(self, session: str, after: int, limit: int, max_bytes: int) -> int:
-        totals = list(accumulate(map(len, MemoryStore.read(self, session, after, limit))))
+        totals = list(accumulate(map(len, self._events(session, after, limit))))
         return bisect_left(totals, max_bytes) + 1 if totals and totals[-1] >= max_bytes else limit
 
     def mark(self, session: str, key: str) -> bytes | None:
         log = self._logs.get(session)
-        return log.marks.get(key) if log else None
+        return bytes(log.marks[key]) if log and key in log.marks else None
 
     def sessions(self, prefix: str, status: Status | None = None) -> list[SessionInfo]:
         candidates: Iterable[str] = self._logs
@@ -148,6 +153,11 @@ class MemoryStore(MemoryListing, MemoryMailboxes):
 
     def close(self) -> None:
         self._locked.clear()
+
+    def _events(self, session: str, after: int, limit: int) -> list[bytes | Packed]:
+        log = self._logs.get(session)
+        start = max(after - log.trimmed, 0) if log else 0
+        return log.events[start : start + max(limit, 0)] if log else []
 
     def _index_status(self, session: str, log: _Log) -> None:
         self._unsettled.discard(session)

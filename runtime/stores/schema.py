@@ -1,5 +1,6 @@
 """The SQLite store's format. Any change to these statements or to the lock file's offsets needs a new `FORMAT`."""
 
+from .blobs.sql import SQLITE_TABLES
 from .formats import SLEEPING, UNSETTLED
 from .listing.sql import SQLITE_MIGRATION
 
@@ -101,6 +102,7 @@ MIGRATION = (
     "CREATE INDEX expiring_receipts ON receipts (until)",
     "CREATE TABLE positions (latest INTEGER NOT NULL)",
     "INSERT INTO positions VALUES (0)",
+    *SQLITE_TABLES,
     *SQLITE_MIGRATION,
     "PRAGMA user_version = 2",
 )

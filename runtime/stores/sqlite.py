@@ -9,17 +9,21 @@ import os
 import sqlite3
 import struct
 import time
-from collections.abc import Callable, Collection, Sequence
-from itertools import compress
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import accumulate, chain, compress, pairwise
 from operator import itemgetter
+from typing import TypeVar
 
 from msgspec.json import Decoder
 
 from ...actors.errors import SessionBusy
 from ...actors.ports.mailbox import Request
 from ...actors.ports.store import Batch, Lease, SessionInfo, Status
-from .checksums import checked_mark, intact_mail, of_chunk, of_mark, sealed_mail
-from .chunks import MAX_SEQ, StoredChunk, chunks, events_of, rest_of
+from .blobs.packing import EVENTS, Rows, SizedChunk, rereading, rows_of, unpacked_chunks, unpacked_mark
+from .blobs.splitting import Splitter
+from .checksums import intact_mail, sealed_mail
+from .chunks import MAX_SEQ, events_of, rest_of
 from .database import Database, error_code, transaction
 from .formats import in_format, session_info, status_conditions, stored_status
 from .integrity import damage
@@ -31,9 +35,12 @@ from .sqlite_mailboxes import SqliteMailboxes, apply_requests, operation_rows, t
 from .sqlite_statements import Values, insert, statements
 from .sqlite_views import REFUSED
 
+T = TypeVar("T")
+
 _MAIL_TTL_SECONDS = 60
 
-_decode_chunks = Decoder(list[tuple[int, int, int, int | None]]).decode
+_decode_chunks = Decoder(list[tuple[int, int, int, int | None, int | None]]).decode
+_decode_sizes = Decoder(list[int]).decode
 
 _CLAIM = """
     INSERT INTO sessions (name, lease_epoch)
@@ -47,7 +54,7 @@ _LEASES = """
 # The chunks' lines, with nothing between them, and a list of the chunks in that same order.
 _PAGE = f"""
     SELECT sessions.last_seq, <trimmed>, CAST(group_concat(lines, '') AS BLOB),
-        json_group_array(json_array(first_seq, events.last_seq, length(lines), <checksum>))
+        json_group_array(json_array(first_seq, events.last_seq, length(lines), <checksum>, <full_size>))
     FROM sessions LEFT JOIN events ON session = id AND events.last_seq > :after AND events.last_seq <= coalesce(
         (SELECT min(last_seq) FROM events WHERE session = id AND last_seq >= :end), {MAX_SEQ}
     ) WHERE name = :name
@@ -55,15 +62,25 @@ _PAGE = f"""
 _FITTING = """
     SELECT (
         SELECT last_seq FROM (
-            SELECT last_seq, sum(length(lines)) OVER (ORDER BY last_seq) AS size FROM events
+            SELECT last_seq, sum(coalesce(<full_size>, length(lines))) OVER (ORDER BY last_seq) AS size FROM events
             WHERE session = id AND last_seq > :after
         ) WHERE size >= :bytes OR last_seq - max(:after, <trimmed>) >= :limit LIMIT 1
     ) - max(:after, <trimmed>) FROM sessions WHERE name = :name
 """
-_MARK = "SELECT CAST(value AS BLOB), <checksum> FROM sessions JOIN marks ON session = id WHERE name = ? AND key = ?"
-_FIRST_CHUNK = """
-    SELECT first_seq, last_seq, CAST(lines AS BLOB), checksum FROM events WHERE session = ? ORDER BY last_seq LIMIT 1
+_MARK = """
+    SELECT CAST(value AS BLOB), <checksum>, <full_size> FROM sessions JOIN marks ON session = id
+    WHERE name = ? AND key = ?
 """
+_BLOBS = """
+    SELECT CAST(group_concat(data, '') AS BLOB), json_group_array(length(CAST(data AS BLOB)))
+    FROM (SELECT id FROM sessions WHERE name = ?) CROSS JOIN (VALUES {})
+    CROSS JOIN blobs ON session = id AND digest = column1
+"""
+_FIRST_CHUNK = """
+    SELECT first_seq, last_seq, CAST(lines AS BLOB), checksum, full_size FROM events
+    WHERE session = ? ORDER BY last_seq LIMIT 1
+"""
+_DELETE_USES = f"DELETE FROM blob_uses WHERE session = ? AND holder = '{EVENTS}' AND last_seq <= ?"
 _DELETE_MARKS = """
     DELETE FROM marks WHERE rowid IN (
         SELECT marks.rowid FROM (VALUES {}) CROSS JOIN marks ON session = column1 AND key = column2
@@ -97,6 +114,7 @@ class SqliteStore(SqliteMailboxes, SqliteListing):
 
     def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:
         super().__init__(Database(path, create=create))
+        self._splitter = Splitter()
 
     def acquire(self, sessions: Sequence[str]) -> list[Lease | SessionBusy]:
         if not sessions:
@@ -120,20 +138,21 @@ class SqliteStore(SqliteMailboxes, SqliteListing):
             return []
         check_form(batches)
         with self._database.writing() as connection:
+            rows = [_values(batch, rows_of(batch, self._splitter)) for batch in batches]
             try:
-                _insert(connection, batches)
+                _insert(connection, batches, rows)
                 return [None] * len(batches)
             except sqlite3.IntegrityError as error:
                 if str(error) != REFUSED:
                     raise
             with transaction(connection):
-                return _commit_some(connection, batches)
+                return _commit_some(connection, batches, rows)
 
     def read(self, session: str, after: int, limit: int) -> list[bytes]:
         if limit <= 0:
             return []
         after = min(max(after, 0), MAX_SEQ)
-        return self._database.read(lambda connection: _page(connection, self._sql(_PAGE), session, after, limit)[1])
+        return self._read_with_blobs(lambda connection: _page(connection, self._sql(_PAGE), session, after, limit)[1])
 
     def fitting(self, session: str, after: int, limit: int, max_bytes: int) -> int:
         values = {"name": session, "after": min(after, MAX_SEQ), "limit": min(limit, MAX_SEQ), "bytes": max_bytes}
@@ -143,9 +162,10 @@ class SqliteStore(SqliteMailboxes, SqliteListing):
     def mark(self, session: str, key: str) -> bytes | None:
         def query(connection: sqlite3.Connection) -> bytes | None:
             row = connection.execute(self._sql(_MARK), (session, key)).fetchone()
-            return checked_mark(session, key, row[0] or b"", row[1]) if row else None
+            fetch = partial(_blobs, connection, session)
+            return unpacked_mark(session, key, row[0] or b"", row[1], row[2], fetch) if row else None
 
-        return self._database.read(query)
+        return self._read_with_blobs(query)
 
     def sessions(self, prefix: str, status: Status | None = None) -> list[SessionInfo]:
         # Match the prefix as a range, since LIKE and GLOB have wildcards. The byte FF sorts after all UTF-8 text.
@@ -163,8 +183,8 @@ class SqliteStore(SqliteMailboxes, SqliteListing):
             ).fetchone()
             if key is None:
                 raise replaced(session)
-            connection.execute("DELETE FROM events WHERE session = ?", key)
-            connection.execute("DELETE FROM marks WHERE session = ?", key)
+            for table in "events", "blobs", "blob_uses", "marks":
+                connection.execute(f"DELETE FROM {table} WHERE session = ?", key)
             connection.execute("DELETE FROM sessions WHERE id = ?", key)
             for statement in _DELETE_MAILBOX:
                 connection.execute(statement, (session,))
@@ -177,10 +197,11 @@ class SqliteStore(SqliteMailboxes, SqliteListing):
             connection.execute("UPDATE sessions SET trimmed = max(trimmed, ?) WHERE id = ?", (through, id))
             connection.execute("DELETE FROM events WHERE session = ? AND last_seq <= ?", (id, through))
             first = connection.execute(_FIRST_CHUNK, (id,)).fetchone()
-            if first and first[0] <= through:
-                connection.execute(
-                    "REPLACE INTO events VALUES (?, ?, ?, ?, ?)", (id, *rest_of(session, first, through))
-                )
+            if is_cut := first and first[0] <= through:
+                (whole,) = unpacked_chunks(session, [first], partial(_blobs, connection, session))
+                rest = rest_of(session, whole, through)
+                connection.execute("REPLACE INTO events VALUES (?, ?, ?, ?, ?, NULL)", (id, *rest))
+            connection.execute(_DELETE_USES, (id, first[1] if is_cut else through))
             for statement in statements(connection, _DELETE_MARKS, [(id, key) for key in marks]):
                 connection.execute(*statement)
 
@@ -247,6 +268,9 @@ class SqliteStore(SqliteMailboxes, SqliteListing):
             for session, epoch, status, *rest in rows
         ]
 
+    def _read_with_blobs(self, query: Callable[[sqlite3.Connection], T]) -> T:
+        return self._database.read(lambda connection: rereading(partial(query, connection)))
+
     def _sql(self, statement: str) -> str:
         return in_format(statement, self._database.format)
 
@@ -270,16 +294,18 @@ def _leases(connection: sqlite3.Connection, sessions: Sequence[str]) -> dict[str
     return leases
 
 
-def _insert(connection: sqlite3.Connection, batches: Sequence[Batch]) -> None:
+def _insert(connection: sqlite3.Connection, batches: Sequence[Batch], values: Iterable[list[Values]]) -> None:
     """Commit all of the batches, or none."""
-    rows = _rows(batches)
+    rows = list(chain.from_iterable(values))
     if edits := [operation for batch in batches if batch.mailbox for operation in of_edit(0, batch.mailbox)]:
         insert(connection, "operations", [("commit", 0, *row) for row in rows] + operation_rows(edits))
     else:
         insert(connection, "incoming", rows)
 
 
-def _commit_some(connection: sqlite3.Connection, batches: Sequence[Batch]) -> list[SessionBusy | None]:
+def _commit_some(
+    connection: sqlite3.Connection, batches: Sequence[Batch], values: Sequence[list[Values]]
+) -> list[SessionBusy | None]:
     """Commit the batches that are not refused, within the caller's transaction."""
     leases = _leases(connection, [batch.session for batch in batches])
     answers = [refusal(batch, leases.get(batch.session)) for batch in batches]
@@ -287,23 +313,23 @@ def _commit_some(connection: sqlite3.Connection, batches: Sequence[Batch]) -> li
     for at, applied in zip(requests, apply_requests(connection, list(requests.values())), strict=True):
         if applied.outcome != "done":
             answers[at] = row_gone(batches[at].session)
-    insert(connection, "incoming", _rows([batch for at, batch in enumerate(batches) if answers[at] is None]))
+    insert(connection, "incoming", [row for at, rows in enumerate(values) if answers[at] is None for row in rows])
     return answers
 
 
-def _rows(batches: Sequence[Batch]) -> list[Values]:
-    """The rows to insert into the `incoming` view for the batches."""
-    rows: list[Values] = []
-    for batch in batches:
-        name, time = batch.session, batch.time
-        status, topology = stored_status(batch) or 0, 0 if batch.topology is None else batch.topology
-        for first, last, lines in chunks(batch.events, batch.first_seq):
-            checksum = of_chunk(name, first, last, lines)
-            rows.append((name, batch.epoch, first, last, time, status, topology, 0, checksum, bytearray(lines)))
-        # Marks come after chunks, because only a chunk's trigger rejects a stale writer.
-        for key, value in batch.marks:
-            rows.append((name, 0, 0, 0, 0, 0, 0, key, of_mark(name, key, value), bytearray(value)))
-    return rows
+def _values(batch: Batch, rows: Rows) -> list[Values]:
+    """What to insert into the `incoming` view for a batch."""
+    name, time = batch.session, batch.time
+    status, topology = stored_status(batch) or 0, 0 if batch.topology is None else batch.topology
+    values: list[Values] = []
+    # Only a chunk's trigger rejects a stale writer, so chunks come first. A mark frees the uses that were not renewed.
+    for first, last, data, checksum, size in rows.chunks:
+        values.append((name, batch.epoch, first, last, time, status, topology, 0, checksum, size, bytearray(data)))
+    for (holder, digest), (seq, blob) in rows.uses.items():
+        values.append((name, 0, seq, 0, 0, 0, 0, holder, bytearray(digest), 0, bytearray(blob)))
+    for key, data, checksum, size in rows.marks:
+        values.append((name, 0, 0, 0, 0, 0, 0, key, checksum, size, bytearray(data)))
+    return values
 
 
 def _page(connection: sqlite3.Connection, sql: str, session: str, after: int, limit: int) -> tuple[int, list[bytes]]:
@@ -327,9 +353,16 @@ def _page(connection: sqlite3.Connection, sql: str, session: str, after: int, li
         raise Corrupt(f"the row of session {session!r} is damaged")
     if trimmed > after:
         return _page(connection, sql, session, trimmed, limit)
-    stored: list[StoredChunk] = []
+    stored: list[SizedChunk] = []
     start = 0
-    for first, last, size, checksum in _decode_chunks(listed) if joined else ():
-        stored.append((first, last, joined[start : start + size], checksum))
+    for first, last, size, checksum, full_size in _decode_chunks(listed) if joined else ():
+        stored.append((first, last, joined[start : start + size], checksum, full_size))
         start += size
-    return after, events_of(session, sorted(stored, key=itemgetter(1)), after, end, last_seq)
+    whole = unpacked_chunks(session, sorted(stored, key=itemgetter(1)), partial(_blobs, connection, session))
+    return after, events_of(session, whole, after, end, last_seq)
+
+
+def _blobs(connection: sqlite3.Connection, session: str, digests: Sequence[bytes]) -> Iterator[bytes]:
+    for sql, values in statements(connection, _BLOBS, [(bytearray(digest),) for digest in digests]):
+        joined, sizes = connection.execute(sql, [session, *values]).fetchone()
+        yield from (joined[start:end] for start, end in pairwise(accumulate(_decode_sizes(sizes), initial=0)))

@@ -28,7 +28,7 @@ _decode_outcomes = Decoder(list[tuple[int, int, int, int]]).decode
 
 _FLOAT, _INTEGER = struct.Struct("d"), struct.Struct("q")
 _NO_DATA = bytearray()
-_FORGET_OUTCOMES = ("forget outcomes", *[0] * 10, _NO_DATA)
+_FORGET_OUTCOMES = ("forget outcomes", *[0] * 11, _NO_DATA)
 
 _OUTCOMES = "SELECT json_group_array(json_array(edit, outcome, position, removed)) FROM outcomes"
 _PACK_ROWS = """json_group_array(json_array(
@@ -214,7 +214,7 @@ def operation_rows(operations: Iterable[Operation]) -> list[Values]:
     return [
         (
             *(action, edit, address, 0 if name is None else name, number, _bits(time) if time else 0),
-            *(topology, kind, 0, 0, 0, bytearray(data) if data else _NO_DATA),
+            *(topology, kind, 0, 0, 0, 0, bytearray(data) if data else _NO_DATA),
         )
         for action, edit, address, name, number, time, topology, kind, data in operations
     ]

@@ -10,26 +10,34 @@ from .schema import least_due
 REFUSED = "batch refused"
 """The message with which the insert of a commit aborts."""
 
+_ID = "(SELECT id FROM sessions WHERE name = new.name)"
 # A row with a `last_seq` is a chunk of events: its trigger checks the epoch and seq, then writes the chunk and the
-# session's row. A row with a `key` is a mark.
+# session's row. One with only a `first_seq` is the use of a blob at that seq, with the holder for its `key` and the
+# digest for its `checksum`. Any other with a `key` is a mark.
 _INCOMING = f"""
-CREATE TEMP VIEW incoming (name, epoch, first_seq, last_seq, time, status, topology, key, checksum, data)
-AS SELECT 0, 0, 0, 0, 0, 0, 0, 0, 0, 0;
+CREATE TEMP VIEW incoming (name, epoch, first_seq, last_seq, time, status, topology, key, checksum, full_size, data)
+AS SELECT 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0;
 
 CREATE TEMP TRIGGER incoming_chunk INSTEAD OF INSERT ON incoming WHEN new.last_seq BEGIN
     UPDATE sessions SET last_seq = new.last_seq, created = coalesce(created, new.time), updated = new.time
     WHERE name = new.name AND lease_epoch = new.epoch AND last_seq = new.first_seq - 1;
     SELECT RAISE(ABORT, '{REFUSED}') WHERE changes() = 0;
-    INSERT INTO events
-    VALUES ((SELECT id FROM sessions WHERE name = new.name), new.first_seq, new.last_seq, new.data, new.checksum);
+    INSERT INTO events VALUES ({_ID}, new.first_seq, new.last_seq, new.data, new.checksum, nullif(new.full_size, 0));
     UPDATE sessions
     SET status = coalesce(nullif(new.status, 0), status), topology = coalesce(nullif(new.topology, 0), topology)
     WHERE (new.status != 0 OR new.topology != 0) AND name = new.name;
 END;
 
-CREATE TEMP TRIGGER incoming_mark INSTEAD OF INSERT ON incoming WHEN new.key != 0 BEGIN
-    INSERT OR REPLACE INTO marks
-    VALUES ((SELECT id FROM sessions WHERE name = new.name), new.key, new.data, new.checksum);
+CREATE TEMP TRIGGER incoming_use INSTEAD OF INSERT ON incoming WHEN new.first_seq AND NOT new.last_seq BEGIN
+    INSERT INTO blobs VALUES ({_ID}, new.checksum, new.data) ON CONFLICT DO NOTHING;
+    INSERT INTO blob_uses VALUES ({_ID}, new.checksum, new.key, new.first_seq)
+    ON CONFLICT (session, digest, holder) DO UPDATE SET last_seq = excluded.last_seq;
+END;
+
+CREATE TEMP TRIGGER incoming_mark INSTEAD OF INSERT ON incoming WHEN new.key != 0 AND NOT new.first_seq BEGIN
+    INSERT INTO marks VALUES ({_ID}, new.key, new.data, new.checksum, nullif(new.full_size, 0))
+    ON CONFLICT (session, key) DO UPDATE
+    SET value = excluded.value, checksum = excluded.checksum, full_size = excluded.full_size;
 END;
 """
 
@@ -84,15 +92,16 @@ _ACTIONS = {
     "commit": """
         INSERT INTO incoming VALUES (
             new.address, new.name, new.number, new.time, new.topology, new.kind, new.extra1, new.extra2, new.extra3,
-            new.data
+            new.extra4, new.data
         );
     """,
 }
 _OPERATIONS = """
 CREATE TEMP TABLE outcomes (edit INTEGER PRIMARY KEY, outcome INTEGER, position INTEGER, removed INTEGER);
 
-CREATE TEMP VIEW operations (action, edit, address, name, number, time, topology, kind, extra1, extra2, extra3, data)
-AS SELECT 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0;
+CREATE TEMP VIEW operations (
+    action, edit, address, name, number, time, topology, kind, extra1, extra2, extra3, extra4, data
+) AS SELECT 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0;
 
 CREATE TEMP TRIGGER "forget outcomes" INSTEAD OF INSERT ON operations WHEN new.action = 'forget outcomes' BEGIN
     DELETE FROM outcomes;

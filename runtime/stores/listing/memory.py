@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice, takewhile
-from typing import TypeAlias, get_args
+from typing import SupportsBytes, TypeAlias, get_args
 
 from ....actors.log.addresses import tenant_prefix_in
 from ....actors.ports.listing import SORTED, OldSession, Range, SessionQuery
@@ -67,16 +67,18 @@ class MemoryListing:
             self._recent.add(entry)
         self._settled[session] = settled
 
-    def _sort_marks(self, session: str, old: Mapping[str, bytes], new: Iterable[tuple[str, bytes | None]]) -> None:
+    def _sort_marks(
+        self, session: str, old: Mapping[str, SupportsBytes], new: Iterable[tuple[str, bytes | None]]
+    ) -> None:
         """Note the marks that replace a session's old ones, or with None, remove them."""
         for key, value in dict(new).items():
             if key.startswith(SORTED):
                 if key in old:
-                    self._values.remove((old[key], session, key))
+                    self._values.remove((bytes(old[key]), session, key))
                 if value is not None:
                     self._values.add((value, session, key))
 
-    def _unlist_session(self, session: str, marks: Mapping[str, bytes]) -> None:
+    def _unlist_session(self, session: str, marks: Mapping[str, SupportsBytes]) -> None:
         self._sort_marks(session, marks, dict.fromkeys(marks).items())
         self._list_session(session, None)
         self._names.remove(session)

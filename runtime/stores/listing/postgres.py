@@ -7,7 +7,7 @@ from ....actors.ports.listing import OldSession, Range, SessionQuery
 from ....actors.ports.store import SessionInfo
 from ..checksums import of_mark
 from ..postgres.client import Client
-from ..postgres.database import numbers, texts
+from ..postgres.database import byte_strings, numbers, texts
 from .sql import FEW_MATCHES, POSTGRES, bounds_of, is_narrower_than_tenant, position_of
 
 _UNINDEXED = f"""id = ANY (ARRAY(
@@ -56,7 +56,7 @@ class PostgresListing:
                 _INDEX,
                 name=session.encode(),
                 keys=texts(key for key, _ in marks),
-                values="{" + ",".join(f"\\\\x{value.hex()}" for _, value in marks) + "}",
+                values=byte_strings(value for _, value in marks),
                 checksums=numbers(of_mark(session, key, value) for key, value in marks),
             )
 

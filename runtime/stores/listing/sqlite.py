@@ -50,7 +50,7 @@ class SqliteListing:
             for session, marks in sessions:
                 for (id,) in connection.execute(_ID_IF_UNINDEXED, (session,)).fetchall():
                     rows = [(id, key, value, of_mark(session, key, value)) for key, value in marks]
-                    connection.executemany("INSERT OR IGNORE INTO marks VALUES (?, ?, ?, ?)", rows)
+                    connection.executemany("INSERT OR IGNORE INTO marks VALUES (?, ?, ?, ?, NULL)", rows)
                     connection.execute("UPDATE sessions SET unindexed = 0 WHERE id = ?", (id,))
 
     def _select(self, statement: str, **values: object) -> list[Any]:

@@ -192,3 +192,8 @@ def numbers(values: Iterable[float]) -> str:
 def texts(values: Iterable[str | None]) -> str:
     """The literal of a bytea array. Text is stored as bytes, so it may hold NUL and sorts alike in every locale."""
     return "{" + ",".join("NULL" if value is None else f"\\\\x{value.encode().hex()}" for value in values) + "}"
+
+
+def byte_strings(values: Iterable[bytes]) -> str:
+    """The literal of a bytea array."""
+    return "{" + ",".join(f"\\\\x{value.hex()}" for value in values) + "}"

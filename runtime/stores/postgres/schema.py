@@ -1,5 +1,6 @@
 """The PostgreSQL store's format. Any change to its tables or functions needs a new `FORMAT`."""
 
+from ..blobs.sql import POSTGRES_TABLES
 from ..formats import SLEEPING, UNSETTLED
 from ..listing.sql import POSTGRES_MIGRATION
 from ..refusals import Unusable
@@ -40,8 +41,8 @@ _FORMAT_1 = f"""
     CREATE TABLE tellask_format (version integer NOT NULL);
     INSERT INTO tellask_format VALUES (1);
 """
-_NEW_TABLES = ("mailboxes", "mailbox_rows", "receipts")
-_NEW_FUNCTIONS = ("next_position", "edit_mailboxes", "delete_mailbox")
+_NEW_TABLES = ("mailboxes", "mailbox_rows", "receipts", "blobs", "blob_uses")
+_NEW_FUNCTIONS = ("next_position", "edit_mailboxes", "delete_mailbox", "free_blob", "free_uses_of_mark")
 # Turns format 1 into format 2, and rewrites no event. A new store is made the same way, so all stores are alike.
 # - Every statement with which a process that knows only format 1 takes, writes, releases or deletes a session names
 #   `epoch` or `owner`, and so fails.
@@ -85,6 +86,7 @@ _MIGRATION = f"""
         PRIMARY KEY (address, id)
     );
     CREATE INDEX expiring_receipts ON receipts (until);
+    {POSTGRES_TABLES}
     {POSTGRES_MIGRATION}
     {FUNCTIONS}
     GRANT EXECUTE ON FUNCTION {", ".join(_NEW_FUNCTIONS)} TO PUBLIC;

@@ -8,23 +8,25 @@ from operator import attrgetter
 
 from ....actors.errors import SessionBusy, StoreError
 from ....actors.ports.store import Batch, Lease, SessionInfo, Status
-from ..checksums import checked_mark, intact_mail, sealed_mail
+from ..blobs.packing import EVENTS, rereading, rows_of, unpacked_chunks, unpacked_mark
+from ..blobs.splitting import Splitter
+from ..checksums import intact_mail, sealed_mail
 from ..chunks import MAX_SEQ, events_of, rest_of
-from ..formats import session_info, status_conditions
+from ..formats import FORMAT, session_info, status_conditions
 from ..integrity import damage
 from ..listing.postgres import PostgresListing
 from ..operations import of_edit
 from ..refusals import check_form, check_trim, locked, refusal, replaced, row_gone
 from . import edits
 from .address import Address
-from .commit import COMMIT, COMMIT_WITH_EDITS, values_of
-from .database import Database, Row, numbers, texts
+from .commit import statement, values_of
+from .database import Database, Row, byte_strings, numbers, texts
 from .locks import OWNER_GONE
 from .mailboxes import PostgresMailboxes
 
 _PAGE = f"""
     SELECT s.last_seq, <trimmed>, e.* FROM sessions AS s LEFT JOIN LATERAL (
-        SELECT first_seq, last_seq, lines, <checksum> FROM events
+        SELECT first_seq, last_seq, lines, <checksum>, <full_size> FROM events
         WHERE session = s.id AND last_seq > %(after)s::bigint AND last_seq <= coalesce((
             SELECT last_seq FROM events WHERE session = s.id AND last_seq >= %(end)s::bigint ORDER BY last_seq LIMIT 1
         ), {MAX_SEQ}) ORDER BY last_seq
@@ -33,8 +35,8 @@ _PAGE = f"""
 _FITTING = """
     SELECT (
         SELECT last_seq FROM (
-            SELECT last_seq, sum(octet_length(lines)) OVER (ORDER BY last_seq) AS size FROM events
-            WHERE session = s.id AND last_seq > %(after)s::bigint
+            SELECT last_seq, sum(coalesce(<full_size>, octet_length(lines))) OVER (ORDER BY last_seq) AS size
+            FROM events WHERE session = s.id AND last_seq > %(after)s::bigint
         ) AS e
         WHERE size >= %(bytes)s::bigint OR last_seq - greatest(%(after)s::bigint, <trimmed>) >= %(limit)s::bigint
         LIMIT 1
@@ -42,8 +44,13 @@ _FITTING = """
 """
 _MARK = """
     SELECT m.* FROM sessions AS s, LATERAL (
-        SELECT value, <checksum> FROM marks WHERE session = s.id AND key = %(key)b LIMIT 1
+        SELECT value, <checksum>, <full_size> FROM marks WHERE session = s.id AND key = %(key)b LIMIT 1
     ) AS m WHERE name = %(name)b
+"""
+_BLOBS = """
+    SELECT b.data FROM unnest(%(digests)s::bytea[]) AS wanted, LATERAL (
+        SELECT data FROM blobs WHERE session = (SELECT id FROM sessions WHERE name = %(name)b) AND digest = wanted LIMIT 1
+    ) AS b
 """
 _LATEST = "SELECT name, <epoch>, last_seq FROM sessions WHERE name = ANY (%(names)s::bytea[])"
 _LISTING = f"""
@@ -59,17 +66,28 @@ _DELETE = f"""
     deleted_marks AS (DELETE FROM marks WHERE session = (SELECT id FROM deleted)),
     deleted_mail AS ({_DROP_MAIL.format("address = %(name)b AND EXISTS (SELECT FROM deleted)")})
 """
-_DELETE_IN = {1: f"{_DELETE} SELECT id FROM deleted", 2: f"{_DELETE} SELECT delete_mailbox(name)::text FROM deleted"}
-# The chunk that ends at `last` becomes what is left of it, unless another trim has cut it further.
-_TRIM = """
+_DELETE_IN = {
+    1: f"{_DELETE} SELECT id FROM deleted",
+    2: f"""{_DELETE},
+        deleted_blobs AS (DELETE FROM blobs WHERE session = (SELECT id FROM deleted)),
+        deleted_uses AS (DELETE FROM blob_uses WHERE session = (SELECT id FROM deleted))
+        SELECT delete_mailbox(name)::text FROM deleted
+    """,
+}
+# The chunk that ends at `last` becomes what is left of it, unpacked, unless another trim has cut it further.
+_TRIM = f"""
     WITH cut AS (
         UPDATE sessions SET trimmed = greatest(trimmed, %(through)s::bigint)
         WHERE name = %(name)b AND lease_epoch = %(epoch)s::bigint RETURNING id
     ), deleted_events AS (
         DELETE FROM events WHERE session = (SELECT id FROM cut) AND last_seq <= %(through)s::bigint
     ), shortened AS (
-        UPDATE events SET first_seq = %(through)s::bigint + 1, lines = %(lines)b, checksum = %(checksum)s::bigint
+        UPDATE events
+        SET first_seq = %(through)s::bigint + 1, lines = %(lines)b, checksum = %(checksum)s::bigint, full_size = NULL
         WHERE session = (SELECT id FROM cut) AND last_seq = %(last)s::bigint AND first_seq <= %(through)s::bigint
+    ), deleted_uses AS (
+        DELETE FROM blob_uses WHERE session = (SELECT id FROM cut) AND holder = '{EVENTS}'
+            AND last_seq <= greatest(%(through)s::bigint, %(last)s::bigint)
     ), deleted_marks AS (
         DELETE FROM marks WHERE session = (SELECT id FROM cut) AND key = ANY (%(keys)s::bytea[])
     ) SELECT id FROM cut
@@ -93,6 +111,7 @@ class PostgresStore(PostgresMailboxes, PostgresListing):
 
     def __init__(self, url: str, *, create: bool = True) -> None:
         super().__init__(Address(url), create=create)
+        self._splitter = Splitter()
 
     def __repr__(self) -> str:
         return f"<PostgresStore {self._address.shown}>"
@@ -118,24 +137,19 @@ class PostgresStore(PostgresMailboxes, PostgresListing):
             operations = [op for b in batches if b.mailbox for op in of_edit(numbered[b.session], b.mailbox)]
         else:
             operations = []
-        if operations:
-            ((positions,),) = self._client.write(COMMIT_WITH_EDITS, **values_of(ordered), **edits.arguments(operations))
-        else:
-            ((positions,),) = self._client.write(COMMIT.__getitem__, **values_of(ordered))
+        splitter = self._splitter if self._client.format.version == FORMAT else None
+        rows = [rows_of(batch, splitter) for batch in ordered]
+        values = values_of(ordered, rows) | (edits.arguments(operations) if operations else {})
+        commit = partial(statement, with_edits=bool(operations), with_blobs="digests" in values)
+        ((positions,),) = self._client.write(commit, **values)
         self._notifier.notify()
         refusals = self._explain([ordered[position - 1] for position in positions]) if positions else {}
         return [refusals.get(batch.session) for batch in batches]
 
     def read(self, session: str, after: int, limit: int) -> list[bytes]:
         after = min(max(after, 0), MAX_SEQ)
-        end = min(after + limit, MAX_SEQ)
-        if end <= after or not (rows := self._chunks(session, after, end)):
-            return []
-        last_seq, trimmed, first_seq, *_ = rows[0]
-        if trimmed > after:
-            return PostgresStore.read(self, session, trimmed, limit)
         with self._client.database.using("read"):
-            return events_of(session, () if first_seq is None else (row[2:] for row in rows), after, end, last_seq)
+            return rereading(partial(self._page, session, after, limit))
 
     def fitting(self, session: str, after: int, limit: int, max_bytes: int) -> int:
         bounds = {"after": str(min(after, MAX_SEQ)), "limit": str(min(limit, MAX_SEQ)), "bytes": str(max_bytes)}
@@ -143,9 +157,13 @@ class PostgresStore(PostgresMailboxes, PostgresListing):
         return min(int(rows[0][0]), limit) if rows and rows[0][0] else limit
 
     def mark(self, session: str, key: str) -> bytes | None:
-        rows = self._client.read(_MARK, name=session.encode(), key=key.encode())
+        def read() -> bytes | None:
+            for data, checksum, size in self._client.read(_MARK, name=session.encode(), key=key.encode()):
+                return unpacked_mark(session, key, data, checksum, size, partial(self._blobs, session))
+            return None
+
         with self._client.database.using("read"):
-            return checked_mark(session, key, *rows[0]) if rows else None
+            return rereading(read)
 
     def sessions(self, prefix: str, status: Status | None = None) -> list[SessionInfo]:
         # Match the prefix as a range. The byte FF sorts after all UTF-8 text.
@@ -170,7 +188,8 @@ class PostgresStore(PostgresMailboxes, PostgresListing):
         for _, _, *stored in self._chunks(session, through, through + 1):
             if stored[0] is not None and stored[0] <= through:
                 with self._client.database.using("read"):
-                    _, last, lines, checksum = rest_of(session, tuple(stored), through)
+                    (whole,) = unpacked_chunks(session, [tuple(stored)], partial(self._blobs, session))
+                    _, last, lines, checksum = rest_of(session, whole, through)
         values = {"epoch": str(epoch), "through": str(through), "last": str(last), "checksum": str(checksum or 0)}
         if not self._client.write(_TRIM, name=session.encode(), lines=lines, keys=texts(marks), **values):
             raise replaced(session)
@@ -208,6 +227,19 @@ class PostgresStore(PostgresMailboxes, PostgresListing):
         self._locks.close()
         self._notifier.close()
         self._client.database.close()
+
+    def _page(self, session: str, after: int, limit: int) -> list[bytes]:
+        end = min(after + limit, MAX_SEQ)
+        if end <= after or not (rows := self._chunks(session, after, end)):
+            return []
+        last_seq, trimmed, first_seq, *_ = rows[0]
+        if trimmed > after:
+            return self._page(session, trimmed, limit)
+        stored = () if first_seq is None else (row[2:] for row in rows)
+        return events_of(session, unpacked_chunks(session, stored, partial(self._blobs, session)), after, end, last_seq)
+
+    def _blobs(self, session: str, digests: Sequence[bytes]) -> list[bytes]:
+        return [data for (data,) in self._client.read(_BLOBS, name=session.encode(), digests=byte_strings(digests))]
 
     def _chunks(self, session: str, after: int, end: int) -> list[Row]:
         return self._client.read(_PAGE, name=session.encode(), after=str(after), end=str(end))

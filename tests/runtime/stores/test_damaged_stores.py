@@ -91,13 +91,17 @@ def checked(where, *arguments):
     return result.exit_code, result.output
 
 
+def literal(where, data):
+    return f"'\\x{data.hex()}'" if where.startswith("postgresql") else f"x'{data.hex()}'"
+
+
 def flip_a_bit(where, rng):
     columns = "session", "first_seq", "last_seq", "checksum", "lines"
     row = dict(zip(columns, rng.choice(sorted(sql(where, f"SELECT {', '.join(columns)} FROM events"))), strict=True))
     if (column := rng.choice(columns)) == "lines":
         data = bytearray(row["lines"])
         data[rng.randrange(len(data))] ^= 1 << rng.randrange(8)
-        value = f"'\\x{data.hex()}'" if where.startswith("postgresql") else f"x'{data.hex()}'"
+        value = literal(where, data)
     else:
         value = row[column] ^ 1 << rng.choice([rng.randrange(4), rng.randrange(63)])
     this = f"session = {row['session']} AND last_seq = {row['last_seq']}"
@@ -201,6 +205,55 @@ def test_the_check_of_a_whole_store_names_the_damage(shared, damage, said):
     status, output = checked(shared, "--json")
     assert status == 1
     assert any(re.search(said, finding["rule"]) for finding in json.loads(output)), output
+
+
+LARGE = random.Random(0).randbytes(50_000).hex()
+A_BLOB = "digest = (SELECT digest FROM blob_uses GROUP BY digest ORDER BY count(*) DESC, digest LIMIT 1)"
+
+
+def fill_with_a_large_value(where):
+    with tellask.System(where) as system:
+        completed(finish(system, topology(echo=lambda ctx, text: text), LARGE, session="s"))
+    assert checked(where) == (0, "the log obeys every rule\n")
+
+
+@pytest.mark.parametrize(
+    ("damage", "said"),
+    [
+        (f"UPDATE blobs SET data = {{flipped}} WHERE {A_BLOB}", "a stored value of session 's' does not match its"),
+        (f"UPDATE blobs SET digest = 'other' WHERE {A_BLOB}", "a stored value of session 's' does not match its"),
+        (f"UPDATE blobs SET session = 9 WHERE {A_BLOB}", "stored values that nothing uses"),
+        (f"DELETE FROM blobs WHERE {A_BLOB}", "session 's' has lost a stored value"),
+        (f"DELETE FROM blob_uses WHERE {A_BLOB}", "session 's' does not record which stored values"),
+        (
+            "UPDATE events SET full_size = full_size + 1; UPDATE marks SET full_size = full_size + 1",
+            "match its checksum",
+        ),
+        ("UPDATE events SET full_size = NULL; UPDATE marks SET full_size = NULL", "match its checksum"),
+    ],
+)
+def test_a_damaged_or_lost_large_value_is_an_error(shared, opened, damage, said):
+    fill_with_a_large_value(shared)
+    data = bytearray(sql(shared, f"SELECT data FROM blobs WHERE {A_BLOB}")[0][0])
+    data[500] ^= 1
+    for statement in damage.format(flipped=literal(shared, data)).split(";"):
+        sql(shared, statement)
+    store = opened(shared)
+    for read in lambda: store.read("s", 0, 9), lambda: store.mark("s", "checkpoint"):
+        with pytest.raises(StoreCorrupt, match="of session 's'"):
+            read()
+    status, output = checked(shared)
+    assert (status, said in output, checked(shared, "s")[0]) == (1, True, 1), output
+
+
+@pytest.mark.parametrize(
+    "damage", ["UPDATE blob_uses SET last_seq = 1", "DELETE FROM blob_uses WHERE holder <> 'events'"]
+)
+def test_the_check_finds_uses_by_which_trimming_would_free_too_much(shared, damage):
+    fill_with_a_large_value(shared)
+    sql(shared, damage)
+    status, output = checked(shared)
+    assert (status, "session 's' does not record which stored values" in output) == (1, True)
 
 
 def test_the_check_of_one_session_looks_at_no_other(shared):

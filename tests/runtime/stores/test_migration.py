@@ -232,6 +232,20 @@ def test_a_role_that_cannot_migrate_goes_on_in_format_1_and_then_in_format_2(old
 
 
 @pytest.mark.postgres
+def test_large_values_stay_in_their_rows_until_the_store_is_migrated(old_postgres, as_worker, opened):
+    writer, large = Writer(store := opened(as_worker), "s"), b"7" * 100_000
+    writer.append(events=(large,), marks=(("k", large),))
+    assert (store.read("s", 0, 9), store.mark("s", "k"), store.fitting("s", 0, 9, 99_000)) == ([large], large, 1)
+    assert migrate(old_postgres)[0] == 0
+    for _ in range(2):
+        writer.append(events=(large,), marks=(("k", large),))
+    assert (store.read("s", 0, 9), store.mark("s", "k"), store.find_damage()) == ([large] * 3, large, [])
+    assert sql(old_postgres, "SELECT last_seq FROM events WHERE full_size IS NOT NULL") == [(3,)]
+    store.delete("s", writer.epoch)
+    assert sql(old_postgres, "SELECT count(*) FROM blobs") == [(0,)]
+
+
+@pytest.mark.postgres
 def test_what_a_migration_makes_belongs_to_the_owner_of_the_tables(postgres, opened):
     postgres.sql(f"CREATE ROLE keeper LOGIN PASSWORD '{PASSWORD}'; GRANT CREATE ON DATABASE postgres TO keeper")
     url = postgres.url(schema="kept")

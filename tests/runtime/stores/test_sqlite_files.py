@@ -115,8 +115,8 @@ def test_the_format_is_what_the_docs_say(client):
     ]
     client.append("s", b"2", b"3")
     assert connection_of(client).execute("SELECT * FROM events").fetchall() == [
-        (1, 1, 1, b"1", zlib.crc32(b"events 1 1 s" + b"1")),
-        (1, 2, 3, b"2\n3", zlib.crc32(b"events 2 3 s" + b"2\n3")),
+        (1, 1, 1, b"1", zlib.crc32(b"events 1 1 s" + b"1"), None),
+        (1, 2, 3, b"2\n3", zlib.crc32(b"events 2 3 s" + b"2\n3"), None),
     ]
     assert _offset("s") == 0x9C012E0F1B
 

@@ -81,7 +81,7 @@ def test_sessions_that_shared_pages_are_erased_in_any_order(tmp_path, opened):
     writers = [Writer(store, f"s{number}") for number in range(40)]
     for _ in range(1500):
         writer = rng.choice(writers)
-        text = f"<{writer.session}>".encode() * rng.choice([3, 30, 100, 2000])
+        text = f"<{writer.session}>".encode() * rng.choice([3, 30, 100, 2000] * 10 + [20_000])
         writer.append(events=(text,), marks=((str(rng.randrange(3)), text),))
     rng.shuffle(writers)
     for writer in writers:
