@@ -51,7 +51,7 @@ async def stepping(ctx: tellask.Context, value: Any) -> Any:
     return (await ctx.step(same, {"by": ctx.branch, "value": value}))["value"]
 
 
-def chain(agent: Callable[[int], tellask.Agent]) -> tellask.Topology:
+def chain(agent: Callable[[int], tellask.Function | tellask.LLM]) -> tellask.Topology:
     agents = {f"agent{number}": agent(number) for number in range(AGENTS)}
     return tellask.Topology(agents={"main": tellask.Sequence(steps=list(agents)), **agents})
 

@@ -15,7 +15,7 @@ from tellask import SessionBusy
 from tellask.actors.ports.mailbox import Edit
 from tellask.runtime.stores import open_store
 from tellask.runtime.stores.blobs import packing
-from tellask.testing import ScriptedModel, call
+from tellask.testing import ScriptedModel, VirtualClock, call
 
 KB = 1 << 10
 
@@ -219,12 +219,12 @@ def test_a_fork_has_its_own_copy_and_deleting_leaves_none(shared):
     assert sql(shared, "SELECT session FROM blobs UNION SELECT session FROM blob_uses") == []
 
 
-def test_an_entity_keeps_its_state_and_loses_its_old_messages(shared, clock):
+def test_an_entity_keeps_its_state_and_loses_its_old_messages(shared):
     async def keep_first(ctx, text):
         if "first" not in ctx.state:
             await ctx.set("first", text)
 
-    boxes = entities(box=Handler(keep_first, keep="1d"))
+    boxes, clock = entities(box=Handler(keep_first, keep="1d")), VirtualClock()
     with tellask.System(shared, clock=clock) as system:
         box = system.entity(boxes, "box", "k")
         for number in range(4):
