@@ -93,17 +93,16 @@ class Run:
     def result(self) -> Future[Result]:
         """Answers when the run stops, in any status, and at once if it has. A run that sleeps has not stopped."""
         stop: Future[Result] = Future()
-
-        def go_on(halt: Future[Result], asleep: Future[Result] | None) -> None:
-            if halt.error is None and halt.get().status == "running":
-                with suppress(SystemClosed):
-                    later = self._latest_stop = self._control(AwaitStop, True)
-                    later.on_done(partial(go_on, later, halt))
-                    return
-            (asleep if asleep and isinstance(halt.error, SystemClosed) else halt).pipe(stop)
-
-        (halt := self._halt()).on_done(partial(go_on, halt, None))
+        (halt := self._halt()).on_done(partial(self._wait_through_sleep, stop, halt, None))
         return stop
+
+    def _wait_through_sleep(self, stop: Future[Result], halt: Future[Result], asleep: Future[Result] | None) -> None:
+        if halt.error is None and halt.get().status == "running":
+            with suppress(SystemClosed):
+                later = self._latest_stop = self._control(AwaitStop, True)
+                later.on_done(partial(self._wait_through_sleep, stop, later, halt))
+                return
+        (asleep if asleep and isinstance(halt.error, SystemClosed) else halt).pipe(stop)
 
     def _halt(self) -> Future[Result]:
         """Answers when the run stops or falls asleep."""

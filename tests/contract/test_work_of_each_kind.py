@@ -188,8 +188,11 @@ SHAPES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind in SHAPES for name in SHAPES[kind]])
-def test_ten_times_the_size_takes_about_ten_times_the_work(kind, name):
+def test_ten_times_the_size_takes_about_ten_times_the_work(kind, name, monkeypatch):
     """The sizes are small and the values large. A read that decodes a whole value each time gives a factor of 25."""
+    # Counting is so slow that these times would pass, and a run or an entity would then be read again.
+    monkeypatch.setattr("tellask.actors.session.actor.ACTIVE_SECONDS", 3600)
+    monkeypatch.setattr("tellask.actors.session.phases.running.IDLE_SECONDS", 3600)
     assert faster_than_linear(SHAPES[kind][name], 6, factor=15, allocations=True) == {}
 
 

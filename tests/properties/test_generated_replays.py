@@ -2,10 +2,11 @@
 
 import pytest
 from hypothesis import HealthCheck, given, settings
-from support import WAIT, events
+from support import events
 from topologies import build, descriptions
 
 import tellask
+from tellask.runtime.simulation.real_run import run_to_horizon
 from tellask.testing import VirtualClock, replay
 
 
@@ -18,8 +19,7 @@ def test_a_generated_topology_replays_its_own_log_and_each_prefix_of_it(descript
         results = []
         for _ in range(2):
             run = system.start(topology, description["input"], session="s", deps=set())
-            clock.advance(30 * 86400).get(WAIT)
-            results.append(run.result().get(WAIT))
+            results.append(run_to_horizon(system, clock, run))  # `advance` would wait for an agent that hangs.
         log = events(system, "s")
     assert replay(topology, log, session="s").runs == 2
     for end in range(1, results[0].seq + 1):

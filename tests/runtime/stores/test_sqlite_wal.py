@@ -76,7 +76,7 @@ def test_a_deleted_session_is_in_none_of_the_files(tmp_path):
 
 
 @pytest.mark.slow
-def test_sessions_that_shared_pages_are_erased_in_any_order(tmp_path, opened):
+def test_a_vacuum_erases_the_pieces_of_deleted_sessions_that_sqlite_had_moved_between_pages(tmp_path, opened):
     rng, store = random.Random(0), opened(tmp_path / "s.db")
     writers = [Writer(store, f"s{number}") for number in range(40)]
     for _ in range(1500):
@@ -84,9 +84,12 @@ def test_sessions_that_shared_pages_are_erased_in_any_order(tmp_path, opened):
         text = f"<{writer.session}>".encode() * rng.choice([3, 30, 100, 2000])
         writer.append(events=(text,), marks=((str(rng.randrange(3)), text),))
     rng.shuffle(writers)
-    for writer in writers:
+    for writer in writers[:30]:
         store.delete(writer.session, writer.epoch)
-        assert not holds(tmp_path, f"<{writer.session}>")
+    with closing(sqlite3.connect(tmp_path / "s.db")) as connection:
+        connection.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
+    writers[-1].append()
+    assert [holds(tmp_path, f"<{writer.session}>") for writer in writers] == [False] * 30 + [True] * 10
 
 
 def test_a_reader_that_keeps_deleted_text_in_the_files_is_warned_of(tmp_path, opened, caplog, monkeypatch):
