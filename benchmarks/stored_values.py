@@ -10,7 +10,8 @@ import json
 import random
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from base64 import b64encode
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,11 @@ def rows(size: int) -> list[dict[str, Any]]:
     return made
 
 
+def documents(size: int) -> list[dict[str, Any]]:
+    """Rows that hardly compress."""
+    return [{"id": n, "data": b64encode(RANDOM.randbytes(750)).decode()} for n in range(size // 1020)]
+
+
 def same(value: Any) -> Any:
     """Gives the value back."""
     return value
@@ -51,16 +57,27 @@ async def stepping(ctx: tellask.Context, value: Any) -> Any:
     return (await ctx.step(same, {"by": ctx.branch, "value": value}))["value"]
 
 
+class Repeating:
+    """A model that gives the value, first to a tool if it has one. `ScriptedModel` would stream a million words."""
+
+    def __init__(self, value: Any) -> None:
+        self._call = call("same", value=value)
+        self._text = tellask.Text(value if isinstance(value, str) else json.dumps(value, separators=(",", ":")))
+
+    async def respond(self, request: tellask.Request, report: object) -> tellask.Reply:
+        return tellask.Reply((self._call if request.tools and len(request.messages) == 1 else self._text,))
+
+
 def chain(agent: Callable[[int], tellask.Function | tellask.LLM]) -> tellask.Topology:
     agents = {f"agent{number}": agent(number) for number in range(AGENTS)}
     return tellask.Topology(agents={"main": tellask.Sequence(steps=list(agents)), **agents})
 
 
-def measure(name: str, topology: tellask.Topology, input: Any, script: Any, is_right: Callable[[Any], bool]) -> None:
+def measure(name: str, topology: tellask.Topology, input: Any, model: Any, is_right: Callable[[Any], bool]) -> None:
     # The system's temporary folder is often in memory, where a sync costs nothing.
     with tempfile.TemporaryDirectory(prefix=".tellask-bench-", dir=".") as folder:
         began = time.process_time()
-        with tellask.System(store := Path(folder, "store.db"), {"default": ScriptedModel(script)}) as system:
+        with tellask.System(store := Path(folder, "store.db"), {"default": model}) as system:
             result = system.start(topology, input).result().get()
         seconds = time.process_time() - began
         if result.status != "completed" or not is_right(result.output):
@@ -75,26 +92,28 @@ def batch() -> None:
     for padding in 0, 8000:
         topology = topology_for(Case(len(tickets), 16, padding))
         name = f"{len(tickets):,} rows, {padding:,} characters more of instruction"
-        measure(name, topology, tickets, lambda _: ANSWER, lambda output: len(output["labels"]) == len(tickets))
-
-
-def wrappings(value: Any) -> Iterator[tuple[str, tellask.Topology, Any]]:
-    """Each way to pass the value down, with the script of its model."""
-    yield "output", chain(lambda n: tellask.Function(run=passing)), {}
-    yield "save_as", chain(lambda n: tellask.Function(run=passing, save_as=f"key{n}")), {}
-    yield "within a step's result", chain(lambda n: tellask.Function(run=stepping)), {}
-    prompt = "Step {}. Check this:\n{{{{ input }}}}\nThen give it back."
-    yield "within a prompt, and the reply", chain(lambda n: tellask.LLM(prompt=prompt.format(n))), lambda _: value
-    with_tool = chain(lambda n: tellask.LLM(prompt="Go on.", tools=[same]))
-    script = [call("same", value=value), lambda _: value]
-    yield "a tool's arguments and result, and the reply", with_tool, dict.fromkeys(with_tool.agents, script)
+        measure(
+            name,
+            topology,
+            tickets,
+            ScriptedModel(lambda _: ANSWER),
+            lambda output: len(output["labels"]) == len(tickets),
+        )
 
 
 def chains() -> None:
-    for shape, value in ("text", text(5 * MB)), ("rows", rows(5 * MB)):
+    prompt = "Step {}. Check this:\n{{{{ input }}}}\nThen give it back."
+    wrappings = {
+        "output": chain(lambda n: tellask.Function(run=passing)),
+        "save_as": chain(lambda n: tellask.Function(run=passing, save_as=f"key{n}")),
+        "within a step's result": chain(lambda n: tellask.Function(run=stepping)),
+        "within a prompt, and the reply": chain(lambda n: tellask.LLM(prompt=prompt.format(n))),
+        "a tool's arguments and result, and the reply": chain(lambda n: tellask.LLM(prompt="Go on.", tools=[same])),
+    }
+    for shape, value in ("text", text(5 * MB)), ("rows", rows(5 * MB)), ("documents", documents(5 * MB)):
         forms = value, json.dumps(value, separators=(",", ":"))
-        for name, topology, script in wrappings(value):
-            measure(f"{shape}: {name}", topology, value, script, forms.__contains__)
+        for name, topology in wrappings.items():
+            measure(f"{shape}: {name}", topology, value, Repeating(value), forms.__contains__)
 
 
 def unique() -> None:
@@ -104,7 +123,7 @@ def unique() -> None:
     agents = {"main": tellask.Map(agent="emit", max_concurrency=16, collect=False), "emit": tellask.Function(run=emit)}
     for size, count in (2000, 20_000), (8000, 20_000), (50_000, 4000), (MB, 200):
         name = f"{count:,} different values of {size:,} bytes"
-        measure(name, tellask.Topology(agents=agents), [size] * count, {}, lambda output: output is None)
+        measure(name, tellask.Topology(agents=agents), [size] * count, ScriptedModel({}), lambda output: output is None)
 
 
 def main() -> None:

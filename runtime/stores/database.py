@@ -19,6 +19,7 @@ from msgspec import DecodeError
 from ...actors.errors import StoreCorrupt, StoreError
 from ...actors.kernel.actor import logger
 from ...actors.kernel.forks import ForkGuard
+from .blobs.deflating import add_functions
 from .formats import FORMAT
 from .refusals import Corrupt, Unusable
 from .schema import APPLICATION_ID, FORMAT_1, MIGRATION
@@ -196,13 +197,15 @@ class Database:
         return self._connection
 
     def _open(self, options: str) -> sqlite3.Connection:
-        return sqlite3.connect(
+        connection = sqlite3.connect(
             f"{self.path.as_uri()}?{options}",
             uri=True,
             timeout=BUSY_SECONDS,
             isolation_level=None,
             check_same_thread=False,
         )
+        add_functions(connection)
+        return connection
 
     def _identify(self) -> None:
         """Reject another program's database by its header. A normal connection might modify it, to recover it."""

@@ -67,14 +67,14 @@ _USES = f"""
     UNION ALL SELECT session, {_NAME}, '{MARK}' || key, 0, value, 1 FROM marks WHERE full_size IS NOT NULL
     ORDER BY 1
 """
-_BLOBS = "SELECT name, digest, data FROM blobs JOIN sessions ON id = session"
+_BLOBS = "SELECT name, digest, {} FROM blobs JOIN sessions ON id = session"
 _MARKS = "SELECT name, key, value, checksum, full_size FROM marks JOIN sessions ON id = session"
 _ROWS = "SELECT position, address, kind, due, name, checksum, data FROM mailbox_rows"
 _RECEIPTS = "SELECT address, id, position, until, checksum FROM receipts"
 
 
-def damage(scan: Scan, version: int, time_of: Callable[[Any], float]) -> Iterator[str]:
-    """What is wrong, a line for each. `time_of` turns a stored time into seconds."""
+def damage(scan: Scan, version: int, time_of: Callable[[Any], float], blob: str = "data") -> Iterator[str]:
+    """What is wrong, a line for each. `time_of` turns a stored time into seconds, and `blob` is SQL for a blob."""
     for finding, query in (_OF_LOGS if version == 1 else _OF_LOGS | _OF_MAILBOXES | _OF_BLOBS).items():
         yield from (finding.format(_text(subject)) for (subject,) in scan(in_format(query, version)))
     if version == 1:
@@ -99,7 +99,7 @@ def damage(scan: Scan, version: int, time_of: Callable[[Any], float]) -> Iterato
             raise Corrupt(f"the receipt {_text(id)!r} of the mailbox {_text(address)!r} does not match its checksum")
 
     checks: dict[str, Callable[..., None]] = {
-        _BLOBS: check_blob,
+        _BLOBS.format(blob): check_blob,
         _MARKS: check_value,
         _ROWS: check_row,
         _RECEIPTS: check_receipt,

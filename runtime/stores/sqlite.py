@@ -20,6 +20,7 @@ from msgspec.json import Decoder
 from ...actors.errors import SessionBusy
 from ...actors.ports.mailbox import Request
 from ...actors.ports.store import Batch, Lease, SessionInfo, Status
+from .blobs.deflating import INFLATED
 from .blobs.packing import EVENTS, Rows, SizedChunk, rereading, rows_of, unpacked_chunks, unpacked_mark
 from .blobs.splitting import Splitter
 from .checksums import intact_mail, sealed_mail
@@ -71,10 +72,12 @@ _MARK = """
     SELECT CAST(value AS BLOB), <checksum>, <full_size> FROM sessions JOIN marks ON session = id
     WHERE name = ? AND key = ?
 """
-_BLOBS = """
-    SELECT CAST(group_concat(data, '') AS BLOB), json_group_array(length(CAST(data AS BLOB)))
-    FROM (SELECT id FROM sessions WHERE name = ?) CROSS JOIN (VALUES {})
-    CROSS JOIN blobs ON session = id AND digest = column1
+# The LIMIT keeps SQLite from flattening the inner query, which would inflate each blob twice.
+_BLOBS = f"""
+    SELECT CAST(group_concat(blob, '') AS BLOB), json_group_array(length(blob)) FROM (
+        SELECT {INFLATED} AS blob FROM (SELECT id FROM sessions WHERE name = ?) CROSS JOIN (VALUES {{}})
+        CROSS JOIN blobs ON session = id AND digest = column1 LIMIT -1
+    )
 """
 _FIRST_CHUNK = """
     SELECT first_seq, last_seq, CAST(lines AS BLOB), checksum, full_size FROM events
@@ -236,7 +239,7 @@ class SqliteStore(SqliteMailboxes, SqliteListing):
                 return [f"SQLite reports: {' '.join(line.split())}" for line in found]
             connection.text_factory = bytes
             try:
-                return list(damage(connection.execute, self._database.format, time_of))
+                return list(damage(connection.execute, self._database.format, time_of, INFLATED))
             except (TypeError, struct.error):
                 raise Corrupt("a stored value has the wrong type") from None
             finally:

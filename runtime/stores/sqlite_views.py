@@ -4,6 +4,7 @@ They are TEMP, so they belong to one connection and are not part of the format. 
 data is a `bytearray`, since `sqlite3` binds None and `bytes` twenty times more slowly.
 """
 
+from .blobs.deflating import SHOULD_DEFLATE
 from .operations import DONE, FULL, GONE, REPEAT
 from .schema import least_due
 
@@ -29,7 +30,9 @@ CREATE TEMP TRIGGER incoming_chunk INSTEAD OF INSERT ON incoming WHEN new.last_s
 END;
 
 CREATE TEMP TRIGGER incoming_use INSTEAD OF INSERT ON incoming WHEN new.first_seq AND NOT new.last_seq BEGIN
-    INSERT INTO blobs VALUES ({_ID}, new.checksum, new.data) ON CONFLICT DO NOTHING;
+    INSERT INTO blobs
+    SELECT {_ID}, new.checksum, {SHOULD_DEFLATE}, iif({SHOULD_DEFLATE}, deflate(new.data), new.data)
+    WHERE NOT EXISTS (SELECT 1 FROM blobs WHERE session = {_ID} AND digest = new.checksum);
     INSERT INTO blob_uses VALUES ({_ID}, new.checksum, new.key, new.first_seq)
     ON CONFLICT (session, digest, holder) DO UPDATE SET last_seq = excluded.last_seq;
 END;

@@ -18,6 +18,7 @@ SQLITE_TABLES = (
     """CREATE TABLE blobs (
         session INTEGER NOT NULL,
         digest BLOB NOT NULL,
+        deflated INTEGER NOT NULL,
         data BLOB NOT NULL,
         PRIMARY KEY (session, digest)
     )""",
