@@ -1,6 +1,6 @@
 """Measures how large a SQLite store gets when values are repeated, and what looking for repeats costs.
 
-    .venv/bin/python benchmarks/stored_values.py [--only batch,chains,unique]
+    .venv/bin/python benchmarks/stored_values.py [--only batch,text,rows,documents,unique]
 
 Sizes are those of the closed file, in units of 2^20 bytes. Every run's output is checked.
 """
@@ -12,6 +12,7 @@ import tempfile
 import time
 from base64 import b64encode
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +90,7 @@ def batch() -> None:
     tickets = [
         {"id": str(n), "text": f"Order {n} was due on Monday, and it has still not arrived."} for n in range(50_000)
     ]
-    for padding in 0, 8000:
+    for padding in 8000, 0:
         topology = topology_for(Case(len(tickets), 16, padding))
         name = f"{len(tickets):,} rows, {padding:,} characters more of instruction"
         measure(
@@ -101,7 +102,7 @@ def batch() -> None:
         )
 
 
-def chains() -> None:
+def chains(make: Callable[[int], Any]) -> None:
     prompt = "Step {}. Check this:\n{{{{ input }}}}\nThen give it back."
     wrappings = {
         "output": chain(lambda n: tellask.Function(run=passing)),
@@ -110,10 +111,10 @@ def chains() -> None:
         "within a prompt, and the reply": chain(lambda n: tellask.LLM(prompt=prompt.format(n))),
         "a tool's arguments and result, and the reply": chain(lambda n: tellask.LLM(prompt="Go on.", tools=[same])),
     }
-    for shape, value in ("text", text(5 * MB)), ("rows", rows(5 * MB)), ("documents", documents(5 * MB)):
-        forms = value, json.dumps(value, separators=(",", ":"))
-        for name, topology in wrappings.items():
-            measure(f"{shape}: {name}", topology, value, Repeating(value), forms.__contains__)
+    value = make(5 * MB)
+    forms = value, json.dumps(value, separators=(",", ":"))
+    for name, topology in reversed(wrappings.items()):
+        measure(f"{make.__name__}: {name}", topology, value, Repeating(value), forms.__contains__)
 
 
 def unique() -> None:
@@ -121,14 +122,15 @@ def unique() -> None:
         await ctx.emit(random.Random(ctx.branch).randbytes(size // 2).hex())
 
     agents = {"main": tellask.Map(agent="emit", max_concurrency=16, collect=False), "emit": tellask.Function(run=emit)}
-    for size, count in (2000, 20_000), (8000, 20_000), (50_000, 4000), (MB, 200):
+    for size, count in (2000, 10_000), (8000, 10_000), (50_000, 2000), (MB, 100):
         name = f"{count:,} different values of {size:,} bytes"
         measure(name, tellask.Topology(agents=agents), [size] * count, ScriptedModel({}), lambda output: output is None)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parts = {part.__name__: part for part in (batch, chains, unique)}
+    parts: dict[str, Callable[[], None]] = {"batch": batch, "unique": unique}
+    parts |= {make.__name__: partial(chains, make) for make in (text, rows, documents)}
     parser.add_argument("--only", default=",".join(parts))
     for name in parser.parse_args().only.split(","):
         parts[name]()

@@ -196,7 +196,7 @@ def census():
 began = census()
 with tellask.System("runs.db") as system:
     wave(system, 250)
-    system.publish("large", "x" * 5_000_000).get(60)  # SQLite keeps the first checkpoint's descriptor.
+    system.publish("large", os.urandom(2_500_000).hex()).get(60)  # SQLite keeps the first checkpoint's descriptor.
     idle()
     gc.collect()
     gc.disable()

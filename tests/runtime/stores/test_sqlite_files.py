@@ -1,6 +1,7 @@
 """What is at the path, what can go wrong with it, and what a call costs."""
 
 import os
+import random
 import shutil
 import sqlite3
 import tempfile
@@ -17,7 +18,7 @@ from tellask.actors.ports.store import Batch
 from tellask.runtime.stores import MemoryStore, open_store
 from tellask.runtime.stores.locks import _offset
 
-LARGE = b'"%s"' % (b"x" * 200_000)
+LARGE = b'"%s"' % random.Random(0).randbytes(100_000).hex().encode()
 
 
 @pytest.fixture
@@ -276,8 +277,9 @@ def test_a_group_commit_is_one_statement(client):
 def test_a_commit_and_a_page_may_exceed_the_limits_of_one_statement(client):
     connection_of(client).setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 24)
     connection_of(client).setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 500_000)
-    client.append("s", *[LARGE] * 7)
-    assert client.log("s") == [b"1", *[LARGE] * 7]
+    events = [LARGE, *(LARGE[start:][:60_000] for start in range(1, 20))]
+    client.append("s", *events)
+    assert client.log("s") == [b"1", *events]
 
 
 def test_an_append_and_a_page_take_as_many_steps_in_a_long_session_as_in_a_short_one(client):

@@ -124,8 +124,8 @@ def test_the_log_is_checkpointed_as_it_grows_and_never_while_another_could_write
     connections = []
     monkeypatch.setattr(database.sqlite3, "connect", watched)
     writer, sizes = Writer(opened(tmp_path / "s.db"), "s"), []
-    for _ in range(30):
-        writer.append(events=(b"7" * (wal.CHECKPOINT_BYTES // 8),))
+    for number in range(30):
+        writer.append(events=tuple(b"%4d%4d" % (number, n) * (wal.CHECKPOINT_BYTES // 1024) for n in range(16)))
         sizes.append((tmp_path / "s.db-wal").stat().st_size)
     assert could_write == [False] * 3
     assert max(sizes) < 1.25 * wal.CHECKPOINT_BYTES
