@@ -29,6 +29,7 @@ from tellask.actors.errors import ModelError, Refused, StoreError
 from tellask.actors.log.addresses import Address
 from tellask.actors.log.content import parts_of
 from tellask.actors.log.events import decode_event, encode_event
+from tellask.actors.ports.store import Batch
 from tellask.runtime.files import workbooks  # noqa: F401 (only what is imported at the start is instrumented)
 from tellask.runtime.files.inputs import read_input
 from tellask.runtime.files.tables import Layout
@@ -39,6 +40,8 @@ from tellask.runtime.models.protocols.responses import ResponsesDecoder
 from tellask.runtime.models.protocols.sse import EventReader
 from tellask.runtime.models.providers import parse_model
 from tellask.runtime.replay.saved_log import read_log
+from tellask.runtime.stores.blobs.packing import references, rows_of, unpacked_mark
+from tellask.runtime.stores.blobs.splitting import Splitter
 from tellask.runtime.stores.checksums import of_chunk
 from tellask.runtime.stores.chunks import chunks, events_of, rest_of
 from tellask.runtime.stores.postgres.address import Address as StoreUrl
@@ -263,6 +266,20 @@ def stored_chunk(data):
         return False
     assert decoded == [decode_event(encode_event(each)) for each in decoded]
     return bool(decoded)
+
+
+@target(*LOG[:3], json.dumps([json.dumps(['é\n"\\'])])[2:-2], b"\\u00e9\\/")
+def large_value(data):
+    """A large mark that repeats these bytes, within a string and outside it."""
+    value = b'"%b"%b' % ((data * (40_000 // (len(data) or 1) + 1),) * 2)
+    batch = Batch(session="s", epoch=1, first_seq=1, events=(b"1",), time=0, marks=(("k", value),))
+    _, (mark,), uses = rows_of(batch, Splitter())
+    key, packed, checksum, size = mark
+    blobs = [blob for _, blob in uses.values()]
+    assert unpacked_mark("s", key, packed, checksum, size or None, lambda _: blobs) == value
+    with suppress(Unusable):
+        references(data)
+    return bool(blobs)
 
 
 FIRST_RUN = b"".join(LOG[: next(n for n, line in enumerate(LOG, 1) if b'"run_suspended"' in line)])

@@ -35,7 +35,8 @@ SQLITE_TABLES = (
     f"CREATE TRIGGER mark_replaced AFTER UPDATE {_OF_PACKED_MARK} BEGIN {_FREE_USES} AND {_NOT_RENEWED}; END",
 )
 
-# The triggers fire when the whole statement is done, so they see all that a commit has written.
+# The triggers fire when the whole statement is done, so they see all that a commit has written. No holder is null: that
+# condition keeps a search by digest from using the index, as it might if it was planned while the table was empty.
 POSTGRES_TABLES = f"""
     {"; ".join(column.format("bigint") for column in _COLUMNS)};
     CREATE TABLE blobs (session bigint, digest bytea, data bytea NOT NULL, PRIMARY KEY (session, digest));
@@ -46,7 +47,7 @@ POSTGRES_TABLES = f"""
         last_seq bigint NOT NULL,
         PRIMARY KEY (session, digest, holder)
     );
-    {_INDEX};
+    {_INDEX} WHERE holder IS NOT NULL;
     CREATE FUNCTION free_blob() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $function$
     BEGIN {_FREE_BLOB} RETURN NULL; END $function$;
     CREATE FUNCTION free_uses_of_mark() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $function$

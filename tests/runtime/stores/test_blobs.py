@@ -190,6 +190,25 @@ def test_a_replaced_mark_frees_what_only_it_used(shared, opened):
     assert (store.mark("s", ""), store.read("s", 0, 1), store.find_damage()) == (b"small", [logged], [])
 
 
+def test_storing_and_freeing_a_value_take_as_many_steps_beside_many_others(tmp_path, opened):
+    writer = Writer(store := opened(tmp_path / "s.db"), "s")
+
+    def steps():
+        taken = []
+        store._database._connection.set_progress_handler(lambda: taken.append(1), 1)
+        writer.append(marks=(("k", noise(0)),))
+        assert store.mark("s", "k") == noise(0)
+        writer.append(marks=(("k", b"small"),))
+        store.trim("s", writer.epoch, 1, [])
+        store._database._connection.set_progress_handler(None, 0)
+        return len(taken)
+
+    steps()
+    few = steps()
+    writer.append(events=(noise(1, 1000 * KB),))
+    assert steps() == few
+
+
 def test_a_refused_batch_stores_and_frees_nothing(shared, opened):
     store = opened(shared)
     stale, other = Writer(store, "stale"), Writer(store, "other")
