@@ -49,7 +49,8 @@ _MARK = """
 """
 _BLOBS = """
     SELECT b.data FROM unnest(%(digests)s::bytea[]) AS wanted, LATERAL (
-        SELECT data FROM blobs WHERE session = (SELECT id FROM sessions WHERE name = %(name)b) AND digest = wanted LIMIT 1
+        SELECT data FROM blobs WHERE session = (SELECT id FROM sessions WHERE name = %(name)b) AND digest = wanted
+        LIMIT 1
     ) AS b
 """
 _LATEST = "SELECT name, <epoch>, last_seq FROM sessions WHERE name = ANY (%(names)s::bytea[])"
