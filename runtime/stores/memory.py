@@ -98,10 +98,10 @@ class MemoryStore(MemoryListing, MemoryMailboxes):
         return answers
 
     def read(self, session: str, after: int, limit: int) -> list[bytes]:
-        return list(map(bytes, self._events(session, after, limit)))
+        return list(map(bytes, self._stored(session, after, limit)))
 
     def fitting(self, session: str, after: int, limit: int, max_bytes: int) -> int:
-        totals = list(accumulate(map(len, self._events(session, after, limit))))
+        totals = list(accumulate(map(len, self._stored(session, after, limit))))
         return bisect_left(totals, max_bytes) + 1 if totals and totals[-1] >= max_bytes else limit
 
     def mark(self, session: str, key: str) -> bytes | None:
@@ -154,7 +154,7 @@ class MemoryStore(MemoryListing, MemoryMailboxes):
     def close(self) -> None:
         self._locked.clear()
 
-    def _events(self, session: str, after: int, limit: int) -> list[bytes | Packed]:
+    def _stored(self, session: str, after: int, limit: int) -> list[bytes | Packed]:
         log = self._logs.get(session)
         start = max(after - log.trimmed, 0) if log else 0
         return log.events[start : start + max(limit, 0)] if log else []

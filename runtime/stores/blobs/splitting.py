@@ -82,7 +82,7 @@ def _split_large(data: bytes, escapes: int) -> Iterator[bytes | Piece]:
     done = 0
     for start, end in _long_strings(data, _LONG_STRING_BYTES):
         yield from _pieces(data, done, start, escapes)
-        text = _unescaped(data, start, end)
+        text = _unescaped(data[start:end])
         yield from _pieces(data, start, end, escapes) if text is None else _split_large(text, escapes + 1)
         done = end
     yield from _pieces(data, done, len(data), escapes)
@@ -101,15 +101,15 @@ def _long_strings(data: bytes, least: int) -> Iterator[tuple[int, int]]:
         start = end + 1
 
 
-def _unescaped(data: bytes, start: int, end: int) -> bytes | None:
+def _unescaped(string: bytes) -> bytes | None:
     """The text of a string that has escapes, if escaping it gives exactly these bytes again."""
-    if data.find(b"\\", start, end) < 0:
+    if b"\\" not in string:
         return None
     try:
-        text = msgspec.json.decode(b'"%b"' % memoryview(data)[start:end], type=str).encode()
+        text = msgspec.json.decode(b'"%b"' % string, type=str).encode()
     except (msgspec.DecodeError, UnicodeError):
         return None
-    return text if escaped(text, 1) == data[start:end] else None
+    return text if escaped(text, 1) == string else None
 
 
 def _pieces(data: bytes, start: int, end: int, escapes: int) -> Iterator[bytes | Piece]:
