@@ -291,7 +291,7 @@ class Health(Struct, frozen=True):
 
 
 def public_failure(failure: Failure) -> Failure:
-    if failure.type == "StoreError":
+    if failure.type in ("StoreError", "StoreCorrupt"):
         return Failure(failure.type, "the store has failed")
     return Failure(failure.type, masked(failure.message), failure.branch)
 

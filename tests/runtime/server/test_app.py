@@ -315,6 +315,15 @@ def test_interrupted_runs_are_resumed_a_few_at_a_time_with_their_deps_and_no_oth
     assert (outputs, max(most), left) == ([["t", str(n)] for n in range(5)], 2, ["paused", "interrupted"])
 
 
+def test_a_client_is_not_told_where_a_damaged_store_is():
+    def before(batches):
+        if holds(batches, "emitted"):
+            raise tellask.StoreCorrupt("cannot write to the store /srv/runs.db: it is corrupt")
+
+    with TestClient(app(store=HookedStore(before=before), max_resuming=0)) as http:
+        assert run(http, ["emit", 1]).json()["error"] == {"type": "StoreCorrupt", "message": "the store has failed"}
+
+
 def test_a_run_that_a_failing_store_interrupted_goes_on_when_the_store_is_back():
     faults = [tellask.StoreError("full")]
 
