@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ....actors.log.addresses import tenant_prefix_in
 from ....actors.ports.listing import OldSession, Range, SessionQuery
 from ....actors.ports.store import SessionInfo
-from ..checksums import of_mark
+from ..checksums import checked_mark, of_mark
 from ..postgres.client import Client
 from ..postgres.database import numbers, texts
 from .sql import FEW_MATCHES, POSTGRES, bounds_of, is_narrower_than_tenant, position_of
@@ -40,8 +40,9 @@ class PostgresListing:
         return query.page_of(self._list(POSTGRES.conditions(query), **values))
 
     def sorted_marks(self, ranges: Sequence[Range], limit: int) -> list[bytes]:
-        rows = self._client.read(POSTGRES.in_ranges(len(ranges)), limit=limit, **bounds_of(ranges))
-        return [value for (value,) in rows]
+        rows = self._client.read(POSTGRES.marks_in_ranges(len(ranges)), limit=limit, **bounds_of(ranges))
+        with self._client.database.using("read"):
+            return [checked_mark((name or b"").decode(), key.decode(), *rest) for name, key, *rest in rows]
 
     def count_marks(self, ranges: Sequence[Range], limit: int) -> int:
         count = f"SELECT count(*) FROM ({POSTGRES.in_ranges(len(ranges))}) AS parts"

@@ -73,17 +73,22 @@ class Dialect(NamedTuple):
         # Only the lock tells these two statuses apart, so SQL cannot say how many rows make a page.
         return [page] * bool(ranges) + [unsettled] * (query.status in ("running", "interrupted"))
 
-    def in_ranges(self, count: int) -> str:
+    def in_ranges(self, count: int, columns: str = "value") -> str:
         """The highest values of the sorted marks in each range, from `low0` and below `high0`, and so on."""
         each = (
             f"""SELECT * FROM (
-                SELECT value FROM marks {self.hint.format("sorted_marks")} WHERE {IS_SORTED}
+                SELECT {columns} FROM marks {self.hint.format("sorted_marks")} WHERE {IS_SORTED}
                     AND value >= {self.parameter.format(f"low{n}")} AND value < {self.parameter.format(f"high{n}")}
                 ORDER BY value DESC LIMIT {self.parameter.format("limit")}
             ) AS part"""
             for n in range(count)
         )
         return " UNION ALL ".join(each)
+
+    def marks_in_ranges(self, count: int) -> str:
+        """The same, as the arguments of `checked_mark`. The name is null if the session's row is lost."""
+        marks = self.in_ranges(count, "session, key, value, checksum")
+        return f"SELECT (SELECT name FROM sessions WHERE id = session), key, value, checksum FROM ({marks}) AS found"
 
 
 SQLITE = Dialect(

@@ -7,7 +7,7 @@ from typing import Any
 from ....actors.log.addresses import tenant_prefix_in
 from ....actors.ports.listing import OldSession, Range, SessionQuery
 from ....actors.ports.store import SessionInfo
-from ..checksums import of_mark
+from ..checksums import checked_mark, of_mark
 from ..database import Database, transaction
 from .sql import FEW_MATCHES, SQLITE, bounds_of, is_narrower_than_tenant, position_of
 
@@ -36,7 +36,10 @@ class SqliteListing:
         return query.page_of(self._list(SQLITE.conditions(query), query.prefix, topologies=topologies, **values))
 
     def sorted_marks(self, ranges: Sequence[Range], limit: int) -> list[bytes]:
-        return [value for (value,) in self._select(SQLITE.in_ranges(len(ranges)), limit=limit, **bounds_of(ranges))]
+        query = SQLITE.marks_in_ranges(len(ranges)), {"limit": limit, **bounds_of(ranges)}
+        return self._database.read(
+            lambda connection: [checked_mark(*row) for row in connection.execute(*query).fetchall()]
+        )
 
     def count_marks(self, ranges: Sequence[Range], limit: int) -> int:
         count = f"SELECT count(*) FROM ({SQLITE.in_ranges(len(ranges))})"

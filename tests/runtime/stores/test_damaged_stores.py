@@ -241,3 +241,20 @@ def test_a_users_store_that_has_lost_the_end_of_a_log_is_an_error():
         for ask in system.status("s"), system.resume(orders, "s").result():
             with pytest.raises(StoreCorrupt, match=said):
                 ask.get(WAIT)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE marks SET value = (SELECT value FROM marks WHERE key > 'sorted:' LIMIT 1) WHERE key > 'sorted:'",
+        "DELETE FROM sessions WHERE name = 'done'",
+    ],
+    ids=["another run's value", "no session"],
+)
+def test_a_list_of_runs_is_not_made_from_a_damaged_index(shared, opened, damage):
+    fill(shared)
+    store, everything = opened(shared), [(b"", b"z")]
+    assert len(store.sorted_marks(everything, 10)) == 3
+    sql(shared, damage)
+    with pytest.raises(StoreCorrupt, match=r"the mark 'sorted:.* does not match its checksum"):
+        store.sorted_marks(everything, 10)
