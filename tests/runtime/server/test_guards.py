@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import uuid
 
 import httpx
@@ -53,6 +54,7 @@ MISTAKES = {
     "exception": lambda: HTTPException(403),
     "exception's class": lambda: PermissionError,
     "method": lambda: User().is_admin,
+    "partial": lambda: functools.partial(User.is_admin, User()),
     "coroutine": says_no,
     "future": tellask.Future,
 }
@@ -82,6 +84,7 @@ def answering(make):
     [
         *(pytest.param(g, make, id=f"{g}-{name}") for g in ("authorize", "tenant") for name, make in MISTAKES.items()),
         pytest.param("tenant", lambda: True, id="tenant-bool"),
+        pytest.param("tenant", object, id="tenant-address"),
     ],
 )
 def test_a_miswritten_guard_lets_nobody_in_and_the_log_says_why_once(system, caplog, guard, make):
