@@ -44,7 +44,9 @@ def _masked(text: str, secrets: tuple[str, ...]) -> str:
 
 
 def _secrets() -> tuple[str, ...]:
-    return _forms_of(tuple(os.environ.get(name, "") for name in os.environ if _SECRET_NAME.search(name)))
+    """A value that its own name gives away, as in `DB_PASSWORD=password`, is no secret but a word that errors need."""
+    named = ((name, os.environ.get(name, "")) for name in os.environ if _SECRET_NAME.search(name))
+    return _forms_of(tuple(value for name, value in named if value.lower() not in name.lower()))
 
 
 @lru_cache(1)

@@ -1,6 +1,7 @@
 """Errors as the log stores them."""
 
 import traceback
+from contextlib import suppress
 from types import TracebackType
 
 from ...topology.errors import TellaskError
@@ -32,7 +33,8 @@ class Failure(Frozen, frozen=True, omit_defaults=True):
             return error.failure
         trace = None
         if not isinstance(error, TellaskError) and (frames := _users_frames(error.__traceback__)):
-            trace = storable(masked("".join(traceback.format_exception(type(error), error, frames))))
+            with suppress(Exception):  # Formatting looks at the exception and its causes, which runs their code.
+                trace = storable(masked("".join(traceback.format_exception(type(error), error, frames))))
         return cls(type(error).__name__, storable(masked(_message(error))), branch, trace)
 
 

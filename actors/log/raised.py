@@ -1,7 +1,7 @@
 """A step's exception as the log stores it, so that replay can raise it again."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import MemberDescriptorType
 from typing import Any, NoReturn
@@ -38,12 +38,13 @@ class Raised(Readable, frozen=True, omit_defaults=True):
         classes = tuple(f"{base.__module__}:{base.__qualname__}" for base in type(error).__mro__[:-2])
         forms = {name: _json_form(value) for name, value in _attributes(error).items()}
         missing = tuple(name for name, form in forms.items() if form is None)
-        attributes = _json_form({name: decode(form) for name, form in forms.items() if form is not None})
+        # Only the values are masked. A password such as "password" must not rename an attribute.
+        attributes = _json_form({name: decode(masked_json(form)) for name, form in forms.items() if form is not None})
         if attributes is None:
             attributes, missing = encode({}), tuple(forms)
         group = error.exceptions if isinstance(error, BaseExceptionGroup) and depth < MAX_GROUP_DEPTH else ()
         members = tuple((cls.of(each, depth + 1), Failure.of(each)) for each in group)
-        return cls(classes, masked_json(_json_form(error.args) or NULL), masked_json(attributes), missing, members)
+        return cls(classes, masked_json(_json_form(error.args) or NULL), attributes, missing, members)
 
     def rebuild(self, failure: Failure) -> Exception:
         """An exception with the same message, of the nearest class that is loaded."""
@@ -125,8 +126,19 @@ def _incomplete(kind: type[Exception], message: str, missing: tuple[str, ...]) -
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
     }
+    if hasattr(kind, "__getattr__"):  # That of urllib's `HTTPError` raises `KeyError` once it has lost its file.
+        namespace["__getattr__"] = _getattr_of(kind)
     metaclass: Any = _EqualToBase if type(kind) is type else type(kind)
     return metaclass(kind.__name__, (kind,), namespace)
+
+
+def _getattr_of(kind: Any) -> Callable[[object, str], object]:
+    def look_up(error: object, name: str) -> object:
+        with suppress(Exception):
+            return kind.__getattr__(error, name)
+        return _NotLogged(name).__get__(error, kind)
+
+    return look_up
 
 
 def _classes_named(name: str) -> Iterator[type[Exception]]:

@@ -98,3 +98,25 @@ def test_a_log_that_holds_a_key_replays_as_it_ran(store, monkeypatch):
     with tellask.System(survivor(store.read("s", 0, 1000))) as system:
         (run := system.attach(agents, "s")).send("go")
         assert completed(run.result().get(WAIT)) == [f"{key} is declined", {"key": key}, "go"]
+
+
+class Rejected(Exception):
+    def __init__(self):
+        super().__init__("the password is too short")
+        self.customer_id = 17
+
+
+def test_a_word_in_the_environment_does_not_change_what_a_handler_reads(system, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "password")
+    monkeypatch.setenv("PARTITION_KEY", "customer_id")
+
+    def register():
+        raise Rejected
+
+    async def main(ctx, input):
+        try:
+            await ctx.step(register)
+        except Rejected as error:
+            return [str(error), error.customer_id]
+
+    assert completed(finish(system, topology(main=main))) == ["the password is too short", 17]

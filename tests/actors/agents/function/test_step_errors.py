@@ -1,9 +1,11 @@
 """The usual handlers work on a step's exception, live and on replay."""
 
+import io
 import json
 import pickle
 import subprocess
 from typing import Annotated
+from urllib.error import HTTPError
 
 import httpx
 import pydantic
@@ -112,3 +114,32 @@ def test_the_log_of_the_first_release_raises_what_its_handlers_saw(system, fn, k
         return json.dumps(event, separators=(",", ":")).encode()
 
     assert type(caught(system, fn, as_first_release)[1]) is kind
+
+
+def test_urllibs_error_says_what_it_lacks_and_may_be_the_cause_of_another(system):
+    def fetch():
+        raise HTTPError("http://127.0.0.1/", 404, "Not Found", {}, io.BytesIO(b"gone"))
+
+    async def main(ctx, input):
+        try:
+            await ctx.step(fetch)
+        except HTTPError as error:
+            with pytest.raises(AttributeError, match="cannot hold its `read`; handle the exception inside the step"):
+                error.read()
+            raise LookupError(error.code) from error
+
+    failure = finish(system, topology(main=main)).error
+    assert failure.cause == "LookupError: 404"
+    assert "HTTP Error 404: Not Found" in failure.traceback
+
+
+def test_an_exception_that_cannot_be_formatted_still_fails_its_agent(system):
+    class Refusal(Exception):
+        def __getattr__(self, name):
+            return {"code": 7}[name]
+
+    async def main(ctx, input):
+        raise Refusal("no")
+
+    result = finish(system, topology(main=main))
+    assert (result.status, result.error.cause) == ("failed", "Refusal: no")
