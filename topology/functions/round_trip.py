@@ -109,7 +109,8 @@ def _items(sent: Any, back: Any, hints: Any, key_hint: Any, item_hint: Any) -> I
         if key in back or hints:
             yield f"[{key!r:.80}]", item, back.get(key, UNSET), hints.get(key, item_hint)
         else:
-            yield ".keys()", key, key_back, key_hint
+            if key_hint is not Any or encode({key: None}) != encode({key_back: None}):  # Plain JSON has text keys.
+                yield ".keys()", key, key_back, key_hint
             yield f"[{key!r:.80}]", item, back[key_back], item_hint
 
 

@@ -198,6 +198,10 @@ def test_a_value_of_another_type_is_converted_to_what_the_annotation_asks_for(sy
     assert step_result(system, hint, value) == expected
 
 
+def test_a_field_that_asks_for_plain_json_gets_its_keys_as_text(system):
+    assert step_result(system, Loose, Loose(data={2030: 7})) == Loose(data={"2030": 7})
+
+
 def test_a_model_that_makes_its_own_lock_is_not_refused(system):
     assert type(step_result(system, Login, Login())) is Login
 
