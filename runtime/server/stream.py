@@ -1,7 +1,7 @@
 """A session's log as server-sent events. Each id is a seq, so a client that comes back misses nothing."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from urllib.parse import quote
 
@@ -36,7 +36,9 @@ async def session_events(caller: Caller, session: str, query: StreamQuery) -> Re
             return event.seq >= info.events
         return event.seq > info.events and isinstance(event, RunFinished | RunSuspended) and event.status in ends_at
 
-    return StreamingResponse(_frames(subscription, is_last=is_last), headers=_HEADERS, media_type="text/event-stream")
+    first = await _first_page(subscription) if query.after < info.events else ()
+    frames = _frames(subscription, is_last=is_last, page=first)
+    return StreamingResponse(frames, headers=_HEADERS, media_type="text/event-stream")
 
 
 async def run_events(caller: Caller, run: Run, *, tokens: bool, reasoning: bool) -> Response:
@@ -58,7 +60,20 @@ async def updates(caller: Caller, session: str, query: AfterQuery) -> Response:
         update = projection.apply(event)
         return b"data: %b\n\n" % with_update(event, public_event(event), update) if event.seq > query.after else b""
 
-    return StreamingResponse(_frames(subscription, frame), headers=_HEADERS, media_type="text/event-stream")
+    frames = _frames(subscription, frame, page=await _first_page(subscription))
+    return StreamingResponse(frames, headers=_HEADERS, media_type="text/event-stream")
+
+
+async def _first_page(subscription: Subscription) -> Sequence[Event]:
+    """Read before the response starts, so that a damaged log gives an error, and not a stream to retry for ever."""
+    try:
+        async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+            return await subscription.page()
+    except TimeoutError:
+        return ()
+    except BaseException:
+        subscription.close()
+        raise
 
 
 def _frame(event: Event) -> bytes:
@@ -70,6 +85,7 @@ async def _frames(
     subscription: Subscription,
     frame: Callable[[Event], bytes] = _frame,
     is_last: Callable[[Event], bool] = lambda _: False,
+    page: Sequence[Event] = (),
 ) -> AsyncIterator[bytes]:
     # After a failure the stream just ends. The client then asks again, and gets the rest or a proper error.
     with subscription, suppress(SystemClosed, StoreError):
@@ -77,7 +93,7 @@ async def _frames(
         while True:
             try:
                 async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                    page = await subscription.page()
+                    page = page or await subscription.page()
             except TimeoutError:
                 yield b":\n\n"
                 continue
@@ -85,3 +101,4 @@ async def _frames(
             yield b"".join(map(frame, page if last is None else page[: last + 1]))
             if last is not None or not page:
                 return
+            page = ()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from starlette.testclient import TestClient
 from store_support import sql
 from support import WAIT, HookedStore, completed, finish, topology
 
@@ -258,3 +259,11 @@ def test_a_list_of_runs_is_not_made_from_a_damaged_index(shared, opened, damage)
     sql(shared, damage)
     with pytest.raises(StoreCorrupt, match=r"the mark 'sorted:.* does not match its checksum"):
         store.sorted_marks(everything, 10)
+
+
+def test_a_stream_of_a_damaged_log_is_an_error_and_not_one_to_open_again(shared, caplog):
+    fill(shared)
+    sql(shared, "UPDATE events SET checksum = checksum + 1 WHERE first_seq = 1")
+    with tellask.System(shared) as system, TestClient(tellask.App(SHOP, system=system, grace=0, a2a=False)) as http:
+        assert [http.get(f"/sessions/done/{path}").status_code for path in ("stream", "timeline/stream")] == [503, 503]
+    assert "of session 'done' do not match their checksum" in caplog.text
