@@ -159,6 +159,10 @@ class StateView(Mapping[str, Any]):
     def __repr__(self) -> str:
         return repr(dict(self))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle is an ordinary dict, as of any other view."""
+        return dict, (dict(self),)
+
 
 def require_agreement(first: Write, second: Write) -> None:
     """Check two writes to one key, neither of which saw the other."""

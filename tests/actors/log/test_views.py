@@ -101,3 +101,14 @@ def test_a_function_has_views_beside_its_copies_and_may_pass_them_on(system):
 
     result = finish(system, topology(main=Function(run=main), state=KEYS), {"rows": [1]})
     assert completed(result) == [True, [], {"list": [{"rows": [1]}], "object": {"before": []}}]
+
+
+def test_a_deep_copy_of_the_whole_states_view_is_plain_data(system):
+    async def main(ctx, input):
+        await ctx.set("notes", {"n": 1})
+        state = copy.deepcopy(ctx.state_view)
+        state["notes"].append(2)
+        return json.dumps(state)
+
+    result = finish(system, topology(main=main, state={"notes": StateKey(reduce="append")}))
+    assert (result.output, result.state) == ('{"notes": [{"n": 1}, 2]}', {"notes": [{"n": 1}]})
