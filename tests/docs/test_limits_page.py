@@ -58,8 +58,11 @@ CONSTANTS = {
     "Wait for another writer": "runtime.stores.database:BUSY_SECONDS",
     "Wait for the process": "actors.session.phases.relaying:PATIENCE_SECONDS",
     "Waiting runs": "actors.services.run_cache:MAX_BYTES",
+    "Outage of the store": "actors.session.reading:OUTAGE_SECONDS",
+    "Time to connect to PostgreSQL": "runtime.stores.postgres.database:_CONNECT_SECONDS",
+    "Time for a remote agent's card": "runtime.a2a.client.client:SILENCE_SECONDS",
     "Outage of a": "runtime.a2a.client.client:OUTAGE_SECONDS",
-    "Time to connect to": "runtime.cluster.driver.dispatcher:CONNECT_SECONDS",
+    "Time to connect to a": "runtime.cluster.driver.dispatcher:CONNECT_SECONDS",
     "Time for a Ray worker": "runtime.cluster.driver.channel:START_SECONDS",
     "Ray workers that die": "runtime.cluster.driver.proxy:MAX_DEATHS",
 }
@@ -71,6 +74,8 @@ def test_a_fixed_limit_is_as_the_page_says(start):
     module, _, name = CONSTANTS[start].partition(":")
     if ".cluster." in module:
         pytest.importorskip("ray")
+    if ".postgres." in module:
+        pytest.importorskip("psycopg")
     [row] = [line for line in PAGE.splitlines() if f"| {start}" in line]
     number, unit = re.match(r" ([\d,]+) (\w*)", row.split("|")[3]).groups()
     assert int(number.replace(",", "")) * UNITS.get(unit, 1) == getattr(import_module(f"tellask.{module}"), name)

@@ -8,9 +8,12 @@ from pathlib import Path
 import pytest
 from starlette.testclient import TestClient
 from support import WAIT, HookedStore, finish
+from support.capped import capped
 from support.postgres import copy_format_1
 
 import tellask
+from tellask.actors.log.run_index import Position, RunEntry
+from tellask.actors.ports.store import Batch
 from tellask.runtime.server import run_list
 from tellask.runtime.stores import MemoryStore
 
@@ -164,3 +167,35 @@ def work_of_listings(size):
 def test_listings_cost_the_same_among_ten_times_the_sessions():
     small, large = work_of_listings(150), work_of_listings(1500)
     assert {name: (small[name], large[name]) for name in small if large[name] > 1.5 * small[name]} == {}
+
+
+def add_old_sessions(where, count):
+    """They have no real logs, so a listing that read one would fail."""
+
+    def batch(session, lease):
+        marks = tuple(RunEntry(Position(1000, f"{session}:r"), "one", "completed").marks())
+        fields = {"first_seq": 1, "events": (b"{}",), "time": 1.0, "status": "completed", "topology": "one"}
+        return Batch(session=session, epoch=lease.epoch, marks=marks, **fields)
+
+    with closing(tellask.open_store(where)) as store:
+        for start in range(0, count, 500):
+            sessions = [f"old{n}" for n in range(start, start + 500)]
+            store.commit(list(map(batch, sessions, store.acquire(sessions))))
+            store.release(*sessions)
+
+
+def latest_pages(where):
+    with tellask.System(where) as system:
+        for _ in range(11):
+            finish(system, ONE, "ok")
+    with serving(where) as http:
+        for _ in range(50):
+            sessions = http.get("/sessions?limit=10").json()["sessions"]
+        tasks = page_of(http, pageSize=10)
+    return len(sessions), len(tasks["tasks"]), tasks["totalSize"]
+
+
+@pytest.mark.slow
+def test_pages_among_50000_sessions_fit_under_a_cap(tmp_path):
+    add_old_sessions(where := str(tmp_path / "s.db"), 50_000)
+    assert capped(latest_pages, where) == (10, 10, 50_011)
