@@ -30,10 +30,10 @@ test: install-dev
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-slow: install-dev
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup -m slow $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup -m 'slow and not postgres' $(ARGS)
 
 test-postgres: install-all
-	$(BIN)/pytest -m postgres $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m postgres $(ARGS)
 
 test-ray: install-all
 	.ci/offline $(BIN)/pytest -m ray $(ARGS)

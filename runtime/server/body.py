@@ -47,7 +47,7 @@ class Exchange:
         headers = Headers(scope=scope)
         length = headers.get("content-length", "")
         self._declared = int(length[:20]) if length.isdecimal() else 0
-        self._is_announced = self._declared > 0 or "transfer-encoding" in headers
+        self._is_arriving = self._declared > 0 or "transfer-encoding" in headers
         self._can_close = scope.get("http_version") == "1.1"
         self._is_read = False
         scope[_EXCHANGE] = self
@@ -66,7 +66,7 @@ class Exchange:
     async def send(self, message: Message) -> None:
         """An answer that leaves the body unread ends the connection, which a stalled client would keep for good."""
         self.has_answered = True
-        if self._is_announced and self._can_close and not self._is_read:
+        if self._is_arriving and self._can_close and not self._is_read:
             if message["type"] == "http.response.start":
                 message = {**message, "headers": [*message.get("headers", ()), (b"connection", b"close")]}
             elif not message.get("more_body"):
@@ -83,6 +83,7 @@ class Exchange:
                     body += (chunk := message.get("body", b""))
                     limits.arriving += len(chunk)
                     if len(body) > limits.max_bytes:
+                        self._is_arriving &= bool(message.get("more_body"))
                         raise self._too_large()
                     if not message.get("more_body"):
                         message = {"type": "http.request", "body": bytes(body)}

@@ -242,5 +242,6 @@ def growth_of_storage():
     return bytes_stored_by_chain(1000) / bytes_stored_by_chain(100)
 
 
+@pytest.mark.slow
 def test_a_chain_of_1000_nodes_stores_ten_times_as_much_as_one_of_100():
     assert capped(growth_of_storage) < 11

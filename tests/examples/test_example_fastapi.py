@@ -108,6 +108,7 @@ def test_only_a_manager_of_the_same_shop_can_approve(server):
     assert [event["by"] for event in log(server, ANN, "cancel") if event["kind"] == "approval_decided"] == ["max"]
 
 
+@pytest.mark.slow
 def test_a_conversation_and_its_stream_go_on_after_a_redeploy(deployment, server):
     earlier = len(deployment.provider.requests)
     (wait,) = say(server, ANN, "chat", "Cancel A-2")["waiting"]

@@ -58,6 +58,7 @@ def connect(stack, url, worker, workers):
 
 
 @pytest.mark.parametrize("options", [(), ("--preload",)], ids=["plain", "preload"])
+@pytest.mark.slow
 def test_runs_that_wait_in_one_worker_are_approved_through_another(tmp_path, options):
     all_asked = Gate()
 

@@ -209,6 +209,7 @@ def test_a_new_model_inherits_no_wait_from_one_that_is_gone():
     assert in_virtual_time(main()) == 0
 
 
+@pytest.mark.slow
 def test_the_long_waits_of_requests_that_are_always_throttled_do_not_add_up():
     model = Timed(lambda request: ModelError("slow down", throttled=True))
     results = simulate(model, *[(limited(), 1)] * 100)

@@ -153,6 +153,7 @@ def test_the_least_recently_used_run_is_evicted(system, monkeypatch):
     assert (a.starts, b.starts) == (1, 2)
 
 
+@pytest.mark.slow
 def test_waiting_plain_functions_keep_a_bounded_number_of_threads(system):
     stopped = threading.Semaphore(0)
 

@@ -36,6 +36,7 @@ def reading(store, future):
     return answer
 
 
+@pytest.mark.slow
 def test_a_repeated_request_id_and_the_status_of_any_run_are_look_ups():
     store = HookedStore()
     with tellask.System(store) as system:
@@ -61,6 +62,7 @@ def test_an_earlier_runs_message_is_acknowledged_again_by_a_look_up():
         assert store.events_read < FEW
 
 
+@pytest.mark.slow
 def test_look_ups_hold_through_failures_resumes_restarts_and_a_fork():
     store, results = HookedStore(), []
     for n in range(150):
@@ -98,6 +100,7 @@ def test_a_runs_result_reaches_to_the_events_that_were_published_after_it(system
     assert system.status("s", last.run).get(WAIT) == replace(last, seq=ack.seq)
 
 
+@pytest.mark.slow
 def test_the_marks_of_a_growing_state_take_less_room_than_the_log():
     store = HookedStore()
     agents = topology(

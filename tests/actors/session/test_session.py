@@ -267,6 +267,7 @@ def test_a_deleted_session_starts_afresh_but_a_live_one_stays(store):
             system.delete("s").get(WAIT)
 
 
+@pytest.mark.slow
 def test_opening_a_long_session_reads_no_more_than_opening_a_new_one():
     store = HookedStore()
     agents = topology(main=Function(run=echo, save_as="total"), state={"total": StateKey(reduce="sum")})

@@ -29,6 +29,7 @@ def seen_live(lines):
 
 
 @pytest.mark.parametrize("function", CLEAR)
+@pytest.mark.slow
 def test_cut_after_each_append_a_run_goes_on_as_it_was(function):
     lines = LOGS[function.__name__]
     for length in range(1, len(lines) + 1):

@@ -398,6 +398,7 @@ def test_version_0_3_is_served(server):
         assert state(old.cancel(old.send("ask"))) == "canceled"
 
 
+@pytest.mark.slow
 def test_tasks_outlive_a_server_and_any_replica_serves_them(site, server, desk, chat, name):
     with (
         Server(*site[1], "--store", "shared.db", cwd=site[0], env=ENV) as doomed,

@@ -72,6 +72,7 @@ def test_ctrl_c_at_a_question_cancels_the_turn(project):
     assert project.statuses() == {"s": "cancelled"}
 
 
+@pytest.mark.slow
 def test_a_turn_that_blocks_the_loop_is_left_by_a_second_ctrl_c_and_gone_on_with(project):
     project.function("block_the_loop")
     process = project.start("chat", "t.yaml")

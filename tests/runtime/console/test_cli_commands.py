@@ -199,6 +199,7 @@ def test_resume_approves_and_denies(project, payments):
 
 
 @pytest.mark.parametrize(("flag", "paid"), [("--approve", ["paid 5"]), ("--deny", [])])
+@pytest.mark.slow
 def test_resume_decides_for_a_run_that_is_live_in_another_process(project, flag, paid):
     with Provider(Answer(calls=[Call("pay", {"amount": 5})]), "done") as provider:
         project.write(

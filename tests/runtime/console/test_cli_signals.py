@@ -47,6 +47,7 @@ def test_the_first_signal_lets_calls_finish_and_prints_a_command_that_resumes(pr
 
 
 @pytest.mark.parametrize("agent", ["block_the_loop", "block_a_thread"])
+@pytest.mark.slow
 def test_the_second_ctrl_c_stops_code_that_never_returns(project, agent):
     project.function(agent)
     process = project.start("run", "t.yaml", "--session", "s", "--json")

@@ -103,6 +103,7 @@ def test_approvals_are_asked_for_in_place(project, payer):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_at_a_question_keeps_the_answers_so_far_and_leaves_the_rest_waiting(project, payer, number):
     payer.until("Approve? [y/n]")
     payer.type("y\n")

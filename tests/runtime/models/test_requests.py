@@ -112,6 +112,7 @@ def conversations(draw):
 @each_protocol
 @settings(derandomize=True, deadline=None, database=None, max_examples=150)
 @given(messages=conversations(), tools=st.sampled_from([[], [ADD]]))
+@pytest.mark.slow
 def test_every_conversation_is_one_that_a_provider_accepts(protocol, messages, tools):
     sent = body(protocol, request(*messages, tools=tools))
     received = Received(0, {"anthropic": "/v1/messages"}.get(protocol, f"/v1/{protocol}"), {}, sent)

@@ -347,6 +347,7 @@ def test_among_a_thousand_waiting_sessions_it_finds_exactly_those_that_a_change_
     assert {each.session for each in raised.value.findings} == stranded == {str(n) for n in range(0, 1000, 7)}
 
 
+@pytest.mark.slow
 def test_nothing_of_a_replayed_session_is_kept(system):
     replays, sizes = itertools.count(), []
 

@@ -159,6 +159,7 @@ def test_sigterm_lets_a_call_finish_ends_the_streams_and_the_next_server_goes_on
     assert len(stored(tmp_path, "s", "step_started")) == 1
 
 
+@pytest.mark.slow
 def test_a_run_that_keeps_killing_the_process_is_given_up_and_the_others_finish(tmp_path):
     with serve(tmp_path) as server:
         start(server, "innocent", ["wait for file", "go"])

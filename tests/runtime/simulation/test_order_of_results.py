@@ -83,6 +83,7 @@ def calling(main):
         *(timer, cancel, look, look_after_a_sleep),
     ],
 )
+@pytest.mark.slow
 def test_a_decision_that_falls_otherwise_is_no_alarm(main):
     async def parent(ctx, input):
         outputs.add(output := str(await ctx.call("main")))

@@ -106,6 +106,7 @@ def read_identity_from_a_shared_slot(patch):
         (read_identity_from_a_shared_slot, "the log breaks a rule|began before its intent"),
     ],
 )
+@pytest.mark.slow
 def test_the_simulation_catches_a_fault_that_is_planted_in_the_runtime(system, monkeypatch, plant, symptom):
     finish(system, AGENTS, [1, 2, 3], model=MODEL, session="s")
     assert simulate(AGENTS, recorded=(system, "s"), seeds=30).compared == 30

@@ -251,6 +251,7 @@ TIMING = {
 
 @pytest.mark.filterwarnings("ignore:NO SCHEDULE WAS COMPARED")
 @pytest.mark.parametrize("name", TIMING)
+@pytest.mark.slow
 def test_a_topology_that_asks_for_timing_is_not_reported_falsely(name):
     agents = topology(**TIMING[name], state={"log": StateKey(reduce="append")})
     report = simulate(agents, [1, 2, 3], seeds=40, models={"default": ScriptedModel({"ask": "ok"})})

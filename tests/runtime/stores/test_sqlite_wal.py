@@ -105,6 +105,7 @@ def test_a_reader_that_keeps_deleted_text_in_the_files_is_warned_of(tmp_path, op
     assert not holds(tmp_path, SECRET)
 
 
+@pytest.mark.slow
 def test_the_log_is_checkpointed_as_it_grows_and_never_while_another_could_write(tmp_path, opened, monkeypatch):
     could_write, connect = [], sqlite3.connect
 

@@ -116,6 +116,7 @@ def test_closing_does_not_wait_for_a_server_that_is_still_starting(tmp_path):
     assert (stopped.get(WAIT).status, exists(pid)) == ("interrupted", False)
 
 
+@pytest.mark.slow
 def test_a_server_that_ignores_the_end_of_its_input_is_killed(tmp_path):
     with tellask.System("memory") as system:
         use(system, using(stub(tmp_path, "lingers")))

@@ -21,6 +21,7 @@ def text(words):
     return {"type": "text", "text": words}
 
 
+@pytest.mark.slow
 def test_a_server_that_we_did_not_write_converts_a_time_and_reports_a_bad_zone(system, tmp_path):
     (tmp_path / "t.yaml").write_text(
         "mcp:\n  time: {command: [mcp-server-time, --local-timezone, UTC]}\n"
