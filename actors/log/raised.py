@@ -3,10 +3,15 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from pathlib import PurePath
 from types import MemberDescriptorType
 from typing import Any, NoReturn
+from uuid import UUID
 
-from msgspec import field
+from msgspec import convert, field
 
 from ...topology.errors import NotJSON
 from ...topology.values import NULL, Json, decode, encode
@@ -18,6 +23,7 @@ from .failure import PACKAGE, Failure, storable
 
 MAX_GROUP_DEPTH = 10
 """An exception group that lies deeper than this in others is logged without its members."""
+_SCALARS = (Enum, Decimal, UUID, PurePath, date, time, timedelta)
 
 
 class Raised(Readable, frozen=True, omit_defaults=True):
@@ -30,13 +36,16 @@ class Raised(Readable, frozen=True, omit_defaults=True):
     """The attributes that have no JSON form. None if release 0.1.0 logged it, whose handlers must see what they saw."""
     members: "tuple[tuple[Raised, Failure], ...]" = ()
     """Those of an exception group."""
+    types: tuple[tuple[str, str], ...] = ()
+    """The name and the class of each attribute that JSON holds as a plain scalar, such as an enum's member."""
     args = decoded("args_json")
     attributes = decoded("attributes_json")
 
     @classmethod
     def of(cls, error: BaseException, depth: int = 0) -> "Raised":
-        classes = tuple(f"{base.__module__}:{base.__qualname__}" for base in type(error).__mro__[:-2])
-        forms = {name: _json_form(value) for name, value in _attributes(error).items()}
+        classes, values = tuple(map(_name_of, type(error).__mro__[:-2])), _attributes(error)
+        forms = {name: _json_form(value) for name, value in values.items()}
+        types = tuple((name, _name_of(type(value))) for name, value in values.items() if isinstance(value, _SCALARS))
         missing = tuple(name for name, form in forms.items() if form is None)
         # Only the values are masked. A password such as "password" must not rename an attribute.
         attributes = _json_form({name: decode(masked_json(form)) for name, form in forms.items() if form is not None})
@@ -44,7 +53,7 @@ class Raised(Readable, frozen=True, omit_defaults=True):
             attributes, missing = encode({}), tuple(forms)
         group = error.exceptions if isinstance(error, BaseExceptionGroup) and depth < MAX_GROUP_DEPTH else ()
         members = tuple((cls.of(each, depth + 1), Failure.of(each)) for each in group)
-        return cls(classes, masked_json(_json_form(error.args) or NULL), attributes, missing, members)
+        return cls(classes, masked_json(_json_form(error.args) or NULL), attributes, missing, members, types)
 
     def rebuild(self, failure: Failure) -> Exception:
         """An exception with the same message, of the nearest class that is loaded."""
@@ -71,13 +80,26 @@ class Raised(Readable, frozen=True, omit_defaults=True):
         # The constructor is never called: what it takes has no fixed relation to `args`.
         error = kind.__new__(kind, *args)
         error.args = tuple(args)
-        for name, value in self.attributes.items():
+        for name, value in self._typed_attributes().items():
             if isinstance(slot := getattr(kind, name, None), MemberDescriptorType):
                 with suppress(AttributeError):  # It is read-only, and so comes from `args`.
                     slot.__set__(error, value)
             else:
                 vars(error)[name] = value
         return error
+
+    def _typed_attributes(self) -> dict[str, Any]:
+        """One whose class cannot be found, as when it is local to a function, stays plain."""
+        attributes: dict[str, Any] = self.attributes
+        for name, class_name in self.types:
+            for cls in _classes_named(class_name, _SCALARS):
+                with suppress(LookupError, ValueError):
+                    attributes[name] = convert(attributes[name], cls, dec_hook=lambda cls, text: cls(text))
+        return attributes
+
+
+def _name_of(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
 
 
 def _attributes(error: BaseException) -> dict[str, object]:
@@ -141,7 +163,7 @@ def _getattr_of(kind: Any) -> Callable[[object, str], object]:
     return look_up
 
 
-def _classes_named(name: str) -> Iterator[type[Exception]]:
+def _classes_named(name: str, base: type | tuple[type, ...] = Exception) -> Iterator[Any]:
     """One of tellask's own classes is looked for in all of its modules, since it may have moved after it was logged."""
     module, _, path = name.partition(":")
     is_ours = module.startswith(f"{PACKAGE}.")
@@ -149,7 +171,7 @@ def _classes_named(name: str) -> Iterator[type[Exception]]:
         found: object = sys.modules.get(each)
         for part in path.split("."):
             found = getattr(found, part, None)
-        if isinstance(found, type) and issubclass(found, Exception) and found is not Exception:
+        if isinstance(found, type) and issubclass(found, base) and found is not Exception:
             yield found
 
 

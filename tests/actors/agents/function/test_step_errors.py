@@ -1,9 +1,13 @@
 """The usual handlers work on a step's exception, live and on replay."""
 
+import enum
 import io
 import json
 import pickle
 import subprocess
+from datetime import UTC, datetime
+from decimal import Decimal
+from pathlib import Path
 from typing import Annotated
 from urllib.error import HTTPError
 
@@ -143,3 +147,18 @@ def test_an_exception_that_cannot_be_formatted_still_fails_its_agent(system):
 
     result = finish(system, topology(main=main))
     assert (result.status, result.error.cause) == ("failed", "Refusal: no")
+
+
+class Code(enum.Enum):
+    DECLINED = "declined"
+
+
+def test_an_attribute_that_json_holds_as_a_scalar_comes_back_equal(system):
+    given = {"code": Code.DECLINED, "sum": Decimal("1.10"), "at": datetime(2030, 1, 2, tzinfo=UTC), "file": Path("a")}
+
+    def pay():
+        error = ValueError("no")
+        vars(error).update(given)
+        raise error
+
+    assert [vars(error) for error in caught(system, pay)] == [given, given]
