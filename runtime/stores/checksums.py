@@ -41,9 +41,10 @@ def intact_mail(stored: Iterable[tuple[str, bytes]]) -> list[tuple[str, bytes]]:
     return [(address, data[4:]) for address, data in stored if data == sealed_mail(address, data[4:])]
 
 
-def check_mark(session: str, key: str, value: bytes, checksum: int | None, full_size: int | None) -> None:
+def checked_mark(session: str, key: str, value: bytes, checksum: int | None, full_size: int | None = None) -> bytes:
     if checksum is not None and checksum != of_mark(session, key, value) + (full_size or 0):
         raise Corrupt(f"the mark {key!r} of session {session!r} does not match its checksum")
+    return value
 
 
 def check_chunk(session: str, first: int, last: int, lines: bytes, checksum: int | None, full_size: int = 0) -> None:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, get_args
 from ...actors.ports.mailbox import Row
 from ...actors.ports.store import Status
 from .blobs.packing import EVENTS, MARK, digest_of, references
-from .checksums import check_mark, checked_row, of_receipt
+from .checksums import checked_mark, checked_row, of_receipt
 from .formats import ASLEEP, in_format
 from .refusals import Corrupt
 
@@ -87,8 +87,8 @@ def damage(scan: Scan, version: int, time_of: Callable[[Any], float], blob: str 
         if digest_of(data) != digest:
             raise Corrupt(f"a stored value of session {_text(session)!r} does not match its digest")
 
-    def check_value(session: bytes, key: bytes, value: bytes, checksum: int | None, full_size: int | None) -> None:
-        check_mark(_text(session), _text(key), value, checksum, full_size)
+    def check_mark(session: bytes, key: bytes, value: bytes, checksum: int | None, full_size: int | None) -> None:
+        checked_mark(_text(session), _text(key), value, checksum, full_size)
 
     def check_row(position: int, address: bytes, kind: Any, due: Any, name: Any, checksum: int, data: bytes) -> None:
         texts: dict[str, Any] = {"address": _text(address), "kind": _text(kind), "name": name and _text(name)}
@@ -100,7 +100,7 @@ def damage(scan: Scan, version: int, time_of: Callable[[Any], float], blob: str 
 
     checks: dict[str, Callable[..., None]] = {
         _BLOBS.format(blob): check_blob,
-        _MARKS: check_value,
+        _MARKS: check_mark,
         _ROWS: check_row,
         _RECEIPTS: check_receipt,
     }

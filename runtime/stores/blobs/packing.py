@@ -16,7 +16,7 @@ import msgspec
 
 from ....actors.ports.listing import SORTED
 from ....actors.ports.store import Batch
-from ..checksums import check_chunk, check_mark, of_chunk, of_mark
+from ..checksums import check_chunk, checked_mark, of_chunk, of_mark
 from ..chunks import StoredChunk, chunks
 from ..refusals import Corrupt
 from .splitting import LARGE_BYTES, Piece, Splitter, escaped, may_split
@@ -92,7 +92,7 @@ def unpacked_chunks(session: str, stored: Iterable[SizedChunk], fetch: Fetch) ->
 
 
 def unpacked_mark(session: str, key: str, data: bytes, checksum: int | None, size: int | None, fetch: Fetch) -> bytes:
-    check_mark(session, key, data, checksum, size)
+    checked_mark(session, key, data, checksum, size)
     return data if size is None else _unpack([(f"the mark {key!r} of session {session!r}", data)], fetch)[0]
 
 
