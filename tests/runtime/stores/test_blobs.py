@@ -204,6 +204,7 @@ def test_storing_and_freeing_a_value_take_as_many_steps_beside_many_others(tmp_p
         return len(taken)
 
     steps()
+    writer.append(events=(noise(2),))
     few = steps()
     writer.append(events=(noise(1, 1000 * KB),))
     assert steps() == few
