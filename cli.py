@@ -23,6 +23,7 @@ from .runtime.console import text
 from .runtime.console.answers import Answers
 from .runtime.console.chat.command import run_chat
 from .runtime.console.check_store import check_store
+from .runtime.console.copy import copy_and_report
 from .runtime.console.entities import DEFAULT_LIMIT, change_entity, list_entities, show_entity
 from .runtime.console.foreground import resume_run, start_run
 from .runtime.console.log import Selection, print_log
@@ -452,6 +453,15 @@ def cancel(session: str, store: str | None) -> None:
 def migrate(store: str | None) -> None:
     """Bring the store to the current format. Stop the processes of older releases first."""
     click.echo(text.inert(migrate_store(store)))
+
+
+@main.command()
+@click.option("--from", "source", metavar="STORE", required=True, help="A SQLite file or a postgresql:// URL.")
+@click.option("--to", "target", metavar="STORE", required=True, help="Another, which is empty or does not exist yet.")
+@_json
+def copy(source: str, target: str, as_json: bool) -> None:
+    """Copy all sessions and mailboxes to another store. Stop every process that uses either one first."""
+    copy_and_report(source, target, as_json=as_json)
 
 
 @main.command()

@@ -2,12 +2,19 @@
 
 import os
 import re
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from ...actors.errors import StoreError
 from ...actors.ports.store import Store
 from ..extras import extra
+from .copying.marker import is_unfinished
 from .memory import MemoryStore
 from .postgres.address import SCHEMES, Address
+
+if TYPE_CHECKING:
+    from .postgres.store import PostgresStore
+    from .sqlite import SqliteStore
 
 __all__ = ["MemoryStore", "open_store", "without_secrets"]
 
@@ -21,7 +28,17 @@ def open_store(where: str | os.PathLike[str], *, create: bool = True) -> Store:
     """Open the string `"memory"`, a `postgresql://` URL or a SQLite file. What is missing is made only if `create`."""
     if where in ("memory", ":memory:"):
         return MemoryStore()
-    path = os.fspath(where)
+    with ExitStack() as unless_whole:
+        store = open_database(path := os.fspath(where), create=create)
+        unless_whole.callback(store.close)
+        if is_unfinished(store):
+            raise unfinished_copy(path)
+        unless_whole.pop_all()
+    return store
+
+
+def open_database(path: str, *, create: bool) -> "SqliteStore | PostgresStore":
+    """This also opens the target of a copy that has not finished."""
     if path.startswith(SCHEMES):
         with extra("postgres", "a postgresql:// store"):
             from .postgres.store import PostgresStore
@@ -40,6 +57,11 @@ def open_store(where: str | os.PathLike[str], *, create: bool = True) -> Store:
     from .sqlite import SqliteStore
 
     return SqliteStore(path, create=create)
+
+
+def unfinished_copy(where: str) -> StoreError:
+    cause = "`tellask copy` has not finished writing it; wait for that command, or run it again"
+    return StoreError(f"cannot open the store {without_secrets(where)}: {cause}")
 
 
 def without_secrets(where: str) -> str:

@@ -104,6 +104,23 @@ class Database:
                     self._name,
                 )
 
+    def is_open_elsewhere(self, seconds: float) -> bool:
+        """Whether another connection stays open for this long. A user who may only read cannot tell, and gets False."""
+        self.close()
+        with self._calling("read"):
+            if self._why_read_only():
+                return False
+            # In WAL mode every connection keeps a shared lock on the file, and this one asks for an exclusive lock.
+            with closing(self._open("mode=rw")) as connection:
+                connection.execute(f"PRAGMA busy_timeout = {seconds * 1000:.0f}")
+                try:
+                    connection.executescript("PRAGMA locking_mode = EXCLUSIVE; SELECT * FROM epochs")
+                except sqlite3.OperationalError as error:
+                    if error_code(error) != sqlite3.SQLITE_BUSY:
+                        raise
+                    return True
+            return False
+
     def close(self) -> None:
         with self._guard:
             connection, self._connection, self._log = self._connection, None, None

@@ -124,15 +124,15 @@ class SqliteMailboxes:
         def query(connection: sqlite3.Connection) -> list[list[Row]]:
             found: list[list[Row]] = [[] for _ in wanted]
             for limit, addresses in by_limit.items():
-                for packed in _peek(connection, addresses, _bits(now), limit):
+                for packed in _peek(connection, addresses, bits_of(now), limit):
                     found[packed[0]].append(_row(wanted[packed[0]][0], packed))
             return [sorted(rows, key=lambda row: (row.kind != "signal", row.due, row.position)) for rows in found]
 
         return self._read(query, [[] for _ in wanted])
 
     def due(self, topology: str, now: float, after: tuple[float, str] | None, limit: int) -> Due:
-        due, address = (_bits(after[0]), after[1]) if after else (-1, "")
-        values = {"topology": topology, "now": _bits(now), "due": due, "address": address, "limit": limit}
+        due, address = (bits_of(after[0]), after[1]) if after else (-1, "")
+        values = {"topology": topology, "now": bits_of(now), "due": due, "address": address, "limit": limit}
 
         def query(connection: sqlite3.Connection) -> tuple[list[tuple[float, str]], float | None]:
             packed, upcoming = connection.execute(_DUE, values).fetchone()
@@ -149,7 +149,7 @@ class SqliteMailboxes:
     def rows(self, address: str, kind: RowKind, after: tuple[float, int] | None, limit: int) -> list[Row]:
         due, position = after or (0, 0)
         try:
-            return self._rows(_ROWS, address, kind=kind, due=_bits(due), position=position, limit=limit)
+            return self._rows(_ROWS, address, kind=kind, due=bits_of(due), position=position, limit=limit)
         except _TooLarge:
             page = self.rows(address, kind, after, limit // 2)
             return page and page + self.rows(address, kind, (page[-1].due, page[-1].position), limit - len(page))
@@ -177,8 +177,8 @@ class SqliteMailboxes:
         if not self._database.is_migrated():
             return False
         with self._database.writing() as connection, transaction(connection):
-            receipts = connection.execute(_EXPIRE_RECEIPTS, (_bits(now),)).rowcount
-            rows = connection.execute(_EXPIRE_ROWS, (_bits(unclaimed_before),)).rowcount
+            receipts = connection.execute(_EXPIRE_RECEIPTS, (bits_of(now),)).rowcount
+            rows = connection.execute(_EXPIRE_ROWS, (bits_of(unclaimed_before),)).rowcount
         return EXPIRED_AT_ONCE in (receipts, rows)
 
     def _read(self, query: Callable[[sqlite3.Connection], T], in_format_1: T) -> T:
@@ -213,7 +213,7 @@ def operation_rows(operations: Iterable[Operation]) -> list[Values]:
     """The rows to insert into the `operations` view."""
     return [
         (
-            *(action, edit, address, 0 if name is None else name, number, _bits(time) if time else 0),
+            *(action, edit, address, 0 if name is None else name, number, bits_of(time) if time else 0),
             *(topology, kind, 0, 0, 0, bytearray(data) if data else _NO_DATA),
         )
         for action, edit, address, name, number, time, topology, kind, data in operations
@@ -264,7 +264,7 @@ def _text(hexadecimal: str) -> str:
     return bytes.fromhex(hexadecimal).decode()
 
 
-def _bits(time: float) -> int:
+def bits_of(time: float) -> int:
     """A time as it is stored: its IEEE 754 bits, which sort as times from 0 on do. JSON would round a REAL."""
     return int(_INTEGER.unpack(_FLOAT.pack(time + 0.0))[0])
 

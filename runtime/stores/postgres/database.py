@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from typing import Any, TypeAlias
+from zlib import crc32
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
@@ -63,6 +64,8 @@ class Database:
         self._settings = settings
         self._in_child = in_child
         self._is_first_of_store = role == "store"
+        self._open_lock = f"{int.from_bytes(b'open')}, {crc32(address.schema.encode()) >> 1}"
+        """The keys of the advisory lock that every store object on this schema shares while it is connected."""
         self.connection: _Connection | None = None
         self.guard = ForkGuard(in_child=self._close_in_child)
 
@@ -130,7 +133,21 @@ class Database:
             **self._settings,
         }
         connection.execute(_SETTINGS, (list(settings), list(settings.values())))
+        if self._role == "store":
+            connection.execute(f"SELECT pg_advisory_lock_shared({self._open_lock})")
         return connection
+
+    def is_open_elsewhere(self, seconds: float) -> bool:
+        """Whether another store object stays connected for this long."""
+        with self.using("read"):
+            if not self.is_open():
+                self.open()
+            try:
+                wait = f"SET LOCAL lock_timeout = {seconds * 1000:.0f}; SET LOCAL statement_timeout = 0"
+                self.run_script(f"{wait}; SELECT pg_advisory_xact_lock({self._open_lock})")
+            except (psycopg.errors.LockNotAvailable, psycopg.errors.DeadlockDetected):
+                return True
+            return False
 
     def run(self, statement: str, values: Mapping[str, object] | None = None) -> list[Row]:
         """Run a prepared statement, with no retry. Reconnects first if the connection was closed while idle."""

@@ -102,7 +102,7 @@ def test_no_password_is_shown(postgres, opened):
         assert "\n" not in str(caught.value)
 
 
-def test_thousands_of_sessions_take_three_connections_and_one_lock(postgres, opened):
+def test_thousands_of_sessions_take_three_connections_and_two_locks(postgres, opened):
     store, names = opened(postgres.url(application_name="wide")), [f"s{n}" for n in range(5000)]
     assert store.commit(list(map(batch, names, store.acquire(names)))) == [None] * len(names)
     assert len(store.sessions("", "running")) == len(names)
@@ -110,7 +110,7 @@ def test_thousands_of_sessions_take_three_connections_and_one_lock(postgres, ope
     locks = (
         "SELECT FROM pg_locks JOIN pg_stat_activity USING (pid) WHERE locktype = 'advisory' AND application_name = %s"
     )
-    assert len(postgres.sql(locks, "wide")) == 1
+    assert len(postgres.sql(locks, "wide")) == 2
     store.close()
     assert not [thread for thread in threading.enumerate() if thread.name in ("tellask-presence", "tellask-hints")]
     eventually(lambda: not backends(postgres, "wide"))

@@ -1,0 +1,1 @@
+"""Copies all that one store holds into another."""
