@@ -8,12 +8,10 @@ lock keeps out a second copy. Its one event says that the target was found empty
 copy, and the next attempt may keep or delete it.
 """
 
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from itertools import chain
 from typing import NamedTuple, TypeAlias
-
-import msgspec
 
 from ....actors.errors import Refused, SessionBusy, StoreCorrupt, StoreError
 from ....actors.ports.store import Batch, Lease
@@ -21,7 +19,7 @@ from .. import open_database, unfinished_copy, without_secrets
 from ..sqlite import SqliteStore
 from . import logs
 from .marker import MARKER, is_unfinished
-from .records import PLAIN_TABLES, Table, Totals, Version
+from .records import MAILBOX_TABLES, Totals, Version
 from .sqlite import SqliteTables
 from .tables import Tables
 
@@ -143,7 +141,7 @@ def _write(source: Tables, target: Tables, totals: Totals, progress: Progress) -
         for page in source.sessions():
             kept = target.sessions_among(page)
             logs.copy_sessions(source, target, [record for record in page if record.name not in kept], advance)
-        for table in PLAIN_TABLES:
+        for table in MAILBOX_TABLES:
             for records in source.pages(table):
                 target.insert(table, records)
         target.skip_positions(source.last_position())
@@ -154,17 +152,11 @@ def _difference(source: Tables, target: Tables, totals: Totals, progress: Progre
     with progress("verifying", totals.events) as advance:
         for name in logs.differing(source, target, advance):
             return f"the session {name!r}"
-        for table in PLAIN_TABLES:
-            if _digest(source, table) != _digest(target, table):
+        for table in MAILBOX_TABLES:
+            if not logs.same(*(chain.from_iterable(each.pages(table)) for each in (source, target))):
                 return f"the table {table.name}"
         # These are counted by the database, so they would also show a row that the paging of both had passed over.
         if target.version().totals != totals:
             return "its totals"
         _require_intact(target)
     return None
-
-
-def _digest(tables: Tables, table: Table) -> int:
-    """A sum, which does not depend on the order: marks are read by the ids of sessions, which are each store's own."""
-    records = (record for page in tables.pages(table) for record in page)
-    return sum(int.from_bytes(hashlib.sha256(msgspec.msgpack.encode(record)).digest()) for record in records)

@@ -10,7 +10,6 @@ from ..postgres.store import PostgresStore
 from . import tables
 from .records import Column
 
-_TEXTS = ("text", "session")
 _TYPES = {"integer": "bigint", "real": "float8", "time": "float8", "boolean": "boolean", "word": "text"}
 _IDENTITY = """
     SELECT extract(epoch FROM pg_postmaster_start_time()), current_database()::text, 'sessions'::regclass::bigint
@@ -59,7 +58,7 @@ class PostgresTables(tables.Tables):
     def _insert(self, statement: str, columns: Sequence[Column], records: Sequence[Sequence[Any]]) -> None:
         arrays = {
             f"_{column.name}": [
-                value.encode() if column.type in _TEXTS and value is not None else value for value in of
+                value.encode() if column.type == "text" and value is not None else value for value in of
             ]
             for column, *of in zip(columns, *records, strict=True)
         }
@@ -71,7 +70,7 @@ class PostgresTables(tables.Tables):
         return text.encode()
 
     def _decode(self, type: str, stored: Any) -> object:
-        if type in _TEXTS and stored is not None:
+        if type == "text" and stored is not None:
             with suppress(UnicodeDecodeError):
                 return stored.decode()
         return stored

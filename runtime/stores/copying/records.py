@@ -1,4 +1,4 @@
-"""What a store holds besides events, in a form that is the same for every database and format."""
+"""What a store holds besides events and marks, in a form that is the same for every database and format."""
 
 from typing import NamedTuple
 
@@ -17,8 +17,6 @@ def _columns(**types: str) -> tuple[Column, ...]:
 
 
 class Table(NamedTuple):
-    """A column of the type `session` holds an id in the store, and that session's name in a record."""
-
     name: str
     columns: tuple[Column, ...]
     key: str
@@ -55,13 +53,6 @@ SESSIONS = Table(
     since_format=1,
 )
 # Rows keep their positions, which are what senders got as an `Ack`, and their checksums, which cover those positions.
-MARKS = Table(
-    "marks",
-    _columns(session="session", key="text", value="bytes", checksum="integer?"),
-    key="session, key",
-    size="length(value)",
-    since_format=1,
-)
 ROWS = Table(
     "mailbox_rows",
     _columns(
@@ -80,16 +71,17 @@ RECEIPTS = Table(
     _columns(address="text", id="text", position="integer", until="time", checksum="integer"),
     key="address, id",
 )
-PLAIN_TABLES = (MARKS, ROWS, MAILBOXES, RECEIPTS)
-"""Those that are copied row for row. SQLite's triggers would count a row twice if its mailbox were there first."""
+MAILBOX_TABLES = (ROWS, MAILBOXES, RECEIPTS)
+"""They are copied row for row, in this order: SQLite's triggers would count a row twice if its mailbox were there first."""
 
-IN_FORMAT_1 = {"trimmed": "0", "unindexed": "true", "checksum": "CAST(NULL AS bigint)"}
+IN_FORMAT_1 = {"trimmed": "0", "unindexed": "true"}
 """SQL for the columns that format 1 lacks, with the values that a migration gives them."""
 
 
 class Totals(NamedTuple):
     sessions: int
     events: int
+    marks: int
     unfinished_runs: int
     mailboxes: int = 0
     messages: int = 0

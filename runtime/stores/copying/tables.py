@@ -9,7 +9,7 @@ from ....actors.ports.store import MailboxStore, SharedStore, SizedStore
 from ..formats import ASLEEP, FORMAT, in_format
 from ..listing.sql import Dialect
 from .marker import MARKER
-from .records import IN_FORMAT_1, PLAIN_TABLES, SESSIONS, Column, SessionRecord, Table, Totals, Version
+from .records import IN_FORMAT_1, MAILBOX_TABLES, SESSIONS, Column, SessionRecord, Table, Totals, Version
 
 PAGE_ROWS = 500
 PAGE_BYTES = 2 << 20
@@ -19,10 +19,11 @@ IN_USE_SECONDS = 1.0
 
 _WRITTEN = f"last_seq > 0 AND name <> '{MARKER}'"
 _UNFINISHED = f"status IN ('running', 'interrupted', 'waiting', 'paused', '{ASLEEP}')"
-_OF_SESSIONS = f"""
-    SELECT count(*) AS sessions, sum(last_seq - <trimmed>) AS events, count(*) FILTER (WHERE {_UNFINISHED}) AS runs
-    FROM sessions WHERE {_WRITTEN}
-"""
+_OF_LOGS = (
+    f"SELECT count(*) AS sessions, sum(last_seq - <trimmed>) AS events FROM sessions WHERE {_WRITTEN}",
+    "SELECT count(*) AS n FROM marks",
+    f"SELECT count(*) AS n FROM sessions WHERE {_UNFINISHED}",
+)
 _OF_WRITERS = "SELECT max(<epoch>) AS epoch, sum(last_seq) AS seqs, sum(<trimmed>) AS cut FROM sessions"
 _OF_MAILBOXES = (
     "SELECT count(*) AS n FROM mailboxes",
@@ -86,7 +87,7 @@ class Tables(ABC):
 
     def version(self) -> Version:
         """It is one statement, and so comes from one snapshot."""
-        totals, counters = [_OF_SESSIONS], [_OF_WRITERS]
+        totals, counters = [*_OF_LOGS], [_OF_WRITERS]
         if has_mailboxes := self.format == FORMAT:
             totals += _OF_MAILBOXES
             counters += (*_OF_EDITS, f"SELECT {self.latest_position} AS latest")
@@ -109,6 +110,21 @@ class Tables(ABC):
         where = f"{_WRITTEN} AND name IN ({', '.join(map(self.dialect.parameter.format, names))})"
         return {record[0]: SessionRecord(*record) for record in self._records(SESSIONS, where, names)}
 
+    def mark_keys(self, session: str) -> Iterator[str]:
+        name, least = map(self.dialect.parameter.format, ("name", "least"))
+        statement = f"""
+            SELECT key FROM marks WHERE session = (SELECT id FROM sessions WHERE name = {name}) AND key >= {least}
+            ORDER BY key LIMIT {PAGE_ROWS}
+        """
+        key = ""
+        while True:
+            rows = self._select(statement, name=self._encode_text(session), least=self._encode_text(key))
+            for (stored,) in rows:
+                yield (key := self._value("marks", Column("key", "text"), stored))
+            if len(rows) < PAGE_ROWS:
+                return
+            key += "\0"  # The very next string.
+
     def pages(self, table: Table, where: str = "true") -> Iterator[list[tuple[Any, ...]]]:
         """The keys and sizes are read first, so that a page can be bounded in bytes."""
         following: tuple[str, dict[str, object]] = ("true", {})
@@ -126,8 +142,7 @@ class Tables(ABC):
                     following, size = self._compared(table, ">", "after", key), 0
 
     def insert(self, table: Table, records: Sequence[Sequence[Any]]) -> None:
-        of_name = "(SELECT id FROM sessions WHERE name = {})"
-        values = {column.name: of_name if column.type == "session" else "{}" for column in table.columns}
+        values = {column.name: "{}" for column in table.columns}
         values |= self.new_session if table is SESSIONS else {}
         statement = f"INSERT INTO {table.name} ({', '.join(values)}) SELECT {', '.join(values.values())}"
         if records:
@@ -135,7 +150,7 @@ class Tables(ABC):
 
     def clear_all_but_logs(self) -> None:
         self._write("DELETE FROM sessions WHERE last_seq = 0")
-        for table in reversed(PLAIN_TABLES):
+        for table in reversed(MAILBOX_TABLES):
             self._write(f"DELETE FROM {table.name}")
 
     def _encode_text(self, text: str) -> object:
@@ -146,16 +161,15 @@ class Tables(ABC):
         return f"({table.key}) {sign} ({', '.join(map(self.dialect.parameter.format, values))})", values
 
     def _records(self, table: Table, where: str, values: dict[str, object]) -> list[tuple[Any, ...]]:
-        special = {"session": "(SELECT name FROM sessions WHERE id = session)"}
-        special |= IN_FORMAT_1 if self.format == 1 else {}
+        special = IN_FORMAT_1 if self.format == 1 else {}
         selected = ", ".join(f"{special.get(column.name, column.name)} AS _{column.name}" for column in table.columns)
         rows = self._select(f"SELECT {selected} FROM {table.name} WHERE {where} ORDER BY {table.key}", **values)
-        return [tuple(self._value(table, *pair) for pair in zip(table.columns, row, strict=True)) for row in rows]
+        return [tuple(self._value(table.name, *pair) for pair in zip(table.columns, row, strict=True)) for row in rows]
 
-    def _value(self, table: Table, column: Column, stored: object) -> object:
+    def _value(self, table: str, column: Column, stored: object) -> Any:
         if stored is None and column.is_optional:
             return None
         if type(value := self._decode(column.type, stored)) is not _TYPES.get(column.type, str):
-            cause = f"a value in {table.name}.{column.name} has the wrong form"
+            cause = f"a value in {table}.{column.name} has the wrong form"
             raise StoreCorrupt(f"cannot read the store {self.name}: it is corrupt: {cause}")
         return value

@@ -3,6 +3,7 @@
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import pytest
 from store_support import Writer, change, put, putting, row, sql
 
 from tellask.actors.ports.listing import SessionQuery
@@ -10,6 +11,12 @@ from tellask.runtime.stores import open_store
 
 GOLDEN = Path(__file__).parents[3] / "contract" / "golden"
 ODD = "ten%3Aant:é \0 '{}' %s"
+
+
+def only(*routes):
+    """For a test in which the other routes would add nothing. The one between SQLite files always runs."""
+    marked = (pytest.param(route, marks=pytest.mark.postgres) for route in routes)
+    return pytest.mark.parametrize("route", ["sqlite to sqlite", *marked], indirect=True)
 
 
 def fill(where):
@@ -21,7 +28,7 @@ def fill(where):
             writer.append(time=1e9 / (3 + n % 2), marks=(("sorted:0:r", b"%d" % n), ("", b"")))
         large = b'{"seq":1,"text":"%b"}' % ("é".encode() * 50_000)
         Writer(store, ODD).append(events=(large,), topology=ODD, marks=((ODD, bytes(range(256))), ("large", large)))
-        Writer(store, "asleep").append(status="running", asleep=True)
+        Writer(store, "asleep").append(status="running", asleep=True, marks=tuple((f"k{n}", b"v") for n in range(6)))
         writer = Writer(store, "trimmed")
         writer.append(600, marks=tuple((f"state:{n}", b"x" * 900) for n in range(8)))
         store.trim("trimmed", writer.epoch, 290, ["state:0"])

@@ -5,7 +5,7 @@ import tracemalloc
 from contextlib import closing
 
 import pytest
-from copy_support import GOLDEN, ODD, contents, fill
+from copy_support import GOLDEN, ODD, contents, fill, only
 from store_support import Writer, put, putting, row, sql
 from support import WAIT, completed, finish
 from support.entities import Handler, check_logs, collect, entities, seen
@@ -26,7 +26,7 @@ def test_every_row_comes_over_and_the_source_stays_as_it_was(route, opened):
     before = contents(fill(source))
     copied = copy_store(source, target)
     assert contents(target) == contents(source) == before
-    assert copied == ((7, 324, 3, 6, 7, 1, 1, 5), False)
+    assert copied == ((7, 324, 23, 3, 6, 7, 1, 1, 5), False)
     assert copy_store(source, target) == (copied.totals, True)
 
     store = opened(target)
@@ -138,6 +138,7 @@ def test_the_first_releases_unfinished_runs_go_on_in_the_copy(old_copy):
         assert completed(run.result().get(WAIT)) == "refunded 160, message 3"
 
 
+@only("sqlite to postgres")
 def test_a_session_of_the_first_release_in_each_status_comes_over(old_copy):
     target = old_copy("statuses1.db")
     from statuses import JOB
@@ -147,6 +148,7 @@ def test_a_session_of_the_first_release_in_each_status_comes_over(old_copy):
             assert completed(system.resume(JOB, session).result().get(WAIT)) == f"go by {deps}"
 
 
+@only("sqlite to postgres")
 def test_the_command_says_what_it_copied_and_no_password(route, project):
     source, target = route
     fill(source)

@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from copy_support import GOLDEN, contents, during, fill
+from copy_support import GOLDEN, contents, during, fill, only
 from store_support import Writer, put, row, sql
 from support.postgres import PASSWORD, copy_format_1
 
@@ -41,6 +41,7 @@ def write(where, act):
         act(store)
 
 
+@only("sqlite to postgres")
 def test_a_killed_copy_cannot_be_used_and_is_whole_after_another_though_the_source_went_on(route):
     source, target = route
     fill(source)
@@ -108,7 +109,8 @@ CHANGES = {
 
 
 @pytest.mark.usefixtures("small_pages")
-@pytest.mark.parametrize(("phase", "change"), zip(itertools.cycle(["copying", "verifying"]), CHANGES))
+@pytest.mark.parametrize(("phase", "change"), list(zip(itertools.cycle(["copying", "verifying"]), CHANGES)))
+@only("postgres to sqlite")
 def test_a_source_that_changes_meanwhile_fails_the_copy(route, phase, change):
     source, target = route
     fill(source)
@@ -119,6 +121,7 @@ def test_a_source_that_changes_meanwhile_fails_the_copy(route, phase, change):
     assert contents(target) == contents(source)
 
 
+@only("sqlite to postgres")
 def test_nobody_opens_the_target_meanwhile_and_a_second_copy_is_refused(route, tmp_path):
     source, target = route
 
@@ -139,6 +142,7 @@ def test_nobody_opens_the_target_meanwhile_and_a_second_copy_is_refused(route, t
     ],
 )
 @pytest.mark.usefixtures("small_pages")
+@only()
 def test_a_target_that_does_not_keep_what_was_written_fails_the_verification(route, statement, where):
     source, target = route
     with pytest.raises(StoreError, match=f"differs from its source in {where}"):
@@ -147,6 +151,7 @@ def test_a_target_that_does_not_keep_what_was_written_fails_the_verification(rou
 
 
 @pytest.mark.parametrize("act", [lambda store: Writer(store, "s9").append(), lambda store: put(store, row())])
+@only()
 def test_a_target_that_holds_anything_is_left_as_it_is(route, act):
     source, target = route
     write(target, act)
@@ -156,6 +161,7 @@ def test_a_target_that_holds_anything_is_left_as_it_is(route, act):
     assert contents(target) == before
 
 
+@only("sqlite to postgres")
 def test_an_earlier_copy_that_has_gone_on_is_not_overwritten(route):
     source, target = route
     copy_store(fill(source), target)
@@ -178,6 +184,7 @@ def test_one_store_under_two_names_is_refused(shared):
             copy_store(shared, other)
 
 
+@only("postgres to sqlite")
 def test_a_missing_source_makes_no_store(route, project):
     done = project.call("copy", "--from", route[0], "--to", route[1])
     assert (done.status, done.out, "it does not exist" in done.err, PASSWORD in done.err) == (2, "", True, False)
@@ -205,6 +212,7 @@ def test_a_target_that_is_no_lasting_store_is_refused(project, target, cause):
         ("UPDATE sessions SET created = NULL", "sessions.created has the wrong form"),
     ],
 )
+@only()
 def test_a_damaged_source_gives_no_usable_target(route, statement, cause):
     source, target = route
     sql(fill(source), statement)
