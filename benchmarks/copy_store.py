@@ -1,8 +1,8 @@
 """`tellask copy` from SQLite to PostgreSQL and back, at two sizes of two stores: many sessions, and one long log.
 
-    .venv/bin/python benchmarks/copy_store.py [--sessions 100000] [--events 5000000]
+    .venv/bin/python benchmarks/copy_store.py [--sessions 20000] [--events 2000000]
 
-It starts its own PostgreSQL on loopback. The times are the command's own CPU time, and then the time that it took.
+It starts its own PostgreSQL on loopback. The time is the CPU time of the command, without the server's.
 """
 
 import argparse
@@ -54,20 +54,19 @@ def events(path: str, size: int) -> None:
 
 
 def copy(source: str, target: str) -> str:
-    began = time.perf_counter()
     command = [sys.executable, "-m", "tellask", "copy", "--from", source, "--to", target]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
         said = process.stderr.read()
         _, status, used = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(said)
-    return f"{used.ru_utime + used.ru_stime:.1f} s, {time.perf_counter() - began:.1f} s, {used.ru_maxrss / 1024:.0f} MB"
+    return f"{used.ru_utime + used.ru_stime:.1f} s, {used.ru_maxrss / 1024:.0f} MB"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--sessions", type=int, default=100_000)
-    parser.add_argument("--events", type=int, default=5_000_000)
+    parser.add_argument("--sessions", type=int, default=20_000)
+    parser.add_argument("--events", type=int, default=2_000_000)
     options = parser.parse_args()
     Path(".bench").mkdir(exist_ok=True)
     with Postgres(fsync=True) as postgres:

@@ -1,5 +1,6 @@
 """All that a store holds comes over, and goes on there."""
 
+import gc
 import sys
 import tracemalloc
 from contextlib import closing
@@ -212,6 +213,10 @@ def test_ten_times_the_store_takes_ten_times_the_work_and_the_same_memory(shape,
         with closing(tellask.open_store(source)) as store:
             shape(store, size)
         before = steps
+        # Python keeps up to 2,000 freed tuples of each size, which would be counted as memory in use.
+        gc.disable()
+        spare = [(n,) * width for width in range(1, 10) for n in range(2000)]
+        del spare
         tracemalloc.start()
         sys.setprofile(count)
         try:
@@ -220,6 +225,7 @@ def test_ten_times_the_store_takes_ten_times_the_work_and_the_same_memory(shape,
         finally:
             sys.setprofile(None)
             tracemalloc.stop()
+            gc.enable()
 
     monkeypatch.setattr(Database, "_open", counting)
     (work, memory), (more_work, more_memory) = cost(100), cost(1000)

@@ -41,7 +41,14 @@ def write(where, act):
         act(store)
 
 
-@only("sqlite to postgres")
+@pytest.mark.parametrize(
+    "route",
+    [
+        pytest.param("sqlite to sqlite", marks=pytest.mark.slow),
+        pytest.param("sqlite to postgres", marks=pytest.mark.postgres),
+    ],
+    indirect=True,
+)
 def test_a_killed_copy_cannot_be_used_and_is_whole_after_another_though_the_source_went_on(route):
     source, target = route
     fill(source)
