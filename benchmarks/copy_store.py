@@ -1,6 +1,6 @@
 """`tellask copy` from SQLite to PostgreSQL and back, at two sizes of two stores: many sessions, and one long log.
 
-    .venv/bin/python benchmarks/copy_store.py [--sessions 20000] [--events 2000000]
+    .venv/bin/python benchmarks/copy_store.py [--sessions 10000] [--events 1000000]
 
 It starts its own PostgreSQL on loopback. The time is the CPU time of the command, without the server's.
 """
@@ -65,8 +65,8 @@ def copy(source: str, target: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--sessions", type=int, default=20_000)
-    parser.add_argument("--events", type=int, default=2_000_000)
+    parser.add_argument("--sessions", type=int, default=10_000)
+    parser.add_argument("--events", type=int, default=1_000_000)
     options = parser.parse_args()
     Path(".bench").mkdir(exist_ok=True)
     with Postgres(fsync=True) as postgres:

@@ -1,4 +1,4 @@
-"""Copies and compares sessions. Events and marks pass only through the `Store` protocol, however they are kept."""
+"""Copies and compares sessions. Events pass only through `Store.read` and `Store.commit`, however they are kept."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, zip_longest
@@ -100,19 +100,13 @@ def _same_log(source: Tables, target: Tables, record: SessionRecord, advance: Ad
         if target.store.read(record.name, first - 1, len(events)) != events:
             return False
         advance(len(events))
-    return same(_marks(source, record.name), _marks(target, record.name))
+    return same(source.marks(record.name), target.marks(record.name))
 
 
-def _marks(holder: Tables, session: str) -> Iterator[Mark]:
-    for key in holder.mark_keys(session):
-        if (value := holder.store.mark(session, key)) is not None:
-            yield key, value
-
-
-def _mark_pages(holder: Tables, session: str) -> Iterator[Sequence[Mark]]:
+def _mark_pages(source: Tables, session: str) -> Iterator[Sequence[Mark]]:
     page: list[Mark] = []
     size = 0
-    for key, value in _marks(holder, session):
+    for key, value in source.marks(session):
         page.append((key, value))
         if (size := size + len(value)) >= tables.PAGE_BYTES or len(page) >= tables.PAGE_ROWS:
             yield page

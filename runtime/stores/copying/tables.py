@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Protocol
 
 from ....actors.errors import StoreCorrupt
 from ....actors.ports.store import MailboxStore, SharedStore, SizedStore
+from ..checksums import of_mark
 from ..formats import ASLEEP, FORMAT, in_format
 from ..listing.sql import Dialect
 from .marker import MARKER
@@ -17,6 +18,7 @@ PAGE_BYTES = 2 << 20
 IN_USE_SECONDS = 1.0
 """How long others get to close a store, as a command that only looks, or a process that was just killed, soon does."""
 
+_SHORT_BYTES = 1024
 _WRITTEN = f"last_seq > 0 AND name <> '{MARKER}'"
 _UNFINISHED = f"status IN ('running', 'interrupted', 'waiting', 'paused', '{ASLEEP}')"
 _OF_LOGS = (
@@ -110,17 +112,24 @@ class Tables(ABC):
         where = f"{_WRITTEN} AND name IN ({', '.join(map(self.dialect.parameter.format, names))})"
         return {record[0]: SessionRecord(*record) for record in self._records(SESSIONS, where, names)}
 
-    def mark_keys(self, session: str) -> Iterator[str]:
+    def marks(self, session: str) -> Iterator[tuple[str, bytes]]:
+        """A short value that matches its checksum is stored as it is. Only the store knows how it keeps any other."""
         name, least = map(self.dialect.parameter.format, ("name", "least"))
+        column = "checksum" if self.format == FORMAT else "NULL"
         statement = f"""
-            SELECT key FROM marks WHERE session = (SELECT id FROM sessions WHERE name = {name}) AND key >= {least}
+            SELECT key, CASE WHEN length(value) <= {_SHORT_BYTES} THEN value END, {column} FROM marks
+            WHERE session = (SELECT id FROM sessions WHERE name = {name}) AND key >= {least}
             ORDER BY key LIMIT {PAGE_ROWS}
         """
         key = ""
         while True:
             rows = self._select(statement, name=self._encode_text(session), least=self._encode_text(key))
-            for (stored,) in rows:
-                yield (key := self._value("marks", Column("key", "text"), stored))
+            for stored, value, checksum in rows:
+                key = self._value("marks", Column("key", "text"), stored)
+                if not isinstance(value, bytes) or checksum not in (None, of_mark(session, key, value)):
+                    value = self.store.mark(session, key)
+                if value is not None:
+                    yield key, value
             if len(rows) < PAGE_ROWS:
                 return
             key += "\0"  # The very next string.
