@@ -1,5 +1,6 @@
 import pytest
 from cli_support import project  # noqa: F401
+from support import WAIT
 
 from tellask.runtime.stores.copying import tables
 
@@ -9,10 +10,15 @@ ROUTES = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    """PostgreSQL frees a closed connection's locks only a little later."""
+    monkeypatch.setattr(tables, "IN_USE_SECONDS", WAIT / 2)
+
+
 @pytest.fixture(params=ROUTES)
-def route(request, tmp_path, monkeypatch):
+def route(request, tmp_path):
     """The names of a source and a target, neither of which exists yet."""
-    monkeypatch.setattr(tables, "IN_USE_SECONDS", 0.05 if request.param == ROUTES[0] else 0.3)
     return [
         str(tmp_path / f"{n}.db") if kind == "sqlite" else request.getfixturevalue("postgres").url()
         for n, kind in enumerate(request.param.split(" to "))

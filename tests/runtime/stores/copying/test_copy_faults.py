@@ -15,6 +15,7 @@ from support.postgres import PASSWORD, copy_format_1
 
 from tellask import Refused, StoreCorrupt, StoreError, open_store
 from tellask.actors.ports.mailbox import Edit
+from tellask.runtime.stores.copying import tables
 from tellask.runtime.stores.copying.copy import copy_store
 from tellask.runtime.stores.database import Database
 
@@ -34,6 +35,13 @@ def assert_unfinished(where):
 def assert_missing(where):
     with pytest.raises(StoreError, match="it does not exist"):
         open_store(where, create=False)
+
+
+def assert_in_use(*route):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tables, "IN_USE_SECONDS", 0.1)
+        with pytest.raises(Refused, match="is in use; stop every process"):
+            copy_store(*route)
 
 
 def write(where, act):
@@ -93,8 +101,8 @@ def test_a_copy_that_stops_before_any_one_of_its_writes_is_finished_by_the_next(
 def test_a_store_that_is_open_elsewhere_is_refused_though_nothing_runs(route, which):
     fill(route[0])
     open_store(route[1]).close()
-    with closing(open_store(route[which])), pytest.raises(Refused, match="is in use; stop every process"):
-        copy_store(*route)
+    with closing(open_store(route[which])):
+        assert_in_use(*route)
     assert contents(route[1])["sessions"] == []
 
 
@@ -103,8 +111,7 @@ def test_a_live_run_shows_that_a_read_only_source_is_in_use(tmp_path, monkeypatc
     with closing(open_store(source)) as store:
         Writer(store, "live").append(status="running")
         monkeypatch.setattr(Database, "_why_read_only", lambda self: "it is read-only")
-        with pytest.raises(Refused, match="is in use"):
-            copy_store(source, str(tmp_path / "target.db"))
+        assert_in_use(source, str(tmp_path / "target.db"))
 
 
 CHANGES = {
@@ -134,8 +141,7 @@ def test_nobody_opens_the_target_meanwhile_and_a_second_copy_is_refused(route, t
 
     def intrude():
         assert_unfinished(target)
-        with pytest.raises(Refused, match="is in use"):
-            copy_store(copy_format_1(GOLDEN / "format1.db", str(tmp_path / "other.db")), target)
+        assert_in_use(copy_format_1(GOLDEN / "format1.db", str(tmp_path / "other.db")), target)
 
     copy_store(fill(source), target, during("verifying", intrude))
     assert contents(target) == contents(source)
