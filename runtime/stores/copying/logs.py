@@ -27,7 +27,7 @@ _decode_seq = msgspec.json.Decoder(_Numbered).decode
 
 
 def copy_sessions(source: Tables, target: Tables, records: Sequence[SessionRecord], advance: Advance) -> None:
-    """Copy sessions that the target lacks. Each row starts as the source's, but with a log that ends where it begins."""
+    """Copy sessions that the target lacks. Each row starts as the source's, with no event in its log yet."""
     target.insert(SESSIONS, [record._replace(last_seq=record.trimmed) for record in records])
     names = [record.name for record in records]
     group: dict[str, Batch] = {}

@@ -72,7 +72,7 @@ RECEIPTS = Table(
     key="address, id",
 )
 MAILBOX_TABLES = (ROWS, MAILBOXES, RECEIPTS)
-"""They are copied row for row, in this order: SQLite's triggers would count a row twice if its mailbox were there first."""
+"""In the order of copying: SQLite's triggers would count a row twice if its mailbox were there first."""
 
 IN_FORMAT_1 = {"trimmed": "0", "unindexed": "true"}
 """SQL for the columns that format 1 lacks, with the values that a migration gives them."""

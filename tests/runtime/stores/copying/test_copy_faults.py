@@ -18,6 +18,7 @@ from tellask.actors.ports.mailbox import Edit
 from tellask.runtime.stores.copying import tables
 from tellask.runtime.stores.copying.copy import copy_store
 from tellask.runtime.stores.database import Database
+from tellask.runtime.stores.sqlite import SqliteStore
 
 KILLED = """
 import contextlib, os, sys
@@ -172,6 +173,16 @@ def test_a_target_that_holds_anything_is_left_as_it_is(route, act):
     with pytest.raises(Refused, match="is not empty"):
         copy_store(fill(source), target)
     assert contents(target) == before
+
+
+@only()
+def test_a_target_that_is_written_just_before_it_is_claimed_stays_its_writers(route, monkeypatch):
+    source, target = route
+    fill(source)
+    monkeypatch.setattr(SqliteStore, "require_mailboxes", lambda _: write(target, lambda store: put(store, row())))
+    with pytest.raises(Refused, match="is not empty"):
+        copy_store(source, target)
+    assert [box.address for box in contents(target)["mailboxes"]] == ["a"]
 
 
 @only("sqlite to postgres")
