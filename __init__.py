@@ -3,6 +3,7 @@
 import typing as _typing
 
 from . import events
+from .actors.agents.flow.streaming.contexts import Item, SinkContext, SourceContext
 from .actors.agents.function.context import Context
 from .actors.agents.function.futures import EffectFuture
 from .actors.agents.hooks import Site
@@ -119,6 +120,7 @@ __all__ = [
     "Graph",
     "Image",
     "IndexedStore",
+    "Item",
     "Lease",
     "Limits",
     "Loop",
@@ -159,8 +161,10 @@ __all__ = [
     "SessionInfo",
     "SessionQuery",
     "SharedStore",
+    "SinkContext",
     "Site",
     "SizedStore",
+    "SourceContext",
     "StateConflict",
     "StateError",
     "StateKey",

@@ -25,6 +25,8 @@ class Role(enum.Enum):
     TEMPLATE = enum.auto()
     EXPRESSION = enum.auto()
     FUNCTION = enum.auto()
+    SOURCE = enum.auto()
+    SINK = enum.auto()
     TOOL = enum.auto()
     MCP_TOOL = enum.auto()
     REDUCER = enum.auto()

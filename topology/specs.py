@@ -302,7 +302,7 @@ class Parallel(Agent, frozen=True, kw_only=True):
 
 
 class Map(Agent, frozen=True, kw_only=True):
-    """Runs one agent on each item of a list."""
+    """Runs one agent on each item of a list. With a `source` or a `sink` it streams, and keeps no finished item."""
 
     kind: ClassVar[str] = "map"
     _traits = Traits(per_item=True)
@@ -315,6 +315,16 @@ class Map(Agent, frozen=True, kw_only=True):
     """How many items may fail before the map does. Under `join: all`, a tolerated failure's output is null."""
     collect: bool = True
     """False drops the items' outputs, for a map that works through state. Its own output is then null."""
+    source: Annotated[abc.Callable[..., Any], Role.SOURCE] | None = None
+    """A plain or async generator of `(ctx, input)`, which gives the items in place of `over`."""
+    sink: Annotated[abc.Callable[..., Any], Role.SINK] | None = None
+    """Is called with `(ctx, result)` for each item, in order and at least once."""
+    isolate: bool = False
+    """Whether each item is as a run of its own: it is the `task`, and what it writes to the state ends with it."""
+
+    @property
+    def streams(self) -> bool:
+        return self.source is not None or self.sink is not None
 
     @property
     def children(self) -> abc.Sequence[str]:

@@ -6,6 +6,7 @@ from typing import Any, NoReturn, Self
 
 from msgspec.structs import asdict
 
+from .check.isolation import check_isolation
 from .check.whole_topology import Checks
 from .frozen import FrozenDict
 from .functions.readers import Readers
@@ -91,6 +92,8 @@ def from_document(document: Node, report: Report, folder: Path | None) -> Topolo
     reader = Reader(report, folder)
     spec = reader.read(document, TopologySpec, ())
     root = Checks(reader, report).run(document)
+    report.raise_if_any()
+    check_isolation(spec, reader.uses, report)
     report.raise_if_any()
 
     tools: dict[str, list[ToolSignature]] = {

@@ -57,6 +57,9 @@ class _ChildReports:
         self._items.append((message, position, reply))
         self.arrived.resolve()
 
+    def wake(self) -> None:
+        self.arrived.resolve()
+
     def take(self) -> list[_Report]:
         items, self._items, self.arrived = self._items, [], Future()
         return items
@@ -72,6 +75,13 @@ class SlotHolder(Protocol):
     def report_idle(self, waits: IdleWaits) -> None: ...
 
     async def acquire_slot(self) -> None: ...
+
+
+class Background(Protocol):
+    """Work of the supervisor's own, which feeds it children or takes their outcomes."""
+
+    def advance(self, working: int, wake: Callable[[], None]) -> bool:
+        """Begin what can begin, with this many children at work. True if something is under way that will `wake`."""
 
 
 class RunningFunction(Protocol):
@@ -196,6 +206,7 @@ class BranchActor(LoopActor):
         limit: int,
         on_end: Callable[[int, Outcome], object],
         holder: SlotHolder | None = None,
+        background: Background | None = None,
     ) -> None:
         """Run children with at most `limit` at work. An idle child does not count.
 
@@ -217,9 +228,10 @@ class BranchActor(LoopActor):
                 self._children[child] = (reports, started)
                 started += 1
                 live += 1
-            if not live:
+            is_busy = background is not None and background.advance(live - len(idle), reports.wake)
+            if not live and not is_busy:
                 return
-            if live == len(idle):
+            if live == len(idle) and not is_busy:
                 holder.report_idle(tuple(chain.from_iterable(idle.values())))
             await reports.arrived
             await holder.acquire_slot()

@@ -16,6 +16,7 @@ from .conversation import Exchange
 from .events import ApprovalRequested, Event, MessageSent, ToolCalled, ToolReturned, Woken
 from .failure import Failure
 from .state import Write
+from .stream import Stream, StreamHistory
 
 TOOL = "tool"
 """The `kind` of a tool call's branch."""
@@ -125,7 +126,8 @@ class OpenNotes(Struct, eq=False):
     taken: dict[int, MessageSent] = {}
     """By ordinal."""
     taken_inside: list[MessageSent] = []
-    """What its children had taken, once it has completed and they are no longer kept."""
+    """What its children had taken, once they are no longer kept."""
+    stream: Stream | None = None
 
 
 class BranchHistory(Frozen, frozen=True, gc=False):
@@ -148,6 +150,7 @@ class BranchHistory(Frozen, frozen=True, gc=False):
     notes: Notes = NO_NOTES
     worked_at: int = 0
     """For a map that is being tried again, the seq at which work last finished inside it, or 0."""
+    stream: StreamHistory | None = None
 
 
 class CallHistory(Frozen, frozen=True):
@@ -202,6 +205,10 @@ class Branch(Struct, eq=False, gc=False):
         return self.kind == TOOL
 
     @property
+    def stream(self) -> Stream | None:
+        return self.notes.stream if self.notes else None
+
+    @property
     def error(self) -> Failure | None:
         return self.outcome.error if self.outcome else None
 
@@ -250,6 +257,7 @@ class Branch(Struct, eq=False, gc=False):
             succeeded=tuple(map(_by_index, succeeded)),
             notes=self._frozen_notes(),
             worked_at=self._worked_at() if self.traits.per_item and self.inherited else 0,
+            stream=self.stream.history(len(self.children)) if self.stream else None,
         )
 
     def open_notes(self) -> OpenNotes:
@@ -288,14 +296,15 @@ class Branch(Struct, eq=False, gc=False):
 
     def has_failures(self) -> bool:
         """Whether `retry_failed` has anything to redo. A failed call that a leaf agent has handled does not count."""
-        return self.status == "failed" or (
-            not self.traits.leaf and any(child.has_failures() for child in self.joined_children())
-        )
+        if self.status == "failed" or (self.stream and self.stream.can_retry):
+            return True
+        return not self.traits.leaf and any(child.has_failures() for child in self.joined_children())
 
     def _worked_at(self) -> int:
         seqs = [effect.seq for effect in self.effects.values() if has_taken_effect(effect)]
         seqs += [self.ended_at] if self.status == "completed" else []
         seqs += [self.intent.seq] if isinstance(self.intent, ToolCalled) else []
+        seqs += [self.stream.worked_at] if self.stream else []
         return max([*seqs, *(child._worked_at() for child in self.children.values())], default=0)
 
     def _frozen_notes(self) -> Notes:

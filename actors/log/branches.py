@@ -4,11 +4,12 @@ A completed leaf keeps its outcome and drops its effects. So memory grows with t
 and not with the length of the log.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from ...topology.specs import traits_of
+from ...topology.values import NULL
 from . import outcomes
 from .branch import TOOL, Announcement, Branch, Outcome
 from .events import (
@@ -23,6 +24,7 @@ from .events import (
     Event,
     FannedOut,
     HandedOff,
+    ItemFinished,
     MessageAwaited,
     MessageSent,
     ModelCalled,
@@ -36,6 +38,7 @@ from .events import (
     ToolReturned,
     effect_name,
 )
+from .failure import TOO_MANY_FAILURES
 
 _WAITS = (MessageAwaited, TimerStarted, TimerStopped, EntityAsked)
 
@@ -43,15 +46,16 @@ _WAITS = (MessageAwaited, TimerStarted, TimerStopped, EntityAsked)
 class Branches(dict[str, Branch]):
     """Every branch of a run, by path."""
 
-    root: Branch | None = None
-
     def __init__(self) -> None:
+        self.root: Branch | None = None
+        self.has_unused_outputs = False
         self.orphans: list[str] = []
         """The paths of branches that were removed while open. The run's record must end their waits."""
-        self._announced: dict[str, Announcement] = {}
+        self.announced: dict[str, Announcement] = {}
         """By agent, the last `departed`. It counts for each branch of that agent, since they all run the same code."""
-        self._told: list[Branch] = []
-        self._may_guess: set[str] = set()
+        self.told: list[tuple[str, str, Announcement]] = []
+        """The path and the agent of each branch that has started under an announcement."""
+        self.may_guess: set[str] = set()
 
     def start(self, event: AgentStarted) -> None:
         branch = self.get(event.branch)
@@ -73,20 +77,21 @@ class Branches(dict[str, Branch]):
         # A remote agent skips its inherited effects, so a new task gets new ordinals, and from those a new message id.
         if not keeps_task:
             branch.inherited = max(branch.effects, default=-1) + 1
-        if branch.name in self._announced:
-            branch.open_notes().announced = self._announced[branch.name]
-            self._told.append(branch)
-        if branch.name in self._may_guess:
+        if branch.name in self.announced:
+            branch.open_notes().announced = self.announced[branch.name]
+            self.told.append((branch.path, branch.name, self.announced[branch.name]))
+        if branch.name in self.may_guess:
             branch.open_notes().may_guess = True
         _forget_what_led_nowhere(branch)
 
     def forget_announcements(self) -> None:
         """An error allows a takeover only by the resumption that follows it. That one may have had the old code."""
-        while self._told:
-            notes = (branch := self._told.pop()).open_notes()
-            if self._announced.get(branch.name) is notes.announced:
-                self._announced.pop(branch.name, None)
-            notes.announced = None
+        while self.told:
+            path, agent, announcement = self.told.pop()
+            if self.announced.get(agent) == announcement:
+                del self.announced[agent]
+            if (branch := self.get(path)) and branch.notes:
+                branch.notes.announced = None
 
     def finish(self, event: AgentFinished) -> None:
         branch = self[event.branch]
@@ -96,6 +101,8 @@ class Branches(dict[str, Branch]):
                 self._remove(branch, self[path])
             branch.outcome = outcomes.completed(branch, event)
             if branch.traits.leaf:
+                if self.has_unused_outputs and self._drops_outputs(event.branch.rpartition("/")[0]):
+                    branch.outcome = replace(branch.outcome, output=NULL)
                 branch.effects = {}
                 if branch.notes:
                     branch.notes.starts, branch.notes.times, branch.notes.wakes = {}, {}, []
@@ -108,15 +115,31 @@ class Branches(dict[str, Branch]):
             branch.failures += 1
             branch.uncaught, branch.unseen, branch.final = event.uncaught, event.unseen, event.final
             if event.departed is not None:
-                self._announced[branch.name] = Announcement(event.departed, event.seq)
+                self.announced[branch.name] = Announcement(event.departed, event.seq)
             if event.ambiguous:
-                self._may_guess.add(branch.name)
+                self.may_guess.add(branch.name)
             branch.outcome = Outcome(error=event.error)
         else:
             branch.outcome = outcomes.cancelled(branch)
         # A wait ends with its attempt. The next attempt logs a new one.
         for ordinal in [n for n, effect in branch.effects.items() if type(effect) in _WAITS]:
             del branch.effects[ordinal]
+
+    def drop_item(self, event: ItemFinished) -> None:
+        """Forget an item of a streaming map, but for the messages that it took from outside."""
+        if item := self.get(event.child):
+            parent, inside = self[event.branch], f"{event.branch}/"
+            if item.notes or item.children:
+                parent.open_notes().taken_inside += (
+                    m for m in item.messages_taken() if not m.branch.startswith(inside)
+                )
+            self._remove(parent, item)
+
+    def adopt(self, parent: Branch, children: Iterable[Branch]) -> None:
+        """Take over branches of another fold, with all that is inside them."""
+        for child in children:
+            self[child.path] = parent.mutable_children()[child.path] = child
+            self.adopt(child, list(child.children.values()))
 
     def cancel(self, event: EffectCancelled) -> MessageSent | None:
         """Gives the message that a cancelled wait had been given, which the function has not seen."""
@@ -172,6 +195,7 @@ class Branches(dict[str, Branch]):
         branch.effects[ordinal] = event.seq if type(event) is Emitted else event
         if type(event) is FannedOut:
             branch.tolerant, branch.width = event.tolerant, event.count
+            self.has_unused_outputs |= not event.collect
 
     def note_time(self, event: Event) -> None:
         """For an event of release 0.1.0. See `Unordered`."""
@@ -205,9 +229,14 @@ class Branches(dict[str, Branch]):
                 changed.add(child.index)
                 if child.status == "failed":
                     child.status = "void"
-        if changed and branch.status == "completed":
+        has_changed = bool(branch.stream and branch.stream.void_failures()) or bool(changed)
+        if has_changed and branch.status == "completed":
             branch.status = "void"
-        return bool(changed)
+        return has_changed
+
+    def _drops_outputs(self, path: str) -> bool:
+        fan = self[path].effects.get(0) if path else None
+        return type(fan) is FannedOut and not fan.collect
 
     def _void_the_cause(self, branch: Branch) -> None:
         """Make a new attempt redo what failed the last one. Failures that were caught or tolerated are kept."""
@@ -215,6 +244,8 @@ class Branches(dict[str, Branch]):
             for child in branch.children.values():
                 if child.status == "failed":
                     child.status = "void"
+        if branch.stream and branch.error and branch.error.type == TOO_MANY_FAILURES:
+            branch.stream.void_failures()
         for ordinal in {*branch.uncaught, *branch.unseen}:
             effect, notes = branch.effects.get(ordinal), branch.notes
             was_cancelled = notes and ordinal in branch.uncaught and notes.cancelled.pop(ordinal, None)

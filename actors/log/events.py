@@ -16,7 +16,7 @@ from ..ports.model import Content, Finish, Opaque, Text, ToolCall, Usage
 from .failure import Failure
 from .mail import EntityMessage, Outcome
 from .raised import Raised
-from .state import Change
+from .state import Change, Write
 
 
 class Event(Readable, frozen=True, kw_only=True, tag_field="kind", omit_defaults=True, gc=False):
@@ -181,6 +181,8 @@ class FannedOut(Effect, frozen=True, kw_only=True, tag="fanned_out"):
     digest: int = 0
     tolerant: bool = False
     """Whether the join may succeed although a child fails."""
+    collect: bool = True
+    """False if the children's outputs are of no use, so that the fold need not keep them."""
 
 
 class Joined(Effect, frozen=True, kw_only=True, tag="joined"):
@@ -188,6 +190,75 @@ class Joined(Effect, frozen=True, kw_only=True, tag="joined"):
 
     kind: ClassVar[Literal["joined"]]
     winners: tuple[int, ...]
+
+
+class SourceItem(Readable, frozen=True, omit_defaults=True, gc=False):
+    """With an `error`, the source could not read it, so it fails without running."""
+
+    input_json: Json = field(name="input")
+    error: Failure | None = None
+    input = decoded("input_json")
+
+
+class SourcePosition(Readable, frozen=True, omit_defaults=True):
+    """Where a source is: `skip` items after its last `cursor`, or after its start. `digest` is their checksum."""
+
+    cursor_json: Json = field(name="cursor", default=NULL)
+    skip: int = 0
+    digest: int = 0
+    cursor = decoded("cursor_json")
+
+
+class ItemsRead(Event, frozen=True, kw_only=True, tag="items_read"):
+    """A streaming map has these items, from the index `first` on. With `last`, its source has ended."""
+
+    kind: ClassVar[Literal["items_read"]]
+    first: int
+    items: tuple[SourceItem, ...]
+    position: SourcePosition
+    total: int | None = None
+    """How many items the source expects to have in all."""
+    last: bool = False
+    tolerant: bool = False
+
+
+class ItemFinished(_WithOutput, frozen=True, kw_only=True, tag="item_finished"):
+    """A streaming map has an item's result. From here on, the fold does not hold that item's branches."""
+
+    kind: ClassVar[Literal["item_finished"]]
+    index: int
+    input_json: Json = field(name="input")
+    child: str = ""
+    """The item's branch. One that could not be read has none."""
+    since: int = 0
+    """The seq of its `items_read` or `item_retried`."""
+    retried: bool = False
+    writes: tuple[Write, ...] = ()
+    input = decoded("input_json")
+
+
+class ItemRetried(Event, frozen=True, kw_only=True, tag="item_retried"):
+    """A failed item is queued again. `history` repeats the events of its branches, so that it goes on from those."""
+
+    kind: ClassVar[Literal["item_retried"]]
+    index: int
+    input_json: Json = field(name="input")
+    history: tuple[Json, ...]
+    input = decoded("input_json")
+
+
+class ItemsDelivered(Event, frozen=True, kw_only=True, tag="items_delivered"):
+    """The sink has had the next `count` results, and last returned `cursor`.
+
+    Of their writes, `totals` has one for each key that needs no more, which stands for all its earlier ones.
+    """
+
+    kind: ClassVar[Literal["items_delivered"]]
+    count: int
+    cursor_json: Json = field(name="cursor", default=NULL)
+    writes: tuple[Write, ...] = ()
+    totals: tuple[Write, ...] = ()
+    cursor = decoded("cursor_json")
 
 
 class Skipped(Effect, frozen=True, kw_only=True, tag="skipped"):
@@ -523,6 +594,10 @@ Logged: TypeAlias = (
     | AgentFinished
     | FannedOut
     | Joined
+    | ItemsRead
+    | ItemFinished
+    | ItemRetried
+    | ItemsDelivered
     | Skipped
     | AgentCalled
     | HandedOff

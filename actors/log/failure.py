@@ -8,6 +8,7 @@ from ..masking import masked
 from ..message import Frozen
 
 MAX_TEXT = 20_000
+TOO_MANY_FAILURES = "TooManyFailures"
 PACKAGE = __name__.partition(".")[0]
 
 

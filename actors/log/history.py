@@ -3,6 +3,7 @@
 The last run's changes are applied only when another run starts, because a resume replays it from its first state.
 
 Two kinds of mark spare a reader the log. The checkpoint, which each new one replaces, is for the session's end.
+A run with a streaming map gets checkpoints while it goes on, which hold its record.
 Snapshots of the state, taken now and then at the start of a run and all kept, are for the results of earlier runs.
 """
 
@@ -18,6 +19,7 @@ from ..errors import StoreCorrupt
 from ..message import Frozen
 from ..ports.model import Usage
 from ..ports.store import Status
+from . import saved_run
 from .conversation import Exchange, carried
 from .events import Event, MessageSent, RunFinished, RunStarted
 from .result import Result
@@ -27,6 +29,8 @@ from .state import Change, changed
 CHECKPOINT = "checkpoint"
 SNAPSHOT_BYTES = 16 << 10
 """The least that the log grows between two snapshots."""
+STREAM_CHECKPOINT_BYTES, STREAM_CHECKPOINT_GROWTH = 1 << 20, 8
+"""Between two checkpoints within a run, the log grows by at least this much, and by this many times the last one."""
 
 
 def run_mark(run: str) -> str:
@@ -64,16 +68,23 @@ class RunSummary(Frozen, frozen=True):
     exchanges: tuple[Exchange, ...]
 
 
-class Checkpoint(Frozen, frozen=True):
-    """A history at the end of a run."""
+class SavedRecord(Frozen, frozen=True):
+    seq: int
+    shape: int
+    data: Json
+
+
+class Checkpoint(Frozen, frozen=True, omit_defaults=True):
+    """A history at the end of a run, or with a `record`, at any event."""
 
     runs: int
     state: tuple[tuple[str, Json], ...]
     exchanges: tuple[Exchange, ...]
-    last: RunSummary
+    last: RunSummary | None
     snapshot: int = 0
     due_at_start: int = 0
     due: int = 0
+    record: SavedRecord | None = None
 
 
 class History:
@@ -81,7 +92,7 @@ class History:
         self.seq = 0
         self.runs = 0
         self.record: RunRecord | None = None
-        """The last run in full. If that had finished by the checkpoint, there is only its summary."""
+        """The last run in full. If that had finished by the checkpoint, there may be only its summary."""
         self.summary: RunSummary | None = None
         self.exchanges: tuple[Exchange, ...] = ()
         self._state: Mapping[str, Json] = {}
@@ -93,9 +104,15 @@ class History:
         if checkpoint is not None:
             try:
                 saved = msgspec.json.decode(checkpoint, type=Checkpoint)
+                if saved.record and saved.record.shape == saved_run.SHAPE:
+                    self.record, self.seq = saved_run.restore(saved.record.data), saved.record.seq
+                elif saved.last:
+                    self.seq = saved.last.finished.seq
+                else:
+                    return
             except (msgspec.DecodeError, UnicodeDecodeError):
                 return  # A damaged checkpoint is ignored, since the log has all that it held.
-            self.seq, self.runs, self.summary = saved.last.finished.seq, saved.runs, saved.last
+            self.runs, self.summary = saved.runs, saved.last
             self._state, self.exchanges = dict(saved.state), saved.exchanges
             self._saved_bytes = len(checkpoint)
             self._snapshot, self._due_at_start, self._due = saved.snapshot, saved.due_at_start, saved.due
@@ -177,8 +194,22 @@ class History:
         """A new checkpoint, if the log has grown by the last one's size. That keeps their total cost linear."""
         if self.summary is None or (self.unsaved_bytes < self._saved_bytes and not always):
             return None
+        return self._checkpoint()
+
+    def checkpoint_in_run(self) -> bytes | None:
+        """A new checkpoint, if the run streams and one is due."""
+        is_due = self.unsaved_bytes >= max(STREAM_CHECKPOINT_BYTES, STREAM_CHECKPOINT_GROWTH * self._saved_bytes)
+        return self._checkpoint() if is_due and self._streaming_run() else None
+
+    def _streaming_run(self) -> RunRecord | None:
+        """An entity's log is trimmed up to its checkpoint, so that has to lie between two runs."""
+        run = self.record
+        return run if run and run.streams and run.started.message is None else None
+
+    def _checkpoint(self) -> bytes:
         state, snapshots = tuple(self._state.items()), (self._snapshot, self._due_at_start, self._due)
-        data = msgspec.json.encode(Checkpoint(self.runs, state, self.exchanges, self.summary, *snapshots))
+        saved = SavedRecord(self.seq, saved_run.SHAPE, saved_run.save(run)) if (run := self._streaming_run()) else None
+        data = msgspec.json.encode(Checkpoint(self.runs, state, self.exchanges, self.summary, *snapshots, saved))
         self._saved_bytes, self.unsaved_bytes = len(data), 0
         return data
 

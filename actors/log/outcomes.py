@@ -21,10 +21,14 @@ def merge(state: Workspace, outcomes: Sequence[Outcome]) -> Outcome:
 
 
 def completed(branch: Branch, event: AgentFinished) -> Outcome:
-    """A kind that is no leaf is replayed through its children, so its own outcome holds only its `save_as`."""
+    """A kind that is no leaf is replayed through its children, so its own outcome holds only its `save_as`.
+
+    A streaming map no longer has its children, so it holds their writes too.
+    """
     saved = () if event.saved_as is None else (Write(event.saved_as, event.output_json, branch.path),)
     if not branch.traits.leaf:
-        return Outcome(writes=saved) if saved else _NOTHING
+        writes = branch.stream.all_writes() + saved if branch.stream else saved
+        return Outcome(writes=writes) if writes else _NOTHING
     if not branch.traits.converses and not event.merged and StateSet not in map(type, branch.effects.values()):
         return Outcome(event.output_json, saved)
     effects = branch.in_order(event.effects)
@@ -49,7 +53,7 @@ def call_result(branch: Branch, event: ToolReturned) -> Outcome:
 def remembered(branch: Branch, accepted: tuple[BranchStatus, ...]) -> Iterator[Exchange]:
     """The exchanges of a branch and those inside it, in declared order."""
     if branch.status in accepted:
-        for child in branch.joined_children() if branch.children else ():
+        for child in branch.joined_children() if branch.children and not branch.stream else ():
             if child.children or (child.outcome and child.outcome.exchanges):
                 yield from remembered(child, accepted)
         if branch.outcome:

@@ -9,7 +9,7 @@ from ...topology.topology import Topology
 from ..errors import Refused
 from ..ports.model import Text, Usage
 from ..ports.store import Status
-from .branch import Branch
+from .branch import Branch, OpenNotes
 from .branches import Branches
 from .conversation import NEVER_RAN, Exchange
 from .events import (
@@ -24,6 +24,11 @@ from .events import (
     EntityAnswered,
     EntityAsked,
     Event,
+    FannedOut,
+    ItemFinished,
+    ItemRetried,
+    ItemsDelivered,
+    ItemsRead,
     MessageAwaited,
     MessageReceived,
     MessageSent,
@@ -44,9 +49,11 @@ from .events import (
     ToolCalled,
     ToolReturned,
     Woken,
+    decode_event,
 )
 from .failure import Failure
 from .outcomes import remembered
+from .stream import Stream
 from .waits import SentMessages, Waits, wait_id
 
 _NOT_PLAIN = {ModelReplied, Summarized, ModelFailed, MessageAwaited, TimerStarted, TimerFired, TimerStopped}
@@ -75,6 +82,8 @@ class RunRecord:
         self.decisions: dict[str, ApprovalDecided] = {}
         self.requests: dict[str, int] = {}
         """The seq of each message that came with a request id."""
+        self.streams = False
+        """Whether it has had a streaming map."""
         self._ordered = started.ordered
         self._seconds = 0.0
         self._since = self._latest = started.time
@@ -107,6 +116,9 @@ class RunRecord:
     def _apply_other(self, event: Event) -> None:
         branches = self.branches
         match event:
+            case ItemFinished():
+                self._stream(event).finish(event)
+                branches.drop_item(event)
             case ModelReplied() | Summarized():
                 branches.put(event.branch, event.ordinal, event)
                 self.usage += event.usage
@@ -171,6 +183,14 @@ class RunRecord:
                 branches[event.branch].open_notes().patches.append(event.name)
             case RunResumed():
                 self._resume(event)
+            case ItemsRead():
+                self._stream(event).add(event)
+                branches[event.branch].tolerant = event.tolerant
+            case ItemsDelivered():
+                self._stream(event).deliver(event)
+            case ItemRetried():
+                self._stream(event).retry(event)
+                self._restore_item(branches[event.branch], event)
 
     @property
     def is_released(self) -> bool:
@@ -244,6 +264,8 @@ class RunRecord:
             if spec is None or spec.kind != branch.kind:
                 now = f"makes it a {spec.kind}" if spec else "has no such agent"
                 raise Refused(f"the log has the agent {branch.name!r} as a {branch.kind}, but the topology {now}")
+            if branch.traits.per_item:
+                _require_same_results(branch, getattr(spec, "streams", False), getattr(spec, "collect", True))
             declared = spec.children
             if branch.traits.runs_all and branch.status == "completed" and len(declared) != branch.width:
                 raise Refused(f"the agent {branch.name!r} has finished, so it cannot gain or lose a child")
@@ -267,6 +289,25 @@ class RunRecord:
         self.status, self.error, self.finished, self._since = "running", None, None, event.time
         self.slept = None
 
+    def _stream(self, event: Event) -> Stream:
+        notes = self.branches[event.branch].open_notes()
+        if notes.stream is None:
+            notes.stream, self.streams = Stream(event.seq), True
+        return notes.stream
+
+    def _restore_item(self, parent: Branch, event: ItemRetried) -> None:
+        """Fold the item's events apart from the rest, so that its usage and its messages do not count twice."""
+        apart, notes = RunRecord(self.started), parent.open_notes()
+        top = Branch(parent.path, parent.name, parent.kind, parent.traits, parent.index)
+        top.notes = OpenNotes(discards=notes.discards, key_scope=notes.key_scope)
+        apart.branches.root = apart.branches[top.path] = top
+        apart._ordered = True
+        for line in event.history:
+            apart.apply(decode_event(bytes(line)))
+        apart.branches.forget_announcements()
+        apart.branches.void_failures(top)
+        self.branches.adopt(parent, top.children.values())
+
     def _agent_of(self, path: str) -> str:
         return self.branches[path.rpartition("/")[0] if self.branches[path].is_tool else path].name
 
@@ -274,3 +315,11 @@ class RunRecord:
         """Put messages back, so that each queue is still in the order of sending."""
         for message in messages:
             insort(self.queues[message.to], message, key=attrgetter("seq"))
+
+
+def _require_same_results(branch: Branch, streams: bool, collects: bool) -> None:
+    fan = branch.effects.get(0)
+    if (fan and streams) or (branch.stream and not streams):
+        raise Refused(f"the map {branch.name!r} has begun, so it cannot change whether it has a `source` or a `sink`")
+    if isinstance(fan, FannedOut) and collects and not fan.collect:
+        raise Refused(f"the map {branch.name!r} has begun with `collect: false`, so it has not kept its results")

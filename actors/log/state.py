@@ -169,6 +169,31 @@ def require_agreement(first: Write, second: Write) -> None:
         )
 
 
+def add_up(
+    keys: Mapping[str, StateKey], totals: Mapping[str, Write], branches: Iterable[Sequence[Write]]
+) -> tuple[tuple[Write, ...], tuple[Write, ...]]:
+    """Shorten the writes of branches that did not see each other, and that follow those in `totals`.
+
+    Gives the writes that must be kept one by one, and a new total for each other key that was written.
+    """
+    kept, new = list[Write](), dict[str, Write]()
+    for writes in filter(None, branches):
+        exclusive = {}
+        for write in writes:
+            reducer = spec.reduce if (spec := keys.get(write.key)) else None
+            if reducer is None:
+                exclusive[write.key] = write
+            elif reducer in ("sum", "last"):
+                old = new.get(write.key) or totals.get(write.key)
+                value = _reduce(reducer, SharedJson(old.value) if old else None, [write]).json
+                new[write.key] = Write(write.key, value, write.branch)
+            else:
+                kept.append(write)
+        for key, write in exclusive.items():
+            require_agreement(totals.get(key) or new.setdefault(key, write), write)
+    return tuple(kept), tuple(new.values())
+
+
 def first_state(kept: Mapping[str, Json], keys: Mapping[str, StateKey], given: Mapping[str, Json]) -> Cells:
     """A run's first state: what the session kept, then defaults for what is missing, then what the caller gave."""
     state = cells_of(kept)

@@ -44,12 +44,13 @@ class Waits(dict[str, Wait]):
         """Those that end without anybody's doing: each that has a deadline, and each ask."""
         self.asks: dict[int, EntityAsked] = {}
         """By seq."""
+        self.started: dict[str, WaitStart] = {}
         self._of_branch: dict[str, set[str]] = {}
         self._deadlines: list[tuple[float, int, str]] = []
 
     def open(self, event: WaitStart, agent: str) -> None:
         wait = wait_of(event, agent)
-        self[wait.id] = wait
+        self[wait.id], self.started[wait.id] = wait, event
         self._of_branch.setdefault(wait.branch, set()).add(wait.id)
         if isinstance(event, MessageAwaited):
             self.receivers.setdefault(agent, {})[wait.id] = event
@@ -61,6 +62,7 @@ class Waits(dict[str, Wait]):
 
     def end(self, id: str) -> None:
         if wait := self.pop(id, None):
+            del self.started[id]
             self.receivers.get(wait.agent, {}).pop(id, None)
             if started := self.timed.pop(id, None):
                 self.asks.pop(started.seq, None)

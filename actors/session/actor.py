@@ -31,6 +31,7 @@ from ..services.poller import LogChanged
 from ..services.store import Commit, Committed
 from .cached_run import CachedRun
 from .crash import abandon
+from .items import read_results, read_retries
 from .live_run import LiveRun
 from .messages import (
     Append,
@@ -51,10 +52,13 @@ from .messages import (
     Opened,
     Passivate,
     Published,
+    ReadResults,
+    ReadRetries,
     RowsAdded,
     SendToEntity,
     SetSubscribers,
     StartBranch,
+    StartDelivery,
     TakeMessages,
 )
 from .phases.phase import Flush, Services, Session
@@ -74,6 +78,7 @@ _FROM_AGENTS = frozenset(
         AwaitInput,
         BranchLost,
         SendToEntity,
+        StartDelivery,
     }
 )
 _FROM_RUN = _FROM_AGENTS | {Append, Idle, AcquireSlot, Terminated}
@@ -119,6 +124,10 @@ class SessionActor(LoopActor):
                 live.receive(message, self.defer())
             case _ if session.cached and type(message) in _FROM_RUN:
                 self._receive_cached(session.cached, message, self.defer())
+            case ReadResults(seqs):
+                session.start_task(read_results(session.store, session.id, seqs), self.defer())
+            case ReadRetries(seqs):
+                session.start_task(read_retries(session.store, session.id, seqs), self.defer())
             case Evict():
                 session.evict()
             case AwaitQuiet():

@@ -173,6 +173,8 @@ class Journal:
         edit = pending.edit.stored(local) if pending.edit else None
         if not pending.lines:
             return None, pending.release, edit
+        if self.history and (checkpoint := self.history.checkpoint_in_run()):
+            pending.marks[CHECKPOINT] = checkpoint
         batch = Batch(
             session=self.session,
             epoch=self.epoch,

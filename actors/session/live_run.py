@@ -23,6 +23,7 @@ from ..log.events import (
     Emitted,
     EntityAsked,
     Event,
+    ItemsDelivered,
     MessageSent,
     ModelCalled,
     ModelFailed,
@@ -55,6 +56,7 @@ from .messages import (
     Held,
     SendToEntity,
     StartBranch,
+    StartDelivery,
     TakeMessages,
 )
 from .outbox import Outbox
@@ -63,7 +65,7 @@ from .timers import RunTimers, Timeout
 
 Halt: TypeAlias = Literal["waiting", "paused", "interrupted", "cancelled", "asleep"]
 
-_ENDINGS = {StepFinished, EffectCancelled, ModelReplied, Summarized, ModelFailed}
+_ENDINGS = {StepFinished, EffectCancelled, ModelReplied, Summarized, ModelFailed, ItemsDelivered}
 _BEGINNINGS = {StepStarted, ModelCalled, ToolCalled}
 
 
@@ -158,6 +160,8 @@ class LiveRun:
                 self._await_input(event, reply)
             case SendToEntity():
                 self.stall(message, reply)
+            case StartDelivery():
+                self._start_delivery(message, reply)
             case AwaitCommit():
                 self._journal.answer(reply, None)
             case AwaitEnd(path):
@@ -292,6 +296,15 @@ class LiveRun:
             else branch.call_history(no_messages=not self.run.queues),
         )
         self._effect_ended(event.branch, None)
+
+    def _start_delivery(self, message: StartDelivery, reply: Future[Any]) -> None:
+        if self.halt:
+            self._held.append(reply)
+            return
+        stream = self.run.branches[message.branch].stream
+        if seqs := stream.deliverable(message.limit) if stream else ():
+            self._in_flight[message.branch] = {0}
+        self._journal.answer(reply, seqs)
 
     def _deliver_queued(self) -> None:
         for agent in self.run.queues:

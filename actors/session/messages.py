@@ -87,6 +87,25 @@ class SendToEntity(Frozen, frozen=True):
     event: ToEntity
 
 
+class StartDelivery(Frozen, frozen=True):
+    """Gives the seqs of a streaming map's next results. If there are any, a pause waits for `items_delivered`."""
+
+    branch: str
+    limit: int
+
+
+class ReadResults(Frozen, frozen=True):
+    """Gives the `item_finished` events at these seqs, by seq."""
+
+    seqs: tuple[int, ...]
+
+
+class ReadRetries(Frozen, frozen=True):
+    """Gives an `item_retried` to log for each failed `item_finished` at these seqs, which are of one streaming map."""
+
+    seqs: tuple[int, ...]
+
+
 class BranchLost(Frozen, frozen=True):
     """A branch has no actors, so nothing inside it is in flight. With a `reason`, the run pauses."""
 

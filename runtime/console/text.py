@@ -158,6 +158,14 @@ def event_detail(event: events.Event) -> str:
             return event.type + (f", attempt {event.attempt}" if event.attempt > 1 else "")
         case events.FannedOut():
             return f"{event.count:,} branch{'es' * (event.count != 1)}"
+        case events.ItemsRead():
+            return f"{len(event.items):,} from index {event.first:,}" + ", the last" * event.last
+        case events.ItemFinished():
+            return f"{event.index:,} {f'failed {event.error.cause}' if event.error else _json(event.output_json)}"
+        case events.ItemRetried():
+            return f"{event.index:,}"
+        case events.ItemsDelivered():
+            return f"{event.count:,}"
         case events.Joined():
             return f"won by {', '.join(map(str, event.winners))}"
         case events.Skipped():

@@ -374,3 +374,9 @@ def test_no_damage_to_a_file_ends_in_a_traceback(folder, edits):
         (folder / f"fuzz.{form}").write_text(text)
         with contextlib.suppress(TopologyError):
             load(folder / f"fuzz.{form}")
+
+
+@pytest.mark.parametrize("key", ["result", "prompt"])
+def test_a_mapping_in_place_of_a_template_is_named(key):
+    with pytest.raises(tellask.TopologyError, match=f"{key}: expected"):
+        tellask.load({"agents": {"a": {"kind": "llm", key: {}}}})

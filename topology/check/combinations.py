@@ -5,7 +5,7 @@ from typing import Any
 
 from ..frozen import FrozenDict
 from ..load.nodes import BAD, Node, Path, Report
-from ..specs import Entity, Loop, McpServer, Memory, ModelSpec, Parallel, Retry, Spec, StateKey
+from ..specs import Entity, Loop, Map, McpServer, Memory, ModelSpec, Parallel, Retry, Spec, StateKey
 
 _DEFAULT_TYPES: dict[str, tuple[str, tuple[type, ...]]] = {
     "append": ("a list", (tuple,)),
@@ -51,6 +51,8 @@ def _conflicts(cls: type[Spec], values: dict[str, Any], members: dict[str, Node]
         if isinstance(join, int) and isinstance(branches, tuple) and join > len(branches):
             count = "is only 1 branch" if len(branches) == 1 else f"are only {len(branches)} branches"
             yield "join", f"a quorum of {join} cannot be reached: there {count}"
+    elif cls is Map:
+        yield from _map_conflicts(values)
     elif cls is Retry:
         usual = Retry()
         first, most = values.get("backoff", usual.backoff), values.get("max_backoff", usual.max_backoff)
@@ -70,3 +72,16 @@ def _conflicts(cls: type[Spec], values: dict[str, Any], members: dict[str, Node]
         yield "cwd", "this goes with 'command', not with 'url'"
     elif cls is ModelSpec and values.get("provider") == "anthropic":
         yield "protocol", "this chooses between OpenAI's protocols, and 'anthropic' speaks only Messages"
+
+
+def _map_conflicts(values: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if "source" not in values and "sink" not in values:
+        if values.get("isolate") is True:
+            yield "isolate", "this goes with 'source' or 'sink'"
+        return
+    if values.get("join", "all") not in ("all", "settled"):
+        yield "join", "a map with a 'source' or a 'sink' runs every item, so its join is 'all' or 'settled'"
+    if "source" in values and values.get("over", "input") != "input":
+        yield "over", "give 'over' or 'source', not both"
+    if "sink" not in values and values.get("collect", True) is True:
+        yield "source", "such a map keeps no results; give it a 'sink', or write 'collect: false' to drop them"

@@ -90,7 +90,7 @@ def _arrows(topology: Topology) -> Iterator[_Arrow]:
             case Sequence():
                 yield from (_Arrow(name, step, f"step {number}") for number, step in enumerate(agent.steps, 1))
             case Map():
-                yield _Arrow(name, agent.agent, f"each of {describe(agent.over)}")
+                yield _Arrow(name, agent.agent, f"each of {'its source' if agent.source else describe(agent.over)}")
             case Loop():
                 label = f"until {describe(agent.until)}" if agent.until else f"{agent.max_rounds} rounds"
                 yield _Arrow(name, agent.body, label)

@@ -106,6 +106,8 @@ def _flows(name: str, spec: Agent) -> Iterator[tuple[Port, Port]]:
         links = [(edge.source, edge.to) for edge in spec.links]
         sources, targets = map(set, zip(*links, strict=True))
         first, last = list(sources - targets), list(targets - sources)
+    elif isinstance(spec, Map) and spec.streams:
+        first, last = [] if spec.source else first, []
     elif isinstance(spec, Map) and isinstance(spec.over, str) and "input" not in spec.over:
         first = []
     yield from ((f"in {name}", f"in {child}") for child in first)

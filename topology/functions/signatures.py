@@ -108,9 +108,16 @@ def is_async(fn: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, layers(fn, decorators=False)))
 
 
-def check_call(fn: Any, *arguments: str) -> None:
-    """Raise `SignatureError` unless `fn` takes these positional arguments and returns one result."""
-    _check_returns_once(fn)
+def is_async_generator(fn: Callable[..., Any]) -> bool:
+    return any(map(inspect.isasyncgenfunction, layers(fn)))
+
+
+def check_call(fn: Any, *arguments: str, yields: bool = False) -> None:
+    """Raise `SignatureError` unless `fn` takes these positional arguments, and returns one result or `yields` many."""
+    if not (yields and callable(fn)):
+        _check_returns_once(fn)
+    elif is_async(fn):
+        raise SignatureError(f"{_name_of(fn)} must yield its items, not return them")
     # A decorator that takes *args passes them on, so check the function inside it. Otherwise check the decorator's own
     # signature, since it may supply further arguments itself.
     outer, inner = signature(fn, follow_wrapped=False), signature(fn)

@@ -36,7 +36,7 @@ from .scalars import (
 )
 
 _REDUCERS = get_args(ReducerName)
-_IMPORTED = (Role.FUNCTION, Role.TOOL, Role.REDUCER, Role.TYPE)
+_IMPORTED = (Role.FUNCTION, Role.SOURCE, Role.SINK, Role.TOOL, Role.REDUCER, Role.TYPE)
 _SCALAR_READERS = {
     Role.DURATION: read_duration,
     Role.ENTITY_KEY: read_entity_key,
@@ -107,9 +107,8 @@ class Reader:
             if type(node.value) in (int, float) or (isinstance(node.value, str) and node.value.isdecimal()):
                 return self.read(node, others[0], path)
             return read_choice(node, path, self._report, get_args(first), "a whole number")
-        # Every other union in the specs is of a scalar and a spec, as in `memory`.
-        is_spec = isinstance(node.value, Spec | abc.Mapping)
-        return self.read(node, others[0] if others and is_spec else first, path)
+        spec = next((each for each in others if isinstance(each, type) and issubclass(each, Spec)), None)  # `memory`
+        return self.read(node, spec if spec and isinstance(node.value, Spec | abc.Mapping) else first, path)
 
     def _annotated(self, node: Node, hint: Any, rules: tuple[Any, ...], path: Path) -> Any:
         if rules[0] is Role.EDGES:
@@ -322,6 +321,10 @@ def _prepare(value: Any, role: Role) -> Any:
         raise SignatureError(reason)
     if role is Role.FUNCTION:
         check_call(value, "ctx", "input")
+    elif role is Role.SOURCE:
+        check_call(value, "ctx", "input", yields=True)
+    elif role is Role.SINK:
+        check_call(value, "ctx", "result")
     else:
         check_call(value, "old", "x")
         if is_async(value):

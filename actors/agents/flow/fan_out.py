@@ -4,22 +4,21 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-import msgspec
+from msgspec.structs import replace
 
-from ....topology import specs, templates
-from ....topology.values import NULL, Json, array, encode, record
+from ....topology import specs
+from ....topology.values import NULL, Json, array, record
 from ...errors import AgentError, ReplayError
 from ...log.branch import Outcome
-from ...log.cells import split_array
 from ...log.events import Discarded, Event, FannedOut, Joined, effect_name
 from ...log.failure import Failed, Failure
 from ...session.messages import Append
 from ..activation import Activation
 from .composite import Composite
+from .items import listed, settled, too_many
+from .streaming.map import StreamingMap
 
 S = TypeVar("S", specs.Parallel, specs.Map)
-
-_COMPLETED, _FAILED = encode("completed"), encode("failed")
 
 
 class FanOut(Composite[S]):
@@ -31,6 +30,7 @@ class FanOut(Composite[S]):
         limit: int,
         max_failures: int | None = None,
         digest: int = 0,
+        collect: bool = True,
     ) -> dict[int, Json]:
         """The results that the join gives, by index, in declared order. `name` gives an index's agent and label."""
         join = self.spec.join
@@ -40,7 +40,7 @@ class FanOut(Composite[S]):
             raise AgentError(f"`join: {join}` needs {needed} to succeed, but it has only {count} to run")
         if join == "all":
             max_failures = max_failures or 0
-        same_items = await self._begin(count, digest, tolerant=max_failures != 0)
+        same_items = await self._begin(count, digest, tolerant=max_failures != 0, collect=collect)
         decided = next((e for e in self.history.effects if isinstance(e, Joined) and same_items), None)
         # Children that succeeded before a wait or a crash still win, even if others finish while they replay.
         winners: set[int] = set(self.history.succeeded[:needed] if needed and same_items else ())
@@ -57,15 +57,15 @@ class FanOut(Composite[S]):
 
         def on_end(position: int, outcome: Outcome) -> bool:
             nonlocal failures, replaying
-            outcomes[index := indexes[position]] = outcome
+            outcomes[index := indexes[position]] = outcome if collect else replace(outcome, output=NULL)
             if error := outcome.error:
                 failures += 1
                 if max_failures == 0 or index in winners:
                     raise Failed(error)
                 if max_failures is not None and failures > max_failures:
-                    raise self._too_many(f"{failures} items failed, and max_failures is {max_failures}", error)
+                    raise too_many(self.path, f"{failures} items failed, and max_failures is {max_failures}", error)
                 if needed is not None and count - failures < needed:
-                    raise self._too_many(f"{failures} of {count} failed, and {needed} must succeed", error)
+                    raise too_many(self.path, f"{failures} of {count} failed, and {needed} must succeed", error)
             elif index in winners:
                 replaying -= 1
             elif needed is not None and len(winners) < needed:
@@ -89,13 +89,15 @@ class FanOut(Composite[S]):
             )
             await self.stop_children()
         self.join([outcomes[index] for index in counted if not outcomes[index].error])
-        if join == "settled":
-            return {index: _settled(inputs[index], outcomes[index]) for index in counted}
+        if join == "settled" and collect:
+            return {index: settled(inputs[index], outcomes[index].output, outcomes[index].error) for index in counted}
         return {index: outcomes[index].output for index in counted}
 
-    async def _begin(self, count: int, digest: int, *, tolerant: bool) -> bool:
+    async def _begin(self, count: int, digest: int, *, tolerant: bool, collect: bool) -> bool:
         """Log the fan-out, or check it against the log. False if the recorded children were for other items."""
-        fan = FannedOut(run=self.run.id, branch=self.path, ordinal=0, count=count, digest=digest, tolerant=tolerant)
+        fan = FannedOut(
+            run=self.run.id, branch=self.path, ordinal=0, count=count, digest=digest, tolerant=tolerant, collect=collect
+        )
         recorded = self.history.effects[0] if self.history.effects else None
         if recorded is None or effect_name(recorded) != effect_name(fan):
             # A parallel's children are checked by name when the run resumes.
@@ -119,9 +121,6 @@ class FanOut(Composite[S]):
             raise failed
         await self.ask_session(Append(Discarded(run=self.run.id, branch=self.path, ordinals=(0,))))
 
-    def _too_many(self, why: str, last: Failure) -> Failed:
-        return Failed(Failure("TooManyFailures", f"{why}; the last was {last}", self.path, last.traceback))
-
 
 class ParallelActor(FanOut[specs.Parallel]):
     async def compose(self) -> Json:
@@ -135,24 +134,18 @@ class ParallelActor(FanOut[specs.Parallel]):
 class MapActor(FanOut[specs.Map]):
     async def compose(self) -> Json:
         spec = self.spec
-        whole = self.me.input if spec.over == "input" else self.evaluate("over", spec.over)
-        try:
-            items = split_array(whole)
-        except msgspec.ValidationError:
-            shown = bytes(whole)[:60].decode(errors="ignore")
-            raise AgentError(f"a map needs a list, but `over: {templates.describe(spec.over)}` gave {shown}") from None
+        if spec.streams:
+            counts = await StreamingMap(self).run()
+            return counts if spec.collect else NULL
+        whole, items = listed(self)
         results = await self.run_all(
             items,
             lambda index: (spec.agent, f"{spec.agent}[{index}]"),
             limit=spec.max_concurrency,
             max_failures=spec.max_failures,
             digest=zlib.crc32(bytes(whole)) or 1,
+            collect=spec.collect,
         )
         if not spec.collect:
             return NULL
         return next(iter(results.values())) if spec.join == "first" else array(results.values())
-
-
-def _settled(input: Json, outcome: Outcome) -> Json:
-    status, error = (_FAILED, encode(outcome.error.cause)) if outcome.error else (_COMPLETED, NULL)
-    return record({"status": status, "input": input, "output": outcome.output, "error": error})

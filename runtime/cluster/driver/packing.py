@@ -36,6 +36,12 @@ class Packer:
     def pack(self, config: RunConfig, placed: list[str]) -> bytes:
         """A pickled `RunBundle`. Equal configs give equal bytes, so a worker is sent those only once."""
         topology, reachable = config.topology, _reachable(config.topology, placed)
+        for name in reachable:
+            if isinstance(spec := topology.agents[name], Map) and spec.streams:
+                raise Refused(
+                    f"the map {name!r} has a `source` or a `sink`, so it cannot run on a worker; "
+                    f"give `placement: ray` only to its agent {spec.agent!r}, or to what that runs"
+                )
         models = {
             name: tuple(replace(each, model=None) for each in binding.models)
             for name, binding in config.bindings.items()
@@ -141,7 +147,7 @@ def _without_code(spec: Agent, *, keeps_key: bool) -> Agent:
         case A2A():
             return Function(run=driver_only, save_as=spec.save_as)
         case Map():
-            return replace(spec, over="input")
+            return replace(spec, over="input", source=None, sink=None, isolate=False)
         case Loop():
             return replace(spec, until="true")
         case Router():
