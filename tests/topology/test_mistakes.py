@@ -378,5 +378,5 @@ def test_no_damage_to_a_file_ends_in_a_traceback(folder, edits):
 
 @pytest.mark.parametrize("key", ["result", "prompt"])
 def test_a_mapping_in_place_of_a_template_is_named(key):
-    with pytest.raises(tellask.TopologyError, match=f"{key}: expected"):
-        tellask.load({"agents": {"a": {"kind": "llm", key: {}}}})
+    with pytest.raises(TopologyError, match=f"{key}: expected"):
+        load({"agents": {"a": {"kind": "llm", key: {}}}})
