@@ -18,6 +18,8 @@ import msgspec
 from click.core import ParameterSource
 
 from .actors.ports.store import Status
+from .runtime.batches.input_file import InputFile
+from .runtime.batches.wrapping import DEFAULT_CONCURRENCY, BatchInput
 from .runtime.bench import measure
 from .runtime.console import text
 from .runtime.console.answers import Answers
@@ -107,6 +109,12 @@ _input_flags = _options(
     click.option("--sheet", metavar="NAME", help="The sheet of a workbook. [default: the first]"),
 )
 _input_options = _options(click.argument("input", required=False), _input_flags)
+_concurrency = click.option(
+    "--concurrency",
+    metavar="N",
+    type=click.IntRange(1, 10**6),
+    help=f"How many records of --each run at a time. [default: {DEFAULT_CONCURRENCY}]",
+)
 _tenant = click.option("--tenant", metavar="NAME", help="The tenant whose entities are meant.")
 _message_options = _options(
     *map(click.argument, ("file", "entity", "key")),
@@ -135,9 +143,17 @@ def _take_input(options: dict[str, Any], argument: str = "INPUT") -> object:
     words, as_json, file, form = (options.pop(f"input{end}") for end in ("", "_json", "_file", "_format"))
     if [words, as_json, file].count(None) < 2:
         raise click.UsageError(f"give only one of {argument}, --input-json and --input-file")
+    each, concurrency = options.pop("each", None), options.pop("concurrency", None)
+    if each is not None and [words, as_json, file].count(None) < 3:
+        raise click.UsageError(f"--each takes the place of {argument}, --input-json and --input-file")
+    if concurrency and each is None:
+        raise click.UsageError("--concurrency goes with --each")
     encoding, layout = options.pop("encoding"), {name: options.pop(name) for name in Layout.__struct_fields__}
     if layout["no_header"] and layout["header_line"]:
         raise click.UsageError("give --header-line or --no-header, not both")
+    if each is not None:
+        records = InputFile.examine(each, form, encoding, Layout(**layout), _note)
+        return BatchInput(records, concurrency or DEFAULT_CONCURRENCY)
     if file is not None:
         quiet = options.get("quiet", False)
         return read_input(file, form, _note, encoding=encoding, layout=Layout(**layout), quiet=quiet)
@@ -207,6 +223,8 @@ def main() -> None:
 @main.command()
 @click.argument("file")
 @_input_options
+@click.option("--each", metavar="PATH", help="Run once for each record of a file, and write each result as it comes.")
+@_concurrency
 @click.option("--session", metavar="ID", help="Continue this session, or name a new one.")
 @click.option("--request-id", metavar="ID", help="Repeating an id gives the run that it first made.")
 @_run_options
@@ -227,6 +245,8 @@ def run(session: str | None, request_id: str | None, **options: Any) -> None:
 @click.option("--send", metavar="TEXT", multiple=True, help="Send a message. May be repeated.")
 @click.option("--to", metavar="AGENT", help="Who gets --send, if several agents could.")
 @click.option("--retry-failed", is_flag=True, help="Also rerun failures that a join tolerated, and the steps after.")
+@click.option("--each", metavar="PATH", help="Where a batch's records are now, if not where they were.")
+@_concurrency
 @_run_options
 @_cluster
 @_result_options
@@ -238,13 +258,15 @@ def resume(
     send: tuple[str, ...],
     to: str | None,
     retry_failed: bool,
+    each: str | None,
+    concurrency: int | None,
     **options: Any,
 ) -> None:
     """Go on with a run that is waiting, paused, interrupted or failed, or answer one that is live elsewhere."""
     if (reason and not deny) or (to and not send):
         raise click.UsageError("--reason goes with --deny, and --to with --send")
     answers = Answers(approve=approve, deny=tuple((id, reason) for id in deny), send=send, to=to)
-    sys.exit(resume_run(_with_checked_output(**options), session, answers, retry_failed))
+    sys.exit(resume_run(_with_checked_output(**options), session, answers, retry_failed, each, concurrency))
 
 
 @main.command()

@@ -1,9 +1,11 @@
 """The one reading of the log that every display shares: statuses, work in flight, waits, usage and running time.
 
 `Projection.apply` turns each event into an `Update`. A display counts, lays out or words the updates, and decides no
-status itself. The projection is pure, takes amortised O(1) for each event, and forgets a branch once it completes.
+status itself. The projection is pure, takes amortised O(1) for each event, and forgets a branch once it completes,
+or once a streaming map has its item's result.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -21,7 +23,7 @@ ActivityKind: TypeAlias = Literal["model", "tool", "step", "queue", "approval", 
 
 OPEN = ("running", "waiting")
 _NO_CHANGE = {events.Emitted, events.Token, events.ReasoningToken, events.StateSet, events.MessageSent}
-_NO_CHANGE |= {events.Woken, events.Patched, events.Unscheduled, events.Trimmed}
+_NO_CHANGE |= {events.Woken, events.Patched, events.Unscheduled, events.Trimmed, events.ItemsDelivered}
 _BEFORE_A_REQUEST = {events.Prompted, events.AnswerRejected, events.Nudged, events.Truncated, events.Summarized}
 _TOOL_ENDINGS: dict[str, Ending] = {"ok": "completed", "cancelled": "cancelled", "denied": "denied"}
 
@@ -93,7 +95,12 @@ class Projection:
         self.usage = Usage()
         self.waits: dict[str, Wait] = {}
         """By id, oldest first."""
+        self.forgotten: Collection[str] = ()
+        """The failed and cancelled branches that went with the last item of a streaming map."""
         self._branches: dict[str, _Branch] = {}
+        self._streams: set[str] = set()
+        self._unsuccessful: dict[str, set[str]] = {}
+        """By the path of a streaming map's item, the branches in it that have failed or been cancelled."""
         self._in_flight: dict[str, Activity] = {}
         """The open activities but the waits, which outlast a suspension."""
         self._suspended: list[Activity] = []
@@ -142,6 +149,7 @@ class Projection:
             return ending
         if isinstance(event, events.RunStarted):
             self.usage, self._seconds, self._branches = Usage(), 0, {}
+            self._streams, self._unsuccessful = set(), {}
             self.waits, self._in_flight = {}, {}  # The end of the run before may have been trimmed away unread.
         self.status, self._running_since = "running", event.time
         while self._suspended:
@@ -162,6 +170,16 @@ class Projection:
             case events.AgentFinished():
                 self._close(branch, event.status)
                 return event.status
+            case events.ItemFinished():
+                self.forgotten = self._unsuccessful.pop(event.child, ())
+                for inside in self.forgotten:
+                    self._branches.pop(inside, None)
+            case events.ItemsRead():
+                self._streams.add(path)
+            case events.ItemRetried():
+                for earlier in (events.decode_event(bytes(line)) for line in event.history):
+                    if isinstance(earlier, events.AgentFinished):
+                        self._remember(earlier)
             case events.StepStarted():
                 self._begin(branch, f"{path}:{event.ordinal}", "step", event.name)
             case events.StepFinished():
@@ -243,8 +261,24 @@ class Projection:
 
     def _close(self, branch: _Branch, ending: Ending) -> None:
         self._set_status(branch, ending)
+        if ending != "completed" and self._streams:
+            self._note_unsuccessful(branch.path)
         for id in list(branch.activities):
             self._end(branch, id)
+
+    def _remember(self, end: events.AgentFinished) -> None:
+        """Know again how a branch of an item that is to be retried had ended."""
+        self._branches.pop(end.branch, None)
+        if end.status != "completed":
+            self._branch(end.branch).status = end.status
+            self._note_unsuccessful(end.branch)
+
+    def _note_unsuccessful(self, path: str) -> None:
+        item = path
+        while (parent := item.rpartition("/")[0]) and parent not in self._streams:
+            item = parent
+        if parent:
+            self._unsuccessful.setdefault(item, set()).add(path)
 
     def _set_status(self, branch: _Branch, status: DisplayStatus) -> None:
         if status != branch.status:

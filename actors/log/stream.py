@@ -65,7 +65,7 @@ class Stream(Struct):
     """By index, each with its place in the queue."""
     delivered: int = 0
     results: Seqs = field(default_factory=partial(array, "q"))
-    """For each item after the delivered ones, the seq of its result: 0 if it has none, negative if it can be retried."""
+    """For each undelivered item, the seq of its result: 0 if it has none, negative if it can be retried."""
     failed: Seqs = field(default_factory=partial(array, "q"))
     """The seqs of the delivered failures that can be retried."""
     to_retry: Seqs = field(default_factory=partial(array, "q"))

@@ -11,16 +11,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...actors.errors import Refused
-from ...actors.log.events import RunStarted
 from ...actors.log.result import Result
 from ...actors.log.run import RunRecord
 from ...actors.session import inputs
 from ...actors.session.messages import Decide
 from ...topology.topology import Topology
 from ..arguments import text
-from ..reading import events_between
 from ..run import Run
-from ..system import System
 from .text import wait_line
 
 
@@ -34,17 +31,14 @@ class Answers(Struct, frozen=True, kw_only=True):
     def __bool__(self) -> bool:
         return bool(self.approve or self.deny or self.send)
 
-    async def checked(self, system: System, topology: Topology, last: Result) -> Self:
+    def checked(self, topology: Topology, session: str, record: RunRecord) -> Self:
         """Raise now what the session would refuse later, when the resumed run would already have begun work."""
-        if not self or last.run is None:
-            return self
         if both := [id for id, _ in self.deny if id in self.approve]:
             raise Refused(f"the call {both[0]} cannot be both approved and denied")
         for words in (*self.send, *(reason for _, reason in self.deny)):
             text(words, "the text of --send or --reason")
-        record = await _record_of(system, last)
         for id in (*self.approve, *dict(self.deny)):
-            inputs.decision(record, Decide(last.session, None, id, id in self.approve, None, None))
+            inputs.decision(record, Decide(session, None, id, id in self.approve, None, None))
         return replace(self, to=inputs.addressee(record, topology, self.to)) if self.send else self
 
     async def give(self, run: Run) -> None:
@@ -97,19 +91,6 @@ def _discard_type_ahead() -> None:
 
         with suppress(termios.error):
             termios.tcflush(sys.stdin, termios.TCIFLUSH)
-
-
-async def _record_of(system: System, last: Result) -> RunRecord:
-    """The fold of a session's last run, read from that run's first event."""
-    match await system.events(last.session, last.first_seq - 1, 1):
-        case [RunStarted() as started] if started.run == last.run:
-            record = RunRecord(started)
-        case _:
-            raise Refused(f"the session {last.session!r} no longer holds this run")
-    async for event in events_between(system, last.session, last.first_seq, last.seq):
-        if event.run == last.run:
-            record.apply(event)
-    return record
 
 
 def _user_name() -> str | None:

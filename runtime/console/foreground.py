@@ -9,62 +9,99 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from types import FrameType
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 import pykka
+from msgspec.structs import replace
 
-from ...actors.errors import SystemClosed
+from ...actors.errors import Refused, SystemClosed
 from ...actors.kernel.future import Future
 from ...actors.log.result import Result
+from ...actors.log.run import RunRecord
 from ...topology.errors import TellaskError
 from ...topology.load.files import load
 from ...topology.topology import Topology
 from ..arguments import run_id
+from ..batches.output_file import OutputFile
+from ..batches.wrapping import BatchInput
+from ..reading import record_of, saved_history, start_of
 from ..run import Run
 from ..system import System
 from .answers import Answers, ask_for_approvals
+from .batch import batch_topology, resumed
 from .entities import failed_tells
 from .options import RunOptions
 from .progress.display import MAX_NOTICES, ProgressDisplay
-from .report import RESUMABLE, exit_status, report, stdout_for_the_result
+from .report import FAILED, RESUMABLE, exit_status, failed_records, report, stdout_for_the_result
 from .signals import GRACE_SECONDS, STOP_SECONDS, STOPPING, in_a_thread, interruptibly, on_signals
 from .text import inert
 
 DRAW_SECONDS = 0.1
 LOOK_SECONDS = 0.3
 
-Begin = Callable[[System, Topology, object], Awaitable[tuple[Run, Answers, int]]]
-"""Starts or resumes the run with these deps. Also returns the answers to give it, and the last seq logged before."""
+
+class Begun(NamedTuple):
+    run: Run
+    topology: Topology
+    output: OutputFile | None
+    """That of a batch."""
+    answers: Answers = Answers()
+    after: int = 0
+    """The last seq that was logged before."""
+    record: RunRecord | None = None
+    """The fold up to there, if the log is too long for the display to read."""
+
+
+Begin = Callable[[System, Topology, object, TextIO], Awaitable[Begun]]
+"""Starts or resumes the run with these deps, and with this stream for its output."""
 
 
 def start_run(options: RunOptions, input: object, session: str | None, request_id: str | None) -> int:
-    """Run until it stops, report, and give the exit status."""
+    """Run until it stops, report, and give the exit status. A `BatchInput` runs the root for each of its records."""
 
-    async def begin(system: System, topology: Topology, deps: object) -> tuple[Run, Answers, int]:
+    async def begin(system: System, topology: Topology, deps: object, out: TextIO) -> Begun:
+        output = None
+        if isinstance(input, BatchInput):
+            topology, output = batch_topology(options, system, topology, input, out, is_new=True)
         system.check(topology, deps=deps)
         system._hosting.deliver(topology, deps)
         if request_id is not None and await _is_asleep(system, where := session or run_id(request_id)):
             last = await system.status(where)
             if last.run == run_id(request_id):  # Only a system that has resumed it will wake it.
-                return system.resume(topology, where, deps=deps), Answers(), last.seq
-        return system.start(topology, input, session=session, deps=deps, request_id=request_id), Answers(), 0
+                return Begun(system.resume(topology, where, deps=deps), topology, output, after=last.seq)
+        return Begun(system.start(topology, input, session=session, deps=deps, request_id=request_id), topology, output)
 
     return _run_in_foreground(options, options.load_with_root, begin, create=True)
 
 
-def resume_run(options: RunOptions, session: str, answers: Answers, retry_failed: bool) -> int:
+def resume_run(
+    options: RunOptions, session: str, answers: Answers, retry_failed: bool, each: str | None, concurrency: int | None
+) -> int:
     """As `start_run`. If an answer is wrong, the run stays as it was.
 
     A run that is live in another process gets the answers there, and is followed from here.
     """
 
-    async def begin(system: System, topology: Topology, deps: object) -> tuple[Run, Answers, int]:
-        last = await system.status(session)
-        checked = await answers.checked(system, topology, last)
+    async def begin(system: System, topology: Topology, deps: object, out: TextIO) -> Begun:
+        last, output, checked = await system.status(session), None, answers
+        batch = BatchInput.of(await start_of(system, last)) if last.run else None
+        saved = await saved_history(system, last)
+        record, after = await record_of(system, last, saved) if last.run and (batch or saved or answers) else (None, 0)
+        if batch and record:
+            stream = record.branches.root and record.branches.root.stream
+            is_read = record.status == "cancelled" or bool(stream and stream.exhausted)
+            batch = resumed(batch, each, concurrency, is_read=is_read)
+            topology, output = batch_topology(options, system, topology, batch, out, is_new=False)
+        elif each or concurrency:
+            raise Refused("--each and --concurrency go only with a run that was started with --each")
+        if answers and record:
+            checked = answers.checked(topology, session, record)
         system._hosting.deliver(topology, deps)
         if checked and last.status == "running" and not retry_failed and not await _is_asleep(system, session):
-            return system.attach(topology, session, run=last.run, deps=deps), checked, last.seq
-        return system.resume(topology, session, deps=deps, retry_failed=retry_failed), checked, last.seq
+            run = system.attach(topology, session, run=last.run, deps=deps)
+        else:
+            run = system.resume(topology, session, deps=deps, retry_failed=retry_failed)
+        return Begun(run, topology, output, checked, after or last.seq, record if saved else None)
 
     return _run_in_foreground(options, partial(load, options.file), begin, create=False)
 
@@ -81,11 +118,13 @@ def _run_in_foreground(options: RunOptions, read_file: Callable[[], Topology], b
         async def main() -> int:
             deps = await options.make_deps()
             async with options.system(topology, create=create) as system:
-                run, answers, after = await begin(system, topology, deps)
-                foreground = _Foreground(options, topology, system, run, out)
+                begun = await begin(system, topology, deps, out)
+                foreground = _Foreground(options, system, begun, out)
                 handlers.enter_context(on_signals(foreground.on_signal))
-                result = await foreground.follow_until_stopped(answers, after)
-                await foreground.wait_for_entities(result, after)
+                result = await foreground.follow_until_stopped(begun.answers, begun.after)
+                if begun.output:
+                    await asyncio.to_thread(begun.output.finish, result)
+                await foreground.wait_for_entities(result, begun.after)
                 await foreground.finish_closing()
             return foreground.report_once(result)
 
@@ -93,14 +132,17 @@ def _run_in_foreground(options: RunOptions, read_file: Callable[[], Topology], b
 
 
 class _Foreground:
-    def __init__(self, options: RunOptions, topology: Topology, system: System, run: Run, out: TextIO) -> None:
-        self._options = options
-        self._topology = topology
+    def __init__(self, options: RunOptions, system: System, begun: Begun, out: TextIO) -> None:
+        self._options = replace(options, is_batch=begun.output is not None)
+        self._topology = begun.topology
         self._system = system
-        self._run = run
+        self._run = begun.run
         self._out, self._err = out, sys.stderr
         self._began = time.monotonic()
         self._progress = ProgressDisplay(quiet=options.quiet)
+        self._shown_from = begun.after if begun.record else 0
+        if begun.record:
+            self._progress.counts.start_from(begun.record)
         self._signals = 0
         self._stopped: Result | None = None
         """The run's result, while only its messages are waited for."""
@@ -110,7 +152,7 @@ class _Foreground:
     async def follow_until_stopped(self, answers: Answers, resumed_at: int) -> Result:
         """Follow the run until it stops, and wake it again for as long as a person at the terminal answers it."""
         may_ask = not self._options.as_json and bool(sys.stdin) and sys.stdin.isatty() and self._err.isatty()
-        after_seq = 0
+        after_seq = self._shown_from
         while True:
             await answers.give(self._run)
             result = await self._follow(after_seq, resumed_at)
@@ -147,7 +189,7 @@ class _Foreground:
         """Returns the exit status. The loop and a second signal's timer may both call this; only the first prints."""
         mine: Future[None] = Future()  # `setdefault` is atomic, so exactly one caller stores its future.
         if (first := self._first_report.setdefault(None, mine)) is mine:
-            self._status = exit_status(result)
+            self._status = FAILED if failed_records(self._options, result) else exit_status(result)
             try:
                 report(self._options, result, time.monotonic() - self._began, self._out, self._err)
             finally:

@@ -35,6 +35,8 @@ class RunOptions(Struct, frozen=True, kw_only=True):
     quiet: bool = False
     output: str | None = None
     cluster: str | None = None
+    is_batch: bool = False
+    """Whether the run is one of `--each`, whose output is written as it goes."""
 
     @property
     def where(self) -> str:

@@ -43,13 +43,14 @@ def stdout_for_the_result() -> Iterator[TextIO]:
 def report(options: RunOptions, result: Result, seconds: float, out: TextIO, err: TextIO) -> None:
     print_summary = True  # Also if writing the result fails, as into a closed pipe.
     try:
-        if options.output and result.status == "completed":
+        has_output = result.status == "completed" and not options.is_batch
+        if options.output and has_output:
             write_output(options.output, result.output_json)
         if options.as_json:
             click.echo(result_json(result), out)
-        elif result.status == "completed" and not options.output:
+        elif has_output and not options.output:
             print_output(result.output_json, out)
-        print_summary = not options.quiet or result.status != "completed"
+        print_summary = not options.quiet or result.status != "completed" or failed_records(options, result) > 0
     finally:
         if print_summary:
             click.echo(inert("\n".join(_summary(options, result, seconds))), err)
@@ -59,6 +60,10 @@ def print_output(output: Json, out: TextIO) -> None:
     if output != NULL:
         shown = output_text(output)
         click.echo(inert(shown) if out.isatty() else shown, out, color=True)
+
+
+def failed_records(options: RunOptions, result: Result) -> int:
+    return int(result.output["failed"]) if options.is_batch and result.status == "completed" else 0
 
 
 def exit_status(result: Result) -> int:
@@ -72,8 +77,14 @@ def _summary(options: RunOptions, result: Result, seconds: float) -> Iterator[st
     yield from error_lines(result.error)
     yield from wait_lines(result)
     spent = f", {usage_line(result.usage)}" if result.usage.total_tokens else ""
-    status = "asleep" if result.status == "running" else result.status
+    status: str = "asleep" if result.status == "running" else result.status
+    failed = failed_records(options, result)
+    if options.is_batch and result.status == "completed":
+        count = result.output["items"]
+        status += f" {count:,} record{'s' * (count != 1)}" + f", of which {failed:,} failed," * bool(failed)
     yield f"{status} after {seconds:.1f} s{spent}; session {result.session}"
+    if failed and not options.is_in_memory:
+        yield f"To redo those that could be read: {options.command('resume', result.session, '--retry-failed')}"
     if result.status == "running" and not options.is_in_memory:
         yield "It wakes by itself under `tellask serve` on this store. Otherwise it waits to be resumed."
     can_reopen = result.status == "failed" and Address.of(result.session) is None

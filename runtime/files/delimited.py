@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from copy import copy
 from itertools import chain, islice, tee
+from typing import NamedTuple
 
 from ...topology.load.text import with_newlines
 from .headers import find_header, is_marked_as_header, is_prose
@@ -20,10 +21,45 @@ _COMMENTS = re.compile(r"(?:# .*\n++)*+")
 _EXCEL_SEP_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t]*\n')
 
 
+class Dialect(NamedTuple):
+    first_line: int
+    delimiter: str
+    spaced: bool
+    last_comment: int
+    may_merge: bool
+    """Whether a quote may be part of a value, as in unquoted TSV."""
+
+    @property
+    def sample_size(self) -> int:
+        return self.last_comment + 2 * SAMPLE_ROWS
+
+    def header_among(self, first: list[Row], layout: Layout, note: Callable[[str], None]) -> int:
+        start = layout.header_among(first, self._find_header)
+        if self.spaced and first[start].width > 1:
+            note(f"the spaces after each {self.delimiter!r} are left out")
+        return start
+
+    def _find_header(self, first: list[Row]) -> int:
+        start = find_header(first, self.last_comment)
+        # It could also be one column of "Smith, John".
+        return 0 if self.spaced and not is_marked_as_header(first, start, self.last_comment) else start
+
+
 def delimited_table(lines: Iterable[str], usual_delimiter: str, layout: Layout, note: Callable[[str], None]) -> Table:
     """The lines keep their ends. Only the first of them are read now, and the rest as the table is iterated."""
+    dialect, lines = find_dialect(lines, usual_delimiter, layout)
+    rows = text_rows(lines, dialect.first_line, dialect.delimiter, spaced=dialect.spaced)
+    first = list(islice(rows, dialect.sample_size))
+    start = dialect.header_among(first, layout, note)
+    rows = chain(first, rows)
+    if dialect.may_merge:
+        rows = (unmerged(row, first[start]) for row in rows)
+    return Table(rows, start, layout, dialect.delimiter, note)
+
+
+def find_dialect(lines: Iterable[str], usual_delimiter: str, layout: Layout) -> tuple[Dialect, Iterator[str]]:
+    """Also gives the lines from its first on, as a tee: a copy starts at the same line, and holds what it reads."""
     first_line = layout.header_line or 1
-    # A copy of a tee starts at the same line, and holds only what it has read ahead.
     (lines,) = tee(islice(lines, first_line - 1, None), 1)
     top = _top(copy(lines))
     unquoted = _QUOTED.sub(lambda value: "x" + "\nx" * value[0].count("\n"), top)
@@ -42,21 +78,7 @@ def delimited_table(lines: Iterable[str], usual_delimiter: str, layout: Layout, 
     sample = [row for row in sample_rows(copy(lines), delimiter) if row.width > 1]
     with_spaces = sum(any(cell.startswith(" ") for cell in row.cells[1:]) for row in sample)
     spaced = with_spaces * 2 > len(sample) and is_prose(sample[0])
-
-    def header_among(first: list[Row]) -> int:
-        start = find_header(first, last_comment)
-        # It could also be one column of "Smith, John".
-        return 0 if spaced and not is_marked_as_header(first, start, last_comment) else start
-
-    rows = text_rows(lines, first_line, delimiter, spaced=spaced)
-    first = list(islice(rows, last_comment + 2 * SAMPLE_ROWS))
-    start = layout.header_among(first, header_among)
-    if spaced and first[start].width > 1:
-        note(f"the spaces after each {delimiter!r} are left out")
-    rows = chain(first, rows)
-    if delimiter == "\t" and not top.startswith('"'):
-        rows = _unmerged(rows, first[start])
-    return Table(rows, start, layout, delimiter, note)
+    return Dialect(first_line, delimiter, spaced, last_comment, delimiter == "\t" and not top.startswith('"')), lines
 
 
 def _top(lines: Iterator[str]) -> str:
@@ -98,15 +120,14 @@ def _score(rows: list[Row], delimiter: str) -> tuple[bool, int, int]:
     return True, count * 2 - is_prose(even[0]), length
 
 
-def _unmerged(rows: Iterable[Row], header: Row) -> Iterator[Row]:
+def unmerged(row: Row, header: Row) -> Row:
     """Raise if quotes seem to have merged rows. In unquoted TSV, a value may simply begin or end with a quote."""
-    for row in rows:
-        if row.source and row.line > header.line:
-            tabs = {line.count("\t") for line in row.source if line.strip("\r\n")}
-            if tabs == {len(header.cells) - 1} and any("\t" in cell and {*cell} & {*"\r\n"} for cell in row.cells):
-                raise BadTable(
-                    row.line,
-                    f"a quote here makes one value of the rows down to line {row.line + len(row.source) - 1}; write a "
-                    'value such as "a as """a", or, if they are one value, put the header\'s names in quotes',
-                )
-        yield row
+    if row.source and row.line > header.line:
+        tabs = {line.count("\t") for line in row.source if line.strip("\r\n")}
+        if tabs == {len(header.cells) - 1} and any("\t" in cell and {*cell} & {*"\r\n"} for cell in row.cells):
+            raise BadTable(
+                row.line,
+                f"a quote here makes one value of the rows down to line {row.line + len(row.source) - 1}; write a "
+                'value such as "a as """a", or, if they are one value, put the header\'s names in quotes',
+            )
+    return row

@@ -23,7 +23,7 @@ _SUFFIXES: dict[str, Form] = {".json": "json", ".jsonl": "jsonl", ".ndjson": "js
 _XLSX = (".xlsx", ".xlsm")
 WORKBOOKS = (*_XLSX, ".xlsb", ".xls", ".ods", ".numbers")
 _LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++")
-_ENCODING_ADVICE = "give its encoding, as in --encoding cp1251"
+ENCODING_ADVICE = "give its encoding, as in --encoding cp1251"
 
 
 def form_of(path: str) -> Form:
@@ -64,7 +64,7 @@ def read_input(
 def _open(path: str, form: Form | None, encoding: str | None, layout: Layout, note: Note) -> object:
     """A `Table`, or else the file's value."""
     inner_name = path.lower().removesuffix(".gz")
-    given = {name for name, value in {"encoding": encoding, **asdict(layout)}.items() if value}
+    given = _given(encoding, layout)
     if inner_name.endswith(WORKBOOKS):
         if not inner_name.endswith(_XLSX):
             raise UnreadableFile("this kind of workbook cannot be read; save it as .xlsx, or its sheet as CSV")
@@ -74,7 +74,7 @@ def _open(path: str, form: Form | None, encoding: str | None, layout: Layout, no
         return workbook_table(_content(path), layout, note)
 
     is_unknown, form = form is None and path == "-", form or form_of(inner_name)
-    _refuse_options(given & {"sheet"} if form in ("csv", "tsv") else given - {"encoding"}, f"the form {form}")
+    require_options_fit(form, encoding, layout)
     text = _text(_content(path), encoding, note)
     if is_unknown and text.lstrip().startswith(("{", "[")):
         with suppress(UnreadableFile):
@@ -94,6 +94,15 @@ def _open(path: str, form: Form | None, encoding: str | None, layout: Layout, no
     return with_newlines(text)
 
 
+def require_options_fit(form: Form, encoding: str | None, layout: Layout) -> None:
+    given = _given(encoding, layout)
+    _refuse_options(given & {"sheet"} if form in ("csv", "tsv") else given - {"encoding"}, f"the form {form}")
+
+
+def _given(encoding: str | None, layout: Layout) -> set[str]:
+    return {name for name, value in {"encoding": encoding, **asdict(layout)}.items() if value}
+
+
 def _refuse_options(names: set[str], what: str) -> None:
     if names:
         raise UnreadableFile(f"--{min(names).replace('_', '-')} does not apply to {what}")
@@ -107,12 +116,16 @@ def _content(path: str) -> bytes:
 def _text(data: bytes, encoding: str | None, note: Note) -> str:
     if encoding is not None:
         return decoded(data, encoding, "check --encoding")
-    text = decoded(data, encoding := encoding_of(data), _ENCODING_ADVICE)
+    text = decoded(data, encoding := encoding_of(data), ENCODING_ADVICE)
+    note_encoding(encoding, note)
+    return text
+
+
+def note_encoding(encoding: str, note: Note) -> None:
     if encoding == WINDOWS_1252:
-        note(f"it is not UTF-8, so it is read as Windows-1252; if that is wrong, {_ENCODING_ADVICE}")
+        note(f"it is not UTF-8, so it is read as Windows-1252; if that is wrong, {ENCODING_ADVICE}")
     elif encoding != "utf-8":
         note(f"it is read as {encoding.upper()}")
-    return text
 
 
 def _lines(text: str) -> Iterator[str]:

@@ -5,15 +5,16 @@ import os
 import re
 import shutil
 import uuid
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 
 from ...actors.errors import Refused
 from ...topology.values import Json, as_text, decode
-from .inputs import WORKBOOKS, form_of
+from .inputs import WORKBOOKS, Form, form_of
 
 STANDARD_OUTPUT = ("-", "/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")
 
@@ -31,7 +32,7 @@ def require_writable(path: str, store: str) -> None:
     target = Path(os.path.realpath(path))
     if path.lower().removesuffix(".gz").endswith(WORKBOOKS):
         raise Refused(f"cannot write {path}: tellask writes no workbooks; use .csv, which a spreadsheet opens")
-    if any(_same_file(target, os.path.realpath(store) + end) for end in ("", "-wal", "-shm", "-journal")):
+    if any(is_same_file(target, os.path.realpath(store) + end) for end in ("", "-wal", "-shm", "-journal")):
         raise Refused(f"cannot write {path}: it is the store's file")
     if target.is_dir() or path.endswith(("/", os.sep)):
         raise Refused(f"cannot write {path}: it is a folder")
@@ -42,16 +43,29 @@ def require_writable(path: str, store: str) -> None:
         raise Refused(f"cannot write {path}: it or its folder is read-only")
 
 
-def _same_file(target: Path, other: str) -> bool:
+def is_same_file(target: Path, other: str) -> bool:
     try:
         return target.samefile(other)
     except OSError:
         return target == Path(other)
 
 
+def is_special(path: str) -> bool:
+    """Whether it is a pipe or a device, which cannot be replaced or read again."""
+    return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+
+
 def write_atomically(path: str, data: bytes) -> None:
-    if os.path.exists(path) and not os.path.isfile(path):  # A pipe or a device cannot be replaced.
-        Path(path).write_bytes(data)
+    with replacing(path) as file:
+        file.write(data)
+
+
+@contextmanager
+def replacing(path: str) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` in one step, if the block ends well."""
+    if is_special(path):
+        with open(path, "wb") as special:
+            yield special
         return
     target = Path(os.path.realpath(path))
     temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
@@ -59,7 +73,7 @@ def write_atomically(path: str, data: bytes) -> None:
         with temporary.open("xb") as file:
             with suppress(FileNotFoundError):
                 shutil.copymode(target, temporary)
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(target)
@@ -90,11 +104,18 @@ def _render(path: str, output: Json) -> str:
     if not columns:
         return ""
     rows = [[_cell(name) for name in columns], *([_cell(record.get(name)) for name in columns] for record in records)]
-    delimiter = "," if form == "csv" else "\t"
     # A value with tabs and newlines looks like several rows. A quoted header tells the reader that it is one value.
     all_quoted = form == "tsv" and any("\t" in cell and ("\n" in cell or "\r" in cell) for row in rows for cell in row)
-    lines = (delimiter.join(_quoted(cell, always=all_quoted) for cell in row) or '""' for row in rows)
-    return "".join(f"{line}\r\n" for line in lines)
+    return "".join(_line(row, form, all_quoted=all_quoted) for row in rows)
+
+
+def table_line(values: Iterable[object], form: Form) -> str:
+    """One row, for a table whose other rows are not known."""
+    return _line(map(_cell, values), form, all_quoted=form == "tsv")
+
+
+def _line(cells: Iterable[str], form: Form, *, all_quoted: bool) -> str:
+    return (("," if form == "csv" else "\t").join(_quoted(cell, always=all_quoted) for cell in cells) or '""') + "\r\n"
 
 
 def _cell(value: Any) -> str:

@@ -1,6 +1,8 @@
 """A table as records: the names of its columns, and the rows that fit them. Values stay strings."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain, islice
 
 from msgspec import Struct
@@ -79,6 +81,26 @@ class Table:
         cells, length = row.cells, len(row.cells)
         return {name: cells[n] if n < length else "" for n, name in self.columns.items()}
 
+    def streamed_record(self, row: Row) -> dict[str, str]:
+        """For any row, in any order. A column that has had neither a name nor a value is only in rows that fill it."""
+        self._require_fit(row)
+        record = self.record(row)
+        for position in range(self._first_unnamed, row.width):
+            if position not in self.columns and row.cells[position].strip():
+                name = f"column_{position + 1}"
+                while name in record:
+                    name += "_2"
+                record[name] = row.cells[position]
+        return record
+
+    def learn_columns(self) -> None:
+        """Name the columns that its rows fill, passing over the rows that do not fit."""
+        while True:
+            with suppress(BadTable):
+                deque(self, 0)
+                self.columns = dict(sorted(self.columns.items()))
+                return
+
     def records(self) -> list[dict[str, str]]:
         """All the records, each with every column. Their size is checked before any is made."""
         rows: list[Row] = []
@@ -105,9 +127,12 @@ class Table:
         return "; ".join(shown + [f"and {len(self._made_up) - 5:,} more"] * (len(self._made_up) > 5)) or None
 
     def summary(self, rows: int) -> str:
+        return f"read {rows:,} row{'s' * (rows != 1)} of {self.column_list()}"
+
+    def column_list(self) -> str:
         names, count = listing(map(excerpt, self.columns.values()), most=8), len(self.columns)
         header = f", named on line {self._top.line}" if self._names else ""
-        return f"read {rows:,} row{'s' * (rows != 1)} of {count:,} column{'s' * (count != 1)}{header}: {names}"
+        return f"{count:,} column{'s' * (count != 1)}{header}: {names}"
 
     def _make_up(self, position: int, stem: str) -> str:
         name = stem

@@ -17,7 +17,7 @@ def check_isolation(spec: TopologySpec, uses: Sequence[Use], report: Report) -> 
     runs = ((use.agent, use.value) for use in uses if use.role in (Role.CHILD, Role.CALLEE, Role.HANDOFF))
     inside = {*starts, *digraphs.reachable(digraphs.successors(runs, spec.agents), starts)}
     for use in uses:
-        if use.role is Role.LISTENER and {use.agent, use.value} <= inside:
-            if not traits_of(spec.agents[use.value].kind).entity:
-                cause = f"another item's {use.value!r} could take the message, so the items cannot be isolated"
-                report.add(use.node, use.path, f"{cause}; pass the value as an output, or through the state")
+        is_inside = use.role is Role.LISTENER and {use.agent, use.value} <= inside
+        if is_inside and not traits_of(spec.agents[use.value].kind).entity:
+            cause = f"another item's {use.value!r} could take the message, so the items cannot be isolated"
+            report.add(use.node, use.path, f"{cause}; pass the value as an output, or through the state")

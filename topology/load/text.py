@@ -41,7 +41,7 @@ def read_bytes(path: str, max_bytes: int = MAX_BYTES) -> bytes:
         with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
             return _up_to(file, max_bytes)
     except (OSError, ValueError) as error:
-        raise UnreadableFile(_cause(path, error)) from None
+        raise UnreadableFile(cause_of(path, error)) from None
 
 
 def _up_to(file: BinaryIO, max_bytes: int) -> bytes:
@@ -78,7 +78,7 @@ def _last_line(text: str) -> int:
     return with_newlines(text).count("\n") + 1
 
 
-def _cause(name: str, error: Exception) -> str:
+def cause_of(name: str, error: Exception) -> str:
     if os.path.isdir(name):
         return "this is a folder, not a file"
     if not isinstance(error, FileNotFoundError):

@@ -3,11 +3,16 @@
 Items, rounds and calls of one agent share a row, so the number of rows follows the topology and not the input.
 """
 
+import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from typing import Any
 
 from ....actors.log import events
+from ....actors.log.branch import Branch
 from ....actors.log.projection import OPEN, Projection, Transition
+from ....actors.log.run import RunRecord
+from ....actors.log.stream import Stream
 from ....actors.ports.model import Usage
 from ....topology.specs import Traits, traits_of
 from ..text import event_detail
@@ -49,6 +54,10 @@ class Row:
     """How many items its maps have had in all."""
     items_left: int = 0
     """How many items of its open maps have not ended."""
+    earlier: Counter[str] = field(default_factory=Counter)
+    """By status, the items that its children's rows do not count: unreadable ones, and those before a checkpoint."""
+    is_open_ended: bool = False
+    """Whether a source has more items, and has not said how many."""
     pace: Pace | None = None
     busy_seconds: float = 0
     busy_since: float = 0
@@ -67,6 +76,15 @@ class _BranchCounts:
     row: Row
     tolerant: bool = False
     items_left: int = 0
+    streamed: int = 0
+    """How many items its source is expected to have."""
+
+    def expect(self, read: int, total: int | None, *, is_exhausted: bool) -> None:
+        more = (read if is_exhausted else max(read, total or 0)) - self.streamed
+        self.streamed += more
+        self.row.items += more
+        self.row.is_open_ended = total is None and not is_exhausted
+        self.add_items_left(more)
 
     def add_items_left(self, count: int) -> None:
         if self.row.traits.per_item:
@@ -92,6 +110,37 @@ class ProgressCounts:
             rows.append(stack.pop())
             stack += reversed(rows[-1].children.values())
         return rows[1:]
+
+    def start_from(self, run: RunRecord) -> None:
+        """Go on from a fold, in place of reading its log. What ran inside finished items is not counted."""
+        at: dict[str, Any] = {"run": run.id, "time": run.started.time}
+        self.add(run.started)
+        agents = [branch for branch in run.branches.values() if not branch.is_tool]
+        for each in agents:
+            kind: dict[str, Any] = {"agent": each.name, "type": each.kind, "index": each.index}
+            self.add(events.AgentStarted(**at, **kind, branch=each.path, attempt=1))
+            if isinstance(fan := each.effects.get(0), events.FannedOut):
+                self.add(fan)
+            if each.stream:
+                self._start_stream_from(each, each.stream, at)
+        for each in reversed(agents):
+            if (status := "failed" if each.status == "void" else each.status) != "open":
+                self.add(events.AgentFinished(**at, branch=each.path, agent=each.name, status=status))
+        for wait in run.waits.started.values():
+            self.add(wait)
+        self.add(events.RunSuspended(**at, branch="", status="paused", seconds=run.seconds()))
+        if run.status == "running":  # It may be live in another process, which logs no resumption.
+            self.add(events.RunResumed(run=run.id, branch="", time=time.time()))
+        self.projection.usage = run.usage
+
+    def _start_stream_from(self, branch: Branch, stream: Stream, at: dict[str, Any]) -> None:
+        read: dict[str, Any] = {"first": stream.read, "total": stream.total, "last": stream.exhausted, "items": ()}
+        self.add(events.ItemsRead(**at, **read, branch=branch.path, position=stream.position, tolerant=branch.tolerant))
+        counts = self._branches[branch.path]
+        finished = stream.read - len(stream.unfinished)
+        failed = stream.failures + len(stream.to_retry)
+        counts.row.earlier.update(completed=finished - failed, failed=failed)
+        counts.add_items_left(-finished)
 
     def add(self, event: events.Event) -> str | None:
         """Count an event. Returns a notice if it shows trouble that the run survives; the report covers the rest."""
@@ -122,6 +171,17 @@ class ProgressCounts:
                 return f"{'too long' if event.overflow else 'retrying'}: {event.error.message}"
             case events.Discarded():
                 return f"discarded {event_detail(event)}"
+            case events.ItemsRead():
+                branch.tolerant = event.tolerant
+                branch.expect(event.first + len(event.items), event.total, is_exhausted=event.last)
+            case events.ItemFinished():
+                for path in self.projection.forgotten:
+                    self._branches.pop(path, None)
+                    self._causes.pop(path, None)
+                if event.error and not event.child:
+                    branch.row.earlier["failed"] += 1
+                    branch.add_items_left(-1)
+                    return f"failed: {event.error.cause}"
             case events.FannedOut():
                 branch.tolerant = event.tolerant
                 if branch.row.traits.per_item:
@@ -148,7 +208,8 @@ class ProgressCounts:
         row.statuses[change.after] += 1
         row.items_left += opened * branch.items_left
         if change.before:
-            row.statuses[change.before] -= 1
+            counted = row.statuses if row.statuses[change.before] else above.earlier
+            counted[change.before] -= 1
             parent.add_items_left(opened)
         if opened < 0 and above.pace:
             above.pace.count(clock)

@@ -109,7 +109,7 @@ def _facts(row: Row, clock: float, width: int) -> Line:
         facts = _joined(_map_facts(row, clock), "  ")
         # The width ignores the text beside the bar, or the bar would jitter from frame to frame.
         bar = min(width - 40 - 2 * len(f"{row.items:,}"), BAR_WIDTHS[-1])
-        bar = max(bar, BAR_WIDTHS[0]) if width >= 42 else 0
+        bar = max(bar, BAR_WIDTHS[0]) if width >= 42 and not row.is_open_ended else 0
         return [*_bar(row, bar), (" ", ""), *facts] if bar else facts
     if row.statuses.total() == 1 and not (row.parent and row.parent.items):
         facts = [(status, _STATUS_STYLES[status]) for status in +row.statuses if status not in ("running", "completed")]
@@ -122,17 +122,20 @@ def _facts(row: Row, clock: float, width: int) -> Line:
 
 
 def _items(row: Row, status: str) -> int:
-    return sum(child.statuses[status] for child in row.children.values())
+    return row.earlier[status] + sum(child.statuses[status] for child in row.children.values())
 
 
 def _map_facts(row: Row, clock: float) -> Line:
-    facts = [(f"{_items(row, 'completed'):,}/{row.items:,}", ""), *_status_counts({"failed": _items(row, "failed")})]
+    total = " done" if row.is_open_ended else f"/{row.items:,}"
+    facts = [(f"{_items(row, 'completed'):,}{total}", ""), *_status_counts({"failed": _items(row, "failed")})]
     if not row.open:
         facts.append((duration(row.seconds(clock)), "dim"))
     elif row.items_left and (rate := row.pace and row.pace.rate(clock)):
         pace = f"{rate:,.0f}/s" if rate >= 10 else f"{rate:.1f}/s" if rate >= 1 else f"{rate * 60:.1f}/min"
         left = row.items_left / rate
-        facts += [(pace, "dim"), (f"{duration(left) if left >= 59 else f'{left + 0.5:.0f}s'} left", "")]
+        facts.append((pace, "dim"))
+        if not row.is_open_ended:
+            facts.append((f"{duration(left) if left >= 59 else f'{left + 0.5:.0f}s'} left", ""))
     return facts
 
 
