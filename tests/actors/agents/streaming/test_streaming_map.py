@@ -2,7 +2,8 @@
 
 import sqlite3
 import threading
-from collections import Counter
+import tracemalloc
+from collections import Counter, deque
 
 import pytest
 from stream_support import Results, Rows, streaming
@@ -11,6 +12,7 @@ from support import WAIT, Gate, check_log, completed, events, finish, topology, 
 import tellask
 from tellask import Function, Item, Map, Sequence, StateKey
 from tellask.actors.agents.flow.streaming import map as streaming_map
+from tellask.runtime.console.progress.counts import ProgressCounts
 from tellask.testing import ScriptedModel
 
 
@@ -318,3 +320,51 @@ async def returning(ctx, input):
 def test_what_cannot_stream_is_refused_when_it_is_loaded(keys, says):
     with pytest.raises(tellask.TopologyError, match=says):
         topology(main=Map(agent="work", **keys), work=Function(run=double, tells=["work"]))
+
+
+def peak_bytes(path, agents, input=None):
+    """With the counts of the live tree, which follow the run."""
+    counts = ProgressCounts()
+    with tellask.System(path) as system:
+        tracemalloc.start()
+        try:
+            run = system.start(agents, input)
+            deque(map(counts.add, run.events()), 0)
+            completed(run.result().get(WAIT))
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+
+@pytest.mark.slow
+def test_memory_grows_neither_with_the_items_nor_with_those_that_fail_or_wait_behind_a_slow_one(tmp_path, monkeypatch):
+    monkeypatch.setattr("tellask.actors.services.subscriber.MAX_BUFFERED", 100)
+
+    def batch(count):
+        passed = tellask.Future()
+
+        async def work(ctx, number):
+            if number == count - 1:
+                passed.resolve()
+            if number == 0:
+                await passed
+            if number % 3 == 1:
+                raise ValueError(number)
+            await ctx.set("total", 1)
+            return "x" * 2000
+
+        def rows(ctx, input):
+            yield from range(count)
+
+        state = {"total": StateKey(reduce="sum")}
+        return streaming(work, rows, lambda ctx, result: None, join="settled", max_concurrency=16, state=state)
+
+    small, large = (peak_bytes(tmp_path / f"{count}.db", batch(count)) for count in (600, 6000))
+    assert large - small < 5400 * 200
+
+
+@pytest.mark.slow
+def test_a_map_that_does_not_collect_keeps_no_output(tmp_path, monkeypatch):
+    monkeypatch.setattr("tellask.actors.services.subscriber.MAX_BUFFERED_BYTES", 1 << 20)
+    agents = topology(main=Map(agent="work", collect=False, max_concurrency=4), work=lambda ctx, n: f"{n:50000}")
+    assert peak_bytes(tmp_path / "s.db", agents, list(range(1000))) < 1000 * 50_000 / 2
