@@ -15,6 +15,7 @@ import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Literal
 from unittest import mock
 
@@ -29,6 +30,7 @@ from tellask.actors.errors import ModelError, Refused, StoreError
 from tellask.actors.log.addresses import Address
 from tellask.actors.log.content import parts_of
 from tellask.actors.log.events import decode_event, encode_event
+from tellask.runtime.batches.input_file import InputFile
 from tellask.runtime.files import workbooks  # noqa: F401 (only what is imported at the start is instrumented)
 from tellask.runtime.files.inputs import read_input
 from tellask.runtime.files.tables import Layout
@@ -373,7 +375,7 @@ def json_file(data):
     return loads("t.json", data)
 
 
-@target(
+TABLES = (
     'id,text,text,\r\n007,"a, ""b""\r\nc",,x\r\n008,d\r\n',
     "# made today\nSales;;\n;;\nregion;2023;mail\nNorth;1,5;a@b\n".encode("utf-16"),
     'sep=|\n|a\n0|"Caf\xe9"\n'.encode("cp1252"),
@@ -381,6 +383,9 @@ def json_file(data):
     'name, city\nAnn, "Oslo"\n\n| a |\n|---|\n',
     gzip.compress(b"a,b\n1,2\n", mtime=0),
 )
+
+
+@target(*TABLES)
 def table(data):
     """With no guess left to make, the cells are those that the standard library reads."""
     name = "a.csv.gz" if data.startswith(b"\x1f\x8b") else "a.tsv" if len(data) % 3 == 0 else "a.csv"
@@ -393,6 +398,25 @@ def table(data):
         expected = [filled for row in rows if (filled := [cell for cell in row if cell.strip()])]
         assert [[cell for cell in record.values() if cell.strip()] for record in decode(told)] == expected
     return records is not None
+
+
+@target(*TABLES, 'a,b\n1,"open\n2,3\nrest\n4,"x"\n5,6,7\n', '{"a": 1}\r\n\n[2\n"b"\n')
+def streamed_records(data):
+    """A file that can be read whole gives the same records, and from each cursor it gives the rest."""
+    suffix = ".csv.gz" if data.startswith(b"\x1f\x8b") else ".jsonl" if data.startswith(b"{") else ".csv"
+    name = "a.tsv" if suffix == ".csv" and len(data) % 3 == 0 else f"a{suffix}"
+    whole = input_of(name, data)
+    try:
+        file = InputFile.examine(saved(name, data), None, None, Layout(), str.encode)
+    except UnreadableFile:
+        assert whole is None
+        return False
+    items = list(file.items(SimpleNamespace(cursor=None), str.encode))
+    values = encode([item.value for item in items])
+    assert whole is None or (same(values, whole) and not any(item.error for item in items))
+    for done, item in list(enumerate(items, 1))[:: len(items) // 2 + 1]:
+        assert item.cursor is None or list(file.items(item, str.encode)) == items[done:]
+    return True
 
 
 @target(
