@@ -23,7 +23,8 @@ def read_log(path: str) -> list[Event]:
     except Refused as error:
         raise UnreadableFile(f"{name}: {error}") from None
     # It would pass for an interrupted run, of which much less is checked.
-    if not isinstance(next(event for event in reversed(events) if event.run), RunFinished | RunSuspended | RunSlept):
+    last = next((event for event in reversed(events) if event.run), None)
+    if not isinstance(last, RunFinished | RunSuspended | RunSlept):
         raise UnreadableFile(
             f"{name}: it ends at event {len(events)}, in the middle of a run. If it is cut short, {_HOW} again. "
             "If the run was still going on, or had crashed, replay its session from the store"

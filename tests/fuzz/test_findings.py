@@ -21,3 +21,8 @@ def test_a_long_run_of_one_character_takes_linear_time():
 
 def test_a_wait_too_long_for_a_number_is_not_taken_as_endless():
     assert not TARGETS["model_reply"][0](b"retry in " + b"9" * 400 + b"s")
+
+
+def test_a_saved_log_whose_run_has_no_id_is_refused():
+    started = b'{"kind":"run_started","seq":1,"time":1,"run":"","branch":"","topology":"t","input":null}'
+    assert not TARGETS["saved_log"][0](started)
