@@ -13,6 +13,7 @@ from support.entities import Handler, entities
 import tellask
 from tellask import SessionBusy
 from tellask.actors.ports.mailbox import Edit
+from tellask.cli import main
 from tellask.runtime.stores import open_store
 from tellask.runtime.stores.blobs import packing
 from tellask.testing import ScriptedModel, VirtualClock, call
@@ -250,6 +251,17 @@ def test_a_fork_has_its_own_copy_and_deleting_leaves_none(shared):
         assert system.status(fork).get(WAIT).output == value
         system.delete(fork).get(WAIT)
     assert sql(shared, "SELECT session FROM blobs UNION SELECT session FROM blob_uses") == []
+
+
+def test_a_copy_of_a_store_has_the_values_whole_and_once(shared, tmp_path, opened):
+    source, value = str(tmp_path / "source.db"), noise(0).decode()
+    with tellask.System(source) as system:
+        completed(finish(system, topology(wrap=wrap), value, session="s"))
+    main(["copy", "--from", source, "--to", shared], standalone_mode=False)
+    original, copy = opened(source), opened(shared)
+    assert copy.read("s", 0, 99) == original.read("s", 0, 99)
+    assert value.encode() in copy.mark("s", "checkpoint")
+    assert (blob_bytes(shared) <= 100 * KB, copy.find_damage()) == (True, [])
 
 
 def test_an_entity_keeps_its_state_and_loses_its_old_messages(shared):
