@@ -123,12 +123,13 @@ def test_the_log_is_checkpointed_as_it_grows_and_never_while_another_could_write
         return connection
 
     connections = []
+    monkeypatch.setattr(wal, "CHECKPOINT_BYTES", 512 << 10)  # So that the events are too small to be split.
     monkeypatch.setattr(database.sqlite3, "connect", watched)
     writer, sizes = Writer(opened(tmp_path / "s.db"), "s"), []
     for number in range(30):
-        writer.append(events=tuple(b"%4d%4d" % (number, n) * (wal.CHECKPOINT_BYTES // 1024) for n in range(16)))
+        writer.append(events=(b"%8d" % number * (wal.CHECKPOINT_BYTES // 64),))
         sizes.append((tmp_path / "s.db-wal").stat().st_size)
-    assert could_write == [False] * 3
+    assert could_write == [False] * 4
     assert max(sizes) < 1.25 * wal.CHECKPOINT_BYTES
     with writer.store._database.writing() as connection:
         settings = "wal_autocheckpoint", "fullfsync", "secure_delete"
