@@ -321,6 +321,8 @@ class Map(Agent, frozen=True, kw_only=True):
     """Is called with `(ctx, result)` for each item, in order and at least once."""
     isolate: bool = False
     """Whether each item is as a run of its own: it is the `task`, and what it writes to the state ends with it."""
+    task: Expression | None = None
+    """With `isolate`, an item's `task`, if that is not the item itself. Here `input` is the item."""
 
     @property
     def streams(self) -> bool:

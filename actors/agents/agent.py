@@ -170,8 +170,10 @@ class AgentActor(BranchActor, Generic[S]):
         child = Activation(agent, path, index, input, state, me.exchanges, me.round, me.concurrent, me.depth + 1)
         return replace(child, **differences)
 
-    def evaluate(self, key: str, source: templates.Source, output: SharedJson = _NO_OUTPUT) -> Json:
-        with self._variables(key, source, self.input, output, self.state, expression=True) as variables:
+    def evaluate(
+        self, key: str, source: templates.Source, output: SharedJson = _NO_OUTPUT, input: SharedJson | None = None
+    ) -> Json:
+        with self._variables(key, source, input or self.input, output, self.state, expression=True) as variables:
             return encode(ordinary(templates.evaluate(source, variables)), f"the value of `{key}`")
 
     def holds(

@@ -75,6 +75,8 @@ def _conflicts(cls: type[Spec], values: dict[str, Any], members: dict[str, Node]
 
 
 def _map_conflicts(values: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if values.get("isolate") is not True:
+        yield "task", "this goes with 'isolate: true'"
     if "source" not in values and "sink" not in values:
         if values.get("isolate") is True:
             yield "isolate", "this goes with 'source' or 'sink'"

@@ -147,7 +147,7 @@ def _without_code(spec: Agent, *, keeps_key: bool) -> Agent:
         case A2A():
             return Function(run=driver_only, save_as=spec.save_as)
         case Map():
-            return replace(spec, over="input", source=None, sink=None, isolate=False)
+            return replace(spec, over="input", source=None, sink=None, isolate=False, task=None)
         case Loop():
             return replace(spec, until="true")
         case Router():

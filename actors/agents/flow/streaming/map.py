@@ -138,8 +138,12 @@ class StreamingMap:
                 self._open[started], started = item, started + 1
                 place = self._spec.agent, self._path_of(item), item.index
                 child = Activation(*place, item.input, state, me.exchanges, me.round, concurrent, me.depth + 1)
-                own = replace(run, task=SharedJson(item.input)) if isolate else run
+                own = replace(run, task=self._task_of(item)) if isolate else run
                 yield run.spawn(actor.kernel, actor.actor_ref, own, child)
+
+    def _task_of(self, item: QueuedItem) -> SharedJson:
+        whole, source = SharedJson(item.input), self._spec.task
+        return whole if source is None else SharedJson(self._actor.evaluate("task", source, input=whole))
 
     def _path_of(self, item: QueuedItem) -> str:
         return f"{self._actor.path}/{self._spec.agent}[{item.index}]"

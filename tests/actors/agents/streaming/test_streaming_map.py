@@ -145,6 +145,12 @@ def test_an_isolated_item_is_the_task_and_keeps_its_state_to_itself(system):
     assert (results.once, result.state) == ([(n, [n, f"1:{n}"]) for n in range(3)], {})
 
 
+def test_an_isolated_item_can_have_another_task(system):
+    results, work = Results(), Function(run=lambda ctx, n: [n, ctx.task])
+    finish(system, streaming(work, Rows(2), results, isolate=True, task="input + task"), 10)
+    assert results.once == [(0, [0, 10]), (1, [1, 11])]
+
+
 class Flaky:
     """Each item pays once, and then fails for as long as it is `broken`."""
 
@@ -311,6 +317,7 @@ async def returning(ctx, input):
         ({"sink": Rows(1).plain}, "is a generator"),
         ({"sink": lambda result: None}, r"cannot be called with \(ctx, result\)"),
         ({"sink": print, "join": "first"}, "its join is 'all' or 'settled'"),
+        ({"sink": print, "task": "input"}, "this goes with 'isolate: true'"),
         ({"isolate": True}, "this goes with 'source' or 'sink'"),
         ({"sink": print, "isolate": True}, "another item's 'work' could take the message"),
     ],
