@@ -34,6 +34,7 @@ from .runtime.console.sending import Outgoing, ask_entity, tell_entity
 from .runtime.console.serve import serve_topologies
 from .runtime.console.sessions import open_existing, prune_sessions, save_timeline
 from .runtime.console.simulate import simulate_topology
+from .runtime.diff.command import BRANCHES_SHOWN, print_diff
 from .runtime.files.inputs import Form, read_input
 from .runtime.files.outputs import STANDARD_OUTPUT, require_writable
 from .runtime.files.tables import Layout
@@ -77,6 +78,7 @@ _run_options = _options(
     _deps,
 )
 _cluster = click.option("--cluster", metavar="ADDRESS", help="The Ray cluster for agents with `placement: ray`.")
+_reuse = click.option("--reuse", metavar="SESSION", help="Answer the model requests that it has had from its log.")
 
 
 def _encoding(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
@@ -209,6 +211,7 @@ def main() -> None:
 @_input_options
 @click.option("--session", metavar="ID", help="Continue this session, or name a new one.")
 @click.option("--request-id", metavar="ID", help="Repeating an id gives the run that it first made.")
+@_reuse
 @_run_options
 @_cluster
 @_result_options
@@ -227,6 +230,8 @@ def run(session: str | None, request_id: str | None, **options: Any) -> None:
 @click.option("--send", metavar="TEXT", multiple=True, help="Send a message. May be repeated.")
 @click.option("--to", metavar="AGENT", help="Who gets --send, if several agents could.")
 @click.option("--retry-failed", is_flag=True, help="Also rerun failures that a join tolerated, and the steps after.")
+@_reuse
+@click.option("--no-reuse", is_flag=True, help="Stop reusing the session that the run has been reusing.")
 @_run_options
 @_cluster
 @_result_options
@@ -238,13 +243,16 @@ def resume(
     send: tuple[str, ...],
     to: str | None,
     retry_failed: bool,
+    no_reuse: bool,
     **options: Any,
 ) -> None:
     """Go on with a run that is waiting, paused, interrupted or failed, or answer one that is live elsewhere."""
     if (reason and not deny) or (to and not send):
         raise click.UsageError("--reason goes with --deny, and --to with --send")
+    if no_reuse and options["reuse"] is not None:
+        raise click.UsageError("give --reuse or --no-reuse, not both")
     answers = Answers(approve=approve, deny=tuple((id, reason) for id in deny), send=send, to=to)
-    sys.exit(resume_run(_with_checked_output(**options), session, answers, retry_failed))
+    sys.exit(resume_run(_with_checked_output(**options), session, answers, retry_failed, no_reuse=no_reuse))
 
 
 @main.command()
@@ -413,6 +421,20 @@ def log(
             raise click.UsageError("--check reads the whole log, so it takes no --branch or --kind")
         sys.exit(0 if check_store(store, session, as_json=as_json) else FAILED)
     print_log(store, session, Selection(branch, kind), follow=follow, as_json=as_json)
+
+
+@main.command()
+@click.argument("a")
+@click.argument("b")
+@_store
+@click.option("--branch", metavar="PATH", multiple=True, help="Only this branch and all under it. May be repeated.")
+@click.option("--limit", type=click.IntRange(1), help=f"How many items of a map to show. [default: {BRANCHES_SHOWN}]")
+@_json
+def diff(a: str, b: str, store: str | None, branch: tuple[str, ...], limit: int | None, as_json: bool) -> None:
+    """Show where the prompts, outputs, state and cost of the sessions A and B differ, and exit with 1 if they do."""
+    if limit and as_json:
+        raise click.UsageError("--json gives every difference, so it takes no --limit")
+    sys.exit(FAILED if print_diff(store, a, b, Selection(branch), limit or BRANCHES_SHOWN, as_json=as_json) else 0)
 
 
 @main.command()

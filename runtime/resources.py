@@ -31,6 +31,7 @@ from .a2a.client.directory import Directory
 from .models.providers import Endpoint, connect, endpoint, parse_model
 from .models.quirks import PROVIDERS
 from .models.scripted import ScriptedModel
+from .reuse.models import identity_of
 from .tools.function import FunctionTool
 from .tools.mcp.hub import Hub
 from .tools.mcp.source import sources_of
@@ -138,13 +139,16 @@ class Resources:
         label, params = labels.get(id(model), label), getattr(topology.agents[agent], "params", None)
         if topology.limits.max_cost is not None and spec.price is None and model in self._clients.values():
             raise Refused(f"`max_cost` cannot be enforced: the model {name!r} ({label}) has no `price`")
+        params_json = encode({**(spec.params or {}), **(params or {})}, f"the params of {agent}")
+        address = next((address for address, client in list(self._clients.items()) if client is model), None)
         return BoundModel(
             label=label,
             model=model,
             quota=Quota(_bucket(limited), spec.max_concurrency, spec.max_retries, spec.rpm, spec.tpm),
             price=spec.price or (Price() if isinstance(model, ScriptedModel) else NoPrice()),
-            params_json=encode({**(spec.params or {}), **(params or {})}, f"the params of {agent}"),
+            params_json=params_json,
             cache=bool(spec.cache),
+            identity=identity_of(address or model, agent, params_json),
         )
 
     def _resolve(

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import Any, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 from ..actors.agents.activation import RunConfig
 from ..actors.agents.hooks import checked_hooks
@@ -35,6 +35,8 @@ from .cluster.placer import Placer, checked_cluster
 from .entity import EntityInfo, EntityRef
 from .hosting import Hosting, call_host, is_function
 from .resources import ModelChoice, Resources, checked_models
+from .reuse import start_reusing
+from .reuse.models import checked_source
 from .run import Run, new_handle
 from .stores import open_store
 from .subscription import Subscription, new_request
@@ -127,11 +129,13 @@ class System:
         models: Mapping[str, ModelChoice] | None = None,
         request_id: str | None = None,
         tenant: str | None = None,
+        reuse: str | None = None,
     ) -> Run:
         """Begin a run, in a new session unless one is named. A session's runs take turns.
 
         `state` replaces those keys of the session's state. A repeated `request_id` gives the run that it first made.
-        The run reaches only the entities of its `tenant`.
+        The run reaches only the entities of its `tenant`. A model request that the session `reuse` has had is answered
+        from its log.
         """
         run = self._new_id() if request_id is None else run_id(request_id)
         session, tenant = run if session is None else own_session_id(session), tenant_name(tenant)
@@ -146,8 +150,9 @@ class System:
             raise Refused(
                 f"the topology {topology.name!r} has only entities, so it has no root to start; tell or ask one"
             )
+        source = checked_source(reuse, handle.config)
         self._hosting.deliver(topology)
-        command = Start(session, handle, run, data, MappingProxyType(given), request_id, tenant)
+        command = Start(session, handle, run, data, MappingProxyType(given), request_id, tenant, source)
         return Run(self._ask, self._root, command)
 
     def resume(
@@ -159,17 +164,21 @@ class System:
         models: Mapping[str, ModelChoice] | None = None,
         retry_failed: bool = False,
         if_interrupted: bool = False,
+        reuse: str | Literal[False] | None = None,
     ) -> Run:
         """Go on with the session's last run, or attach to it if it is live. What it has finished is not done again.
 
         `retry_failed` also reruns the failures that a join had tolerated, and all the steps after them. With
         `if_interrupted`, a run in any other status stays as it is. The two are refused together.
+
+        A run goes on reusing the session that it did, unless `reuse` is another session, or False for none.
         """
         if retry_failed and if_interrupted:
             raise Refused("`retry_failed` reopens a run that `if_interrupted` would leave alone; give one or the other")
         handle = new_handle(self._config(topology, deps, models))
+        source = "" if reuse is False else checked_source(reuse, handle.config)
         self._hosting.deliver(topology)
-        return Run(self._ask, self._root, Resume(session_id(session), handle, retry_failed, if_interrupted))
+        return Run(self._ask, self._root, Resume(session_id(session), handle, retry_failed, if_interrupted, source))
 
     def attach(
         self,
@@ -367,6 +376,7 @@ class System:
             cache_seconds=self._cache_seconds,
             hosted=topology.name in self._hosting.hosted,
             tenant_of=self._hosting.tenant_of,
+            start_reusing=start_reusing,
         )
 
     def _entity(self, topology: Topology, name: str, key: str | int, tenant: str | None) -> EntityRef:

@@ -6,7 +6,7 @@ An `Activation` is a value. A `RunConfig` is not: it holds the user's `deps`, fu
 import contextvars
 from collections.abc import Awaitable, Callable
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from msgspec import Struct, field
 
@@ -37,6 +37,8 @@ class BoundModel(Struct, frozen=True):
     price: Price
     params_json: Json
     cache: bool = False
+    identity: bytes | None = None
+    """A digest of which model this is, with its params. Without one, its answers cannot be reused."""
 
 
 class Binding(Struct, frozen=True):
@@ -45,6 +47,14 @@ class Binding(Struct, frozen=True):
     models: tuple[BoundModel, ...]
     tools: MappingProxyType[str, Tool]
     sources: tuple[ToolSource, ...] = ()
+
+
+class ReuseSource(NamedTuple):
+    """The session whose answers a run reuses, and the seq at which that run begins in its own log."""
+
+    session: str
+    store: Ref
+    first_seq: int
 
 
 class RunConfig(Struct, frozen=True):
@@ -72,6 +82,8 @@ class RunConfig(Struct, frozen=True):
     """Gives the tenant of a session whose run logs none."""
     cache_from: int = 100
     """A run with fewer events than this is not kept. It is quick to replay, and its code lets go of what it holds."""
+    start_reusing: "Callable[[ReuseSource, Kernel, Ref, RunContext, Activation], Ref] | None" = None
+    """Starts the root of a run that reuses, with the `answers` of that source."""
 
 
 class RunContext(Struct, frozen=True):
@@ -87,6 +99,8 @@ class RunContext(Struct, frozen=True):
     spawn: "Spawn"
     trace: Trace | None = None
     message: EntityMessage | None = None
+    answers: Ref | None = None
+    """In a run that reuses, the actor that takes the messages of `ports.reuse`."""
 
 
 class Handoff(Frozen, frozen=True):
@@ -117,6 +131,7 @@ class Activation(Frozen, frozen=True, gc=False):
     call: str | None = None
     after: tuple[int, ...] = ()
     handoff: Handoff | None = None
+    lineage: str = ""
 
 
 Spawn: TypeAlias = Callable[[Kernel, Ref, RunContext, Activation], Ref]

@@ -1,7 +1,7 @@
 """What every kind of agent shares: attempts, timeouts, `result`, `save_as`, and its entries in the log."""
 
 import asyncio
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -19,10 +19,12 @@ from ..log.branch import BranchHistory, Outcome
 from ..log.events import AgentFinished, AgentStarted
 from ..log.failure import Failed, Failure
 from ..log.state import Workspace, Write
+from ..ports.reuse import Reserve, ReserveItems
 from ..ports.tracing import Trace
 from ..session.messages import BranchLost, FinishBranch, StartBranch
 from .activation import Activation, RunContext
 from .branch import BranchActor, is_teardown, outcome_of
+from .lineage import Siblings
 from .variables import variables_for
 
 S = TypeVar("S", bound=Agent)
@@ -49,6 +51,7 @@ class AgentActor(BranchActor, Generic[S]):
     ran: list[str] | None = None
     """The paths of the children that this attempt has run. Those of earlier attempts may differ, and then go stale."""
     _input: SharedJson | None = None
+    _siblings: Siblings | None = None
 
     def __init__(self, kernel: Kernel, parent: Ref, run: RunContext, me: Activation) -> None:
         super().__init__(kernel, parent, run, me.branch)
@@ -75,6 +78,8 @@ class AgentActor(BranchActor, Generic[S]):
                 return Outcome(error=Failure.of(error, me.branch))
             if history.status == "open" or (history.status == "completed" and not self.spec._traits.leaf):
                 self.history = history
+                if self._siblings:
+                    self._siblings = None
                 self.state = Workspace(me.state, self.run.config.topology.state)
                 try:
                     if me.depth > (limit := self.run.config.topology.limits.max_depth):
@@ -168,7 +173,22 @@ class AgentActor(BranchActor, Generic[S]):
         me = self.me
         state = differences.pop("state", None) or self.state.fork()
         child = Activation(agent, path, index, input, state, me.exchanges, me.round, me.concurrent, me.depth + 1)
-        return replace(child, **differences)
+        return replace(child, lineage=me.lineage, **differences)
+
+    def spawn(self, child: Activation) -> Ref:
+        """Children that run side by side get lineages of their own. Only a model's answers are recorded with one."""
+        traits, run = self.spec._traits, self.run
+        if run.config.bindings and not (traits.sequential or traits.converses):
+            self._siblings = self._siblings or Siblings(self.me.lineage)
+            child = replace(child, lineage=self._siblings.next(child.agent, b"" if traits.positional else child.input))
+            if run.answers:
+                tell(run.answers, Reserve(child.lineage))
+        return super().spawn(child)
+
+    def reserve_answers(self, agent: str, items: Sequence[Json]) -> None:
+        """Keep the recorded answers of these items for them, also while they wait for their turn to start."""
+        if self.run.answers:
+            tell(self.run.answers, ReserveItems(self.me.lineage, agent, tuple(items)))
 
     def evaluate(self, key: str, source: templates.Source, output: SharedJson = _NO_OUTPUT) -> Json:
         with self._variables(key, source, self.input, output, self.state, expression=True) as variables:

@@ -279,13 +279,14 @@ class BlockingActor(pykka.ThreadingActor):
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
         super().__init__()
+        self._stop_soon = partial(self.actor_ref.stop, block=False)
 
     @classmethod
     def start(cls, *args: Any, **kwargs: Any) -> "pykka.ActorRef[Self]":
         """It stays out of the registry too, or a host's `ActorRegistry.stop_all()` would stop it under its users."""
         actor = cls(*args, **kwargs)
+        actor._kernel.ended.on_done(actor._stop_soon)
         actor._start_actor_loop()
-        actor._kernel.ended.on_done(partial(actor.actor_ref.stop, block=False))
         return actor.actor_ref
 
     def _create_actor_inbox(self) -> Any:  # type: ignore[override]
@@ -297,6 +298,7 @@ class BlockingActor(pykka.ThreadingActor):
 
     def _actor_loop_teardown(self) -> None:
         self.actor_inbox.closed = True  # type: ignore[attr-defined]
+        self._kernel.ended._forget(self._stop_soon)
         super()._actor_loop_teardown()
 
     def _handle_receive(self, message: Any) -> Any:

@@ -41,6 +41,15 @@ class Effect(Event, frozen=True, kw_only=True):
     """Counts a branch's effects, from 0. Replay finds the record of an effect by its branch and its ordinal."""
 
 
+class ModelAnswer(Effect, frozen=True, kw_only=True):
+    """How a request to a model has ended."""
+
+    request: str = ""
+    """The request's key and then the branch's lineage, by which another run finds this answer, if it may reuse it."""
+    reused: int = 0
+    """The seq of the event that this one repeats, in the session that the run reuses. No request was sent."""
+
+
 class _WithData(Event, frozen=True, kw_only=True):
     data_json: Json = field(name="data")
     data = decoded("data_json")
@@ -84,6 +93,8 @@ class RunStarted(Event, frozen=True, kw_only=True, tag="run_started"):
     """In an entity, the message that the run handles. Its data is the run's input."""
     keep: float | None = None
     """For how many seconds after its end the run stays in an entity's log."""
+    reuse: str | None = None
+    """The session whose answers the run reuses."""
     input = decoded("input_json")
 
 
@@ -119,6 +130,8 @@ class RunResumed(Event, frozen=True, kw_only=True, tag="run_resumed"):
     kind: ClassVar[Literal["run_resumed"]]
     retry_failed: bool = False
     ordered: bool = False
+    reuse: str | None = None
+    """The session whose answers the run reuses from here on, if that was given. It is empty for none."""
 
 
 class RunFinished(_WithOutput, frozen=True, kw_only=True, tag="run_finished"):
@@ -329,7 +342,7 @@ class ModelCalled(Effect, frozen=True, kw_only=True, tag="model_called"):
     model: str
 
 
-class ModelReplied(Effect, frozen=True, kw_only=True, tag="model_replied"):
+class ModelReplied(ModelAnswer, frozen=True, kw_only=True, tag="model_replied"):
     kind: ClassVar[Literal["model_replied"]]
     content: tuple[Text | Opaque | ToolCall, ...]
     finish: Finish
@@ -337,7 +350,7 @@ class ModelReplied(Effect, frozen=True, kw_only=True, tag="model_replied"):
     model: str = ""
 
 
-class ModelFailed(Effect, frozen=True, kw_only=True, tag="model_failed"):
+class ModelFailed(ModelAnswer, frozen=True, kw_only=True, tag="model_failed"):
     """A request failed or was cancelled. `usage` is what it is known to have spent.
 
     With `overflow`, the request was too long. That uses up its ordinal, and the next events shorten the conversation.
@@ -364,7 +377,7 @@ class Nudged(Effect, frozen=True, kw_only=True, tag="nudged"):
     text: str
 
 
-class Summarized(Effect, frozen=True, kw_only=True, tag="summarized"):
+class Summarized(ModelAnswer, frozen=True, kw_only=True, tag="summarized"):
     """From here on, this text stands for all of the conversation but its last `kept` messages.
 
     `digest` identifies the conversation that was summarised. If a join later adds turns from a parallel branch to

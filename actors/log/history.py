@@ -62,6 +62,7 @@ class RunSummary(Frozen, frozen=True):
     usage: Usage
     unread: tuple[MessageSent, ...]
     exchanges: tuple[Exchange, ...]
+    reused: int = 0
 
 
 class Checkpoint(Frozen, frozen=True):
@@ -195,15 +196,23 @@ class History:
         result = partial(Result, session=session, run=self.last_run, status=self.status, seq=self.seq, state_json=state)
         if last:
             result = partial(result, first_seq=last.first_seq, usage=last.usage, unread_messages=last.unread)
-            return result(error=last.finished.error, output_json=last.finished.output_json)
+            return result(error=last.finished.error, output_json=last.finished.output_json, reused=last.reused)
         if run:
             result = partial(result, first_seq=run.started.seq, usage=run.usage, unread_messages=run.unread())
-            return result(error=run.error, waits=tuple(run.waits.values()))
+            return result(error=run.error, waits=tuple(run.waits.values()), reused=run.reused)
         return result()
 
 
 def _summarise(run: RunRecord, finished: RunFinished) -> RunSummary:
     started = run.started
     return RunSummary(
-        run.id, started.seq, started.changes, started.local, finished, run.usage, run.unread(), run.remembered()
+        run.id,
+        started.seq,
+        started.changes,
+        started.local,
+        finished,
+        run.usage,
+        run.unread(),
+        run.remembered(),
+        run.reused,
     )

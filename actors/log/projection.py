@@ -91,6 +91,7 @@ class Projection:
         self.asleep = False
         """Whether the run, which is `running`, only waits for a time or an answer."""
         self.usage = Usage()
+        self.reused = 0
         self.waits: dict[str, Wait] = {}
         """By id, oldest first."""
         self._branches: dict[str, _Branch] = {}
@@ -126,6 +127,7 @@ class Projection:
             outcome = self._apply_to_run(event)
         if usage := getattr(event, "usage", None):
             self.usage += usage
+            self.reused += getattr(event, "reused", 0) > 0
         run_status = None if event.branch else self.status
         changes = tuple(self._transitions), tuple(self._ended), tuple(self._began)
         return Update(self._time, run_status, *changes, outcome, usage)
@@ -141,7 +143,7 @@ class Projection:
                 self._end(self._branch(each.branch), each.id)
             return ending
         if isinstance(event, events.RunStarted):
-            self.usage, self._seconds, self._branches = Usage(), 0, {}
+            self.usage, self.reused, self._seconds, self._branches = Usage(), 0, 0, {}
             self.waits, self._in_flight = {}, {}  # The end of the run before may have been trimmed away unread.
         self.status, self._running_since = "running", event.time
         while self._suspended:
@@ -171,6 +173,7 @@ class Projection:
                 self._end(branch, f"{path}:queue")
                 self._begin(branch, f"{path}:model", "model", event.model)
             case events.ModelReplied():
+                self._end(branch, f"{path}:queue")  # A reply that is reused, or that a hook gave, had no request.
                 self._end(branch, f"{path}:model")
                 branch.unanswered_calls = sum(isinstance(part, ToolCall) for part in event.content)
                 return "completed"

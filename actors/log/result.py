@@ -48,6 +48,8 @@ class Result(Readable, frozen=True, kw_only=True):
     error: Failure | None = None
     """Why the run failed, or why it stopped if nobody asked it to: a spent limit, or a failing store."""
     usage: Usage = Usage()
+    reused: int = 0
+    """How many model requests were answered from another session's log. They add nothing to `usage`."""
     output_json: Json = NULL
     output = decoded("output_json")
     state_json: Json = EMPTY_OBJECT

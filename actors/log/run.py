@@ -49,7 +49,7 @@ from .failure import Failure
 from .outcomes import remembered
 from .waits import SentMessages, Waits, wait_id
 
-_NOT_PLAIN = {ModelReplied, Summarized, ModelFailed, MessageAwaited, TimerStarted, TimerFired, TimerStopped}
+_NOT_PLAIN = {MessageAwaited, TimerStarted, TimerFired, TimerStopped}
 _PLAIN_EFFECTS = {*Effect.__subclasses__(), StepFinished} - _NOT_PLAIN
 """The events that change nothing but their own branch's record."""
 _CUT_SHORT = (
@@ -65,6 +65,7 @@ class RunRecord:
         self.error: Failure | None = None
         self.finished: RunFinished | None = None
         self.usage = Usage()
+        self.reuse, self.reused = started.reuse, 0
         self.branches = Branches()
         self.waits = Waits()
         self.sent = SentMessages((each.id, each) for each in (started.message.earlier if started.message else ()))
@@ -110,6 +111,7 @@ class RunRecord:
             case ModelReplied() | Summarized():
                 branches.put(event.branch, event.ordinal, event)
                 self.usage += event.usage
+                self.reused += event.reused > 0
             case ToolCalled():
                 branches.use_tool(event)
             case ToolReturned():
@@ -127,6 +129,7 @@ class RunRecord:
                 if event.overflow:
                     branches.put(event.branch, event.ordinal, event)
                 self.usage += event.usage
+                self.reused += event.reused > 0
             case ApprovalRequested():
                 branches.use_tool(event)
                 self.decisions.pop(event.id, None)
@@ -257,6 +260,7 @@ class RunRecord:
 
     def _resume(self, event: RunResumed) -> None:
         self._ordered |= event.ordered
+        self.reuse = self.reuse if event.reuse is None else event.reuse
         self.branches.forget_announcements()
         if root := self.branches.root:
             if event.retry_failed:

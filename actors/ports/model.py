@@ -309,7 +309,10 @@ Report: TypeAlias = Callable[[str | Reasoning | Usage], None]
 
 @runtime_checkable
 class Model(Protocol):
-    """Anything that can answer a request. Concurrency, rates and retries are the runtime's job, not the model's."""
+    """Anything that can answer a request. Concurrency, rates and retries are the runtime's job, not the model's.
+
+    Its answers can be reused only if it has the attribute `reuse_key`, a text that names the model and its settings.
+    """
 
     async def respond(self, request: Request, report: Report) -> Reply:
         """Make one attempt, and return the whole reply or raise `ModelError`.

@@ -141,6 +141,7 @@ class Start(Command, frozen=True):
     state: MappingProxyType[str, Json]
     request_id: str | None
     tenant: str | None = None
+    reuse: str | None = None
 
 
 class Resume(Command, frozen=True):
@@ -149,6 +150,8 @@ class Resume(Command, frozen=True):
     handle: Handle
     retry_failed: bool
     if_interrupted: bool = False
+    reuse: str | None = None
+    """As in `RunResumed`."""
 
 
 class Attach(Command, frozen=True):

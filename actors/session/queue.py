@@ -28,6 +28,7 @@ class PendingCommand(Struct, eq=False):
     lookup: tuple[object, Future[Any]] | None = None
     """A read of the store for this command, and the key under which it is valid."""
     has_hosts_config: bool = False
+    reuse_check: Future[None] | None = None
     relayed: bool = False
     retried: bool = False
 

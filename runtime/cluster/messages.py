@@ -40,6 +40,7 @@ class StartActivation(Frozen, frozen=True):
     message: EntityMessage | None
     cached: tuple[CacheEntry, ...] = ()
     """What many activations share: the bundle, the task, and the `state` and `exchanges` that are taken out of `me`."""
+    reuses: bool = False
 
 
 class Response(Frozen, frozen=True):
@@ -56,8 +57,8 @@ class ModelFailure(Frozen, frozen=True):
     retry_hints: tuple[tuple[str, bool | float | None], ...] = ()
 
 
-# To the driver. A proxy also gets the messages for the session and the limiter, and `Idle` and `AcquireSlot`. A ref
-# cannot leave the worker, so the endpoint replaces a `holder` with a name, and a `child` with None.
+# To the driver. A proxy also gets the messages for the session, the limiter and the answers to reuse, and `Idle` and
+# `AcquireSlot`. A ref cannot leave the worker, so the endpoint replaces a `holder` with a name and a `child` with None.
 
 
 class Finished(Frozen, frozen=True):

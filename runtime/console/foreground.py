@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from types import FrameType
-from typing import TextIO
+from typing import Literal, TextIO
 
 import pykka
 
@@ -47,12 +47,15 @@ def start_run(options: RunOptions, input: object, session: str | None, request_i
             last = await system.status(where)
             if last.run == run_id(request_id):  # Only a system that has resumed it will wake it.
                 return system.resume(topology, where, deps=deps), Answers(), last.seq
-        return system.start(topology, input, session=session, deps=deps, request_id=request_id), Answers(), 0
+        run = system.start(topology, input, session=session, deps=deps, request_id=request_id, reuse=options.reuse)
+        return run, Answers(), 0
 
-    return _run_in_foreground(options, options.load_with_root, begin, create=True)
+    return _run_in_foreground(options, options.load_with_root, begin, create=options.reuse is None)
 
 
-def resume_run(options: RunOptions, session: str, answers: Answers, retry_failed: bool) -> int:
+def resume_run(
+    options: RunOptions, session: str, answers: Answers, retry_failed: bool, *, no_reuse: bool = False
+) -> int:
     """As `start_run`. If an answer is wrong, the run stays as it was.
 
     A run that is live in another process gets the answers there, and is followed from here.
@@ -62,9 +65,11 @@ def resume_run(options: RunOptions, session: str, answers: Answers, retry_failed
         last = await system.status(session)
         checked = await answers.checked(system, topology, last)
         system._hosting.deliver(topology, deps)
-        if checked and last.status == "running" and not retry_failed and not await _is_asleep(system, session):
+        reuse: str | Literal[False] | None = False if no_reuse else options.reuse
+        only_answers = checked and not retry_failed and reuse is None
+        if only_answers and last.status == "running" and not await _is_asleep(system, session):
             return system.attach(topology, session, run=last.run, deps=deps), checked, last.seq
-        return system.resume(topology, session, deps=deps, retry_failed=retry_failed), checked, last.seq
+        return system.resume(topology, session, deps=deps, retry_failed=retry_failed, reuse=reuse), checked, last.seq
 
     return _run_in_foreground(options, partial(load, options.file), begin, create=False)
 

@@ -38,7 +38,10 @@ class Selection:
     def __contains__(self, event: events.Event) -> bool:
         if self._kinds and type(event) not in self._kinds:
             return False
-        return self._branches is None or self._branches.match(event.branch) is not None
+        return self.has_branch(event.branch)
+
+    def has_branch(self, path: str) -> bool:
+        return self._branches is None or self._branches.match(path) is not None
 
 
 def _pattern(text: str) -> str:
@@ -120,6 +123,8 @@ class LogFormatter:
         seconds = f"{'' if took is None else duration(took):>6}  "
         if update.usage and update.usage.total_tokens:
             seconds += f"({usage_line(update.usage)}) "
+        elif isinstance(event, events.ModelAnswer) and event.reused:
+            seconds += f"(reused from event {event.reused}) "
         room = DETAIL_CHARACTERS
         if self._columns and not getattr(event, "error", None):  # An error is not cut to fit the width.
             room = max(MIN_DETAIL_COLUMN, self._columns - len(f"{when} {kind} {branch} {seconds}") - 1)

@@ -35,6 +35,7 @@ class RunOptions(Struct, frozen=True, kw_only=True):
     quiet: bool = False
     output: str | None = None
     cluster: str | None = None
+    reuse: str | None = None
 
     @property
     def where(self) -> str:

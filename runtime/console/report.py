@@ -16,7 +16,7 @@ from ...topology.values import NULL, Json
 from ..files.outputs import write_output
 from ..run import FINAL
 from .options import RunOptions
-from .text import inert, output_text, result_json, usage_line, wait_line
+from .text import inert, output_text, result_json, reused_line, usage_line, wait_line
 
 COMPLETED, FAILED, WRONG_CALL, RESUMABLE = 0, 1, 2, 3
 
@@ -72,6 +72,8 @@ def _summary(options: RunOptions, result: Result, seconds: float) -> Iterator[st
     yield from error_lines(result.error)
     yield from wait_lines(result)
     spent = f", {usage_line(result.usage)}" if result.usage.total_tokens else ""
+    if result.reused or options.reuse:
+        spent += f", {reused_line(result.reused)}"
     status = "asleep" if result.status == "running" else result.status
     yield f"{status} after {seconds:.1f} s{spent}; session {result.session}"
     if result.status == "running" and not options.is_in_memory:

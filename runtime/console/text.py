@@ -56,6 +56,10 @@ def usage_line(usage: Usage) -> str:
     return f"{usage.input_tokens:,} tokens in{cached}, {usage.output_tokens:,} out{cost}"
 
 
+def reused_line(count: int) -> str:
+    return f"{count:,} answer{'s' * (count != 1)} reused"
+
+
 def local_time(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
 
@@ -88,6 +92,7 @@ def result_json(result: Result) -> str:
         "state": result.state_json,
         "error": result.error and msgspec.structs.asdict(result.error),
         "usage": {**msgspec.structs.asdict(result.usage), "total_tokens": result.usage.total_tokens},
+        "reused": result.reused,
         "waiting": [wait_json(wait) for wait in result.waits],
     }
     return json_line(summary)
@@ -142,7 +147,10 @@ def event_detail(event: events.Event) -> str:
         case events.RunStarted():
             tenant = f" for {event.tenant}" if event.tenant else ""
             to = f", {message.entity}/{message.key}{_timing(message)}:" if (message := event.message) else ""
-            return f"{event.topology}{tenant}{to} {_json(event.input_json)}"
+            reusing = f" reusing {event.reuse}:" if event.reuse else ""
+            return f"{event.topology}{tenant}{to}{reusing} {_json(event.input_json)}"
+        case events.RunResumed() if event.reuse is not None:
+            return f"reusing {event.reuse or 'no session'}"
         case events.RunSlept():
             return "it needs no process" if event.released else "it stays in its process"
         case events.Trimmed():

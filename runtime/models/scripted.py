@@ -28,6 +28,9 @@ class ScriptedModel:
     a `Reply`, or any other JSON value, which is sent as its text. A word counts as a token.
     """
 
+    reuse_key = "scripted"
+    """For reuse, every script stands for the same model, unless it is given another key."""
+
     def __init__(self, replies: Mapping[str, Any] | Callable[[Request], Any]) -> None:
         self._replies = replies
         self.requests: list[Request] = []

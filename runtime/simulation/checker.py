@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...actors.log import events
 from ...actors.log.events import Event
-from ...actors.ports.model import ToolCall
+from ...actors.ports.model import ToolCall, Usage
 from ...topology.specs import traits_of
 
 _ONCE_IN_AN_ATTEMPT = (
@@ -109,6 +109,8 @@ class _Checker:
         self._messages: set[int | None] = set()
         self._taken: dict[tuple[str, int], int] = {}
         """The seq of the message that was taken at each branch and ordinal."""
+        self._source: str | None = None
+        self._reused: set[tuple[str | None, int]] = set()
 
     def check_seq(self, event: Event) -> None:
         expected, self._seq = self._seq + 1, event.seq
@@ -119,6 +121,7 @@ class _Checker:
             overlaps = self._run is not None and not self._finished
             self._run, self._finished, self._branches, self._messages = event.run, False, {}, set()
             self._taken, self._asleep, self._withdrawn = {}, False, set()
+            self._source, self._reused = event.reuse, set()
             self._sent = {sent.id for sent in event.message.earlier} if event.message else set()
             _require(not overlaps, "a run starts before the one before it has finished")
             return
@@ -137,6 +140,7 @@ class _Checker:
                     self._open(path)
             case events.RunResumed():
                 self._finished = False
+                self._source = self._source if event.reuse is None else event.reuse
             case events.RunFinished():
                 self._finished = True
                 left = [path for path, seen in self._branches.items() if seen.open]
@@ -269,6 +273,13 @@ class _Checker:
         _require(event.repeat or may_be_new or not was_sent, f"the message {event.id} is sent twice")
         _require(was_sent or not event.repeat, "it repeats a message that was never sent")
 
+    def _reuse(self, event: events.ModelReplied | events.Summarized | events.ModelFailed) -> None:
+        is_repeat = (self._source, event.reused) in self._reused
+        self._reused.add((self._source, event.reused))
+        _require(self._source, "it reuses an answer in a run that reuses no session")
+        _require(not is_repeat, f"the answer at event {event.reused} of {self._source} is reused twice")
+        _require(event.usage == Usage(), "a reused answer has a cost")
+
     def _effect(self, event: Event, seen: _Branch) -> None:
         ordinal = getattr(event, "ordinal", None)
         _require(ordinal not in seen.given_up, f"the effect at ordinal {ordinal} goes on after it was cancelled")
@@ -317,3 +328,5 @@ class _Checker:
         if isinstance(event, _ONCE_IN_AN_ATTEMPT) or (isinstance(event, events.ModelFailed) and event.overflow):
             _require(ordinal not in seen.done, f"the effect at ordinal {ordinal} happens twice in one attempt")
             seen.done.add(ordinal)
+        if isinstance(event, events.ModelReplied | events.Summarized | events.ModelFailed) and event.reused:
+            self._reuse(event)

@@ -141,6 +141,7 @@ class MapActor(FanOut[specs.Map]):
         except msgspec.ValidationError:
             shown = bytes(whole)[:60].decode(errors="ignore")
             raise AgentError(f"a map needs a list, but `over: {templates.describe(spec.over)}` gave {shown}") from None
+        self.reserve_answers(spec.agent, items)
         results = await self.run_all(
             items,
             lambda index: (spec.agent, f"{spec.agent}[{index}]"),

@@ -36,6 +36,7 @@ from ..branch import outcome_of
 from . import compaction, stuck, truncation
 from .answers import output_of, without_thinking
 from .model_call import ModelCall, Overflow
+from .request_keys import RequestKeys
 from .tool_call import CallResult, CallSpec, ReadResult, Target, ToolCallActor, branch_of
 from .toolbox import Toolbox
 from .transcript import BETWEEN_TURNS, Transcript
@@ -50,6 +51,7 @@ class LlmActor(AgentActor[specs.LLM]):
         self._shape = topology.outputs.get(self.me.agent)
         self._exchanges = self.me.exchanges
         self._calls = 0
+        self._keys = RequestKeys(binding.models)
         self._no_messages = False
         instruction, holder = await self._open()
         if holder is not None:
@@ -205,14 +207,14 @@ class LlmActor(AgentActor[specs.LLM]):
             chats = len(request.messages) > 1 and self._handoff.remembers and not self._memory.last_turns
             if (answer := await self._call_model(request, continues=bool(request.tools) or chats)) is None:
                 return None
-            reply, model = answer
+            reply, origin = answer
             content, index = list(reply.content), self._calls
             for position, part in enumerate(content):
                 if isinstance(part, ToolCall):
                     index += 1
                     content[position] = replace(part, id=call_id(self.run.number, self.path, index, part))
             event = ModelReplied(
-                **self._next_position(), content=tuple(content), finish=reply.finish, usage=reply.usage, model=model
+                **self._next_position(), content=tuple(content), finish=reply.finish, usage=reply.usage, **origin
             )
         await transcript.record(event)
         return event
@@ -256,21 +258,22 @@ class LlmActor(AgentActor[specs.LLM]):
         answer = await self._call_model(compaction.request_for(request, self._shown(), summary), continues=False)
         if answer is None:
             return
-        (reply, model), messages = answer, self._transcript.messages
+        (reply, origin), messages = answer, self._transcript.messages
         text = without_thinking(reply.text, cut_off=reply.finish == "length")
         if reply.finish == "refusal" or not text.strip():
             failure = Failure("NoSummary", "the model gave no summary of the conversation", self.path)
-            await self.ask_session(Append(ModelFailed(**self._next_position(), error=failure, usage=reply.usage)))
+            event = ModelFailed(**self._next_position(), error=failure, usage=reply.usage, reused=origin["reused"])
+            await self.ask_session(Append(event))
             raise Failed(failure)
         kept, digest = len(messages) - summary.count, digest_of(messages)
-        await self._record(Summarized, text=text, kept=kept, usage=reply.usage, digest=digest, model=model)
+        await self._record(Summarized, text=text, kept=kept, usage=reply.usage, digest=digest, **origin)
 
-    async def _call_model(self, request: Request, *, continues: bool) -> tuple[Reply, str] | None:
-        """The reply and the model that gave it, or None if the request was refused as too long."""
+    async def _call_model(self, request: Request, *, continues: bool) -> tuple[Reply, dict[str, Any]] | None:
+        """The reply and the fields that say where it came from, or None if the request was refused as too long."""
         models = self.run.config.bindings[self.me.agent].models
-        call = ModelCall(self, models, request, self._transcript.ordinal, continues=continues)
+        call = ModelCall(self, models, self._keys, request, self._transcript.ordinal, continues=continues)
         try:
-            return await call.run(), call.answered_by
+            return await call.run(), {"model": call.answered_by, "request": call.request, "reused": call.reused}
         except Overflow as overflow:
             self._transcript.add_live(overflow.event)
             return None

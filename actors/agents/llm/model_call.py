@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 from msgspec.structs import astuple, replace
@@ -10,9 +10,19 @@ from msgspec.structs import astuple, replace
 from ...errors import ModelError
 from ...kernel.actor import ask, tell
 from ...kernel.future import Future
-from ...log.events import ModelCalled, ModelFailed, ReasoningToken, Streamed, Token
+from ...log.events import (
+    ModelAnswer,
+    ModelCalled,
+    ModelFailed,
+    ModelReplied,
+    ReasoningToken,
+    Streamed,
+    Summarized,
+    Token,
+)
 from ...log.failure import Failed, Failure
-from ...ports.model import Reasoning, Reply, Request, Usage
+from ...ports.model import Reasoning, Reply, Request, Text, Usage
+from ...ports.reuse import TakeAnswer
 from ...ports.tracing import NO_SPAN
 from ...services.limiter import (
     MAX_RETRY_AFTER_SECONDS,
@@ -24,9 +34,11 @@ from ...services.limiter import (
 )
 from ...session.messages import Append, Held
 from ..activation import BoundModel
-from ..branch import BranchActor, is_teardown
+from ..agent import AgentActor
+from ..branch import is_teardown
 from ..hooks import Hooks
 from . import per_model
+from .request_keys import KEY_CHARACTERS, RequestKeys
 
 T = TypeVar("T", Reply, Usage, Reasoning)
 
@@ -48,13 +60,25 @@ class ModelCall:
     """`models` are tried in order. A request that `continues` is likely to be a prefix of the next one."""
 
     def __init__(
-        self, actor: BranchActor, models: Sequence[BoundModel], request: Request, ordinal: int, *, continues: bool
+        self,
+        actor: AgentActor[Any],
+        models: Sequence[BoundModel],
+        keys: RequestKeys,
+        request: Request,
+        ordinal: int,
+        *,
+        continues: bool,
     ) -> None:
         self.answered_by = ""
         """The label of the model that gave the reply, unless a hook did."""
+        self.request = ""
+        self.reused = 0
+        """This and `request` are for the fields of `ModelAnswer`."""
+        self._keys = keys
+        self._has_key = False
         self._actor = actor
         self._models = models
-        self._model = models[0]
+        self._model, self._position = models[0], 0
         self._request = request
         self._ordinal = ordinal
         self._continues = continues
@@ -95,29 +119,60 @@ class ModelCall:
             return reply
         self._usage_so_far, self._streams = reply.usage, True
         try:
-            reply = replace(checked_copy(await hooks.after_model(self._request, reply), Reply), usage=reply.usage)
+            changed = replace(checked_copy(await hooks.after_model(self._request, reply), Reply), usage=reply.usage)
         except asyncio.CancelledError:
             self._note_cancelled()
             raise
         except Exception as error:
             failure = Failure.of(error, self._actor.path)
             self._span.record(failure)
-            await self._actor.ask_session(Append(self._failed(failure)))
+            await self._actor.ask_session(Append(replace(self._failed(failure), reused=self.reused)))
             raise Failed(failure) from None
-        self._report(reply.text)
-        return reply
+        if changed != reply:  # The log will not have what the model said, and a later run may have other hooks.
+            self.request = ""
+        self._report(changed.text)
+        return changed
 
     def _note_cancelled(self) -> None:
         if self._actor.actor_ref.is_alive():
             ask(self._actor.run.session, Append(self._failed(_CANCELLED)))
 
     async def _send(self) -> Reply:
-        for model in self._models:
-            self._model, self._tries = model, 0
+        self._has_key = self._keys.update(self._request)
+        if self._has_key and (index := self._actor.run.answers):
+            take = TakeAnswer(self._keys.candidates(), self._actor.me.lineage, self._actor.path, self._ordinal)
+            if recorded := await ask(index, take):
+                return await self._reuse(recorded)
+        for position, model in enumerate(self._models):
+            self._model, self._position, self._tries = model, position, 0
             if reply := await self._send_to(model):
-                self.answered_by = model.label
+                self.answered_by, self.request = model.label, self._key_of(reply)
                 return per_model.signed(reply, model.label)
         raise AssertionError("the last model has no fallback, so it answers or raises")
+
+    async def _reuse(self, recorded: ModelAnswer) -> Reply:
+        self.request, self.reused = recorded.request[:KEY_CHARACTERS] + self._actor.me.lineage, recorded.seq
+        if isinstance(recorded, ModelFailed):
+            await self._overflow(replace(recorded.error, branch=self._actor.path))
+        assert isinstance(recorded, ModelReplied | Summarized)
+        reply = (
+            Reply(recorded.content, recorded.finish)
+            if isinstance(recorded, ModelReplied)
+            else Reply((Text(recorded.text),))
+        )
+        self.answered_by = recorded.model
+        self._report(reply.text)
+        return reply
+
+    async def _overflow(self, failure: Failure) -> NoReturn:
+        """The same request would be too long again, so this answer can be reused as a reply can."""
+        event = replace(self._failed(failure, overflow=True), request=self.request, reused=self.reused)
+        await self._actor.ask_session(Append(event))
+        raise Overflow(event) from None
+
+    def _key_of(self, reply: Reply | None) -> str:
+        key = self._keys.of_answer(self._position, reply) if self._has_key else ""
+        return key and key + self._actor.me.lineage
 
     async def _send_to(self, model: BoundModel) -> Reply | None:
         """None if the next model is to take over."""
@@ -185,9 +240,8 @@ class ModelCall:
     async def _after_failure(self, failure: Failure, error: ModelError) -> float | None:
         actor = self._actor
         if error.overflow:
-            event = self._failed(failure, overflow=True)
-            await actor.ask_session(Append(event))
-            raise Overflow(event) from None
+            self.request = self._key_of(None)
+            await self._overflow(failure)
         seconds, retrying = None, False
         if error.retryable or error.unavailable:
             report = RequestFailed(actor.actor_ref, error.throttled, error.retry_after, error.unavailable)

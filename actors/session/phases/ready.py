@@ -30,6 +30,7 @@ from ..messages import (
 )
 from ..queue import PendingCommand
 from ..reading import read_prefix
+from ..reuse import require_reusable
 from . import runs
 from .deleting import Deleting
 from .delivering import Delivering
@@ -60,6 +61,8 @@ class Ready(Phase):
                 raise SystemClosed
             case Start() if not runs.is_new(session, call, command):
                 pass
+            case Start(reuse=source) | Resume(reuse=source) if source and not self._may_reuse(call, source):
+                pass
             case Start() | Resume() if not call.has_turn:
                 session.queue.add_run(call)
             case Start():
@@ -86,6 +89,16 @@ class Ready(Phase):
             case _:
                 super().handle(call)
 
+    def _may_reuse(self, call: PendingCommand, source: str) -> bool:
+        """False while the source is being checked."""
+        if call.reuse_check is None:
+            session = self.session
+            call.reuse_check = session.start_task(require_reusable(session.store, source, lambda: session.closing))
+            session.queue.wait(call, call.reuse_check)
+            return False
+        call.reuse_check.get()
+        return True
+
     def _read_cached(self, call: PendingCommand, run: str | None) -> None:
         session, cached = self.session, self.session.cached
         if cached is None or run not in (None, cached.live.run.id):
@@ -107,7 +120,16 @@ class Ready(Phase):
         if history.status in runs.UNFINISHED:
             status = "interrupted" if history.status == "running" else history.status
             raise Refused(f"the last run of the session {command.session!r} is {status}; resume it or cancel it first")
-        start_run(self.session, config, command.run, command.input, command.state, command.request_id, command.tenant)
+        start_run(
+            self.session,
+            config,
+            command.run,
+            command.input,
+            command.state,
+            command.request_id,
+            command.tenant,
+            reuse=command.reuse,
+        )
 
     def _resume(self, command: Resume) -> None:
         run = runs.last_run(self.journal)
@@ -116,7 +138,7 @@ class Ready(Phase):
         if wanted and run.status != "cancelled" and (run.status != "completed" or retry_failed):
             if run.finished and self.session.address:
                 raise Refused("an entity's run cannot be reopened; send its message again, or `resend` a failed tell")
-            resume_run(self.session, run, command.handle.config, retry_failed=retry_failed)
+            resume_run(self.session, run, command.handle.config, retry_failed=retry_failed, reuse=command.reuse)
 
     def _control(self, command: Control, run: RunRecord) -> Ack | None:
         session, journal, config = self.session, self.journal, command.handle.config if command.handle else None

@@ -75,6 +75,8 @@ class Running(Phase):
             case Start() if command.run == run.id:
                 runs.accept(session, call)
             case Resume() if not live.halt:
+                if command.reuse not in (None, run.reuse or ""):
+                    raise Refused("the run is live, so what it reuses cannot change; pause it first")
                 runs.accept(session, call)
             case Start() if not runs.is_new(session, call, command):
                 pass

@@ -1,11 +1,12 @@
 """The ways into `Running`: a new run, a replay of a stopped one, and the wake-up of one from the cache."""
 
 from collections.abc import Mapping
+from functools import partial
 from types import MappingProxyType
 
 from ....topology.values import Json
 from ....topology.views import SharedJson
-from ...agents.activation import Activation, RunConfig, RunContext
+from ...agents.activation import Activation, ReuseSource, RunConfig, RunContext
 from ...kernel.future import Future
 from ...log.conversation import Exchanges
 from ...log.events import Event, RunResumed, RunStarted
@@ -31,6 +32,7 @@ def start_run(
     request_id: str | None = None,
     tenant: str | None = None,
     message: EntityMessage | None = None,
+    reuse: str | None = None,
 ) -> None:
     journal, topology = session.journal, config.topology
     kept, entity = journal.replayed.next_state(), topology.entities.get(message.entity) if message else None
@@ -47,12 +49,15 @@ def start_run(
             tenant=tenant,
             message=message,
             keep=entity.keep_seconds if entity else None,
+            reuse=reuse,
         )
     )
     _start_root(session, config)
 
 
-def resume_run(session: Session, run: RunRecord, config: RunConfig, *, retry_failed: bool = False) -> None:
+def resume_run(
+    session: Session, run: RunRecord, config: RunConfig, *, retry_failed: bool = False, reuse: str | None = None
+) -> None:
     """Go on with a run that has no actors, by replay."""
     journal = session.journal
     run.require_fit(config.topology)
@@ -61,7 +66,7 @@ def resume_run(session: Session, run: RunRecord, config: RunConfig, *, retry_fai
     for event in run.cancellations(run.branches.root) if retry_failed else ():
         cancel_abandoned_task(journal, run, config, journal.append(event))
     list(sleeping.expire(journal, run, journal.now()))
-    _log_resumption(session, run, retry_failed=retry_failed)
+    _log_resumption(session, run, retry_failed=retry_failed, reuse=reuse)
     _start_root(session, config)
 
 
@@ -75,10 +80,10 @@ def wake_run(session: Session, cached: CachedRun, ended_waits: list[Event]) -> N
     running.receive(cached.idle)
 
 
-def _log_resumption(session: Session, run: RunRecord, *, retry_failed: bool) -> None:
+def _log_resumption(session: Session, run: RunRecord, *, retry_failed: bool, reuse: str | None = None) -> None:
     had_slept = run.slept is not None
     sleeping.end_sleep(session.journal, run)
-    session.journal.append(RunResumed(run=run.id, branch="", retry_failed=retry_failed, ordered=True))
+    session.journal.append(RunResumed(run=run.id, branch="", retry_failed=retry_failed, ordered=True, reuse=reuse))
     if had_slept:
         session.tell_of_waking()
 
@@ -92,6 +97,8 @@ def _start_root(session: Session, config: RunConfig) -> None:
     trace = context.run(config.tracer.start, config.topology.name, session.id, run.id) if config.tracer else None
     shared = RunContext(config, session.id, run.id, history.runs, task, me, services.limiter, spawn, trace, message)
     activation = Activation(name, name, 0, task.json, Snapshot.of(history.last_state()), Exchanges(history.exchanges))
+    if run.reuse and config.start_reusing:
+        spawn = partial(config.start_reusing, ReuseSource(run.reuse, services.store, run.started.seq))
     root = context.run(spawn, actor.kernel, me, shared, activation)
     live = LiveRun(actor, journal, run, config, root, services.mailboxes)
     Running(session, live)

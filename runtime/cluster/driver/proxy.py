@@ -23,6 +23,7 @@ from ....actors.log.failure import Failure
 from ....actors.log.raised import Raised
 from ....actors.message import Frozen
 from ....actors.ports.model import Reasoning, Reply, Usage
+from ....actors.ports.reuse import Reserve, ReserveItems, TakeAnswer
 from ....actors.services.limiter import AcquirePermit, Holder, ReleasePermit, ReplyStarted, RequestFailed
 from ....actors.session.messages import Append, BranchLost, FinishBranch
 from ....topology.specs import traits_of
@@ -70,7 +71,9 @@ class RemoteAgentProxy(LoopActor):
 
     def on_start(self) -> None:
         self._assignment, run = uuid4().hex, self._run
-        start = wire.StartActivation(self._assignment, run.session_id, run.id, run.number, self._me, run.message)
+        start = wire.StartActivation(
+            self._assignment, run.session_id, run.id, run.number, self._me, run.message, reuses=run.answers is not None
+        )
         tell(self._dispatcher, Assign(self.actor_ref, start, self._bundle, run.task.json))
 
     def on_receive(self, message: Frozen) -> None:
@@ -125,6 +128,8 @@ class RemoteAgentProxy(LoopActor):
                 self._forward(packet, self._run.limiter)
             case ReplyStarted() | RequestFailed():
                 self._forward(packet, self._run.limiter)
+            case Reserve() | ReserveItems() | TakeAnswer() if self._run.answers:
+                self._forward(packet, self._run.answers)
             case wire.CallModel(call):
                 work = self._call_model(packet.assignment, message)
                 self._model_calls[call] = self.start_task(work, self._context.copy())

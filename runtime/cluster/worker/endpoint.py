@@ -16,6 +16,7 @@ from ....actors.kernel.future import Future
 from ....actors.log.branch import Outcome
 from ....actors.log.events import Streamed
 from ....actors.message import Frozen
+from ....actors.ports.reuse import Reserve, ReserveItems
 from ....actors.services.limiter import AcquirePermit, Holder, ReleasePermit, ReplyStarted, RequestFailed
 from ....topology.views import SharedJson
 from .. import messages as wire
@@ -43,7 +44,7 @@ class WorkerEndpoint(LoopActor):
         run = RunContext(
             config, start.session, start.run, start.number, task, ref, ref, start_here, None, start.message
         )
-        self._root = start_here(kernel, ref, run, start.me)
+        self._root = start_here(kernel, ref, replace(run, answers=ref) if start.reuses else run, start.me)
 
     def on_receive(self, message: Frozen) -> None:
         match message:
@@ -78,7 +79,7 @@ class WorkerEndpoint(LoopActor):
                 del self._unread[call]
                 self._replies.pop(call, None)  # Its reader was cancelled.
                 self._tell_proxy(message)
-            case Streamed():
+            case Streamed() | Reserve() | ReserveItems():
                 self._tell_proxy(message)
             case _:
                 self._ask_proxy(message)

@@ -100,6 +100,7 @@ def _totals(counts: ProgressCounts, rows: list[Row]) -> Line:
     done, running, failed = (sum(row.statuses[each] for row in leaves) for each in ("completed", "running", "failed"))
     facts = [(f"{done:,} done", ""), (f"{running:,} running", "")]
     facts += _status_counts({"failed": failed, "waiting": len(counts.projection.waits)})
+    facts += [(f"{counts.projection.reused:,} reused", "")] if counts.projection.reused else []
     spent = [(f"  {usage_line(counts.projection.usage)}", "dim")] if counts.projection.usage.total_tokens else []
     return [("  ", ""), *_joined(facts, ", "), *spent]
 

@@ -127,7 +127,7 @@ const DESCRIPTIONS = {
   ],
   prompted: (e) => ["", "Prompted", field("Instruction", e.instruction), contentField("Prompt", e.content)],
   model_called: (e) => ["model", `Asked ${e.model}`],
-  model_replied: (e) => ["model", "Replied", contentField("Answer", e.content), usageNote(e.usage, e.finish)],
+  model_replied: (e) => ["model", "Replied", contentField("Answer", e.content), usageNote(e.usage, e.finish, e.reused && "reused")],
   model_failed: (e) => [
     "failure",
     e.overflow ? "The request was too long" : e.retrying ? "The request failed, and is retried" : "The request failed",
@@ -137,7 +137,7 @@ const DESCRIPTIONS = {
   answer_rejected: (e) => ["failure", "The answer was sent back", field("Reason", e.reason)],
   nudged: (e) => ["", "Nudged", textBlock(e.text)],
   truncated: (e) => ["", "Cut results", ...e.limits.map(([id, limit]) => note(`${id}: ${count(limit, "character")}`))],
-  summarized: (e) => ["model", "Summarized", textBlock(e.text), usageNote(e.usage)],
+  summarized: (e) => ["model", "Summarized", textBlock(e.text), usageNote(e.usage, e.reused && "reused")],
   tool_called: (e) => ["tool", `Called ${e.tool}`, field("Arguments", e.args)],
   tool_returned: (e) => [
     e.update.outcome === "failed" ? "failure" : "tool",

@@ -591,3 +591,11 @@ def test_a_worker_refuses_a_record_that_would_change_on_its_way_to_the_driver(wi
     agents = topology(main=Sequence(steps=["make", "take"]), make=Function(run=steps.make_doubled, **RAY), take=take)
     error = finish(wide, agents, 1).error
     assert (error.type, error.branch) == ("NotJSON", "main/make")
+
+
+def test_placed_agents_reuse_answers(wide):
+    agents = topology(main=Map(agent="votes"), votes=Map(agent="ask", **RAY), ask=LLM())
+    first = finish(wide, agents, [["q", "q"]], model=ScriptedModel(lambda request: request.branch))
+    model = ScriptedModel({"ask": "new"})
+    again = finish(wide, agents, [["r"], ["q", "q"]], model=model, reuse=first.session)
+    assert (completed(again), again.reused, len(model.requests)) == ([["NEW"], *first.output], 2, 1)

@@ -1,0 +1,1 @@
+"""`tellask diff`: where two sessions differ."""
