@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from types import FrameType
-from typing import NamedTuple, TextIO
+from typing import Literal, NamedTuple, TextIO
 
 import pykka
 from msgspec.structs import replace
@@ -69,13 +69,21 @@ def start_run(options: RunOptions, input: object, session: str | None, request_i
             last = await system.status(where)
             if last.run == run_id(request_id):  # Only a system that has resumed it will wake it.
                 return Begun(system.resume(topology, where, deps=deps), topology, output, after=last.seq)
-        return Begun(system.start(topology, input, session=session, deps=deps, request_id=request_id), topology, output)
+        run = system.start(topology, input, session=session, deps=deps, request_id=request_id, reuse=options.reuse)
+        return Begun(run, topology, output)
 
-    return _run_in_foreground(options, options.load_with_root, begin, create=True)
+    return _run_in_foreground(options, options.load_with_root, begin, create=options.reuse is None)
 
 
 def resume_run(
-    options: RunOptions, session: str, answers: Answers, retry_failed: bool, each: str | None, concurrency: int | None
+    options: RunOptions,
+    session: str,
+    answers: Answers,
+    retry_failed: bool,
+    each: str | None,
+    concurrency: int | None,
+    *,
+    no_reuse: bool = False,
 ) -> int:
     """As `start_run`. If an answer is wrong, the run stays as it was.
 
@@ -97,10 +105,12 @@ def resume_run(
         if answers and record:
             checked = answers.checked(topology, session, record)
         system._hosting.deliver(topology, deps)
-        if checked and last.status == "running" and not retry_failed and not await _is_asleep(system, session):
+        reuse: str | Literal[False] | None = False if no_reuse else options.reuse
+        only_answers = checked and not retry_failed and reuse is None
+        if only_answers and last.status == "running" and not await _is_asleep(system, session):
             run = system.attach(topology, session, run=last.run, deps=deps)
         else:
-            run = system.resume(topology, session, deps=deps, retry_failed=retry_failed)
+            run = system.resume(topology, session, deps=deps, retry_failed=retry_failed, reuse=reuse)
         return Begun(run, topology, output, checked, after or last.seq, record if saved else None)
 
     return _run_in_foreground(options, partial(load, options.file), begin, create=False)

@@ -138,6 +138,7 @@ class MapActor(FanOut[specs.Map]):
             counts = await StreamingMap(self).run()
             return counts if spec.collect else NULL
         whole, items = listed(self)
+        self.reserve_answers(spec.agent, items)
         results = await self.run_all(
             items,
             lambda index: (spec.agent, f"{spec.agent}[{index}]"),
