@@ -175,15 +175,15 @@ class AgentActor(BranchActor, Generic[S]):
         child = Activation(agent, path, index, input, state, me.exchanges, me.round, me.concurrent, me.depth + 1)
         return replace(child, lineage=me.lineage, **differences)
 
-    def spawn(self, child: Activation) -> Ref:
+    def spawn(self, child: Activation, run: RunContext | None = None) -> Ref:
         """Children that run side by side get lineages of their own. Only a model's answers are recorded with one."""
-        traits, run = self.spec._traits, self.run
+        traits, run = self.spec._traits, run or self.run
         if run.config.bindings and not (traits.sequential or traits.converses):
             self._siblings = self._siblings or Siblings(self.me.lineage)
             child = replace(child, lineage=self._siblings.next(child.agent, b"" if traits.positional else child.input))
             if run.answers:
                 tell(run.answers, Reserve(child.lineage))
-        return super().spawn(child)
+        return super().spawn(child, run)
 
     def reserve_answers(self, agent: str, items: Sequence[Json]) -> None:
         """Keep the recorded answers of these items for them, also while they wait for their turn to start."""

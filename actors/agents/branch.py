@@ -255,8 +255,8 @@ class BranchActor(LoopActor):
         await self.supervise(iter([self.spawn(me)]), 1, outcomes.__setitem__, holder)
         return outcomes[0]
 
-    def spawn(self, child: Activation) -> Ref:
-        return self.run.spawn(self.kernel, self.actor_ref, self.run, child)
+    def spawn(self, child: Activation, run: RunContext | None = None) -> Ref:
+        return self.run.spawn(self.kernel, self.actor_ref, run or self.run, child)
 
     async def stop_children(self) -> None:
         """Stop what is left of an attempt, and wait until it has ended."""

@@ -139,7 +139,7 @@ class StreamingMap:
                 place = self._spec.agent, self._path_of(item), item.index
                 child = Activation(*place, item.input, state, me.exchanges, me.round, concurrent, me.depth + 1)
                 own = replace(run, task=self._task_of(item)) if isolate else run
-                yield run.spawn(actor.kernel, actor.actor_ref, own, child)
+                yield actor.spawn(child, own)
 
     def _task_of(self, item: QueuedItem) -> SharedJson:
         whole, source = SharedJson(item.input), self._spec.task
