@@ -26,7 +26,7 @@ from .runtime.console.answers import Answers
 from .runtime.console.chat.command import run_chat
 from .runtime.console.check_store import check_store
 from .runtime.console.entities import DEFAULT_LIMIT, change_entity, list_entities, show_entity
-from .runtime.console.foreground import resume_run, start_run
+from .runtime.console.foreground import resume_run, start_evaluation, start_run
 from .runtime.console.log import Selection, print_log
 from .runtime.console.migrate import migrate_store
 from .runtime.console.options import RunOptions
@@ -37,6 +37,7 @@ from .runtime.console.serve import serve_topologies
 from .runtime.console.sessions import open_existing, prune_sessions, save_timeline
 from .runtime.console.simulate import simulate_topology
 from .runtime.diff.command import BRANCHES_SHOWN, print_diff
+from .runtime.evaluation.plan import KEYS, Plan
 from .runtime.files.inputs import Form, read_input
 from .runtime.files.outputs import STANDARD_OUTPUT, require_writable
 from .runtime.files.tables import Layout
@@ -100,22 +101,25 @@ def _delimiter(ctx: click.Context, param: click.Parameter, value: str | None) ->
     return value
 
 
-_input_flags = _options(
-    click.option("--input-json", metavar="JSON", help="The input as a JSON value, in place of the text argument."),
-    click.option("--input-file", metavar="PATH", help="The input from a file, by its ending. - is standard input."),
-    click.option("--input-format", type=click.Choice(get_args(Form)), help="The form of --input-file."),
+_file_flags = _options(
+    click.option("--input-format", type=click.Choice(get_args(Form)), help="The file's form, whatever its ending."),
     click.option("--encoding", metavar="NAME", callback=_encoding, help="Its encoding, such as cp1251."),
     click.option("--delimiter", metavar="CHAR", callback=_delimiter, help="What separates a table's cells, or 'tab'."),
     click.option("--header-line", metavar="N", type=click.IntRange(1), help="The line that names a table's columns."),
     click.option("--no-header", is_flag=True, help="A table's first row is a record too."),
     click.option("--sheet", metavar="NAME", help="The sheet of a workbook. [default: the first]"),
 )
+_input_flags = _options(
+    click.option("--input-json", metavar="JSON", help="The input as a JSON value, in place of the text argument."),
+    click.option("--input-file", metavar="PATH", help="The input from a file, by its ending. - is standard input."),
+    _file_flags,
+)
 _input_options = _options(click.argument("input", required=False), _input_flags)
 _concurrency = click.option(
     "--concurrency",
     metavar="N",
     type=click.IntRange(1, 10**6),
-    help=f"How many records of --each run at a time. [default: {DEFAULT_CONCURRENCY}]",
+    help=f"How many records, or cases, run at a time. [default: {DEFAULT_CONCURRENCY}]",
 )
 _tenant = click.option("--tenant", metavar="NAME", help="The tenant whose entities are meant.")
 _message_options = _options(
@@ -142,7 +146,7 @@ def _note(note: str) -> None:
 
 def _take_input(options: dict[str, Any], argument: str = "INPUT") -> object:
     """Remove the input's options, and give the value that they name."""
-    words, as_json, file, form = (options.pop(f"input{end}") for end in ("", "_json", "_file", "_format"))
+    words, as_json, file, form = (options.pop(f"input{end}", None) for end in ("", "_json", "_file", "_format"))
     if [words, as_json, file].count(None) < 2:
         raise click.UsageError(f"give only one of {argument}, --input-json and --input-file")
     each, concurrency = options.pop("each", None), options.pop("concurrency", None)
@@ -279,6 +283,35 @@ def resume(
             _with_checked_output(**options), session, answers, retry_failed, each, concurrency, no_reuse=no_reuse
         )
     )
+
+
+@main.command("eval")
+@click.argument("file")
+@click.argument("each", metavar="CASES")
+@click.option("--score", "scorer", metavar="SCORER", help="A MODULE:FUNCTION, or an agent of FILE. [default: equality]")
+@click.option("--min-score", metavar="X", type=float, help="Exit with 1 if the mean is below this.")
+@click.option("--failed-score", metavar="X", type=float, help="What a case that fails gets. [default: exit with 1]")
+@click.option("--baseline", metavar="SESSION", help="An earlier evaluation, to compare with case by case.")
+@click.option("--repeat", metavar="N", type=click.IntRange(1, 10**6), default=1, help="Run each case this many times.")
+@click.option("--parse-json", type=click.Choice(KEYS), multiple=True, help="Read that text as JSON. May be repeated.")
+@_file_flags
+@_concurrency
+@click.option("--session", metavar="ID", help="A name for its session, which must be new.")
+@_reuse
+@_run_options
+@_cluster
+@click.option("--output", metavar="PATH", help="Where to write the HTML report. [default: eval-SESSION.html]")
+@click.option("--quiet", "-q", is_flag=True, help="Show no progress.")
+@_json
+def evaluate(session: str | None, **options: Any) -> None:
+    """Run the topology in FILE on the `input` of each of CASES, and score its output against `expected`."""
+    if options["output"] in STANDARD_OUTPUT:
+        raise click.UsageError("the summary goes to standard output, so --output must name a file")
+    batch = _take_input(options)
+    assert isinstance(batch, BatchInput)
+    asked = {name: options.pop(name) for name in Plan.__struct_fields__ if name in options}
+    plan = Plan(cases=batch.file, concurrency=batch.concurrency, **asked)
+    sys.exit(start_evaluation(_with_checked_output(**options), plan, session))
 
 
 @main.command()
@@ -545,7 +578,8 @@ def init(folder: Path) -> None:
     """Write a small project that runs at once, with its tests, into FOLDER."""
     lines = [f"wrote {', '.join(write_project(folder))}", "", "Try:"]
     lines += [] if folder == Path() else [f"  cd {shlex.quote(str(folder))}"]
-    lines += ["  tellask run topology.yaml --input-file tickets.csv", "  tellask show", "  pytest"]
+    lines += ["  tellask run topology.yaml --input-file tickets.csv", "  tellask show"]
+    lines += ["  tellask eval topology.yaml cases.jsonl", "  pytest"]
     click.echo(text.inert("\n".join(lines)))
 
 

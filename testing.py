@@ -1,5 +1,7 @@
-"""For testing topologies: a model that needs no provider, a search for races, a replay, and a check of any log."""
+"""For testing topologies: a model that needs no provider, evaluation, a search for races, replay, and log checks."""
 
+from .runtime.evaluation.api import EvaluationFailed, evaluate
+from .runtime.evaluation.results import Case, Comparison, Evaluation, Trial
 from .runtime.models.scripted import ScriptedModel, call
 from .runtime.replay.findings import Departure, Replayed
 from .runtime.replay.replayer import replay
@@ -9,16 +11,22 @@ from .runtime.simulation.search import Divergence, Report, simulate
 from .runtime.virtual_clock import VirtualClock
 
 __all__ = [
+    "Case",
+    "Comparison",
     "Departure",
     "Divergence",
+    "Evaluation",
+    "EvaluationFailed",
     "Replayed",
     "Report",
     "ScriptedModel",
+    "Trial",
     "Violation",
     "VirtualClock",
     "call",
     "check_log",
     "check_messages",
+    "evaluate",
     "replay",
     "simulate",
 ]

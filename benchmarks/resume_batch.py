@@ -1,4 +1,4 @@
-"""Kills the batch example halfway with SIGKILL, and measures what it costs to resume it in a new process.
+"""Kills a map over the batch example's classifier halfway with SIGKILL, and measures what it costs to resume it.
 
     .venv/bin/python benchmarks/resume_batch.py [--rows 50000]
 
@@ -61,16 +61,22 @@ def row_of(branch: str) -> int:
     return int(branch.rpartition("[")[2].rstrip("]"))
 
 
+def summarise(ctx: tellask.Context, results: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"labels": [{"id": each["input"]["id"], **each["output"]} for each in results]}
+
+
 def topology_for(case: Case) -> tellask.Topology:
     batch = tellask.load(TOPOLOGY)
-    each, classify = batch.agents["each"], batch.agents["classify"]
+    classify = batch.agents["classify"]
     assert isinstance(classify, tellask.LLM)
-    changed = {
-        "each": replace(each, max_concurrency=case.max_concurrency),
-        "classify": replace(classify, instruction=f"{classify.instruction}{'.' * case.padding}"),
+    agents = {
+        "main": tellask.Sequence(steps=["each", "summary"]),
+        "each": tellask.Map(agent="classify", join="settled", max_concurrency=case.max_concurrency),
+        "classify": replace(classify, instruction=f"{classify.instruction}{'.' * case.padding}", save_as=None),
+        "summary": tellask.Function(run=summarise),
     }
     model = replace(batch.models["default"], rpm=None, max_concurrency=case.max_concurrency)
-    return batch.replace(agents={**batch.agents, **changed}, models={"default": model}, limits=tellask.Limits())
+    return batch.replace(agents=agents, models={"default": model}, limits=tellask.Limits())
 
 
 async def child(role: str, case: Case) -> None:

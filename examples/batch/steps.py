@@ -1,9 +1,6 @@
-"""Says what a label is, and sums the labels up."""
+"""Says what a label and a grade are, and scores a label."""
 
-from collections import Counter
-from typing import Any, Literal, TypedDict
-
-import tellask
+from typing import Literal, TypedDict
 
 
 class Label(TypedDict):
@@ -11,7 +8,10 @@ class Label(TypedDict):
     urgent: bool
 
 
-def summarise(ctx: tellask.Context, results: list[dict[str, Any]]) -> dict[str, Any]:
-    labels = [{"id": each["input"]["id"], **each["output"]} for each in results if each["status"] == "completed"]
-    failed = [{"id": each["input"]["id"], "error": each["error"]} for each in results if each["status"] != "completed"]
-    return {"topics": Counter(label["topic"] for label in labels), "labels": labels, "failed": failed}
+class Grade(TypedDict):
+    reason: str
+    score: Literal[0, 1]
+
+
+def right_topic(output: Label, expected: str) -> bool:
+    return output["topic"] == expected

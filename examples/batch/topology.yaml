@@ -1,14 +1,6 @@
-# Classifies each row of a CSV file with the columns `id` and `text`, under a rate limit and a budget.
-#
-#   tellask run examples/batch/topology.yaml --input-file examples/batch/tickets.csv --session batch-1
-#
-# A spent budget pauses the run. Raise `max_tokens` and resume it: no finished row is asked again.
-# Add --retry-failed to give the rows that failed another try.
-#
-#   tellask resume examples/batch/topology.yaml --session batch-1
-#
-# It needs OPENAI_API_KEY, or another model given with --model.
+# Labels a message to a support desk and drafts a reply, under a rate limit and a budget. README.md has the commands.
 name: batch
+root: main
 
 models:
   default: {provider: openai, name: gpt-5.4-mini, rpm: 600, max_concurrency: 16}
@@ -16,13 +8,28 @@ models:
 limits: {max_tokens: 100000}
 
 agents:
-  main: {kind: sequence, steps: [each, summary]}
-  # With `settled`, a row that fails does not stop the others.
-  each: {kind: map, agent: classify, join: settled, max_concurrency: 16}
+  main:
+    kind: sequence
+    steps: [classify, reply]
+    result: "{'topic': state.label.topic, 'urgent': state.label.urgent, 'reply': output}"
   classify:
     kind: llm
     instruction: Classify this message to a shop's support desk. It is urgent if waiting a day would do harm.
     prompt: "{{ input.text }}"
     output: "steps:Label"
     max_turns: 3
-  summary: {kind: function, run: "steps:summarise"}
+    save_as: label
+  reply:
+    kind: llm
+    instruction: You work at a shop's support desk. Reply to the customer.
+    prompt: "A message about {{ input.topic }}: {{ task.text }}"
+
+  # Only `tellask eval --score judge` runs this agent.
+  judge:
+    kind: llm
+    instruction: Score 1 if the reply answers the message and promises nothing that a clerk cannot know, or else 0.
+    prompt: |
+      Message: {{ input.input.text }}
+      Reply: {{ input.output.reply }}
+    output: "steps:Grade"
+    max_turns: 3

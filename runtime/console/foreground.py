@@ -24,12 +24,15 @@ from ...topology.topology import Topology
 from ..arguments import run_id
 from ..batches.output_file import OutputFile
 from ..batches.wrapping import BatchInput
+from ..evaluation.plan import Plan
+from ..evaluation.running import new_session
 from ..reading import record_of, saved_history, start_of
 from ..run import Run
 from ..system import System
 from .answers import Answers, ask_for_approvals
 from .batch import batch_topology, resumed
 from .entities import failed_tells
+from .evaluation import EvaluationOutput, prepare_evaluation, resumed_plan
 from .options import RunOptions
 from .progress.display import MAX_NOTICES, ProgressDisplay
 from .report import FAILED, RESUMABLE, exit_status, failed_records, report, stdout_for_the_result
@@ -43,8 +46,8 @@ LOOK_SECONDS = 0.3
 class Begun(NamedTuple):
     run: Run
     topology: Topology
-    output: OutputFile | None
-    """That of a batch."""
+    output: OutputFile | EvaluationOutput | None
+    """That of a batch, or of an evaluation."""
     answers: Answers = Answers()
     after: int = 0
     """The last seq that was logged before."""
@@ -75,6 +78,18 @@ def start_run(options: RunOptions, input: object, session: str | None, request_i
     return _run_in_foreground(options, options.load_with_root, begin, create=options.reuse is None)
 
 
+def start_evaluation(options: RunOptions, plan: Plan, session: str | None) -> int:
+    async def begin(system: System, topology: Topology, deps: object, out: TextIO) -> Begun:
+        name = await asyncio.to_thread(new_session, system, session)
+        topology, output = await prepare_evaluation(options, system, topology, name, plan, is_new=True)
+        system.check(topology, deps=deps)
+        system._hosting.deliver(topology, deps)
+        return Begun(system.start(topology, plan, session=name, deps=deps, reuse=options.reuse), topology, output)
+
+    is_first = options.reuse is None and plan.baseline is None
+    return _run_in_foreground(options, options.load_with_root, begin, create=is_first)
+
+
 def resume_run(
     options: RunOptions,
     session: str,
@@ -91,17 +106,23 @@ def resume_run(
     """
 
     async def begin(system: System, topology: Topology, deps: object, out: TextIO) -> Begun:
+        output: OutputFile | EvaluationOutput | None
         last, output, checked = await system.status(session), None, answers
-        batch = BatchInput.of(await start_of(system, last)) if last.run else None
+        started = await start_of(system, last) if last.run else None
+        batch = started and (BatchInput.of(started) or Plan.of(started))
         saved = await saved_history(system, last)
         record, after = await record_of(system, last, saved) if last.run and (batch or saved or answers) else (None, 0)
         if batch and record:
             stream = record.branches.root and record.branches.root.stream
             is_read = record.status == "cancelled" or bool(stream and stream.exhausted)
-            batch = resumed(batch, each, concurrency, is_read=is_read)
-            topology, output = batch_topology(options, system, topology, batch, out, is_new=False)
+            if isinstance(batch, Plan):
+                plan = resumed_plan(batch, each, concurrency, is_read=is_read)
+                topology, output = await prepare_evaluation(options, system, topology, session, plan, is_new=False)
+            else:
+                batch = resumed(batch, each, concurrency, is_read=is_read)
+                topology, output = batch_topology(options, system, topology, batch, out, is_new=False)
         elif each or concurrency:
-            raise Refused("--each and --concurrency go only with a run that was started with --each")
+            raise Refused("--each and --concurrency go only with an evaluation, or a run that was started with --each")
         if answers and record:
             checked = answers.checked(topology, session, record)
         system._hosting.deliver(topology, deps)
@@ -144,7 +165,7 @@ def _run_in_foreground(options: RunOptions, read_file: Callable[[], Topology], b
 class _Foreground:
     def __init__(self, options: RunOptions, system: System, begun: Begun, out: TextIO) -> None:
         self._options = replace(options, is_batch=begun.output is not None)
-        self._topology = begun.topology
+        self._topology, self._output = begun.topology, begun.output
         self._system = system
         self._run = begun.run
         self._out, self._err = out, sys.stderr
@@ -199,9 +220,13 @@ class _Foreground:
         """Returns the exit status. The loop and a second signal's timer may both call this; only the first prints."""
         mine: Future[None] = Future()  # `setdefault` is atomic, so exactly one caller stores its future.
         if (first := self._first_report.setdefault(None, mine)) is mine:
-            self._status = FAILED if failed_records(self._options, result) else exit_status(result)
+            output, seconds, self._status = self._output, time.monotonic() - self._began, FAILED
             try:
-                report(self._options, result, time.monotonic() - self._began, self._out, self._err)
+                if isinstance(output, EvaluationOutput) and output.evaluation:
+                    self._status = output.report(output.evaluation, seconds, self._out, self._err)
+                else:
+                    self._status = FAILED if failed_records(self._options, result) else exit_status(result)
+                    report(self._options, result, seconds, self._out, self._err)
             finally:
                 mine.resolve()
         first.get()

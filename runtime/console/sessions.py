@@ -73,7 +73,7 @@ def prune_sessions(system: System, age: str, status: Status | None, prefix: str)
 def save_timeline(store: str | None, session: str | None, output: str | None) -> None:
     with open_existing(store) as system:
         session = named_or_latest(system, session)
-        path = output or _file_name(session)
+        path = output or page_name(session)
         if path not in STANDARD_OUTPUT:
             require_writable(path, default_store() if store is None else store)
         page = saved_page(session, (event for events in read_pages(system, session) for event in events))
@@ -85,7 +85,7 @@ def save_timeline(store: str | None, session: str | None, output: str | None) ->
         print(inert(path))
 
 
-def _file_name(session: str) -> str:
+def page_name(session: str) -> str:
     """An id can be any text. One that had to change gets a checksum, so that two sessions do not share a file."""
     name = re.sub(r"[^A-Za-z0-9_.-]+", "_", session)[:_NAME_CHARACTERS].strip("._-")
     if name != session:

@@ -21,8 +21,9 @@ def test_a_new_project_runs_at_once_passes_its_tests_and_is_never_overwritten(pr
     assert project.call("run", "shop/topology.yaml", "It is late").json == {"shipping": 1}
     assert project.call("run", "shop/topology.yaml", "--input-json", "[]").json == {}
     assert sum(project.call("run", "shop/topology.yaml").json.values()) == 2
+    assert project.call("eval", "shop/topology.yaml", "shop/cases.jsonl").out.startswith("mean      0.800")
     tested = subprocess.run([sys.executable, "-m", "pytest"], cwd="shop", capture_output=True, text=True, timeout=WAIT)
-    assert "2 passed" in tested.stdout
+    assert "3 passed" in tested.stdout
     mine = Path("steps.py").read_text()
     refused = project.call("init")
     assert (refused.status, "has steps.py already" in refused.err) == (2, True)

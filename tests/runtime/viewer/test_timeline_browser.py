@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import re
-import shutil
 import signal
 import socket
 import threading
@@ -16,6 +15,8 @@ import uvicorn
 from fastapi import FastAPI
 from msgspec.structs import replace
 from support import WAIT, Gate, completed, events, finish, forever, topology, wait_for_event
+from support.chromium import browser as browser
+from support.chromium import page as page
 from support.entities import Handler, collect, entities
 from support.servers import Server
 from viewed import ACCOUNT, CLERK, MARKUP, SHOP, app
@@ -30,7 +31,6 @@ pytestmark = pytest.mark.browser
 
 LISTEN = Path(__file__).with_name("listen.yaml")
 PIXEL = base64.b64decode("R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7")
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
 def expect(locator):
@@ -38,29 +38,6 @@ def expect(locator):
 
     expect.set_options(timeout=WAIT * 1000)
     return expect(locator)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert program, "these tests need chromium on PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
-
-
-@pytest.fixture
-def page(browser):
-    with browser.new_context(viewport={"width": 1280, "height": 720}) as context:
-        page, faults = context.new_page(), []
-        page.urls = []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda said: said.type == "error" and faults.append(said.text))
-        page.on("request", lambda request: page.urls.append(request.url))
-        yield page
-    assert not [fault for fault in faults if not str(fault).startswith("Failed to load resource")]
-    assert all(url.startswith(("file:", "data:", "http://127.0.0.1:")) for url in page.urls)
 
 
 @pytest.fixture
