@@ -8,7 +8,7 @@ from typing import TypeAlias
 Interval: TypeAlias = tuple[float, float]
 
 _Z = NormalDist().inv_cdf(0.975)
-_T = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}
+_T = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571}
 
 
 def of_pass_rate(rates: Sequence[float]) -> Interval:

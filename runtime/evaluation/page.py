@@ -27,7 +27,8 @@ class _Section(NamedTuple):
 
 def page_of(evaluation: Evaluation) -> bytes:
     sections = [section for section in _sections(evaluation) if section.cases]
-    return _template().render(evaluation=evaluation, figures=figures(evaluation), sections=sections).encode()
+    limits = {"MAX_CASES": MAX_CASES, "MAX_TRIALS": MAX_TRIALS}
+    return _template().render(limits, evaluation=evaluation, figures=figures(evaluation), sections=sections).encode()
 
 
 def _sections(evaluation: Evaluation) -> list[_Section]:
@@ -84,4 +85,4 @@ def _template() -> jinja2.Template:
     )
     environment.filters.update(text=_text, value=_value, score=score_text, distinct=_distinct)
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    return environment.from_string(source, {"MAX_CASES": MAX_CASES, "MAX_TRIALS": MAX_TRIALS})
+    return environment.from_string(source)

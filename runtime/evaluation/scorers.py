@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple, SupportsFloat
 
 from ...actors.errors import Refused
@@ -56,9 +57,10 @@ def verdict_of(given: object) -> dict[str, Any]:
     """The `score` and any `reason` in what a scorer gave."""
     members = attributes(given) if is_record(type(given)) else given
     score, reason = (members.get("score"), members.get("reason")) if isinstance(members, Mapping) else (given, None)
-    if isinstance(score, str) or not isinstance(score, SupportsFloat) or not abs(float(score)) < MAX_SCORE:
-        raise NoScore(f"the scorer gave {given!r:.200}, not a boolean, a finite number, or an object with a `score`")
-    return {"score": float(score), "reason": None if reason is None else str(reason)}
+    with suppress(OverflowError):
+        if isinstance(score, SupportsFloat) and not isinstance(score, str) and abs(float(score)) < MAX_SCORE:
+            return {"score": float(score), "reason": None if reason is None else str(reason)}
+    raise NoScore(f"the scorer gave {given!r:.200}, not a boolean, a finite number, or an object with a `score`")
 
 
 def equality(plan: Plan, output: object, expected: object) -> bool:

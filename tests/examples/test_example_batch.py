@@ -21,7 +21,9 @@ def respond(request):
     prompt = request.prompt
     if agent_of(request) == "classify":
         topic = next((topic for word, topic in TOPICS.items() if word in prompt), "other")
-        text = json.dumps({"topic": "lamps" if "crushed" in prompt else topic, "urgent": prompt.endswith("!")})
+        text = json.dumps(
+            {"topic": "lamps" if "crushed" in str(request.messages) else topic, "urgent": prompt.endswith("!")}
+        )
     elif agent_of(request) == "reply":
         text = "It comes today." if "one sentence" in request.instruction else "Sorry. We will look into it."
     else:

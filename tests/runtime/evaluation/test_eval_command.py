@@ -102,6 +102,11 @@ def test_resume_finishes_it_with_all_that_was_asked_and_redoes_failed_cases(cli)
     assert "nothing is compared with the baseline" in done.json["warnings"][0]
 
 
+@pytest.mark.parametrize(
+    "shared",
+    [pytest.param("sqlite", marks=pytest.mark.slow), pytest.param("postgres", marks=pytest.mark.postgres)],
+    indirect=True,
+)
 def test_killed_in_the_middle_of_a_cases_repeats_it_has_each_trial_once(cli, shared):
     write_cases(30)
     Path("hold-2").touch()
@@ -124,9 +129,10 @@ def test_one_from_python_is_a_baseline_but_only_python_resumes_it(cli):
     assert (refused.status, "resume=True" in refused.err) == (2, True)
 
 
-@pytest.mark.parametrize(
-    ("options", "says"),
-    [
+def test_a_wrong_call_is_refused_before_any_work(cli):
+    Path("wait-0").touch()
+    assert cli.call(*EVAL, "--session", "a").status == 3
+    for options, says in [
         (["--baseline", "b"], "--baseline: there is no session 'b'"),
         (["--baseline", "a"], "--baseline: the evaluation 'a' is waiting"),
         (["--session", "a"], "needs a new session"),
@@ -135,11 +141,7 @@ def test_one_from_python_is_a_baseline_but_only_python_resumes_it(cli):
         (["--output", "cases.jsonl"], "must end in .html"),
         (["--output", "-"], "must name a file"),
         (["--min-score", "nan"], "finite number"),
-    ],
-)
-def test_a_wrong_call_is_refused_before_any_work(cli, options, says):
-    write_cases(1)
-    Path("wait-0").touch()
-    assert cli.call(*EVAL, "--session", "a").status == 3
-    refused = cli.call(*EVAL, *options)
-    assert (refused.status, says in refused.err, list(cli.statuses())) == (2, True, ["a"]), refused.err
+    ]:
+        refused = cli.call(*EVAL, *options)
+        assert (refused.status, says in refused.err) == (2, True), refused.err
+    assert list(cli.statuses()) == ["a"]

@@ -156,9 +156,9 @@ def test_a_baseline_is_matched_by_content_and_the_rest_is_counted(system):
         return failing(giving(outputs), given, system=system, **options)
 
     first = cases(("same", {"a": 1, "b": 2}), ("falls", 1), ("rises", 1), ("breaks", 1), ("goes", 1), ("edited", 1))
-    run(dict(same=0, falls=1, rises=0, breaks=1, goes=1, edited=1), [*first, 5], session="a")
+    run({"same": 0, "falls": 1, "rises": 0, "breaks": 1, "goes": 1, "edited": 1}, [*first, 5], session="a")
     second = cases(("edited", 2), ("breaks", 1), ("rises", 1.0), ("falls", 1), ("same", {"b": 2, "a": 1}), ("new", 1))
-    evaluation = run(dict(same=0, falls=0, rises=1, edited=2, new=1), [*second, 5], baseline="a")
+    evaluation = run({"same": 0, "falls": 0, "rises": 1, "edited": 2, "new": 1}, [*second, 5], baseline="a")
     assert [case.change for case in evaluation.cases] == ["new", "unscored", "better", "worse", "same", "new", "new"]
     found = evaluation.baseline
     assert (found.paired, found.new, found.removed, found.unscored, found.difference) == (3, 3, 3, 1, 0)
@@ -186,6 +186,7 @@ def test_each_repeat_reuses_its_own_answer_wherever_its_case_has_moved(system):
     assert len({*itertools.chain(*more.values())}) == len(model.requests) == 16
 
 
+@pytest.mark.slow
 def test_after_a_crash_at_any_event_it_goes_on_to_the_same_scores(system):
     model, given = ScriptedModel(lambda request: request.messages[-1].text), cases(("a", "a"), ("b", "c"))
     options = {"system": system, "models": {"default": model}, "score": lambda output, expected: output == expected}
@@ -204,7 +205,7 @@ def test_one_that_stops_early_raises_and_a_mended_scorer_needs_no_new_answers(sy
     model, verdicts = ScriptedModel({"main": "two words"}), {"a": 1, "b": "good", "c": 0}
     options = {"system": system, "models": {"default": model}, "session": "s", "concurrency": 1}
     options |= {"cases": [{"input": each} for each in verdicts], "score": lambda output, input: verdicts[input]}
-    with pytest.raises(EvaluationFailed, match="is paused: .*LimitReached") as raised:
+    with pytest.raises(EvaluationFailed, match=r"is paused: .*LimitReached") as raised:
         evaluate(ASK.replace(limits=tellask.Limits(max_tokens=2)), **options)
     assert (raised.value.evaluation, raised.value.result.status) == (None, "paused")
     assert scores(failing(ASK, resume=True, **options)) == [1, None, 0]

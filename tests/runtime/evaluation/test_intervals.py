@@ -2,6 +2,7 @@
 
 import random
 from math import comb
+from statistics import fmean
 
 import pytest
 
@@ -15,9 +16,14 @@ def holds(interval, value):
 @pytest.mark.parametrize("count", [5, 10, 50])
 def test_that_of_a_pass_rate_also_near_its_ends(count):
     found = [intervals.of_pass_rate([1] * passes + [0] * (count - passes)) for passes in range(count + 1)]
-    for rate in 0.02, 0.1, 0.3, 0.5, 0.8, 0.95:
-        chances = [comb(count, passes) * rate**passes * (1 - rate) ** (count - passes) for passes in range(count + 1)]
-        assert sum(chance for chance, each in zip(chances, found, strict=True) if holds(each, rate)) > 0.92
+
+    def coverage(rate):
+        return sum(
+            comb(count, n) * rate**n * (1 - rate) ** (count - n) for n, each in enumerate(found) if holds(each, rate)
+        )
+
+    coverages = [coverage(percent / 100) for percent in range(1, 100)]
+    assert (min(coverages) > 0.9, 0.95 < fmean(coverages) < 0.97) == (True, True)
     assert found[-1][0] < found[-1][1] == 1
 
 
