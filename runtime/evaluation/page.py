@@ -72,7 +72,7 @@ def _text(text: str) -> str:
 
 
 def _value(value: Json) -> str:
-    """Short text keeps its quotes if its white space would not show, or if it has none to tell it from a number."""
+    """A short text keeps its quotes if it has white space around it, or could be taken for another type."""
     text, data = output_text(value), bytes(value)
     is_unclear = len(text) < 80 and (text != text.strip() or not text[:1].isalpha())
     return _text(data.decode() if is_unclear and data.startswith(b'"') else text)

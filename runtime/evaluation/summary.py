@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ...actors.ports.model import Usage
-from ...topology.values import Json
+from ...topology.values import NULL, Json
 from ..console.text import one_line, reused_line, usage_line
 from .intervals import Interval
 from .results import Case, Comparison, Evaluation, Trial
@@ -82,7 +82,7 @@ def _listed(title: str, cases: Sequence[Case]) -> Iterator[str]:
         trial, before = telling_trials(case)[0], case.baseline
         scores = f" ({score_text(before.score)} -> {score_text(case.score)})" if before else ""
         yield f"  case {case.number:,}{scores}: {_value(case.input_json)}"
-        if trial.status != "unreadable":
+        if case.expected_json != NULL:
             yield f"    expected  {_value(case.expected_json)}"
         if before and (best := telling_trials(before)[-1]).status != "failed":
             yield f"    was       {_value(best.output_json)}"

@@ -64,12 +64,13 @@ async def _score(plan: Plan, scorer: Scorer | None, ctx: Context, given: Any) ->
     elif plan.judge:
         verdict = verdict_of(given)
     else:
-
-        def score() -> Any:
-            assert scorer
-            return scorer.score({**given, "state": state, "deps": ctx.deps})
-
-        wanted = ctx.state if scorer and "state" in scorer.parameters else ()
-        state = {key: ctx.state[key] for key in wanted if key != SAVED_AS}
-        verdict = await ctx.step(score)
+        values = {**given, "deps": ctx.deps}
+        if scorer and "state" in scorer.parameters:
+            values["state"] = {key: ctx.state[key] for key in ctx.state if key != SAVED_AS}
+        verdict = await ctx.step(_call_scorer, scorer, values)
     return {"output": case["output"], **verdict}
+
+
+def _call_scorer(scorer: Scorer | None, values: Mapping[str, object]) -> Any:
+    assert scorer, "a replay runs no step"
+    return scorer.score(values)
