@@ -20,7 +20,7 @@ from support.entities import check_logs
 
 import tellask
 from tellask import A2A, LLM, Function, Graph, Loop, Map, Parallel, PerWorker, Refused, Route, Router, Sequence
-from tellask.testing import ScriptedModel, VirtualClock, call
+from tellask.testing import ScriptedModel, VirtualClock, call, evaluate
 
 pytestmark = pytest.mark.ray
 
@@ -141,6 +141,13 @@ def test_functions_in_place_of_templates_travel_only_with_their_agents(wide):
     model = ScriptedModel(lambda request: "/".join(message.text for message in request.messages).lower())
     (answers,) = completed(finish(wide, agents, {"question": "Why?", "rows": [0]}, model=model))
     assert [answer.lower() for answer in answers] == ["why? why? 1", "why? why? 2"]
+
+
+def test_a_placed_root_and_a_placed_judge_are_evaluated(wide):
+    judge = Function(run=lambda ctx, case: case["output"] == case["expected"], **RAY)
+    tested = topology(main=Function(run=lambda ctx, n: [n, ctx.task], **RAY), judge=judge)
+    cases = [{"input": n, "expected": [1, 1]} for n in range(2)]
+    assert [case.score for case in evaluate(tested, cases, score="judge", system=wide).cases] == [0, 1]
 
 
 def test_a_placed_agent_remembers_the_earlier_rounds(wide):
