@@ -10,6 +10,7 @@ import msgspec
 from msgspec import UNSET
 
 MAX_LINES = 16
+MAX_LONG_LINES = 3
 SHORT_LINE = 100
 """In characters, as are the next two."""
 CONTEXT = 30
@@ -67,7 +68,7 @@ def _by_line(old: list[str], new: list[str]) -> Iterator[Line]:
             yield " ", _head(old[i - 1], SHORT_LINE)
         shown = j
         if i < j and k < m and any(len(line) > SHORT_LINE for line in (*old[i:j], *new[k:m])):
-            yield from _by_word("\n".join(old[i:j]), "\n".join(new[k:m]))
+            yield from _long_lines(old[i:j], new[k:m])
             continue
         for sign, lines in (("-", old[i:j]), ("+", new[k:m])):
             room = len(lines) if len(lines) <= MAX_LINES // 2 else MAX_LINES // 2 - 2
@@ -76,6 +77,15 @@ def _by_line(old: list[str], new: list[str]) -> Iterator[Line]:
                 yield sign, f"... ({len(lines) - room:,} more lines)"
     if not is_whole:
         yield _MORE
+
+
+def _long_lines(old: list[str], new: list[str]) -> Iterator[Line]:
+    if len(old) != len(new):
+        old, new = ["\n".join(old)], ["\n".join(new)]
+    for a, b in islice(zip(old, new, strict=True), MAX_LONG_LINES):
+        yield from _by_word(a, b)
+    if len(old) > MAX_LONG_LINES:
+        yield "~", f"... ({len(old) - MAX_LONG_LINES:,} more lines)"
 
 
 def _by_word(a: str, b: str) -> Iterator[Line]:

@@ -598,4 +598,4 @@ def test_placed_agents_reuse_answers(wide):
     first = finish(wide, agents, [["q", "q"]], model=ScriptedModel(lambda request: request.branch))
     model = ScriptedModel({"ask": "new"})
     again = finish(wide, agents, [["r"], ["q", "q"]], model=model, reuse=first.session)
-    assert (completed(again), again.reused, len(model.requests)) == ([["NEW"], *first.output], 2, 1)
+    assert (completed(again), again.reused, len(model.requests)) == ([["new"], *first.output], 2, 1)

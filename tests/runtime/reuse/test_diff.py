@@ -217,8 +217,13 @@ LINES = "\n".join(f"line {n}" for n in range(300))
             WORDS.replace("word150", "new"),
             ["~ ...rd146 word147 word148 word149 [-word150-]{+new+} word151 word152 word153 word1..."],
         ),
+        (
+            [f"{'x' * 99} old"] * 5,
+            [f"{'x' * 99} new"] * 5,
+            ["  [", *[f'~ ...{"x" * 29} [-old-]{{+new+}}",'] * 3, "~ ... (2 more lines)"],
+        ),
     ],
-    ids=["types", "lines", "words"],
+    ids=["types", "lines", "words", "long lines"],
 )
 def test_a_long_text_shows_only_what_changed(a, b, expected):
     assert [" ".join(line) for line in diff_lines(a, b)] == expected

@@ -113,7 +113,9 @@ def test_killed_after_any_event_it_goes_on_reusing_each_answer_once(system):
         assert {request.branch for request in sent} <= {"main/ask[2]"}
 
 
-async def wait(ctx, input):
+async def wait(ctx, events):
+    for _ in range(events or 0):
+        await ctx.emit(None)
     return (await ctx.receive()).data
 
 
@@ -124,15 +126,16 @@ def waiting(system, **options):
     return run(system, WAITS, **options)[0].session
 
 
-def wake(system, session):
-    handle = system.attach(WAITS, session, models={"default": sampler()})
+def wake(system, session, model=None):
+    handle = system.attach(WAITS, session, models={"default": model or sampler()})
     handle.send("Hi").get(WAIT)
     return handle.result().get(WAIT)
 
 
-def test_a_run_that_a_message_wakes_goes_on_reusing(system):
-    first = wake(system, waiting(system))
-    again = wake(system, waiting(system, reuse=first.session))
+@pytest.mark.parametrize("events", [0, 100], ids=["replayed", "cached"])
+def test_a_run_that_a_message_wakes_goes_on_reusing(system, events):
+    first, model = wake(system, waiting(system)), sampler()
+    again = wake(system, waiting(system, input=events, model=model, reuse=first.session), model)
     assert (completed(again), again.reused) == (first.output, 1)
 
 
