@@ -50,6 +50,7 @@ def test_json_is_one_object_with_the_promised_keys(project):
         "state": {"runs": 1},
         "error": None,
         "usage": NO_USAGE,
+        "reused": 0,
         "waiting": [],
     }
 

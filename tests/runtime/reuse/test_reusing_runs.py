@@ -93,6 +93,7 @@ def test_an_answer_that_a_retry_replaced_is_left_out_and_a_last_bad_one_fails_ag
     assert (mended.status, len(sent)) == ("completed", 1)
 
 
+@pytest.mark.slow
 def test_killed_after_any_event_it_goes_on_reusing_each_answer_once(system):
     def script(request):
         return len(request.messages) == 1 and call("look", key=request.messages[0].text)
