@@ -66,6 +66,7 @@ INTERNAL = {
         "set_get_hook",
     },
     "Graph": {"links"},
+    "Map": {"streams"},
     "HandedOff": {"child"},
     "ModelError": {"adapted", "unavailable"},
     "PerWorker": {"args", "factory", "local"},
@@ -81,6 +82,7 @@ NOT_MADE_BY_USERS = {
     *("Result", "Run", "Site", "Subscription", "ToolDefinition", "Violation", "Wait"),
     *("CallError", "Divergence", "SystemClosed", "TopologyError"),
     *("EffectFuture", "EntityInfo", "EntityMessage", "EntityRef"),
+    *("Case", "Comparison", "Evaluation", "EvaluationFailed", "Trial"),
     *("Model", "SharedStore", "Store"),
 }
 PROTOCOLS = {"__aenter__", "__aiter__", "__await__", "__call__", "__enter__", "__iter__"}
