@@ -89,7 +89,7 @@ PROTOCOLS = {"__aenter__", "__aiter__", "__await__", "__call__", "__enter__", "_
 
 NOT_ERROR_TYPES = {
     *("BadModule", "BadReference", "SignatureError", "TopologyError", "UnreadableFile"),  # of loading
-    "BadTable",  # of reading an input file
+    *("BadTable", "_BadRow"),  # of reading an input file
     *("Refused", "SystemClosed", "UnknownSession"),  # of a caller's calls
     "NotHosted",  # The delivery actor passes over such a session.
     "ProviderError",  # It becomes a plain ModelError before it leaves the client.
@@ -207,6 +207,7 @@ def error_types():
     paths = [path for layer in ("topology", "actors", "runtime") for path in sorted((ROOT / layer).rglob("*.py"))]
     for source in (path.read_text(encoding="utf-8") for path in paths):
         named.update(re.findall(r'\b(?:Failure|Stuck|_rejection)\(\s*"(\w+)"', source))
+        named.update(re.findall(r'^TOO_MANY_FAILURES = "(\w+)"', source, re.MULTILINE))
         for name, base in re.findall(r"^class (\w+)\((\w+)", source, re.MULTILINE):
             if base in classes:
                 classes.add(name)
