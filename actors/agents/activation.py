@@ -4,7 +4,7 @@ An `Activation` is a value. A `RunConfig` is not: it holds the user's `deps`, fu
 """
 
 import contextvars
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
@@ -57,6 +57,9 @@ class RunConfig(Struct, frozen=True):
     hooks: tuple[Foreign, ...] = ()
     step_override: Callable[[StepStarted, Any], Awaitable[StepFinished]] | None = None
     """For simulations: runs in place of every step, and is given the call that it replaces."""
+    source_override: Callable[..., AsyncIterator[object]] | None = None
+    sink_override: Callable[..., Awaitable[object]] | None = None
+    """For simulations: these run in place of every map's `source` and `sink`."""
     remotes: MappingProxyType[str, Remote] = field(default_factory=lambda: MappingProxyType({}))
     """The client of each remote agent, by the agent's name."""
     clients: Ref | None = None

@@ -192,6 +192,10 @@ class Joined(Effect, frozen=True, kw_only=True, tag="joined"):
     winners: tuple[int, ...]
 
 
+SOURCE_ORDINAL, SINK_ORDINAL = 0, 1
+"""A streaming map's `agent_finished` has one of these as `uncaught` if its source or its sink has failed it."""
+
+
 class SourceItem(Readable, frozen=True, omit_defaults=True, gc=False):
     """With an `error`, the source could not read it, so it fails without running."""
 

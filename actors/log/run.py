@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
+from ...topology.specs import Agent, Map
 from ...topology.topology import Topology
 from ..errors import Refused
 from ..ports.model import Text, Usage
@@ -168,7 +169,7 @@ class RunRecord:
             case MessageReceived():
                 branches.put(event.branch, event.ordinal, event)
                 self.waits.end(wait_id(event))
-                if event.sent is not None and (sent := self.next_message(event.branch)):
+                if event.sent is not None and (sent := self.next_message(event.branch)) and sent.seq == event.sent:
                     branches[event.branch].open_notes().taken[event.ordinal] = self.queues[sent.to].popleft()
             case EffectCancelled():
                 self.waits.end(wait_id(event))
@@ -264,8 +265,8 @@ class RunRecord:
             if spec is None or spec.kind != branch.kind:
                 now = f"makes it a {spec.kind}" if spec else "has no such agent"
                 raise Refused(f"the log has the agent {branch.name!r} as a {branch.kind}, but the topology {now}")
-            if branch.traits.per_item:
-                _require_same_results(branch, getattr(spec, "streams", False), getattr(spec, "collect", True))
+            if why := changed_results(branch.effects.get(0), branch.stream is not None, spec):
+                raise Refused(f"the map {branch.name!r} {why}")
             declared = spec.children
             if branch.traits.runs_all and branch.status == "completed" and len(declared) != branch.width:
                 raise Refused(f"the agent {branch.name!r} has finished, so it cannot gain or lose a child")
@@ -302,8 +303,10 @@ class RunRecord:
         top.notes = OpenNotes(discards=notes.discards, key_scope=notes.key_scope)
         apart.branches.root = apart.branches[top.path] = top
         apart._ordered = True
-        for line in event.history:
-            apart.apply(decode_event(bytes(line)))
+        for earlier in map(decode_event, map(bytes, event.history)):
+            if isinstance(earlier, EntityAsked) and earlier.repeat:  # The first may be of a stream that was discarded.
+                apart.sent[earlier.id] = self.sent[earlier.id]
+            apart.apply(earlier)
         apart.branches.forget_announcements()
         apart.branches.void_failures(top)
         self.branches.adopt(parent, top.children.values())
@@ -317,9 +320,13 @@ class RunRecord:
             insort(self.queues[message.to], message, key=attrgetter("seq"))
 
 
-def _require_same_results(branch: Branch, streams: bool, collects: bool) -> None:
-    fan = branch.effects.get(0)
-    if (fan and streams) or (branch.stream and not streams):
-        raise Refused(f"the map {branch.name!r} has begun, so it cannot change whether it has a `source` or a `sink`")
-    if isinstance(fan, FannedOut) and collects and not fan.collect:
-        raise Refused(f"the map {branch.name!r} has begun with `collect: false`, so it has not kept its results")
+def changed_results(first_effect: object, has_stream: bool, spec: Agent) -> str | None:
+    """Why a map that has begun cannot go on under this spec, for what it has kept of its items."""
+    if not isinstance(spec, Map):
+        return None
+    fan = first_effect if isinstance(first_effect, FannedOut) else None
+    if (fan and spec.streams) or (has_stream and not spec.streams):
+        return "has begun, so it cannot change whether it has a `source` or a `sink`"
+    if fan and spec.collect and not fan.collect:
+        return "has begun with `collect: false`, so it has not kept its results"
+    return None

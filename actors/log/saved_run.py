@@ -20,7 +20,7 @@ from .events import ApprovalDecided, Logged, MessageSent, RunFinished, RunSlept,
 from .failure import Failure
 from .mail import Sent
 from .run import RunRecord
-from .stream import Stream
+from .stream import QueuedItem, Stream
 from .waits import SentMessages, WaitStart
 
 _DERIVED = ("traits", "children")
@@ -68,7 +68,7 @@ class _SavedRun(Struct):
     queues: dict[str, list[MessageSent]]
 
 
-_PARTS = (_SavedRun, _Attributes, _BranchesAttributes, _SavedBranch, OpenNotes, Outcome, Stream)
+_PARTS = (_SavedRun, _Attributes, _BranchesAttributes, _SavedBranch, OpenNotes, Outcome, Stream, QueuedItem)
 SHAPE = zlib.crc32(repr([part.__struct_fields__ for part in _PARTS]).encode())
 
 _encoder = msgspec.json.Encoder(enc_hook=array.tolist)

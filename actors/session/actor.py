@@ -45,6 +45,7 @@ from .messages import (
     CancelBranch,
     Close,
     Command,
+    DeliveryFailed,
     Evict,
     FinishBranch,
     ForgetHandle,
@@ -79,6 +80,7 @@ _FROM_AGENTS = frozenset(
         BranchLost,
         SendToEntity,
         StartDelivery,
+        DeliveryFailed,
     }
 )
 _FROM_RUN = _FROM_AGENTS | {Append, Idle, AcquireSlot, Terminated}

@@ -51,6 +51,7 @@ from .messages import (
     AwaitInput,
     BranchLost,
     CancelBranch,
+    DeliveryFailed,
     FinishBranch,
     GetCallHistory,
     Held,
@@ -162,6 +163,8 @@ class LiveRun:
                 self.stall(message, reply)
             case StartDelivery():
                 self._start_delivery(message, reply)
+            case DeliveryFailed(path):
+                self._effect_ended(path, None)
             case AwaitCommit():
                 self._journal.answer(reply, None)
             case AwaitEnd(path):

@@ -94,6 +94,12 @@ class StartDelivery(Frozen, frozen=True):
     limit: int
 
 
+class DeliveryFailed(Frozen, frozen=True):
+    """The delivery that `StartDelivery` began has ended with no `items_delivered`."""
+
+    branch: str
+
+
 class ReadResults(Frozen, frozen=True):
     """Gives the `item_finished` events at these seqs, by seq."""
 

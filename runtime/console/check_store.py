@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from itertools import chain
 from typing import NamedTuple
 
 import click
@@ -61,33 +62,46 @@ def _check_all(system: System) -> Iterator[Finding]:
 def _check_session(system: System, session: str) -> Iterator[Finding]:
     try:
         while True:
-            log = [event for page in read_pages(system, session) for event in page]
-            found = [Finding(session, *violation) for violation in check_log(log)]
-            found += (Finding(session, None, "", line) for line in _disagreements(system, session, log))
+            reader = _Reader(system, session)
+            found = [Finding(session, *violation) for violation in check_log(reader.events())]
+            found += (Finding(session, None, "", line) for line in reader.disagreements)
             # A log that was trimmed while it was read may seem to lack events or marks.
-            if not found or (info := system.info(session).get()) is None or info.trimmed < log[0].seq:
+            if not found or (info := system.info(session).get()) is None or info.trimmed < reader.first_seq:
                 yield from found
                 return
     except StoreCorrupt as error:
         yield Finding(session, None, "", str(error))
 
 
-def _disagreements(system: System, session: str, log: list[Event]) -> Iterator[str]:
-    """Where the session's row and marks do not say what its log does."""
-    status, topology = "idle", None
-    for event in log:
-        match event:
-            case RunStarted():
-                status, topology = "running", event.topology
-                mark = ReadMark(session, run_mark(str(event.run)))
-                if event.request_id is not None and system._ask(mark).get() != b"%d" % event.seq:
-                    yield f"session {session!r} has lost the mark {mark.key!r}, by which a repeated request is known"
-            case RunResumed():
-                status = "running"
-            case RunSuspended() | RunFinished():
-                status = event.status
-    if (info := system.info(session).get()) and info.events == log[-1].seq:
-        listed = "running" if (info.status, status) == ("interrupted", "running") else info.status
-        if (listed, info.topology) != (status, topology):
-            recorded = f"{info.status} in {info.topology!r}"
-            yield f"session {session!r} is listed as {recorded}, but its log says {status} in {topology!r}"
+class _Reader:
+    """Reads a log once, a page at a time, and notes where the session's row and marks do not say what it does."""
+
+    def __init__(self, system: System, session: str) -> None:
+        self.first_seq = 0
+        self.disagreements: list[str] = []
+        self._system, self._session = system, session
+
+    def events(self) -> Iterator[Event]:
+        session, status, topology, seq = self._session, "idle", None, 0
+        for event in chain.from_iterable(read_pages(self._system, session)):
+            self.first_seq, seq = self.first_seq or event.seq, event.seq
+            match event:
+                case RunStarted():
+                    status, topology = "running", event.topology
+                    self._check_mark(event)
+                case RunResumed():
+                    status = "running"
+                case RunSuspended() | RunFinished():
+                    status = event.status
+            yield event
+        if (info := self._system.info(session).get()) and info.events == seq:
+            listed = "running" if (info.status, status) == ("interrupted", "running") else info.status
+            if (listed, info.topology) != (status, topology):
+                recorded, logged = f"{info.status} in {info.topology!r}", f"{status} in {topology!r}"
+                self.disagreements.append(f"session {session!r} is listed as {recorded}, but its log says {logged}")
+
+    def _check_mark(self, event: RunStarted) -> None:
+        mark = ReadMark(self._session, run_mark(str(event.run)))
+        if event.request_id is not None and self._system._ask(mark).get() != b"%d" % event.seq:
+            lost = f"the mark {mark.key!r}, by which a repeated request is known"
+            self.disagreements.append(f"session {self._session!r} has lost {lost}")

@@ -15,7 +15,7 @@ from ..files.outputs import STANDARD_OUTPUT, require_writable, write_atomically
 from ..reading import read_page
 from ..stores import open_store
 from ..system import System, default_store
-from ..viewer.page import saved_page
+from ..viewer.page import require_room, saved_page
 from .text import inert
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -40,9 +40,9 @@ def named_or_latest(system: System, session: str | None) -> str:
     return sessions[0].session
 
 
-def read_pages(system: System, session: str, *, follow: bool = False) -> Iterator[list[Event]]:
+def read_pages(system: System, session: str, *, after: int = 0, follow: bool = False) -> Iterator[list[Event]]:
     """A session's events. With `follow`, it then waits for more without end, and gives each as it comes."""
-    seq = 0
+    seq = after
     while page := read_page(system, session, seq).get():
         yield page
         seq = page[-1].seq
@@ -76,6 +76,8 @@ def save_timeline(store: str | None, session: str | None, output: str | None) ->
         path = output or _file_name(session)
         if path not in STANDARD_OUTPUT:
             require_writable(path, default_store() if store is None else store)
+        if info := system.info(session).get():
+            require_room(session, info.events - info.trimmed)
         page = saved_page(session, (event for events in read_pages(system, session) for event in events))
     if path in STANDARD_OUTPUT:
         sys.stdout.buffer.write(page)

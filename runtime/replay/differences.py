@@ -2,7 +2,7 @@
 
 from ...actors.log import events
 from ...actors.log.events import AgentFinished, Event, ToolReturned, effect_name
-from ...topology.values import Json, encode, same
+from ...topology.values import Json, array, encode, record, same
 from ..simulation.comparison import contrast, value_in
 
 
@@ -24,6 +24,9 @@ def difference(recorded: Event, event: Event) -> str | None:
         # Its `after` and `at` may come from the real time.
         old, new = (encode({"cron": e.cron, "timezone": e.timezone, "name": e.name}) for e in (recorded, event))
         return value_difference("the message's schedule", old, new)
+    if isinstance(recorded, events.ItemFinished) and isinstance(event, events.ItemFinished):
+        old, new = (array([record({w.key: w.value}) for w in each.writes]) for each in (recorded, event))
+        return value_difference(f"what item {event.index} adds to the state", old, new)
     if isinstance(event, events.Prompted):  # It is appended only if something in it has changed.
         return "the prompt differs in its images or documents, or in the agent's `memory`"
     return None

@@ -6,6 +6,7 @@ a completed child that is no leaf, since the log does not hold that one's output
 """
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,10 +22,12 @@ from ...actors.log.branch import BranchHistory, CallHistory, Outcome
 from ...actors.log.events import AgentFinished, Event, ToolReturned, effect_name
 from ...actors.log.failure import Failure
 from ...actors.log.result import Ack
+from ...actors.log.run import changed_results
 from ...actors.log.state import Snapshot, Workspace, changed
+from ...actors.log.stream import QueuedItem, StreamHistory
 from ...actors.message import Frozen
 from ...actors.ports.tool import Tool
-from ...actors.session.messages import Append, AwaitEnd, FinishBranch, GetCallHistory, StartBranch
+from ...actors.session.messages import Append, AwaitEnd, FinishBranch, GetCallHistory, StartBranch, StartDelivery
 from ...topology.errors import ShapeError
 from ...topology.functions.tool_names import ASK_PREFIX, TELL_PREFIX
 from ...topology.specs import Function, traits_of
@@ -100,6 +103,10 @@ class FinishedPlayback(Playback):
                 self.depart(event.branch, f"the code now cancels its effect at ordinal {event.ordinal}")
             case Append(events.Effect() as event) if event.branch in attempts:
                 self._append(attempts[event.branch], event, reply)
+            case Append(events.ItemFinished() as event):
+                self._check_item(attempts[event.branch], event)
+            case StartDelivery():
+                reply.resolve(())
             case AwaitEnd(path) if (attempt := self._attempt(path)) and attempt.end.status != "cancelled":
                 reply.resolve(Ack(attempt.end.seq))
             case GetCallHistory(path):
@@ -136,12 +143,16 @@ class FinishedPlayback(Playback):
         return _was_cut_short(self.recorded.attempts[path])
 
     def _fits(self, attempt: Attempt, me: Activation) -> bool:
-        kind = self.config.topology.agents[me.agent].kind
-        if kind != attempt.kind:
-            self.depart(me.branch, f"the log has it as a {attempt.kind}, but the topology makes it a {kind}")
+        spec, before = self.config.topology.agents[me.agent], attempt.before
+        if spec.kind != attempt.kind:
+            self.depart(me.branch, f"the log has it as a {attempt.kind}, but the topology makes it a {spec.kind}")
         elif me.index != attempt.index:
             self.depart(me.branch, "the log has it in another place among its parent's children")
-        return (kind, me.index) == (attempt.kind, attempt.index)
+        elif why := changed_results(next(iter(before.effects), None), before.stream is not None, spec):
+            self.depart(me.branch, f"in the log the map {why}")
+        else:
+            return True
+        return False
 
     def _start(self, attempt: Attempt) -> BranchHistory:
         history, end, traits = attempt.before, attempt.end, traits_of(attempt.kind)
@@ -152,7 +163,14 @@ class FinishedPlayback(Playback):
             self.expected[end.branch] = count
         if attempt.kind == Function.kind:
             effects = (*effects, None)  # So that the record has gone past a `ctx.patched` after its last effect.
-        return replace(history, status="open", effects=effects, inherited=history.inherited if traits.remote else 0)
+        inherited, stream = history.inherited if traits.remote else 0, history.stream
+        stream = stream and _with_items_queued(stream, attempt.results.values())
+        return replace(history, status="open", effects=effects, inherited=inherited, stream=stream)
+
+    def _check_item(self, attempt: Attempt, event: events.ItemFinished) -> None:
+        """An item has no recorded result if its map ended first."""
+        if (recorded := attempt.results.get(event.index)) and (why := difference(recorded, event)):
+            self.depart(event.child or event.branch, why, recorded)
 
     def _check_effect(self, ordinal: int, event: Event, recorded: Event | None) -> bool:
         """Whether the effect is the same as the recorded one."""
@@ -265,6 +283,14 @@ class FinishedPlayback(Playback):
             "the run's final state", recorded_state, record(state.encoded())
         ):
             self.depart(root, why, finished)
+
+
+def _with_items_queued(stream: StreamHistory, results: Iterable[events.ItemFinished]) -> StreamHistory:
+    """The finished items run again, and nothing is delivered. The map's writes stay as they are recorded."""
+    again = (QueuedItem(r.index, r.input_json, r.since, None if r.child else r.error, r.retried) for r in results)
+    # An item that could not be read may fail the map at once, so those come when all others have started.
+    items = tuple(sorted((*again, *stream.unfinished), key=lambda item: item.error is not None))
+    return replace(stream, unfinished=items, started=len(items), failures=0, to_retry=b"")
 
 
 def _was_cut_short(attempt: Attempt) -> bool:

@@ -8,9 +8,12 @@ from ...actors.errors import StoreError
 from ...actors.log.branch import BranchHistory, CallHistory
 from ...actors.log.events import (
     AgentFinished,
+    AgentStarted,
     ApprovalRequested,
     EntityAsked,
     Event,
+    ItemFinished,
+    ItemRetried,
     RunStarted,
     ToolCalled,
     ToolReturned,
@@ -30,6 +33,8 @@ class Attempt(Struct, frozen=True):
     after: BranchHistory
     children: dict[str, bool]
     """Its children's paths, each with whether the attempt had joined that child."""
+    results: dict[int, ItemFinished]
+    """For a streaming map, the last result of each item that has one, by index."""
 
 
 class Trimmed(Struct, frozen=True):
@@ -61,7 +66,11 @@ class RecordedRun:
         """By branch, the calls of models that have a result."""
         self.tool_uses: dict[tuple[type, str], ToolCalled | ApprovalRequested] = {}
         """One event for each tool that was used. An MCP server's tools are known only from these."""
+        self._results: dict[str, dict[int, ItemFinished]] = {}
         self._keeps_attempts = keeps_attempts
+        for branch in self.record.branches.values():  # It has some if it comes from a checkpoint.
+            if branch.intent:
+                self.tool_uses[type(branch.intent), branch.intent.tool] = branch.intent
 
     @property
     def can_go_on(self) -> bool:
@@ -75,6 +84,8 @@ class RecordedRun:
             self.tool_uses[type(event), event.tool] = event
         elif isinstance(event, EntityAsked) and self._keeps_attempts:
             self.asks[event.branch, event.ordinal] = event
+        elif self._keeps_attempts:
+            self._keep_result(event)
         if not (self._keeps_attempts and isinstance(event, AgentFinished)):
             self.history.apply(event, 0)
             if self._keeps_attempts and isinstance(event, ToolReturned):
@@ -83,14 +94,30 @@ class RecordedRun:
         branch, stale = branches[event.branch], set(event.stale)
         children = dict.fromkeys((path for path in branch.children if path not in stale), False)
         children |= {c.path: c.status != "cancelled" for c in branch.joined_children() if c.path in children}
-        before = branch.history()
+        before, results = branch.history(), self._results.get(branch.path, {})
+        children |= {result.child: True for result in results.values() if result.child}
         self.history.apply(event, 0)
-        self.attempts[branch.path] = Attempt(branch.kind, branch.index, before, event, branch.history(), children)
+        after = branch.history()
+        self.attempts[branch.path] = Attempt(branch.kind, branch.index, before, event, after, children, dict(results))
+
+    def _keep_result(self, event: Event) -> None:
+        if isinstance(event, ItemFinished):
+            self._results.setdefault(event.branch, {})[event.index] = event
+        elif isinstance(event, ItemRetried):
+            del self._results[event.branch][event.index]
+        elif isinstance(event, AgentStarted) and event.attempt == 1:
+            self._results.pop(event.branch, None)
 
 
-def runs_in(log: Iterable[Event], *, keep_attempts: bool, trimmed: Trimmed | None = None) -> Iterator[RecordedRun]:
-    """Each run, once all of its events have been read. Only a finished run's replay needs its attempts."""
-    history, run = trimmed.first if trimmed else History(), None
+def runs_in(
+    log: Iterable[Event], *, keep_attempts: bool, trimmed: Trimmed | None = None, saved: History | None = None
+) -> Iterator[RecordedRun]:
+    """Each run, once all of its events have been read. Only a finished run's replay needs its attempts.
+
+    With `saved`, a checkpoint that holds a run's record, the log follows on that.
+    """
+    history = saved or (trimmed.first if trimmed else History())
+    run = RecordedRun(saved, keeps_attempts=keep_attempts) if saved else None
     for event in log:
         if type(event) is RunStarted and run:
             run.is_last = False

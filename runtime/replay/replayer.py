@@ -5,7 +5,7 @@ import contextvars
 import os
 import random
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from functools import cache, partial
 
 from msgspec.structs import replace
@@ -107,12 +107,15 @@ class Replayer:
 
     async def _play(self, loop: VirtualLoop, session: str, run: RecordedRun) -> Finding | None:
         # Wide enough for all of the log's branches at once. A power of two, so that few copies are made.
-        topology = self._unlimited(1 << (len(run.record.branches) + len(run.attempts) + len(run.calls)).bit_length())
+        branches = run.record.branches
+        queued = sum(len(branch.stream.unfinished) for branch in branches.values() if branch.stream)
+        topology = self._unlimited(1 << (len(branches) + queued + len(run.attempts) + len(run.calls)).bit_length())
         # No request reaches a stub. They give the tools' signatures, and need no key and no server.
         stubs = Stubs(Recording(), Recording(), loop, Counter(), 0)
         context = contextvars.copy_context()
         bindings = stub_bindings(topology, run.tool_uses.values(), lambda: stubs)
-        config = RunConfig(topology, bindings, self._deps, context, step_override=stubs.step)
+        # No sink is reached either, since a delivery begins only when the session has answered.
+        config = RunConfig(topology, bindings, self._deps, context, step_override=stubs.step, source_override=_held)
         kernel = Kernel(SeededScheduler(loop), THREADS, SystemClosed)
         kernel.run_here()
         playback = (UnfinishedPlayback if run.can_go_on else FinishedPlayback)(kernel, loop, session, run, config)
@@ -165,6 +168,11 @@ def replay(
     if replayer.replayed.findings:
         raise Departure(replayer.replayed)
     return replayer.replayed
+
+
+async def _held(ctx: object, input: object) -> AsyncIterator[object]:
+    """A source whose next item never comes."""
+    yield await Future[object]()
 
 
 def _unlimited(topology: Topology, width: int) -> Topology:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from ...actors.log.events import Event, StepFinished, ToolReturned, encode_event
+from ...actors.log.events import Event, ItemRetried, StepFinished, ToolReturned, decode_event, encode_event
 from ...actors.log.failure import Failure
 from ...actors.log.mail import EntityMessage
 from ...actors.log.result import Result, Wait
@@ -307,6 +307,8 @@ def public_event(event: Event) -> bytes:
         event = replace(event, error=public_failure(failure))
         if isinstance(event, StepFinished):
             event = replace(event, raised=None)
+    if isinstance(event, ItemRetried):
+        event = replace(event, history=tuple(Json(public_event(decode_event(bytes(line)))) for line in event.history))
     if isinstance(event, ToolReturned) and event.status != "ok":
         parts = (Text(masked(part.text)) if isinstance(part, Text) else part for part in event.content)
         event = replace(event, content=tuple(parts))

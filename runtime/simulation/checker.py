@@ -1,12 +1,15 @@
 """Checks the invariants of a log. It shares no code with the fold in actors/log, so it can catch the fold's bugs."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
+from ...actors.errors import StoreCorrupt
 from ...actors.log import events
 from ...actors.log.events import Event
 from ...actors.ports.model import ToolCall
 from ...topology.specs import traits_of
+from .stream_checker import ITEM_EVENTS, StreamChecker
 
 _ONCE_IN_AN_ATTEMPT = (
     events.Emitted,
@@ -68,13 +71,24 @@ class _Branch:
         self.asks: dict[int, str] = {}
         """By ordinal, the id of each ask that waits for its answer."""
         self.patches: set[str] = set()
+        self.inside: set[str] = set()
+        """The paths of all its children that the checker knows, open or not."""
+        self.received: set[int] = set()
+        self.status = ""
+        self.stream: StreamChecker | None = None
 
 
 def check_log(log: Iterable[Event]) -> list[Violation]:
-    """Every violation in a session's log, which must be all that the store has. The last run may be unfinished."""
-    log = list(log)
-    checker, violations = _Checker(trimmed_through(log)), []
+    """Every violation in a session's log, which must be all that the store has. The last run may be unfinished.
+
+    It reads the events one at a time, and forgets each item of a streaming map once that has finished.
+    """
+    checker, violations, missing = _Checker(), list[Violation](), None
     for event in log:
+        if missing is None:
+            missing = event.seq - 1 if isinstance(event, events.RunStarted) else 0
+        elif missing > 0 and isinstance(event, events.Trimmed) and event.through == missing:
+            missing, violations = 0, violations[1:]  # That accounts for the gap before the first event.
         for check in (checker.check_seq, checker.check):
             try:
                 check(event)
@@ -96,8 +110,8 @@ def _require(holds: object, rule: str) -> None:
 
 
 class _Checker:
-    def __init__(self, seq: int) -> None:
-        self._seq = seq
+    def __init__(self) -> None:
+        self._seq = 0
         self._asleep = False
         self._withdrawn: set[str] = set()
         self._sent: set[str] = set()
@@ -107,6 +121,9 @@ class _Checker:
         self._branches: dict[str, _Branch] = {}
         self._approvals: dict[str, bool | None] = {}
         self._messages: set[int | None] = set()
+        """The seqs of those that nobody has taken."""
+        self._senders: dict[int | None, str] = {}
+        """By seq, the branch that sent a message."""
         self._taken: dict[tuple[str, int], int] = {}
         """The seq of the message that was taken at each branch and ordinal."""
 
@@ -118,7 +135,7 @@ class _Checker:
         if isinstance(event, events.RunStarted):
             overlaps = self._run is not None and not self._finished
             self._run, self._finished, self._branches, self._messages = event.run, False, {}, set()
-            self._taken, self._asleep, self._withdrawn = {}, False, set()
+            self._taken, self._senders, self._asleep, self._withdrawn = {}, {}, False, set()
             self._sent = {sent.id for sent in event.message.earlier} if event.message else set()
             _require(not overlaps, "a run starts before the one before it has finished")
             return
@@ -145,12 +162,17 @@ class _Checker:
                 self._start_agent(event)
             case events.AgentFinished():
                 seen = self._open(event.branch)
+                seen.status = event.status
                 self._end(event.branch)
                 for ordinal in event.unseen if event.status == "completed" else ():
                     self._give_back(event.branch, ordinal)
                 _require(
                     event.status != "completed" or not seen.unanswered, "it completes with a call that has no result"
                 )
+                if seen.stream and event.status == "completed":
+                    _require(seen.stream.is_done, "it completes before all of its items are read and delivered")
+            case _ if isinstance(event, ITEM_EVENTS):
+                self._stream(event, self._open(event.branch))
             case events.ToolCalled() | events.ApprovalRequested() | events.ToolReturned():
                 self._use_tool(event)
             case events.ApprovalDecided():
@@ -185,6 +207,7 @@ class _Checker:
         seen.open = True
         if parent := path.rpartition("/")[0]:
             self._open(parent).children.add(path)
+            self._branches[parent].inside.add(path)
         return seen
 
     def _end(self, path: str) -> None:
@@ -200,6 +223,7 @@ class _Checker:
         if event.attempt == 1:  # Attempt 1 also restarts a branch whose earlier history was discarded.
             self._branches.pop(event.branch, None)
         seen = self._begin(event.branch, event.type, event.index)
+        seen.inside, seen.received = (earlier or seen).inside, (earlier or seen).received
         last, seen.attempt, seen.done, seen.announced = seen.attempt, event.attempt, set(), set()
         seen.given_up = set()
         _require(event.attempt == last + 1, f"attempt {event.attempt} follows attempt {last}")
@@ -210,6 +234,53 @@ class _Checker:
                 _require(not awaited, "it starts before a step that it depends on has ended")
             if event.call:
                 self._reopen_call(parent, event.call)
+            _require(not parent.stream or parent.stream.is_queued(event.index), "it starts an item that is not queued")
+
+    def _stream(self, event: Event, seen: _Branch) -> None:
+        _require(traits_of(seen.kind).per_item, "its branch is not a map")
+        seen.stream = seen.stream or StreamChecker()
+        broken = seen.stream.check(event)
+        if isinstance(event, events.ItemRetried):
+            self._restore_item(event, seen)
+        elif isinstance(event, events.ItemFinished) and event.child:
+            item = self._branches.get(event.child) if event.child in seen.inside else None
+            if item is None or item.open or item.index != event.index:
+                raise _Broken("it gives the result of an item whose branch has not ended")
+            seen.inside.remove(event.child)
+            self._forget(event.child, f"{event.branch}/")
+            ends_alike = item.status == ("failed" if event.error else "completed")
+            _require(ends_alike, f"the item's result does not fit its branch, which has {item.status}")
+        _require(not broken, broken or "")
+
+    def _forget(self, path: str, within: str) -> None:
+        """A message from outside the map is still known as taken, since a discard may give it back."""
+        seen = self._branches.pop(path)
+        for ordinal in seen.received:
+            if self._senders.get(self._taken.get((path, ordinal)), "").startswith(within):
+                del self._senders[self._taken.pop((path, ordinal))]
+        for child in seen.inside:
+            self._forget(child, within)
+
+    def _restore_item(self, event: events.ItemRetried, seen: _Branch) -> None:
+        """Learn the item's branches again from its `history`, whose events were checked where they first stood."""
+        apart = _Checker()
+        apart._run = event.run
+        top = apart._branches[event.branch] = _Branch(seen.kind, seen.index)
+        top.open = True
+        try:
+            history = [events.decode_event(bytes(line)) for line in event.history]
+        except StoreCorrupt:
+            raise _Broken("its history holds something that is not an event") from None
+        for earlier in history:
+            with suppress(_Broken):
+                apart.check(earlier)
+        del apart._branches[event.branch]
+        self._branches |= apart._branches
+        seen.inside |= top.inside
+        for place, sent in apart._taken.items():
+            self._taken.setdefault(place, sent)
+        items = [(apart._branches[path].index, apart._branches[path].status) for path in top.inside]
+        _require(items == [(event.index, "failed")], "its history is not that of this item, up to a failure")
 
     def _reopen_call(self, parent: _Branch, id: str) -> None:
         if id in parent.cancelled:
@@ -225,6 +296,8 @@ class _Checker:
             parent.unanswered.remove(event.id)
             if event.status == "cancelled":
                 parent.cancelled.add(event.id)
+            else:
+                self._approvals.pop(event.id, None)
             if seen and seen.kind == "tool":
                 self._end(event.branch)
             _require(not (seen and seen.open), "a called agent's result comes before its end")
@@ -252,8 +325,8 @@ class _Checker:
             known.difference_update(ordinals)
         for branch, ordinal in list(self._taken):
             if branch.startswith(inside):
-                child = self._branches[inside + branch.removeprefix(inside).partition("/")[0]]
-                is_discarded = child.index in ordinals or not traits_of(seen.kind).leaf
+                child = self._branches.get(inside + branch.removeprefix(inside).partition("/")[0])
+                is_discarded = child is not None and (child.index in ordinals or not traits_of(seen.kind).leaf)
             else:
                 is_discarded = branch == event.branch and ordinal in ordinals
             if is_discarded:
@@ -310,10 +383,12 @@ class _Checker:
                 _require(not seen.unanswered, "results are cut before each of the model's calls has one")
             case events.MessageSent():
                 self._messages.add(event.seq)
+                self._senders[event.seq] = event.branch
             case events.MessageReceived() if event.sent is not None:
                 _require(event.sent in self._messages, "it takes a message that was never sent, or was taken before")
                 self._messages.remove(event.sent)
                 self._taken[event.branch, event.ordinal] = event.sent
+                seen.received.add(event.ordinal)
         if isinstance(event, _ONCE_IN_AN_ATTEMPT) or (isinstance(event, events.ModelFailed) and event.overflow):
             _require(ordinal not in seen.done, f"the effect at ordinal {ordinal} happens twice in one attempt")
             seen.done.add(ordinal)

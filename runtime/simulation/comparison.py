@@ -7,6 +7,7 @@ the events that no differing decision can have affected.
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ...actors.agents.flow.items import settled
 from ...actors.log import events
 from ...actors.log.events import Event
 from ...actors.log.result import Result
@@ -17,6 +18,8 @@ from .stubs import StubInput
 
 _SHOWN_CHARACTERS = 300
 _SENDS = (events.MessageSent, events.EntityTold, events.EntityAsked)
+_LEAVE_THE_RUN = (*_SENDS, events.ItemFinished)
+"""What others get, though the run's result may not show it."""
 
 
 class Difference(NamedTuple):
@@ -82,6 +85,8 @@ def _receiver(event: events.MessageSent | events.EntityTold | events.EntityAsked
 
 def _key(event: Event) -> tuple[object, ...]:
     """Identifies an event in the same way under every schedule."""
+    if isinstance(event, events.ItemFinished):
+        return event.branch, event.kind, event.index, event.retried
     return event.branch, event.kind, event.id if isinstance(event, events.ToEntity) else getattr(event, "ordinal", None)
 
 
@@ -97,12 +102,16 @@ def value_in(event: Event) -> tuple[str, Json] | None:
             return "the prompt", encode([event.instruction, *(p.text for p in event.content if isinstance(p, Text))])
         case events.AgentFinished(status="completed"):
             return f"the output of {event.agent}", event.output_json
+        case events.ItemFinished():
+            return f"the result of item {event.index}", settled(event.input_json, event.output_json, event.error)
     return None
 
 
 def input_difference(position: int, expected: StubInput, got: StubInput) -> str | None:
     if isinstance(expected, Request) and isinstance(got, Request) and expected != got:
         return f"the prompt of model turn {position + 1} differs: {contrast(*_texts(expected, got))}"
+    if isinstance(expected, Json) and isinstance(got, Json) and not same(expected, got):
+        return f"the input of the source differs: {contrast(expected, got)}"
     if isinstance(expected, dict) and isinstance(got, dict):
         for key, value in got.items():
             if not same(other := expected.get(key, value), value):
@@ -114,7 +123,7 @@ def _in_full(expected: RunOutcome, got: RunOutcome, a: Result, b: Result) -> Dif
     first = next(_differences(expected, got, a, b), None)
     if first is None:
         for what, other, event in _contradictions(expected, got):
-            if isinstance(event, _SENDS) or isinstance(other, _SENDS):
+            if isinstance(event, _LEAVE_THE_RUN) or isinstance(other, _LEAVE_THE_RUN):
                 return Difference(what, event.branch, event, other)
         return None
     what, branch = first

@@ -8,6 +8,7 @@ from ...actors.log import events
 from ...actors.log.events import Event, encode_event
 from ...topology.topology import Topology
 from .reach import Reach
+from .streams import RecordedStream, record_stream
 
 T = TypeVar("T")
 
@@ -39,6 +40,8 @@ class Recording:
         self.answers: dict[str, events.EntityAnswered] = {}
         """By the id of each ask, its last answer."""
         self.decisions: dict[str, events.ApprovalDecided] = {}
+        self.streams: dict[str, list[RecordedStream]] = {}
+        """By the branch of each map. One that is run afresh, with its earlier record dropped, has several."""
         self.from_outside: list[events.MessageSent] = []
         self.reopenings: list[events.RunResumed] = []
         """The events that resumed the run after it had finished."""
@@ -50,6 +53,7 @@ class Recording:
     def add(self, event: Event) -> None:
         self.log.append(event)
         branch = event.branch
+        record_stream(self.streams, event)
         match event:
             case events.ModelCalled():
                 self.intents[branch, None] = event

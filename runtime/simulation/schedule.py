@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...actors.agents.activation import RunConfig
+from ...actors.agents.flow.streaming.contexts import SinkContext
 from ...actors.errors import StoreError
 from ...actors.kernel.future import Future
 from ...actors.log.result import Result
@@ -45,12 +46,18 @@ class _System(System):
 
     def _config_of(self, session: str) -> RunConfig:
         scenario, stubs_of = self.scenario, self.stubs_of
+
+        async def sink(ctx: SinkContext[Any], result: object) -> int:
+            return await stubs_of(session).sink(ctx, result)
+
         config = RunConfig(
             scenario.topology,
             stub_bindings(scenario.topology, scenario.tool_uses, lambda: stubs_of(session)),
             scenario.deps,
             contextvars.copy_context(),
             step_override=lambda event, call: stubs_of(session).step(event, call),
+            source_override=lambda ctx, input: stubs_of(session).source(ctx, input),
+            sink_override=sink,
             cache_seconds=self._cache_seconds,
             cache_from=0,
         )

@@ -1,12 +1,16 @@
-"""Stubs for models, tools and steps. They return recorded answers after a seeded delay, and check each call."""
+"""Stubs for models, tools, steps, sources and sinks. They answer as recorded after a seeded delay, and check calls."""
 
 import asyncio
 from collections import Counter
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn
 
 from msgspec import structs
 
+from ...actors.agents.flow.items import settled
+from ...actors.agents.flow.streaming.contexts import SinkContext, SourceContext
+from ...actors.agents.flow.streaming.source import EncodedItem
 from ...actors.agents.function.context import Context
 from ...actors.errors import CallError, Deadlock, MailboxFull, ModelError, ToolError
 from ...actors.kernel.future import Future
@@ -18,11 +22,12 @@ from ...topology.errors import NotJSON
 from ...topology.values import Json, encode, same
 from .recording import Recording, ToolEffect, nth
 from .scheduling import VirtualLoop
+from .streams import RecordedStream
 
 FAULTS_PER_TURN = 2
 
-StubInput = Request | dict[int | str, Json]
-"""The input of a stub: a model's request, or the arguments of a step that can be encoded as JSON."""
+StubInput = Request | dict[int | str, Json] | Json
+"""The input of a stub: a model's request, the arguments of a step that can be encoded as JSON, or a source's input."""
 
 
 class StubCall(NamedTuple):
@@ -53,6 +58,8 @@ class Stubs:
         self._faults = faults
         self._rate = rate
         self._tries: Counter[object] = Counter()
+        self._sink_keys: dict[tuple[str, int, int], str] = {}
+        self._sink_places: dict[str, tuple[str, int, int]] = {}
 
     async def step(self, event: events.StepStarted, call: Any) -> events.StepFinished:
         key = (event.branch, event.ordinal, event.name)
@@ -113,6 +120,42 @@ class Stubs:
             raise ToolError("".join(part.text for part in answer.returned.content if isinstance(part, Text)))
         return answer.returned.content
 
+    async def source(self, ctx: SourceContext[Any], input: object) -> AsyncIterator[EncodedItem]:
+        """Gives the recorded items, and fails where the real source did. Its cursors are the items' indexes."""
+        number, own, real = self._streams(ctx.branch)
+        self.calls[ctx.branch, "source", number, 0] = StubCall(own.started_at, encode(input))
+        end, failure = next(iter(real.source_failures[len(own.source_failures) :]), (len(real.items), None))
+        for index in range(0 if ctx.cursor is None else ctx.cursor + 1, max(end, len(own.items))):
+            if seconds := self._loop.latency(0.01):
+                await asyncio.sleep(seconds)
+            yield EncodedItem(real.items[index], encode(index) if index in real.cursors else None)
+        await asyncio.sleep(self._loop.latency(0.1))
+        if failure:
+            raise Failed(failure)
+        if not real.exhausted:
+            await self._wait_forever(ctx.branch, f"item {end} of its source")
+
+    async def sink(self, ctx: SinkContext[Any], result: object) -> int:
+        """Checks that it gets the log's results in their order. Its cursor is the number that it has had."""
+        (number, own, real), place = self._streams(ctx.branch), ctx.cursor or 0
+        due, key, at = own.results[place], ctx.idempotency_key, (ctx.branch, number, place)
+        if due is None or (due.index, due.retried) != (ctx.index, ctx.retried) or not _is_result(result, due):
+            self.violations.append((ctx.branch, f"the sink gets item {ctx.index} out of turn, or not as it is logged"))
+        elif place < own.delivered:
+            self.violations.append((ctx.branch, f"the sink gets item {ctx.index} again after its delivery is logged"))
+        elif (self._sink_keys.setdefault(at, key), self._sink_places.setdefault(key, at)) != (key, at):
+            self.violations.append((ctx.branch, f"the sink's key for item {ctx.index} has changed, or is another's"))
+        await asyncio.sleep(self._loop.latency(0.1))
+        for delivered, failure in real.sink_failures[len(own.sink_failures) :][:1]:
+            if place >= delivered:
+                raise Failed(failure)
+        return place + 1
+
+    def _streams(self, branch: str) -> tuple[int, RecordedStream, RecordedStream]:
+        """How often the map has been run afresh, and its stream in this schedule and in the recording."""
+        *earlier, own = self._simulated.streams[branch]
+        return len(earlier), own, nth(self._recorded.streams.get(branch), len(earlier)) or RecordedStream(0)
+
     async def _repeat(self, ctx: Context, effect: ToolEffect) -> None:
         """Do what a tool did. Its recorded result holds only if its asks get the recorded answers."""
         match effect:
@@ -162,3 +205,8 @@ class Stubs:
             await Future[None]()
         finally:
             self.unanswered.pop(branch, None)
+
+
+def _is_result(result: object, logged: events.ItemFinished) -> bool:
+    forms = logged.output_json, settled(logged.input_json, logged.output_json, logged.error)
+    return any(same(encode(result), form) for form in forms)

@@ -46,6 +46,8 @@ class Timing:
         """By branch and ordinal, the seq of the last end of each step, call, message and timer, in that order."""
         self._calls: dict[str, events.AgentCalled] = {}
         self._wakes: Counter[tuple[str, int]] = Counter()
+        self._read: Counter[str] = Counter()
+        self._retries: Counter[str] = Counter()
         self.starts: Counter[str] = Counter()
         self.answers: list[TimingSource] = []
         """Where an entity has answered, which brings in whatever that entity had met."""
@@ -103,7 +105,7 @@ class Timing:
                     affected.add(event.branch)
                 case events.AgentStarted() if event.attempt > 1 and affected.covers(event.branch):
                     affected.add(event.branch)
-            if not affected.covers(event.branch):
+            if not affected.covers((isinstance(event, events.ItemFinished) and event.child) or event.branch):
                 clean.add(event.seq)
         return clean
 
@@ -170,6 +172,13 @@ class Timing:
             case events.Joined():
                 self._choices[branch, "winners"] = _Decision(event.winners, here)
                 self._cut_short.add(branch)
+            case events.ItemsRead():
+                self._read[branch] = event.first + len(event.items)
+            case events.ItemRetried():  # It goes before the items that have not been read by then.
+                self._retries[branch] += 1
+                self._choices[branch, "retry", self._retries[branch]] = _Decision(
+                    (event.index, self._read[branch]), here
+                )
             case events.MessageSent():
                 self._messages[event.seq] = _MessageId(branch, event.ordinal, self._repeats[branch, event.ordinal])
                 self._repeats[branch, event.ordinal] += 1
@@ -203,6 +212,9 @@ class Timing:
                 self._choices[branch, "failures"] = _Decision(message, here)
             case Failure(branch=origin) if origin != branch:
                 self._choices[branch, "first failure"] = _Decision(origin, here)
+        if event.uncaught == (events.SINK_ORDINAL,) and traits_of(self._started[branch].type).per_item:
+            # Timing decides how many items had begun, so a schedule may wait for one that was never recorded.
+            self._incidents[branch, attempt, "sink"] = _Decision(True, here)
         self._uninterrupted[branch] = self._uninterrupted.get(branch, True) and not stopped
         if event.status != "completed":
             self._cut_short.add(branch)

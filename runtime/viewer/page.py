@@ -9,9 +9,13 @@ from string import Template
 
 import msgspec
 
+from ...actors.errors import Refused
 from ...actors.log.events import Event, encode_event
 from ...actors.log.projection import Projection, Update
 from ...topology.specs import KINDS, traits_of
+
+MAX_SAVED_EVENTS, MAX_SAVED_BYTES = 1_000_000, 256 << 20
+"""A browser holds the whole log, first as one string and then as objects."""
 
 _TIMELINE = ("dom", "layout", "critical", "scale", "rows", "paint", "lanes", "details", "timeline")
 
@@ -40,12 +44,25 @@ def with_update(event: Event, event_json: bytes, update: Update) -> bytes:
 
 def saved_page(session: str, events: Iterable[Event]) -> bytes:
     """The page with a log in it, as JSON Lines: the session's id, and then its events."""
-    projection = Projection()
-    entries = (with_update(event, encode_event(event), projection.apply(event)) for event in events)
+    projection, entries, size = Projection(), [], 0
+    for event in events:
+        entries.append(with_update(event, encode_event(event), projection.apply(event)))
+        size += len(entries[-1])
+        require_room(session, len(entries), size)
     lines = b"\n".join([msgspec.json.encode(session), *entries])
     # In JSON a `<` can only be inside a string. Without one, no text can end the element or open a comment.
     log = lines.replace(b"<", rb"\u003c").decode()
     return _page(_script("saved"), "'none'", log)[0]
+
+
+def require_room(session: str, events: int, size: int = 0) -> None:
+    if events > MAX_SAVED_EVENTS:
+        excess = f"{events:,} events, and a page holds at most {MAX_SAVED_EVENTS:,}"
+    elif size > MAX_SAVED_BYTES:
+        excess = f"more than the {MAX_SAVED_BYTES >> 20} MiB of events that a page holds"
+    else:
+        return
+    raise Refused(f"the session {session!r} has {excess}; read a part of it with `tellask log --branch` or `--kind`")
 
 
 @cache

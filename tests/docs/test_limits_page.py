@@ -51,6 +51,8 @@ CONSTANTS = {
     "Tasks that an A2A": "runtime.server.run_list:MAX_COUNTED",
     "The same, with": "runtime.server.run_list:MAX_COUNTED_BY_HOST",
     "A page of events": "actors.services.store:PAGE_BYTES",
+    "Events in the page": "runtime.viewer.page:MAX_SAVED_EVENTS",
+    "Bytes of events": "runtime.viewer.page:MAX_SAVED_BYTES",
     "Events kept": "actors.services.subscriber:MAX_BUFFERED",
     "Bytes kept": "actors.services.subscriber:MAX_BUFFERED_BYTES",
     "Unread events": "actors.services.subscriber:MAX_FINAL_PAGE",

@@ -4,6 +4,7 @@ It imports nothing of tellask. A branch's view is the tuple of the writes that i
 folding. Retries are left out: a planned failure comes back in each attempt, and a flaky step passes in its second.
 """
 
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from leaves import contribution, digest
@@ -27,6 +28,7 @@ REDUCERS = {
     "chain": digest,
 }
 FIRST_STATE = {"notes": [], "total": 1, "table": {}}
+_deliveries = ContextVar("deliveries")
 
 
 class Undetermined(Exception):
@@ -47,6 +49,8 @@ class Expected:
     output: object
     state: dict
     errors: tuple = ()
+    deliveries: tuple = field(default=(), repr=False)
+    """All that a sink may get, each as the map's name, the item's index and the result."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,11 +63,12 @@ class Write:
 
 
 def interpret(description):
+    _deliveries.set(deliveries := [])
     try:
         output, view = run(description["root"], description["input"], ())
     except Failed as failure:
-        return Expected("failed", None, FIRST_STATE, failure.args)
-    return Expected("completed", output, state_of(view))
+        return Expected("failed", None, FIRST_STATE, failure.args, tuple(deliveries))
+    return Expected("completed", output, state_of(view), (), tuple(deliveries))
 
 
 def state_of(view):
@@ -134,7 +139,7 @@ def function(agent, input, view):
                 got = [digest(seen)]
             case "caught":
                 got = ["caught"]
-            case "fail" if seen % op["every"] == 0:
+            case "fail" | "broken" if seen % op["every"] == 0:
                 raise Failed("PlannedError")
             case "hang":
                 raise Hangs
@@ -199,15 +204,18 @@ def fan_out(agent, children, view):
     if allowed is not None and failures > allowed:
         raise Failed("TooManyFailures")
     view = survivors(view, outcomes, tolerant=join == "settled" or allowed is not None)
-    results = outputs_of(outcomes, None)
-    if join == "settled":
-        results = [
-            {"status": "failed", "input": input, "output": None, "error": "some error"}
-            if isinstance(each, Failed)
-            else {"status": "completed", "input": input, "output": each[0], "error": None}
-            for (_, input), each in zip(children, outcomes, strict=True)
-        ]
-    return dict(enumerate(results)), view
+    return dict(enumerate(results_of(join, [input for _, input in children], outcomes))), view
+
+
+def results_of(join, inputs, outcomes):
+    if join != "settled":
+        return outputs_of(outcomes, None)
+    return [
+        {"status": "completed", "input": input, "output": each[0], "error": None}
+        if isinstance(each, tuple)
+        else {"status": "failed", "input": input, "output": None, "error": "some error"}
+        for input, each in zip(inputs, outcomes, strict=True)
+    ]
 
 
 def parallel(agent, input, view):
@@ -220,6 +228,26 @@ def map_(agent, input, view):
     results, view = fan_out(agent, [(agent["agent"], [index, input]) for index in range(agent["items"])], view)
     output = list(results.values()) if agent.get("collect", True) else None
     return output[0] if agent["join"] == "first" else output, view
+
+
+def stream(agent, input, view):
+    """An item's conversations end with it, and under `isolate` so do its writes."""
+    inputs, outcomes = [[index, input] for index in range(agent["items"])], []
+    for index, item in enumerate(inputs):
+        end = Failed("Unreadable") if index == agent["unreadable"] else outcome(run, agent["agent"], item, view)
+        if isinstance(end, tuple):
+            kept = (write for write in end[1][len(view) :] if isinstance(write.key, str) and not agent["isolate"])
+            end = end[0], (*view, *kept)
+        outcomes.append(end)
+    for index, result in enumerate(results_of(agent["join"], inputs, outcomes)):
+        _deliveries.get().append((agent["name"], index, result))
+    failures, allowed = sum(isinstance(each, Failed) for each in outcomes), agent["max_failures"]
+    end = outcome(survivors, view, outcomes, agent["join"] == "settled" or allowed is not None)
+    errors = [*(end.args if isinstance(end, Failed) else ())]
+    errors += ["TooManyFailures"] * (allowed is not None and failures > allowed)
+    if errors:
+        raise Failed(*errors, *["PlannedError"] * ("flaky" in agent))
+    return {"items": len(inputs), "failed": failures} if agent["collect"] else None, end
 
 
 def loop(agent, input, view):
@@ -281,4 +309,6 @@ def graph(agent, input, view):
     return shaped(ends, [node for node in ends if node in outputs]), after(order)
 
 
-KINDS = {each.__name__.rstrip("_"): each for each in (function, llm, sequence, parallel, map_, loop, router, graph)}
+KINDS = {
+    each.__name__.rstrip("_"): each for each in (function, llm, sequence, parallel, map_, stream, loop, router, graph)
+}

@@ -21,8 +21,9 @@ sys.path.append(str(Path(__file__).parents[1]))
 import entity_topologies
 from test_generated import check
 from test_generated_entities import check_entities
+from test_generated_streams import check_streams
 from test_session_machine import Session, explore
-from topologies import descriptions
+from topologies import attended_descriptions, descriptions
 
 SEEDS = 25
 """Schedules for each topology."""
@@ -49,18 +50,20 @@ class NoLoggedErrors(logging.Handler):
 
 
 def check_any(description):
+    if "attended" in description:
+        return check_streams(description, SEEDS)
     return (check_entities if "entities" in description else check)(description, SEEDS)
 
 
 def generate(seed, count):
-    """Each third batch is of entities."""
+    """Of four batches, one is of entities and one of streaming maps."""
     found = {}
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
         max_examples=5 * count, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
     )
-    @hypothesis.given(entity_topologies.descriptions() if seed % 3 == 0 else descriptions)
+    @hypothesis.given([entity_topologies.descriptions(), attended_descriptions, descriptions, descriptions][seed % 4])
     def collect(description):
         found[json.dumps(description)] = description
 

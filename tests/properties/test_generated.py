@@ -6,7 +6,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from interpreter import interpret
 from leaves import scrubbed
-from topologies import build, descriptions
+from support.checkpoints import at_small_scale
+from topologies import World, build, descriptions
 
 from tellask import testing
 
@@ -14,16 +15,25 @@ from tellask import testing
 def check(description, seeds):
     """Simulate the described topology, compare its real run with the interpreter's, and give the report."""
     topology, model = build(description)
+    world = World()
+    with at_small_scale():
+        report = simulate(topology, description["input"], seeds=seeds, models={"default": model}, deps=world)
+    assert_as_interpreted(description, report.result, world)
+    return report
+
+
+def simulate(*args, **options):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "NO SCHEDULE WAS COMPARED")
-        report = testing.simulate(
-            topology, description["input"], seeds=seeds, models={"default": model}, deps=set(), allow_failure=True
-        )
-    result, expected = report.result, interpret(description)
+        return testing.simulate(*args, **options, allow_failure=True)
+
+
+def assert_as_interpreted(description, result, world):
+    expected = interpret(description)
     got = result.status, scrubbed(result.output), scrubbed(result.state)
     assert got == (expected.status, expected.output, expected.state), f"{result} with {result.state}, not {expected}"
     assert result.error is None or result.error.type in expected.errors, f"{result}, not {expected}"
-    return report
+    assert not [each for each in world.delivered if each not in expected.deliveries]
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))

@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import HealthCheck, given, settings
 from support import events
-from topologies import build, descriptions
+from topologies import World, build, descriptions
 
 import tellask
 from tellask.runtime.simulation.real_run import run_to_horizon
@@ -18,7 +18,7 @@ def test_a_generated_topology_replays_its_own_log_and_each_prefix_of_it(descript
     with tellask.System("memory", {"default": model}, clock=(clock := VirtualClock())) as system:
         results = []
         for _ in range(2):
-            run = system.start(topology, description["input"], session="s", deps=set())
+            run = system.start(topology, description["input"], session="s", deps=World())
             results.append(run_to_horizon(system, clock, run))  # `advance` would wait for an agent that hangs.
         log = events(system, "s")
     assert replay(topology, log, session="s").runs == 2

@@ -9,7 +9,7 @@ import json
 
 from hypothesis import strategies as st
 from interpreter import CONDITIONS, RESULTS, Undetermined, interpret
-from leaves import contribution, digest
+from leaves import contribution, digest, scrubbed
 
 import tellask
 from tellask.testing import ScriptedModel, call
@@ -23,14 +23,17 @@ STATE = {
 }
 KEYS = ["notes", "notes", "total", "table", "latest", "chain", "flag", "flag", "plain"]
 KEYS_FOR_OUTPUTS = ["notes", "notes", "latest", "chain", "plain"]
-COMPOSITES = ["parallel", "map", "graph", "sequence", "loop", "router", "function", "llm"]
+COMPOSITES = ["parallel", "map", "graph", "sequence", "loop", "router", "function", "llm", "stream"]
 
 
 class Drawing:
-    """Draws one tree. A `size` is roughly how many activations of function and llm agents a subtree may cost."""
+    """Draws one tree. A `size` is roughly how many activations of function and llm agents a subtree may cost.
 
-    def __init__(self, draw):
-        self.draw = draw
+    If it is `attended`, its agents may wait for approvals and messages, and fail until they are mended.
+    """
+
+    def __init__(self, draw, *, attended=False):
+        self.draw, self.attended = draw, attended
         self.numbers = itertools.count()
 
     def pick(self, *choices):
@@ -42,8 +45,9 @@ class Drawing:
     def named(self, kind, **keys):
         return {"kind": kind, "name": f"{kind}{next(self.numbers)}", **keys}
 
-    def agent(self, size, depth):
-        kind = self.pick(*COMPOSITES) if size > 1 and depth < 4 else self.pick("function", "function", "llm")
+    def agent(self, size, depth, kind=None):
+        composites = COMPOSITES + ["stream"] * 5 * self.attended
+        kind = kind or self.pick(*(composites if size > 1 and depth < 4 else ("function", "function", "llm")))
         agent = self.named(kind, **getattr(self, kind)(size if depth < 4 else 1, depth + 1))
         if self.one_in(4):
             agent["save_as"] = self.pick(*KEYS_FOR_OUTPUTS)
@@ -64,7 +68,7 @@ class Drawing:
 
     def loser(self):
         """It writes, so that a merge which wrongly takes it in shows, and then fails or never ends."""
-        end = self.pick({"op": "fail", "every": 1, "in_step": False}, {"op": "hang"})
+        end = self.pick({"op": "fail", "every": 1, "in_step": False}, *[{"op": "hang"}] * (not self.attended))
         return self.named("function", plain=False, ops=[{"op": "set", "key": "notes", "wait": True}, dict(end)])
 
     def function(self, size, depth):
@@ -75,6 +79,10 @@ class Drawing:
             meanwhile = self.pick(*KEYS) if self.one_in(4) else None
             op = {"op": "call", "agents": callees, "catch": catch, "meanwhile": meanwhile}
             keys["ops"].insert(self.pick(0, 1), op)
+        if self.attended and self.one_in(6):
+            keys["ops"].insert(self.pick(0, 1), {"op": "receive"})
+        if self.attended and self.one_in(4):
+            keys["ops"].append({"op": "broken", "every": self.pick(2, 1, 3)})
         if self.one_in(12):
             keys["ops"].append({"op": "flaky"})
             keys["attempts"] = 2
@@ -111,6 +119,7 @@ class Drawing:
 
     def tool_call(self):
         tool = "write_once" if self.one_in(5) else "write"
+        tool = "write_approved" if self.attended and self.one_in(3) else tool
         return {"tool": tool, "key": self.pick(*KEYS), "fails": self.one_in(6)}
 
     def sequence(self, size, depth):
@@ -144,6 +153,27 @@ class Drawing:
             "collect": not self.one_in(6),
         }
 
+    def stream(self, size, depth):
+        items, join = self.pick(2, 3, 3, 5, 1, 0), self.pick("all", "settled", "settled")
+        tolerated, agent = self.pick(None, None, 1, 2), self.agent(size // min(max(items, 1), 2), depth)
+        source, sink = self.pick("async", "plain", None), self.pick("async", "plain")
+        flaky = self.pick(None, None, None, "sink", source and "source")
+        sink = None if source and flaky != "sink" and self.one_in(6) else sink
+        return {
+            "agent": self.fallible(agent) if tolerated or join == "settled" else agent,
+            "items": items,
+            "join": join,
+            "max_failures": tolerated,
+            "max_concurrency": self.pick(1, 2, 1000),
+            "collect": bool(sink) and not self.one_in(6),
+            "isolate": self.one_in(3),
+            "source": source,
+            "cursor_every": self.pick(0, 1, 2),
+            "unreadable": self.pick(0, 1) if source and self.one_in(6) else None,
+            "sink": sink,
+            **({"flaky": [flaky, self.pick(1, 0, 2)], "attempts": 2} if flaky else {}),
+        }
+
     def loop(self, size, depth):
         rounds, until = self.pick(2, 3), self.pick(None, "round == 2", *CONDITIONS)
         exhausted = "fail" if until and self.one_in(6) else "last"
@@ -174,13 +204,31 @@ def determined(description):
 
 
 @st.composite
-def _descriptions(draw):
-    drawing = Drawing(draw)
-    return {"root": drawing.agent(drawing.pick(4, 3, 5, 6), 0), "input": drawing.pick(0, 1, "text", [2, {"a": None}])}
+def _descriptions(draw, *, attended=False):
+    drawing = Drawing(draw, attended=attended)
+    root = drawing.agent(drawing.pick(4, 3, 5, 6), 0, "stream" if attended and drawing.one_in(2) else None)
+    options = {"attended": True, "keeps_results": drawing.one_in(2)} if attended else {}
+    return {"root": root, "input": drawing.pick(0, 1, "text", [2, {"a": None}]), **options}
 
 
 descriptions = _descriptions().filter(determined)
 """Descriptions of runs that end, and whose outcome does not depend on timing."""
+attended_descriptions = _descriptions(attended=True).filter(lambda it: "stream" in str(it) and determined(it))
+"""The same for runs that have a streaming map, and that somebody has to answer and to mend."""
+
+
+class World(set):
+    """A run's `deps`. Its members are the keys of what has had its one failure."""
+
+    def __init__(self):
+        self.is_mended = False
+        self.sources_begun = 0
+        self.delivered = []
+
+    def fail_once(self, key):
+        if key not in self:
+            self.add(key)
+            raise PlannedError("only the first time")
 
 
 class PlannedError(Exception):
@@ -203,10 +251,13 @@ async def failing_step():
     raise PlannedError("in a step")
 
 
-async def flaky_step(tried, key):
-    if key not in tried:
-        tried.add(key)
-        raise PlannedError("only the first time")
+async def flaky_step(world, key):
+    world.fail_once(key)
+
+
+async def broken_step(world):
+    if not world.is_mended:
+        raise PlannedError("until it is mended")
 
 
 @tellask.tool(idempotent=True)
@@ -217,6 +268,12 @@ async def write(ctx, key: str, number: int, fails: bool) -> int:
     if fails:
         raise PlannedError("in a tool")
     return number
+
+
+@tellask.tool(idempotent=True, needs_approval=True)
+async def write_approved(ctx, key: str, number: int, fails: bool) -> int:
+    """Write to the state, once somebody has approved."""
+    return await write(ctx, key, number, fails)
 
 
 def write_once(ctx, key: str, number: int, fails: bool) -> int:
@@ -253,6 +310,10 @@ def perform(agent, ctx, input):
                 yield [ctx.sleep(op["seconds"])]
             case "flaky":
                 yield [ctx.step(flaky_step, ctx.deps, ctx.idempotency_key)]
+            case "receive":
+                yield [ctx.receive()]
+            case "broken" if seen % op["every"] == 0:
+                yield [ctx.step(broken_step, ctx.deps)]
             case "fail" if seen % op["every"] == 0:
                 if op["in_step"]:
                     yield [ctx.step(failing_step)]
@@ -305,6 +366,39 @@ def function_of(agent):
     return plain if agent["plain"] else awaiting
 
 
+def source_of(agent):
+    def plain(ctx, input):
+        ctx.deps.sources_begun += 1
+        every, first = agent["cursor_every"], 0 if ctx.cursor is None else ctx.cursor + 1
+        for index in range(first, agent["items"]):
+            if agent.get("flaky") == ["source", index]:
+                ctx.deps.fail_once((ctx.run, ctx.branch))
+            cursor, error = index if every and not index % every else None, "torn" * (index == agent["unreadable"])
+            yield tellask.Item([index, input], cursor, error=error or None)
+
+    async def awaiting(ctx, input):
+        for item in plain(ctx, input):
+            yield item
+
+    return {"plain": plain, "async": awaiting}.get(agent["source"])
+
+
+def sink_of(agent):
+    def plain(ctx, result):
+        if agent.get("flaky") == ["sink", ctx.index]:
+            ctx.deps.fail_once((ctx.run, ctx.branch))
+        ctx.deps.delivered.append((agent["name"], ctx.index, scrubbed(result)))
+
+    async def awaiting(ctx, result):
+        plain(ctx, result)
+
+    return {"plain": plain, "async": awaiting}.get(agent["sink"])
+
+
+def items_of(agent):
+    return f"[{', '.join(f'[{index}, input]' for index in range(agent['items']))}]"
+
+
 def parsed(text):
     try:
         return json.loads(text)
@@ -338,7 +432,7 @@ def reply(agent, request):
 
 
 def build(description):
-    """The topology, and the model that plays its llm agents. A run needs an empty set as its `deps`."""
+    """The topology, and the model that plays its llm agents. A run needs a `World` as its `deps`."""
     specs, agents = {}, {}
 
     def add(agent):
@@ -360,7 +454,7 @@ def build(description):
                 return tellask.LLM, {
                     "instruction": "{{ [state.notes, state.total] | tojson }}",
                     "prompt": "{{ [input] | tojson }}",
-                    "tools": [write, write_once],
+                    "tools": [write, write_once, write_approved],
                     "calls": [add(each["agent"]) for turn in agent["turns"] for each in turn if "agent" in each],
                     "hands_off_to": [add(agent["handoff"])] if "handoff" in agent else [],
                     "max_concurrency": agent["max_concurrency"],
@@ -371,10 +465,12 @@ def build(description):
                 return tellask.Sequence, {"steps": steps + steps[: agent["again"]]}
             case "parallel":
                 return tellask.Parallel, {"branches": [add(each) for each in agent["branches"]], "join": agent["join"]}
-            case "map":
+            case "map" | "stream":
                 options = {key: agent[key] for key in agent.keys() & {"max_failures", "max_concurrency", "collect"}}
-                over = f"[{', '.join(f'[{index}, input]' for index in range(agent['items']))}]"
-                return tellask.Map, {"agent": add(agent["agent"]), "over": over, "join": agent["join"], **options}
+                if agent["kind"] == "stream":
+                    options |= {"source": source_of(agent), "sink": sink_of(agent), "isolate": agent["isolate"]}
+                options |= {} if agent.get("source") else {"over": items_of(agent)}
+                return tellask.Map, {"agent": add(agent["agent"]), "join": agent["join"], **options}
             case "loop":
                 ending = {"until": agent["until"], "max_rounds": agent["rounds"], "on_exhausted": agent["on_exhausted"]}
                 return tellask.Loop, {"body": add(agent["body"]), **ending}

@@ -9,6 +9,7 @@ neither the source nor the sink for what the log has. Items that are to be retri
 from array import array
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -28,7 +29,7 @@ from ...activation import Activation
 from ..composite import Composite
 from ..items import too_many
 from .sink import Sink
-from .source import Source
+from .source import Source, require_same_list
 
 MAX_UNDELIVERED = 1_000_000
 """How far the map runs ahead of a slow item, or of a slow sink."""
@@ -57,8 +58,17 @@ class StreamingMap:
 
     async def run(self) -> Json:
         actor = self._actor
+        if self._exhausted and self._spec.source is None:
+            require_same_list(actor, self._position)
         try:
             await actor.supervise(self._children(), self._spec.max_concurrency, self._on_end, background=self)
+        except Failed:
+            # The sink ends its batch, so that the next attempt cannot call it while this one's call is under way.
+            actor.abort()
+            if self._delivering:
+                with suppress(Exception):
+                    await self._delivering
+            raise
         finally:
             self._sink.close()
             if self._source:

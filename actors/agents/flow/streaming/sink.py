@@ -8,13 +8,15 @@ from .....topology import specs
 from .....topology.functions.signatures import is_async
 from .....topology.values import Json, decode, encode
 from ....errors import AgentError
+from ....kernel.actor import tell
 from ....kernel.exits import catching_exits
 from ....kernel.future import Future, value_of
-from ....log.events import ItemFinished, ItemsDelivered
+from ....log.events import SINK_ORDINAL, ItemFinished, ItemsDelivered
+from ....log.failure import Failed, Failure
 from ....log.result import Ack
 from ....log.state import Workspace, Write, add_up
 from ....log.stream import StreamHistory
-from ....session.messages import Append, ReadResults, StartDelivery
+from ....session.messages import Append, DeliveryFailed, ReadResults, StartDelivery
 from ...agent import AgentActor
 from ..items import settled
 from .contexts import SinkContext
@@ -57,10 +59,25 @@ class Sink:
         if not seqs:
             return
         self.may_have_more = True
+        try:
+            await self._deliver(seqs)
+        except BaseException:
+            if not self._closed.done:
+                tell(actor.run.session, DeliveryFailed(actor.path))
+            raise
+
+    async def _deliver(self, seqs: tuple[int, ...]) -> None:
+        actor = self._actor
         missing = tuple(seq for seq in seqs if seq not in self._kept)
         read: Mapping[int, ItemFinished] = await actor.ask_session(ReadResults(missing)) if missing else {}
         results = [self._kept.get(seq) or read[seq] for seq in seqs]
-        count, cursor = await self._call(actor.spec.sink, results) if actor.spec.sink else (len(seqs), self._cursor)
+        sink = actor.spec.sink and (actor.run.config.sink_override or actor.spec.sink)
+        try:
+            count, cursor = await self._call(sink, results) if sink else (len(seqs), self._cursor)
+        except Exception as error:
+            raise Failed(Failure.of(error, actor.path), (SINK_ORDINAL,)) from None
+        if self._closed.done:  # The sink has swallowed its cancellation, and the map's next attempt may have begun.
+            return
         for seq in seqs[:count]:
             if kept := self._kept.pop(seq, None):
                 self._kept_bytes -= _size(kept)

@@ -9,6 +9,7 @@ import asyncio
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack
+from functools import reduce
 from typing import Any, NamedTuple
 
 from .....topology import specs
@@ -17,8 +18,8 @@ from .....topology.values import NULL, Json, decode, encode
 from ....errors import AgentError, ReplayError
 from ....kernel.exits import catching_exits
 from ....kernel.future import Future, answered, value_of
-from ....log.events import SourceItem, SourcePosition
-from ....log.failure import Failure, storable
+from ....log.events import SOURCE_ORDINAL, SourceItem, SourcePosition
+from ....log.failure import Failed, Failure, storable
 from ....log.state import Workspace
 from ....masking import masked
 from ...agent import AgentActor
@@ -37,6 +38,14 @@ class Batch(NamedTuple):
     last: bool
 
 
+class EncodedItem(NamedTuple):
+    """What the runtime's own sources yield."""
+
+    item: SourceItem
+    cursor: Json | None = None
+    total: int | None = None
+
+
 class _Link(NamedTuple):
     item: SourceItem
     position: SourcePosition
@@ -47,7 +56,7 @@ class _Link(NamedTuple):
 
 class Source:
     def __init__(self, actor: AgentActor[specs.Map], position: SourcePosition, count: int) -> None:
-        self._position, self._count = position, count
+        self._position, self._count, self._path = position, count, actor.path
         self._total: int | None = None
         self._closed: Future[None] = Future()
         self._next: Future[_Link | None] = Future()
@@ -55,6 +64,8 @@ class Source:
         source, done = actor.spec.source, Future[None]()
         if source is None:
             work = producer.read_async(_items_of(actor))
+        elif override := actor.run.config.source_override:
+            work = producer.read_async(override)
         elif is_async_generator(source):
             work = producer.read_async(source)
         else:
@@ -65,7 +76,10 @@ class Source:
 
     async def read(self) -> Batch:
         """The items that have come, or the next one to come."""
-        await self._next
+        try:
+            await self._next
+        except Exception as error:
+            raise Failed(Failure.of(error, self._path), (SOURCE_ORDINAL,)) from None
         items, size = list[SourceItem](), 0
         while len(items) < self._count and size < MAX_READ_BYTES and (link := self._take()):
             items.append(link.item)
@@ -87,16 +101,28 @@ class Source:
         return link
 
 
-class _Encoded(NamedTuple):
-    input: Json
-    total: int
+def require_same_list(actor: AgentActor[specs.Map], logged: SourcePosition) -> None:
+    """For a map that has read all of its `over`, and so does not read it again."""
+    _, items = listed(actor)
+    if SourcePosition(NULL, len(items), reduce(_digest, items, 0)) != logged:
+        raise _changed(f"it had {logged.skip:,}, and `over` now gives others")
 
 
-def _items_of(actor: AgentActor[specs.Map]) -> Callable[..., AsyncIterator[_Encoded]]:
-    async def source(ctx: object, input: object) -> AsyncIterator[_Encoded]:
+def _digest(before: int, input: Json) -> int:
+    return zlib.crc32(input, zlib.crc32(b"\n", before))
+
+
+def _changed(how: str) -> ReplayError:
+    return ReplayError(
+        f"its items are not those that the log has: {how}. Give it the same items again, or start a new run"
+    )
+
+
+def _items_of(actor: AgentActor[specs.Map]) -> Callable[..., AsyncIterator[EncodedItem]]:
+    async def source(ctx: object, input: object) -> AsyncIterator[EncodedItem]:
         _, items = listed(actor)
         for item in items:
-            yield _Encoded(item, len(items))
+            yield EncodedItem(SourceItem(item), total=len(items))
 
     return source
 
@@ -161,7 +187,7 @@ class _Producer:
         """Pass an item on, unless the log has it. Gives what to wait for before the next."""
         item, cursor = self._encode(value)
         before = self._position
-        digest = zlib.crc32(item.input_json, zlib.crc32(b"\n", before.digest))
+        digest = _digest(before.digest, item.input_json)
         self._position = (
             SourcePosition(cursor) if cursor else SourcePosition(before.cursor_json, before.skip + 1, digest)
         )
@@ -183,9 +209,9 @@ class _Producer:
         return room
 
     def _encode(self, value: object) -> tuple[SourceItem, Json | None]:
-        if isinstance(value, _Encoded):
+        if isinstance(value, EncodedItem):
             self._total = value.total
-            return SourceItem(value.input), None
+            return value.item, value.cursor
         item = value if isinstance(value, Item) else Item(value)
         input = self._readers.encode_input(self._agent, item.value, "what its `source` gave")
         if item.total is not None:
@@ -196,7 +222,4 @@ class _Producer:
     def _require_caught_up(self) -> None:
         if self._is_catching_up:
             where = "first" if self._logged.cursor_json == NULL else "after its last cursor"
-            raise ReplayError(
-                f"its items are not those that the log has: the {self._logged.skip:,} that came {where} have changed. "
-                "Give it the same items again, or start a new run"
-            )
+            raise _changed(f"the {self._logged.skip:,} that came {where} have changed")

@@ -2,19 +2,16 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
 
-import msgspec
 import pytest
 from stream_support import Results, Rows, streaming
 from support import WAIT, HookedStore, check_log, completed, events, finish, survivor
+from support.checkpoints import assert_saved_whole
 
 import tellask
 from tellask import LLM, Function, Sequence, StateKey
 from tellask.actors.log import history as history_module
 from tellask.actors.log import saved_run
-from tellask.actors.log.events import decode_event
-from tellask.actors.log.history import History
 from tellask.testing import ScriptedModel
 
 ITEMS = 4
@@ -73,25 +70,6 @@ def test_after_a_crash_at_any_event_nothing_is_lost_or_done_twice(every):
         assert (completed(result), result.state) == (whole.output, whole.state)
         assert shop.results.once == results[delivered:]
         assert shop.done == +Counter(step=ITEMS - kinds["step_finished"], model=ITEMS - kinds["model_replied"])
-
-
-def contents(value):
-    """All that an object holds, in a form that can be compared."""
-    if isinstance(value, msgspec.Struct):
-        return type(value), [contents(getattr(value, name)) for name in value.__struct_fields__]
-    own = {name: contents(each) for name, each in getattr(value, "__dict__", {}).items() if name != "_deadlines"}
-    if isinstance(value, Mapping):
-        return own, [(key, contents(each)) for key, each in value.items() if each != {}]
-    return own or ([contents(each) for each in value] if isinstance(value, list | tuple) else value)
-
-
-def assert_saved_whole(lines):
-    history = History()
-    for line in lines:
-        history.apply(decode_event(line), len(line))
-        if history.record:
-            restored = saved_run.restore(saved_run.save(history.record))
-            assert contents(restored) == contents(history.record)
 
 
 def test_a_checkpoint_holds_all_that_the_fold_does():

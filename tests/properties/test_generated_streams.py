@@ -1,0 +1,53 @@
+"""Generated topologies with streaming maps, which wait for people, fail, and are mended and retried."""
+
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from support import WAIT, events
+from support.checkpoints import assert_saved_whole, at_small_scale
+from test_generated import assert_as_interpreted, simulate
+from topologies import World, attended_descriptions, build
+
+import tellask
+from tellask.actors.log.events import encode_event
+from tellask.runtime.simulation.real_run import run_to_horizon, start_real_run
+from tellask.testing import VirtualClock, replay
+
+
+def attend(system, clock, run):
+    while (result := run_to_horizon(system, clock, run)).status == "waiting":
+        wait = result.waits[-1]
+        (run.approve(wait.id) if wait.kind == "approval" else run.send("go", wait.agent)).get(WAIT)
+    return result
+
+
+def check_streams(description, seeds):
+    (topology, model), world = build(description), World()
+    with (
+        at_small_scale(keeps_results=description["keeps_results"]),
+        tellask.System("memory", {"default": model}, clock=(clock := VirtualClock()), cache_seconds=0) as system,
+    ):
+        first = attend(system, clock, start_real_run(system, topology, description["input"], deps=world, session="s"))
+        assert_as_interpreted(description, first, world)
+        for world.is_mended in False, True:
+            attend(system, clock, system.resume(topology, "s", deps=world, retry_failed=True))
+        calls, log = (world.sources_begun, len(world.delivered)), events(system, "s")
+        report = simulate(topology, seeds=seeds, deps=world, recorded=(system, "s"))
+    for end in {first.seq, *range(len(log), 0, -(len(log) // seeds or 1))}:
+        assert replay(topology, log[:end], session="s", deps=world).runs == 1
+    assert (world.sources_begun, len(world.delivered)) == calls
+    assert_saved_whole(map(encode_event, log))
+    return report
+
+
+@settings(
+    max_examples=12,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.generate],
+)
+@given(attended_descriptions)
+@pytest.mark.slow
+def test_a_generated_stream_is_the_same_under_every_schedule_in_replay_and_from_a_checkpoint(description):
+    check_streams(description, seeds=3)
