@@ -20,6 +20,7 @@ from ...actors.log.events import (
 )
 from ...actors.log.history import History
 from ...actors.log.run import RunRecord
+from ...actors.log.state import changed
 
 
 class Attempt(Struct, frozen=True):
@@ -54,7 +55,7 @@ class RecordedRun:
         self.history = history
         self.record: RunRecord = history.record
         self.number = history.runs
-        self.state, self.exchanges = history.last_state(), history.exchanges
+        self.state, self.exchanges = changed(history.first_state, self.record.started.changes), history.exchanges
         """As they were when the run began."""
         self.is_last = True
         self.lacks_conversations = False

@@ -145,7 +145,7 @@ def replay(
     recorded: tuple[System, str] | None = None,
     deps: object = None,
 ) -> Replayed:
-    """Run this topology's code on a record, with no model, tool or step, and raise `Departure` if it departs.
+    """Run this topology's code on a record, with no model, tool, step, source or sink. Raises `Departure`.
 
     `log` is a file that `tellask log --json` wrote, or a session's events, and `session` is its id if the code reads
     that. In place of a log, `unfinished` is a system whose store has runs that could still go on, or `recorded` is

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ...actors.log import events
 from ...actors.log.events import Event
-from ...actors.log.failure import Failure
+from ...actors.log.failure import TOO_MANY_FAILURES, Failure
 from ...topology.specs import traits_of
 
 
@@ -174,6 +174,12 @@ class Timing:
                 self._cut_short.add(branch)
             case events.ItemsRead():
                 self._read[branch] = event.first + len(event.items)
+            case events.ItemFinished(error=Failure() as error) if event.child:
+                # The sink hears which failure came first in the item, though a retry then decides that again.
+                first = error.message if error.type == TOO_MANY_FAILURES else error.branch
+                self._choices[event.child, "result", event.retried] = _Decision(
+                    first, TimingSource(event.child, event.seq)
+                )
             case events.ItemRetried():  # It goes before the items that have not been read by then.
                 self._retries[branch] += 1
                 self._choices[branch, "retry", self._retries[branch]] = _Decision(

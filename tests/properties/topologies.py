@@ -225,11 +225,6 @@ class World(set):
         self.sources_begun = 0
         self.delivered = []
 
-    def fail_once(self, key):
-        if key not in self:
-            self.add(key)
-            raise PlannedError("only the first time")
-
 
 class PlannedError(Exception):
     """The failure that a description asks for."""
@@ -251,8 +246,14 @@ async def failing_step():
     raise PlannedError("in a step")
 
 
-async def flaky_step(world, key):
-    world.fail_once(key)
+def fail_once(tried, key):
+    if key not in tried:
+        tried.add(key)
+        raise PlannedError("only the first time")
+
+
+async def flaky_step(tried, key):
+    fail_once(tried, key)
 
 
 async def broken_step(world):
@@ -372,7 +373,7 @@ def source_of(agent):
         every, first = agent["cursor_every"], 0 if ctx.cursor is None else ctx.cursor + 1
         for index in range(first, agent["items"]):
             if agent.get("flaky") == ["source", index]:
-                ctx.deps.fail_once((ctx.run, ctx.branch))
+                fail_once(ctx.deps, (ctx.run, ctx.branch))
             cursor, error = index if every and not index % every else None, "torn" * (index == agent["unreadable"])
             yield tellask.Item([index, input], cursor, error=error or None)
 
@@ -386,7 +387,7 @@ def source_of(agent):
 def sink_of(agent):
     def plain(ctx, result):
         if agent.get("flaky") == ["sink", ctx.index]:
-            ctx.deps.fail_once((ctx.run, ctx.branch))
+            fail_once(ctx.deps, (ctx.run, ctx.branch))
         ctx.deps.delivered.append((agent["name"], ctx.index, scrubbed(result)))
 
     async def awaiting(ctx, result):

@@ -108,6 +108,11 @@ async def hog(ctx, seconds):
     return os.getpid()
 
 
+def task_and_place(ctx, number):
+    ctx.set("total", 1)
+    return [ctx.task, os.getpid()]
+
+
 def where(ctx, input):
     return os.getpid()
 

@@ -470,6 +470,37 @@ def test_deps_that_a_worker_cannot_make_pause_the_run(wide, tmp_path):
     assert completed(wide.resume(USERS, result.session, deps=deps).result().get(WAIT))["each"] == [["mended", True, 1]]
 
 
+def test_a_streaming_maps_items_run_on_workers_and_outlive_one(wide, system, gate):
+    def streamed(results, port):
+        lock = threading.Lock()  # Neither the source nor the sink has to travel.
+        main = Map(agent="item", source=lambda *_: lock and items(port), sink=lambda _, r: lock and results.append(r))
+        return EVERY_KIND.replace(agents={**EVERY_KIND.agents, "main": main})
+
+    expected, got = [], []
+    here = finish(system, streamed(expected, None), model=ScriptedModel(JUDGE))
+    run = wide.start(streamed(got, gate.port), models={"default": ScriptedModel(JUDGE)})
+    gate.reached().kill()
+    gate.reached().open()
+    there = run.result().get(WAIT)
+    assert (completed(there), there.state, got) == ({"items": 8, "failed": 0}, here.state, expected)
+
+
+def test_an_isolated_item_is_the_task_on_a_worker_too(wide):
+    from tellask.runtime.cluster.driver.channel import CACHE_ENTRIES  # It needs Ray.
+
+    results, count = [], 2 * CACHE_ENTRIES + 10
+    main = Map(agent="work", sink=lambda ctx, result: results.append(result), isolate=True)
+    result = finish(wide, topology(main=main, work=Function(run=steps.task_and_place, **RAY)), list(range(count)))
+    tasks, places = zip(*results, strict=True)
+    assert (tasks, result.state, os.getpid() in places) == (tuple(range(count)), {}, False)
+
+
+def test_a_streaming_map_is_refused_on_a_worker(wide):
+    agents = topology(main=Sequence(steps=["each"], **RAY), each=Map(agent="work", sink=print), work=steps.where)
+    with pytest.raises(Refused, match="the map 'each' has a `source` or a `sink`, so it cannot run on a worker"):
+        wide.start(agents, [1])
+
+
 def test_what_cannot_travel_is_refused_at_the_start(wide, address):
     lock = threading.Lock()
 

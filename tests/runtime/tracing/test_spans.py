@@ -427,3 +427,19 @@ def test_a_run_that_sleeps_has_a_span_for_each_time_awake_and_an_entitys_run_has
     ]
     assert sorted(runs, key=str) == [("asleep", None, True), ("completed", "box", False), ("completed", None, True)]
     assert not [end for end in host.ends("invoke") if end[2]]
+
+
+def test_a_streaming_maps_items_source_and_sink_are_inside_its_span(host):
+    def rows(ctx, input):
+        with host.span("read"):
+            numbers = [1, 2]
+        yield from numbers
+
+    async def sink(ctx, result):
+        host.span("write")(lambda: None)()
+
+    agents = topology(main=Map(agent="work", source=rows, sink=sink, isolate=True), work=lambda ctx, number: number)
+    with tellask.System("memory") as system:
+        completed(finish(system, agents))
+    inside = [path.split(" > ")[1:] for path in host.paths()]
+    assert inside == [[], ["main"], ["main", "read"], *[["main", "work"]] * 2, *[["main", "write"]] * 2]

@@ -397,6 +397,30 @@ def test_deadlines_cancels_and_changes_of_code_are_put_in_words(page, system, sh
     assert page.evaluate("document.getElementById('details').querySelectorAll('pre').length") == 1  # No raw events.
 
 
+def test_a_streaming_maps_events_are_put_in_words(page, system, show):
+    def rows(ctx, input):
+        yield from (MARKUP, tellask.Item(2, cursor="row 2", total=3), tellask.Item(3, error="torn"))
+
+    main = tellask.Map(agent="work", source=rows, sink=lambda ctx, result: ctx.index, join="settled", max_concurrency=1)
+    agents = topology(main=main, work=lambda ctx, input: input + "!")
+    finish(system, agents, session="s")
+    system.resume(agents, "s", retry_failed=True).result().get(WAIT)
+    show()
+    panel = details(page, "main")
+    for words in (
+        "from item 0",
+        "3 items expected",
+        "source has ended",
+        "Item 0 completed",
+        "Item 2 could not be read",
+    ):
+        expect(panel).to_contain_text(words)
+    expect(panel).to_contain_text(
+        re.compile("Item 1 failed.*Queued item 1 again.*replaces its.*Delivered 1 result", re.S)
+    )
+    expect(panel).not_to_contain_text('"kind"')
+
+
 def test_an_approver_sees_the_defaults(page, serve):
     @tellask.tool(needs_approval=True)
     def pay(account: int, currency: str = "EUR") -> None:

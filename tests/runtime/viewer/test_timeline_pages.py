@@ -135,3 +135,14 @@ def test_a_session_with_a_slash_is_reached_escaped_and_needs_the_token(prefix):
             assert http.get(path).status_code == 401
             assert http.get(path, headers={"Authorization": "Bearer t"}).json()["session"] == session
             assert http.get(f"{path}/events", headers={"Authorization": "Bearer t"}).json()["events"]
+
+
+@pytest.mark.parametrize(
+    ("limit", "says"), [("MAX_SAVED_EVENTS", "has 4 events"), ("MAX_SAVED_BYTES", "MiB of events")]
+)
+def test_a_session_that_is_too_large_for_a_page_is_refused(cli, monkeypatch, limit, says):
+    record("s")
+    monkeypatch.setattr(f"tellask.runtime.viewer.page.{limit}", 2)
+    refused = cli("show", "-o", "large.html")
+    assert (says in refused.err, "tellask log --branch" in refused.err) == (True, True)
+    assert not Path("large.html").exists()

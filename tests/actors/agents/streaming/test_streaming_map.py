@@ -271,6 +271,52 @@ def test_a_pause_waits_for_the_sink(system):
     assert [index for _, index, _ in results.calls] == list(range(300))
 
 
+def test_a_pause_does_not_wait_for_a_sink_that_has_failed(system):
+    gate = Gate()
+
+    async def work(ctx, number):
+        if number:
+            await gate.wait()
+            await ctx.emit("held by the pause")
+
+    async def sink(ctx, result):
+        await gate.wait()
+        raise OSError("the disk is full")
+
+    run = system.start(streaming(work, Rows(2), sink))
+    gate.reached(2)
+    run.pause().get(WAIT)
+    gate.open()
+    assert run.result().get(WAIT).status == "paused"
+
+
+def test_an_item_that_fails_the_map_lets_the_sink_end_its_batch(system):
+    in_sink, may_return, results = tellask.Future(), Gate(), Results()
+
+    async def work(ctx, number):
+        if number:
+            await in_sink
+            raise ValueError("no")
+
+    def sink(ctx, result):
+        in_sink.resolve()
+        may_return.block()
+        results.plain(ctx, result)
+
+    run = system.start(streaming(work, Rows(2), sink), session="s")
+    wait_for_event(system, "s", "agent_finished", branch="main/work[1]")
+    may_return.open()
+    assert run.result().get(WAIT).error.message == "no"
+    assert (results.once, len(events(system, "s", "items_delivered"))) == ([(0, None)], 1)
+
+
+def test_a_list_that_has_changed_is_refused_though_all_of_it_was_read(system):
+    flaky = Flaky(1)
+    finish(system, streaming(flaky.work, None, Results(), over="[0, 1]"), session="s")
+    flaky.broken = set()
+    assert resume(system, streaming(flaky.work, None, Results(), over="[0, 2]")).error.type == "ReplayError"
+
+
 def test_a_budget_pauses_it_and_no_request_is_repeated(system):
     asked, results = Counter(), Results()
 
