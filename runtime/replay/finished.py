@@ -27,7 +27,7 @@ from ...actors.log.state import Snapshot, Workspace, changed
 from ...actors.log.stream import QueuedItem, StreamHistory
 from ...actors.message import Frozen
 from ...actors.ports.tool import Tool
-from ...actors.session.messages import Append, AwaitEnd, FinishBranch, GetCallHistory, StartBranch, StartDelivery
+from ...actors.session.messages import Append, AwaitEnd, FinishBranch, GetCallHistory, StartBranch
 from ...topology.errors import ShapeError
 from ...topology.functions.tool_names import ASK_PREFIX, TELL_PREFIX
 from ...topology.specs import Function, traits_of
@@ -105,8 +105,6 @@ class FinishedPlayback(Playback):
                 self._append(attempts[event.branch], event, reply)
             case Append(events.ItemFinished() as event):
                 self._check_item(attempts[event.branch], event)
-            case StartDelivery():
-                reply.resolve(())
             case AwaitEnd(path) if (attempt := self._attempt(path)) and attempt.end.status != "cancelled":
                 reply.resolve(Ack(attempt.end.seq))
             case GetCallHistory(path):

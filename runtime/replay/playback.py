@@ -21,7 +21,7 @@ from ...actors.log.failure import Failure
 from ...actors.log.state import Snapshot
 from ...actors.message import Frozen
 from ...actors.services.limiter import AcquirePermit
-from ...actors.session.messages import TakeMessages
+from ...actors.session.messages import StartDelivery, TakeMessages
 from ...topology.views import SharedJson
 from ..simulation.foreign import is_of_another_loop
 from ..simulation.scheduling import VirtualLoop
@@ -111,7 +111,7 @@ class Playback(LoopActor):
                 self._made[path] = effects
             case AcquirePermit():
                 return "go"  # The request's `model_called` comes next, and is held.
-            case TakeMessages():
+            case TakeMessages() | StartDelivery():
                 return ()
         reply = self.defer()
         try:

@@ -114,7 +114,7 @@ class Replayer:
         stubs = Stubs(Recording(), Recording(), loop, Counter(), 0)
         context = contextvars.copy_context()
         bindings = stub_bindings(topology, run.tool_uses.values(), lambda: stubs)
-        # No sink is reached either, since a delivery begins only when the session has answered.
+        # No sink is reached either, since the playback has no results to deliver.
         config = RunConfig(topology, bindings, self._deps, context, step_override=stubs.step, source_override=_held)
         kernel = Kernel(SeededScheduler(loop), THREADS, SystemClosed)
         kernel.run_here()

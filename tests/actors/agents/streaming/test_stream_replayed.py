@@ -72,6 +72,20 @@ def test_an_unfinished_run_is_replayed_from_its_checkpoint():
     assert (result.status, store.events_read < result.seq / 4) == ("waiting", True)
 
 
+def test_an_item_that_has_just_failed_the_map_stops_the_others(system):
+    async def slow(ctx, number):
+        await ctx.call("inner", number)
+        await ctx.step(abs, number)
+        raise ValueError("no")
+
+    agents = {"inner": Sequence(steps=["double"]), "double": double}
+    work = Function(run=slow, calls=["inner"])
+    finish(system, streaming(work, Rows(2), Results(), agents=agents), session="s")
+    log = events(system, "s")
+    failed = next(event for event in log if event.kind == "agent_finished" and event.error)
+    assert replay(streaming(work, untouchable, untouchable, agents=agents), log[: failed.seq]).runs == 1
+
+
 def test_a_source_that_has_not_ended_is_not_read(system):
     finish(system, shop(Rows(40), Results(), max_concurrency=1), session="s")
     log = events(system, "s")
