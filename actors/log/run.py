@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
-from ...topology.specs import Agent, Map
+from ...topology.specs import Agent
 from ...topology.topology import Topology
 from ..errors import Refused
 from ..ports.model import Text, Usage
@@ -322,11 +322,9 @@ class RunRecord:
 
 def changed_results(first_effect: object, has_stream: bool, spec: Agent) -> str | None:
     """Why a map that has begun cannot go on under this spec, for what it has kept of its items."""
-    if not isinstance(spec, Map):
-        return None
-    fan = first_effect if isinstance(first_effect, FannedOut) else None
-    if (fan and spec.streams) or (has_stream and not spec.streams):
+    fan, streams = first_effect if isinstance(first_effect, FannedOut) else None, getattr(spec, "streams", False)
+    if (fan and streams) or (has_stream and not streams):
         return "has begun, so it cannot change whether it has a `source` or a `sink`"
-    if fan and spec.collect and not fan.collect:
+    if fan and getattr(spec, "collect", True) and not fan.collect:
         return "has begun with `collect: false`, so it has not kept its results"
     return None

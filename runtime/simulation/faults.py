@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from ...actors.log.addresses import Address
-from ...actors.log.events import Event
+from ...actors.log.events import AgentFinished, Event
 from ...topology.specs import traits_of
 from .checker import check_log
 from .comparison import Difference
@@ -50,7 +50,7 @@ def find_fault(reach: Reach, outcome: Outcome, real: Outcome, *, forced: bool) -
         return None  # The recorded run was stopped early, so its later answers are missing.
     if outcome.has_deadlines or differs_in_timing(real, outcome) or reordered(real, outcome, is_cut_short=True):
         return None  # Timing took the schedule off the recorded path, where the recording has no answers.
-    if any(map(_waits_for_limiter, runs)):
+    if any(_waits_for_limiter(run) or _waits_for_slot(run, real.runs.get(id)) for id, run in outcome.runs.items()):
         return None
     branch, what = asking.unanswered[0]
     return _at(asking, branch, f"it asks for {what}, which the recorded run never did")
@@ -63,11 +63,29 @@ def _at(run: RunOutcome, branch: str, what: str) -> Difference:
 
 def _waits_for_limiter(outcome: RunOutcome) -> bool:
     """Whether an llm agent is waiting for the limiter. An unanswerable request never frees its slot there."""
+    kinds = _open_branches(outcome)
+    busy = {path.rpartition("/")[0] for path in kinds} | {branch for branch, _ in outcome.unanswered}
+    return any(traits_of(kind).converses and path not in busy for path, kind in kinds.items())
+
+
+def _waits_for_slot(outcome: RunOutcome, real: RunOutcome | None) -> bool:
+    """Whether a map's item may be waiting for the slot of one that the recorded run cut short or never began.
+
+    An item gives up its slot while it waits. The one that takes it keeps it for ever, if its answers are missing.
+    """
+    kinds, log = _open_branches(outcome), real.log if real else ()
+    ended = {event.branch for event in log if isinstance(event, AgentFinished) and event.status != "cancelled"}
+    maps = {path: parent for path in kinds if traits_of(kinds.get(parent := path.rpartition("/")[0], "tool")).per_item}
+    stuck = {item for item in maps if any(f"{branch}/".startswith(f"{item}/") for branch, _ in outcome.unanswered)}
+    return not {maps[item] for item in stuck - ended}.isdisjoint(maps[item] for item in maps.keys() - stuck)
+
+
+def _open_branches(outcome: RunOutcome) -> dict[str, str]:
+    """The kind of each, by its path."""
     kinds: dict[str, str] = {}
     for event in outcome.log:
         if event.kind in ("agent_started", "tool_called", "approval_requested"):
             kinds[event.branch] = getattr(event, "type", "tool")
         elif event.kind in ("agent_finished", "tool_returned"):
             kinds.pop(event.branch, None)
-    busy = {path.rpartition("/")[0] for path in kinds} | {branch for branch, _ in outcome.unanswered}
-    return any(traits_of(kind).converses and path not in busy for path, kind in kinds.items())
+    return kinds

@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 from msgspec.structs import replace
 from stream_support import Results, Rows, streaming
-from support import WAIT, events, finish
+from support import WAIT, events, finish, forever
 
 import tellask
 from tellask import Function, Item, Retry, Sequence
@@ -52,6 +52,21 @@ def test_a_race_in_the_input_of_a_source_is_found():
     )
     with pytest.raises(Divergence, match="the input of the source differs"):
         simulate(whole, [1, 2, 3], seeds=20, faults=False)
+
+
+def test_an_item_that_the_recorded_run_never_began_may_take_the_slot_of_the_one_that_fails(system):
+    async def fails(ctx, number):
+        await ctx.step(abs, number)
+        await ctx.sleep(0.001)
+        raise ValueError("no")
+
+    async def held(ctx, number):
+        await (ctx.step(forever) if number else fails(ctx, number))
+
+    agents = streaming(held, Rows(3), Results(), max_concurrency=1)
+    finish(system, streaming(held, Rows(3), Results(), max_concurrency=2), session="s")
+    with pytest.warns(RuntimeWarning, match="NO SCHEDULE WAS COMPARED"):
+        assert simulate(agents, seeds=2, recorded=(system, "s"), faults=False, allow_failure=True).schedules == 2
 
 
 def test_a_source_and_a_sink_fail_where_the_recorded_ones_did():
