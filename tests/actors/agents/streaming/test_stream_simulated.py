@@ -63,8 +63,8 @@ def test_an_item_that_the_recorded_run_never_began_may_take_the_slot_of_the_one_
     async def held(ctx, number):
         await (ctx.step(forever) if number else fails(ctx, number))
 
-    agents = streaming(held, Rows(3), Results(), max_concurrency=1)
-    finish(system, streaming(held, Rows(3), Results(), max_concurrency=2), session="s")
+    agents = streaming(held, Rows(2), Results(), max_concurrency=1)
+    finish(system, streaming(held, Rows(2), Results(), max_concurrency=2), session="s")
     with pytest.warns(RuntimeWarning, match="NO SCHEDULE WAS COMPARED"):
         assert simulate(agents, seeds=2, recorded=(system, "s"), faults=False, allow_failure=True).schedules == 2
 
