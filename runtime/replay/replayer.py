@@ -6,7 +6,7 @@ import os
 import random
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
-from functools import cache, partial
+from functools import lru_cache, partial
 
 from msgspec.structs import replace
 
@@ -22,6 +22,7 @@ from ...topology.load.text import name_of
 from ...topology.specs import LLM, Limits, Map
 from ...topology.topology import Topology
 from ..arguments import identifier
+from ..batches.wrapping import as_recorded
 from ..simulation.bindings import stub_bindings
 from ..simulation.foreign import portable_locks, refuse_running_loop
 from ..simulation.recording import Recording
@@ -46,7 +47,8 @@ class Replayer:
     ) -> None:
         self.replayed = Replayed()
         self._name = topology.name
-        self._unlimited = cache(partial(_unlimited, topology))
+        self._topology = topology
+        self._unlimited = lru_cache(64)(_unlimited)
         self._deps = deps
         self._on_run = on_run
 
@@ -109,7 +111,8 @@ class Replayer:
         # Wide enough for all of the log's branches at once. A power of two, so that few copies are made.
         branches = run.record.branches
         queued = sum(len(branch.stream.unfinished) for branch in branches.values() if branch.stream)
-        topology = self._unlimited(1 << (len(branches) + queued + len(run.attempts) + len(run.calls)).bit_length())
+        width = 1 << (len(branches) + queued + len(run.attempts) + len(run.calls)).bit_length()
+        topology = self._unlimited(as_recorded(self._topology, run.record.started), width)
         # No request reaches a stub. They give the tools' signatures, and need no key and no server.
         stubs = Stubs(Recording(), Recording(), loop, Counter(), 0)
         context = contextvars.copy_context()

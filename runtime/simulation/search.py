@@ -12,6 +12,7 @@ from ...actors.log.events import Event
 from ...actors.log.result import Result
 from ...topology.topology import Topology
 from ..arguments import count
+from ..batches.wrapping import as_recorded
 from ..console.text import event_line
 from ..resources import ModelChoice
 from ..system import System
@@ -151,7 +152,7 @@ def search(
     if found := broken_rule(reach, reach.logs):
         unsound = found._replace(what=f"the recorded log is not sound: {found.what}")
         raise Divergence(REFERENCE_SEED, unsound, reach.logs[found.session or result.session])
-    scenario = Scenario(for_simulation(topology), reach, deps)
+    scenario = Scenario(for_simulation(as_recorded(topology, reach.started)), reach, deps)
     real = outcome_of(scenario, reach.logs, result, {})
     report = Report(result, entities=len(reach.entities), undelivered=len(reach.pending))
     recorded_events = list(scenario.events())

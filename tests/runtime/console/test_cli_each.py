@@ -241,3 +241,19 @@ def test_the_live_tree_counts_a_batch_also_from_a_checkpoint(batch, monkeypatch)
     Path("each_steps.py").write_text(STEPS.replace("await ctx.receive()", "await __import__('asyncio').Future()"))
     terminal = cli.on_terminal(*RESUME, "--retry-failed", "--store", STORE)
     terminal.shows(r"batch_2 .* 98/100  1 failed")
+
+
+def test_a_batch_is_replayed_and_simulated_with_its_own_file_and_without_its_records(batch):
+    cli = batch("work", 4)
+    Path("wait-2").touch()
+    assert cli.call(*RUN).status == 3
+    Path("in.jsonl").unlink()
+    assert "runs replayed: 1, departed: 0" in cli.call("replay", "t.yaml", "--unfinished").out
+    assert cli.call(*RESUME, "--send", "go").status == 0
+    Path("out.jsonl").unlink()
+    for command in ["replay"], ["simulate", "--seeds", "3"]:
+        done = cli.call(*command, "t.yaml", "--session", "s")
+        assert done.status == 0, done.out + done.err
+    assert (len(cli.notes()), Path("out.jsonl").exists()) == (4, False)
+    batch("echo")
+    assert cli.call("replay", "t.yaml", "--session", "s").status == 1
