@@ -18,11 +18,14 @@ import msgspec
 from click.core import ParameterSource
 
 from .actors.ports.store import Status
+from .runtime.batches.input_file import InputFile
+from .runtime.batches.wrapping import DEFAULT_CONCURRENCY, BatchInput
 from .runtime.bench import measure
 from .runtime.console import text
 from .runtime.console.answers import Answers
 from .runtime.console.chat.command import run_chat
 from .runtime.console.check_store import check_store
+from .runtime.console.copy import copy_and_report
 from .runtime.console.entities import DEFAULT_LIMIT, change_entity, list_entities, show_entity
 from .runtime.console.foreground import resume_run, start_run
 from .runtime.console.log import Selection, print_log
@@ -109,6 +112,12 @@ _input_flags = _options(
     click.option("--sheet", metavar="NAME", help="The sheet of a workbook. [default: the first]"),
 )
 _input_options = _options(click.argument("input", required=False), _input_flags)
+_concurrency = click.option(
+    "--concurrency",
+    metavar="N",
+    type=click.IntRange(1, 10**6),
+    help=f"How many records of --each run at a time. [default: {DEFAULT_CONCURRENCY}]",
+)
 _tenant = click.option("--tenant", metavar="NAME", help="The tenant whose entities are meant.")
 _message_options = _options(
     *map(click.argument, ("file", "entity", "key")),
@@ -137,9 +146,17 @@ def _take_input(options: dict[str, Any], argument: str = "INPUT") -> object:
     words, as_json, file, form = (options.pop(f"input{end}") for end in ("", "_json", "_file", "_format"))
     if [words, as_json, file].count(None) < 2:
         raise click.UsageError(f"give only one of {argument}, --input-json and --input-file")
+    each, concurrency = options.pop("each", None), options.pop("concurrency", None)
+    if each is not None and [words, as_json, file].count(None) < 3:
+        raise click.UsageError(f"--each takes the place of {argument}, --input-json and --input-file")
+    if concurrency and each is None:
+        raise click.UsageError("--concurrency goes with --each")
     encoding, layout = options.pop("encoding"), {name: options.pop(name) for name in Layout.__struct_fields__}
     if layout["no_header"] and layout["header_line"]:
         raise click.UsageError("give --header-line or --no-header, not both")
+    if each is not None:
+        records = InputFile.examine(each, form, encoding, Layout(**layout), _note)
+        return BatchInput(records, concurrency or DEFAULT_CONCURRENCY)
     if file is not None:
         quiet = options.get("quiet", False)
         return read_input(file, form, _note, encoding=encoding, layout=Layout(**layout), quiet=quiet)
@@ -209,6 +226,8 @@ def main() -> None:
 @main.command()
 @click.argument("file")
 @_input_options
+@click.option("--each", metavar="PATH", help="Run once for each record of a file, and write each result as it comes.")
+@_concurrency
 @click.option("--session", metavar="ID", help="Continue this session, or name a new one.")
 @click.option("--request-id", metavar="ID", help="Repeating an id gives the run that it first made.")
 @_reuse
@@ -232,6 +251,8 @@ def run(session: str | None, request_id: str | None, **options: Any) -> None:
 @click.option("--retry-failed", is_flag=True, help="Also rerun failures that a join tolerated, and the steps after.")
 @_reuse
 @click.option("--no-reuse", is_flag=True, help="Stop reusing the session that the run has been reusing.")
+@click.option("--each", metavar="PATH", help="Where a batch's records are now, if not where they were.")
+@_concurrency
 @_run_options
 @_cluster
 @_result_options
@@ -244,6 +265,8 @@ def resume(
     to: str | None,
     retry_failed: bool,
     no_reuse: bool,
+    each: str | None,
+    concurrency: int | None,
     **options: Any,
 ) -> None:
     """Go on with a run that is waiting, paused, interrupted or failed, or answer one that is live elsewhere."""
@@ -252,7 +275,11 @@ def resume(
     if no_reuse and options["reuse"] is not None:
         raise click.UsageError("give --reuse or --no-reuse, not both")
     answers = Answers(approve=approve, deny=tuple((id, reason) for id in deny), send=send, to=to)
-    sys.exit(resume_run(_with_checked_output(**options), session, answers, retry_failed, no_reuse=no_reuse))
+    sys.exit(
+        resume_run(
+            _with_checked_output(**options), session, answers, retry_failed, each, concurrency, no_reuse=no_reuse
+        )
+    )
 
 
 @main.command()
@@ -474,6 +501,15 @@ def cancel(session: str, store: str | None) -> None:
 def migrate(store: str | None) -> None:
     """Bring the store to the current format. Stop the processes of older releases first."""
     click.echo(text.inert(migrate_store(store)))
+
+
+@main.command()
+@click.option("--from", "source", metavar="STORE", required=True, help="A SQLite file or a postgresql:// URL.")
+@click.option("--to", "target", metavar="STORE", required=True, help="Another, which is empty or does not exist yet.")
+@_json
+def copy(source: str, target: str, as_json: bool) -> None:
+    """Copy all sessions and mailboxes to another store. Stop every process that uses either one first."""
+    copy_and_report(source, target, as_json=as_json)
 
 
 @main.command()

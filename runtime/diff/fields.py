@@ -8,6 +8,7 @@ import msgspec
 from ...actors.log import events
 from ...actors.ports.model import Content, Text
 from ...topology.values import Json, decode
+from ..batches.wrapping import BatchInput
 
 _ENDING = ("status", "error", "output")
 
@@ -25,6 +26,12 @@ def fields_of(event: events.Event) -> dict[str, object]:
             if event.status == "completed":
                 return {"status": event.status, "output": event.output_json}
             return {"status": event.status} | ({"error": event.error.cause} if event.error else {})
+        case events.ItemFinished() if event.error:
+            return {"input": event.input_json, "status": "failed", "error": event.error.cause}
+        case events.ItemFinished():
+            return {"input": event.input_json, "status": "completed", "output": event.output_json}
+        case events.RunStarted() if BatchInput.of(event):  # Its items have their inputs, wherever the file was.
+            return {"status": "unfinished"}
         case events.RunStarted():
             return {"input": event.input_json, "status": "unfinished"}
         case events.RunSuspended():

@@ -19,7 +19,7 @@ from ...topology.values import Json
 from .fields import digest_of, fields_of, replaced_by
 
 _NUMBER = re.compile(r"(?<=[\[#])\d+")
-_ENDS = (events.AgentFinished, events.ToolReturned)
+_ENDS = (events.AgentFinished, events.ToolReturned, events.ItemFinished)
 
 
 class Field(NamedTuple):
@@ -90,7 +90,10 @@ class SessionSummary:
         fields, usage = fields_of(event), getattr(event, "usage", None)
         if not (fields or usage or isinstance(event, events.Discarded | events.Skipped)):
             return
-        row = self._open.get(event.branch) or self._open.setdefault(event.branch, self._load(event.branch))
+        path = event.branch
+        if isinstance(event, events.ItemFinished):
+            path = event.child or f"{path}/[{event.index}]"  # An item that could not be read has no branch.
+        row = self._open.get(path) or self._open.setdefault(path, self._load(path))
         self._drop_superseded(row, event)
         if usage:
             reused = getattr(event, "reused", 0) > 0
@@ -105,7 +108,7 @@ class SessionSummary:
             else:
                 row.own[name] = field
         if isinstance(event, _ENDS):
-            self._save(self._open.pop(event.branch))
+            self._save(self._open.pop(path))
 
     def _apply_to_run(self, event: events.Event) -> None:
         match event:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from starlette.testclient import TestClient
 from store_support import sql
 from support import WAIT, HookedStore, completed, finish, topology
 
@@ -241,3 +242,28 @@ def test_a_users_store_that_has_lost_the_end_of_a_log_is_an_error():
         for ask in system.status("s"), system.resume(orders, "s").result():
             with pytest.raises(StoreCorrupt, match=said):
                 ask.get(WAIT)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE marks SET value = (SELECT value FROM marks WHERE key > 'sorted:' LIMIT 1) WHERE key > 'sorted:'",
+        "DELETE FROM sessions WHERE name = 'done'",
+    ],
+    ids=["another run's value", "no session"],
+)
+def test_a_list_of_runs_is_not_made_from_a_damaged_index(shared, opened, damage):
+    fill(shared)
+    store, everything = opened(shared), [(b"", b"z")]
+    assert len(store.sorted_marks(everything, 10)) == 3
+    sql(shared, damage)
+    with pytest.raises(StoreCorrupt, match=r"the mark 'sorted:.* does not match its checksum"):
+        store.sorted_marks(everything, 10)
+
+
+def test_a_stream_of_a_damaged_log_is_an_error_and_not_one_to_open_again(shared, caplog):
+    fill(shared)
+    sql(shared, "UPDATE events SET checksum = checksum + 1 WHERE first_seq = 1")
+    with tellask.System(shared) as system, TestClient(tellask.App(SHOP, system=system, grace=0, a2a=False)) as http:
+        assert [http.get(f"/sessions/done/{path}").status_code for path in ("stream", "timeline/stream")] == [503, 503]
+    assert "of session 'done' do not match their checksum" in caplog.text
