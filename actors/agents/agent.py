@@ -176,6 +176,9 @@ class AgentActor(BranchActor, Generic[S]):
         return replace(child, lineage=me.lineage, **differences)
 
     def spawn(self, child: Activation) -> Ref:
+        return super().spawn(self.with_lineage(child))
+
+    def with_lineage(self, child: Activation) -> Activation:
         """Children that run side by side get lineages of their own. Only a model's answers are recorded with one."""
         traits, run = self.spec._traits, self.run
         if run.config.bindings and not (traits.sequential or traits.converses):
@@ -183,7 +186,7 @@ class AgentActor(BranchActor, Generic[S]):
             child = replace(child, lineage=self._siblings.next(child.agent, b"" if traits.positional else child.input))
             if run.answers:
                 tell(run.answers, Reserve(child.lineage))
-        return super().spawn(child)
+        return child
 
     def reserve_answers(self, agent: str, items: Sequence[Json]) -> None:
         """Keep the recorded answers of these items for them, also while they wait for their turn to start."""

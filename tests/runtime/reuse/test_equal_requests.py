@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 from reuse_support import prompts, run
-from support import completed, shuffled, topology
+from support import completed, events, shuffled, topology
 
 import tellask
 from tellask import LLM, Function, Map, Parallel, Sequence
@@ -71,6 +71,20 @@ def test_the_samples_of_a_row_move_with_it(renumbered):
     agents = topology(main=Map(agent="votes"), votes=Map(agent="ask", over="[input.q] * 3"), ask=LLM())
     before, after = ([{"q": q, "n": n * renumbered} for n, q in enumerate(each)] for each in ("ab", "xab"))
     check(agents, before, after, [NEW, 0, 1])
+
+
+def test_the_items_of_a_streaming_map_keep_their_answers(system):
+    def answers(items, **options):
+        async def rows(ctx, input):
+            for item in items:
+                yield item
+
+        result, _ = run(system, topology(main=Map(agent="ask", source=rows), ask=LLM()), **options)
+        finished = sorted(events(system, result.session, "item_finished"), key=lambda event: event.index)
+        return [event.output for event in finished]
+
+    old = answers("qqq", session="a")
+    assert answers("xqqq", reuse="a")[1:] == old
 
 
 def test_more_samples_from_a_function():

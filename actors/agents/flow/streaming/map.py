@@ -139,7 +139,7 @@ class StreamingMap:
                 place = self._spec.agent, self._path_of(item), item.index
                 child = Activation(*place, item.input, state, me.exchanges, me.round, concurrent, me.depth + 1)
                 own = replace(run, task=SharedJson(item.input)) if isolate else run
-                yield run.spawn(actor.kernel, actor.actor_ref, own, child)
+                yield run.spawn(actor.kernel, actor.actor_ref, own, actor.with_lineage(child))
 
     def _path_of(self, item: QueuedItem) -> str:
         return f"{self._actor.path}/{self._spec.agent}[{item.index}]"
