@@ -79,9 +79,9 @@ def test_the_items_of_a_streaming_map_keep_their_answers(system):
             for item in items:
                 yield item
 
-        result, _ = run(system, topology(main=Map(agent="ask", source=rows), ask=LLM()), **options)
-        finished = sorted(events(system, result.session, "item_finished"), key=lambda event: event.index)
-        return [event.output for event in finished]
+        result, _ = run(system, topology(main=Map(agent="ask", source=rows, collect=False), ask=LLM()), **options)
+        replies = sorted(events(system, result.session, "model_replied"), key=lambda event: event.branch)
+        return [event.content for event in replies]
 
     old = answers("qqq", session="a")
     assert answers("xqqq", reuse="a")[1:] == old

@@ -222,7 +222,7 @@ def test_a_streams_checkpoint_keeps_the_source_and_the_count(system):
         yield "x" * 600_000
         yield "y"
 
-    stream = Map(agent="ask", source=rows, result="0")
+    stream = Map(agent="ask", source=rows, collect=False)
     agents = topology(main=Sequence(steps=["wait", "all", "wait", "ask"]), all=stream, wait=wait, ask=LLM())
     for session, source in {"a": None, "b": "a"}.items():
         run(system, agents, session=session)
