@@ -131,7 +131,7 @@ class ProgressCounts:
         self.add(events.RunSuspended(**at, branch="", status="paused", seconds=run.seconds()))
         if run.status == "running":  # It may be live in another process, which logs no resumption.
             self.add(events.RunResumed(run=run.id, branch="", time=time.time()))
-        self.projection.usage = run.usage
+        self.projection.usage, self.projection.reused = run.usage, run.reused
 
     def _start_stream_from(self, branch: Branch, stream: Stream, at: dict[str, Any]) -> None:
         read: dict[str, Any] = {"first": stream.read, "total": stream.total, "last": stream.exhausted, "items": ()}
