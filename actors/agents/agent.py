@@ -175,26 +175,25 @@ class AgentActor(BranchActor, Generic[S]):
         child = Activation(agent, path, index, input, state, me.exchanges, me.round, me.concurrent, me.depth + 1)
         return replace(child, lineage=me.lineage, **differences)
 
-    def spawn(self, child: Activation) -> Ref:
-        return super().spawn(self.with_lineage(child))
-
-    def with_lineage(self, child: Activation) -> Activation:
+    def spawn(self, child: Activation, run: RunContext | None = None) -> Ref:
         """Children that run side by side get lineages of their own. Only a model's answers are recorded with one."""
-        traits, run = self.spec._traits, self.run
+        traits, run = self.spec._traits, run or self.run
         if run.config.bindings and not (traits.sequential or traits.converses):
             self._siblings = self._siblings or Siblings(self.me.lineage)
             child = replace(child, lineage=self._siblings.next(child.agent, b"" if traits.positional else child.input))
             if run.answers:
                 tell(run.answers, Reserve(child.lineage))
-        return child
+        return super().spawn(child, run)
 
     def reserve_answers(self, agent: str, items: Sequence[Json]) -> None:
         """Keep the recorded answers of these items for them, also while they wait for their turn to start."""
         if self.run.answers:
             tell(self.run.answers, ReserveItems(self.me.lineage, agent, tuple(items)))
 
-    def evaluate(self, key: str, source: templates.Source, output: SharedJson = _NO_OUTPUT) -> Json:
-        with self._variables(key, source, self.input, output, self.state, expression=True) as variables:
+    def evaluate(
+        self, key: str, source: templates.Source, output: SharedJson = _NO_OUTPUT, input: SharedJson | None = None
+    ) -> Json:
+        with self._variables(key, source, input or self.input, output, self.state, expression=True) as variables:
             return encode(ordinary(templates.evaluate(source, variables)), f"the value of `{key}`")
 
     def holds(

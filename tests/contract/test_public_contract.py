@@ -66,6 +66,7 @@ INTERNAL = {
         "set_get_hook",
     },
     "Graph": {"links"},
+    "Map": {"streams"},
     "HandedOff": {"child"},
     "ModelError": {"adapted", "unavailable"},
     "PerWorker": {"args", "factory", "local"},
@@ -81,13 +82,14 @@ NOT_MADE_BY_USERS = {
     *("Result", "Run", "Site", "Subscription", "ToolDefinition", "Violation", "Wait"),
     *("CallError", "Divergence", "SystemClosed", "TopologyError"),
     *("EffectFuture", "EntityInfo", "EntityMessage", "EntityRef"),
+    *("Case", "Comparison", "Evaluation", "EvaluationFailed", "Trial"),
     *("Model", "SharedStore", "Store"),
 }
 PROTOCOLS = {"__aenter__", "__aiter__", "__await__", "__call__", "__enter__", "__iter__"}
 
 NOT_ERROR_TYPES = {
     *("BadModule", "BadReference", "SignatureError", "TopologyError", "UnreadableFile"),  # of loading
-    "BadTable",  # of reading an input file
+    *("BadTable", "_BadRow"),  # of reading an input file
     *("Refused", "SystemClosed", "UnknownSession"),  # of a caller's calls
     "NotHosted",  # The delivery actor passes over such a session.
     "ProviderError",  # It becomes a plain ModelError before it leaves the client.
@@ -205,6 +207,7 @@ def error_types():
     paths = [path for layer in ("topology", "actors", "runtime") for path in sorted((ROOT / layer).rglob("*.py"))]
     for source in (path.read_text(encoding="utf-8") for path in paths):
         named.update(re.findall(r'\b(?:Failure|Stuck|_rejection)\(\s*"(\w+)"', source))
+        named.update(re.findall(r'^TOO_MANY_FAILURES = "(\w+)"', source, re.MULTILINE))
         for name, base in re.findall(r"^class (\w+)\((\w+)", source, re.MULTILINE):
             if base in classes:
                 classes.add(name)
