@@ -39,6 +39,8 @@ class _Attributes(Struct):
     error: Failure | None
     finished: RunFinished | None
     usage: Usage
+    reuse: str | None
+    reused: int
     slept: RunSlept | None
     interruptions: int
     decisions: dict[str, ApprovalDecided]

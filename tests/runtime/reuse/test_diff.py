@@ -234,3 +234,25 @@ def test_a_difference_of_any_size_takes_a_few_lines():
         lines = diff_lines(a, b)
         assert len(lines) <= MAX_LINES + 1
         assert max(len(text) for _, text in lines) < 500
+
+
+def test_a_batch_of_records_is_reused_and_compared(project, diff):  # noqa: F811
+    def batch(session, lines, *more):
+        Path(f"{session}.in.jsonl").write_text("\n".join(lines))
+        files = "--each", f"{session}.in.jsonl", "--output", f"{session}.jsonl"
+        ended = project.call("run", "t.yaml", *files, "--session", session, *more)
+        return ended, [json.loads(line)["output"] for line in Path(f"{session}.jsonl").read_text().splitlines()]
+
+    with Provider(lambda request: f"{request.prompt} {len(provider.requests)}") as provider:
+        project.write(
+            f"models: {{default: {{provider: openai, name: mock, base_url: '{provider.url}'}}}}\n"
+            "agents: {main: {kind: llm}}"
+        )
+        _, old = batch("a", ['"q"', '"q"', '"r"'], "--concurrency", "1")
+    ended, new = batch("b", ['"r"', '"q"', '"q"', "{"], "--reuse", "a")
+    assert (new, "3 answers reused" in ended.err) == ([old[2], old[0], old[1], None], True)
+    differences = found(diff)
+    assert (1, "batch/main[0]", "input", "q", "r") in differences
+    assert (1, "batch/[3]", "status", ..., "failed") in differences
+    batch("c", ['"q"', '"q"', '"r"'], "--reuse", "a")
+    assert diff("a", "c").status == 0

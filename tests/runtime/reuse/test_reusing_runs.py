@@ -215,3 +215,20 @@ def test_the_checker_finds_an_answer_that_is_reused_wrongly(system):
     assert rules("model_replied", reused=5) == {f"the answer at event 5 of {first.session} is reused twice"}
     assert rules("model_replied", usage=Usage(1)) == {"a reused answer has a cost"}
     assert rules("run_started", reuse=None) == {"it reuses an answer in a run that reuses no session"}
+
+
+def test_a_streams_checkpoint_keeps_the_source_and_the_count(system):
+    async def rows(ctx, input):
+        yield "x" * 600_000
+        yield "y"
+
+    stream = Map(agent="ask", source=rows, collect=False)
+    agents = topology(main=Sequence(steps=["wait", "all", "wait", "ask"]), all=stream, wait=wait, ask=LLM())
+    for session, source in {"a": None, "b": "a"}.items():
+        run(system, agents, session=session)
+        resume(system, agents, session, reuse=source)  # So the run's first event does not name it.
+        for _ in range(2):
+            handle = system.attach(agents, session, models={"default": sampler()})
+            handle.send("Hi", "wait").get(WAIT)
+            result = handle.result().get(WAIT)
+    assert (result.status, result.reused) == ("completed", 3)
