@@ -27,7 +27,7 @@ from .runtime.console.chat.command import run_chat
 from .runtime.console.check_store import check_store
 from .runtime.console.copy import copy_and_report
 from .runtime.console.entities import DEFAULT_LIMIT, change_entity, list_entities, show_entity
-from .runtime.console.foreground import resume_run, start_run
+from .runtime.console.foreground import resume_run, start_evaluation, start_run
 from .runtime.console.log import Selection, print_log
 from .runtime.console.migrate import migrate_store
 from .runtime.console.options import RunOptions
@@ -37,6 +37,8 @@ from .runtime.console.sending import Outgoing, ask_entity, tell_entity
 from .runtime.console.serve import serve_topologies
 from .runtime.console.sessions import open_existing, prune_sessions, save_timeline
 from .runtime.console.simulate import simulate_topology
+from .runtime.diff.command import BRANCHES_SHOWN, print_diff
+from .runtime.evaluation.plan import KEYS, Plan
 from .runtime.files.inputs import Form, read_input
 from .runtime.files.outputs import STANDARD_OUTPUT, require_writable
 from .runtime.files.tables import Layout
@@ -80,6 +82,7 @@ _run_options = _options(
     _deps,
 )
 _cluster = click.option("--cluster", metavar="ADDRESS", help="The Ray cluster for agents with `placement: ray`.")
+_reuse = click.option("--reuse", metavar="SESSION", help="Answer the model requests that it has had from its log.")
 
 
 def _encoding(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
@@ -99,22 +102,25 @@ def _delimiter(ctx: click.Context, param: click.Parameter, value: str | None) ->
     return value
 
 
-_input_flags = _options(
-    click.option("--input-json", metavar="JSON", help="The input as a JSON value, in place of the text argument."),
-    click.option("--input-file", metavar="PATH", help="The input from a file, by its ending. - is standard input."),
-    click.option("--input-format", type=click.Choice(get_args(Form)), help="The form of --input-file."),
+_file_flags = _options(
+    click.option("--input-format", type=click.Choice(get_args(Form)), help="The file's form, whatever its ending."),
     click.option("--encoding", metavar="NAME", callback=_encoding, help="Its encoding, such as cp1251."),
     click.option("--delimiter", metavar="CHAR", callback=_delimiter, help="What separates a table's cells, or 'tab'."),
     click.option("--header-line", metavar="N", type=click.IntRange(1), help="The line that names a table's columns."),
     click.option("--no-header", is_flag=True, help="A table's first row is a record too."),
     click.option("--sheet", metavar="NAME", help="The sheet of a workbook. [default: the first]"),
 )
+_input_flags = _options(
+    click.option("--input-json", metavar="JSON", help="The input as a JSON value, in place of the text argument."),
+    click.option("--input-file", metavar="PATH", help="The input from a file, by its ending. - is standard input."),
+    _file_flags,
+)
 _input_options = _options(click.argument("input", required=False), _input_flags)
 _concurrency = click.option(
     "--concurrency",
     metavar="N",
     type=click.IntRange(1, 10**6),
-    help=f"How many records of --each run at a time. [default: {DEFAULT_CONCURRENCY}]",
+    help=f"How many records, or cases, run at a time. [default: {DEFAULT_CONCURRENCY}]",
 )
 _tenant = click.option("--tenant", metavar="NAME", help="The tenant whose entities are meant.")
 _message_options = _options(
@@ -141,7 +147,7 @@ def _note(note: str) -> None:
 
 def _take_input(options: dict[str, Any], argument: str = "INPUT") -> object:
     """Remove the input's options, and give the value that they name."""
-    words, as_json, file, form = (options.pop(f"input{end}") for end in ("", "_json", "_file", "_format"))
+    words, as_json, file, form = (options.pop(f"input{end}", None) for end in ("", "_json", "_file", "_format"))
     if [words, as_json, file].count(None) < 2:
         raise click.UsageError(f"give only one of {argument}, --input-json and --input-file")
     each, concurrency = options.pop("each", None), options.pop("concurrency", None)
@@ -228,6 +234,7 @@ def main() -> None:
 @_concurrency
 @click.option("--session", metavar="ID", help="Continue this session, or name a new one.")
 @click.option("--request-id", metavar="ID", help="Repeating an id gives the run that it first made.")
+@_reuse
 @_run_options
 @_cluster
 @_result_options
@@ -248,6 +255,8 @@ def run(session: str | None, request_id: str | None, **options: Any) -> None:
 @click.option("--retry-failed", is_flag=True, help="Also rerun failures that a join tolerated, and the steps after.")
 @click.option("--each", metavar="PATH", help="Where a batch's records are now, if not where they were.")
 @_concurrency
+@_reuse
+@click.option("--no-reuse", is_flag=True, help="Stop reusing the session that the run has been reusing.")
 @_run_options
 @_cluster
 @_result_options
@@ -261,13 +270,49 @@ def resume(
     retry_failed: bool,
     each: str | None,
     concurrency: int | None,
+    no_reuse: bool,
     **options: Any,
 ) -> None:
     """Go on with a run that is waiting, paused, interrupted or failed, or answer one that is live elsewhere."""
     if (reason and not deny) or (to and not send):
         raise click.UsageError("--reason goes with --deny, and --to with --send")
+    if no_reuse and options["reuse"] is not None:
+        raise click.UsageError("give --reuse or --no-reuse, not both")
     answers = Answers(approve=approve, deny=tuple((id, reason) for id in deny), send=send, to=to)
-    sys.exit(resume_run(_with_checked_output(**options), session, answers, retry_failed, each, concurrency))
+    sys.exit(
+        resume_run(
+            _with_checked_output(**options), session, answers, retry_failed, each, concurrency, no_reuse=no_reuse
+        )
+    )
+
+
+@main.command("eval")
+@click.argument("file")
+@click.argument("each", metavar="CASES")
+@click.option("--score", "scorer", metavar="SCORER", help="A MODULE:FUNCTION, or an agent of FILE. [default: equality]")
+@click.option("--min-score", metavar="X", type=float, help="Exit with 1 if the mean is below this.")
+@click.option("--failed-score", metavar="X", type=float, help="What a case that fails gets. [default: exit with 1]")
+@click.option("--baseline", metavar="SESSION", help="An earlier evaluation, to compare with case by case.")
+@click.option("--repeat", metavar="N", type=click.IntRange(1, 10**6), default=1, help="Run each case this many times.")
+@click.option("--parse-json", type=click.Choice(KEYS), multiple=True, help="Read that text as JSON. May be repeated.")
+@_file_flags
+@_concurrency
+@click.option("--session", metavar="ID", help="A name for its session, which must be new.")
+@_reuse
+@_run_options
+@_cluster
+@click.option("--output", metavar="PATH", help="Where to write the HTML report. [default: eval-SESSION.html]")
+@click.option("--quiet", "-q", is_flag=True, help="Show no progress.")
+@_json
+def evaluate(session: str | None, **options: Any) -> None:
+    """Run the topology in FILE on the `input` of each of CASES, and score its output against `expected`."""
+    if options["output"] in STANDARD_OUTPUT:
+        raise click.UsageError("the summary goes to standard output, so --output must name a file")
+    batch = _take_input(options)
+    assert isinstance(batch, BatchInput)
+    asked = {name: options.pop(name) for name in Plan.__struct_fields__ if name in options}
+    plan = Plan(cases=batch.file, concurrency=batch.concurrency, **asked)
+    sys.exit(start_evaluation(_with_checked_output(**options), plan, session))
 
 
 @main.command()
@@ -439,6 +484,20 @@ def log(
 
 
 @main.command()
+@click.argument("a")
+@click.argument("b")
+@_store
+@click.option("--branch", metavar="PATH", multiple=True, help="Only this branch and all under it. May be repeated.")
+@click.option("--limit", type=click.IntRange(1), help=f"How many items of a map to show. [default: {BRANCHES_SHOWN}]")
+@_json
+def diff(a: str, b: str, store: str | None, branch: tuple[str, ...], limit: int | None, as_json: bool) -> None:
+    """Show where the prompts, outputs, state and cost of the sessions A and B differ, and exit with 1 if they do."""
+    if limit and as_json:
+        raise click.UsageError("--json gives every difference, so it takes no --limit")
+    sys.exit(FAILED if print_diff(store, a, b, Selection(branch), limit or BRANCHES_SHOWN, as_json=as_json) else 0)
+
+
+@main.command()
 @_store
 @click.option("--status", type=click.Choice(get_args(Status)), help="Only those whose last run has this status.")
 @click.option("--prefix", default="", help="Only those whose id starts with this.")
@@ -529,7 +588,8 @@ def init(folder: Path) -> None:
     """Write a small project that runs at once, with its tests, into FOLDER."""
     lines = [f"wrote {', '.join(write_project(folder))}", "", "Try:"]
     lines += [] if folder == Path() else [f"  cd {shlex.quote(str(folder))}"]
-    lines += ["  tellask run topology.yaml --input-file tickets.csv", "  tellask show", "  pytest"]
+    lines += ["  tellask run topology.yaml --input-file tickets.csv", "  tellask show"]
+    lines += ["  tellask eval topology.yaml cases.jsonl", "  pytest"]
     click.echo(text.inert("\n".join(lines)))
 
 

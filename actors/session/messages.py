@@ -94,6 +94,12 @@ class StartDelivery(Frozen, frozen=True):
     limit: int
 
 
+class DeliveryFailed(Frozen, frozen=True):
+    """The delivery that `StartDelivery` began has ended with no `items_delivered`."""
+
+    branch: str
+
+
 class ReadResults(Frozen, frozen=True):
     """Gives the `item_finished` events at these seqs, by seq."""
 
@@ -160,6 +166,7 @@ class Start(Command, frozen=True):
     state: MappingProxyType[str, Json]
     request_id: str | None
     tenant: str | None = None
+    reuse: str | None = None
 
 
 class Resume(Command, frozen=True):
@@ -168,6 +175,8 @@ class Resume(Command, frozen=True):
     handle: Handle
     retry_failed: bool
     if_interrupted: bool = False
+    reuse: str | None = None
+    """As in `RunResumed`."""
 
 
 class Attach(Command, frozen=True):

@@ -35,6 +35,7 @@ class RunOptions(Struct, frozen=True, kw_only=True):
     quiet: bool = False
     output: str | None = None
     cluster: str | None = None
+    reuse: str | None = None
     is_batch: bool = False
     """Whether the run is one of `--each`, whose output is written as it goes."""
 

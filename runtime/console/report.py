@@ -16,7 +16,7 @@ from ...topology.values import NULL, Json
 from ..files.outputs import write_output
 from ..run import FINAL
 from .options import RunOptions
-from .text import inert, output_text, result_json, usage_line, wait_line
+from .text import inert, output_text, result_json, reused_line, usage_line, wait_line
 
 COMPLETED, FAILED, WRONG_CALL, RESUMABLE = 0, 1, 2, 3
 
@@ -77,6 +77,8 @@ def _summary(options: RunOptions, result: Result, seconds: float) -> Iterator[st
     yield from error_lines(result.error)
     yield from wait_lines(result)
     spent = f", {usage_line(result.usage)}" if result.usage.total_tokens else ""
+    if result.reused or options.reuse:
+        spent += f", {reused_line(result.reused)}"
     status: str = "asleep" if result.status == "running" else result.status
     failed = failed_records(options, result)
     if options.is_batch and result.status == "completed":

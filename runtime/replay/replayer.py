@@ -5,8 +5,8 @@ import contextvars
 import os
 import random
 from collections import Counter
-from collections.abc import Callable, Iterable
-from functools import cache, partial
+from collections.abc import AsyncIterator, Callable, Iterable
+from functools import lru_cache, partial
 
 from msgspec.structs import replace
 
@@ -22,6 +22,7 @@ from ...topology.load.text import name_of
 from ...topology.specs import LLM, Limits, Map
 from ...topology.topology import Topology
 from ..arguments import identifier
+from ..batches.wrapping import as_recorded
 from ..simulation.bindings import stub_bindings
 from ..simulation.foreign import portable_locks, refuse_running_loop
 from ..simulation.recording import Recording
@@ -46,7 +47,8 @@ class Replayer:
     ) -> None:
         self.replayed = Replayed()
         self._name = topology.name
-        self._unlimited = cache(partial(_unlimited, topology))
+        self._topology = topology
+        self._unlimited = lru_cache(64)(_unlimited)
         self._deps = deps
         self._on_run = on_run
 
@@ -107,12 +109,16 @@ class Replayer:
 
     async def _play(self, loop: VirtualLoop, session: str, run: RecordedRun) -> Finding | None:
         # Wide enough for all of the log's branches at once. A power of two, so that few copies are made.
-        topology = self._unlimited(1 << (len(run.record.branches) + len(run.attempts) + len(run.calls)).bit_length())
+        branches = run.record.branches
+        queued = sum(len(branch.stream.unfinished) for branch in branches.values() if branch.stream)
+        width = 1 << (len(branches) + queued + len(run.attempts) + len(run.calls)).bit_length()
+        topology = self._unlimited(as_recorded(self._topology, run.record.started), width)
         # No request reaches a stub. They give the tools' signatures, and need no key and no server.
         stubs = Stubs(Recording(), Recording(), loop, Counter(), 0)
         context = contextvars.copy_context()
         bindings = stub_bindings(topology, run.tool_uses.values(), lambda: stubs)
-        config = RunConfig(topology, bindings, self._deps, context, step_override=stubs.step)
+        # No sink is reached either, since the playback has no results to deliver.
+        config = RunConfig(topology, bindings, self._deps, context, step_override=stubs.step, source_override=_held)
         kernel = Kernel(SeededScheduler(loop), THREADS, SystemClosed)
         kernel.run_here()
         playback = (UnfinishedPlayback if run.can_go_on else FinishedPlayback)(kernel, loop, session, run, config)
@@ -142,7 +148,7 @@ def replay(
     recorded: tuple[System, str] | None = None,
     deps: object = None,
 ) -> Replayed:
-    """Run this topology's code on a record, with no model, tool or step, and raise `Departure` if it departs.
+    """Run this topology's code on a record, with no model, tool, step, source or sink. Raises `Departure`.
 
     `log` is a file that `tellask log --json` wrote, or a session's events, and `session` is its id if the code reads
     that. In place of a log, `unfinished` is a system whose store has runs that could still go on, or `recorded` is
@@ -165,6 +171,11 @@ def replay(
     if replayer.replayed.findings:
         raise Departure(replayer.replayed)
     return replayer.replayed
+
+
+async def _held(ctx: object, input: object) -> AsyncIterator[object]:
+    """A source whose next item never comes."""
+    yield await Future[object]()
 
 
 def _unlimited(topology: Topology, width: int) -> Topology:

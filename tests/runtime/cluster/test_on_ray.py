@@ -20,7 +20,7 @@ from support.entities import check_logs
 
 import tellask
 from tellask import A2A, LLM, Function, Graph, Loop, Map, Parallel, PerWorker, Refused, Route, Router, Sequence
-from tellask.testing import ScriptedModel, VirtualClock, call
+from tellask.testing import ScriptedModel, VirtualClock, call, evaluate
 
 pytestmark = pytest.mark.ray
 
@@ -141,6 +141,13 @@ def test_functions_in_place_of_templates_travel_only_with_their_agents(wide):
     model = ScriptedModel(lambda request: "/".join(message.text for message in request.messages).lower())
     (answers,) = completed(finish(wide, agents, {"question": "Why?", "rows": [0]}, model=model))
     assert [answer.lower() for answer in answers] == ["why? why? 1", "why? why? 2"]
+
+
+def test_a_placed_root_and_a_placed_judge_are_evaluated(wide):
+    judge = Function(run=lambda ctx, case: case["output"] == case["expected"], **RAY)
+    tested = topology(main=Function(run=lambda ctx, n: [n, ctx.task], **RAY), judge=judge)
+    cases = [{"input": n, "expected": [1, 1]} for n in range(2)]
+    assert [case.score for case in evaluate(tested, cases, score="judge", system=wide).cases] == [0, 1]
 
 
 def test_a_placed_agent_remembers_the_earlier_rounds(wide):
@@ -470,6 +477,37 @@ def test_deps_that_a_worker_cannot_make_pause_the_run(wide, tmp_path):
     assert completed(wide.resume(USERS, result.session, deps=deps).result().get(WAIT))["each"] == [["mended", True, 1]]
 
 
+def test_a_streaming_maps_items_run_on_workers_and_outlive_one(wide, system, gate):
+    def streamed(results, port):
+        lock = threading.Lock()  # Neither the source nor the sink has to travel.
+        main = Map(agent="item", source=lambda *_: lock and items(port), sink=lambda _, r: lock and results.append(r))
+        return EVERY_KIND.replace(agents={**EVERY_KIND.agents, "main": main})
+
+    expected, got = [], []
+    here = finish(system, streamed(expected, None), model=ScriptedModel(JUDGE))
+    run = wide.start(streamed(got, gate.port), models={"default": ScriptedModel(JUDGE)})
+    gate.reached().kill()
+    gate.reached().open()
+    there = run.result().get(WAIT)
+    assert (completed(there), there.state, got) == ({"items": 8, "failed": 0}, here.state, expected)
+
+
+def test_an_isolated_item_is_the_task_on_a_worker_too(wide):
+    from tellask.runtime.cluster.driver.channel import CACHE_ENTRIES  # It needs Ray.
+
+    results, count = [], 2 * CACHE_ENTRIES + 10
+    main = Map(agent="work", sink=lambda ctx, result: results.append(result), isolate=True)
+    result = finish(wide, topology(main=main, work=Function(run=steps.task_and_place, **RAY)), list(range(count)))
+    tasks, places = zip(*results, strict=True)
+    assert (tasks, result.state, os.getpid() in places) == (tuple(range(count)), {}, False)
+
+
+def test_a_streaming_map_is_refused_on_a_worker(wide):
+    agents = topology(main=Sequence(steps=["each"], **RAY), each=Map(agent="work", sink=print), work=steps.where)
+    with pytest.raises(Refused, match="the map 'each' has a `source` or a `sink`, so it cannot run on a worker"):
+        wide.start(agents, [1])
+
+
 def test_what_cannot_travel_is_refused_at_the_start(wide, address):
     lock = threading.Lock()
 
@@ -591,3 +629,11 @@ def test_a_worker_refuses_a_record_that_would_change_on_its_way_to_the_driver(wi
     agents = topology(main=Sequence(steps=["make", "take"]), make=Function(run=steps.make_doubled, **RAY), take=take)
     error = finish(wide, agents, 1).error
     assert (error.type, error.branch) == ("NotJSON", "main/make")
+
+
+def test_placed_agents_reuse_answers(wide):
+    agents = topology(main=Map(agent="votes"), votes=Map(agent="ask", **RAY), ask=LLM())
+    first = finish(wide, agents, [["q", "q"]], model=ScriptedModel(lambda request: request.branch))
+    model = ScriptedModel({"ask": "new"})
+    again = finish(wide, agents, [["r"], ["q", "q"]], model=model, reuse=first.session)
+    assert (completed(again), again.reused, len(model.requests)) == ([["new"], *first.output], 2, 1)

@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import re
-import shutil
 import signal
 import socket
 import threading
@@ -16,6 +15,8 @@ import uvicorn
 from fastapi import FastAPI
 from msgspec.structs import replace
 from support import WAIT, Gate, completed, events, finish, forever, topology, wait_for_event
+from support.chromium import browser as browser
+from support.chromium import page as page
 from support.entities import Handler, collect, entities
 from support.servers import Server
 from viewed import ACCOUNT, CLERK, MARKUP, SHOP, app
@@ -30,7 +31,6 @@ pytestmark = pytest.mark.browser
 
 LISTEN = Path(__file__).with_name("listen.yaml")
 PIXEL = base64.b64decode("R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7")
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
 def expect(locator):
@@ -38,29 +38,6 @@ def expect(locator):
 
     expect.set_options(timeout=WAIT * 1000)
     return expect(locator)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert program, "these tests need chromium on PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
-
-
-@pytest.fixture
-def page(browser):
-    with browser.new_context(viewport={"width": 1280, "height": 720}) as context:
-        page, faults = context.new_page(), []
-        page.urls = []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda said: said.type == "error" and faults.append(said.text))
-        page.on("request", lambda request: page.urls.append(request.url))
-        yield page
-    assert not [fault for fault in faults if not str(fault).startswith("Failed to load resource")]
-    assert all(url.startswith(("file:", "data:", "http://127.0.0.1:")) for url in page.urls)
 
 
 @pytest.fixture
@@ -395,6 +372,30 @@ def test_deadlines_cancels_and_changes_of_code_are_put_in_words(page, system, sh
     words = "new side of retry-less.*Set a deadline.*deadline passed.*Woken by.*Cancelled effect 0.*discarded 1 effect"
     expect(details(page, "main")).to_contain_text(re.compile(words, re.S))
     assert page.evaluate("document.getElementById('details').querySelectorAll('pre').length") == 1  # No raw events.
+
+
+def test_a_streaming_maps_events_are_put_in_words(page, system, show):
+    def rows(ctx, input):
+        yield from (MARKUP, tellask.Item(2, cursor="row 2", total=3), tellask.Item(3, error="torn"))
+
+    main = tellask.Map(agent="work", source=rows, sink=lambda ctx, result: ctx.index, join="settled", max_concurrency=1)
+    agents = topology(main=main, work=lambda ctx, input: input + "!")
+    finish(system, agents, session="s")
+    system.resume(agents, "s", retry_failed=True).result().get(WAIT)
+    show()
+    panel = details(page, "main")
+    for words in (
+        "from item 0",
+        "3 items expected",
+        "source has ended",
+        "Item 0 completed",
+        "Item 2 could not be read",
+    ):
+        expect(panel).to_contain_text(words)
+    expect(panel).to_contain_text(
+        re.compile("Item 1 failed.*Queued item 1 again.*replaces its.*Delivered 1 result", re.S)
+    )
+    expect(panel).not_to_contain_text('"kind"')
 
 
 def test_an_approver_sees_the_defaults(page, serve):
