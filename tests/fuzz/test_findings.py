@@ -26,3 +26,8 @@ def test_a_wait_too_long_for_a_number_is_not_taken_as_endless():
 def test_a_saved_log_whose_run_has_no_id_is_refused():
     started = b'{"kind":"run_started","seq":1,"time":1,"run":"","branch":"","topology":"t","input":null}'
     assert not TARGETS["saved_log"][0](started)
+
+
+def test_half_a_surrogate_pair_in_a_calls_id_can_be_logged():
+    call = rb'{"type": "tool_use", "id": "\ud83d", "name": "f", "input": {}}'
+    assert TARGETS["model_reply"][0](b'{"content": [%s], "stop_reason": "tool_use"}' % call)

@@ -51,7 +51,7 @@ def finish_of(reason: str) -> Finish:
 def tool_call(name: object, arguments: object, id: object, opaque: Opaque | None = None) -> ToolCall:
     if not name:
         raise ModelError("the reply holds a tool call that has no name", retryable=True)
-    return ToolCall(joined([str(name)]), joined([arguments_text(arguments or "")]), str(id or ""), opaque)
+    return ToolCall(joined([str(name)]), joined([arguments_text(arguments or "")]), joined([str(id or "")]), opaque)
 
 
 class TokenDetails(msgspec.Struct, gc=False):
