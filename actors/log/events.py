@@ -237,6 +237,7 @@ class ItemsRead(Event, frozen=True, kw_only=True, tag="items_read"):
     """How many items the source expects to have in all."""
     last: bool = False
     tolerant: bool = False
+    isolate: bool = False
 
 
 class ItemFinished(_WithOutput, frozen=True, kw_only=True, tag="item_finished"):

@@ -54,7 +54,7 @@ from .events import (
 )
 from .failure import Failure
 from .outcomes import remembered
-from .stream import Stream
+from .stream import Stream, StreamHistory
 from .waits import SentMessages, Waits, wait_id
 
 _NOT_PLAIN = {MessageAwaited, TimerStarted, TimerFired, TimerStopped}
@@ -268,7 +268,7 @@ class RunRecord:
             if spec is None or spec.kind != branch.kind:
                 now = f"makes it a {spec.kind}" if spec else "has no such agent"
                 raise Refused(f"the log has the agent {branch.name!r} as a {branch.kind}, but the topology {now}")
-            if why := changed_results(branch.effects.get(0), branch.stream is not None, spec):
+            if why := changed_results(branch.effects.get(0), branch.stream, spec):
                 raise Refused(f"the map {branch.name!r} {why}")
             declared = spec.children
             if branch.traits.runs_all and branch.status == "completed" and len(declared) != branch.width:
@@ -324,11 +324,13 @@ class RunRecord:
             insort(self.queues[message.to], message, key=attrgetter("seq"))
 
 
-def changed_results(first_effect: object, has_stream: bool, spec: Agent) -> str | None:
+def changed_results(first_effect: object, stream: Stream | StreamHistory | None, spec: Agent) -> str | None:
     """Why a map that has begun cannot go on under this spec, for what it has kept of its items."""
     fan, streams = first_effect if isinstance(first_effect, FannedOut) else None, getattr(spec, "streams", False)
-    if (fan and streams) or (has_stream and not streams):
+    if (fan and streams) or (stream and not streams):
         return "has begun, so it cannot change whether it has a `source` or a `sink`"
+    if stream and stream.isolate != getattr(spec, "isolate", False):
+        return "has begun, so it cannot change `isolate`"
     if fan and getattr(spec, "collect", True) and not fan.collect:
         return "has begun with `collect: false`, so it has not kept its results"
     return None

@@ -52,6 +52,7 @@ class StreamHistory(Frozen, frozen=True):
     cursor: Json = NULL
     totals: tuple[Write, ...] = ()
     writes: tuple[Write, ...] = ()
+    isolate: bool = False
 
 
 class Stream(Struct):
@@ -60,6 +61,7 @@ class Stream(Struct):
     read: int = 0
     position: SourcePosition = SourcePosition()
     total: int | None = None
+    isolate: bool = False
     exhausted: bool = False
     unfinished: dict[int, tuple[int, QueuedItem]] = {}
     """By index, each with its place in the queue."""
@@ -89,6 +91,7 @@ class Stream(Struct):
             self._queue(QueuedItem(index, item.input_json, event.seq, item.error))
         self.read += len(event.items)
         self.position, self.total, self.exhausted = event.position, event.total, event.last
+        self.isolate = event.isolate
 
     def retry(self, event: ItemRetried) -> None:
         self.to_retry.pop()
@@ -142,6 +145,7 @@ class Stream(Struct):
             self.cursor,
             tuple(self.totals.values()),
             tuple(self.writes),
+            self.isolate,
         )
 
     def _queue(self, item: QueuedItem) -> None:

@@ -146,7 +146,7 @@ class FinishedPlayback(Playback):
             self.depart(me.branch, f"the log has it as a {attempt.kind}, but the topology makes it a {spec.kind}")
         elif me.index != attempt.index:
             self.depart(me.branch, "the log has it in another place among its parent's children")
-        elif why := changed_results(next(iter(before.effects), None), before.stream is not None, spec):
+        elif why := changed_results(next(iter(before.effects), None), before.stream, spec):
             self.depart(me.branch, f"in the log the map {why}")
         else:
             return True

@@ -42,6 +42,7 @@ class Postgres:
         with (self._data / "postgresql.conf").open("a") as settings:
             settings.write(f"listen_addresses = '127.0.0.1'\nport = {self.port}\nunix_socket_directories = ''\n")
             settings.write(f"fsync = {'on' if fsync else 'off'}\n")
+            settings.write("autovacuum = off\n")  # Some tests count the rows that the whole server reads.
         self.start()
 
     def url(self, **parameters):

@@ -54,8 +54,5 @@ def test_an_edit_that_waited_for_a_mailbox_sees_what_was_committed_meanwhile(pos
     for future in futures:
         future.result(WAIT)
     left = len(one.rows("a", "message", None, 9))
-    assert left == 1 or (rival, put_first) == ("delete", True)
-    assert (due_now(other, 0, topology), [info.messages for info in one.mailboxes("", "", 9)]) == (
-        ["a"] * left,
-        [1] * left,
-    )
+    assert left == (2 if rival == "delete" else 1)  # Deleting leaves the messages to the session, which fails them.
+    assert (due_now(other, 0, topology), [info.messages for info in one.mailboxes("", "", 9)]) == (["a"], [left])

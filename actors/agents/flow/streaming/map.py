@@ -119,6 +119,7 @@ class StreamingMap:
             total=total,
             last=is_last,
             tolerant=self._max_failures != 0,
+            isolate=self._spec.isolate,
         )
         ack: Ack = await actor.ask_session(Append(event))
         self._ready += (QueuedItem(n, item.input_json, ack.seq, item.error) for n, item in enumerate(items, self._read))

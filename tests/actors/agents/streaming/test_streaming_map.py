@@ -350,6 +350,9 @@ def test_a_map_that_has_begun_cannot_change_what_it_keeps(system):
     for changed, says in (with_map(), "has not kept its results"), (with_map(sink=print), "cannot change whether"):
         with pytest.raises(tellask.Refused, match=says):
             resume(system, changed)
+    finish(system, with_map(sink=print, isolate=True), [0], session="isolated")
+    with pytest.raises(tellask.Refused, match="cannot change `isolate`"):
+        system.resume(with_map(sink=print), "isolated").result().get(WAIT)
 
 
 async def returning(ctx, input):
