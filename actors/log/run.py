@@ -10,6 +10,7 @@ from ...topology.topology import Topology
 from ..errors import Refused
 from ..ports.model import Text, Usage
 from ..ports.store import Status
+from .batch import is_batch, runs_batches
 from .branch import Branch, OpenNotes
 from .branches import Branches
 from .conversation import NEVER_RAN, Exchange
@@ -259,6 +260,11 @@ class RunRecord:
     def require_fit(self, topology: Topology) -> None:
         """Refuse a topology whose structure could not have made the branches that the log holds."""
         root = self.branches.root
+        if is_batch(self.started) and not runs_batches(topology):
+            raise Refused(
+                "the run is a batch or an evaluation, which goes on only with `tellask resume`, "
+                "or with the `evaluate` that began it"
+            )
         if root and root.name != (name := self.root_in(topology)):
             raise Refused(f"the run began at the agent {root.name!r}, but this topology's root is {name!r}")
         for branch in self.branches.values():

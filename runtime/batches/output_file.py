@@ -7,18 +7,21 @@ A resumed batch cuts the file back to that, or, if the file does not begin with 
 import gzip
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
+from itertools import chain
 from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 
 from ...actors.agents.flow.items import settled
 from ...actors.agents.flow.streaming.contexts import SinkContext
+from ...actors.errors import AgentError
+from ...actors.log.events import ItemFinished
 from ...actors.log.result import Result
 from ...topology.values import decode
 from ..files.inputs import form_of
-from ..files.outputs import is_special, replacing, table_line
+from ..files.outputs import is_special, naming_errors, replacing, table_line
 from ..system import System
 from .results import results_of
 
@@ -56,6 +59,28 @@ class OutputFile:
     def sink(self, ctx: SinkContext[Any], result: dict[str, Any]) -> _Written | None:
         if self._is_written_at_end:
             return None
+        try:
+            with naming_errors(self._path or "to standard output"):
+                return self._add(ctx, result)
+        except OSError as error:  # A full disk or a closed pipe needs no traceback.
+            raise AgentError(str(error)) from None
+
+    def finish(self, run: Result) -> None:
+        """The run has stopped. If it has completed or is cancelled, leave all the output that it will ever have."""
+        if self._file:
+            # Unless the run has completed, this would only repeat the error that has stopped the sink.
+            errors = naming_errors(self._file.name) if run.status == "completed" else suppress(OSError)
+            with errors, self._file:
+                if self._is_regular:
+                    os.fsync(self._file.fileno())
+        if run.status in ("completed", "cancelled") and (self._written is None or self._written.is_stale):
+            results = results_of(self._system, run)
+            if first := next(results, None):
+                self._write_again(chain([first], results))
+            elif run.status == "completed":
+                self._write_again(())
+
+    def _add(self, ctx: SinkContext[Any], result: dict[str, Any]) -> _Written:
         if ctx.retried and self._written is None:  # The file is left as it is until it is replaced.
             return _Written(*ctx.cursor or ())._replace(is_stale=True)
         written = self._written or self._open(ctx)
@@ -69,20 +94,12 @@ class OutputFile:
             self._flush()
         return written
 
-    def finish(self, run: Result) -> None:
-        """The run has stopped. If it has completed, leave the whole output."""
-        if self._file:
-            with self._file, suppress(OSError):  # A pipe cannot be synced.
-                os.fsync(self._file.fileno())
-        if run.status == "completed" and (self._written is None or self._written.is_stale):
-            self._write_again(run)
-
     def _open(self, ctx: SinkContext[Any]) -> _Written:
         written = _Written(*ctx.cursor or ())
         if self._path is not None:
             if ctx.index and not (written.records and self._begins_with(self._path, written)):
                 run = self._system.status(ctx.session, ctx.run).get()
-                written = self._write_again(run)._replace(is_stale=written.is_stale)
+                written = self._write_again(results_of(self._system, run))._replace(is_stale=written.is_stale)
             self._file = open(self._path, "ab")  # noqa: SIM115
             if self._is_regular:
                 self._file.truncate(written.size)
@@ -109,19 +126,18 @@ class OutputFile:
             self._file.write(data)
             self._file.flush()
 
-    def _write_again(self, run: Result) -> _Written:
+    def _write_again(self, results: Iterable[ItemFinished]) -> _Written:
         written = _Written(-1)
         with nullcontext() if self._path is None else replacing(self._path) as file:
             zipped = gzip.GzipFile("", "wb", 6, file, 0) if file and self._is_gzipped else None
             with zipped or nullcontext(file) as target:
-                for data in self._content(run):
+                for data in self._content(results):
                     (target.write if target else self._stream)(data)
                     written = written.then(data)
         return written
 
-    def _content(self, run: Result) -> Iterator[bytes]:
+    def _content(self, results: Iterable[ItemFinished]) -> Iterator[bytes]:
         """The header, and then each record."""
-        results = results_of(self._system, run)
         lines = (self._line(decode(settled(each.input_json, each.output_json, each.error))) for each in results)
         if self._form == "json":
             yield b"["

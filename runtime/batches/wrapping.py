@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from ...actors.log.batch import BATCH_DESCRIPTION
 from ...actors.log.events import RunStarted
 from ...topology.specs import Map
 from ...topology.topology import Topology
@@ -40,6 +41,7 @@ def for_each(
     """Each item is as a run of its own, and one that fails stops no other."""
     name = unused_name(topology, "batch")
     batch = Map(
+        description=BATCH_DESCRIPTION,
         agent=topology.root,
         source=source,
         sink=sink,

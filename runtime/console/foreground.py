@@ -153,8 +153,7 @@ def _run_in_foreground(options: RunOptions, read_file: Callable[[], Topology], b
                 foreground = _Foreground(options, system, begun, out)
                 handlers.enter_context(on_signals(foreground.on_signal))
                 result = await foreground.follow_until_stopped(begun.answers, begun.after)
-                if begun.output:
-                    await asyncio.to_thread(begun.output.finish, result)
+                await foreground.finish_output(result)
                 await foreground.wait_for_entities(result, begun.after)
                 await foreground.finish_closing()
             return foreground.report_once(result)
@@ -200,6 +199,17 @@ class _Foreground:
             if not answers:
                 return result
             after_seq, may_ask = result.seq, not interruption
+
+    async def finish_output(self, result: Result) -> None:
+        """An error ends the command before its summary, so it must name the session that has the results."""
+        try:
+            if self._output:
+                await asyncio.to_thread(self._output.finish, result)
+        except OSError as error:
+            if isinstance(error, BrokenPipeError) or self._options.is_in_memory:
+                raise
+            command = self._options.command("resume", result.session)
+            raise OSError(f"{error}. The log has the results; to write them: {command}") from None
 
     async def wait_for_entities(self, result: Result, after_seq: int) -> None:
         """Let the messages that are due be handled, and name those of the run's own tells that have failed."""

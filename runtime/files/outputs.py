@@ -61,24 +61,34 @@ def write_atomically(path: str, data: bytes) -> None:
 
 
 @contextmanager
+def naming_errors(name: str) -> Iterator[None]:
+    """The system's error does not say what was being written. One without a number has been named already."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(f"cannot write {name}: {error.strerror}") from None
+
+
+@contextmanager
 def replacing(path: str) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` in one step, if the block ends well."""
     if is_special(path):
-        with open(path, "wb") as special:
+        with naming_errors(path), open(path, "wb") as special:
             yield special
         return
     target = Path(os.path.realpath(path))
     temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with temporary.open("xb") as file:
-            with suppress(FileNotFoundError):
-                shutil.copymode(target, temporary)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(target)
-    except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror}") from None
+        with naming_errors(path):
+            with temporary.open("xb") as file:
+                with suppress(FileNotFoundError):
+                    shutil.copymode(target, temporary)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
 

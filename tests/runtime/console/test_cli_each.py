@@ -3,12 +3,14 @@
 import csv
 import gzip
 import json
+import os
 import signal
 from pathlib import Path
 
 import pytest
 from cli_support import STORE, project  # noqa: F401
 
+import tellask
 from tellask.actors.log import history
 
 STEPS = """
@@ -257,3 +259,46 @@ def test_a_batch_is_replayed_and_simulated_with_its_own_file_and_without_its_rec
     assert (len(cli.notes()), Path("out.jsonl").exists()) == (4, False)
     batch("echo")
     assert cli.call("replay", "t.yaml", "--session", "s").status == 1
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize("path", ["full.jsonl", "full.json"])
+def test_a_full_disk_is_named_with_the_command_that_goes_on(batch, path):
+    cli = batch("work", 3)
+    Path(path).symlink_to("/dev/full")
+    done = cli.call(*RUN[:-1], path)
+    assert done.status == 1
+    assert f"cannot write {path}: No space left on device" in done.err
+    assert "tellask resume t.yaml --session s" in done.err
+    assert "Traceback" not in done.err
+    assert cli.call(*RESUME).status == 0
+    assert (outputs(), sorted(cli.notes())) == ([0, 2, 4], ["0", "1", "2"])
+
+
+@pytest.mark.parametrize(("waits", "expected"), [(2, [0, 2]), (0, ["earlier"])])
+def test_a_cancelled_batch_gives_the_lines_that_it_has(batch, waits, expected):
+    cli = batch("work", 4)
+    Path(f"wait-{waits}").touch()
+    Path("out.jsonl").write_text('{"output": "earlier"}\n')
+    assert cli.call(*RUN[:-1], "out.json").status == 3
+    assert cli.call("cancel", "s").status == 0
+    assert cli.call(*RESUME).status == 1
+    assert outputs() == expected
+
+
+@pytest.mark.parametrize("has_started", [True, False])
+def test_the_plain_topology_cannot_resume_a_batch(batch, monkeypatch, has_started):
+    async def fail(self):
+        raise tellask.StoreError("it is away")
+
+    cli = batch("work", 3)
+    assert cli.call("run", "t.yaml", "--each", "in.jsonl", "--session", "first").status == 0
+    Path("wait-1").touch()
+    with monkeypatch.context() as patch:
+        if not has_started:
+            patch.setattr("tellask.runtime.reuse.loader.ReuseLoader._fill_index", fail)
+        assert cli.call(*RUN, "--reuse", "first").status == 3
+    with tellask.System(STORE) as system, pytest.raises(tellask.Refused, match="only with `tellask resume`"):
+        system.resume(tellask.load("t.yaml"), "s").result().get()
+    assert cli.call(*RESUME).status == 3
+    assert outputs() == [0]
