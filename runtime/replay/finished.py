@@ -163,7 +163,9 @@ class FinishedPlayback(Playback):
             effects = (*effects, None)  # So that the record has gone past a `ctx.patched` after its last effect.
         inherited, stream = history.inherited if traits.remote else 0, history.stream
         stream = stream and _with_items_queued(stream, attempt.results.values())
-        return replace(history, status="open", effects=effects, inherited=inherited, stream=stream)
+        # With its outcome at hand, a called agent would not be started, and so would not be checked.
+        notes = replace(history.notes, call_ends=tuple(replace(end, outcome=None) for end in history.notes.call_ends))
+        return replace(history, status="open", effects=effects, inherited=inherited, stream=stream, notes=notes)
 
     def _check_item(self, attempt: Attempt, event: events.ItemFinished) -> None:
         """An item has no recorded result if its map ended first."""

@@ -128,6 +128,18 @@ def test_prompts_tools_and_the_agents_that_a_model_called_are_checked(system):
     assert departure(desk(lookup=lambda ctx, n: n + 1), log).branch == "main/lookup#2"
 
 
+def test_the_agents_that_a_function_called_are_checked():
+    async def main(ctx, input):
+        return await ctx.call("inner", 1)
+
+    def calling(inner):
+        return topology(main=Function(run=main, calls=["inner"]), inner=inner)
+
+    log = record(calling(echo), status="completed")
+    assert replay(calling(echo), log).unused_branches == 0
+    assert departure(calling(lambda ctx, n: n + 1), log).branch == "main/inner#1"
+
+
 def test_a_tolerated_failure_must_come_again():
     def settled(function):
         return topology(main=Map(agent="item", join="settled"), item=function)
