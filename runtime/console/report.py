@@ -86,7 +86,7 @@ def _summary(options: RunOptions, result: Result, seconds: float) -> Iterator[st
         status += f" {count:,} record{'s' * (count != 1)}" + f", of which {failed:,} failed," * bool(failed)
     yield f"{status} after {seconds:.1f} s{spent}; session {result.session}"
     if failed and not options.is_in_memory:
-        yield f"To redo those that could be read: {options.command('resume', result.session, '--retry-failed')}"
+        yield f"To redo them: {options.command('resume', result.session, '--retry-failed')}"
     if result.status == "running" and not (options.is_in_memory or options.is_batch):
         yield "It wakes by itself under `tellask serve` on this store. Otherwise it waits to be resumed."
     can_reopen = result.status == "failed" and Address.of(result.session) is None
