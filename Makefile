@@ -13,7 +13,7 @@ unexport VIRTUAL_ENV PYTHONDONTWRITEBYTECODE
 help:
 	@echo "make demo     survey the standard library's source with a fan-out; needs no key"
 	@echo "make test     run the tests; ARGS='-k name' goes to pytest"
-	@echo "make test-slow   run the long searches: every crash point, and generated topologies"
+	@echo "make test-slow   run the longer tests: every crash point, generated topologies, and real processes"
 	@echo "make test-postgres, test-ray, test-browser   run the tests that need those; see CONTRIBUTING.md"
 	@echo "make soak     run the property tests long: 100,000 schedules with faults"
 	@echo "make fuzz     fuzz each parser for ten minutes; ARGS='table --minutes 1' selects"

@@ -136,8 +136,7 @@ class Database:
             except (sqlite3.Error, OSError, UnicodeError, DecodeError, Unusable) as error:
                 if verb == "open" or error_code(error) not in _TRANSIENT:
                     self.close()
-                is_damage = isinstance(error, _DAMAGE) or error_code(error) == sqlite3.SQLITE_CORRUPT
-                kind = StoreCorrupt if is_damage else StoreError
+                kind = StoreCorrupt if _is_damage(error, verb) else StoreError
                 raise kind(f"cannot {verb} the store {self._name}: {_cause(error)}") from error
 
     def _create_if_missing(self) -> None:
@@ -268,6 +267,13 @@ def transaction(connection: sqlite3.Connection) -> Iterator[None]:
 def error_code(error: Exception) -> int:
     """SQLite's primary result code, or 0 for an error from elsewhere."""
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _is_damage(error: Exception, verb: str) -> bool:
+    """A query of ours that SQLite can prepare and not evaluate has met a value that we would not have written."""
+    code = error_code(error)
+    has_odd_value = code in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_MISMATCH) and "no such" not in str(error)
+    return isinstance(error, _DAMAGE) or code == sqlite3.SQLITE_CORRUPT or (verb == "read" and has_odd_value)
 
 
 def _cause(error: Exception) -> str:

@@ -34,6 +34,7 @@ def test_the_version_is_the_installed_one_and_no_other_name_is_made_up():
     assert not hasattr(tellask, "version")
 
 
+@pytest.mark.slow
 def test_the_package_runs_as_the_command(tmp_path):
     assert python("-m", "tellask", "--version", cwd=tmp_path).stdout == f"tellask {tellask.__version__}\n"
     wrong = python("-m", "tellask", "run", cwd=tmp_path)

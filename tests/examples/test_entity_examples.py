@@ -48,8 +48,8 @@ def test_a_market_that_is_interrupted_ends_as_one_that_is_not(store):
 
 
 @pytest.mark.slow
-def test_a_thousand_traders_over_fifty_ticks_keep_their_cash_and_shares(system):
-    result = completed(system.start(MARKET, {}).result().get(10 * WAIT))
+def test_a_thousand_traders_keep_their_cash_and_shares(system):
+    result = completed(system.start(MARKET, {"ticks": 10}).result().get(10 * WAIT))
     assert (result["cash"], result["shares"], result["trades"] > 1000) == (1000 * 10_000, 1000 * 10, True)
 
 

@@ -2,6 +2,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import pytest
 from cli_support import EXAMPLES
 from cli_support import project as project
 from support import WAIT, HookedStore, completed, events, finish, holds
@@ -26,6 +27,7 @@ def refunding(*calls):
     return ScriptedModel({"support": [*asks, lambda request: request.messages[-1].text]})
 
 
+@pytest.mark.slow
 def test_a_large_refund_waits_across_a_restart_and_is_paid_once(project):
     with Provider(
         Answer(calls=[Call("look_up_order", {"order": "A-1002"})]),

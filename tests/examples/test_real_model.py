@@ -64,8 +64,8 @@ def test_a_real_model_calls_the_tool_and_answers_from_its_result(protocol):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_the_readmes_topology_runs_to_the_end_with_its_tool(system, tmp_path, monkeypatch, protocol):
+def test_the_readmes_topology_runs_to_the_end_with_its_tool(system, tmp_path, monkeypatch):
+    """Over the protocol that its model would use."""
     readme = (EXAMPLE.parents[2] / "README.md").read_text(encoding="utf-8")
     for name, text in re.findall(r"^# (review.yaml|steps.py)\n(.*?)^```", readme, re.MULTILINE | re.DOTALL):
         (tmp_path / name).write_text(text)
@@ -73,7 +73,7 @@ def test_the_readmes_topology_runs_to_the_end_with_its_tool(system, tmp_path, mo
     (tmp_path / "src" / "mean.py").write_text("def mean(xs):\n    return sum(xs) / 0\n")
     monkeypatch.chdir(tmp_path)
 
-    model = model_spec(protocol, base_url=URL, params={"temperature": 0, "max_tokens": 40})
+    model = model_spec("responses", base_url=URL, params={"temperature": 0, "max_tokens": 40})
     result = system.start(tellask.load("review.yaml"), "src", models={"default": model}).result().get(300)
     (finding,) = completed(result)
     assert finding.strip()

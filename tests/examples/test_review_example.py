@@ -18,6 +18,7 @@ def respond(request):
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.slow
 def test_the_report_has_each_package_with_what_the_tool_found_and_the_verdict(tmp_path, protocol):
     route, limit = ("/v1/responses", "max_output_tokens") if protocol == "responses" else ("", "max_tokens")
     with Provider(respond) as provider:

@@ -38,6 +38,7 @@ def test_a_small_function_replays_truly(program, seed):
 @search(4)
 @given(functions(OWN_TIMERS, depth=0, size=2), SEEDS)
 @example([("limit", [STEP, STEP], 0.001, False), ("cancel", 0), ("cancel", 0)], 3)
+@pytest.mark.slow
 def test_a_small_function_with_timers_of_its_own_replays_truly_or_fails(program, seed):
     replay_everywhere(program, seed, may_fail=True)
 
@@ -63,6 +64,7 @@ def test_a_function_with_timers_of_its_own_replays_truly_and_seldom_fails():
     assert refused < runs / 50
 
 
+@pytest.mark.slow
 def test_the_first_releases_order_of_delivery_is_caught(monkeypatch):
     """It gave a replay the recorded results in the order in which the function had asked for them."""
     place = Results.place

@@ -121,6 +121,7 @@ def test_a_function_with_no_usable_return_type_has_no_shape():
     assert [returns(fn) for fn in (unknown, lambda: 1, len, Point)] == [None] * 4
 
 
+@pytest.mark.slow
 def test_fresh_closures_share_one_shape_and_are_not_kept_alive():
     def closure(held):
         def step() -> Point:

@@ -85,6 +85,7 @@ def unrefused(limits, errors):
     return {source[:99]: error for (source, limit), error in pairs if not ("TemplateError" in error and limit in error)}
 
 
+@pytest.mark.slow
 def test_a_huge_power_or_text_fails_its_agent_and_names_the_limit():
     digits, size = capped(errors_of, ["9**(9**9)"], ["{{ 'x' * 10**10 }}"])
     assert ("in `result`" in digits, DIGITS in digits, "in `prompt`" in size, SIZE in size) == (True,) * 4
@@ -122,6 +123,7 @@ def test_each_evaluation_has_the_same_budget(monkeypatch):
     assert set(first) == {True, False}
 
 
+@pytest.mark.slow
 def test_large_honest_work_is_within_the_limits():
     rows = {"input": [{"id": n, "text": "x" * 100} for n in range(5000)]}
     gathered = (

@@ -13,6 +13,7 @@ import tellask
 from tellask import Map, Parallel
 
 
+@pytest.mark.slow
 def test_every_agent_and_the_session_is_a_pykka_actor_outside_the_registry(system):
     gate = Gate()
     system.start(topology(main=Map(agent="a"), a=gate.wait), [1, 2, 3])

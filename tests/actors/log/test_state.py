@@ -212,6 +212,7 @@ def test_a_long_loop_keeps_every_write(system):
     assert list(finish(system, agents).state) == [f"k{n}" for n in range(60)]
 
 
+@pytest.mark.slow
 def test_the_same_answers_give_the_same_output_state_and_prompts_under_every_schedule():
     def run_under(seed):
         model = ScriptedModel(
@@ -256,6 +257,7 @@ def test_nesting_does_not_store_an_output_again_for_each_level():
     assert stored(nested(12), [None]) < stored(nested(1), [None]) * 1.05
 
 
+@pytest.mark.slow
 def test_state_that_grows_over_many_runs_is_stored_in_linear_space():
     agents = topology(main=Function(run=lambda ctx, x: x, save_as="all"), state={"all": StateKey(reduce="append")})
     assert stored(agents, ["x" * 500] * 200) < stored(agents, ["x" * 500] * 20) * 11

@@ -48,6 +48,7 @@ def test_a_repeated_request_id_and_the_status_of_any_run_are_look_ups():
             assert reading(store, lambda n=n: system.status("s", results[n - 1].run)) == results[n - 1]
 
 
+@pytest.mark.slow
 def test_an_earlier_runs_message_is_acknowledged_again_by_a_look_up():
     store = HookedStore()
     with tellask.System(store) as system:

@@ -98,6 +98,7 @@ def test_threads_that_use_one_session_at_once_share_one_writer(store, eager_thre
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.slow
 def test_a_forked_child_gets_a_default_system_of_its_own(tmp_path):
     program = """
 import os, tellask

@@ -374,6 +374,7 @@ def test_the_events_of_a_refused_run_raise_the_refusal(system):
     assert system.status("s").get(WAIT).status == "waiting"
 
 
+@pytest.mark.slow
 def test_a_conversation_with_a_window_costs_the_same_in_a_long_session():
     store, model = HookedStore(), ScriptedModel({"main": "ok"})
     agents = topology(main=tellask.LLM(memory=tellask.Memory(last_turns=2)))

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 from graph import GRAPH
 from support import WAIT, check_log, completed, events, survivor
 
@@ -10,6 +11,7 @@ import tellask
 LINES = (Path(__file__).parent / "graph-0.1.0.jsonl").read_bytes().splitlines()
 
 
+@pytest.mark.slow
 def test_cut_after_each_append_a_graph_goes_on_and_retries_just_the_descendants_of_a_failure():
     for length in range(1, len(LINES) + 1):
         with tellask.System(survivor(LINES[:length])) as system:

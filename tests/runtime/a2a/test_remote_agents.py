@@ -162,6 +162,7 @@ def cut_short(agents, count):
     return lines[:count] if len(lines) > count else None
 
 
+@pytest.mark.slow
 def test_killed_after_each_append_in_turn_a_conversation_ends_as_an_unbroken_one_does(remote):
     agents = one(remote)
     # A remote task cannot be wound back, so each cut is of a conversation of its own.
@@ -179,6 +180,7 @@ def test_killed_after_each_append_in_turn_a_conversation_ends_as_an_unbroken_one
     assert count > 12
 
 
+@pytest.mark.slow
 def test_after_a_kill_the_run_follows_the_same_task(remote, tmp_path):
     file, path = tmp_path / "t.yaml", tmp_path / "store.db"
     file.write_text(f"agents:\n  main: {{kind: a2a, url: '{remote.url}'}}\n")
@@ -249,6 +251,7 @@ def test_an_attempt_that_only_lost_touch_goes_on_with_its_task(system, remote, m
     assert len(remote.messages) == 1
 
 
+@pytest.mark.slow
 def test_the_tasks_of_a_fan_out_are_at_work_together(system, remote):
     run = system.start(topology(main=tellask.Map(agent="far"), far=A2A(url=remote.url)), ["hold"] * WIDE)
     remote.gate.reached(WIDE)
@@ -331,6 +334,7 @@ def test_loading_names_the_line_of_a_mistake(tmp_path):
     assert "sesame" not in str(raised.value)
 
 
+@pytest.mark.slow
 def test_tellask_calls_a_served_tellask(system, tmp_path):
     (tmp_path / "steps.py").write_text(
         "async def paint(ctx, input):\n"

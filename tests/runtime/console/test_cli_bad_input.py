@@ -154,6 +154,7 @@ def test_a_store_that_is_not_ours_is_left_as_it_was(project, store):
     assert Path(store).read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_read_only_store_can_be_read_and_refuses_a_run(project):
     project.function("echo")
     project.call(*RUN, "first", "--session", "s")
@@ -169,6 +170,7 @@ def test_a_read_only_store_can_be_read_and_refuses_a_run(project):
     assert project.notes() == ["first"]
 
 
+@pytest.mark.slow
 def test_a_full_store_interrupts_the_run_which_resumes_once_there_is_room(project):
     project.fan_out("bulky", "max_concurrency: 1")
     wrapper = [sys.executable, "-c", WITH_SMALL_FILES]

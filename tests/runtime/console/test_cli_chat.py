@@ -21,6 +21,7 @@ def say(terminal, line, then):
     return terminal.shows(then)
 
 
+@pytest.mark.slow
 def test_a_chat_streams_once_and_outlives_retries_failures_and_ctrl_c(project):
     slow, endless = Held(Answer("One two three four.", piece=4), after=3), Held(Answer("Never ending"), after=2)
     script = [slow, Broken(Answer("Wrong start"), after=2), Answer(f"[b]{ESCAPES}", piece=1), Status(400, "no")]
@@ -52,6 +53,7 @@ def test_a_chat_streams_once_and_outlives_retries_failures_and_ctrl_c(project):
     assert (ended.status, ended.hint) == (0, ["chat", "t.yaml", "--session", *project.statuses()])
 
 
+@pytest.mark.slow
 def test_an_approval_that_a_pipe_left_waiting_is_asked_for_on_a_terminal(project):
     with Provider(lambda request: "".join(request.results) or Answer(calls=[Call("pay", {"amount": 7})])) as provider:
         project.payer(provider.url)
@@ -63,6 +65,7 @@ def test_an_approval_that_a_pipe_left_waiting_is_asked_for_on_a_terminal(project
         assert terminal.shows(PROMPT)[-3:] == ['  calls pay({"amount":7})', "main: paid 7", ">"]
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_a_question_cancels_the_turn(project):
     project.function("greet")
     terminal = project.on_terminal("chat", "t.yaml", "--session", "s")
@@ -111,6 +114,7 @@ def test_a_pipe_that_is_not_utf_8_is_refused(project, encoding):
     assert (ended.status, ended.out, "not UTF-8" in ended.err, project.statuses()) == (1, "", True, {})
 
 
+@pytest.mark.slow
 def test_a_line_that_the_terminal_cut_is_not_sent(project):
     project.function("greet")
     terminal = project.on_terminal("chat", "t.yaml")

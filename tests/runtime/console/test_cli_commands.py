@@ -19,6 +19,7 @@ NO_USAGE = {"input_tokens": 0, "output_tokens": 0, "cost": 0, "total_tokens": 0}
 NO_USAGE |= {"cached_tokens": 0, "cache_write_tokens": 0, "reasoning_tokens": 0}
 
 
+@pytest.mark.slow
 def test_version_is_that_of_the_installed_package(project):
     assert project.run("--version").out == f"tellask {importlib.metadata.version('tellask')}\n"
 
@@ -294,6 +295,7 @@ def test_log_follows_what_another_process_writes_until_ctrl_c(project):
     assert follower.popen.stderr.read() == b""
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_early_gets_no_complaint(project):
     project.fan_out("count", "max_concurrency: 100")
     project.call("run", "t.yaml", "--input-json", json.dumps([0] * 1000))

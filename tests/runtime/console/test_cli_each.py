@@ -206,6 +206,7 @@ def test_the_output_can_be_a_table_or_json_or_gzipped_and_is_written_again_for_a
     assert cli.call(*RESUME[:-2]).out == Path("out.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_lines_come_as_they_finish_and_survive_a_kill_in_any_store(batch, shared):
     cli, store = batch("hold", 200), ("--store", shared)
     Path("hold-50").touch()
@@ -221,6 +222,7 @@ def test_lines_come_as_they_finish_and_survive_a_kill_in_any_store(batch, shared
     assert (done.status, outputs()) == (0, list(range(0, 400, 2)))
 
 
+@pytest.mark.slow
 def test_a_pipe_is_read_as_it_comes_and_must_be_given_again(batch):
     cli = batch("work", 3)
     piped = cli.start("run", "t.yaml", "--each", "-", "--session", "s", follow="stdout")
@@ -233,6 +235,7 @@ def test_a_pipe_is_read_as_it_comes_and_must_be_given_again(batch):
     assert (outputs(), cli.notes()) == ([0, 2, 4], ["0", "1", "2"])
 
 
+@pytest.mark.slow
 def test_the_live_tree_counts_a_batch_also_from_a_checkpoint(batch, monkeypatch):
     monkeypatch.setattr(history, "STREAM_CHECKPOINT_BYTES", 0)
     cli = batch("work", 100)

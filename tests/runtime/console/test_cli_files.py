@@ -175,6 +175,7 @@ def test_an_output_that_could_not_be_written_is_refused_before_any_work(echo, pr
     assert (ended.status, ended.err, os.path.exists(".tellask")) == (2, f"error: cannot write {path}: {cause}\n", False)
 
 
+@pytest.mark.slow
 def test_files_above_the_limits_are_refused(echo, project):
     for name, size in (("big.txt", MAX_BYTES), ("big.yaml", 4 << 20)):
         with open(name, "wb") as file:
@@ -254,6 +255,7 @@ def bare(text):
 @example([{"text": "a; b"}, {"text": "c; d"}], "csv")
 @example([{"id": "1", "text": "open\n2\tsize 5"}], "tsv")
 @example([{"text": "| a | b |\n|---|---|\n| 1 | 2 |"}], "csv")
+@pytest.mark.slow
 def test_any_table_of_text_reads_back_the_same_but_for_apostrophes(rows, form):
     text = _render(f"out.{form}", Json(json.dumps(rows).encode()))
     read = read_table(text, "," if form == "csv" else "\t", pytest.fail)

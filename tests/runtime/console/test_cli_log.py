@@ -60,6 +60,7 @@ def test_an_old_log_has_dates_and_a_duration_needs_no_selected_beginning():
     assert re.fullmatch(r"  2 2001-09-0\d [\d:]{8}\.000 step_finished +m  1m15s  fetch", line)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_colour_and_runs_set_apart_also_when_following(project):
     with Provider(Answer("Hello.", input_tokens=1200)) as provider:
         project.payer(provider.url)

@@ -34,6 +34,7 @@ def assert_each_item_ran_once(project, resumed):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_the_first_signal_lets_calls_finish_and_prints_a_command_that_resumes(project, number):
     process = held_fan_out(project)
     process.signal(number)
@@ -62,6 +63,7 @@ def test_the_second_ctrl_c_stops_code_that_never_returns(project, agent):
     assert project.notes() == ["before"]
 
 
+@pytest.mark.slow
 def test_after_sigkill_in_a_fan_out_nothing_that_had_finished_runs_again(project):
     process = held_fan_out(project)
     process.signal(signal.SIGKILL)
@@ -75,6 +77,7 @@ def test_after_sigkill_in_a_fan_out_nothing_that_had_finished_runs_again(project
     assert_each_item_ran_once(project, project.run("resume", "t.yaml", "--session", "s"))
 
 
+@pytest.mark.slow
 def test_resume_sends_to_a_run_that_is_live_in_another_process_and_follows_it(project):
     project.function("listen_while_live")
     owner = project.start("run", "t.yaml", "--session", "s")
@@ -84,6 +87,7 @@ def test_resume_sends_to_a_run_that_is_live_in_another_process_and_follows_it(pr
     assert owner.end().out == "hello\n"
 
 
+@pytest.mark.slow
 def test_a_session_that_another_process_is_running_can_be_read_but_not_written(project):
     process = held_fan_out(project)
     for command in (FAN_OUT, ["resume", "t.yaml", "--session", "s"]):

@@ -7,12 +7,14 @@ import sys
 from pathlib import Path
 
 import jsonschema
+import pytest
 import yaml
 from cli_support import EXAMPLES
 from cli_support import project as project
 from support import WAIT
 
 
+@pytest.mark.slow
 def test_a_new_project_runs_at_once_passes_its_tests_and_is_never_overwritten(project):
     Path("pyproject.toml").write_text("[tool.pytest.ini_options]\naddopts = '--only-for-the-folder-above'")
     assert project.call("init", "shop").status == 0

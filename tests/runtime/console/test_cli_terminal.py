@@ -28,6 +28,7 @@ def payer(project):
         yield project.on_terminal("run", "t.yaml", "Pay.", "--session", "s")
 
 
+@pytest.mark.slow
 def test_progress_is_a_tree_that_follows_the_window_and_leaves_only_what_was_printed(project):
     project.fan_out("uneven", "join: settled, collect: false")
     terminal = project.on_terminal("run", "t.yaml", "--input-json", "[1, 2, 0, 20]")
@@ -47,6 +48,7 @@ def test_progress_is_a_tree_that_follows_the_window_and_leaves_only_what_was_pri
     assert last.startswith("completed after")
 
 
+@pytest.mark.slow
 def test_a_resumed_run_counts_its_past_and_no_color_keeps_the_tree(project):
     project.fan_out("escapes", "max_concurrency: 1")
     assert project.call("run", "t.yaml", "--input-json", "[0, 20]", "--session", "s").status == 1
@@ -56,6 +58,7 @@ def test_a_resumed_run_counts_its_past_and_no_color_keeps_the_tree(project):
     assert not re.search(r"\x1b\[[\d;]*m", terminal.heard)
 
 
+@pytest.mark.slow
 def test_a_dumb_terminal_gets_no_escapes(project):
     project.fan_out("uneven", "join: settled")
     ended = project.on_terminal("run", "t.yaml", "--input-json", "[1, 0]", TERM="dumb").end()
@@ -73,6 +76,7 @@ def test_quiet_shows_nothing_and_still_stops_at_a_second_ctrl_c(project):
     assert (ended.status, "\x1b" in ended.err, ended.hint[0]) == (3, False, "resume")
 
 
+@pytest.mark.slow
 def test_quiet_still_asks_for_approvals(project):
     with Provider(Answer(calls=[Call("pay", {"amount": 7})]), Status(500), "Paid.") as provider:
         project.payer(provider.url)
@@ -83,6 +87,7 @@ def test_quiet_still_asks_for_approvals(project):
     assert terminal.lines[1:] == ["Approve? [y/n]: y", "Paid."]
 
 
+@pytest.mark.slow
 def test_approvals_are_asked_for_in_place(project, payer):
     payer.until('pay({"amount":5,')
     payer.until("Approve? [y/n]")
@@ -114,6 +119,7 @@ def test_a_signal_at_a_question_keeps_the_answers_so_far_and_leaves_the_rest_wai
     assert project.call(*ended.hint).out == "paid 5 / paid 7\n"
 
 
+@pytest.mark.slow
 def test_escape_sequences_in_a_result_are_shown_on_a_terminal_and_kept_in_a_pipe(project):
     project.function("escapes")
     shown = project.on_terminal("run", "t.yaml").end().err
@@ -122,6 +128,7 @@ def test_escape_sequences_in_a_result_are_shown_on_a_terminal_and_kept_in_a_pipe
     assert project.call("run", "t.yaml").out == f"{ESCAPES}\n"
 
 
+@pytest.mark.slow
 def test_escape_sequences_are_inert_in_errors_notices_and_the_log(project):
     project.fan_out("escapes", "max_failures: 1, max_concurrency: 1")
     failed = project.run("run", "t.yaml", "--input-json", "[1, 2]", "--session", "s")

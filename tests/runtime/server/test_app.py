@@ -223,6 +223,7 @@ def test_probes_need_no_token_and_readiness_ends_with_the_drain():
 
 
 @pytest.mark.parametrize("passes_lifespan", [True, False])
+@pytest.mark.slow
 def test_mounted_in_a_host_each_tenant_has_its_own_sessions_keys_and_deps(passes_lifespan):
     def tenant(request):
         if request.headers.get("tenant") == "banned":

@@ -163,6 +163,7 @@ def test_an_idempotency_key_counts_once_for_each_entity_of_each_tenant(serve):
             assert http.post(f"{path}/ask", json={"message": "asked"}, headers=headers).json()["output"] == 2
 
 
+@pytest.mark.slow
 def test_the_token_the_drain_and_the_description_cover_the_routes(serve):
     http = serve(token="t")
     assert http.post("/entities/box/k/tell").status_code == http.get("/entities").status_code == 401
@@ -196,6 +197,7 @@ def test_several_topologies_are_told_apart_and_a_listing_is_paged_by_what_may_be
     assert "no root" in http.post("/runs", json={"topology": "depot"}).json()["error"]["message"]
 
 
+@pytest.mark.slow
 def test_whatever_its_key_an_entity_is_read_and_approved_by_its_own_tenant_only(serve, shared):
     long, deps = "t" * 300, "{} {}".format
     http = serve(store=shared, tenant=by_header, deps=deps)

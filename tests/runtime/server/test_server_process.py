@@ -74,6 +74,7 @@ def test_a_client_that_drops_after_two_events_gets_the_rest_and_the_run_outlives
     assert server.http.get("/sessions/dropped/stream", headers={"Last-Event-ID": str(len(seen))}).status_code == 204
 
 
+@pytest.mark.slow
 def test_a_client_gets_the_rest_from_a_server_that_was_killed_and_resumes_the_run_by_itself(tmp_path):
     with serve(tmp_path) as server:
         start(server, "s", ["emit", 3], ["wait for file", "go"], ["emit", 3])
@@ -139,6 +140,7 @@ def test_errors_that_reach_a_client_hold_no_key_and_no_traceback_though_the_log_
     assert "served.py" in stored(folder, "leak", "run_finished")[0].error.traceback
 
 
+@pytest.mark.slow
 def test_sigterm_lets_a_call_finish_ends_the_streams_and_the_next_server_goes_on(tmp_path):
     fifo = gate(tmp_path, "fifo")
     with serve(tmp_path) as server:
@@ -203,6 +205,7 @@ def test_a_port_that_is_taken_is_named(server, tmp_path):
         serve(tmp_path, port=server.port)
 
 
+@pytest.mark.slow
 def test_the_model_its_address_and_the_deps_reach_served_runs(tmp_path):
     (tmp_path / "greeting.py").write_text("def deps(): return 'Hello'\ndef greet(ctx, name): return [ctx.deps, name]")
     (tmp_path / "t.yaml").write_text(

@@ -52,6 +52,7 @@ def test_a_lost_update_between_two_entities_is_found_and_its_seed_finds_it_again
     assert sum(event.kind == "run_started" for event in raised.value.log) == 4
 
 
+@pytest.mark.slow
 def test_an_order_that_changes_only_answers_on_the_way_is_no_race():
     report = simulate(bank(adds), [1, 2, 3], seeds=30)
     assert (report.compared, report.entities) == (30, 4)
@@ -69,6 +70,7 @@ def test_an_output_that_depends_on_the_order_is_a_race():
         simulate(agents, [1, 2], seeds=30)
 
 
+@pytest.mark.slow
 def test_a_recorded_answer_to_other_arguments_gives_no_false_alarm():
     async def adds_in_a_step(ctx, message):
         await ctx.set("balance", await ctx.step(sum, [ctx.state.get("balance", 0), message["add"]]))
@@ -125,6 +127,7 @@ def test_timers_run_in_virtual_time_and_one_that_races_a_message_is_found():
         simulate(agents, seeds=40, deps=DAY + 0.1)
 
 
+@pytest.mark.slow
 def test_a_cron_line_runs_up_to_the_horizon_and_declared_schedules_do_not_run():
     ticks = []
 
@@ -144,6 +147,7 @@ def test_a_cron_line_runs_up_to_the_horizon_and_declared_schedules_do_not_run():
     assert 24 <= len(ticks) <= 26
 
 
+@pytest.mark.slow
 def test_llm_entities_and_tools_that_ask_get_recorded_answers():
     async def balance(ctx) -> int:
         """Read the balance."""
@@ -164,6 +168,7 @@ def test_llm_entities_and_tools_that_ask_get_recorded_answers():
     assert report.compared > 5
 
 
+@pytest.mark.slow
 def test_a_recorded_run_starts_from_its_entities_earlier_state_and_nothing_is_delivered(system):
     async def pay(ctx, amount):
         await (reads_then_writes if await ctx.ask("account", {}, key="joint") >= 100 else adds)(ctx, amount)

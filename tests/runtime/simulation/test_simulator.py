@@ -27,6 +27,7 @@ def command(*arguments, cwd, **environment):
     )
 
 
+@pytest.mark.slow
 def test_a_variable_shared_across_an_await_is_caught_within_twenty_seeds_and_the_seed_replays(tmp_path):
     found = command("simulate", RACE / "racy.yaml", "--seeds", 20, cwd=tmp_path)
     assert found.returncode == 1
@@ -76,6 +77,7 @@ def shop(ran):
     return agents, {"default": ScriptedModel(answer)}
 
 
+@pytest.mark.slow
 def test_the_search_asks_no_model_and_repeats_no_tool_or_step_and_every_fault_strikes():
     ran = []
     agents, models = shop(ran)
@@ -88,6 +90,7 @@ def test_the_search_asks_no_model_and_repeats_no_tool_or_step_and_every_fault_st
     assert (calm.compared, calm.faults) == (10, {})
 
 
+@pytest.mark.slow
 def test_one_seed_gives_one_log_byte_for_byte_and_each_seed_another():
     def log(seed):
         agents, models = shop([])

@@ -68,6 +68,7 @@ def test_a_race_that_leaves_a_message_unsent_is_reported(system, beside, what):
 
 
 @pytest.mark.parametrize("hearer", [hears, LLM(prompt="hello")])
+@pytest.mark.slow
 def test_a_message_that_comes_late_or_whose_sender_lost_is_timing(hearer):
     async def tells(ctx, input):
         await ctx.step(int)
@@ -267,6 +268,7 @@ def test_a_request_that_was_cancelled_in_the_recording_does_not_starve_the_one_t
     assert report.compared > 0
 
 
+@pytest.mark.slow
 def test_what_a_plain_function_emitted_just_before_it_raised_is_logged_under_every_schedule():
     def fails(ctx, input):
         ctx.emit("last words")

@@ -140,6 +140,7 @@ def flips(new_place, seeds):
         assert count_errors(where, logs), seed
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_in_a_row_of_events_is_an_error(new_place):
     flips(new_place, range(6))
 
@@ -165,6 +166,14 @@ def test_each_missing_row_gives_an_error_or_the_right_answers(new_place, table, 
         errors = count_errors(where, logs)
         assert table == "marks" or (errors and checked(where)[0] == 1)
     assert 3 < position < 99
+
+
+def test_a_value_of_another_type_is_damage_that_no_subscriber_waits_out(tmp_path):
+    logs = fill(where := str(tmp_path / "s.db"))
+    sql(where, "UPDATE events SET checksum = x'00' WHERE last_seq = 13")
+    with tellask.System(where) as system, pytest.raises(tellask.StoreCorrupt):
+        system.events("done").get(WAIT)
+    assert count_errors(where, logs)
 
 
 @pytest.mark.slow

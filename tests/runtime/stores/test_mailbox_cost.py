@@ -96,6 +96,7 @@ def test_reading_a_page_costs_the_same_in_a_log_of_ten_times_the_size(store):
     assert counts[1] < 1.2 * counts[0]
 
 
+@pytest.mark.slow
 def test_the_work_of_a_call_does_not_grow(store):
     assert_work_does_not_grow(store, analyzed=False)
 

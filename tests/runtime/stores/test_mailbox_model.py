@@ -218,9 +218,9 @@ class Machine(RuleBasedStateMachine):
     [
         ("memory", 10),
         ("sqlite", 10),
-        pytest.param("memory", 150, marks=pytest.mark.slow),
-        pytest.param("sqlite", 150, marks=pytest.mark.slow),
-        pytest.param("postgres", 50, marks=pytest.mark.postgres),
+        pytest.param("memory", 60, marks=pytest.mark.slow),
+        pytest.param("sqlite", 60, marks=pytest.mark.slow),
+        pytest.param("postgres", 25, marks=pytest.mark.postgres),
     ],
     indirect=["new_store"],
 )

@@ -137,6 +137,7 @@ def test_processes_that_migrate_at_once_all_go_on(old, opened):
     assert opened(old).mailbox(["a"])[0].messages == 3
 
 
+@pytest.mark.slow
 def test_a_replica_of_the_first_release_can_change_nothing_after_the_migration(old, opened, tmp_path):
     archive = subprocess.run(["git", "archive", "--prefix=tellask/", "e06b3b5"], cwd=TESTS.parent, capture_output=True)
     if archive.returncode:
@@ -272,6 +273,7 @@ def test_a_migration_gives_way_to_a_backup(postgres, old_postgres, opened, monke
     assert format_of(old_postgres) == 2
 
 
+@pytest.mark.slow
 def test_the_command_migrates_a_store_and_makes_none(old, tmp_path):
     assert (migrate(old)[0], format_of(old)) == (0, 2)
     status, output = migrate(str(tmp_path / "absent.db"))

@@ -135,6 +135,7 @@ def test_a_write_that_waits_too_long_fails_keeps_no_lock_and_can_be_repeated(pat
         assert client.start("s") == 1
 
 
+@pytest.mark.slow
 def test_processes_that_create_one_store_at_once_all_succeed(tmp_path):
     with running_peer() as peer:
         for attempt in range(5):

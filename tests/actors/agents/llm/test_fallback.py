@@ -59,6 +59,7 @@ def test_a_fallback_takes_over_in_mid_conversation_with_its_own_params_and_price
     )
 
 
+@pytest.mark.slow
 def test_a_fan_out_finishes_on_the_fallback_and_a_kill_there_repeats_no_answered_request():
     store, items = tellask.open_store("memory"), list(range(100))
 
@@ -197,6 +198,7 @@ def test_a_mistake_in_a_model_is_named(options, words):
         tellask.load({"agents": {"main": {"kind": "llm"}}, "models": models})
 
 
+@pytest.mark.slow
 def test_the_simulator_takes_a_model_with_a_fallback_down():
     specs = {"default": declared(fallback="backup"), "backup": declared()}
     agents = topology(main=Map(agent="ask"), ask=LLM(tools=[look]), models=specs)

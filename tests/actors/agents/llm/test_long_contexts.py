@@ -307,6 +307,7 @@ def test_the_checker_finds_a_cut_or_a_refusal_that_is_logged_twice(system, kind)
     assert "happens twice" in str(tellask.testing.check_log(damaged)[0])
 
 
+@pytest.mark.slow
 def test_the_simulator_replays_a_shortened_conversation():
     worker = Worker()
     report = simulate(worker.topology, "Go.", seeds=20, models={"default": worker.model})

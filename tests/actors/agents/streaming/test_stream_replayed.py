@@ -26,8 +26,8 @@ async def departs_at_two(ctx, number):
     return await double(ctx, number)
 
 
-def shop(source=untouchable, sink=untouchable, *, run=double, result=None, **keys):
-    work = Sequence(steps=["double"], result=result)
+def shop(source=untouchable, sink=untouchable, *, run=double, result=None, save_as=None, **keys):
+    work = Sequence(steps=["double"], result=result, save_as=save_as)
     return streaming(work, source, sink, state={"total": StateKey(reduce="sum")}, agents={"double": run}, **keys)
 
 
@@ -43,7 +43,8 @@ def finding(*args, **options):
     [
         ({"run": departs_at_two}, "main/work[2]/double departs from the log at ordinal 0"),
         ({"result": "output if input != 3 else 0"}, "main/work[3]: the result of item 3 differs"),
-        ({"isolate": True}, "adds to the state differs"),
+        ({"save_as": "total"}, "differs"),
+        ({"isolate": True}, "cannot change `isolate`"),
         ({"source": None, "over": "[0, 1, 2, 4]"}, "main: its items are not those that the log has"),
         ({"source": None, "sink": None}, "cannot change whether it has a `source` or a `sink`"),
     ],

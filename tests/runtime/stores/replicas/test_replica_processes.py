@@ -31,6 +31,7 @@ def start(server, session, wait=False, **plan):
     return server.http.post(url, json={"session": session, "input": plan}).raise_for_status().json()
 
 
+@pytest.mark.slow
 def test_any_process_serves_any_request(shared, tmp_path):
     with ThreadPoolExecutor(1) as pool, ExitStack() as stack:
         owner, other = serve(stack, 2, shared, tmp_path)
