@@ -42,7 +42,7 @@ class Postgres:
         with (self._data / "postgresql.conf").open("a") as settings:
             settings.write(f"listen_addresses = '127.0.0.1'\nport = {self.port}\nunix_socket_directories = ''\n")
             settings.write(f"fsync = {'on' if fsync else 'off'}\n")
-            # Benchmarks sync. Of the tests, some count the rows that the whole server reads.
+            # Benchmarks sync. Of the tests, some count the rows read, which a vacuum would change.
             settings.write(f"autovacuum = {'on' if fsync else 'off'}\n")
         self.start()
 

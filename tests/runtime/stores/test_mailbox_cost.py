@@ -43,6 +43,10 @@ def counting(store, counts):
             store._client.read("SELECT pg_stat_force_next_flush()::text")
             return store._client.read(_READ_BY_POSTGRES)[0][0]
 
+        # The connection that holds the locks reads too, and would report that at a time of its own.
+        if (locks := store._locks._database).is_open():
+            with locks.using("read"):
+                locks.run("SELECT pg_stat_force_next_flush()::text")
         before = total()
         yield
         steps = range(total() - before)
