@@ -8,7 +8,7 @@ export UV_PYTHON_DOWNLOADS := never
 export UV_PROJECT_ENVIRONMENT := .venv
 unexport VIRTUAL_ENV PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-slow test-postgres test-ray test-browser soak fuzz bench lint format install install-dev install-all
+.PHONY: help demo test test-slow test-postgres test-ray test-browser soak fuzz bench lint format install install-dev install-all install-js
 
 help:
 	@echo "make demo     survey the standard library's source with a fan-out; needs no key"
@@ -38,7 +38,7 @@ test-postgres: install-all
 test-ray: install-all
 	.ci/offline $(BIN)/pytest -m ray $(ARGS)
 
-test-browser: install-all
+test-browser: install-all install-js
 	$(BIN)/pytest -m browser $(ARGS)
 
 soak: install-dev
@@ -72,6 +72,11 @@ install-dev: | $(filter .tools/%,$(UV))
 
 install-all: | $(filter .tools/%,$(UV))
 	$(UV) sync --quiet --frozen --inexact --all-extras --group browser --group pyright
+
+install-js: tests/js/node_modules/.package-lock.json
+
+tests/js/node_modules/.package-lock.json: tests/js/package-lock.json
+	npm ci --prefix tests/js --no-audit --no-fund
 
 .tools/bin/uv:
 	$(PYTHON) .ci/get_uv.py

@@ -25,16 +25,16 @@ def describe(service: Service, base: str) -> dict[str, Any]:
     schemas: dict[str, Any]
     refs, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     content = {kind: {"application/json": {"schema": ref}} for kind, ref in zip(kinds, refs, strict=True)}
-    content[Response] = {"text/event-stream": {"schema": {"type": "string"}}}
     schemas["StartRun"]["properties"]["topology"] = {"enum": [*service.startable, None], "default": None}
     refusal = {"description": "The request was refused, or failed.", "content": content[Refusal]}
 
     paths: dict[str, Any] = {}
     for operation in API:
         returns, body = operation.returns, operation.types.get("body")
+        content[Response] = {operation.media_type: {"schema": {"type": "string"}}}
         forms = {media: form for kind in returns for media, form in content.get(kind, {}).items()}
         done = {"description": "Done."} | ({"content": forms} if forms else {})
-        ended = {"204": {"description": "Nothing is left to come."}} if returns == (Response,) else {}
+        ended = {"204": {"description": "Nothing is left to come."}} if operation.handler is routes.follow else {}
         described = paths.setdefault(operation.path, {})[operation.method.lower()] = {
             "operationId": operation.handler.__name__,
             "description": operation.handler.__doc__,

@@ -23,6 +23,8 @@ class Operation(NamedTuple):
     status: int
     handler: Callable[..., Awaitable[Any]]
     types: dict[str, Any]
+    media_type: str = "text/event-stream"
+    """That of a `Response` that the handler makes itself."""
 
     @property
     def returns(self) -> tuple[Any, ...]:
@@ -52,9 +54,9 @@ def json_response(document: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(document), status, headers, "application/json")
 
 
-def route(operations: list[Operation], method: str, path: str, status: int = 200) -> Callable[[F], F]:
+def route(operations: list[Operation], method: str, path: str, status: int = 200, **more: str) -> Callable[[F], F]:
     def add(handler: F) -> F:
-        operations.append(Operation(method, path, status, handler, get_type_hints(handler)))
+        operations.append(Operation(method, path, status, handler, get_type_hints(handler), **more))
         return handler
 
     return add
