@@ -1,15 +1,16 @@
 """A caller's handle on one run."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from ..actors.agents.activation import RunConfig
-from ..actors.errors import SystemClosed
+from ..actors.errors import Refused, SystemClosed
 from ..actors.kernel.actor import Ref, tell
 from ..actors.kernel.future import Future, copy_of, value_of
+from ..actors.log.content import parts_of_result
 from ..actors.log.result import Ack, Result
 from ..actors.message import Frozen
 from ..actors.session.messages import (
@@ -27,7 +28,7 @@ from ..actors.session.messages import (
     Send,
     Start,
 )
-from ..topology.values import encode
+from ..topology.values import NULL, encode
 from . import arguments
 from .subscription import Subscription, new_request
 
@@ -137,9 +138,18 @@ class Run:
         id = None if request_id is None else arguments.identifier(request_id, "a request id")
         return self._steer(Send, encode(data, "the message"), arguments.text(to, "to"), id)
 
-    def approve(self, id: str, by: str | None = None) -> Future[Ack]:
-        """Let a tool call run. Saying it twice does nothing."""
-        return self._decide(id, True, by, None)
+    def approve(self, id: str, by: str | None = None, *, args: Mapping[str, object] | None = None) -> Future[Ack]:
+        """Let a tool call run. Saying it twice does nothing.
+
+        `args` replace all of the model's arguments. If they do not fit the tool, this fails and the call still waits.
+        """
+        if not isinstance(args, Mapping | None):
+            raise Refused(f"`args` must be a mapping from the tool's parameters to values, not {args!r:.80}")
+        return self._decide(id, True, by, None, encode(args if args is None else dict(args), "`args`"))
+
+    def answer(self, id: str, result: object, by: str | None = None) -> Future[Ack]:
+        """Give the result of a call to one of the run's `tools`: anything that a tool may return."""
+        return self._decide(id, True, by, None, NULL, parts_of_result(result))
 
     def deny(self, id: str, reason: str | None = None, by: str | None = None) -> Future[Ack]:
         """Refuse a tool call. The model is told the reason."""
@@ -157,13 +167,13 @@ class Run:
         """Stop now, for good. The future answers once the run's end is committed, and fails if the store does."""
         return self._steer(Cancel)
 
-    def _decide(self, id: str, approved: bool, by: str | None, reason: str | None) -> Future[Ack]:
+    def _decide(self, id: str, approved: bool, by: str | None, reason: str | None, *more: object) -> Future[Ack]:
         id, by, reason = (
             arguments.identifier(id, "an approval's id"),
             arguments.text(by, "by"),
             arguments.text(reason, "the reason"),
         )
-        return self._steer(Decide, id, approved, by, reason)
+        return self._steer(Decide, id, approved, by, reason, *more)
 
     def _steer(self, kind: Callable[..., Control], *fields: object) -> Future[Any]:
         self._steered = True

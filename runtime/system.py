@@ -19,17 +19,19 @@ from ..actors.log.events import AnyEvent, Event
 from ..actors.log.result import Ack, Result
 from ..actors.message import Frozen
 from ..actors.ports.listing import SessionQuery
+from ..actors.ports.model import Message
 from ..actors.ports.store import MailboxStore, SessionInfo, Status, Store
 from ..actors.services.listing_calls import ListPage
 from ..actors.services.mailbox_calls import ListMailboxes
 from ..actors.services.store import GetInfo
-from ..actors.services.system import AwaitIdle, GetEvents, Shutdown, SystemActor
+from ..actors.services.system import AwaitIdle, GetEvents, ReadConversation, Shutdown, SystemActor
 from ..actors.session.messages import Attach, Cancel, CopyFrom, Delete, GetStatus, Publish, Resume, Start
 from ..topology.entity_keys import entity_key
 from ..topology.topology import Topology
 from ..topology.values import encode
 from ..topology.wording import suggest
 from .arguments import checked_topology, count, own_session_id, run_id, seconds, session_id, tenant_name, text
+from .chat_arguments import GivenMessage, GivenTool, checked_chat
 from .cluster.options import Cluster
 from .cluster.placer import Placer, checked_cluster
 from .entity import EntityInfo, EntityRef
@@ -130,12 +132,18 @@ class System:
         request_id: str | None = None,
         tenant: str | None = None,
         reuse: str | None = None,
+        history: Sequence[GivenMessage] | None = None,
+        instruction: str | None = None,
+        tools: Sequence[GivenTool] = (),
     ) -> Run:
         """Begin a run, in a new session unless one is named. A session's runs take turns.
 
         `state` replaces those keys of the session's state. A repeated `request_id` gives the run that it first made.
         The run reaches only the entities of its `tenant`. A model request that the session `reuse` has had is answered
         from its log.
+
+        The last three are for the llm agents that talk with the user. `history` replaces what those remember. For this
+        run, `instruction` is added to theirs, and they may call `tools`, which the caller runs and `Run.answer`s.
         """
         run = self._new_id() if request_id is None else run_id(request_id)
         session, tenant = run if session is None else own_session_id(session), tenant_name(tenant)
@@ -150,9 +158,9 @@ class System:
             raise Refused(
                 f"the topology {topology.name!r} has only entities, so it has no root to start; tell or ask one"
             )
-        source = checked_source(reuse, handle.config)
+        source, chat = checked_source(reuse, handle.config), checked_chat(topology, history, instruction, tools)
         self._hosting.deliver(topology)
-        command = Start(session, handle, run, data, MappingProxyType(given), request_id, tenant, source)
+        command = Start(session, handle, run, data, MappingProxyType(given), request_id, tenant, source, chat)
         return Run(self._ask, self._root, command)
 
     def resume(
@@ -251,6 +259,10 @@ class System:
     def status(self, session: str, run: str | None = None) -> Future[Result]:
         """The session's last run as it stands now, or the run with that id."""
         return self._ask(GetStatus(session_id(session), text(run, "a run's id")))
+
+    def conversation(self, session: str, agent: str | None = None) -> Future[list[Message]]:
+        """What an llm agent remembers from the session's finished runs. Name it if several remember anything."""
+        return self._ask(ReadConversation(session_id(session), text(agent, "the agent")))
 
     def info(self, session: str) -> Future[SessionInfo | None]:
         """What `sessions` says of one session, or None if there is no such session. This reads no events."""

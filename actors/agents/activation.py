@@ -26,6 +26,7 @@ from ..ports.remote import Remote
 from ..ports.tool import Tool, ToolSource
 from ..ports.tracing import Trace, Tracer
 from ..services.limiter import Quota
+from .chat_options import ChatOptions
 
 
 class BoundModel(Struct, frozen=True):
@@ -102,6 +103,7 @@ class RunContext(Struct, frozen=True):
     spawn: "Spawn"
     trace: Trace | None = None
     message: EntityMessage | None = None
+    chat: ChatOptions | None = None
     answers: Ref | None = None
     """In a run that reuses, the actor that takes the messages of `ports.reuse`."""
 

@@ -3,6 +3,7 @@
 import hashlib
 import string
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 
 import msgspec
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from ...topology.persistent import PersistentMap
 from ...topology.values import as_text
 from ..message import Frozen
-from ..ports.model import Document, Media, Message, Text, ToolCall, ToolResult
+from ..ports.model import Content, Document, Media, Message, Text, ToolCall, ToolResult
 from .content import with_files_named
 from .events import (
     AnswerRejected,
@@ -19,7 +20,9 @@ from .events import (
     ModelReplied,
     Nudged,
     Prompted,
+    RunStarted,
     Summarized,
+    ToolCalled,
     ToolReturned,
     Truncated,
 )
@@ -156,6 +159,27 @@ def carried(earlier: tuple[Exchange, ...], new: tuple[Exchange, ...]) -> tuple[E
     return kept
 
 
+def with_history(exchanges: tuple[Exchange, ...], started: RunStarted) -> tuple[Exchange, ...]:
+    """A run's `history` replaces its agents' exchanges. It is cut at each prompt, so that `last_turns` applies."""
+    if not started.history_for:
+        return exchanges
+    history = started.history
+    starts = [index for index, message in enumerate(history) if message.role == "user"]
+    turns = [history[start:end] for start, end in pairwise([*starts, len(history)])]
+    kept = [exchange for exchange in exchanges if exchange.agent not in started.history_for]
+    return (*kept, *(Exchange(agent, turn) for agent in started.history_for for turn in turns))
+
+
+def with_edit_noted(intent: Event | None, content: tuple[Content, ...]) -> tuple[Content, ...]:
+    """The conversation keeps the call as the model made it, so its result has to say what really ran."""
+    if not (isinstance(intent, ToolCalled) and intent.edited):
+        return content
+    return (
+        Text(f"A person edited this call before approving it. Its arguments were: {as_text(intent.args_json)}\n"),
+        *content,
+    )
+
+
 def _collapsed(agent: str, exchanges: Sequence[Exchange]) -> Exchange:
     messages = tuple(messages_of(exchanges))
     limits = tuple((each.result.id, each.limit) for each in truncations_in(messages, limits_of(exchanges)))
@@ -188,7 +212,7 @@ def message_of(event: Event) -> Message | None:
     """What an llm agent's event adds to its conversation."""
     match event:
         case ModelReplied():
-            return Message("assistant", tuple([_sendable(p) if type(p) is ToolCall else p for p in event.content]))
+            return Message("assistant", tuple([sendable(p) if type(p) is ToolCall else p for p in event.content]))
         case Prompted() if event.content:
             return Message("user", event.content)
         case AnswerRejected():
@@ -254,7 +278,7 @@ def exchange_of(agent: str, events: Sequence[Event], returned: Mapping[str, Tool
     return Exchange(agent, messages, prompt.last_turns, handed=not prompt.content, summaries=summaries, limits=limits)
 
 
-def _sendable(call: ToolCall) -> ToolCall:
+def sendable(call: ToolCall) -> ToolCall:
     """Providers refuse a history with malformed arguments. The model sees what it wrote in the call's error."""
     try:
         _parse_object(call.arguments)

@@ -12,7 +12,7 @@ from msgspec import field
 from ...topology.values import NULL, Json
 from ..errors import StoreCorrupt
 from ..message import Readable, decoded
-from ..ports.model import Content, Finish, Opaque, Text, ToolCall, Usage
+from ..ports.model import Content, Finish, Message, Opaque, Text, ToolCall, ToolDefinition, Usage
 from .failure import Failure
 from .mail import EntityMessage, Outcome
 from .raised import Raised
@@ -95,6 +95,12 @@ class RunStarted(Event, frozen=True, kw_only=True, tag="run_started"):
     """For how many seconds after its end the run stays in an entity's log."""
     reuse: str | None = None
     """The session whose answers the run reuses."""
+    history: tuple[Message, ...] = ()
+    history_for: tuple[str, ...] = ()
+    """The agents whose conversation is `history` from here on."""
+    instruction: str = ""
+    tools: tuple[ToolDefinition, ...] = ()
+    """Tools that the client runs itself. The agents that talk with the user get these, and `instruction`."""
     input = decoded("input_json")
 
 
@@ -479,6 +485,8 @@ class ToolCalled(_WithArgs, frozen=True, kw_only=True, tag="tool_called"):
     """The tool is about to run. `index` counts the agent's calls, from 1."""
 
     kind: ClassVar[Literal["tool_called"]]
+    edited: bool = False
+    """Whether these arguments are those of its approval, in place of the model's."""
 
 
 ToolStatus: TypeAlias = Literal["ok", "error", "invalid", "denied", "cancelled", "unknown"]
@@ -495,7 +503,10 @@ class ToolReturned(_OfToolCall, frozen=True, kw_only=True, tag="tool_returned"):
 
 
 class ApprovalRequested(_WithArgs, frozen=True, kw_only=True, tag="approval_requested"):
+    """With `client`, the tool is one of the run's `tools`, and the call waits for the client to give its result."""
+
     kind: ClassVar[Literal["approval_requested"]]
+    client: bool = False
 
 
 class ApprovalDecided(Event, frozen=True, kw_only=True, tag="approval_decided"):
@@ -504,6 +515,11 @@ class ApprovalDecided(Event, frozen=True, kw_only=True, tag="approval_decided"):
     approved: bool
     by: str | None = None
     reason: str | None = None
+    args_json: Json = field(name="args", default=NULL)
+    """The arguments with which the call is to run, if they were edited."""
+    result: tuple[Content, ...] = ()
+    """What a client's tool has returned."""
+    args = decoded("args_json")
 
 
 class MessageSent(_WithData, frozen=True, kw_only=True, tag="message_sent"):

@@ -20,7 +20,7 @@ from ..message import Frozen
 from ..ports.model import Usage
 from ..ports.store import Status
 from . import saved_run
-from .conversation import Exchange, carried
+from .conversation import Exchange, carried, with_history
 from .events import Event, MessageSent, RunFinished, RunStarted
 from .result import Result
 from .run import RunRecord
@@ -152,7 +152,7 @@ class History:
             run.apply(event)
         elif type(event) is RunStarted:
             self._state = self.next_state()
-            self.exchanges = carried(self.exchanges, self.summary.exchanges if self.summary else ())
+            self.exchanges = with_history(self.next_exchanges(), event)
             self.record, self.summary = RunRecord(event), None
             self.runs += 1
             if self._due <= 0:
@@ -179,6 +179,10 @@ class History:
         if last is None or last.finished.status != "completed":
             return self._state
         return changed(state := self.last_state(), [Change(key, "drop") for key in last.local if key in state])
+
+    def next_exchanges(self) -> tuple[Exchange, ...]:
+        """The conversations that the next run starts from."""
+        return carried(self.exchanges, self.summary.exchanges if self.summary else ())
 
     def last_state(self) -> Mapping[str, Json]:
         """The last run's state: its first, or its final one if it has completed."""

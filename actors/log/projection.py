@@ -214,7 +214,7 @@ class Projection:
             case events.ApprovalRequested():
                 branch.name = event.tool
                 self._open(branch)
-                self._wait(branch, event, "approval")
+                self._wait(branch, event, event.tool if event.client else "approval")
             case events.MessageAwaited():
                 self._wait(branch, event, "message")
             case events.TimerStarted():

@@ -18,10 +18,10 @@ class Ack(Frozen, frozen=True, gc=False):
 
 
 class Wait(Readable, frozen=True):
-    """A branch waits for a message, an approval, a time, or an entity's answer. It stops waiting at `until`."""
+    """A branch waits for a message, an approval, a time, an entity's answer or a client's tool, up to `until`."""
 
     id: str
-    kind: Literal["message", "approval", "time", "answer"]
+    kind: Literal["message", "approval", "time", "answer", "tool"]
     branch: str
     agent: str
     tool: str | None = None

@@ -13,7 +13,7 @@ from ..ports.store import Status
 from .batch import is_batch, runs_batches
 from .branch import Branch, OpenNotes
 from .branches import Branches
-from .conversation import NEVER_RAN, Exchange
+from .conversation import NEVER_RAN, Exchange, with_edit_noted
 from .events import (
     AgentFinished,
     AgentStarted,
@@ -241,7 +241,7 @@ class RunRecord:
                     tool=branch.name,
                     index=branch.index,
                     status="cancelled",
-                    content=_CUT_SHORT if began else NEVER_RAN,
+                    content=with_edit_noted(branch.intent, _CUT_SHORT) if began else NEVER_RAN,
                 )
 
     def has_failures(self) -> bool:

@@ -25,7 +25,7 @@ def wait_id(event: WaitStart | WaitEnd | events.EffectCancelled) -> str:
 def wait_of(event: WaitStart, agent: str) -> Wait:
     id, branch = wait_id(event), event.branch
     if isinstance(event, events.ApprovalRequested):
-        return Wait(id, "approval", branch, agent, event.tool, event.args_json)
+        return Wait(id, "tool" if event.client else "approval", branch, agent, event.tool, event.args_json)
     if isinstance(event, events.TimerStarted):
         return Wait(id, "time", branch, agent, until=event.time + event.seconds)
     until = None if event.timeout is None else event.time + event.timeout

@@ -31,7 +31,7 @@ from ..session.messages import (
     SetSubscribers,
 )
 from ..session.phases.phase import Services
-from ..session.reading import read_events, read_page, read_status
+from ..session.reading import read_conversation, read_events, read_page, read_status
 from .delivery import AddHost, Delivery, Drain, Settle
 from .limiter import Limiter
 from .listing_calls import ListingCall
@@ -66,6 +66,11 @@ class GetPage(Frozen, frozen=True):
     limit: int
 
 
+class ReadConversation(Frozen, frozen=True):
+    session: str
+    agent: str | None
+
+
 class ReadStatus(Frozen, frozen=True):
     """Gives the `Result` of a session's last run as the store has it, whatever that session is doing."""
 
@@ -83,7 +88,7 @@ class Shutdown(Frozen, frozen=True):
 _READS = (GetStatus, Attach, AwaitStop, AwaitQuiet)
 _REQUESTS = (
     *(Command, Subscribe, GetEvents, GetPage, ReadStatus, ListingCall, GetInfo, ReadMark, MailboxCall),
-    *(SendMessage, RemoveMessage, Resend, AddHost, AwaitIdle),
+    *(ReadConversation, SendMessage, RemoveMessage, Resend, AddHost, AwaitIdle),
 )
 _ESSENTIAL = (Delivery, Limiter, Mailboxes, StorePoller)
 """If one of these crashes, requests to it are lost, so the system cannot go on."""
@@ -163,6 +168,8 @@ class SystemActor(LoopActor):
                 self._tasks.start(self, read_events(self._store, session, after, limit), self.defer())
             case GetPage(session, after, limit):
                 self._tasks.start(self, read_page(self._store, session, after, limit), self.defer())
+            case ReadConversation(session, agent):
+                self._tasks.start(self, read_conversation(self._store, session, agent), self.defer())
             case ReadStatus(session):
                 self._tasks.start(self, read_status(self._store, session), self.defer())
             case GetInfo() | ReadMark() | MailboxCall() | ListingCall():

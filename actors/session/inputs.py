@@ -1,10 +1,14 @@
 """Decisions about a run's messages and approvals. They are the same whether or not the run is live."""
 
+from ...topology.functions.repair import repaired
 from ...topology.specs import Traits, traits_of
 from ...topology.topology import Topology
+from ...topology.values import NULL, Json
 from ..errors import Refused
+from ..kernel.exits import catching_exits
 from ..log.events import ApprovalDecided, Event, MessageReceived, MessageSent
-from ..log.result import Ack
+from ..log.failure import Failure
+from ..log.result import Ack, Wait
 from ..log.run import RunRecord
 from .journal import Journal
 from .messages import Decide, Send
@@ -13,7 +17,7 @@ from .messages import Decide, Send
 def check_input(run: RunRecord, topology: Topology, command: Send | Decide) -> MessageSent | ApprovalDecided | Ack:
     """The event to log for a caller's message or decision, or the first `Ack` if the command is a repeat."""
     if isinstance(command, Decide):
-        return decision(run, command) or Ack(run.decisions[command.id].seq)
+        return decision(run, topology, command) or Ack(run.decisions[command.id].seq)
     if command.request_id is not None and command.request_id in run.requests:
         return Ack(run.requests[command.request_id])
     if run.finished:
@@ -74,16 +78,45 @@ def _takes_messages(traits: Traits) -> bool:
     return traits.leaf and not traits.entity
 
 
-def decision(run: RunRecord, command: Decide) -> ApprovalDecided | None:
+def decision(run: RunRecord, topology: Topology, command: Decide) -> ApprovalDecided | None:
     """The event for a caller's answer, or None if that answer has been given already."""
     if earlier := run.decisions.get(command.id):
-        if earlier.approved != command.approved:
-            raise Refused(f"the call {command.id} was already {'approved' if earlier.approved else 'denied'}")
+        if not command.repeats(earlier):
+            raise Refused(f"the call {command.id} was already {_verdict(earlier, command)}")
         return None
-    wait = run.waits.get(command.id)
-    if wait is None or wait.kind != "approval":
-        pending = ", ".join(id for id, wait in run.waits.items() if wait.kind == "approval") or "none"
-        raise Refused(f"no call {command.id!r} waits for approval; those that do: {pending}")
+    wait, kind = run.waits.get(command.id), "tool" if command.result else "approval"
+    if wait is not None and wait.kind == "tool" and command.approved and not command.result:
+        raise Refused(f"the call {wait.id} is to a client's tool, so it waits for a result and not for approval")
+    if wait is None or wait.kind not in ((kind,) if command.approved else ("approval", "tool")):
+        pending = ", ".join(id for id, wait in run.waits.items() if wait.kind == kind) or "none"
+        awaited = "a client's result" if command.result else "approval"
+        raise Refused(f"no call {command.id!r} waits for {awaited}; those that do: {pending}")
+    if command.args != NULL:
+        check_edit(topology, wait, command.args)
     return ApprovalDecided(
-        run=run.id, branch=wait.branch, id=wait.id, approved=command.approved, by=command.by, reason=command.reason
+        run=run.id,
+        branch=wait.branch,
+        id=wait.id,
+        approved=command.approved,
+        by=command.by,
+        reason=command.reason,
+        args_json=command.args,
+        result=command.result,
     )
+
+
+def check_edit(topology: Topology, wait: Wait, args: Json) -> None:
+    """Refuse a slip while the call still waits. The call checks again, also for an MCP server's tool and the hooks."""
+    try:
+        with catching_exits():
+            for tool in topology.tools.get(wait.agent, ()):
+                if tool.name == wait.tool:
+                    tool.bind(bytes(repaired(args, tool.parameters)).decode())
+    except Exception as error:  # A `ShapeError`, or whatever a user's validator raises.
+        raise Refused(f"the edited arguments do not fit {wait.tool}: {Failure.of(error).message}") from None
+
+
+def _verdict(earlier: ApprovalDecided, command: Decide) -> str:
+    if earlier.result:
+        return "answered" + (" with another result" if command.result else "")
+    return "denied" if not earlier.approved else "approved" + (" with other arguments" if command.approved else "")

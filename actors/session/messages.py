@@ -3,14 +3,15 @@
 from types import MappingProxyType
 
 from ...topology.errors import TellaskError
-from ...topology.values import Json
+from ...topology.values import NULL, Json, same
 from ..agents.activation import RunConfig
 from ..kernel.actor import Ref
-from ..log.events import AgentFinished, AgentStarted, Event, ToEntity, ToolReturned
+from ..log.events import AgentFinished, AgentStarted, ApprovalDecided, Event, ToEntity, ToolReturned
 from ..log.failure import Failure
 from ..log.waits import WaitStart
 from ..message import Frozen
 from ..ports.mailbox import Row
+from ..ports.model import Content, Message, ToolDefinition
 
 # From agents.
 
@@ -157,6 +158,15 @@ class AwaitAccepted(Command, frozen=True):
     handle: Handle
 
 
+class Chat(Frozen, frozen=True):
+    """The fields of `RunStarted` that come from a chat client."""
+
+    history: tuple[Message, ...]
+    history_for: tuple[str, ...]
+    instruction: str
+    tools: tuple[ToolDefinition, ...]
+
+
 class Start(Command, frozen=True):
     """Answered with the `Result` of the run's first stop."""
 
@@ -167,6 +177,7 @@ class Start(Command, frozen=True):
     request_id: str | None
     tenant: str | None = None
     reuse: str | None = None
+    chat: Chat | None = None
 
 
 class Resume(Command, frozen=True):
@@ -209,6 +220,12 @@ class Decide(Control, frozen=True):
     approved: bool
     by: str | None
     reason: str | None
+    args: Json = NULL
+    result: tuple[Content, ...] = ()
+
+    def repeats(self, earlier: ApprovalDecided) -> bool:
+        is_same = (earlier.id, earlier.approved, earlier.result) == (self.id, self.approved, self.result)
+        return is_same and same(earlier.args_json, self.args)
 
 
 class Pause(Control, frozen=True):

@@ -11,10 +11,11 @@ from ..errors import Refused, StoreCorrupt, StoreError, SystemClosed, UnknownSes
 from ..kernel.actor import Ref, ask
 from ..kernel.future import Future
 from ..log.addresses import Address
+from ..log.conversation import messages_of
 from ..log.events import ApprovalDecided, Event, MessageSent, RunStarted, decode_event
 from ..log.history import CHECKPOINT, History, RunPosition, position_mark, run_mark, snapshot_mark
 from ..log.result import Ack, Result
-from ..log.waits import wait_id
+from ..ports.model import Message
 from ..ports.store import SessionInfo
 from ..services.store import GetInfo, Page, Read, ReadMark
 from .messages import Decide, Opened, Send
@@ -84,6 +85,16 @@ async def read_history(store: Ref, session: str, *, whole_run: bool = False) -> 
         history.rewind()
         await _catch_up(store, session, history)
     return history
+
+
+async def read_conversation(store: Ref, session: str, agent: str | None) -> list[Message]:
+    history = await read_history(store, session)
+    if not history.seq:
+        raise UnknownSession(f"there is no session {session!r}")
+    exchanges = history.next_exchanges()
+    if agent is None and len(agents := sorted({each.agent for each in exchanges})) > 1:
+        raise Refused(f"say which agent's conversation is meant: {', '.join(agents)}")
+    return messages_of(each for each in exchanges if agent in (None, each.agent))
 
 
 async def read_status(store: Ref, session: str, run: str | None = None) -> Result:
@@ -169,7 +180,7 @@ async def _find_position(store: Ref, session: str, run: str | None) -> RunPositi
 def _is_effect_of(event: Event, command: Send | Decide) -> bool:
     if isinstance(command, Send):
         return isinstance(event, MessageSent) and event.request_id == command.request_id
-    return isinstance(event, ApprovalDecided) and (wait_id(event), event.approved) == (command.id, command.approved)
+    return isinstance(event, ApprovalDecided) and command.repeats(event)
 
 
 async def _store_recovers(store: Ref, session: str, closed: Future[None]) -> bool:

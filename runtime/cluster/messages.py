@@ -7,6 +7,7 @@ driver and a `WorkerEndpoint` on the worker. After a worker dies, the same activ
 from typing import TypeAlias
 
 from ...actors.agents.activation import Activation
+from ...actors.agents.chat_options import ChatOptions
 from ...actors.log.branch import Outcome
 from ...actors.log.conversation import Exchange
 from ...actors.log.failure import Failure
@@ -41,6 +42,7 @@ class StartActivation(Frozen, frozen=True):
     cached: tuple[CacheEntry, ...] = ()
     """What many activations share: the bundle, the task, and the `state` and `exchanges` that are taken out of `me`."""
     reuses: bool = False
+    chat: ChatOptions | None = None
 
 
 class Response(Frozen, frozen=True):

@@ -195,7 +195,7 @@ class _Foreground:
                 return result
             # Nothing is at work, so it is safe to block the loop here.
             with on_signals(signal.default_int_handler):
-                answers, interruption = ask_for_approvals(result)
+                answers, interruption = ask_for_approvals(result, self._topology)
             if not answers:
                 return result
             after_seq, may_ask = result.seq, not interruption

@@ -118,5 +118,7 @@ def _answer_hint(result: Result) -> str:
         return ""
     if approval := next((wait for wait in result.waits if wait.kind == "approval"), None):
         return f" --approve {shlex.quote(approval.id)}"
+    if call := next((wait for wait in result.waits if wait.kind == "tool"), None):
+        return f" --deny {shlex.quote(call.id)}"
     agents = {wait.agent for wait in result.waits}
     return " --send TEXT" + (f" --to {result.waits[0].agent}" if len(agents) > 1 else "")

@@ -72,6 +72,7 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 def wait_line(wait: Wait) -> str:
     if wait.kind != "approval":
         what = {"message": " for a message", "answer": f" for an answer from {wait.entity}/{wait.key}"}
+        what["tool"] = f" for its client to answer the call {wait.id}"
         until = "" if wait.until is None else f" until {local_time(wait.until)}"
         return one_line(f"{wait.branch} waits{what.get(wait.kind, '')}{until}", None)
     # Never shortened: a person approves what they can see.
@@ -114,7 +115,7 @@ def session_table(sessions: Sequence[SessionInfo]) -> str:
 def wait_json(wait: Wait) -> dict[str, Any]:
     shown: dict[str, Any] = {"id": wait.id, "kind": wait.kind, "branch": wait.branch, "agent": wait.agent}
     shown |= {name: value for name in ("until", "entity", "key") if (value := getattr(wait, name)) is not None}
-    return shown | ({"tool": wait.tool, "args": wait.args_json} if wait.kind == "approval" else {})
+    return shown | ({"tool": wait.tool, "args": wait.args_json} if wait.tool is not None else {})
 
 
 def _json(value: Json) -> str:
@@ -219,8 +220,9 @@ def event_detail(event: events.Event) -> str:
             differs = event.bound_json != NULL and not same(event.bound_json, event.args_json)
             return f"{event.id} {_json(event.args_json)}" + (f", bound to {_json(event.bound_json)}" if differs else "")
         case events.ApprovalDecided():
-            verdict = "approved" if event.approved else "denied"
-            return f"{event.id} {verdict}{f' by {event.by}' if event.by else ''} {event.reason or ''}"
+            verdict = "answered" if event.result else "approved" if event.approved else "denied"
+            detail = event.reason or "" if event.args_json == NULL else f"with the arguments {_json(event.args_json)}"
+            return f"{event.id} {verdict}{f' by {event.by}' if event.by else ''} {detail}"
         case events.MessageSent():
             return f"to {event.to}: {_json(event.data_json)}"
         case events.MessageReceived():

@@ -202,7 +202,7 @@ class FinishedPlayback(Playback):
         if path in self.recorded.attempts:
             reply.resolve(CallHistory())  # The called agent is replayed too.
             return
-        if call.intent:
+        if call.intent and not getattr(call.intent, "client", False):
             agent = self.recorded.attempts[path.rpartition("/")[0]].end.agent
             if (tool := self._tool(agent, call.intent.tool)) is None:
                 self.depart(path, f"{agent} no longer has the tool {call.intent.tool!r}", call.intent)

@@ -9,6 +9,7 @@ import re
 from typing import Any, NamedTuple
 
 from ...actors.agents.activation import Activation, RunConfig, RunContext
+from ...actors.agents.chat_options import ChatOptions
 from ...actors.agents.kinds import start_here
 from ...actors.errors import Refused, ReplayError
 from ...actors.kernel.actor import LoopActor, Ref, Stop, Terminated, tell
@@ -77,8 +78,19 @@ class Playback(LoopActor):
         except Refused as error:
             self.depart("", str(error))
             return None
+        chat = ChatOptions.of(started, self.config.topology)
         context = RunContext(
-            self.config, self.session, run, recorded.number, SharedJson(task), me, me, self.spawn, None, started.message
+            self.config,
+            self.session,
+            run,
+            recorded.number,
+            SharedJson(task),
+            me,
+            me,
+            self.spawn,
+            None,
+            started.message,
+            chat,
         )
         activation = Activation(root, root, 0, task, Snapshot.of(recorded.state), Exchanges(recorded.exchanges))
         return self.adopt(self.spawn(self.kernel, me, context, activation))

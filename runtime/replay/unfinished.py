@@ -155,7 +155,7 @@ class UnfinishedPlayback(Playback):
         agent = self._run.branches[event.branch.rpartition("/")[0]].name
         try:
             for tool in map(FunctionTool, self.config.topology.tools[agent]):
-                if tool.definition.name == event.tool:
+                if tool.definition.name == event.tool and not event.client:
                     bind_approved(tool, Arguments(event.args_json, event.bound_json, event.digests))
         except Exception as error:  # A `ShapeError`, or whatever a user's validator raises.
             self._cannot_run(event, f"the tool has changed: {Failure.of(error).message}")

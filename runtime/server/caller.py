@@ -2,9 +2,9 @@
 
 import hashlib
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 from msgspec.structs import replace
 from starlette.exceptions import HTTPException
@@ -15,10 +15,12 @@ from ...actors.kernel.future import Future
 from ...actors.log.addresses import Address, tenant_prefix
 from ...actors.log.events import Event
 from ...actors.log.result import Ack, Result
+from ...actors.ports.model import Message
 from ...actors.ports.store import SessionInfo, Status
 from ...topology.topology import Topology
 from ...topology.wording import suggest
 from ..arguments import identifier, run_id
+from ..chat_arguments import checked_chat
 from ..entity import EntityInfo, EntityRef
 from ..hosting import call_host
 from ..reading import read_page
@@ -29,7 +31,7 @@ from .service import Service
 from .verdicts import admits
 
 EntityAction: TypeAlias = Literal["tell", "ask", "resend", "discard", "unschedule", "read", "delete"]
-Action: TypeAlias = Literal["start", "send", "approve", "deny", "pause", "resume", "cancel"] | EntityAction
+Action: TypeAlias = Literal["start", "send", "approve", "edit", "deny", "pause", "resume", "cancel"] | EntityAction
 
 _LARGEST_READ = 10_000
 """Reads double up to this many sessions, since each costs a store that has no index all of its sessions."""
@@ -78,10 +80,15 @@ class Caller:
             raise Problem(400 if name is None else 404, f"{wrong}; there are {', '.join(served)}")
         return served[name]
 
-    async def start(self, name: str | None, input: object, session: str | None, key: str | None) -> Run:
-        """Gives the run once it is in the log. A repeated idempotency `key` gives the run that it first made."""
+    async def start(self, name: str | None, input: object, session: str | None, key: str | None, **given: Any) -> Run:
+        """Gives the run once it is in the log. A repeated idempotency `key` gives the run that it first made.
+
+        `given` is any of `state`, `history`, `instruction` and `tools`, as `System.start` takes them.
+        """
         topology, service = self.topology(name), self.service
         _check_id(key, "an idempotency key")
+        with bad_request():
+            checked_chat(topology, given.get("history"), given.get("instruction"), given.get("tools", ()))
         if session is None:
             same = f"{topology.name}\0{key}".encode()
             session = uuid.uuid4().hex if key is None else hashlib.blake2b(same, digest_size=16).hexdigest()
@@ -99,7 +106,7 @@ class Caller:
         service.require_room()
         deps = await service.deps(self._tenant, session)
         service.require_room()
-        return await service.start(topology, input, stored, deps, key)
+        return await service.start(topology, input, stored, deps, key, **given)
 
     async def info(self, session: str, action: Action = "read") -> SessionInfo:
         """Raises unless the action is allowed, and the session exists and is served."""
@@ -147,9 +154,24 @@ class Caller:
         _check_id(key, "an idempotency key")
         return await self._wake(session, "send", run, lambda handle: handle.send(data, to, request_id=key))
 
-    async def approve(self, session: str, id: str, by: str | None, run: str | None = None) -> Ack:
+    async def approve(
+        self, session: str, id: str, by: str | None, run: str | None = None, args: Mapping[str, object] | None = None
+    ) -> Ack:
+        """An edit can make the call do anything that its tool can, so it needs the action `edit` as well."""
         _check_id(id, "an approval's id")
-        return await self._wake(session, "approve", run, lambda handle: handle.approve(id, self._user_name or by))
+        if args is not None:
+            await self._allow("edit", session)
+        return await self._wake(
+            session, "approve", run, lambda handle: handle.approve(id, self._user_name or by, args=args)
+        )
+
+    async def answer(self, session: str, id: str, result: object, run: str | None = None) -> Ack:
+        """Give the result of a call to a client's tool."""
+        _check_id(id, "a call's id")
+        return await self._wake(session, "send", run, lambda handle: handle.answer(id, result, self._user_name))
+
+    async def conversation(self, session: str, agent: str | None) -> list[Message]:
+        return await self._system.conversation((await self.info(session)).session, agent)
 
     async def deny(self, session: str, id: str, reason: str | None, by: str | None, run: str | None = None) -> Ack:
         _check_id(id, "an approval's id")

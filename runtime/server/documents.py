@@ -46,13 +46,24 @@ class SendMessage(StrictInput, frozen=True, kw_only=True):
     run: Id | None = None
 
 
-class Approve(StrictInput, frozen=True, kw_only=True):
+class _Decision(StrictInput, frozen=True, kw_only=True):
     id: Id
     by: str | None = None
 
 
-class Deny(Approve, frozen=True, kw_only=True):
+class Approve(_Decision, frozen=True, kw_only=True):
+    """`args` replace all of the model's arguments."""
+
+    args: dict[str, Any] | None = None
+
+
+class Deny(_Decision, frozen=True, kw_only=True):
     reason: str | None = None
+
+
+class AnswerCall(StrictInput, frozen=True, kw_only=True):
+    id: Id
+    result: Any
 
 
 class ResumeRun(StrictInput, frozen=True, kw_only=True):
@@ -152,7 +163,7 @@ class Spent(Struct, frozen=True):
 
 class Waiting(Struct, frozen=True):
     id: str
-    kind: Literal["message", "approval", "time", "answer"]
+    kind: Literal["message", "approval", "time", "answer", "tool"]
     branch: str
     agent: str
     tool: str | None

@@ -81,7 +81,13 @@ async def send(caller: Caller, request: Request, session: str, body: documents.S
 @_route("POST", "/sessions/{session}/approve")
 async def approve(caller: Caller, session: str, body: documents.Approve) -> Committed:
     """Let a tool call run. Saying it twice does nothing."""
-    return Committed((await caller.approve(session, body.id, body.by)).seq)
+    return Committed((await caller.approve(session, body.id, body.by, args=body.args)).seq)
+
+
+@_route("POST", "/sessions/{session}/answer")
+async def answer(caller: Caller, session: str, body: documents.AnswerCall) -> Committed:
+    """Give the result of a call to a tool that a chat client has declared."""
+    return Committed((await caller.answer(session, body.id, body.result)).seq)
 
 
 @_route("POST", "/sessions/{session}/deny")

@@ -56,14 +56,18 @@ class Service:
         if self.is_full:
             raise Problem(429, f"this server has its limit of {self.max_live_runs:,} live runs; try again")
 
-    async def start(self, topology: Topology, input: object, session: str, deps: object, key: str | None) -> Run:
+    async def start(
+        self, topology: Topology, input: object, session: str, deps: object, key: str | None, **given: Any
+    ) -> Run:
         """Gives the run once it is in the log. It waits while the session is busy, also in another process."""
 
         tenant = self.tenant_in(session)
 
         async def start_when_free() -> Result:
             while True:
-                run = self.system.start(topology, input, session=session, deps=deps, request_id=key, tenant=tenant)
+                run = self.system.start(
+                    topology, input, session=session, deps=deps, request_id=key, tenant=tenant, **given
+                )
                 try:
                     await run.accepted()
                 except SessionBusy:

@@ -60,7 +60,7 @@ def _tools_of(
         approved = {event.tool for event in used if isinstance(event, ApprovalRequested)}
         servers = [topology.mcp[each.server] for each in map(McpReference.parse, agent.tools) if each]
         edges = {*agent.calls, *(ASK_PREFIX + each for each in agent.asks), *(TELL_PREFIX + e for e in agent.tells)}
-        for unknown in sorted({event.tool for event in used} - {*tools, *edges}):
+        for unknown in sorted({event.tool for event in used if not getattr(event, "client", False)} - {*tools, *edges}):
             tools[unknown] = _mcp_tool(unknown, unknown in approved, servers, stubs)
     return tools
 

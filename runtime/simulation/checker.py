@@ -119,6 +119,7 @@ class _Checker:
         self._run: str | None = None
         self._finished = False
         self._branches: dict[str, _Branch] = {}
+        self._client_calls: set[str] = set()
         self._approvals: dict[str, bool | None] = {}
         self._messages: set[int | None] = set()
         """The seqs of those that nobody has taken."""
@@ -181,6 +182,8 @@ class _Checker:
                 self._use_tool(event)
             case events.ApprovalDecided():
                 _require(self._approvals.get(event.id, True) is None, "it decides a call that does not wait for that")
+                is_clients = event.id in self._client_calls
+                _require(bool(event.result) == (is_clients and event.approved), "only a client's tool gets a result")
                 self._approvals[event.id] = event.approved
             case events.MessageSent() if not event.branch:
                 self._messages.add(event.seq)
@@ -309,8 +312,11 @@ class _Checker:
         self._begin(event.branch, "tool", event.index).done = set()
         if isinstance(event, events.ApprovalRequested):
             self._approvals[event.id] = None
+            self._client_calls.update([event.id] if event.client else [])
         else:
             _require(self._approvals.get(event.id, True), "the tool runs without its approval")
+            _require(event.id in self._approvals or not event.edited, "its arguments are edited with no approval")
+            _require(event.id not in self._client_calls, "a client's tool runs here")
 
     def _cancel(self, event: events.EffectCancelled, seen: _Branch) -> None:
         _require(event.ordinal in seen.cancellable, "it cancels an effect that has not begun")

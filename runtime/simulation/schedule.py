@@ -153,7 +153,9 @@ class _Schedule:
             if decided := [wait for wait in result.waits if wait.branch in self._recorded.decisions]:
                 wait = self._loop.rng.choice(decided)
                 decision = self._recorded.decisions[wait.branch]
-                await (run.approve(wait.id, decision.by) if decision.approved else run.deny(wait.id, decision.reason))
+                await run._decide(
+                    wait.id, decision.approved, decision.by, decision.reason, decision.args_json, decision.result
+                )
             elif unsent := messages[len(self._simulated.from_outside) :]:
                 await run.send(unsent[0].data, unsent[0].to)
             else:

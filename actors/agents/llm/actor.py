@@ -37,7 +37,7 @@ from . import compaction, stuck, truncation
 from .answers import output_of, without_thinking
 from .model_call import ModelCall, Overflow
 from .request_keys import RequestKeys
-from .tool_call import CallResult, CallSpec, ReadResult, Target, ToolCallActor, branch_of
+from .tool_call import CallResult, CallSpec, ClientTool, ReadResult, Target, ToolCallActor, branch_of
 from .toolbox import Toolbox
 from .transcript import BETWEEN_TURNS, Transcript
 
@@ -53,11 +53,14 @@ class LlmActor(AgentActor[specs.LLM]):
         self._calls = 0
         self._keys = RequestKeys(binding.models)
         self._no_messages = False
-        instruction, holder = await self._open()
+        chat = self.run.chat if self.run.chat and self.me.agent in self.run.chat.agents else None
+        instruction, holder = await self._open(chat.instruction if chat else "")
         if holder is not None:
             return await self._hand_off(holder, ())
         entity = self.run.message.entity if self.run.message else None
-        self._toolbox = await Toolbox.open(self.me.agent, self.spec, topology, binding, entity)
+        self._toolbox = await Toolbox.open(
+            self.me.agent, self.spec, topology, binding, entity, chat.tools if chat else ()
+        )
         request = Request(
             agent=self.me.agent,
             branch=self.path,
@@ -79,12 +82,14 @@ class LlmActor(AgentActor[specs.LLM]):
             if reply and (outcome := await self._take_turn(reply, streaks)):
                 return outcome
 
-    async def _open(self) -> tuple[str, str | None]:
+    async def _open(self, added_instruction: str) -> tuple[str, str | None]:
         """Log the prompt. Gives the instruction, and the agent that has this conversation, if that is another."""
         spec, me = self.spec, self.me
         text, media = without_media(me.input)
         input = self.input if text is me.input else SharedJson(text)
         instruction = with_files_named(self.render("instruction", spec.instruction, input)) if spec.instruction else ""
+        if added_instruction:
+            instruction = f"{instruction}\n\n{added_instruction}" if instruction else added_instruction
         if self._shape is not None:
             request_for_json = (
                 f"Give your final answer as JSON alone, fitting this JSON Schema:\n{as_text(self._shape.schema)}"
@@ -317,6 +322,8 @@ class LlmActor(AgentActor[specs.LLM]):
         toolbox = self._toolbox
         if call.name in toolbox.tools:
             return toolbox.tools[call.name]
+        if call.name in toolbox.client_tools:
+            return ClientTool()
         if call.name == toolbox.reader.name and self._transcript.truncations:
             return ReadResult(tuple(self._transcript.truncations.values()))
         if call.name in toolbox.calls:

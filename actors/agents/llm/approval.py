@@ -38,7 +38,7 @@ def to_approve(tool: Tool, args: Json, call: BoundCall) -> Arguments:
     forms, digests = json_forms(values), {name: checksum(value) for name, value in values.items()}
     while True:
         bound = encode(decode(args) | forms, "the call's arguments")
-        _, differing = _restore(tool, args, bound, digests)
+        *_, differing = _restore(tool, args, bound, digests)
         if not differing:
             return Arguments(args, bound, tuple(digests.items()))
         # Even this code cannot make these values again, as when `__post_init__` reads the clock. Such a parameter is
@@ -51,19 +51,34 @@ def bind_approved(tool: Tool, approved: Arguments) -> BoundCall:
     """Raises `ShapeError`, with the cause, if the tool can no longer be given what was approved."""
     if approved.digests is None:
         return tool.bind(bytes(approved.args_json).decode())
-    call, names = _restore(tool, approved.args_json, approved.bound_json, dict(approved.digests))
+    return _restore_approved(tool, approved)[0]
+
+
+def with_approved_defaults(tool: Tool, approved: Arguments, edited: Json) -> Json:
+    """The edited arguments, with what has to be restored in the parameters that the edit has left as they were."""
+    if approved.digests is None:
+        return edited
+    given, changed, restored = decode(approved.args_json), decode(edited), _restore_approved(tool, approved)[1]
+    untouched = [name for name in restored if checksum(given.get(name, UNSET)) == checksum(changed.get(name, UNSET))]
+    return encode(changed | {name: restored[name] for name in untouched})
+
+
+def _restore_approved(tool: Tool, approved: Arguments) -> tuple[BoundCall, dict[str, Any]]:
+    call, arguments, names = _restore(tool, approved.args_json, approved.bound_json, dict(approved.digests or ()))
     if names:
         raise ShapeError(f"the value or the type of {_listed(names)} differs, and the approved one cannot be restored")
-    return call
+    return call, arguments
 
 
-def _restore(tool: Tool, args_json: Json, bound_json: Json, digests: Mapping[str, int]) -> tuple[BoundCall, list[str]]:
-    """The call that comes nearest to the logged values, and the parameters in which it still differs."""
+def _restore(
+    tool: Tool, args_json: Json, bound_json: Json, digests: Mapping[str, int]
+) -> tuple[BoundCall, dict[str, Any], list[str]]:
+    """The call that comes nearest to the logged values, its arguments, and the parameters in which it still differs."""
     given, bound = decode(args_json), decode(bound_json)
     required = decode(tool.definition.parameters_json).get("required") or ()
     arguments = given | {name: bound[name] for name in bound if name in required and name not in given}
     if not isinstance(call := _bind(tool, arguments), ShowsValues):
-        return call, []
+        return call, arguments, []
     values = first = call.parameters()
     if removed := digests.keys() - first.keys():
         raise ShapeError(f"it no longer takes {_listed(removed)}")
@@ -72,16 +87,16 @@ def _restore(tool: Tool, args_json: Json, bound_json: Json, digests: Mapping[str
     while names := [n for n, digest in digests.items() if checksum(values[n]) != digest != _schema_checksum(tool, n)]:
         filled = _filled(arguments, {name: bound[name] for name in names if name in bound}, json_forms(values))
         if filled == arguments:
-            return call, names
+            return call, arguments, names
         try:
             call = _bind(tool, arguments := filled)
         except ShapeError:
-            return call, names
+            return call, arguments, names
         assert isinstance(call, ShowsValues)
         values = call.parameters()
     if values is not first:
         _keep_unset(given, first, values)
-    return call, []
+    return call, arguments, []
 
 
 def _bind(tool: Tool, arguments: dict[str, Any]) -> BoundCall:

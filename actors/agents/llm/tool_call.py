@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 
 from ....topology.errors import ShapeError
 from ....topology.functions.repair import repaired
-from ....topology.values import EMPTY_OBJECT, TOO_DEEP, Json, decode, encode
+from ....topology.values import EMPTY_OBJECT, NULL, TOO_DEEP, Json, as_text, decode, encode, same
 from ....topology.views import SharedJson
 from ...errors import Blocked, OutcomeUnknown, ToolError
 from ...kernel.actor import Ref
@@ -21,7 +21,7 @@ from ...kernel.future import Future
 from ...kernel.pool import Slot
 from ...log.branch import BranchHistory, CallHistory, Notes, Outcome
 from ...log.content import parts_of, parts_of_result
-from ...log.conversation import Truncation
+from ...log.conversation import Truncation, with_edit_noted
 from ...log.events import ApprovalDecided, ApprovalRequested, ToolCalled, ToolReturned, ToolStatus
 from ...log.failure import Failed, Failure
 from ...log.state import Snapshot, Workspace
@@ -36,7 +36,7 @@ from ..function.context import Context
 from ..function.execution import Execution
 from ..hooks import Hooks
 from . import truncation
-from .approval import Arguments, bind_approved, to_approve
+from .approval import Arguments, bind_approved, to_approve, with_approved_defaults
 from .entity_tools import EntityTool
 
 _UNKNOWN = "Its outcome is unknown: it may or may not have taken effect."
@@ -63,8 +63,12 @@ class ReadResult(Frozen, frozen=True):
     truncations: tuple[Truncation, ...]
 
 
-Target: TypeAlias = Tool | Activation | ReadResult | CallResult
-"""A tool to run, an agent to run once it is given its input, results to read, or an answer that needs none of them."""
+class ClientTool(Frozen, frozen=True):
+    """A tool that the run's client runs."""
+
+
+Target: TypeAlias = Tool | ClientTool | Activation | ReadResult | CallResult
+"""A tool, an agent to run once it is given its input, results to read, or an answer that needs none of them."""
 
 
 class CallSpec(Struct, frozen=True):
@@ -95,6 +99,7 @@ class ToolCallActor(BranchActor):
     def __init__(self, kernel: Kernel, parent: Ref, run: RunContext, spec: CallSpec) -> None:
         super().__init__(kernel, parent, run, spec.branch)
         self._spec = spec
+        self._called: ToolCalled | None = None
 
     async def work(self) -> Outcome:
         spec, target = self._spec, self._spec.target
@@ -105,6 +110,8 @@ class ToolCallActor(BranchActor):
             return outcome_of(history)
         if not may_run:
             result = CallResult.of("unknown", f"The run was interrupted during this call. {_UNKNOWN}")
+        elif isinstance(target, ClientTool) or getattr(history.intent, "client", False):
+            result = await self._call_client(history.intent)  # Even if the agent now has a tool of that name.
         elif isinstance(target, CallResult):
             result = target
         elif isinstance(target, Activation):
@@ -113,6 +120,7 @@ class ToolCallActor(BranchActor):
             result = self._read_result(target)
         else:
             result = await self._call_tool(target, history)
+        result = replace(result, content=with_edit_noted(self._called or history.intent, result.content))
         event = ToolReturned(**self._identity(), **asdict(result))
         self.span.record(event)
         history = await self.ask_session(FinishBranch(event))
@@ -140,15 +148,27 @@ class ToolCallActor(BranchActor):
         except ShapeError as error:
             return CallResult.of("invalid", f"The tool did not run: {error}")
 
+    async def _call_client(self, intent: ToolCalled | ApprovalRequested | None) -> CallResult:
+        hooks = Hooks(self, self._spec.agent)
+        try:
+            if not isinstance(decode(args := intent.args_json if intent else self._arguments()), dict):
+                raise ShapeError("its arguments must be an object")
+            args = args if intent else await hooks.before_tool(self._spec.call.name, args)
+        except Exception as error:
+            return self._not_run(error)
+        if not (decision := await self._decision(Arguments(args), client=True)).approved:
+            return _denied(decision)
+        return await self._after_tool(hooks, args, CallResult("ok", decision.result))
+
     async def _call_tool(self, tool: Tool, history: CallHistory) -> CallResult:
         hooks = Hooks(self, self._spec.agent)
         if isinstance(prepared := await self._prepare(tool, history.intent, hooks), CallResult):
             return prepared
-        arguments, bound = prepared
+        arguments, bound, edited = prepared
         # Get a thread before logging `tool_called`. While the call only queues for one, its timeout does not run,
         # a pause does not wait for it, and a crash does not leave its outcome unknown.
         async with nullcontext() if bound.is_async else self.kernel.pool.slot() as slot:
-            called = ToolCalled(**self._identity(), **arguments._asdict())
+            called = self._called = ToolCalled(**self._identity(), **arguments._asdict(), edited=edited)
             held = isinstance(await self.ask_session(Append(called)), Held)
             if self.run.trace is not None and not held:
                 self.span = self.run.trace.tool(self._spec.agent, tool.definition, called)
@@ -156,11 +176,12 @@ class ToolCallActor(BranchActor):
                 result = None if held else await self._run(tool, bound, history, slot)
         if result is None:
             return await Future[CallResult]()  # The run is halting, and will stop this call.
-        if not hooks.has("after_tool"):
-            return result
+        return await self._after_tool(hooks, arguments.args_json, result) if hooks.has("after_tool") else result
+
+    async def _after_tool(self, hooks: Hooks, args: Json, result: CallResult) -> CallResult:
         shown = ToolResult(self._spec.call.id, self._spec.call.name, result.content, result.status != "ok")
         try:
-            changed = await hooks.after_tool(arguments.args_json, shown)
+            changed = await hooks.after_tool(args, shown)
             status = result.status if changed.is_error == shown.is_error else "error" if changed.is_error else "ok"
             # The error and its traceback are not kept, since they may hold what the hook is there to remove.
             return CallResult(status, parts_of_result(changed.content), None, result.effects)
@@ -169,8 +190,8 @@ class ToolCallActor(BranchActor):
 
     async def _prepare(
         self, tool: Tool, intent: ToolCalled | ApprovalRequested | None, hooks: Hooks
-    ) -> tuple[Arguments, BoundCall] | CallResult:
-        """Bind the call and wait for any approval. Gives a result if the tool may not run."""
+    ) -> tuple[Arguments, BoundCall, bool] | CallResult:
+        """Bind the call, wait for any approval, and say whether that edited it. Gives a result if it may not run."""
         if intent:
             arguments = Arguments(intent.args_json, intent.bound_json, intent.digests)
         else:
@@ -179,15 +200,18 @@ class ToolCallActor(BranchActor):
                 with catching_exits():
                     bound = tool.bind(bytes(args).decode())
                     if not bound.needs_approval():
-                        return Arguments(args), bound
+                        return Arguments(args), bound, False
                     arguments = to_approve(tool, args, bound)
             except Exception as error:
                 return self._not_run(error)
-        if not isinstance(intent, ToolCalled) and not (decision := await self._approval(arguments)).approved:
-            return CallResult.of("denied", f"The call was denied: {decision.reason or 'no reason was given'}")
+        if not isinstance(intent, ToolCalled):
+            if not (decision := await self._decision(arguments)).approved:
+                return _denied(decision)
+            if decision.args_json != NULL and not same(decision.args_json, arguments.args_json):
+                return await self._prepare_edited(tool, arguments, decision.args_json, hooks)
         try:
             with catching_exits():
-                return arguments, bind_approved(tool, arguments)
+                return arguments, bind_approved(tool, arguments), isinstance(intent, ToolCalled) and intent.edited
         except Exception as error:
             if not isinstance(error, ShapeError) or arguments.digests is None:
                 return self._not_run(error)
@@ -196,10 +220,26 @@ class ToolCallActor(BranchActor):
             return CallResult.of("unknown", f"The call was interrupted, and cannot run again: {cause}. {_UNKNOWN}")
         return CallResult.of("invalid", f"The call did not run, because {cause}. A new call needs a new approval.")
 
-    def _not_run(self, error: Exception) -> CallResult:
+    async def _prepare_edited(
+        self, tool: Tool, requested: Arguments, edited: Json, hooks: Hooks
+    ) -> tuple[Arguments, BoundCall, bool] | CallResult:
+        """The hooks may refuse an edit. They may not change it, since nobody would have approved what then ran."""
+        try:
+            args = repaired(edited, self._spec.parameters_json)
+            if not same(await hooks.before_tool(self._spec.call.name, args), args):
+                raise ShapeError("a hook would change them, and then they would not be those that were approved")
+            with catching_exits():
+                args = with_approved_defaults(tool, requested, args)
+                bound = tool.bind(bytes(args).decode())
+                return to_approve(tool, args, bound), bound, True
+        except Exception as error:
+            what = f"A person edited this call's arguments to {as_text(edited)}, and the tool did not run"
+            return self._not_run(error, what)
+
+    def _not_run(self, error: Exception, what: str = "The tool did not run") -> CallResult:
         if isinstance(error, ShapeError):
-            return CallResult.of("invalid", f"The tool did not run: {error}")
-        return self._refusal("The tool did not run", error)
+            return CallResult.of("invalid", f"{what}: {error}")
+        return self._refusal(what, error)
 
     def _refusal(self, what: str, error: Exception) -> CallResult:
         if isinstance(error, Blocked):
@@ -219,8 +259,9 @@ class ToolCallActor(BranchActor):
             cause = "were cut off by the token limit" if self._spec.cut_off else f"are {fault}"
             raise ShapeError(f"its arguments {cause}: {text[:_QUOTED_CHARACTERS]}") from None
 
-    async def _approval(self, arguments: Arguments) -> ApprovalDecided:
-        answer = self.ask_session(AwaitInput(ApprovalRequested(**self._identity(), **arguments._asdict())))
+    async def _decision(self, arguments: Arguments, *, client: bool = False) -> ApprovalDecided:
+        request = ApprovalRequested(**self._identity(), **arguments._asdict(), client=client)
+        answer = self.ask_session(AwaitInput(request))
         self.report_idle((self._spec.call.id,))
         decision: ApprovalDecided = await answer
         await self.acquire_slot()
@@ -251,6 +292,10 @@ class ToolCallActor(BranchActor):
     def _identity(self) -> dict[str, Any]:
         call = self._spec.call
         return {"run": self.run.id, "branch": self.path, "id": call.id, "tool": call.name, "index": self._spec.index}
+
+
+def _denied(decision: ApprovalDecided) -> CallResult:
+    return CallResult.of("denied", f"The call was denied: {decision.reason or 'no reason was given'}")
 
 
 async def _returned(actor: object, value: object, effects: int, merged: object) -> CallResult:

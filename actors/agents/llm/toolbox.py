@@ -19,16 +19,25 @@ _ANY_INPUT = {"description": "The task for the agent, with all that it needs to 
 
 
 class Toolbox:
-    def __init__(self, agent: str, spec: specs.LLM, topology: Topology, tools: list[Tool]) -> None:
+    def __init__(
+        self,
+        agent: str,
+        spec: specs.LLM,
+        topology: Topology,
+        tools: list[Tool],
+        client_tools: tuple[ToolDefinition, ...],
+    ) -> None:
         self._agent = agent
         self._topology = topology
         self.tools = {tool.definition.name: tool for tool in tools}
+        self.client_tools = {tool.name for tool in client_tools}
         self.calls = spec.calls
         self.handoffs = {TRANSFER + name: name for name in spec.hands_off_to}
         self.definitions = (
             *(tool.definition for tool in tools),
             *map(self._call_definition, spec.calls),
             *map(self._handoff_definition, spec.hands_off_to),
+            *client_tools,
         )
         names = [definition.name for definition in self.definitions]
         if len(set(names)) < len(names):
@@ -42,14 +51,22 @@ class Toolbox:
         self._max_output = spec.max_output
 
     @classmethod
-    async def open(cls, agent: str, spec: specs.LLM, topology: Topology, binding: Binding, entity: str | None) -> Self:
+    async def open(
+        cls,
+        agent: str,
+        spec: specs.LLM,
+        topology: Topology,
+        binding: Binding,
+        entity: str | None,
+        client_tools: tuple[ToolDefinition, ...],
+    ) -> Self:
         """`entity` is the name of the one in which the agent runs."""
         tools = list(binding.tools.values())
         tools += (EntityTool(topology, name, entity, asks=True) for name in spec.asks)
         tools += (EntityTool(topology, name, entity, asks=False) for name in spec.tells)
         for source in binding.sources:
             tools += await source.tools()
-        return cls(agent, spec, topology, tools)
+        return cls(agent, spec, topology, tools, client_tools)
 
     def max_output(self, name: str) -> int | None:
         return (self.tools[name].max_output if name in self.tools else None) or self._max_output

@@ -129,6 +129,7 @@ class Ready(Phase):
             command.request_id,
             command.tenant,
             reuse=command.reuse,
+            chat=command.chat,
         )
 
     def _resume(self, command: Resume) -> None:

@@ -17,6 +17,7 @@ from ...kernel.actor import Ref, ask, tell
 from ...kernel.future import Future
 from ...log.result import Ack, Result
 from ...message import Frozen
+from ...ports.model import Content
 from ...ports.store import Lease
 from ...services.poller import Listen, Mail, Unlisten
 from ...services.store import Post
@@ -32,7 +33,8 @@ PATIENCE_SECONDS = 30.0
 class Order(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     """Processes of different versions may share a store, so fields are only ever added."""
 
-    verb: Literal["send", "approve", "deny", "pause", "cancel"]
+    verb: Literal["send", "approve", "deny", "pause", "cancel", "edit", "answer"]
+    """An edit is no `approve`, since a process that does not know of edits would run the call as it was."""
     reply_to: str
     run: str | None
     id: str = ""
@@ -40,13 +42,14 @@ class Order(Frozen, frozen=True, kw_only=True, omit_defaults=True):
     to: str | None = None
     by: str | None = None
     reason: str | None = None
+    result: tuple[Content, ...] = ()
 
     def command(self, session: str) -> Control:
         match self.verb:
             case "send":
                 return Send(session, None, self.data, self.to, self.id)
-            case "approve" | "deny":
-                return Decide(session, None, self.id, self.verb == "approve", self.by, self.reason)
+            case "approve" | "deny" | "edit" | "answer":
+                return Decide(session, None, self.id, self.verb != "deny", self.by, self.reason, self.data, self.result)
             case "pause":
                 return Pause(session, None, self.reason)
         return Cancel(session, None)
@@ -154,6 +157,10 @@ def _order(command: Command, reply_to: str, run: str | None) -> Order:
     match command:
         case Send():
             return order(verb="send", id=command.request_id or "", data=command.data, to=command.to)
+        case Decide() if command.result:
+            return order(verb="answer", id=command.id, by=command.by, result=command.result)
+        case Decide() if command.args != NULL:
+            return order(verb="edit", id=command.id, by=command.by, data=command.args)
         case Decide(approved=approved):
             return order(verb="approve" if approved else "deny", id=command.id, by=command.by, reason=command.reason)
         case Pause():

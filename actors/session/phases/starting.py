@@ -4,9 +4,12 @@ from collections.abc import Mapping
 from functools import partial
 from types import MappingProxyType
 
+from msgspec.structs import asdict
+
 from ....topology.values import Json
 from ....topology.views import SharedJson
 from ...agents.activation import Activation, ReuseSource, RunConfig, RunContext
+from ...agents.chat_options import ChatOptions
 from ...kernel.future import Future
 from ...log.conversation import Exchanges
 from ...log.events import Event, RunResumed, RunStarted
@@ -17,6 +20,7 @@ from ...log.state import Snapshot, changes_between, first_state
 from .. import sleeping
 from ..cached_run import CachedRun
 from ..live_run import LiveRun
+from ..messages import Chat
 from ..remotes import cancel_abandoned_task
 from . import runs
 from .phase import Session
@@ -33,6 +37,7 @@ def start_run(
     tenant: str | None = None,
     message: EntityMessage | None = None,
     reuse: str | None = None,
+    chat: Chat | None = None,
 ) -> None:
     journal, topology = session.journal, config.topology
     kept, entity = journal.replayed.next_state(), topology.entities.get(message.entity) if message else None
@@ -50,6 +55,7 @@ def start_run(
             message=message,
             keep=entity.keep_seconds if entity else None,
             reuse=reuse,
+            **(asdict(chat) if chat else {}),
         )
     )
     _start_root(session, config)
@@ -95,7 +101,10 @@ def _start_root(session: Session, config: RunConfig) -> None:
     name, task, context = run.root_in(config.topology), SharedJson(run.started.input_json), config.context.copy()
     me, spawn, message = actor.actor_ref, services.spawn, run.started.message
     trace = context.run(config.tracer.start, config.topology.name, session.id, run.id) if config.tracer else None
-    shared = RunContext(config, session.id, run.id, history.runs, task, me, services.limiter, spawn, trace, message)
+    chat = ChatOptions.of(run.started, config.topology)
+    shared = RunContext(
+        config, session.id, run.id, history.runs, task, me, services.limiter, spawn, trace, message, chat
+    )
     activation = Activation(name, name, 0, task.json, Snapshot.of(history.last_state()), Exchanges(history.exchanges))
     if run.reuse and config.start_reusing:
         spawn = partial(config.start_reusing, ReuseSource(run.reuse, services.store, run.started.seq))

@@ -162,6 +162,8 @@ class TaskView:
         if wait.kind == "approval":
             call = f"{wait.tool} with {bytes(wait.args_json).decode()}"
             return f"{wait.agent} needs approval to call {call}. The call's id is {wait.id}."
+        if wait.kind == "tool":
+            return f"{wait.agent} waits for the result of its client's tool {wait.tool}."
         if wait.kind == "answer":
             return f"{wait.agent} waits for an answer from {wait.entity}/{wait.key}."
         if wait.kind == "time":
@@ -172,6 +174,7 @@ class TaskView:
     def _wait_data(self, wait: Wait) -> dict[str, Any]:
         details: dict[str, dict[str, Any]] = {
             "approval": {"tool": wait.tool, "args": wait.args},
+            "tool": {"tool": wait.tool, "args": wait.args},
             "message": {"question": self._questions.get(wait.branch)},
             "answer": {"entity": wait.entity, "key": wait.key},
         }

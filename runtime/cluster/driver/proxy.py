@@ -72,7 +72,14 @@ class RemoteAgentProxy(LoopActor):
     def on_start(self) -> None:
         self._assignment, run = uuid4().hex, self._run
         start = wire.StartActivation(
-            self._assignment, run.session_id, run.id, run.number, self._me, run.message, reuses=run.answers is not None
+            self._assignment,
+            run.session_id,
+            run.id,
+            run.number,
+            self._me,
+            run.message,
+            reuses=run.answers is not None,
+            chat=run.chat,
         )
         tell(self._dispatcher, Assign(self.actor_ref, start, self._bundle, run.task.json))
 

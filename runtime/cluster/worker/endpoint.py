@@ -42,7 +42,7 @@ class WorkerEndpoint(LoopActor):
             bindings[name] = replace(binding, models=tuple(models))
         config = replace(config, bindings=MappingProxyType(bindings))
         run = RunContext(
-            config, start.session, start.run, start.number, task, ref, ref, start_here, None, start.message
+            config, start.session, start.run, start.number, task, ref, ref, start_here, None, start.message, start.chat
         )
         self._root = start_here(kernel, ref, replace(run, answers=ref) if start.reuses else run, start.me)
 

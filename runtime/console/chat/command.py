@@ -139,7 +139,7 @@ class _Chat:
         if (last := self._unfinished) is None:
             line = self._read("> ")
             self._turn(lambda: self._system.start(self._topology, line, session=self._session, deps=self._deps))
-        elif last.status != "waiting":
+        elif last.status != "waiting" or any(wait.kind == "tool" for wait in last.waits):
             return False
         elif any(wait.kind == "approval" for wait in last.waits):
             return self._approve(last)
@@ -153,7 +153,7 @@ class _Chat:
             for wait in last.waits[:MAX_WAITS_SHOWN]:
                 self._output.print(wait_line(wait))
             return False
-        answers, interruption = ask_for_approvals(last)
+        answers, interruption = ask_for_approvals(last, self._topology)
         if interruption is KeyboardInterrupt:
             self._cancel_turn()
         elif answers:

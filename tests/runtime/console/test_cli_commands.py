@@ -200,6 +200,12 @@ def test_resume_approves_and_denies(project, payments):
     assert project.notes() == ["paid 5"]
 
 
+def test_resume_approves_with_edited_arguments(project, payments):
+    ended = resume(project, "--approve", payments[0], "--args", '{"amount": 2}', "--deny", payments[1])
+    assert (ended.status, project.notes()) == (0, ["paid 2"])
+    assert 'Its arguments were: {"amount":2}' in ended.out
+
+
 @pytest.mark.parametrize(("flag", "paid"), [("--approve", ["paid 5"]), ("--deny", [])])
 @pytest.mark.slow
 def test_resume_decides_for_a_run_that_is_live_in_another_process(project, flag, paid):
@@ -236,6 +242,9 @@ def test_a_wrong_answer_leaves_the_run_exactly_as_it_was(project, payments):
         (["--approve", good, "--send", "hi", "--to", "nobody"], "'nobody' cannot take a message"),
         (["--deny", good, "--reason", "\udcff"], "--reason"),
         (["--to", "main"], "--to with --send"),
+        (["--args", "{}"], "--args goes with one --approve"),
+        (["--approve", good, "--args", "{amount: 2}"], "must be a JSON object"),
+        (["--approve", good, "--args", '{"amount": "all"}'], "do not fit pay"),
     ]:
         ended = resume(project, *options)
         assert ended.status == 2

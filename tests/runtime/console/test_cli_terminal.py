@@ -84,7 +84,21 @@ def test_quiet_still_asks_for_approvals(project):
         terminal.until("Approve? [y/n]")
         terminal.type("y\n")
         assert terminal.end().status == 0
-    assert terminal.lines[1:] == ["Approve? [y/n]: y", "Paid."]
+    assert terminal.lines[1:] == ["Approve? [y/n], or edit [e]: y", "Paid."]
+
+
+@pytest.mark.slow
+def test_a_call_may_be_edited_until_its_arguments_fit(project, payer):
+    for typed in ('{"amount": "all"}', '{"amount": 2}'):
+        payer.until("Approve? [y/n]")
+        payer.type("e\n")
+        payer.until("as JSON")
+        payer.type(f"{typed}\n")
+    payer.until('pay({"amount":7})')
+    payer.until("Approve? [y/n]")
+    payer.type("y\n")
+    assert (payer.end().status, sorted(project.notes())) == (0, ["paid 2", "paid 7"])
+    assert any("do not fit pay" in line for line in payer.lines)
 
 
 @pytest.mark.slow
