@@ -9,13 +9,14 @@ import msgspec
 from starlette.responses import Response
 
 from . import entity_routes, routes
+from .chat_api import routes as chat_routes
 from .documents import Health, Refusal
 from .operation import Operation
 from .service import Service
 
-API = (*routes.OPERATIONS, *entity_routes.OPERATIONS)
+API = (*routes.OPERATIONS, *entity_routes.OPERATIONS, *chat_routes.OPERATIONS)
 
-_HEADERS = {"follow": "Last-Event-ID"} | dict.fromkeys(("start", "send", "tell", "ask"), "Idempotency-Key")
+_HEADERS = {"follow": "Last-Event-ID"} | dict.fromkeys(("start", "send", "tell", "ask", "chat"), "Idempotency-Key")
 _PROBES = {"/health": "Whether the process answers.", "/ready": "Whether it takes new runs, and its store answers."}
 
 

@@ -21,7 +21,7 @@ KEEP_ALIVE_SECONDS = 15.0
 
 _ENDS_AT = {"finished": FINAL, "stopped": (*FINAL, "waiting", "paused"), "never": ()}
 _OPENING = b"retry: 1000\n\n"
-_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
 
 
 async def session_events(caller: Caller, session: str, query: StreamQuery) -> Response:
@@ -38,12 +38,12 @@ async def session_events(caller: Caller, session: str, query: StreamQuery) -> Re
 
     first = await _first_page(subscription) if query.after < info.events else ()
     frames = _frames(subscription, is_last=is_last, page=first)
-    return StreamingResponse(frames, headers=_HEADERS, media_type="text/event-stream")
+    return StreamingResponse(frames, headers=HEADERS, media_type="text/event-stream")
 
 
 async def run_events(caller: Caller, run: Run, *, tokens: bool, reasoning: bool) -> Response:
     """A header names the session for reconnecting, since the client may have left the id to the server."""
-    headers = _HEADERS | {"Tellask-Session": quote(caller.name_of(run))}
+    headers = HEADERS | {"Tellask-Session": quote(caller.name_of(run))}
     try:
         frames = _frames(run.events(tokens=tokens, reasoning=reasoning))
     except SystemClosed:  # The run is accepted, and an error would make its client start a second one.
@@ -61,7 +61,7 @@ async def updates(caller: Caller, session: str, query: AfterQuery) -> Response:
         return b"data: %b\n\n" % with_update(event, public_event(event), update) if event.seq > query.after else b""
 
     frames = _frames(subscription, frame, page=await _first_page(subscription))
-    return StreamingResponse(frames, headers=_HEADERS, media_type="text/event-stream")
+    return StreamingResponse(frames, headers=HEADERS, media_type="text/event-stream")
 
 
 async def _first_page(subscription: Subscription) -> Sequence[Event]:

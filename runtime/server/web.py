@@ -14,6 +14,7 @@ from ..tracing.host import continuing
 from ..viewer.page import served_page
 from .body import BodyLimits, Exchange
 from .caller import Caller
+from .chat_api import routes as chat_routes
 from .documents import Error, Health, Refusal
 from .guard import Guard, asks_for_page
 from .openapi import API, describe
@@ -66,9 +67,15 @@ class Web:
         except Exception as error:
             problem = Problem.of(error)
             if not exchange.has_answered:
-                response = json_response(Refusal(Error(problem.type, problem.message, problem.branch)), problem.status)
+                response = json_response(_refusal(problem, scope), problem.status)
                 response.headers.update(problem.headers)
                 await response(scope, receive, exchange.send)
+
+
+def _refusal(problem: Problem, scope: Scope) -> object:
+    if scope["path"].removeprefix(scope.get("root_path", "")).startswith(chat_routes.PREFIX):
+        return chat_routes.error_document(problem)
+    return Refusal(Error(problem.type, problem.message, problem.branch))
 
 
 async def _timeline_page(request: Request) -> Response:

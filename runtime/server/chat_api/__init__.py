@@ -1,0 +1,1 @@
+"""OpenAI's Chat Completions API, with each topology as a model."""

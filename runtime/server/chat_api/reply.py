@@ -1,0 +1,121 @@
+"""Folds a run's events into one reply: the text to stream, and how it ends. Pure.
+
+What is streamed cannot be taken back. So only the text of an agent whose output will be the run's is streamed, and
+any other output comes whole at the end.
+"""
+
+from typing import Literal
+
+from ....actors.agents.llm.answers import without_thinking
+from ....actors.log import events
+from ....actors.log.projection import Projection
+from ....actors.log.result import Wait
+from ....actors.ports.model import Text, Usage
+from ....topology import specs
+from ....topology.topology import Topology
+from ....topology.values import NULL, as_text
+from ..documents import public_failure, public_json
+from ..problems import Problem
+from .documents import ChatFunctionCall, ChatToolCall
+from .waiting import Reference, asked, notice
+
+STARTS_OVER = "[The reply starts over.]"
+NO_RETRY = {"X-Should-Retry": "false"}
+"""OpenAI's SDKs repeat a request after some statuses, which here would start another run."""
+
+
+class Reply:
+    def __init__(self, topology: Topology, session: str, projection: Projection) -> None:
+        """The projection has had the run's events before those of this reply."""
+        self.session = session
+        self.usage = Usage()
+        self.content = ""
+        """The reply of a request that does not stream."""
+        self.calls: list[ChatToolCall] = []
+        self.finish: Literal["stop", "length", "tool_calls"] | None = None
+        self.stops_after = 0
+        """The seq of the last answer that was given. An earlier stop does not end the reply."""
+        self._topology = topology
+        self._projection = projection
+        self._tokens: list[str] = []
+        self._last_text = ""
+        self._cut_off = self._has_text = self._starts_over = False
+        self._questions: dict[str, str] = {}
+
+    def add(self, event: events.Event) -> str:
+        """The text to stream. Raises `Problem` if the run has stopped with no reply."""
+        self.usage += self._projection.apply(event).usage or Usage()
+        match event:
+            case events.Token() if self._answers(event.branch):
+                self._tokens.append(event.text)
+                return event.text if len(self._tokens) > 1 else self._paragraph(event.text)
+            case events.ModelReplied() if self._answers(event.branch):
+                return self._complete(event)
+            case events.ModelFailed() | events.RunResumed() if self._tokens and self._answers(event.branch or None):
+                self._tokens, self._starts_over = [], True
+            case events.Emitted() if isinstance(event.data, str):
+                self._questions[event.branch] = event.data
+            case events.RunFinished() | events.RunSuspended() if event.seq > self.stops_after:
+                return self._stop(event)
+        return ""
+
+    def _complete(self, event: events.ModelReplied) -> str:
+        """Tokens may be dropped, and none come from another process, so the logged reply has the last word."""
+        text, shown = "".join(part.text for part in event.content if isinstance(part, Text)), "".join(self._tokens)
+        self._tokens, self._cut_off = [], event.finish == "length"
+        self._last_text = without_thinking(text, cut_off=self._cut_off)
+        if not text.startswith(shown):
+            shown, self._starts_over = "", True
+        return text[len(shown) :] if shown else self._paragraph(text)
+
+    def _stop(self, event: events.RunFinished | events.RunSuspended) -> str:
+        where = f"the run in session {self.session}"
+        match event.status:
+            case "completed" if isinstance(event, events.RunFinished):
+                self.content = "" if event.output_json == NULL else as_text(public_json(event.output_json))
+                self.finish = "length" if self._cut_off else "stop"
+                return "" if self.content == self._last_text else self._paragraph(self.content)
+            case "waiting" if waits := asked(list(self._projection.waits.values())):
+                return self._wait(Reference(self.session, event.seq), waits)
+            case "waiting" | "interrupted":
+                return ""
+            case "failed" if event.error:
+                failure = public_failure(event.error)
+                raise Problem(422, failure.message, NO_RETRY, type=failure.type, branch=failure.branch)
+        cause = f": {public_failure(event.error).message}" if event.error else ""
+        raise Problem(409, f"{where} is {event.status}{cause}", NO_RETRY, type=event.status.title())
+
+    def _wait(self, reference: Reference, waits: list[Wait]) -> str:
+        if waits[0].kind == "tool":
+            functions = [ChatFunctionCall(wait.tool or "", as_text(wait.args_json)) for wait in waits]
+            self.calls = list(map(ChatToolCall, map(reference.call_id, waits), functions))
+            self.content, self.finish = self._last_text, "tool_calls"
+            return ""
+        question = self._questions.get(waits[0].branch, "") if waits[0].kind == "message" else ""
+        text = "\n\n".join(filter(None, (question, notice(reference, waits))))
+        self.content, self.finish = "\n\n".join(filter(None, (self._last_text, text))), "stop"
+        return self._paragraph(text)
+
+    def _paragraph(self, text: str) -> str:
+        if not text:
+            return ""
+        before = "\n\n" * self._has_text + f"{STARTS_OVER}\n\n" * self._starts_over
+        self._has_text, self._starts_over = True, False
+        return before + text
+
+    def _answers(self, branch: str | None) -> bool:
+        """Whether the output of the llm agent at this branch, if it has one, becomes the run's unchanged."""
+        allowed = [self._topology.root]
+        for name in () if branch is None else branch.split("/"):
+            if name not in allowed or (spec := self._topology.agents[name]).result is not None:
+                return False
+            match spec:
+                case specs.Sequence(steps=[*before, last]):
+                    allowed = [] if last in before else [last]
+                case specs.Router():
+                    allowed = list(spec.children)
+                case specs.LLM(output=None):
+                    allowed = list(spec.hands_off_to)
+                case _:
+                    return False
+        return True
