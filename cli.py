@@ -297,6 +297,7 @@ def replay(session: str | None, unfinished: bool, log: str | None, **options: An
 @flags.with_default("--max-live-runs", type=click.IntRange(1), default=1000, help="Or else 429.")
 @flags.with_default("--max-resuming", type=click.IntRange(0), default=100, help="Interrupted runs, at a time.")
 @flags.with_default("--grace", type=click.FloatRange(0, 86400), default=20, help="Seconds to drain on SIGTERM.")
+@click.option("--reload", is_flag=True, help="Restart after an edit to a topology or a module, for development.")
 @flags.run_options
 @flags.cluster
 def serve(files: tuple[str, ...], **options: Any) -> None:

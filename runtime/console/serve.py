@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import click
@@ -19,17 +20,31 @@ LINGER_SECONDS = 5
 """After the grace period, how long a client that has stopped reading may delay the exit."""
 
 
-def serve_topologies(options: RunOptions, files: Sequence[str], host: str, port: int, **app_options: Any) -> None:
+def serve_topologies(
+    options: RunOptions, files: Sequence[str], host: str, port: int, reload: bool, **app_options: Any
+) -> None:
     with extra("server", "tellask serve"):
-        import uvicorn
-
         from ..server.guard import is_loopback
+        from .reloading import serve_reloading
 
     if not (is_loopback(host) or app_options["token"] or app_options["public"]):
         raise Refused(
             f"other machines could reach {host or 'every address'}: set $TELLASK_TOKEN or --token, "
             "or give --public to let anyone start and read runs"
         )
+    serve = partial(_serve, options, files, host, app_options)
+    with _listen(host, port) as listener:
+        if reload:
+            serve_reloading(serve, listener, files, app_options["grace"] + LINGER_SECONDS)
+        else:
+            serve(listener)
+
+
+def _serve(
+    options: RunOptions, files: Sequence[str], host: str, app_options: dict[str, Any], listener: socket.socket
+) -> None:
+    import uvicorn
+
     topologies = [options.redirected(load(file)) for file in files]
     logging.basicConfig(format="%(levelname)s: %(message)s")
 
@@ -58,12 +73,11 @@ def serve_topologies(options: RunOptions, files: Sequence[str], host: str, port:
                     lambda: setattr(self, "should_exit", True)
                 )
 
-        with _listen(host, port) as listener:
-            async with app:
-                shown = f"[{host}]" if ":" in host else host
-                url, names = f"http://{shown}:{listener.getsockname()[1]}", ", ".join(each.name for each in topologies)
-                click.echo(f"serving {names} at {url} (a browser shows its sessions)", err=True)
-                await Server(config).serve([listener])
+        async with app:
+            shown = f"[{host}]" if ":" in host else host
+            url, names = f"http://{shown}:{listener.getsockname()[1]}", ", ".join(each.name for each in topologies)
+            click.echo(f"serving {names} at {url} (a browser shows its sessions)", err=True)
+            await Server(config).serve([listener])
 
     asyncio.run(main())
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import queue
 import re
 import signal
 import subprocess
@@ -38,8 +39,19 @@ class Server:
         self.port = int(found[1])
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=WAIT, trust_env=False, verify=False)
-        self._reader = threading.Thread(target=lambda: [self._lines.append(line) for line in self.process.stderr])
+        self._unseen = queue.SimpleQueue()
+        self._reader = threading.Thread(target=self._read)
         self._reader.start()
+
+    def _read(self):
+        for line in self.process.stderr:
+            self._lines.append(line)
+            self._unseen.put(line)
+
+    def until(self, text):
+        """Wait for the next line of its log that has this text."""
+        while text not in self._unseen.get(timeout=WAIT):
+            pass
 
     @property
     def log(self):
