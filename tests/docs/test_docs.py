@@ -41,6 +41,7 @@ FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 ONLY_COMPILED = {
     "cluster=": "it needs a Ray cluster, which `make test-ray` has",
     "tellask.PerWorker(": "it needs a database, and a cluster to be of use",
+    "from openai": "it needs a server, which the tests of the chat API have",
     "from langgraph": "LangGraph is not a dependency",
     "from langchain_core": "LangChain is not a dependency",
     "from pydantic_ai": "Pydantic AI is not a dependency",

@@ -40,6 +40,8 @@ CONSTANTS = {
     "Steps of one": "topology.templates.budget:MAX_STEPS",
     "A text, list": "topology.templates.budget:MAX_SIZE",
     "A number that it computes": "topology.templates.budget:MAX_DIGITS",
+    "Tools that a": "runtime.chat_arguments:MAX_CLIENT_TOOLS",
+    "Calls that one reply": "runtime.server.chat_api.waiting:MAX_WAITS_SHOWN",
     "Appends that": "actors.agents.function.execution:MAX_OUTSTANDING",
     "Time for a stopped": "actors.agents.branch:UNWIND_SECONDS",
     "Crashes in a row": "actors.services.recovery:MAX_CUT_OFFS",
