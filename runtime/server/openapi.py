@@ -8,13 +8,14 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
+from ..ag_ui import routes as ag_ui_routes
 from . import entity_routes, routes
 from .chat_api import routes as chat_routes
 from .documents import Health, Refusal
 from .operation import Operation
 from .service import Service
 
-API = (*routes.OPERATIONS, *entity_routes.OPERATIONS, *chat_routes.OPERATIONS)
+API = (*routes.OPERATIONS, *entity_routes.OPERATIONS, *chat_routes.OPERATIONS, *ag_ui_routes.OPERATIONS)
 
 _HEADERS = {"follow": "Last-Event-ID"} | dict.fromkeys(("start", "send", "tell", "ask", "chat"), "Idempotency-Key")
 _PROBES = {"/health": "Whether the process answers.", "/ready": "Whether it takes new runs, and its store answers."}
@@ -36,7 +37,7 @@ def describe(service: Service, base: str) -> dict[str, Any]:
         forms = {media: form for kind in returns for media, form in content.get(kind, {}).items()}
         done = {"description": "Done."} | ({"content": forms} if forms else {})
         ended = {"204": {"description": "Nothing is left to come."}} if operation.handler is routes.follow else {}
-        described = paths.setdefault(operation.path, {})[operation.method.lower()] = {
+        described = paths.setdefault(operation.path.replace(":path}", "}"), {})[operation.method.lower()] = {
             "operationId": operation.handler.__name__,
             "description": operation.handler.__doc__,
             "parameters": _parameters(operation, schemas),
@@ -64,7 +65,7 @@ def describe(service: Service, base: str) -> dict[str, Any]:
 
 def _parameters(operation: Operation, schemas: dict[str, Any]) -> list[dict[str, Any]]:
     text = {"schema": {"type": "string"}}
-    names = re.findall(r"\{(\w+)\}", operation.path)
+    names = re.findall(r"\{(\w+)", operation.path)
     found: list[dict[str, Any]] = [{"name": name, "in": "path", "required": True, **text} for name in names]
     if header := _HEADERS.get(operation.handler.__name__):
         found.append({"name": header, "in": "header", "schema": {"type": "string", "minLength": 1}})
