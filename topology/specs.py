@@ -132,6 +132,8 @@ class StateKey(Spec, frozen=True, kw_only=True):
     reduce: Annotated[Reducer, Role.REDUCER] | None = None
     default: Any = UNSET
     scope: Literal["session", "run"] = "session"
+    from_client: bool = False
+    """Whether an AG-UI client may set it, when it starts a run."""
 
 
 class Limits(Spec, frozen=True, kw_only=True):

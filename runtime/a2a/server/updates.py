@@ -7,9 +7,9 @@ from a2a.types import Artifact, TaskArtifactUpdateEvent, TaskStatus, TaskStatusU
 
 from ....actors.log import events
 from ....actors.log.projection import Projection
-from ....topology import specs
 from ....topology.topology import Topology
 from ...server.caller import Caller
+from ...server.output_branches import gives_the_output
 from ...subscription import Subscription
 from .parts import text_part
 from .tasks import OUTPUT, STATES, TaskView, message_of, timestamp
@@ -53,26 +53,6 @@ async def follow(
     elif has_draft:
         yield artifact_update(artifact=_draft(""), last_chunk=True)
     yield status_update(status=view.status())
-
-
-def gives_the_output(topology: Topology, branch: str) -> bool:
-    """Whether the text that this branch answers with becomes the run's output as it is.
-
-    No trait says whether an agent passes a child's output on. For other kinds than these the answer is no, which is
-    safe: the client gets no draft, and gets the output when the run ends.
-    """
-    names = branch.split("/")
-    for name, child in zip(names, [*names[1:], None], strict=True):
-        match topology.agents.get(name):  # Items, rounds, repeats and calls have a suffix, so they are not found.
-            case specs.Sequence(result=None, steps=steps) if child == steps[-1] and steps.count(child) == 1:
-                pass
-            case specs.Router(result=None) if child is not None:
-                pass
-            case specs.LLM(result=None, output=output) if child is not None or output is None:
-                pass
-            case _:
-                return False
-    return True
 
 
 def _draft(text: str) -> Artifact:

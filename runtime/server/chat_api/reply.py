@@ -4,6 +4,7 @@ What is streamed cannot be taken back. So only the text of an agent whose output
 any other output comes whole at the end.
 """
 
+from functools import partial
 from typing import Literal
 
 from ....actors.agents.llm.answers import without_thinking
@@ -11,10 +12,10 @@ from ....actors.log import events
 from ....actors.log.projection import Projection
 from ....actors.log.result import Wait
 from ....actors.ports.model import Text, Usage
-from ....topology import specs
 from ....topology.topology import Topology
 from ....topology.values import NULL, as_text
 from ..documents import public_failure, public_json
+from ..output_branches import gives_the_output
 from ..problems import Problem
 from .documents import ChatFunctionCall, ChatToolCall
 from .waiting import Reference, asked, notice
@@ -35,7 +36,7 @@ class Reply:
         self.finish: Literal["stop", "length", "tool_calls"] | None = None
         self.stops_after = 0
         """The seq of the last answer that was given. An earlier stop does not end the reply."""
-        self._topology = topology
+        self._answers = partial(gives_the_output, topology)
         self._projection = projection
         self._tokens: list[str] = []
         self._last_text = ""
@@ -51,7 +52,9 @@ class Reply:
                 return event.text if len(self._tokens) > 1 else self._paragraph(event.text)
             case events.ModelReplied() if self._answers(event.branch):
                 return self._complete(event)
-            case events.ModelFailed() | events.RunResumed() if self._tokens and self._answers(event.branch or None):
+            case events.ModelFailed() | events.RunResumed() if self._tokens and (
+                not event.branch or self._answers(event.branch)
+            ):
                 self._tokens, self._starts_over = [], True
             case events.Emitted() if isinstance(event.data, str):
                 self._questions[event.branch] = event.data
@@ -102,20 +105,3 @@ class Reply:
         before = "\n\n" * self._has_text + f"{STARTS_OVER}\n\n" * self._starts_over
         self._has_text, self._starts_over = True, False
         return before + text
-
-    def _answers(self, branch: str | None) -> bool:
-        """Whether the output of the llm agent at this branch, if it has one, becomes the run's unchanged."""
-        allowed = [self._topology.root]
-        for name in () if branch is None else branch.split("/"):
-            if name not in allowed or (spec := self._topology.agents[name]).result is not None:
-                return False
-            match spec:
-                case specs.Sequence(steps=[*before, last]):
-                    allowed = [] if last in before else [last]
-                case specs.Router():
-                    allowed = list(spec.children)
-                case specs.LLM(output=None):
-                    allowed = list(spec.hands_off_to)
-                case _:
-                    return False
-        return True
