@@ -7,10 +7,11 @@ import asyncio
 from collections import OrderedDict
 from typing import Any, Literal, TypeAlias
 
-from ..kernel.actor import Ref, Service, Stop
+from ..kernel.actor import Ref, Service, Stop, tell
 from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future
 from ..message import Frozen
+from .figures import AddMeter
 from .prefixes import Prefixes
 
 FIRST_BACKOFF_SECONDS = 0.25
@@ -85,6 +86,23 @@ class ReleasePermit(Frozen, frozen=True):
     tokens: int | None = None
 
 
+class GetLoad(Frozen, frozen=True):
+    """Answered with each bucket's key, how many of its requests have a permit, and how many have none."""
+
+
+class Permitted(Frozen, frozen=True, gc=False):
+    """To each meter: a request has got its permit after this long."""
+
+    bucket: int
+    seconds: float
+
+
+class Throttled(Frozen, frozen=True, gc=False):
+    """To each meter: the provider has asked for less traffic."""
+
+    bucket: int
+
+
 class _Tick(Frozen, frozen=True):
     bucket: int
 
@@ -99,6 +117,7 @@ class _Turn:
     """One model turn, through all its tries."""
 
     reply: Future[Grant]
+    asked_at: float
 
     def __init__(self, request: AcquirePermit, successes: int) -> None:
         self.request = request
@@ -179,6 +198,7 @@ class Limiter(Service):
         super().__init__(kernel, parent)
         self._buckets: dict[int, _Bucket] = {}
         self._turns: dict[Holder, _Turn] = {}
+        self._meters: list[Ref] = []
 
     def on_receive(self, message: Frozen) -> Any:
         match message:
@@ -198,6 +218,10 @@ class Limiter(Service):
                 self._admit(key)
             case _Tick(key) if key in self._buckets:
                 self._admit(key)
+            case AddMeter(meter):
+                self._meters.append(meter)
+            case GetLoad():
+                return tuple((key, each.running, each.turns - each.running) for key, each in self._buckets.items())
             case Stop():
                 self.terminate()
         return None
@@ -214,7 +238,7 @@ class Limiter(Service):
         if turn is None:
             turn = self._turns[request.holder] = _Turn(request, bucket.successes)
             bucket.turns += 1
-        turn.reply = self.defer()
+        turn.reply, turn.asked_at = self.defer(), now
         if request.has_fallback and bucket.down_until is not None:
             if now < bucket.down_until:
                 turn.reply.resolve("down")
@@ -234,6 +258,8 @@ class Limiter(Service):
         turn.has_permit = False
         bucket.running -= 1
         bucket.settle(turn, now, answered=False)
+        for meter in self._meters if failure.throttled else ():
+            tell(meter, Throttled(quota.bucket))
         others_succeed, turn.successes_seen = bucket.successes > turn.successes_seen, bucket.successes
         # A 429 uses up no retry while other requests succeed: the provider is only making this one wait.
         if not (failure.throttled and others_succeed and turn.failures):
@@ -295,6 +321,8 @@ class Limiter(Service):
                 bucket.next_tokens += turn.request.tokens * 60 / quota.tpm
             turn.has_permit = True
             bucket.running += 1
+            for meter in self._meters:
+                tell(meter, Permitted(key, now - turn.asked_at))
             turn.reply.resolve("go and cache" if turn.caching else "go")
         if not bucket.turns:
             forget_at = max(bucket.opens_at, bucket.prefixes.forgotten_at)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from ...topology.errors import TellaskError
 from ..errors import Refused, SessionBusy, StoreError
@@ -15,13 +15,17 @@ from ..kernel.dispatcher import Kernel
 from ..log.failure import Failure
 from ..log.raised import Raised
 from ..message import Frozen
+from ..ports.counting import CountingStore
 from ..ports.listing import IndexedStore
 from ..ports.mailbox import Edit, Request
 from ..ports.store import Batch, Lease, MailboxStore, SharedStore, SizedStore, Status, Store
+from .counting_calls import CountingCall
+from .figures import AddMeter
 from .listing_calls import ListingCall
 from .mailbox_calls import MailboxCall
 
 T = TypeVar("T")
+TimerKind: TypeAlias = Literal["sleep", "timeout", "delayed", "cron"]
 
 NO_MAILBOXES = "this store has no mailboxes, which entities need; use a built-in store, or implement MailboxStore"
 PAGE_BYTES = 4 << 20
@@ -42,7 +46,10 @@ class Acquired(Frozen, frozen=True):
 
 
 class Commit(Frozen, frozen=True, gc=False):
-    """Answered with `Committed`. The lease is released before that, on request or if the commit fails."""
+    """Answered with `Committed`. The lease is released before that, on request or if the commit fails.
+
+    The last three fields tell a meter what the events do not.
+    """
 
     sender: Ref
     session: str
@@ -50,10 +57,23 @@ class Commit(Frozen, frozen=True, gc=False):
     release: bool
     edit: Edit | None = None
     """For mailboxes, if there is no batch to hold it."""
+    topology: str | None = None
+    """That of the first run which the batch starts, resumes or stops."""
+    copied: int = 0
+    """How many of the events, from the first on, a fork has copied."""
+    timers: tuple[tuple[TimerKind, float], ...] = ()
+    """The timers that fire in it, and when each was due."""
 
 
 class Committed(Frozen, frozen=True):
     error: Failure | None = None
+
+
+class Stored(Frozen, frozen=True, gc=False):
+    """To each meter, before the sessions are answered."""
+
+    done: tuple[Commit, ...]
+    failed: tuple[Commit, ...]
 
 
 class Read(Frozen, frozen=True):
@@ -129,6 +149,8 @@ class StoreActor(BlockingActor):
         self._mailboxes = store if isinstance(store, MailboxStore) else None
         self._sized = store if isinstance(store, SizedStore) else None
         self._indexed = store if isinstance(store, IndexedStore) else None
+        self._counting = store if isinstance(store, CountingStore) else None
+        self._meters: list[Ref] = []
         self._is_migrated, self._checked_at = False, -math.inf
         self._hint = partial(tell, parent, StoreChanged())
 
@@ -164,6 +186,11 @@ class StoreActor(BlockingActor):
                 return tuple(_attempt(store.sessions, prefix, status))
             case ListingCall():
                 return _attempt(message.call, store, self._indexed)
+            case CountingCall():
+                began = time.monotonic()
+                return _attempt(message.call, store, self._counting), time.monotonic() - began
+            case AddMeter(meter):
+                self._meters.append(meter)
             case Poll():
                 return _attempt(self._poll, message)
             case Post(address, data) if self._shared:
@@ -213,6 +240,13 @@ class StoreActor(BlockingActor):
         if done := [commit.session for commit, error in outcomes if commit.release or error is not None]:
             with suppress(Exception):
                 self._store.release(*done)
+        if self._meters and outcomes:
+            stored = Stored(
+                tuple([commit for commit, error in outcomes if error is None]),
+                tuple([commit for commit, error in outcomes if error is not None]),
+            )
+            for meter in self._meters:
+                tell(meter, stored)
         for commit, error in outcomes:
             tell(commit.sender, _DONE if error is None else Committed(Failure.of(error)))
 

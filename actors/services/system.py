@@ -37,6 +37,7 @@ from .limiter import Limiter
 from .listing_calls import ListingCall
 from .mailbox_calls import MailboxCall
 from .mailboxes import Mailboxes
+from .meter import Meter, StartMeter
 from .poller import INTERVAL_SECONDS, StorePoller
 from .run_cache import RunCache
 from .senders import RemoveMessage, Resend, SendMessage
@@ -88,7 +89,7 @@ class Shutdown(Frozen, frozen=True):
 _READS = (GetStatus, Attach, AwaitStop, AwaitQuiet)
 _REQUESTS = (
     *(Command, Subscribe, GetEvents, GetPage, ReadStatus, ListingCall, GetInfo, ReadMark, MailboxCall),
-    *(ReadConversation, SendMessage, RemoveMessage, Resend, AddHost, AwaitIdle),
+    *(ReadConversation, SendMessage, RemoveMessage, Resend, AddHost, AwaitIdle, StartMeter),
 )
 _ESSENTIAL = (Delivery, Limiter, Mailboxes, StorePoller)
 """If one of these crashes, requests to it are lost, so the system cannot go on."""
@@ -174,6 +175,8 @@ class SystemActor(LoopActor):
                 self._tasks.start(self, read_status(self._store, session), self.defer())
             case GetInfo() | ReadMark() | MailboxCall() | ListingCall():
                 tell(self._store, message, self.defer())
+            case StartMeter(scope):
+                return Meter.start(self.kernel, self.actor_ref, self._store, self._limiter, scope)
             case StoreChanged() if self._stopping != "services":
                 tell(self._poller, message)
                 self._tell_delivery(message)

@@ -1,11 +1,14 @@
 """A store that keeps its logs in memory."""
 
+import math
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
 from ...actors.errors import SessionBusy
+from ...actors.ports.counting import MailboxCounts, Resting, RunCounts, counts_of
 from ...actors.ports.store import Batch, Lease, SessionInfo, Status
 from .blobs.memory import MemoryBlobs, Packed
 from .blobs.splitting import may_split
@@ -131,6 +134,25 @@ class MemoryStore(MemoryListing, MemoryMailboxes):
             asleep=log.asleep,
             trimmed=log.trimmed,
         )
+
+    def unsettled(self) -> list[SessionInfo]:
+        return list(filter(None, map(self.info, self._unsettled)))
+
+    def count_runs(self, state: Resting, before: float, limit: int) -> RunCounts:
+        status, topologies, last = "running" if state == "asleep" else state, list[str | None](), before
+        for scope, found, time, session in self._recent.starting_at(
+            ("", status, math.nextafter(-before, math.inf), "")
+        ):
+            if scope or found != status:
+                break
+            if len(topologies) >= limit and -time != last:
+                return RunCounts(tuple(Counter(topologies).items()), last)
+            topologies.append(self._logs[session].topology)
+            last = -time
+        return RunCounts(tuple(Counter(topologies).items()), None)
+
+    def count_mailboxes(self, after: str, limit: int) -> MailboxCounts:
+        return counts_of(self.mailboxes("", after, limit), limit)
 
     def delete(self, session: str, epoch: int) -> None:
         log = self._logs.get(session)

@@ -32,6 +32,7 @@ from .listing.sqlite import SqliteListing
 from .operations import of_edit
 from .refusals import Corrupt, check_form, check_trim, locked, refusal, replaced, row_gone
 from .schema import least_due
+from .sqlite_counting import SqliteCounting
 from .sqlite_mailboxes import SqliteMailboxes, apply_requests, operation_rows, time_of
 from .sqlite_statements import Values, insert, statements
 from .sqlite_views import REFUSED
@@ -112,7 +113,7 @@ _LISTING = """
 """
 
 
-class SqliteStore(SqliteMailboxes, SqliteListing):
+class SqliteStore(SqliteMailboxes, SqliteListing, SqliteCounting):
     """A `Store` whose commits survive a crash. A call after `close` opens the file again."""
 
     def __init__(self, path: str | os.PathLike[str], *, create: bool = True) -> None:

@@ -20,6 +20,7 @@ from ..refusals import check_form, check_trim, locked, refusal, replaced, row_go
 from . import edits
 from .address import Address
 from .commit import statement, values_of
+from .counting import PostgresCounting
 from .database import Database, Row, byte_strings, numbers, texts
 from .locks import OWNER_GONE
 from .mailboxes import PostgresMailboxes
@@ -107,7 +108,7 @@ _COLLECT = _DROP_MAIL.format("id = ANY (%(ids)s::bigint[])") + " RETURNING id, a
 _FOR_WHOLE_TABLES = {"statement_timeout": "0", "enable_seqscan": "on", "enable_hashjoin": "on"}
 
 
-class PostgresStore(PostgresMailboxes, PostgresListing):
+class PostgresStore(PostgresMailboxes, PostgresListing, PostgresCounting):
     """A store with up to three connections, however many sessions it owns. A call after `close` connects again."""
 
     def __init__(self, url: str, *, create: bool = True) -> None:
