@@ -34,6 +34,8 @@ class App:
         tenant: `tenant(request)` names whose request it is. Each tenant has sessions of its own.
         authorize: `authorize(request, action, session)` says whether that is allowed. If it answers with a name,
             that is logged as who approved or denied.
+        authorize_metrics: `authorize_metrics(request)` says who may read `/metrics`, in place of `tenant` and
+            `authorize`. An app that has either of those, and not this, lets nobody read them.
         token: A bearer token that each request must have.
         public: Answer anyone, on any address. It is refused beside `token`, `tenant` or `authorize`.
         origins: Other sites whose pages may call, such as `https://app.example.com`. It is refused beside `token`.
@@ -53,6 +55,7 @@ class App:
         deps: Callable[[Any, str], object] | None = None,
         tenant: Callable[[Any], object] | None = None,
         authorize: Callable[[Any, str, str], object] | None = None,
+        authorize_metrics: Callable[[Any], object] | None = None,
         token: str | None = None,
         public: bool = False,
         origins: Sequence[str] = (),
@@ -67,7 +70,8 @@ class App:
         with extra("server", "serving"):
             from .guard import Guard
 
-        for name, function in {"deps": deps, "tenant": tenant, "authorize": authorize}.items():
+        functions = {"deps": deps, "tenant": tenant, "authorize": authorize, "authorize_metrics": authorize_metrics}
+        for name, function in functions.items():
             if function is not None and not callable(function):
                 raise Refused(f"an app's `{name}` must be a function, not {function!r:.80}")
         if not isinstance(system, System) and not callable(system):
@@ -100,6 +104,7 @@ class App:
             make_deps=deps,
             tenant_of=tenant,
             authorize=authorize,
+            authorize_metrics=authorize_metrics,
             needs_token=token is not None,
             url=url,
             max_live_runs=count(max_live_runs, "max_live_runs", 1),
@@ -120,9 +125,17 @@ class App:
     @property
     def system(self) -> System:
         """The app's system, for the host's own routes. It exists once the server has started."""
+        return self._started.system
+
+    @property
+    def _started(self) -> Service:
         if self._service is None:
             raise Refused("the app has not started; give the host its lifespan, as in FastAPI(lifespan=app.lifespan)")
-        return self._service.system
+        return self._service
+
+    async def metrics(self) -> str:
+        """The text of `/metrics`, for a route of the host's own. No guard applies."""
+        return await self._started.metrics()
 
     @asynccontextmanager
     async def lifespan(self, host: object = None) -> AsyncIterator[None]:
@@ -146,6 +159,7 @@ class App:
             self._web = Web(service, self._guard, self._max_body_bytes, self._a2a_routes(service))
             self._service, self._loop = service, asyncio.get_running_loop()
             self._drain_on_signals(stack, self._loop)
+            contextvars.Context().run(service.start_meter)
             contextvars.Context().run(service.host, self._max_resuming)
             self._stack = stack.pop_all()
         return self
@@ -171,7 +185,12 @@ class App:
         else:
             if self._service is None or self._loop not in (None, asyncio.get_running_loop()):
                 await self.__aenter__()  # The host has not passed its lifespan on.
-            await self._web(scope, receive, send)
+            await self._web(scope, receive, partial(self._send, send))
+
+    def _send(self, send: Any, message: MutableMapping[str, Any]) -> Any:
+        if message.get("status") == 429:
+            self._started.throttled += 1
+        return send(message)
 
     def _a2a_routes(self, service: Service) -> list[Any]:
         if not (self._a2a and service.startable):

@@ -6,15 +6,21 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 from urllib.parse import unquote
 
 from ...actors.errors import SessionBusy, SystemClosed
+from ...actors.kernel.actor import Ref, ask_from_outside
 from ...actors.kernel.future import Future
 from ...actors.log.addresses import tenant_prefix
 from ...actors.log.result import Result
+from ...actors.services.figures import ModelUse, Sample, Scope
+from ...actors.services.meter import Scrape, StartMeter
 from ...topology.errors import TellaskError
+from ...topology.specs import NoPrice
 from ...topology.topology import Topology
+from ..extras import extra
 from ..hosting import call_host
 from ..run import Run
 from ..system import System
@@ -31,6 +37,7 @@ class Service:
     make_deps: Callable[[str | None, str], object] | None
     tenant_of: Callable[..., Any] | None
     authorize: Callable[..., Any] | None
+    authorize_metrics: Callable[..., Any] | None
     needs_token: bool
     url: str | None
     max_live_runs: int
@@ -40,6 +47,9 @@ class Service:
     """For each session, by its name in the store, how many runs are live or queued."""
     guard_mistakes: set[tuple[str, type]] = field(default_factory=set)
     """The kinds of wrong answer from `tenant` and `authorize` that have been logged."""
+    throttled: int = 0
+    """How many requests have been answered with 429."""
+    _meter: Future[Ref] = field(default_factory=Future)
     _trackers: dict[object, set[asyncio.Task[None]]] = field(default_factory=dict)
     """For each live run, a task for each request. Requests that repeat an idempotency key share a run."""
 
@@ -128,6 +138,31 @@ class Service:
         options = {"max_resuming": max_resuming, "serves": self.owner_of, "admit": partial(on_our_loop, self._admit)}
         for topology in self.topologies.values():
             self.system._hosting.host(topology, None, None, partial(on_our_loop, self.deps), **options)
+
+    def start_meter(self) -> None:
+        """Measure from now on, with the names of the served topologies, their entities and their models as labels."""
+        models = dict.fromkeys(
+            ModelUse(name, model.label, model.quota.bucket, not isinstance(model.price, NoPrice))
+            for name, topology in self.topologies.items()
+            for binding in self.system._bind(topology, None, None).bindings.values()
+            for model in binding.models
+        )
+        entities = {name: tuple(topology.entities) for name, topology in self.topologies.items()}
+        self._meter = self.system._ask(StartMeter(Scope(MappingProxyType(entities), tuple(models))))
+
+    async def metrics(self) -> str:
+        with extra("server", "giving metrics"):
+            from .exposition import as_text
+
+        if self.system.closed:
+            raise SystemClosed
+        figures = await ask_from_outside(await self._meter, Scrape())
+        own = (
+            Sample("live_runs", (), len(self._trackers)),
+            Sample("max_live_runs", (), self.max_live_runs),
+            Sample("http_throttled_total", (), self.throttled),
+        )
+        return as_text((*figures, *own))
 
     async def _admit(self, session: str, stop: Future[object]) -> None:
         """Count a run that wakes or is resumed. It waits only briefly for room, since its session waits with it."""
