@@ -1,7 +1,10 @@
 """Who may read /metrics, and how it lives beside other apps and a host's own metrics."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
+from typing import get_args
 
 import prometheus_client
 import pytest
@@ -11,6 +14,8 @@ from support import WAIT
 from support.metrics import Scraped, serving
 
 import tellask
+from tellask.actors.services.figures import Metric
+from tellask.runtime.server.exposition import METRICS
 
 
 async def echo(ctx, input):
@@ -99,3 +104,12 @@ with TestClient(tellask.App(topology, system=tellask.System("memory"), a2a=False
     said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=WAIT, check=True)
     assert said.stdout.startswith("completed")
     assert "prometheus-client" in said.stdout
+
+
+def test_the_manual_lists_every_metric_with_its_labels():
+    page = (Path(__file__).parents[3] / "docs" / "metrics.md").read_text(encoding="utf-8")
+    tables = page[page.index("## The metrics") : page.index("### Labels")]
+    rows = [[re.findall(r"`(\w+)`", cell) for cell in line.split("|")[1:3]] for line in tables.splitlines()]
+    listed = {name: tuple(row[1]) for row in rows if row for name in row[0]}
+    assert listed == {name: about.labels for name, about in METRICS.items()}
+    assert set(listed) == set(get_args(Metric))
