@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from ..actors.errors import Refused
 
 _PACKAGES = {
-    "server": "starlette uvicorn",
-    "a2a": "starlette uvicorn 'a2a-sdk[http-server]>=1.4,<2'",
+    "server": "starlette uvicorn prometheus-client watchfiles",
+    "a2a": "starlette uvicorn prometheus-client watchfiles 'a2a-sdk[http-server]>=1.4,<2'",
     "mcp": "'mcp>=2.4,<3'",
     "postgres": "'psycopg[binary]'",
     "ray": "ray",

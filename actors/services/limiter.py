@@ -11,7 +11,7 @@ from ..kernel.actor import Ref, Service, Stop, tell
 from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future
 from ..message import Frozen
-from .figures import AddMeter
+from .metrics.figures import AddMeter
 from .prefixes import Prefixes
 
 FIRST_BACKOFF_SECONDS = 0.25

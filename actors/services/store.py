@@ -19,10 +19,10 @@ from ..ports.counting import CountingStore
 from ..ports.listing import IndexedStore
 from ..ports.mailbox import Edit, Request
 from ..ports.store import Batch, Lease, MailboxStore, SharedStore, SizedStore, Status, Store
-from .counting_calls import CountingCall
-from .figures import AddMeter
 from .listing_calls import ListingCall
 from .mailbox_calls import MailboxCall
+from .metrics.counting_calls import CountingCall
+from .metrics.figures import AddMeter
 
 T = TypeVar("T")
 TimerKind: TypeAlias = Literal["sleep", "timeout", "delayed", "cron"]

@@ -37,7 +37,7 @@ from .limiter import Limiter
 from .listing_calls import ListingCall
 from .mailbox_calls import MailboxCall
 from .mailboxes import Mailboxes
-from .meter import Meter, StartMeter
+from .metrics.meter import Meter, StartMeter
 from .poller import INTERVAL_SECONDS, StorePoller
 from .run_cache import RunCache
 from .senders import RemoveMessage, Resend, SendMessage

@@ -228,10 +228,11 @@ class SessionActor(LoopActor):
         idle = session.live is None and not session.queue
         if idle and journal.lease and not self._keeps_lease():
             journal.release_lease()
-        if journal.filling is not None:
+        if (pending := journal.filling) is not None:
             batch, release, edit = journal.begin_commit(session.services.address)
             if batch or release or edit:
-                tell(session.store, Commit(self.actor_ref, session.id, batch, release, edit))
+                topology, copied, timers = pending.first_topology, pending.copied, tuple(pending.timers)
+                tell(session.store, Commit(self.actor_ref, session.id, batch, release, edit, topology, copied, timers))
             else:
                 self._committed(None)
             return

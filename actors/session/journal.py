@@ -13,6 +13,7 @@ from ..log.result import Ack
 from ..log.run_index import entry_of
 from ..ports.mailbox import Edit, Row
 from ..ports.store import Batch, Lease, Status
+from ..services.store import TimerKind
 
 
 class PendingEdit(Struct):
@@ -49,6 +50,10 @@ class PendingBatch(Struct):
     release: bool = False
     started: tuple[str | None, ...] = ()
     """The runs that start in it."""
+    first_topology: str | None = None
+    copied: int = 0
+    timers: list[tuple[TimerKind, float]] = []
+    """These three are for the fields of `Commit`."""
 
     def decoded(self) -> tuple[Event, ...]:
         return tuple(self.events if len(self.events) == len(self.lines) else map(decode_event, self.lines))
@@ -149,6 +154,16 @@ class Journal:
         pending = self.filling or self._open()
         pending.status, pending.asleep = "running", True
 
+    def copy(self, events: list[Event]) -> None:
+        """Begin the log with another session's events."""
+        for event in events:
+            self.append(event, event.time)
+        (self.filling or self._open()).copied = len(events)
+
+    def fire(self, kind: TimerKind, due: float) -> None:
+        """Note that the next event is that of a timer."""
+        (self.filling or self._open()).timers.append((kind, due))
+
     def put(self, row: Row) -> None:
         put, key = self._edit().put, object() if row.name is None else (row.address, row.name)
         put.pop(key, None)
@@ -219,6 +234,8 @@ class Journal:
         """Update what the store keeps beside the log: the session's status, and marks."""
         pending.asleep &= not isinstance(event, RunResumed | RunSuspended | RunFinished)
         run = self.history.record if self.history else None
+        if run and pending.first_topology is None:
+            pending.first_topology = run.started.topology
         if run and (entry := entry_of(self.session, run.started.topology, event)):
             pending.marks.update(entry.marks())
         match event:

@@ -96,6 +96,8 @@ def expire(journal: Journal, run: RunRecord, until: float) -> Iterator[Event]:
             case _:
                 ordinal = getattr(started, "ordinal", 0)
                 end = MessageReceived(run=run.id, branch=started.branch, ordinal=ordinal, sent=None, data_json=NULL)
+        if run.status != "paused":  # Otherwise its lateness would be the length of the pause.
+            journal.fire("sleep" if getattr(started, "sleep", False) else "timeout", first[0])
         yield journal.append(end)
 
 

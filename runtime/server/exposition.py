@@ -11,7 +11,7 @@ from prometheus_client.metrics_core import Metric as Family
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from ...actors.services.figures import Distribution, Figures, Metric, Sample
+from ...actors.services.metrics.figures import Distribution, Figures, Metric, Sample
 
 
 class _About(NamedTuple):

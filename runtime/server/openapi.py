@@ -9,13 +9,19 @@ import msgspec
 from starlette.responses import Response
 
 from ..ag_ui import routes as ag_ui_routes
-from . import entity_routes, routes
+from . import entity_routes, metrics, routes
 from .chat_api import routes as chat_routes
 from .documents import Health, Refusal
 from .operation import Operation
 from .service import Service
 
-API = (*routes.OPERATIONS, *entity_routes.OPERATIONS, *chat_routes.OPERATIONS, *ag_ui_routes.OPERATIONS)
+API = (
+    *routes.OPERATIONS,
+    *entity_routes.OPERATIONS,
+    *chat_routes.OPERATIONS,
+    *ag_ui_routes.OPERATIONS,
+    *metrics.OPERATIONS,
+)
 
 _HEADERS = {"follow": "Last-Event-ID"} | dict.fromkeys(("start", "send", "tell", "ask", "chat"), "Idempotency-Key")
 _PROBES = {"/health": "Whether the process answers.", "/ready": "Whether it takes new runs, and its store answers."}

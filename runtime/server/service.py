@@ -15,8 +15,8 @@ from ...actors.kernel.actor import Ref, ask_from_outside
 from ...actors.kernel.future import Future
 from ...actors.log.addresses import tenant_prefix
 from ...actors.log.result import Result
-from ...actors.services.figures import ModelUse, Sample, Scope
-from ...actors.services.meter import Scrape, StartMeter
+from ...actors.services.metrics.figures import ModelUse, Sample, Scope
+from ...actors.services.metrics.meter import Scrape, StartMeter
 from ...topology.errors import TellaskError
 from ...topology.specs import NoPrice
 from ...topology.topology import Topology

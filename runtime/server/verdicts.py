@@ -10,7 +10,9 @@ from typing import Literal
 from ...actors.kernel.actor import logger
 
 
-def admits(guard: Literal["authorize", "tenant"], answer: object, reported: set[tuple[str, type]]) -> bool:
+def admits(
+    guard: Literal["authorize", "authorize_metrics", "tenant"], answer: object, reported: set[tuple[str, type]]
+) -> bool:
     """Each kind of mistake is logged once, and then kept in `reported`."""
     if not answer:
         return False

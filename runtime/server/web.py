@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from ...topology.errors import TellaskError
 from ..tracing.host import continuing
 from ..viewer.page import served_page
+from . import metrics
 from .body import BodyLimits, Exchange
 from .caller import Caller
 from .chat_api import routes as chat_routes
@@ -27,7 +28,8 @@ from .service import Service
 class Web:
     def __init__(self, service: Service, guard: Guard, max_body_bytes: int, more_routes: Sequence[BaseRoute]) -> None:
         async def operate(operation: Operation, request: Request) -> Response:
-            caller = await Caller.of(service, request)
+            has_tenant = operation.handler is not metrics.metrics
+            caller = await Caller.of(service, request) if has_tenant else Caller(service, request, None)
             try:
                 return await operation.respond(caller, request)
             except TellaskError as error:

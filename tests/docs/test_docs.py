@@ -110,7 +110,7 @@ def test_every_fence_is_found_and_names_a_known_language():
     for page in PAGES:
         languages = [found[2] for found in FENCE.finditer(read(page))]
         assert read(page).count("```") == 2 * len(languages), page.name
-        assert set(languages) <= {"python", "yaml", "sh", "sql", "json", "mermaid", ""}, page.name
+        assert set(languages) <= {"python", "yaml", "sh", "sql", "json", "js", "mermaid", ""}, page.name
 
 
 @each_page(block.page for block in blocks("python"))

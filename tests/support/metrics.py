@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
 
 import tellask
-from tellask.actors.services import meter
+from tellask.actors.services.metrics import meter
 
 from . import WAIT
 

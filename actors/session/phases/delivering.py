@@ -188,6 +188,8 @@ class Delivering(StashingPhase):
             journal.take(row)
             self._next_message()
             return
+        if row.due:
+            journal.fire("delayed" if message.cron is None else "cron", row.due)
         inbox.take(journal, self._me, row, message, reschedule=True)
         journal.block(self._me.topology, blocked=True)
         start_run(

@@ -192,5 +192,4 @@ class Ready(Phase):
         if self.journal.seq:
             raise Refused(f"the session {self.session.id!r} exists already")
         self.journal.history = History()
-        for event in events:
-            self.journal.append(event, event.time)
+        self.journal.copy(events)

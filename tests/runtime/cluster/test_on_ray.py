@@ -17,6 +17,7 @@ import pytest
 from local_ray import local_ray
 from support import WAIT, Gate, check_log, completed, events, finish, topology, wait_for_event
 from support.entities import check_logs
+from support.metrics import serving
 
 import tellask
 from tellask import A2A, LLM, Function, Graph, Loop, Map, Parallel, PerWorker, Refused, Route, Router, Sequence
@@ -337,6 +338,15 @@ def test_fallback_caching_reasoning_and_a_request_that_is_too_long_work_on_a_wor
         kinds = [event.kind for event in takewhile(lambda event: event.seq < result.seq, subscription)]
     assert (kinds.count("reasoning_token"), kinds.count("truncated")) == (3, 1)
     assert [request.cache for request in models["backup"].requests] == ["conversation"] * 3
+
+
+def test_the_requests_of_workers_are_in_the_drivers_metrics(address):
+    agents = topology(main=Map(agent="ask"), ask=LLM(**RAY))
+    with serving(agents, models={"default": ScriptedModel({"ask": "two words"})}, system={"cluster": address}) as app:
+        completed(finish(app.system, agents, ["a", "b", "c"]))
+        figures = app.scrape()
+    names = "output_tokens_total", "request_duration_seconds_count", "permit_wait_seconds_count"
+    assert [figures(f"model_{name}", model="ScriptedModel") for name in names] == [6, 3, 3]
 
 
 def test_a_models_own_exception_fails_the_agent_as_locally(wide, system):

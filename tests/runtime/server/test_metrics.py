@@ -11,7 +11,7 @@ from support.postgres import copy_format_1
 
 import tellask
 from tellask import LLM, Entity, Function, ModelError, ModelSpec, Price, Reply, Text, Topology, Usage
-from tellask.actors.services import census, meter
+from tellask.actors.services.metrics import census, meter
 from tellask.testing import VirtualClock
 
 USAGE = Usage(100, 20, cached_tokens=60, reasoning_tokens=5, cache_write_tokens=10)

@@ -14,7 +14,7 @@ from support import WAIT
 from support.metrics import Scraped, serving
 
 import tellask
-from tellask.actors.services.figures import Metric
+from tellask.actors.services.metrics.figures import Metric
 from tellask.runtime.server.exposition import METRICS
 
 

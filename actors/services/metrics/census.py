@@ -10,8 +10,8 @@ from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from ..kernel.actor import Ref, ask
-from ..ports.counting import Depth, MailboxCounts, Resting, merged
+from ...kernel.actor import Ref, ask
+from ...ports.counting import Depth, MailboxCounts, Resting, merged
 from .counting_calls import CountingCall, CountMailboxes, CountResting, CountUnsettled, RunsByState
 from .figures import Figures, Sample, Scope
 

@@ -3,8 +3,8 @@
 from types import MappingProxyType
 from typing import Literal, TypeAlias
 
-from ..kernel.actor import Ref
-from ..message import Frozen
+from ...kernel.actor import Ref
+from ...message import Frozen
 
 OTHER = ""
 """The label of each topology, entity and model that is outside the `Scope`."""

@@ -7,16 +7,16 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from ..errors import StoreError, SystemClosed
-from ..kernel.actor import Ref, Service, Stop, Wake, ask, logger, tell
-from ..kernel.dispatcher import Kernel
-from ..kernel.future import Future
-from ..kernel.tasks import TaskSet
-from ..message import Frozen
+from ...errors import StoreError, SystemClosed
+from ...kernel.actor import Ref, Service, Stop, Wake, ask, logger, tell
+from ...kernel.dispatcher import Kernel
+from ...kernel.future import Future
+from ...kernel.tasks import TaskSet
+from ...message import Frozen
+from ..limiter import GetLoad, Permitted, Throttled
+from ..store import GetInfo, Stored
 from .census import Census
 from .figures import AddMeter, Figures, Sample, Scope
-from .limiter import GetLoad, Permitted, Throttled
-from .store import GetInfo, Stored
 from .totals import Totals
 
 WAIT_SECONDS = 3.0

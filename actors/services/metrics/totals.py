@@ -10,8 +10,8 @@ from typing import get_args
 
 import msgspec
 
-from ..log.addresses import Address
-from ..log.events import (
+from ...log.addresses import Address
+from ...log.events import (
     Event,
     ModelCalled,
     ModelFailed,
@@ -22,9 +22,9 @@ from ..log.events import (
     Summarized,
     decode_event,
 )
-from ..ports.model import Usage
+from ...ports.model import Usage
+from ..store import Commit, TimerKind
 from .figures import OTHER, Distribution, Metric, Sample, Scope
-from .store import Commit, TimerKind
 
 _BOUNDS: dict[Metric, tuple[float, ...]] = {
     "ack_latency_seconds": (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10),

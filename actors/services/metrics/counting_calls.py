@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from ..message import Frozen
-from ..ports.counting import CountingStore, MailboxCounts, Resting, counts_of
-from ..ports.store import MailboxStore, SessionInfo, Store
+from ...message import Frozen
+from ...ports.counting import CountingStore, MailboxCounts, Resting, counts_of
+from ...ports.store import MailboxStore, SessionInfo, Store
 
 
 class RunsByState(Frozen, frozen=True):
