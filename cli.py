@@ -54,7 +54,7 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise  # The reader has closed the pipe, and click exits quietly.
         except (TellaskError, OSError) as error:  # An OSError may be a full disk behind standard output.
-            click.echo(text.inert(f"error: {error}"), err=True)
+            click.echo(text.inert(f"error: {flags.secrets_of(ctx).mask(str(error))}"), err=True)
             ctx.exit(WRONG_CALL if isinstance(error, TellaskError) else FAILED)
 
 
@@ -274,6 +274,7 @@ def simulate(seeds: int | None, seed: int | None, session: str | None, no_faults
 @click.option("--log", metavar="PATH", help="Replay what `tellask log --json` wrote. - is standard input.")
 @flags.store
 @flags.deps
+@flags.secret
 @flags.as_json
 def replay(session: str | None, unfinished: bool, log: str | None, **options: Any) -> None:
     """Run the code of FILE on recorded runs, with no model, tool or step, and exit with 1 if it departs from one."""
@@ -306,7 +307,7 @@ def serve(files: tuple[str, ...], **options: Any) -> None:
         inherited = click.get_current_context().get_parameter_source("token") is ParameterSource.ENVIRONMENT
         token, remedy = ("$TELLASK_TOKEN", "unset it") if inherited else ("--token", "drop it")
         raise click.UsageError(f"--public lets anyone call, and {token} only some; {remedy}, or drop --public")
-    shared = {key: options.pop(key) for key in ("store", "model", "base_url", "deps", "cluster")}
+    shared = {key: options.pop(key) for key in ("store", "model", "base_url", "deps", "cluster", "secret")}
     serve_topologies(RunOptions(file=files[0], **shared), files, **options)
 
 

@@ -1,7 +1,7 @@
 """The base of everything that passes between actors."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias, TypeVar
 
 from msgspec import Struct
 
@@ -9,6 +9,25 @@ from ..topology.values import decode
 from ..topology.wording import keyword_repr
 
 Foreign: TypeAlias = Annotated[Any, "a user's own object, which cannot be made immutable"]
+
+NAME = "a name that the runtime or the program's code has made"
+Name: TypeAlias = Annotated[str, NAME]
+"""Secrets are masked in every text of a message or an event, but for a `Name` and an `Identifier`."""
+
+
+class Identifier(NamedTuple):
+    """Annotates a name that may come from users' data. One that holds a secret is refused."""
+
+    what: str
+
+
+EntityKey: TypeAlias = Annotated[str, Identifier("an entity's key")]
+MessageName: TypeAlias = Annotated[str, Identifier("a message's name")]
+PatchName: TypeAlias = Annotated[str, Identifier("the name of ctx.patched")]
+RequestId: TypeAlias = Annotated[str, Identifier("a request id")]
+StateKeyName: TypeAlias = Annotated[str, Identifier("a state key")]
+Tenant: TypeAlias = Annotated[str, Identifier("a tenant")]
+ToolName: TypeAlias = Annotated[str, Identifier("a tool's name")]
 
 if TYPE_CHECKING:  # `typing` takes a default only from Python 3.13. With it, a strict checker accepts a bare `Context`.
     import typing_extensions

@@ -16,6 +16,7 @@ from ..actors.log.result import Ack, Result
 from ..actors.log.state import first_state
 from ..actors.message import Frozen
 from ..actors.ports.mailbox import MailboxInfo, Row, RowKind
+from ..actors.secrets.secrets import Secrets
 from ..actors.services.mailbox_calls import ListRows
 from ..actors.services.senders import RemoveMessage, Resend, SendMessage
 from ..actors.services.system import ReadStatus
@@ -51,7 +52,9 @@ class EntityInfo(Frozen, frozen=True, kw_only=True):
 class EntityRef:
     """Safe from any thread or coroutine. Messages that are sent through one system arrive in the order of the calls."""
 
-    def __init__(self, ask: Callable[[Frozen], Future[Any]], kernel: Kernel, topology: Topology, to: Address) -> None:
+    def __init__(
+        self, ask: Callable[[Frozen], Future[Any]], kernel: Kernel, topology: Topology, to: Address, secrets: Secrets
+    ) -> None:
         self.entity = to.entity
         self.key = to.key
         self.session = to.session
@@ -60,6 +63,7 @@ class EntityRef:
         self._kernel = kernel
         self._topology = topology
         self._address = to
+        self._secrets = secrets
 
     def __repr__(self) -> str:
         return f"<tellask.EntityRef {self._address}>"
@@ -131,7 +135,8 @@ class EntityRef:
         return self._ask(RemoveMessage(self._address, mail.failed_name(identifier(id, "a message's id"))))
 
     def _message(self, message: object, request_id: str | None, verb: str) -> EntityMessage:
-        data = self._topology.readers.encode_input(self.entity, message, "the message")
+        self._secrets.check_identifier(request_id, "a request id")
+        data = self._secrets.mask(self._topology.readers.encode_input(self.entity, message, "the message"))
         handler = self._topology.entities[self.entity].agent
         try:
             if shape := self._topology.inputs.get(handler):

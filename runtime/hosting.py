@@ -20,6 +20,7 @@ from ..actors.services.hosts import Host
 from ..actors.services.store import NO_MAILBOXES
 from ..topology.functions.signatures import is_async
 from ..topology.topology import Topology
+from ..topology.values import decode, encode
 from .arguments import count
 from .cluster.placer import Placer
 from .resources import ModelChoice
@@ -54,7 +55,7 @@ class Hosting:
             config = contextvars.Context().run(self._bind, topology, deps, None, _agents_of_entities(topology))
         except Refused as error:
             raise Refused(f"{error}. Entities get only the models of the System, or of system.host") from None
-        self._ask(AddHost(Host(self._placer.arrange(config))))
+        self._ask(AddHost(Host(self._placer.arrange(_with_masked_schedules(config)))))
         self._delivers |= dict.fromkeys(keys, topology)
 
     def host(
@@ -66,7 +67,7 @@ class Hosting:
         **options: Any,
     ) -> Future[None]:
         count(options["max_resuming"], "max_resuming")
-        config = replace(self._bind(topology, deps, models), hosted=True)
+        config = replace(_with_masked_schedules(self._bind(topology, deps, models)), hosted=True)
 
         async def configure(tenant: str | None, session: str) -> RunConfig:
             assert make_deps is not None
@@ -80,6 +81,18 @@ class Hosting:
         added = self._ask(AddHost(host))
         self.hosted.add(host.config.topology.name)
         return added
+
+
+def _with_masked_schedules(config: RunConfig) -> RunConfig:
+    """Their messages go from the topology straight into mailboxes."""
+    topology, secrets, changed = config.topology, config.secrets, {}
+    for name, schedule in topology.schedules.items() if secrets else ():
+        secrets.check_identifier(schedule.key, f"the key of the schedule {secrets.mask(name)!r}")
+        if secrets.are_in(message := encode(schedule.message)):
+            changed[name] = replace(schedule, message=decode(secrets.mask(message)))
+    return (
+        replace(config, topology=topology.replace(schedules={**topology.schedules, **changed})) if changed else config
+    )
 
 
 def _agents_of_entities(topology: Topology) -> list[str]:

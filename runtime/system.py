@@ -1,6 +1,5 @@
 """The System: what a program holds in order to run topologies."""
 
-import contextvars
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -23,9 +22,21 @@ from ..actors.ports.model import Message
 from ..actors.ports.store import MailboxStore, SessionInfo, Status, Store
 from ..actors.services.listing_calls import ListPage
 from ..actors.services.mailbox_calls import ListMailboxes
+from ..actors.services.senders import SendMessage
 from ..actors.services.store import GetInfo
-from ..actors.services.system import AwaitIdle, GetEvents, ReadConversation, Shutdown, SystemActor
-from ..actors.session.messages import Attach, Cancel, CopyFrom, Delete, GetStatus, Publish, Resume, Start
+from ..actors.services.system import AwaitIdle, GetEvents, ReadConversation, Shutdown
+from ..actors.session.inputs import masked_command
+from ..actors.session.messages import (
+    Attach,
+    Cancel,
+    Command,
+    CopyFrom,
+    Delete,
+    GetStatus,
+    Publish,
+    Resume,
+    Start,
+)
 from ..topology.entity_keys import entity_key
 from ..topology.topology import Topology
 from ..topology.values import encode
@@ -40,6 +51,7 @@ from .resources import ModelChoice, Resources, checked_models
 from .reuse import start_reusing
 from .reuse.models import checked_source
 from .run import Run, new_handle
+from .secrets import GivenSecrets, checked_secrets, mask_python_log, start_root
 from .stores import open_store
 from .subscription import Subscription, new_request
 from .tracing.host import HostTracer
@@ -70,6 +82,8 @@ class System:
             messages. The default follows `$OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT`, or else is no.
         cluster: The Ray cluster on which agents with `placement: ray` run, or its address. Without one they run here.
         cache_seconds: How long a waiting run stays in memory, so that waking it here replays nothing.
+        secrets: Strings and compiled patterns that are masked in all that is stored, traced or streamed. The code of
+            a run gets the masked values too, so credentials belong in `deps`.
         clock: A `tellask.testing.VirtualClock`, in place of the real time.
     """
 
@@ -83,12 +97,14 @@ class System:
         trace_content: bool | None = None,
         cluster: Cluster | str | None = None,
         cache_seconds: float = 300,
+        secrets: GivenSecrets = (),
         clock: VirtualClock | None = None,
         _scheduler: Scheduler | None = None,
     ) -> None:
         self._hooks = checked_hooks(hooks)
         self._cache_seconds = seconds(cache_seconds, "cache_seconds")
-        self._tracer = HostTracer(trace_content)
+        self._secrets, self._given_secrets = checked_secrets(secrets), tuple(secrets)
+        self._tracer = HostTracer(trace_content, self._secrets)
         if not isinstance(clock, VirtualClock | None):
             raise Refused(f"the clock must be a tellask.testing.VirtualClock, not {clock!r:.80}")
         manual = clock._clock if clock else None
@@ -99,10 +115,12 @@ class System:
             raise Refused(f"the store must be 'memory', a path, a URL or a Store, not {where!r:.80}")
         opened = open_store(where) if isinstance(where, str | os.PathLike) else where
         self._closing = False
-        self._root = SystemActor.start(self._kernel, opened, opened is not where)
+        self._root = start_root(self._kernel, opened, opened is not where, self._secrets)
         self._resources = Resources(self._kernel, self._root, choices)
         self._placer = Placer(self._kernel, self._root, cluster, threads)
         self._hosting = Hosting(self._ask, self._bind, self._placer, isinstance(opened, MailboxStore))
+        if self._secrets:
+            self._kernel.ended.on_done(mask_python_log(self._secrets))
         if clock:
             clock._systems.append(self.idle)
 
@@ -146,11 +164,13 @@ class System:
         run, `instruction` is added to theirs, and they may call `tools`, which the caller runs and `Run.answer`s.
         """
         run = self._new_id() if request_id is None else run_id(request_id)
-        session, tenant = run if session is None else own_session_id(session), tenant_name(tenant)
+        session, tenant = run if session is None else self._new_session(session), tenant_name(tenant)
         if not isinstance(state, Mapping | None) or not all(
             text(key, "a state key") is not None for key in state or ()
         ):
             raise Refused(f"the state must be a mapping from text keys to values, not {state!r:.80}")
+        for key in state or ():
+            self._secrets.check_identifier(key, "a state key")
         given = {key: encode(value, f"the state key {key!r}") for key, value in (state or {}).items()}
         handle = new_handle(self._config(topology, deps, models))
         data = topology.readers.encode_input(topology.root, input, "the input")
@@ -305,7 +325,7 @@ class System:
     def fork(self, session: str, at: int | None = None, *, into: str | None = None) -> Future[str]:
         """Copy a session's events, up to and including the seq `at`, into a new session. Gives the new one's id."""
         at = None if at is None else count(at, "at", 1)
-        return self._ask(CopyFrom(self._new_id() if into is None else own_session_id(into), session_id(session), at))
+        return self._ask(CopyFrom(self._new_id() if into is None else self._new_session(into), session_id(session), at))
 
     def delete(self, session: str, *, idle_since: float | None = None) -> Future[bool]:
         """Remove a session that has no live run, and say whether there was one to remove.
@@ -321,6 +341,7 @@ class System:
 
     def publish(self, session: str, data: object) -> Future[Ack]:
         """Append an `emitted` event from outside. The future answers once it is committed."""
+        self._secrets.check_identifier(session, "a session id")
         return self._ask(Publish(session_id(session), encode(data, "the published data")))
 
     def subscribe(
@@ -366,6 +387,9 @@ class System:
     def _ask(self, message: Frozen) -> Future[Any]:
         if self.closed:
             raise SystemClosed
+        if self._secrets and isinstance(message, Command | SendMessage):
+            # Here, since it may reach the store as mail or in a mailbox.
+            message = masked_command(message, self._secrets)
         self._kernel.run_on_thread()
         return ask_from_outside(self._root, message)
 
@@ -380,7 +404,7 @@ class System:
             topology,
             self._resources.bind(topology, checked_models(models), only),
             deps,
-            contextvars.copy_context(),
+            self._secrets.context(),
             self._hooks,
             remotes=self._resources.remotes(topology),
             clients=self._resources.clients,
@@ -389,6 +413,7 @@ class System:
             hosted=topology.name in self._hosting.hosted,
             tenant_of=self._hosting.tenant_of,
             start_reusing=start_reusing,
+            secrets=self._secrets,
         )
 
     def _entity(self, topology: Topology, name: str, key: str | int, tenant: str | None) -> EntityRef:
@@ -400,7 +425,11 @@ class System:
             address = Address(tenant_name(tenant), topology.name, name, entity_key(key))
         except ValueError as error:
             raise Refused(str(error)) from None
-        return EntityRef(self._ask, self._kernel, topology, address)
+        return EntityRef(self._ask, self._kernel, topology, self._secrets.checked(address), self._secrets)
+
+    def _new_session(self, session: str) -> str:
+        self._secrets.check_identifier(session, "a session id")
+        return own_session_id(session)
 
     def _new_id(self) -> str:
         return f"{self._kernel.random.getrandbits(64):016x}"

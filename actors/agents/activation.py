@@ -25,6 +25,7 @@ from ..ports.model import Message, Model
 from ..ports.remote import Remote
 from ..ports.tool import Tool, ToolSource
 from ..ports.tracing import Trace, Tracer
+from ..secrets.secrets import NO_SECRETS, Secrets
 from ..services.limiter import Quota
 from .chat_options import ChatOptions
 
@@ -88,6 +89,7 @@ class RunConfig(Struct, frozen=True):
     """A run with fewer events than this is not kept. It is quick to replay, and its code lets go of what it holds."""
     start_reusing: "Callable[[ReuseSource, Kernel, Ref, RunContext, Activation], Ref] | None" = None
     """Starts the root of a run that reuses, with the `answers` of that source."""
+    secrets: Secrets = NO_SECRETS
 
 
 class RunContext(Struct, frozen=True):

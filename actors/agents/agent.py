@@ -131,7 +131,8 @@ class AgentActor(BranchActor, Generic[S]):
     def final(self, output: Json) -> Json:
         """Apply the spec's `result` expression, if it has one."""
         source = self.spec.result
-        return output if source is None else self.evaluate("result", source, SharedJson(output))
+        output = output if source is None else self.evaluate("result", source, SharedJson(output))
+        return output if self.spec.save_as is None else self.secrets.mask(output)
 
     def finish(
         self, output: Json, effects: int, *, unless_messages: bool = False, merged: tuple[tuple[int, int], ...] = ()

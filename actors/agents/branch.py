@@ -19,6 +19,7 @@ from ..kernel.tasks import TaskSet
 from ..log.branch import BranchHistory, CallHistory, Outcome
 from ..message import Frozen
 from ..ports.tracing import NO_SPAN
+from ..secrets.secrets import Secrets
 from .activation import HOLDS_THREAD, AcquireSlot, Activation, Deadline, Idle, IdleWaits, RunContext
 
 T = TypeVar("T")
@@ -166,6 +167,11 @@ class BranchActor(LoopActor):
         if self.run.trace is not None:
             self.request_span.end()
             self.span.end()
+
+    @property
+    def secrets(self) -> Secrets:
+        """The journal masks what it logs. A branch masks what it also goes on to use, so that replay sees the same."""
+        return self.run.config.secrets
 
     @property
     def is_ending(self) -> bool:

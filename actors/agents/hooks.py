@@ -73,9 +73,10 @@ class Hooks:
             given = decode(args)
             changed = await self._call(hook, (dict,), tool, given)
             args = encode(given if changed is None else changed, "the arguments that a hook gave")
-        return args
+        return self._actor.secrets.mask(args)
 
     async def after_tool(self, args: Json, result: ToolResult) -> ToolResult:
+        result = self._actor.secrets.mask(result)  # A hook that cuts the result could leave part of a secret.
         for hook in self._at("after_tool"):
             changed = await self._call(hook, (str, ToolResult), result.name, decode(args), result)
             result = replace(result, content=(Text(changed),)) if isinstance(changed, str) else changed or result

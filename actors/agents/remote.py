@@ -2,6 +2,8 @@
 
 from typing import Any, cast
 
+from msgspec.structs import replace
+
 from ...topology import specs
 from ...topology.values import Json, encode
 from ..log.branch import Outcome
@@ -40,7 +42,9 @@ class RemoteActor(AgentActor[specs.A2A]):
 
     async def _send(self, ctx: Context, content: Json, question: RemoteStatus | None) -> RemoteStatus:
         async def a2a_send(content: Json) -> RemoteStatus:
-            return await self.run.config.remotes[self.me.agent].send(ctx.idempotency_key, content, question)
+            return self._checked(
+                await self.run.config.remotes[self.me.agent].send(ctx.idempotency_key, content, question)
+            )
 
         return await ctx.step(a2a_send, content)
 
@@ -57,6 +61,12 @@ class RemoteActor(AgentActor[specs.A2A]):
         async def a2a_follow() -> RemoteStatus:
             if isinstance(found, RemoteError):
                 raise found
-            return found
+            return self._checked(found)
 
         return await ctx.step(a2a_follow)
+
+    def _checked(self, status: RemoteStatus) -> RemoteStatus:
+        """With a mask in one of its ids, the task could not be followed or answered."""
+        if self.secrets and self.secrets.are_in(encode(replace(status, content=None))):
+            raise RemoteError("a secret is in the remote task's ids or its status, which cannot be masked")
+        return status

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from urllib.parse import quote, unquote
 
-from ..message import Frozen
+from ..message import EntityKey, Frozen, Name, Tenant
 
 MARKER = "@entity:"
 _SESSION = re.compile(rf"(?:([\w.%~-]+):)?{MARKER}([^:]*):([^:]*):(.*)", re.ASCII | re.DOTALL)
@@ -23,10 +23,10 @@ def tenant_prefix_in(session: str) -> str:
 class Address(Frozen, frozen=True):
     """Only the key, which comes last, is not quoted. So no key can make the session id of another address."""
 
-    tenant: str | None
-    topology: str
-    entity: str
-    key: str
+    tenant: Tenant | None
+    topology: Name
+    entity: Name
+    key: EntityKey
 
     @property
     def session(self) -> str:

@@ -11,7 +11,7 @@ from msgspec import field
 
 from ...topology.values import NULL, Json
 from ..errors import StoreCorrupt
-from ..message import Readable, decoded
+from ..message import EntityKey, MessageName, Name, PatchName, Readable, RequestId, StateKeyName, Tenant, decoded
 from ..ports.model import Content, Finish, Message, Opaque, Text, ToolCall, ToolDefinition, Usage
 from .failure import Failure
 from .mail import EntityMessage, Outcome
@@ -24,8 +24,10 @@ class Event(Readable, frozen=True, kw_only=True, tag_field="kind", omit_defaults
 
     seq: int = 0
     time: float = 0
-    run: str | None
-    branch: str
+    run: Name | None
+    branch: Name
+    masked: bool = False
+    """Whether it holds a mask in place of a secret, or has lost an opaque part that held one."""
 
     if TYPE_CHECKING:  # Each class narrows this to its tag, so that a test of `kind` tells a checker the class.
         kind: ClassVar[str]
@@ -44,7 +46,7 @@ class Effect(Event, frozen=True, kw_only=True):
 class ModelAnswer(Effect, frozen=True, kw_only=True):
     """How a request to a model has ended."""
 
-    request: str = ""
+    request: Name = ""
     """The request's key and then the branch's lineage, by which another run finds this answer, if it may reuse it."""
     reused: int = 0
     """The seq of the event that this one repeats, in the session that the run reuses. No request was sent."""
@@ -62,8 +64,8 @@ class _WithOutput(Event, frozen=True, kw_only=True):
 
 
 class _OfToolCall(Event, frozen=True, kw_only=True):
-    id: str
-    tool: str
+    id: Name
+    tool: Name
     index: int
 
 
@@ -71,7 +73,7 @@ class _WithArgs(_OfToolCall, frozen=True, kw_only=True):
     args_json: Json = field(name="args")
     bound_json: Json = field(name="bound", default=NULL)
     """For a call that needs approval, the arguments as the tool gets them, with their defaults."""
-    digests: tuple[tuple[str, int], ...] | None = None
+    digests: tuple[tuple[Name, int], ...] | None = None
     """For such a call, each parameter's name and a checksum of its value. It runs only with values that match."""
     args = decoded("args_json")
     bound = decoded("bound_json")
@@ -81,22 +83,22 @@ class RunStarted(Event, frozen=True, kw_only=True, tag="run_started"):
     """`changes` lead from the session's state to the run's first. The `local` keys end with the run."""
 
     kind: ClassVar[Literal["run_started"]]
-    topology: str
+    topology: Name
     input_json: Json = field(name="input")
     changes: tuple[Change, ...] = ()
-    local: tuple[str, ...] = ()
-    request_id: str | None = None
+    local: tuple[Name, ...] = ()
+    request_id: RequestId | None = None
     ordered: bool = False
     """Whether functions get their results in the order of the log. They did not in release 0.1.0."""
-    tenant: str | None = None
+    tenant: Tenant | None = None
     message: EntityMessage | None = None
     """In an entity, the message that the run handles. Its data is the run's input."""
     keep: float | None = None
     """For how many seconds after its end the run stays in an entity's log."""
-    reuse: str | None = None
+    reuse: Name | None = None
     """The session whose answers the run reuses."""
     history: tuple[Message, ...] = ()
-    history_for: tuple[str, ...] = ()
+    history_for: tuple[Name, ...] = ()
     """The agents whose conversation is `history` from here on."""
     instruction: str = ""
     tools: tuple[ToolDefinition, ...] = ()
@@ -122,7 +124,7 @@ class RunSlept(Event, frozen=True, kw_only=True, tag="run_slept"):
     kind: ClassVar[Literal["run_slept"]]
     seconds: float
     released: bool = False
-    timeouts: tuple[tuple[str, float], ...] = ()
+    timeouts: tuple[tuple[Name, float], ...] = ()
 
 
 class Trimmed(Event, frozen=True, kw_only=True, tag="trimmed"):
@@ -136,7 +138,7 @@ class RunResumed(Event, frozen=True, kw_only=True, tag="run_resumed"):
     kind: ClassVar[Literal["run_resumed"]]
     retry_failed: bool = False
     ordered: bool = False
-    reuse: str | None = None
+    reuse: Name | None = None
     """The session whose answers the run reuses from here on, if that was given. It is empty for none."""
 
 
@@ -153,11 +155,11 @@ class AgentStarted(Event, frozen=True, kw_only=True, tag="agent_started"):
     """One attempt begins. `type` is the agent's kind, and `index` its place among its parent's children."""
 
     kind: ClassVar[Literal["agent_started"]]
-    agent: str
-    type: str
+    agent: Name
+    type: Name
     index: int
     attempt: int
-    call: str | None = None
+    call: Name | None = None
     """The id of the model's call that this agent answers."""
     after: tuple[int, ...] = ()
     """In a graph, the indexes of its nearest ancestors that ran. Release 0.1.0 listed all of its ancestors."""
@@ -170,9 +172,9 @@ class AgentFinished(_WithOutput, frozen=True, kw_only=True, tag="agent_finished"
     """
 
     kind: ClassVar[Literal["agent_finished"]]
-    agent: str
+    agent: Name
     status: Literal["completed", "failed", "cancelled"]
-    saved_as: str | None = None
+    saved_as: Name | None = None
     effects: int = 0
     uncaught: tuple[int, ...] = ()
     unseen: tuple[int, ...] = ()
@@ -180,7 +182,7 @@ class AgentFinished(_WithOutput, frozen=True, kw_only=True, tag="agent_finished"
 
     If it has completed, they are those of its unread receives, whose messages go back to the queue.
     """
-    stale: tuple[str, ...] = ()
+    stale: tuple[Name, ...] = ()
     """Children that an earlier attempt ran and this one did not, which no longer count."""
     merged: tuple[tuple[int, int], ...] = ()
     """For each `ctx.call` whose writes count: its ordinal, and how many effects had begun when they were merged."""
@@ -252,7 +254,7 @@ class ItemFinished(_WithOutput, frozen=True, kw_only=True, tag="item_finished"):
     kind: ClassVar[Literal["item_finished"]]
     index: int
     input_json: Json = field(name="input")
-    child: str = ""
+    child: Name = ""
     """The item's branch. One that could not be read has none."""
     since: int = 0
     """The seq of its `items_read` or `item_retried`."""
@@ -289,14 +291,14 @@ class Skipped(Effect, frozen=True, kw_only=True, tag="skipped"):
     """The nodes of a graph to which no edge was taken."""
 
     kind: ClassVar[Literal["skipped"]]
-    agents: tuple[str, ...]
+    agents: tuple[Name, ...]
 
 
 class AgentCalled(Effect, frozen=True, kw_only=True, tag="agent_called"):
     """From `ctx.call`."""
 
     kind: ClassVar[Literal["agent_called"]]
-    agent: str
+    agent: Name
     input_json: Json = field(name="input")
     input = decoded("input_json")
 
@@ -309,7 +311,7 @@ class HandedOff(Effect, frozen=True, kw_only=True, tag="handed_off"):
     """An llm agent's conversation goes on in another agent, whose output becomes its own."""
 
     kind: ClassVar[Literal["handed_off"]]
-    to: str
+    to: Name
 
     @property
     def child(self) -> str:
@@ -325,7 +327,7 @@ class Emitted(_WithData, frozen=True, kw_only=True, tag="emitted"):
 
 class StateSet(Effect, frozen=True, kw_only=True, tag="state_set"):
     kind: ClassVar[Literal["state_set"]]
-    key: str
+    key: StateKeyName
     value_json: Json = field(name="value")
     value = decoded("value_json")
 
@@ -334,14 +336,14 @@ class StepStarted(Effect, frozen=True, kw_only=True, tag="step_started"):
     """`digest` is a checksum of the arguments. It is kept only where tasks await the function's effects."""
 
     kind: ClassVar[Literal["step_started"]]
-    name: str
+    name: Name
     digest: int = 0
 
 
 class StepFinished(_WithOutput, frozen=True, kw_only=True, tag="step_finished"):
     kind: ClassVar[Literal["step_finished"]]
     ordinal: int
-    name: str
+    name: Name
     raised: Raised | None = None
     digest: int = 0
 
@@ -395,7 +397,7 @@ class Patched(Event, frozen=True, kw_only=True, tag="patched"):
     """From `ctx.patched`. It has no ordinal, so the check can later be taken out of the code."""
 
     kind: ClassVar[Literal["patched"]]
-    name: str
+    name: PatchName
 
 
 class Discarded(Event, frozen=True, kw_only=True, tag="discarded"):
@@ -421,7 +423,7 @@ class Prompted(Effect, frozen=True, kw_only=True, tag="prompted"):
 
 class ModelCalled(Effect, frozen=True, kw_only=True, tag="model_called"):
     kind: ClassVar[Literal["model_called"]]
-    model: str
+    model: Name
 
 
 class ModelReplied(ModelAnswer, frozen=True, kw_only=True, tag="model_replied"):
@@ -429,7 +431,7 @@ class ModelReplied(ModelAnswer, frozen=True, kw_only=True, tag="model_replied"):
     content: tuple[Text | Opaque | ToolCall, ...]
     finish: Finish
     usage: Usage
-    model: str = ""
+    model: Name = ""
 
 
 class ModelFailed(ModelAnswer, frozen=True, kw_only=True, tag="model_failed"):
@@ -470,15 +472,15 @@ class Summarized(ModelAnswer, frozen=True, kw_only=True, tag="summarized"):
     text: str
     kept: int
     usage: Usage
-    digest: str
-    model: str = ""
+    digest: Name
+    model: Name = ""
 
 
 class Truncated(Effect, frozen=True, kw_only=True, tag="truncated"):
     """From here on, the model is shown only so many characters of the results of the calls with these ids."""
 
     kind: ClassVar[Literal["truncated"]]
-    limits: tuple[tuple[str, int], ...]
+    limits: tuple[tuple[Name, int], ...]
 
 
 class ToolCalled(_WithArgs, frozen=True, kw_only=True, tag="tool_called"):
@@ -511,7 +513,7 @@ class ApprovalRequested(_WithArgs, frozen=True, kw_only=True, tag="approval_requ
 
 class ApprovalDecided(Event, frozen=True, kw_only=True, tag="approval_decided"):
     kind: ClassVar[Literal["approval_decided"]]
-    id: str
+    id: Name
     approved: bool
     by: str | None = None
     reason: str | None = None
@@ -526,10 +528,10 @@ class MessageSent(_WithData, frozen=True, kw_only=True, tag="message_sent"):
     """From `ctx.tell`, or from `run.send`, which has no sender, branch or ordinal."""
 
     kind: ClassVar[Literal["message_sent"]]
-    to: str
-    sender: str | None = None
+    to: Name
+    sender: Name | None = None
     ordinal: int | None = None
-    request_id: str | None = None
+    request_id: RequestId | None = None
 
 
 class MessageAwaited(Effect, frozen=True, kw_only=True, tag="message_awaited"):
@@ -545,16 +547,16 @@ class MessageReceived(_WithData, frozen=True, kw_only=True, tag="message_receive
     kind: ClassVar[Literal["message_received"]]
     ordinal: int
     sent: int | None
-    sender: str | None = None
+    sender: Name | None = None
 
 
 class ToEntity(Event, frozen=True, kw_only=True):
     """With `repeat`, an earlier attempt has sent the message of this id, so it is not sent again."""
 
     ordinal: int
-    entity: str
-    key: str
-    id: str
+    entity: Name
+    key: EntityKey
+    id: Name
     repeat: bool = False
 
 
@@ -566,9 +568,9 @@ class EntityTold(ToEntity, frozen=True, kw_only=True, tag="entity_told"):
     data = decoded("data_json")
     after: float | None = None
     at: float | None = None
-    cron: str | None = None
-    timezone: str | None = None
-    name: str | None = None
+    cron: Name | None = None
+    timezone: Name | None = None
+    name: MessageName | None = None
     error: Failure | None = None
 
 
@@ -578,16 +580,16 @@ class EntityAsked(ToEntity, frozen=True, kw_only=True, tag="entity_asked"):
     kind: ClassVar[Literal["entity_asked"]]
     data_json: Json = field(name="data")
     data = decoded("data_json")
-    sender: str
+    sender: Name
     timeout: float | None = None
 
 
 class EntityAnswered(_WithOutput, frozen=True, kw_only=True, tag="entity_answered"):
     kind: ClassVar[Literal["entity_answered"]]
     ordinal: int
-    entity: str
-    key: str
-    id: str
+    entity: Name
+    key: EntityKey
+    id: Name
     outcome: Outcome
 
 
@@ -595,13 +597,13 @@ class Unscheduled(ToEntity, frozen=True, kw_only=True, tag="unscheduled"):
     """From `ctx.unschedule`."""
 
     kind: ClassVar[Literal["unscheduled"]]
-    name: str
+    name: MessageName
 
 
 class Streamed(Event, frozen=True, kw_only=True):
     """It is never logged and may be dropped; `seq` is that of the last event before it."""
 
-    agent: str
+    agent: Name
     text: str
 
 

@@ -6,7 +6,7 @@ from types import TracebackType
 
 from ...topology.errors import TellaskError
 from ..masking import masked
-from ..message import Frozen
+from ..message import Frozen, Name
 
 MAX_TEXT = 20_000
 TOO_MANY_FAILURES = "TooManyFailures"
@@ -16,9 +16,9 @@ PACKAGE = __name__.partition(".")[0]
 class Failure(Frozen, frozen=True, omit_defaults=True):
     """What went wrong, and in which branch. Only a fault in the user's own code has a traceback."""
 
-    type: str
+    type: Name
     message: str
-    branch: str = ""
+    branch: Name = ""
     traceback: str | None = None
 
     def __str__(self) -> str:

@@ -10,7 +10,7 @@ from msgspec import field
 
 from ...topology.values import NULL, Json
 from ..errors import StoreError
-from ..message import Frozen, Readable, decoded
+from ..message import EntityKey, Frozen, MessageName, Name, Readable, decoded
 from ..ports.mailbox import Row
 from .addresses import Address
 from .failure import Failure
@@ -26,15 +26,15 @@ WAKE = "wake"
 class ReplyTo(Frozen, frozen=True, array_like=True):
     """Where an answer goes: to a session's ask at the seq `token`, or with no topology, to a system's own caller."""
 
-    address: str
-    topology: str
+    address: Name
+    topology: Name
     token: int
 
 
 class Sent(Frozen, frozen=True, array_like=True):
     """A message that a run has sent, and a checksum of it. It is `open` if its sender cannot know what came of it."""
 
-    id: str
+    id: Name
     digest: int
     state: Literal["open", "done", "failed"]
 
@@ -42,17 +42,17 @@ class Sent(Frozen, frozen=True, array_like=True):
 class EntityMessage(Readable, frozen=True, kw_only=True, omit_defaults=True):
     """A message to an entity. `due` is when it was sent, or the time for which it was."""
 
-    id: str
-    entity: str
-    key: str
+    id: Name
+    entity: Name
+    key: EntityKey
     due: float
     data_json: Json = field(name="data", default=NULL)
     data = decoded("data_json")
-    sender: str | None = None
+    sender: Name | None = None
     """The session whose run sent it."""
-    name: str | None = None
-    cron: str | None = None
-    timezone: str | None = None
+    name: MessageName | None = None
+    cron: Name | None = None
+    timezone: Name | None = None
     declared: bool = False
     """Whether it is a tick of one of the topology's `schedules`."""
     error: Failure | None = None
@@ -67,7 +67,7 @@ class EntityMessage(Readable, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Answer(Frozen, frozen=True, kw_only=True, tag="answer", omit_defaults=True):
-    id: str
+    id: Name
     token: int
     time: float
     outcome: Outcome

@@ -17,7 +17,7 @@ from ...topology.errors import NotJSON
 from ...topology.values import NULL, Json, decode, encode
 from ..errors import StepError
 from ..masking import masked_json
-from ..message import Readable, decoded
+from ..message import Name, Readable, decoded
 from . import validation_errors
 from .failure import PACKAGE, Failure, storable
 
@@ -29,14 +29,14 @@ _SCALARS = (Enum, Decimal, UUID, PurePath, date, time, timedelta)
 class Raised(Readable, frozen=True, omit_defaults=True):
     """Enough of an exception to raise it again: its classes as `module:name`, nearest first, and its JSON parts."""
 
-    classes: tuple[str, ...]
+    classes: tuple[Name, ...]
     args_json: Json = field(name="args")
     attributes_json: Json = field(name="attributes")
-    missing: tuple[str, ...] | None = None
+    missing: tuple[Name, ...] | None = None
     """The attributes that have no JSON form. None if release 0.1.0 logged it, whose handlers must see what they saw."""
     members: "tuple[tuple[Raised, Failure], ...]" = ()
     """Those of an exception group."""
-    types: tuple[tuple[str, str], ...] = ()
+    types: tuple[tuple[Name, Name], ...] = ()
     """The name and the class of each attribute that JSON holds as a plain scalar, such as an enum's member."""
     args = decoded("args_json")
     attributes = decoded("attributes_json")

@@ -11,7 +11,7 @@ from ...topology.specs import Reducer, StateKey
 from ...topology.values import EMPTY_OBJECT, NULL, Json, array, decode, encode, record, same
 from ...topology.views import SharedJson
 from ..errors import StateConflict, StateError
-from ..message import Frozen, Readable, decoded
+from ..message import Frozen, Name, Readable, StateKeyName, decoded
 from .cells import (
     Cell,
     Cells,
@@ -33,9 +33,9 @@ _STARTS_AS: Mapping[object, Json] = {"append": Json(b"[]"), "sum": Json(b"0"), "
 class Write(Frozen, frozen=True):
     """One `ctx.set`. Under a reducer, `value` is a contribution."""
 
-    key: str
+    key: StateKeyName
     value: Json
-    branch: str
+    branch: Name
 
 
 class Snapshot(Frozen, frozen=True):
@@ -255,7 +255,7 @@ def _reduce(reducer: Reducer | None, cell: Cell | None, writes: Sequence[Write])
 class Change(Readable, frozen=True):
     """How one key differs between two states. A list or object that grew is logged by its growth alone."""
 
-    key: str
+    key: StateKeyName
     op: Literal["set", "extend", "update", "drop"]
     value_json: Json = msgspec.field(name="value", default=NULL)
     value = decoded("value_json")

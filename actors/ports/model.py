@@ -10,7 +10,7 @@ from msgspec.structs import force_setattr, replace
 
 from ...topology.values import EMPTY_OBJECT, NULL, Json, decode, encode
 from ..errors import Refused
-from ..message import Frozen, Readable, decoded
+from ..message import Frozen, Name, Readable, ToolName, decoded
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class Image(Frozen, frozen=True, tag="image", omit_defaults=True):
     It is JSON like any other value, so it can be anywhere in an agent's input or in a tool's result.
     """
 
-    media_type: str | None = None
+    media_type: Name | None = None
     data: str | None = None
     url: str | None = None
 
@@ -62,7 +62,7 @@ class Document(Frozen, frozen=True, tag="document", omit_defaults=True):
     Like an `Image`, it can be anywhere in an agent's input or in a tool's result.
     """
 
-    media_type: str | None = None
+    media_type: Name | None = None
     data: str | None = None
     url: str | None = None
     name: str | None = None
@@ -94,9 +94,9 @@ class Opaque(Readable, frozen=True, tag="opaque", omit_defaults=True):
     The runtime fills in `model`. Where it is empty, as in an older log, the author is unknown.
     """
 
-    protocol: str
+    protocol: Name
     data_json: Json = field(name="data")
-    model: str = ""
+    model: Name = ""
     data = decoded("data_json")
 
 
@@ -107,17 +107,17 @@ class ToolCall(Frozen, frozen=True, tag="tool_call", omit_defaults=True):
     always a JSON object, and `id` is the runtime's own.
     """
 
-    name: str
+    name: ToolName
     arguments: str
-    id: str = ""
+    id: Name = ""
     opaque: Opaque | None = None
 
 
 class ToolResult(Frozen, frozen=True, tag="tool_result"):
     """The one answer to the tool call that has this `id`."""
 
-    id: str
-    name: str
+    id: Name
+    name: ToolName
     content: tuple[Content, ...]
     is_error: bool = False
 
@@ -150,7 +150,7 @@ class Message(Frozen, frozen=True):
 class ToolDefinition(Readable, frozen=True):
     """A tool as a model sees it. `parameters` is a JSON Schema."""
 
-    name: str
+    name: ToolName
     description: str
     parameters_json: Json = field(name="parameters")
 
@@ -194,8 +194,8 @@ CacheScope: TypeAlias = Literal["none", "instruction", "conversation"]
 class Request(Readable, frozen=True, kw_only=True):
     """All that a model needs for one turn. The instruction already describes `output_schema` in words."""
 
-    agent: str
-    branch: str
+    agent: Name
+    branch: Name
     instruction: str
     messages: tuple[Message, ...]
     tools: tuple[ToolDefinition, ...] = ()

@@ -1,22 +1,36 @@
 """Decisions about a run's messages and approvals. They are the same whether or not the run is live."""
 
+from typing import TypeVar
+
 from ...topology.functions.repair import repaired
 from ...topology.specs import Traits, traits_of
 from ...topology.topology import Topology
 from ...topology.values import NULL, Json
+from ..agents.activation import RunConfig
 from ..errors import Refused
 from ..kernel.exits import catching_exits
 from ..log.events import ApprovalDecided, Event, MessageReceived, MessageSent
 from ..log.failure import Failure
 from ..log.result import Ack, Wait
 from ..log.run import RunRecord
+from ..secrets.secrets import Secrets
 from .journal import Journal
 from .messages import Decide, Send
 
+T = TypeVar("T")
 
-def check_input(run: RunRecord, topology: Topology, command: Send | Decide) -> MessageSent | ApprovalDecided | Ack:
+
+def masked_command(command: T, secrets: Secrets) -> T:
+    if isinstance(command, Decide) and secrets.are_in(command.args):
+        raise Refused("the edited arguments hold a secret, so the call would not run with those that were approved")
+    return secrets.checked(command)
+
+
+def check_input(run: RunRecord, config: RunConfig, command: Send | Decide) -> MessageSent | ApprovalDecided | Ack:
     """The event to log for a caller's message or decision, or the first `Ack` if the command is a repeat."""
+    topology = config.topology
     if isinstance(command, Decide):
+        command = masked_command(command, config.secrets)  # It may be from a process that has other secrets.
         return decision(run, topology, command) or Ack(run.decisions[command.id].seq)
     if command.request_id is not None and command.request_id in run.requests:
         return Ack(run.requests[command.request_id])

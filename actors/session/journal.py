@@ -13,6 +13,7 @@ from ..log.result import Ack
 from ..log.run_index import entry_of
 from ..ports.mailbox import Edit, Row
 from ..ports.store import Batch, Lease, Status
+from ..secrets.secrets import NO_SECRETS, Secrets
 from ..services.store import TimerKind
 
 
@@ -84,8 +85,11 @@ class Journal:
     Nobody outside hears of it before the commit, and a commit that fails discards the history.
     """
 
-    def __init__(self, session: str, now: Callable[[], float], flush_soon: Callable[[], None]) -> None:
+    def __init__(
+        self, session: str, now: Callable[[], float], flush_soon: Callable[[], None], secrets: Secrets = NO_SECRETS
+    ) -> None:
         self.session = session
+        self._secrets = secrets or None
         self.now = now
         self.lease: Lease | None = None
         self.history: History | None = None
@@ -125,6 +129,8 @@ class Journal:
         """Give the event its place in the log, and return it as it will be stored."""
         seq = self.seq + 1
         event = replace(event, seq=seq, time=self.now() if time is None else time)
+        if self._secrets is not None:
+            event = self._secrets.for_log(event)
         # Copied from a buffer, because the bytes that `encode` returns keep up to 50% of spare capacity.
         encode_event_into(event, self._buffer)
         line = self.last_line = bytes(self._buffer)

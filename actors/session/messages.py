@@ -9,7 +9,7 @@ from ..kernel.actor import Ref
 from ..log.events import AgentFinished, AgentStarted, ApprovalDecided, Event, ToEntity, ToolReturned
 from ..log.failure import Failure
 from ..log.waits import WaitStart
-from ..message import Frozen
+from ..message import Frozen, Name, RequestId, Tenant
 from ..ports.mailbox import Row
 from ..ports.model import Content, Message, ToolDefinition
 
@@ -36,7 +36,7 @@ class StartBranch(Frozen, frozen=True, gc=False):
 class GetCallHistory(Frozen, frozen=True):
     """Gives the `CallHistory` of a branch."""
 
-    branch: str
+    branch: Name
 
 
 class FinishBranch(Frozen, frozen=True, gc=False):
@@ -47,7 +47,7 @@ class FinishBranch(Frozen, frozen=True, gc=False):
 
     event: AgentFinished | ToolReturned
     unless_messages: bool = False
-    children: tuple[str, ...] | None = None
+    children: tuple[Name, ...] | None = None
     """The branches that this attempt ran, if an earlier one may have run others."""
     retrying: bool = False
     """Whether the agent will make another attempt."""
@@ -60,19 +60,19 @@ class AwaitCommit(Frozen, frozen=True):
 class AwaitEnd(Frozen, frozen=True):
     """From a function, about an agent that it has called. Gives the `Ack` of the event with which that one ends."""
 
-    branch: str
+    branch: Name
 
 
 class CancelBranch(Frozen, frozen=True):
     """A called agent has been stopped. Log the end of all that it has left open."""
 
-    branch: str
+    branch: Name
 
 
 class TakeMessages(Frozen, frozen=True):
     """Take all the messages that are waiting for a branch's agent. Gives their `message_received` events."""
 
-    branch: str
+    branch: Name
     ordinal: int
 
 
@@ -91,14 +91,14 @@ class SendToEntity(Frozen, frozen=True):
 class StartDelivery(Frozen, frozen=True):
     """Gives the seqs of a streaming map's next results. If there are any, a pause waits for `items_delivered`."""
 
-    branch: str
+    branch: Name
     limit: int
 
 
 class DeliveryFailed(Frozen, frozen=True):
     """The delivery that `StartDelivery` began has ended with no `items_delivered`."""
 
-    branch: str
+    branch: Name
 
 
 class ReadResults(Frozen, frozen=True):
@@ -116,7 +116,7 @@ class ReadRetries(Frozen, frozen=True):
 class BranchLost(Frozen, frozen=True):
     """A branch has no actors, so nothing inside it is in flight. With a `reason`, the run pauses."""
 
-    branch: str
+    branch: Name
     reason: Failure | None = None
 
 
@@ -126,7 +126,7 @@ class BranchLost(Frozen, frozen=True):
 class Opened(Frozen, frozen=True):
     """A run is in the log, after the event `after`."""
 
-    run: str
+    run: Name
     after: int
 
 
@@ -144,12 +144,12 @@ class Handle(Frozen, frozen=True):
 class ForgetHandle(Frozen, frozen=True):
     """No later command will name this handle by its id."""
 
-    session: str
+    session: Name
     id: int
 
 
 class Command(Frozen, frozen=True):
-    session: str
+    session: Name
 
 
 class AwaitAccepted(Command, frozen=True):
@@ -162,7 +162,7 @@ class Chat(Frozen, frozen=True):
     """The fields of `RunStarted` that come from a chat client."""
 
     history: tuple[Message, ...]
-    history_for: tuple[str, ...]
+    history_for: tuple[Name, ...]
     instruction: str
     tools: tuple[ToolDefinition, ...]
 
@@ -171,12 +171,12 @@ class Start(Command, frozen=True):
     """Answered with the `Result` of the run's first stop."""
 
     handle: Handle
-    run: str
+    run: Name
     input: Json
     state: MappingProxyType[str, Json]
-    request_id: str | None
-    tenant: str | None = None
-    reuse: str | None = None
+    request_id: RequestId | None
+    tenant: Tenant | None = None
+    reuse: Name | None = None
     chat: Chat | None = None
 
 
@@ -186,7 +186,7 @@ class Resume(Command, frozen=True):
     handle: Handle
     retry_failed: bool
     if_interrupted: bool = False
-    reuse: str | None = None
+    reuse: Name | None = None
     """As in `RunResumed`."""
 
 
@@ -194,7 +194,7 @@ class Attach(Command, frozen=True):
     """Answered with `Opened` for a run that the log holds, by default the last. The run is left as it is."""
 
     handle: Handle
-    run: str | None
+    run: Name | None
 
 
 class Control(Command, frozen=True):
@@ -211,12 +211,12 @@ class AwaitStop(Control, frozen=True):
 
 class Send(Control, frozen=True):
     data: Json
-    to: str | None
-    request_id: str | None = None
+    to: Name | None
+    request_id: RequestId | None = None
 
 
 class Decide(Control, frozen=True):
-    id: str
+    id: Name
     approved: bool
     by: str | None
     reason: str | None
@@ -245,13 +245,13 @@ class Publish(Command, frozen=True):
 
 
 class GetStatus(Command, frozen=True):
-    run: str | None = None
+    run: Name | None = None
 
 
 class CopyFrom(Command, frozen=True):
     """Fill this new session with another's events, up to and including `at`."""
 
-    source: str
+    source: Name
     at: int | None
 
 
@@ -297,7 +297,7 @@ class Published(Frozen, frozen=True):
 class RunCached(Frozen, frozen=True):
     """The session keeps a waiting run of about this many bytes in memory."""
 
-    session: str
+    session: Name
     size: int
 
 
@@ -309,7 +309,7 @@ class Passivate(Frozen, frozen=True):
     """The session has nothing left to do after this many commands. If no more are on their way, it may be stopped."""
 
     sender: Ref
-    session: str
+    session: Name
     commands: int
 
 
@@ -323,9 +323,9 @@ class NotHosted(TellaskError):
 class GetConfig(Frozen, frozen=True):
     """Gives the `RunConfig` with which a run starts or goes on by itself, or fails with `NotHosted`."""
 
-    session: str
-    topology: str
-    tenant: str | None
+    session: Name
+    topology: Name
+    tenant: Tenant | None
 
 
 class RowsAdded(Frozen, frozen=True):
@@ -338,15 +338,15 @@ class RowsAdded(Frozen, frozen=True):
 class CheckMailbox(Frozen, frozen=True):
     """An entity's run has stopped, so its next message may be due."""
 
-    session: str
+    session: Name
 
 
 class Slept(Frozen, frozen=True):
     """A run has fallen asleep, and wakes with this config."""
 
-    session: str
+    session: Name
     config: RunConfig
 
 
 class Woke(Frozen, frozen=True):
-    session: str
+    session: Name

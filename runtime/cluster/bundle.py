@@ -11,6 +11,7 @@ from ...actors.message import Frozen
 from ...topology.specs import LLM
 from ...topology.topology import Topology
 from ..resources import Resources
+from ..secrets import mask_python_log
 from .relayed_model import RelayedModel
 from .sources import Source
 
@@ -23,6 +24,8 @@ class RunBundle(Frozen, frozen=True):
     """The arguments of a `Topology`, the hooks, and each llm agent's `BoundModel`s without their `model`."""
     recipe: bytes | None
     """The factory of `deps`, and its arguments."""
+    secrets: bytes
+    """A worker has to mask a step's result before its function sees that."""
 
 
 def driver_only(ctx: object, input: object) -> None:
@@ -38,4 +41,7 @@ def unpack(bundle: RunBundle, resources: Resources) -> RunConfig:
     # Only the tools of these bindings are used. The placeholder keeps `bind` from making real models.
     bound = resources.bind(topology, dict.fromkeys(names, RelayedModel("", 0)))
     bindings = MappingProxyType({agent: replace(bound[agent], models=chain) for agent, chain in models.items()})
-    return RunConfig(topology, bindings, None, contextvars.Context(), hooks, remotes=resources.remotes(topology))
+    secrets, remotes = pickle.loads(bundle.secrets), resources.remotes(topology)
+    if secrets:
+        mask_python_log(secrets)
+    return RunConfig(topology, bindings, None, contextvars.Context(), hooks, remotes=remotes, secrets=secrets)

@@ -9,17 +9,20 @@ from typing import Any, TypeVar, get_args
 import click
 import msgspec
 
+from ...actors.secrets.secrets import NO_SECRETS, Secrets
 from ...topology.durations import seconds_of
 from ..batches.input_file import InputFile
 from ..batches.wrapping import DEFAULT_CONCURRENCY, BatchInput
 from ..files.inputs import Form, read_input
 from ..files.outputs import STANDARD_OUTPUT, require_writable
 from ..files.tables import Layout
+from ..secrets import checked_secrets
 from . import text
-from .options import RunOptions
+from .options import RunOptions, secret_in
 from .sending import Outgoing
 
 F = TypeVar("F", bound=Callable[..., Any])
+_SECRETS = "tellask.secrets"
 
 store = click.option(
     "--store",
@@ -34,6 +37,27 @@ def _options(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
+def _secret_names(ctx: click.Context, param: click.Parameter, names: tuple[str, ...]) -> tuple[str, ...]:
+    ctx.meta[_SECRETS] = checked_secrets([secret_in(name) for name in names])
+    return names
+
+
+def secrets_of(ctx: click.Context) -> Secrets:
+    """Those of the command that is running."""
+    secrets: Secrets = ctx.meta.get(_SECRETS, NO_SECRETS)
+    return secrets
+
+
+secret = click.option(
+    "--secret",
+    metavar="NAME",
+    multiple=True,
+    callback=_secret_names,
+    is_eager=True,
+    help="Mask the value of this environment variable. May be repeated.",
+)
+
+
 def with_checked_output(output: str | None, **given: Any) -> RunOptions:
     options = RunOptions(output=None if output in STANDARD_OUTPUT else output, **given)
     if options.output is not None:
@@ -46,6 +70,7 @@ run_options = _options(
     click.option("--model", metavar="PROVIDER/NAME", help="Replaces every model: openai/, anthropic/ or ollama/."),
     click.option("--base-url", metavar="URL", help="Where the models are served."),
     deps,
+    secret,
 )
 cluster = click.option("--cluster", metavar="ADDRESS", help="The Ray cluster for agents with `placement: ray`.")
 reuse = click.option("--reuse", metavar="SESSION", help="Answer the model requests that it has had from its log.")

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -20,9 +21,12 @@ from ...topology.specs import LLM
 from ...topology.topology import Topology
 from ..cluster.options import PerWorker
 from ..resources import ModelChoice, redirect
+from ..secrets import fault_of
 from ..stores import open_store, without_secrets
 from ..system import DEFAULT_STORE, System, default_store
 from ..virtual_clock import VirtualClock
+
+_VARIABLE = re.compile(r"[A-Z]+(_[A-Z0-9]+)*")
 
 
 class RunOptions(Struct, frozen=True, kw_only=True):
@@ -36,6 +40,8 @@ class RunOptions(Struct, frozen=True, kw_only=True):
     output: str | None = None
     cluster: str | None = None
     reuse: str | None = None
+    secret: tuple[str, ...] = ()
+    """The names of environment variables."""
     is_batch: bool = False
     """Whether the run is one of `--each`, whose output is written as it goes."""
 
@@ -47,6 +53,10 @@ class RunOptions(Struct, frozen=True, kw_only=True):
     def is_in_memory(self) -> bool:
         return self.where in ("memory", ":memory:")
 
+    @property
+    def secrets(self) -> list[str]:
+        return [secret_in(name) for name in self.secret]
+
     @asynccontextmanager
     async def system(
         self, topology: Topology, *, create: bool, clock: VirtualClock | None = None
@@ -54,7 +64,7 @@ class RunOptions(Struct, frozen=True, kw_only=True):
         """A system on the running loop. A store that is missing is made only if `create`."""
         models = self.models(topology)
         with closing(open_store(self.where, create=create)) as store:
-            async with System(store, models, cluster=self.cluster, clock=clock) as system:
+            async with System(store, models, cluster=self.cluster, secrets=self.secrets, clock=clock) as system:
                 yield system
 
     def load_with_root(self) -> Topology:
@@ -104,8 +114,19 @@ class RunOptions(Struct, frozen=True, kw_only=True):
         }
         flags |= {"--cluster": self.cluster, "--output": self.output}
         given = [word for option, value in flags.items() if value for word in (option, value)]
+        given += [word for name in self.secret for word in ("--secret", name)]
         command = shlex.join([_program(), verb, self.file, "--session", session, *given, *more])
         return f'{command} --store "$TELLASK_STORE"' if by_variable else command
+
+
+def secret_in(name: str) -> str:
+    """The value of the variable. A name that is not set may be the secret itself, so an error may not show it."""
+    if name not in os.environ:
+        shown = f"${name} is" if _VARIABLE.fullmatch(name) and name not in os.environ.values() else "that is"
+        raise Refused(f"--secret takes the name of an environment variable, and {shown} not set")
+    if fault := fault_of(os.environ[name]) if os.environ[name] else "is empty":
+        raise Refused(f"--secret: ${name} {fault}")
+    return os.environ[name]
 
 
 def _program() -> str:

@@ -23,7 +23,7 @@ def replay_runs(options: RunOptions, session: str | None, log: str | None) -> in
             if finding and not options.as_json:
                 click.echo(inert(str(finding)), out)
 
-        replayer = Replayer(load(options.file), runner.run(options.make_deps()), show)
+        replayer = Replayer(load(options.file), runner.run(options.make_deps()), show, options.secrets)
         with kept_running(runner.get_loop()) if options.deps else nullcontext():
             if log is not None:
                 replayer.replay_log(log, session)

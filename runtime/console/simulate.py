@@ -50,7 +50,15 @@ def simulate_topology(
                 kept_running(runner.get_loop()) if options.deps else nullcontext(),
                 click.progressbar(length=len(seeds), file=sys.stderr, hidden=not sys.stderr.isatty()) as bar,
             ):
-                report = search(topology, reach, seeds, faults=faults, deps=deps, progress=lambda: bar.update(1))
+                report = search(
+                    topology,
+                    reach,
+                    seeds,
+                    faults=faults,
+                    deps=deps,
+                    secrets=options.secrets,
+                    progress=lambda: bar.update(1),
+                )
         except Divergence as found:
             where = {"seed": found.seed, "branch": found.branch, "event": found.event}
             where |= {"entity": found.entity} if found.entity else {}

@@ -127,6 +127,10 @@ class FinishedPlayback(Playback):
         self.unused_branches = 0 if finding else len(self.recorded.attempts.keys() - self.reached)
         return finding
 
+    def _difference(self, recorded: Event, event: Event) -> str | None:
+        """Both are masked, as a session would log them today."""
+        return difference(*self.config.secrets.mask((recorded, event)))
+
     def _attempt(self, path: str) -> Attempt | None:
         """None also for a branch that only an earlier attempt of its parent had."""
         return self.recorded.attempts.get(path) if self._is_recorded(path) else None
@@ -169,7 +173,7 @@ class FinishedPlayback(Playback):
 
     def _check_item(self, attempt: Attempt, event: events.ItemFinished) -> None:
         """An item has no recorded result if its map ended first."""
-        if (recorded := attempt.results.get(event.index)) and (why := difference(recorded, event)):
+        if (recorded := attempt.results.get(event.index)) and (why := self._difference(recorded, event)):
             self.depart(event.child or event.branch, why, recorded)
 
     def _check_effect(self, ordinal: int, event: Event, recorded: Event | None) -> bool:
@@ -182,7 +186,7 @@ class FinishedPlayback(Playback):
             return False
         if isinstance(recorded, events.EntityAnswered):
             recorded = self.recorded.asks[event.branch, ordinal]
-        if why := difference(recorded, event):
+        if why := self._difference(recorded, event):
             self.depart(event.branch, f"at ordinal {ordinal}, {why}", recorded)
         return why is None
 
@@ -224,7 +228,7 @@ class FinishedPlayback(Playback):
     def _finish_call(self, event: ToolReturned, reply: Future[CallHistory]) -> None:
         call = self.recorded.calls[event.branch]
         returned = call.outcome and call.outcome.returned
-        if returned and returned.status != "cancelled" and (why := difference(returned, event)):
+        if returned and returned.status != "cancelled" and (why := self._difference(returned, event)):
             self.depart(event.branch, why, returned)
         else:
             reply.resolve(call)
@@ -243,7 +247,7 @@ class FinishedPlayback(Playback):
             self.depart(path, f"the log has it failing with {end.error.cause}, but it now completes")
         elif child := self._unreached_child(attempt):
             self.depart(child, f"the log has it, but {path} no longer runs it")
-        elif why := difference(end, event):
+        elif why := self._difference(end, event):
             self.depart(path, why)
         else:
             return True
@@ -279,9 +283,9 @@ class FinishedPlayback(Playback):
             self.depart_by_failing(root, Failure.of(error), "the log has the run as completed")
             return
         recorded_state = record(changed(self.recorded.state, finished.changes))
-        if why := value_difference("the run's output", finished.output_json, outcome.output) or value_difference(
-            "the run's final state", recorded_state, record(state.encoded())
-        ):
+        outputs = self.config.secrets.mask((finished.output_json, outcome.output))
+        states = self.config.secrets.mask((recorded_state, record(state.encoded())))
+        if why := value_difference("the run's output", *outputs) or value_difference("the run's final state", *states):
             self.depart(root, why, finished)
 
 

@@ -21,6 +21,7 @@ from ...actors.log.events import AgentCalled, AgentFinished, Event, StepStarted,
 from ...actors.log.failure import Failure
 from ...actors.log.state import Snapshot
 from ...actors.message import Frozen
+from ...actors.secrets.text import ANY_MASK
 from ...actors.services.limiter import AcquirePermit
 from ...actors.session.messages import StartDelivery, TakeMessages
 from ...topology.views import SharedJson
@@ -154,6 +155,8 @@ class Playback(LoopActor):
                 f"its agents remembered turns that have been trimmed from the log, and without those {problem.message}"
             )
             problem = problem._replace(is_unchecked=True, message=why)
+        if ANY_MASK.search(problem.message) and not self.config.secrets:
+            problem = problem._replace(message=f"{problem.message}. The log is masked, so the replay needs its secrets")
         return Finding(
             kind="unchecked" if problem.is_unchecked else "departure",
             session=self.session,
@@ -161,8 +164,8 @@ class Playback(LoopActor):
             number=self.recorded.number,
             status=self._status,
             branch=problem.branch,
-            message=problem.message,
-            traceback=problem.traceback,
+            message=self.config.secrets.mask(problem.message),
+            traceback=self.config.secrets.mask(problem.traceback),
         )
 
     def depart(self, path: str, message: str, at: Event | None = None) -> None:

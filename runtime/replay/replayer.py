@@ -23,6 +23,7 @@ from ...topology.specs import LLM, Limits, Map
 from ...topology.topology import Topology
 from ..arguments import identifier
 from ..batches.wrapping import as_recorded
+from ..secrets import GivenSecrets, checked_secrets
 from ..simulation.bindings import stub_bindings
 from ..simulation.foreign import portable_locks, refuse_running_loop
 from ..simulation.recording import Recording
@@ -43,13 +44,18 @@ class Replayer:
     """Adds up what it finds in `replayed`. `on_run` hears of each run that has been replayed, and of its finding."""
 
     def __init__(
-        self, topology: Topology, deps: object, on_run: Callable[[Finding | None], None] = lambda finding: None
+        self,
+        topology: Topology,
+        deps: object,
+        on_run: Callable[[Finding | None], None] = lambda finding: None,
+        secrets: GivenSecrets = (),
     ) -> None:
         self.replayed = Replayed()
         self._name = topology.name
         self._topology = topology
         self._unlimited = lru_cache(64)(_unlimited)
         self._deps = deps
+        self._secrets = checked_secrets(secrets)
         self._on_run = on_run
 
     def replay_unfinished(self, system: System) -> None:
@@ -104,7 +110,7 @@ class Replayer:
     def _replay(self, session: str, run: RecordedRun, label: str | None = None) -> None:
         loop = VirtualLoop(random.Random(0), instant=True)
         with virtual_sleep(), portable_locks(), asyncio.Runner(loop_factory=lambda: loop) as runner:
-            finding = runner.run(self._play(loop, session, run))
+            finding = runner.run(self._play(loop, session, run), context=self._secrets.context())
         self._add(replace(finding, session=label) if finding and label else finding)
 
     async def _play(self, loop: VirtualLoop, session: str, run: RecordedRun) -> Finding | None:
@@ -118,7 +124,15 @@ class Replayer:
         context = contextvars.copy_context()
         bindings = stub_bindings(topology, run.tool_uses.values(), lambda: stubs)
         # No sink is reached either, since the playback has no results to deliver.
-        config = RunConfig(topology, bindings, self._deps, context, step_override=stubs.step, source_override=_held)
+        config = RunConfig(
+            topology,
+            bindings,
+            self._deps,
+            context,
+            step_override=stubs.step,
+            source_override=_held,
+            secrets=self._secrets,
+        )
         kernel = Kernel(SeededScheduler(loop), THREADS, SystemClosed)
         kernel.run_here()
         playback = (UnfinishedPlayback if run.can_go_on else FinishedPlayback)(kernel, loop, session, run, config)
@@ -147,17 +161,21 @@ def replay(
     unfinished: System | None = None,
     recorded: tuple[System, str] | None = None,
     deps: object = None,
+    secrets: GivenSecrets | None = None,
 ) -> Replayed:
     """Run this topology's code on a record, with no model, tool, step, source or sink. Raises `Departure`.
 
     `log` is a file that `tellask log --json` wrote, or a session's events, and `session` is its id if the code reads
     that. In place of a log, `unfinished` is a system whose store has runs that could still go on, or `recorded` is
-    a system and the id of one of its sessions. It blocks, so call it from plain code.
+    a system and the id of one of its sessions. The `secrets` are by default that system's. It blocks, so call it from
+    plain code.
     """
     refuse_running_loop("replay")
     if not isinstance(topology, Topology):
         raise Refused(f"a Topology is needed, such as tellask.load gives, not {topology!r:.80}")
-    replayer = Replayer(topology, deps)
+    if secrets is None:
+        secrets = getattr(recorded[0] if recorded else unfinished, "_given_secrets", ())
+    replayer = Replayer(topology, deps, secrets=secrets)
     if recorded is not None:
         if (log, session, unfinished) != (None, None, None):
             raise Refused("`recorded` takes the place of a log, its session and `unfinished`")

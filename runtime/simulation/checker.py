@@ -9,6 +9,7 @@ from ...actors.log import events
 from ...actors.log.events import Event
 from ...actors.ports.model import ToolCall, Usage
 from ...topology.specs import traits_of
+from ..secrets import GivenSecrets, checked_secrets
 from .stream_checker import ITEM_EVENTS, StreamChecker
 
 _ONCE_IN_AN_ATTEMPT = (
@@ -78,17 +79,21 @@ class _Branch:
         self.stream: StreamChecker | None = None
 
 
-def check_log(log: Iterable[Event]) -> list[Violation]:
+def check_log(log: Iterable[Event], *, secrets: GivenSecrets = ()) -> list[Violation]:
     """Every violation in a session's log, which must be all that the store has. The last run may be unfinished.
 
     It reads the events one at a time, and forgets each item of a streaming map once that has finished.
+    An event that holds any of the `secrets` is a violation.
     """
+    hidden = checked_secrets(secrets)
     checker, violations, missing = _Checker(), list[Violation](), None
     for event in log:
         if missing is None:
             missing = event.seq - 1 if isinstance(event, events.RunStarted) else 0
         elif missing > 0 and isinstance(event, events.Trimmed) and event.through == missing:
             missing, violations = 0, violations[1:]  # That accounts for the gap before the first event.
+        if hidden.are_in(event):
+            violations.append(Violation(event.seq, event.branch, "it holds a secret"))
         for check in (checker.check_seq, checker.check):
             try:
                 check(event)

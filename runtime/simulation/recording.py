@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 from ...actors.log import events
 from ...actors.log.events import Event, encode_event
 from ...topology.topology import Topology
+from ..secrets import GivenSecrets
 from .reach import Reach
 from .streams import RecordedStream, record_stream
 
@@ -97,8 +98,8 @@ class Recording:
 class Scenario:
     """What every schedule of one search is made from."""
 
-    def __init__(self, topology: Topology, reach: Reach, deps: object) -> None:
-        self.topology, self.reach, self.deps = topology, reach, deps
+    def __init__(self, topology: Topology, reach: Reach, deps: object, secrets: GivenSecrets = ()) -> None:
+        self.topology, self.reach, self.deps, self.secrets = topology, reach, deps, secrets
         self.before = {session: tuple(map(encode_event, log)) for session, log in reach.before.items() if log}
         self.recordings = {str(reach.result.run): Recording()}
         """By run. A message's first run has that message's id."""

@@ -1,7 +1,6 @@
 """Runs one schedule: replays the recorded run from its start on a real `System`, with faults chosen by the seed."""
 
 import asyncio
-import contextvars
 import math
 import random
 from collections import Counter
@@ -54,12 +53,13 @@ class _System(System):
             scenario.topology,
             stub_bindings(scenario.topology, scenario.tool_uses, lambda: stubs_of(session)),
             scenario.deps,
-            contextvars.copy_context(),
+            self._secrets.context(),
             step_override=lambda event, call: stubs_of(session).step(event, call),
             source_override=lambda ctx, input: stubs_of(session).source(ctx, input),
             sink_override=sink,
             cache_seconds=self._cache_seconds,
             cache_from=0,
+            secrets=self._secrets,
         )
         return self._placer.arrange(config)
 
@@ -96,7 +96,9 @@ class _Schedule:
             self._store.crashed = Future()
             scheduler = SeededScheduler(self._loop)
             scheduler.raced = self._raced
-            async with _System(self._store, cache_seconds=self._cache_seconds, _scheduler=scheduler) as system:
+            async with _System(
+                self._store, secrets=self._scenario.secrets, cache_seconds=self._cache_seconds, _scheduler=scheduler
+            ) as system:
                 system.scenario, system.stubs_of = self._scenario, self._stubs_of
                 finished: Future[None] = Future()
                 work = asyncio.create_task(self._drive_all(system))

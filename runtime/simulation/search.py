@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ...actors.errors import Refused
@@ -10,11 +10,13 @@ from ...actors.kernel.lockstep import virtual_sleep
 from ...actors.log.addresses import Address
 from ...actors.log.events import Event
 from ...actors.log.result import Result
+from ...actors.secrets.secrets import Secrets
 from ...topology.topology import Topology
 from ..arguments import count
 from ..batches.wrapping import as_recorded
 from ..console.text import event_line
 from ..resources import ModelChoice
+from ..secrets import GivenSecrets, checked_secrets
 from ..system import System
 from ..virtual_clock import VirtualClock
 from .comparison import Difference
@@ -98,10 +100,12 @@ def simulate(
     deps: object = None,
     recorded: tuple[System, str] | None = None,
     allow_failure: bool = False,
+    secrets: GivenSecrets | None = None,
 ) -> Report:
     """Run a topology once for real, then replay its answers under the seeds 1 to `seeds` (100), or else under `seed`.
 
     With `recorded`, a system and a session's id, that session's last run takes the place of the real one.
+    The `secrets` are by default that system's.
     Raises `Divergence` at the first schedule that differs, and otherwise `AssertionError` if the recorded run failed,
     unless `allow_failure` is set. It blocks, so call it from plain code.
     """
@@ -111,14 +115,16 @@ def simulate(
         if input is not None or models or state:
             raise Refused("a recorded run has its input, state and answers already")
         system, session = recorded
+        secrets = system._given_secrets if secrets is None else secrets
         reach = read_reach(system, system.status(session).get(), is_alone=False)
     else:
-        with portable_locks(), System("memory", clock=(clock := VirtualClock())) as system:
+        secrets = () if secrets is None else secrets
+        with portable_locks(), System("memory", secrets=secrets, clock=(clock := VirtualClock())) as system:
             run = start_real_run(
                 system, topology, input, deps=deps, session="simulation", state=state, models=models, request_id="real"
             )
             reach = read_reach(system, run_to_horizon(system, clock, run), is_alone=True)
-    report, result = search(topology, reach, chosen, faults=faults, deps=deps), reach.result
+    report, result = search(topology, reach, chosen, faults=faults, deps=deps, secrets=secrets), reach.result
     if result.status == "failed" and not allow_failure:
         raise AssertionError(
             f"the recorded run failed, so the search tried little: {result.error}\n"
@@ -137,6 +143,12 @@ def seeds_of(seeds: int | None, seed: int | None) -> Sequence[int]:
     return [count(seed, "the seed")]
 
 
+def _require_masked(secrets: Secrets, log: Iterable[Event], started: Event) -> None:
+    """A schedule would mask what the recorded run did not, and so differ from it with no race."""
+    if found := next((event for event in (started, *log) if secrets.are_in(event)), None):
+        raise Refused(f"event {found.seq} was logged with one of the secrets in it; simulate that run without them")
+
+
 def search(
     topology: Topology,
     reach: Reach,
@@ -144,6 +156,7 @@ def search(
     *,
     faults: bool,
     deps: object,
+    secrets: GivenSecrets = (),
     progress: Callable[[], None] = lambda: None,
 ) -> Report:
     result = reach.result
@@ -152,7 +165,8 @@ def search(
     if found := broken_rule(reach, reach.logs):
         unsound = found._replace(what=f"the recorded log is not sound: {found.what}")
         raise Divergence(REFERENCE_SEED, unsound, reach.logs[found.session or result.session])
-    scenario = Scenario(for_simulation(as_recorded(topology, reach.started)), reach, deps)
+    scenario = Scenario(for_simulation(as_recorded(topology, reach.started)), reach, deps, secrets)
+    _require_masked(checked_secrets(secrets), scenario.events(), reach.started)
     real = outcome_of(scenario, reach.logs, result, {})
     report = Report(result, entities=len(reach.entities), undelivered=len(reach.pending))
     recorded_events = list(scenario.events())

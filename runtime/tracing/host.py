@@ -9,6 +9,7 @@ from typing import Any
 from ...actors.errors import Refused
 from ...actors.kernel.actor import logger
 from ...actors.ports.tracing import Trace
+from ...actors.secrets.secrets import NO_SECRETS, Secrets
 
 CONTENT_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 _CONTENT_ON_SPANS = ("true", "span_only", "span_and_event")
@@ -17,10 +18,10 @@ _CONTENT_ON_SPANS = ("true", "span_only", "span_and_event")
 class HostTracer:
     """Looks each time that a run goes live, since the host may set its provider at any time."""
 
-    def __init__(self, content: bool | None) -> None:
+    def __init__(self, content: bool | None, secrets: Secrets = NO_SECRETS) -> None:
         if not isinstance(content, bool | None):
             raise Refused(f"trace_content must be True, False or None, not {content!r:.80}")
-        self._content = content
+        self._content, self._secrets = content, secrets
 
     def is_enabled(self) -> bool:
         try:
@@ -34,7 +35,8 @@ class HostTracer:
                 return None
             from .spans import RunTrace
 
-            return RunTrace(provider.get_tracer("tellask"), topology, session, run, content=self._wants_content())
+            tracer = provider.get_tracer("tellask")
+            return RunTrace(tracer, topology, session, run, self._secrets, content=self._wants_content())
         except Exception:
             logger.warning("the tracer provider failed, so the run %s has no spans", run, exc_info=True)
             return None

@@ -15,6 +15,7 @@ from ...actors.log.failure import Failure
 from ...actors.log.result import Result
 from ...actors.ports.model import Reply, Request, Text, ToolDefinition, Usage
 from ...actors.ports.tracing import NO_SPAN, Span, SpanResult
+from ...actors.secrets.secrets import Secrets
 from ...topology.specs import Agent
 from . import attributes
 from .attributes import Attributes
@@ -23,8 +24,11 @@ from .attributes import Attributes
 class RunTrace:
     """Starts a run's spans. Each is owned and ended by one actor, and gets its parent from that task's context."""
 
-    def __init__(self, tracer: trace.Tracer, topology: str, session: str, run: str, *, content: bool) -> None:
+    def __init__(
+        self, tracer: trace.Tracer, topology: str, session: str, run: str, secrets: Secrets, *, content: bool
+    ) -> None:
         self.content = content
+        self.mask = secrets.mask
         self._tracer = tracer
         self._common = {"gen_ai.conversation.id": session, "tellask.run": run}
         self._warned = False
@@ -41,9 +45,10 @@ class RunTrace:
         if not slash:
             provider, name = "custom", model
         known = partial(attributes.of_request, provider, name, request, attempt)
-        return self._start("chat", name, SpanKind.CLIENT, known, partial(attributes.prompt, request))
+        return self._start("chat", name, SpanKind.CLIENT, known, lambda: attributes.prompt(self.mask(request)))
 
     def tool(self, agent: str, definition: ToolDefinition, call: ToolCalled) -> Span:
+        definition, call = self.mask((definition, call))
         known = partial(attributes.of_tool, agent, definition, call)
         return self._start("execute_tool", call.tool, SpanKind.INTERNAL, known, partial(attributes.arguments, call))
 
@@ -105,7 +110,7 @@ class _Span(Span):
         with self._trace.guard():
             if not inner.is_recording():
                 return
-            match result:
+            match result := self._trace.mask(result) if content else result:
                 case None:
                     self._status = "completed"
                 case Usage():
@@ -148,4 +153,4 @@ class _Span(Span):
     def _fail(self, kind: str, message: str) -> None:
         self._inner.set_attribute("error.type", kind)
         # A message may quote a prompt, a reply or a tool's arguments.
-        self._inner.set_status(StatusCode.ERROR, message if self._trace.content else None)
+        self._inner.set_status(StatusCode.ERROR, self._trace.mask(message) if self._trace.content else None)

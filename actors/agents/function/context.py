@@ -136,7 +136,7 @@ class Context(Generic[Deps]):
             raise ContextError(f"a state key is text, not {key!r}")
         encode(key, "the key of ctx.set")
         data = encode(value, f"the value of ctx.set({key!r})")
-        return self._execution.write(StateSet(**self._position(), key=key, value_json=data))
+        return self._execution.write(self._masked(StateSet(**self._position(), key=key, value_json=data)))
 
     def tell(
         self,
@@ -159,7 +159,7 @@ class Context(Generic[Deps]):
         if agent in self._run.config.topology.entities:
             when = _checked(timing.checked, after, at, cron, timezone, name)
             return self._execution.tell_entity(
-                EntityTold(**self._to("tell", agent, key), data_json=value, **when._asdict())
+                self._masked(EntityTold(**self._to("tell", agent, key), data_json=value, **when._asdict()))
             )
         event = MessageSent(**self._position(), to=agent, sender=self._agent, data_json=value)
         self._require_edge("tell", agent, self._as_agent("tell").spec.tells)
@@ -182,12 +182,12 @@ class Context(Generic[Deps]):
         value = self._run.config.topology.readers.encode_input(entity, message, "the message of ctx.ask")
         seconds = _checked(timing.seconds, timeout, "the timeout of ctx.ask")
         event = EntityAsked(**self._to("ask", entity, key), data_json=value, sender=self.session, timeout=seconds)
-        return self._execution.await_input(event, answer_of)
+        return self._execution.await_input(self._masked(event), answer_of)
 
     def unschedule(self, entity: str, name: str, *, key: str | int | UnsetType = UNSET) -> Future[Ack]:
         """Remove the pending message of that name from an entity that `tells` names, if it has one."""
         name = _checked(timing.message_name, name)
-        return self._execution.tell_entity(Unscheduled(**self._to("tell", entity, key), name=name))
+        return self._execution.tell_entity(self._masked(Unscheduled(**self._to("tell", entity, key), name=name)))
 
     def sleep(self, seconds: float | timedelta) -> EffectFuture[None]:
         """Wait until a deadline that is logged, so that no restart moves it. A long wait holds no process."""
@@ -212,7 +212,7 @@ class Context(Generic[Deps]):
         value = self._run.config.topology.readers.encode_input(agent, input, "the input of ctx.call")
         event, caller = AgentCalled(**self._position(), agent=agent, input_json=value), self._as_agent("call")
         self._require_edge("call", agent, caller.spec.calls)
-        return self._execution.call(event, caller)
+        return self._execution.call(self._masked(event), caller)
 
     @overload
     def step(self, fn: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> EffectFuture[T]: ...
@@ -262,12 +262,16 @@ class Context(Generic[Deps]):
         encode(name, "the name of ctx.patched")
         self._execution.next_ordinal(starting=False)
         self._as_agent("patched")
-        return self._execution.patched(Patched(run=self._run.id, branch=self._path, name=name))
+        return self._execution.patched(self._masked(Patched(run=self._run.id, branch=self._path, name=name)))
 
     def _workspace(self) -> Workspace:
         if tracker := self._execution.tracker:
             tracker.merge_calls()
         return self._execution.state
+
+    def _masked(self, event: T) -> T:
+        """For an event that has identifiers, or whose value is used before it is logged."""
+        return self._run.config.secrets.checked(event, ContextError)
 
     def _position(self) -> dict[str, Any]:
         return {"run": self._run.id, "branch": self._path, "ordinal": self._execution.next_ordinal()}

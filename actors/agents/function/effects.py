@@ -314,7 +314,7 @@ class Effects:
             end = await (override(event, code.call) if override else perform(actor.kernel.pool, event, code))
             if self.closed or event.ordinal not in self.steps:
                 raise ended()
-            tell(actor.run.session, Append(end), committed)
+            tell(actor.run.session, Append(end := actor.secrets.mask(end)), committed)
             await committed
         finally:
             self.steps.pop(event.ordinal, None)

@@ -95,6 +95,7 @@ class LlmActor(AgentActor[specs.LLM]):
                 f"Give your final answer as JSON alone, fitting this JSON Schema:\n{as_text(self._shape.schema)}"
             )
             instruction = f"{instruction}\n\n{request_for_json}" if instruction else request_for_json
+        instruction = self.secrets.mask(instruction)
         memory = self._memory = spec.memory if isinstance(spec.memory, specs.Memory) else specs.Memory()
         holder = None
         content: tuple[Content, ...] = ()
@@ -278,7 +279,13 @@ class LlmActor(AgentActor[specs.LLM]):
         models = self.run.config.bindings[self.me.agent].models
         call = ModelCall(self, models, self._keys, request, self._transcript.ordinal, continues=continues)
         try:
-            return await call.run(), {"model": call.answered_by, "request": call.request, "reused": call.reused}
+            reply = await call.run()
+            return reply, {
+                "model": call.answered_by,
+                "request": call.request,
+                "reused": call.reused,
+                "masked": call.masked,
+            }
         except Overflow as overflow:
             self._transcript.add_live(overflow.event)
             return None

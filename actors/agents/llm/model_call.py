@@ -21,7 +21,7 @@ from ...log.events import (
     Token,
 )
 from ...log.failure import Failed, Failure
-from ...ports.model import Reasoning, Reply, Request, Text, Usage
+from ...ports.model import Reasoning, Reply, Request, Text, ToolCall, Usage
 from ...ports.reuse import TakeAnswer
 from ...ports.tracing import NO_SPAN
 from ...services.limiter import (
@@ -39,6 +39,7 @@ from ..branch import is_teardown
 from ..hooks import Hooks
 from . import per_model
 from .request_keys import KEY_CHARACTERS, RequestKeys
+from .tokens import Tokens
 
 T = TypeVar("T", Reply, Usage, Reasoning)
 
@@ -74,6 +75,7 @@ class ModelCall:
         self.request = ""
         self.reused = 0
         """This and `request` are for the fields of `ModelAnswer`."""
+        self.masked = False
         self._keys = keys
         self._has_key = False
         self._actor = actor
@@ -85,6 +87,7 @@ class ModelCall:
         self._usage_so_far = _NO_USAGE
         self._tries = 0
         self._streams = True
+        self._tokens = Tokens(actor, request.agent)
         self._caching = False
         """Whether the limiter waits to hear that the reply has begun."""
         self._span = NO_SPAN
@@ -92,12 +95,25 @@ class ModelCall:
     async def run(self) -> Reply:
         """The reply, after any changes by hooks."""
         try:
-            reply = await (self._between_hooks() if self._actor.run.config.hooks else self._send())
+            reply = self._mask(await (self._between_hooks() if self._actor.run.config.hooks else self._send()))
+            self._tokens.end()
             self._usage_so_far = reply.usage
             self._span.record(reply)
             return reply
         finally:
             self._end_span()
+
+    def _mask(self, reply: Reply) -> Reply:
+        """A tool's name is the model's own text, unless it is one that was offered."""
+        if not (secrets := self._actor.secrets):
+            return reply
+        offered = {tool.name for tool in self._request.tools}
+        content = tuple(
+            replace(part, name=secrets.mask(part.name)) if type(part) is ToolCall and part.name not in offered else part
+            for part in secrets.mask(reply.content)
+        )
+        self.masked |= content != reply.content
+        return replace(reply, content=content)
 
     def _end_span(self) -> None:
         if self._span is not NO_SPAN:
@@ -117,6 +133,7 @@ class ModelCall:
             reply = await self._send()
         if self._streams:
             return reply
+        reply = self._mask(reply)
         self._usage_so_far, self._streams = reply.usage, True
         try:
             changed = replace(checked_copy(await hooks.after_model(self._request, reply), Reply), usage=reply.usage)
@@ -221,6 +238,7 @@ class ModelCall:
                     reply = checked_copy(await self._model.model.respond(request, self._report), Reply)
             except (Exception, asyncio.CancelledError, SystemExit) as error:
                 self._caching = False
+                self._tokens.discard()
                 if isinstance(error, asyncio.CancelledError) and is_teardown(error):
                     self._note_cancelled()
                     raise
@@ -275,9 +293,8 @@ class ModelCall:
             raise ModelError(f"the model reported a {type(item).__name__}, which is neither text nor a Usage")
 
     def _stream(self, kind: type[Streamed], text: str) -> None:
-        actor = self._actor
-        if text and self._streams and self._request.purpose == "turn" and not actor.stopping:
-            tell(actor.run.session, kind(run=actor.run.id, branch=actor.path, agent=self._request.agent, text=text))
+        if text and self._streams and self._request.purpose == "turn":
+            self._tokens.add(kind, text)
 
     def _failed(self, failure: Failure, *, retrying: bool = False, overflow: bool = False) -> ModelFailed:
         return ModelFailed(

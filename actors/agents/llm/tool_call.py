@@ -13,7 +13,7 @@ from ....topology.errors import ShapeError
 from ....topology.functions.repair import repaired
 from ....topology.values import EMPTY_OBJECT, NULL, TOO_DEEP, Json, as_text, decode, encode, same
 from ....topology.views import SharedJson
-from ...errors import Blocked, OutcomeUnknown, ToolError
+from ...errors import AgentError, Blocked, OutcomeUnknown, ToolError
 from ...kernel.actor import Ref
 from ...kernel.dispatcher import Kernel
 from ...kernel.exits import catching_exits
@@ -201,7 +201,7 @@ class ToolCallActor(BranchActor):
                     bound = tool.bind(bytes(args).decode())
                     if not bound.needs_approval():
                         return Arguments(args), bound, False
-                    arguments = to_approve(tool, args, bound)
+                    arguments = self._to_approve(tool, args, bound)
             except Exception as error:
                 return self._not_run(error)
         if not isinstance(intent, ToolCalled):
@@ -210,8 +210,10 @@ class ToolCallActor(BranchActor):
             if decision.args_json != NULL and not same(decision.args_json, arguments.args_json):
                 return await self._prepare_edited(tool, arguments, decision.args_json, hooks)
         try:
-            with catching_exits():
-                return arguments, bind_approved(tool, arguments), isinstance(intent, ToolCalled) and intent.edited
+            if not self.secrets.are_in((arguments.args_json, arguments.bound_json)):
+                with catching_exits():
+                    return arguments, bind_approved(tool, arguments), isinstance(intent, ToolCalled) and intent.edited
+            cause = "its arguments hold what has become a secret since they were logged"
         except Exception as error:
             if not isinstance(error, ShapeError) or arguments.digests is None:
                 return self._not_run(error)
@@ -231,10 +233,19 @@ class ToolCallActor(BranchActor):
             with catching_exits():
                 args = with_approved_defaults(tool, requested, args)
                 bound = tool.bind(bytes(args).decode())
-                return to_approve(tool, args, bound), bound, True
+                return self._to_approve(tool, args, bound), bound, True
         except Exception as error:
             what = f"A person edited this call's arguments to {as_text(edited)}, and the tool did not run"
             return self._not_run(error, what)
+
+    def _to_approve(self, tool: Tool, args: Json, bound: BoundCall) -> Arguments:
+        arguments = to_approve(tool, args, bound)
+        if self.secrets.are_in((arguments.args_json, arguments.bound_json)):
+            raise AgentError(
+                "one of its values, such as a default, holds a secret, and so cannot be shown for approval; "
+                "credentials belong in `deps`"
+            )
+        return arguments
 
     def _not_run(self, error: Exception, what: str = "The tool did not run") -> CallResult:
         if isinstance(error, ShapeError):

@@ -46,7 +46,8 @@ class Transcript(Conversation):
     async def record(self, event: Event) -> None:
         """Log the next effect, unless the log has it."""
         recorded = self.upcoming
-        if recorded is not event and (recorded is None or replace(recorded, seq=0, time=0) != event):
+        event = event if recorded is event else self._actor.secrets.mask(event)
+        if recorded is not event and (recorded is None or replace(recorded, seq=0, time=0, masked=False) != event):
             if type(recorded) is not type(event):
                 self._recorded = ()
             await self._actor.ask_session(Append(event))

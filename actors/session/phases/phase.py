@@ -19,6 +19,7 @@ from ...log.addresses import Address
 from ...log.result import Result
 from ...message import Frozen
 from ...ports.store import Lease
+from ...secrets.secrets import NO_SECRETS, Secrets
 from ...services.poller import WatchLog
 from ...services.store import Acquire, Acquired
 from ..cached_run import CachedRun
@@ -45,6 +46,7 @@ class Services(NamedTuple):
     delivery: Ref
     address: str
     spawn: Spawn
+    secrets: Secrets = NO_SECRETS
 
 
 class PausedDelivery(Protocol):
@@ -73,7 +75,7 @@ class Session:
         """The `AwaitStop`s for a run that sleeps."""
         self.awaiting_quiet: list[Future[None]] = []
         flush_soon = partial(tell, actor.actor_ref, Flush())
-        self.journal = Journal(id, actor.kernel.now, flush_soon)
+        self.journal = Journal(id, actor.kernel.now, flush_soon, services.secrets)
         self.queue = CommandQueue(partial(tell, actor.actor_ref, Wake()))
         self.tasks = TaskSet(SystemClosed, flush_soon)
         self.live: LiveRun | None = None

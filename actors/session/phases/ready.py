@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ...errors import Refused, SessionBusy, SystemClosed
 from ...kernel.actor import ask
-from ...log.events import Emitted, Event
+from ...log.events import ApprovalDecided, ApprovalRequested, Emitted, Event
 from ...log.history import History
 from ...log.result import Ack
 from ...log.run import RunRecord
@@ -152,7 +152,7 @@ class Ready(Phase):
                 runs.finish(journal, run, config, "cancelled")
                 session.check_mailbox()
             case Send() | Decide() if config:
-                if isinstance(event := inputs.check_input(run, config.topology, command), Ack):
+                if isinstance(event := inputs.check_input(run, config, command), Ack):
                     return event
                 if (rests := run.status == "waiting" or run.is_released) and run.waits.timed and not session.cached:
                     run.require_fit(config.topology)  # Or a sleeping run would be left with a wait that has ended.
@@ -191,5 +191,13 @@ class Ready(Phase):
     def _copy(self, events: list[Event]) -> None:
         if self.journal.seq:
             raise Refused(f"the session {self.session.id!r} exists already")
+        secrets = self.session.services.secrets
+        for event in events if secrets else ():
+            is_changed = secrets.checked(event) is not event
+            if is_changed and isinstance(event, ApprovalRequested | ApprovalDecided):
+                raise Refused(
+                    f"event {event.seq} is an approval that holds a secret. Masked, the fork's call would not be the "
+                    "one that was shown; fork before that event"
+                )
         self.journal.history = History()
         self.journal.copy(events)

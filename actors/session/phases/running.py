@@ -97,7 +97,7 @@ class Running(Phase):
                 live.stop("cancelled")
                 live.cancellers.append(call.reply)
             case Send() | Decide():
-                if not isinstance(answer := inputs.check_input(run, live.config.topology, command), Ack):
+                if not isinstance(answer := inputs.check_input(run, live.config, command), Ack):
                     answer, ended_waits = inputs.log_input(journal, run, answer)
                     live.notify(ended_waits)
                 journal.answer(call.reply, answer)

@@ -65,7 +65,7 @@ class Packer:
                 ("the factory of deps", recipe),
             ]
             raise _refusal(parts, placed[0], error) from None
-        return pickle.dumps(RunBundle(sources, code, deps))
+        return pickle.dumps(RunBundle(sources, code, deps, pickle.dumps(config.secrets)))
 
     def _readers(self, topology: Topology, reachable: dict[str, None], modules: frozenset[str]) -> dict[str, Agent]:
         """Stubs that keep the annotation of each function on the driver that a worker may write a value for.

@@ -44,7 +44,8 @@ class WorkerEndpoint(LoopActor):
         run = RunContext(
             config, start.session, start.run, start.number, task, ref, ref, start_here, None, start.message, start.chat
         )
-        self._root = start_here(kernel, ref, replace(run, answers=ref) if start.reuses else run, start.me)
+        run = replace(run, answers=ref) if start.reuses else run
+        self._root = config.secrets.context().run(start_here, kernel, ref, run, start.me)
 
     def on_receive(self, message: Frozen) -> None:
         match message:

@@ -44,7 +44,7 @@ class Sink:
         return *self._writes, *self._totals.values()
 
     def add(self, result: ItemFinished) -> None:
-        self.may_have_more = True
+        self.may_have_more, result = True, self._actor.secrets.mask(result)
         logged: Future[Ack] = self._actor.ask_session(Append(result))
         logged.on_done(lambda: self._keep(value_of(logged), result))
 
@@ -104,7 +104,9 @@ class Sink:
                     calls.cursor = await sink(ctx, result)
         else:
             await self._actor.kernel.pool.run(lambda: calls.make(sink))
-        return calls.count, encode(calls.cursor, "what its `sink` returned")
+        if self._actor.secrets.are_in(cursor := encode(calls.cursor, "what its `sink` returned")):
+            raise AgentError("its `sink` returned a cursor that holds a secret, and could not go on from a masked one")
+        return calls.count, cursor
 
 
 class _Calls:

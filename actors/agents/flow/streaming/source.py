@@ -104,7 +104,7 @@ class Source:
 def require_same_list(actor: AgentActor[specs.Map], logged: SourcePosition) -> None:
     """For a map that has read all of its `over`, and so does not read it again."""
     _, items = listed(actor)
-    if SourcePosition(NULL, len(items), reduce(_digest, items, 0)) != logged:
+    if SourcePosition(NULL, len(items), reduce(_digest, map(actor.secrets.mask, items), 0)) != logged:
         raise _changed(f"it had {logged.skip:,}, and `over` now gives others")
 
 
@@ -114,7 +114,8 @@ def _digest(before: int, input: Json) -> int:
 
 def _changed(how: str) -> ReplayError:
     return ReplayError(
-        f"its items are not those that the log has: {how}. Give it the same items again, or start a new run"
+        f"its items are not those that the log has: {how}. Give it the same items again, with the same secrets "
+        "if they hold any, or start a new run"
     )
 
 
@@ -144,6 +145,7 @@ class _Producer:
         self._input = actor.me.input if actor.spec.source else NULL
         self._readers, self._agent, self._path = topology.readers, actor.spec.agent, actor.path
         self._logged, self._count, self._next, self._closed = logged, count, first, closed
+        self._secrets = actor.secrets
         self._position = SourcePosition(logged.cursor_json)
         self._is_catching_up = logged.skip > 0
         self._total: int | None = None
@@ -186,6 +188,9 @@ class _Producer:
     def _put(self, value: object) -> Future[None] | None:
         """Pass an item on, unless the log has it. Gives what to wait for before the next."""
         item, cursor = self._encode(value)
+        item = self._secrets.mask(item)
+        if self._secrets.are_in(cursor):
+            raise AgentError("its `source` gave a cursor that holds a secret, and could not go on from a masked one")
         before = self._position
         digest = _digest(before.digest, item.input_json)
         self._position = (
