@@ -1,4 +1,5 @@
 import itertools
+import re
 import socket
 import subprocess
 import sys
@@ -358,3 +359,11 @@ def test_ten_times_the_tasks_take_about_ten_times_the_work(remote):
         return system.start(agents, "direct").result()
 
     assert faster_than_linear(tasks, 10) == {}
+
+
+def test_a_secret_in_a_remote_agents_answer_is_masked_and_one_in_its_ids_is_refused(remote):
+    with tellask.System("memory", secrets=["out of ink"]) as system:
+        assert "[masked]" in finish(system, one(remote), "failed", session="s").error.message
+        assert "out of ink" not in str(events(system, "s"))
+    with tellask.System("memory", secrets=[re.compile(r"[0-9a-f]{8}-[0-9a-f-]{27}")]) as system:
+        assert "a secret is in the remote task's ids" in finish(system, one(remote), "hello").error.message

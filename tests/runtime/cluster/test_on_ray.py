@@ -17,6 +17,7 @@ import pytest
 from local_ray import local_ray
 from support import WAIT, Gate, check_log, completed, events, finish, topology, wait_for_event
 from support.entities import check_logs
+from support.leaky import KINDS, Leaker, leaky, see_through, shows
 from support.metrics import serving
 
 import tellask
@@ -647,3 +648,20 @@ def test_placed_agents_reuse_answers(wide):
     model = ScriptedModel({"ask": "new"})
     again = finish(wide, agents, [["r"], ["q", "q"]], model=model, reuse=first.session)
     assert (completed(again), again.reused, len(model.requests)) == ([["new"], *first.output], 2, 1)
+
+
+def test_agents_on_workers_see_and_stream_the_same_masked_values_as_here(address):
+    (secret, strings), (_, patterns) = KINDS.values()
+    outcomes, agents = [], leaky(with_entity=False, **RAY)
+    for cluster in (None, address):
+        with tellask.System(
+            "memory", {"default": Leaker(secret)}, secrets=strings + patterns, cluster=cluster
+        ) as system:
+            with system.subscribe("s", tokens=True, reasoning=True) as subscription:
+                run = system.start(agents, secret, session="s", state={"given": secret}, deps=PerWorker(str, secret))
+                result = see_through(run, secret)
+                streamed = list(takewhile(lambda event: event.kind != "run_finished", subscription))
+            assert "".join(event.text for event in streamed if event.kind == "token") == completed(result)
+            assert not shows([streamed, result])
+            outcomes.append((result.output, result.state))
+    assert outcomes[0] == outcomes[1]
