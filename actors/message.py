@@ -19,6 +19,8 @@ class Identifier(NamedTuple):
     """Annotates a name that may come from users' data. One that holds a secret is refused."""
 
     what: str
+    may_hold_mask: bool = False
+    """Whether the runtime itself puts masks in it, where that can do no harm."""
 
 
 EntityKey: TypeAlias = Annotated[str, Identifier("an entity's key")]
@@ -27,7 +29,7 @@ PatchName: TypeAlias = Annotated[str, Identifier("the name of ctx.patched")]
 RequestId: TypeAlias = Annotated[str, Identifier("a request id")]
 StateKeyName: TypeAlias = Annotated[str, Identifier("a state key")]
 Tenant: TypeAlias = Annotated[str, Identifier("a tenant")]
-ToolName: TypeAlias = Annotated[str, Identifier("a tool's name")]
+ToolName: TypeAlias = Annotated[str, Identifier("a tool's name", may_hold_mask=True)]
 
 if TYPE_CHECKING:  # `typing` takes a default only from Python 3.13. With it, a strict checker accepts a bare `Context`.
     import typing_extensions

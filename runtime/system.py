@@ -179,8 +179,9 @@ class System:
                 f"the topology {topology.name!r} has only entities, so it has no root to start; tell or ask one"
             )
         source, chat = checked_source(reuse, handle.config), checked_chat(topology, history, instruction, tools)
-        self._hosting.deliver(topology)
         command = Start(session, handle, run, data, MappingProxyType(given), request_id, tenant, source, chat)
+        self._secrets.check_identifiers(command)  # A refusal must come before the session hears of the handle.
+        self._hosting.deliver(topology)
         return Run(self._ask, self._root, command)
 
     def resume(

@@ -9,8 +9,7 @@ from ..message import NAME, Frozen, Identifier
 
 class Fields(NamedTuple):
     masked: tuple[str, ...]
-    identifiers: tuple[tuple[str, str], ...]
-    """Each with the words for it."""
+    identifiers: tuple[tuple[str, Identifier], ...]
 
 
 @cache
@@ -19,7 +18,7 @@ def fields_of(kind: type[Frozen]) -> Fields:
     leaves = {name: _leaves(hints[name]) for name in kind.__struct_fields__}
     return Fields(
         tuple(name for name, found in leaves.items() if any(map(_may_hold_text, found))),
-        tuple((name, each.what) for name, found in leaves.items() for each in found if isinstance(each, Identifier)),
+        tuple((name, each) for name, found in leaves.items() for each in found if isinstance(each, Identifier)),
     )
 
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from types import MappingProxyType
 from typing import Any, TypeVar
 
-from msgspec import Raw, json
+from msgspec import Raw
 from msgspec.structs import replace
 
 from ...topology.errors import TellaskError
@@ -24,7 +24,7 @@ from ..log.cells import split_object
 from ..log.events import Event, ItemRetried, decode_event, encode_event
 from ..log.raised import Raised
 from ..masking import run_secrets
-from ..message import Frozen
+from ..message import Frozen, Identifier
 from ..ports.model import Document, Image, Opaque, Text, ToolCall
 from .fields import fields_of
 from .json_values import JsonMasker
@@ -62,9 +62,13 @@ class Secrets:
         """As `mask`, but raises if one of the value's identifiers holds a secret."""
         if not self._has_any:
             return value
-        for name, what in _identifiers_in(value):
-            self.check_identifier(name, what, error)
+        self.check_identifiers(value, error)
         return self.mask(value)
+
+    def check_identifiers(self, value: object, error: type[TellaskError] = Refused) -> None:
+        for name, kind in _identifiers_in(value) if self._has_any else ():
+            if not kind.may_hold_mask or self.are_in(name):
+                self.check_identifier(name, kind.what, error)
 
     def check_identifier(self, name: object, what: str, error: type[TellaskError] = Refused) -> None:
         """Masked, two identifiers could become one. That has happened already to one that is made from a mask."""
@@ -126,7 +130,7 @@ class Secrets:
                 return record({**attributes, **changes}) if changes else value
             case "history" if type(owner) is ItemRetried:
                 events = tuple(decode_event(bytes(line)) for line in value)
-                return value if (new := self._mask(events)) is events else tuple(Json(json.encode(e)) for e in new)
+                return value if (new := self._mask(events)) is events else tuple(Json(encode_event(e)) for e in new)
         return self._mask(value)
 
     def _mask_items(self, items: Sequence[Any]) -> Sequence[Any]:
@@ -146,12 +150,12 @@ class Secrets:
 NO_SECRETS = Secrets()
 
 
-def _identifiers_in(value: object) -> Iterator[tuple[object, str]]:
+def _identifiers_in(value: object) -> Iterator[tuple[object, Identifier]]:
     if isinstance(value, tuple):
         for each in value:
             yield from _identifiers_in(each)
     elif isinstance(value, Frozen):
         fields = fields_of(type(value))
-        yield from ((getattr(value, name), what) for name, what in fields.identifiers)
+        yield from ((getattr(value, name), kind) for name, kind in fields.identifiers)
         for name in fields.masked:
             yield from _identifiers_in(getattr(value, name))

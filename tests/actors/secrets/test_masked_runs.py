@@ -109,6 +109,7 @@ def test_replay_and_the_simulator_agree_with_a_masked_run(secret, secrets):
         assert replay(agents, recorded=(system, "s"), deps=secret).runs == 1
         assert simulate(agents, recorded=(system, "s"), deps=secret, seeds=12).compared
         log = events(system, "s")
+        assert events(system, system.fork("s").get(WAIT)) == log
     assert replay(agents, log, session="s", deps=secret, secrets=secrets).runs == 1
     with pytest.raises(Departure, match="the replay needs its secrets"):
         replay(agents, log, session="s", deps=secret)
@@ -294,6 +295,7 @@ def test_the_message_of_a_schedule_is_masked():
 
 
 SHOP = entities("main", main=lambda ctx, input: None, box=Handler(collect))
+CHAT, MODELS = topology(main=LLM()), {"default": ScriptedModel({})}
 NAMED = {
     "a session id": lambda system, name: system.start(SHOP, session=name),
     "a session id, of a fork": lambda system, name: system.fork("s", into=name),
@@ -301,6 +303,7 @@ NAMED = {
     "a request id": lambda system, name: system.start(SHOP, request_id=name),
     "a request id, of a message": lambda system, name: system.start(SHOP).send(1, request_id=name),
     "a request id, of a tell": lambda system, name: system.entity(SHOP, "box", 1).tell(request_id=name),
+    "a tool's name": lambda system, name: system.start(CHAT, models=MODELS, tools=[{"name": name.split()[1]}]),
     "a tenant": lambda system, name: system.start(SHOP, tenant=name),
     "a state key": lambda system, name: system.start(SHOP, state={name: 1}),
     "an entity's key": lambda system, name: system.entity(SHOP, "box", name),

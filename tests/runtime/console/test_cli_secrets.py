@@ -88,8 +88,8 @@ def test_no_stream_of_a_server_holds_a_secret_that_a_provider_splits_across_toke
                 run,
                 server.http.post("/", json=a2a, headers={"A2A-Version": "1.0"}),
                 server.http.post("/v1/chat/completions", json=chat),
-                server.http.get("/sessions/s/stream?tokens=true&until=stop"),
-                server.http.get("/sessions/s/timeline/stream?until=stop"),
+                server.http.get("/sessions/s/stream?tokens=true&until=stopped"),
+                server.http.get("/sessions/s/timeline/stream?until=stopped"),
                 server.http.get("/sessions/s/events"),
             ]
             stored = sqlite_bytes(STORE)
