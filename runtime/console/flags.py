@@ -155,8 +155,8 @@ def take_input(options: dict[str, Any], argument: str = "INPUT") -> object:
     if file is not None:
         quiet = options.get("quiet", False)
         return read_input(file, form, note, encoding=encoding, layout=Layout(**layout), quiet=quiet)
-    for name, value in {"input_format": form, "encoding": encoding, **layout}.items():
-        if value:
+    for name, given in {"input_format": form, "encoding": encoding, **layout}.items():
+        if given:
             raise click.UsageError(f"--{name.replace('_', '-')} goes with --input-file")
     try:
         return words if value is None else msgspec.json.decode(value)
