@@ -1,6 +1,6 @@
 """`--secret`, on the commands that run agents and on a server."""
 
-import json
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -83,16 +83,23 @@ def test_no_stream_of_a_server_holds_a_secret_that_a_provider_splits_across_toke
             message = {"messageId": "m", "role": "ROLE_USER", "parts": [{"text": STRING}]}
             a2a = {"jsonrpc": "2.0", "id": 1, "method": "SendStreamingMessage", "params": {"message": message}}
             chat = {"model": "t", "stream": True, "messages": [{"role": "user", "content": STRING}]}
+            said = [
+                {"id": str(n), "role": role, "content": STRING} for n, role in enumerate(["user", "assistant", "user"])
+            ]
+            ag_ui = {"threadId": "t", "runId": "r", "messages": said, "tools": [], "context": [], "state": {}}
             run = server.http.post("/runs?tokens=true", json={"session": "s", "input": STRING})
             answers = [
                 run,
                 server.http.post("/", json=a2a, headers={"A2A-Version": "1.0"}),
                 server.http.post("/v1/chat/completions", json=chat),
+                server.http.post("/ag-ui", json=ag_ui),
                 server.http.get("/sessions/s/stream?tokens=true&until=stopped"),
-                server.http.get("/sessions/s/timeline/stream?until=stopped"),
                 server.http.get("/sessions/s/events"),
             ]
+            with server.http.stream("GET", "/sessions/s/timeline/stream") as timeline:
+                page = list(takewhile(lambda line: '"run_finished"' not in line, timeline.iter_lines()))
             stored = sqlite_bytes(STORE)
     assert "".join(e["text"] for _, e in sse(run) if e.get("kind") == "token") == text.replace(STRING, MASK)
-    assert [MASK in answer.text for answer in answers] == [True] * len(answers), json.dumps([a.text for a in answers])
-    assert not shows([[answer.text for answer in answers], stored, server.log])
+    assert [MASK in answer.text for answer in answers] == [True] * len(answers)
+    assert MASK in str(page)
+    assert not shows([[answer.text for answer in answers], page, stored, server.log])
