@@ -3,18 +3,14 @@
 import logging
 import re
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import TypeAlias
 
 from ..actors.errors import Refused
-from ..actors.kernel.actor import Ref, logger
-from ..actors.kernel.dispatcher import Kernel
+from ..actors.kernel.actor import logger
 from ..actors.masking import SHORTEST_SECRET, forms_of
-from ..actors.ports.store import Store
 from ..actors.secrets.secrets import NO_SECRETS, Secrets
 from ..actors.secrets.text import ANY_MASK
-from ..actors.services.system import SystemActor
-from ..actors.session.phases.phase import Services
 
 GivenSecrets: TypeAlias = Sequence[str | re.Pattern[str]]
 
@@ -42,24 +38,6 @@ def fault_of(secret: object) -> str | None:
     if not isinstance(secret.pattern, str):
         return "is a pattern for bytes; compile it from a string"
     return "is a pattern that matches the empty string" if secret.search("") else None
-
-
-def start_root(kernel: Kernel, store: Store, owns_store: bool, secrets: Secrets) -> Ref:
-    if secrets:
-        return _MaskingSystemActor.start(kernel, store, owns_store, secrets)
-    return SystemActor.start(kernel, store, owns_store)
-
-
-class _MaskingSystemActor(SystemActor):
-    """Gives the secrets to each session's journal."""
-
-    def __init__(self, kernel: Kernel, store: Store, owns_store: bool, secrets: Secrets) -> None:
-        super().__init__(kernel, store, owns_store)
-        self._secrets = secrets
-
-    @cached_property
-    def _for_sessions(self) -> Services:
-        return super()._for_sessions._replace(secrets=self._secrets)
 
 
 def mask_python_log(secrets: Secrets) -> Callable[[], object]:

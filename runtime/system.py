@@ -24,7 +24,7 @@ from ..actors.services.listing_calls import ListPage
 from ..actors.services.mailbox_calls import ListMailboxes
 from ..actors.services.senders import SendMessage
 from ..actors.services.store import GetInfo
-from ..actors.services.system import AwaitIdle, GetEvents, ReadConversation, Shutdown
+from ..actors.services.system import AwaitIdle, GetEvents, ReadConversation, Shutdown, SystemActor
 from ..actors.session.inputs import masked_command
 from ..actors.session.messages import (
     Attach,
@@ -51,7 +51,7 @@ from .resources import ModelChoice, Resources, checked_models
 from .reuse import start_reusing
 from .reuse.models import checked_source
 from .run import Run, new_handle
-from .secrets import GivenSecrets, checked_secrets, mask_python_log, start_root
+from .secrets import GivenSecrets, checked_secrets, mask_python_log
 from .stores import open_store
 from .subscription import Subscription, new_request
 from .tracing.host import HostTracer
@@ -115,7 +115,7 @@ class System:
             raise Refused(f"the store must be 'memory', a path, a URL or a Store, not {where!r:.80}")
         opened = open_store(where) if isinstance(where, str | os.PathLike) else where
         self._closing = False
-        self._root = start_root(self._kernel, opened, opened is not where, self._secrets)
+        self._root = SystemActor.start(self._kernel, opened, opened is not where, self._secrets)
         self._resources = Resources(self._kernel, self._root, choices)
         self._placer = Placer(self._kernel, self._root, cluster, threads)
         self._hosting = Hosting(self._ask, self._bind, self._placer, isinstance(opened, MailboxStore))

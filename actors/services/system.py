@@ -16,6 +16,7 @@ from ..kernel.future import Future
 from ..kernel.tasks import TaskSet
 from ..message import Frozen
 from ..ports.store import MailboxStore, SharedStore, Store
+from ..secrets.secrets import Secrets
 from ..session.actor import SessionActor
 from ..session.messages import (
     Attach,
@@ -105,8 +106,9 @@ class _SessionEntry:
 
 
 class SystemActor(LoopActor):
-    def __init__(self, kernel: Kernel, store: Store, owns_store: bool) -> None:
+    def __init__(self, kernel: Kernel, store: Store, owns_store: bool, secrets: Secrets) -> None:
         super().__init__(kernel, None)
+        self._secrets = secrets
         self._start_store = partial(kernel.start_blocking, StoreActor, kernel, store, self.actor_ref, owned=owns_store)
         self._has_mail, self._has_mailboxes = isinstance(store, SharedStore), isinstance(store, MailboxStore)
         self._changes = 0
@@ -139,7 +141,7 @@ class SystemActor(LoopActor):
         delivery: Ref = Delivery.start(kernel, me, store, mailboxes, address, self._has_mail, self._has_mailboxes)
         self._children[delivery], self._delivery = ("", None), delivery
         poller = self._poller if self._has_mail else None
-        return Services(store, poller, self._limiter, mailboxes, delivery, address, start_agent)
+        return Services(store, poller, self._limiter, mailboxes, delivery, address, start_agent, self._secrets)
 
     def on_receive(self, message: Frozen) -> Any:
         match message:

@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from ...actors.ports.model import PDF, Content, Image, Text
+from msgspec.structs import replace
+
+from ...actors.ports.model import PDF, Content, Image, Text, ToolCall
+from ...actors.secrets.secrets import Secrets
 from ..server.conversations import document_of, image_of
 from ..server.problems import Problem
 from .documents import MessagePart, PartSource, ThreadMessage
@@ -36,6 +39,19 @@ def _content(part: MessagePart) -> Content:
         raise Problem(400, f"a document must be a PDF, and not {source.mime_type!r:.80}")
     name = part.metadata.get("filename") if isinstance(part.metadata, dict) else None
     return document_of(source.value, name if isinstance(name, str) else None)
+
+
+def masked(message: ThreadMessage, secrets: Secrets) -> ThreadMessage:
+    """A snapshot gives a client its own messages back, so they are masked as they come in."""
+    content, mask = message.content, secrets.mask
+    if isinstance(content, list):
+        content = [replace(part, text=mask(part.text)) for part in content]
+    calls = message.tool_calls and [
+        replace(call, function=replace(call.function, arguments=mask(ToolCall("", call.function.arguments)).arguments))
+        for call in message.tool_calls
+    ]
+    content = mask(content) if isinstance(content, str) else content
+    return replace(message, content=content, error=mask(message.error), tool_calls=calls)
 
 
 def wire_content(content: Sequence[Content]) -> str | list[MessagePart]:

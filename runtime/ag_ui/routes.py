@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -22,7 +23,7 @@ from ..server.problems import Problem, bad_request
 from .conversation import Conversation, instruction_of
 from .documents import RunAgentInput
 from .output import Output
-from .parts import content_of
+from .parts import content_of, masked
 from .state import UNFINISHED, given_state
 from .stream import respond
 from .translation import Translation
@@ -51,6 +52,8 @@ class _Exchange:
         self._system = caller.service.system
         self._request = request
         self._topology = topology
+        if secrets := self._system._secrets:
+            body = replace(body, messages=[masked(each, secrets) for each in body.messages])
         self._body = body
         self._thread = body.thread_id
         self._conversation = Conversation(body.messages)
@@ -152,7 +155,7 @@ class _Exchange:
             result = await self._system.status(run.session, opened.run)
             return respond(self._system, self._translation(result), subscription)
         except SystemClosed:  # The run is accepted, and an error would make its client start a second one.
-            state = encode(self._body.state if isinstance(self._body.state, dict) else {})
+            state = self._system._secrets.mask(encode(self._body.state if isinstance(self._body.state, dict) else {}))
             accepted = Result(session=run.session, run=opened.run, status="interrupted", state_json=state)
             return respond(self._system, self._translation(accepted), None)
 

@@ -55,7 +55,10 @@ def _serve(
             return deps
 
         app = App(
-            *topologies, system=lambda: System(options.where, cluster=options.cluster), deps=same_deps, **app_options
+            *topologies,
+            system=lambda: System(options.where, cluster=options.cluster, secrets=options.secrets),
+            deps=same_deps,
+            **app_options,
         )
         config = uvicorn.Config(
             app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=LINGER_SECONDS

@@ -93,6 +93,7 @@ def test_no_stream_of_a_server_holds_a_secret_that_a_provider_splits_across_toke
                 server.http.post("/", json=a2a, headers={"A2A-Version": "1.0"}),
                 server.http.post("/v1/chat/completions", json=chat),
                 server.http.post("/ag-ui", json=ag_ui),
+                server.http.post("/ag-ui", json=ag_ui),  # A repeat gets a snapshot, with the client's own message.
                 server.http.get("/sessions/s/stream?tokens=true&until=stopped"),
                 server.http.get("/sessions/s/events"),
             ]

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import httpx
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from served import pay
 from starlette.testclient import TestClient
@@ -51,7 +52,7 @@ def say(client, *messages, stream=False, model="topology", **more):
     """The whole completion, which the SDK puts together if it is streamed."""
     if not stream:
         return client.chat.completions.create(model=model, messages=messages, **more)
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     options = {"stream": True, "stream_options": {"include_usage": True}}
     for chunk in client.chat.completions.create(model=model, messages=messages, **options, **more):
         state.handle_chunk(chunk)
