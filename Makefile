@@ -3,12 +3,14 @@
 PYTHON ?= python3
 UV ?= $(or $(shell command -v uv 2>/dev/null),.tools/bin/uv)
 BIN := .venv/bin
+JS_BIN := tests/js/node_modules/.bin
+BIOME := $(JS_BIN)/biome check --config-path tests/js --error-on-warnings runtime/viewer
 
 export UV_PYTHON_DOWNLOADS := never
 export UV_PROJECT_ENVIRONMENT := .venv
 unexport VIRTUAL_ENV PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test test-slow test-postgres test-ray test-browser soak fuzz bench lint format install install-dev install-all install-js
+.PHONY: help demo test test-slow test-postgres test-ray test-browser soak fuzz bench lint lint-js format format-js install install-dev install-all install-js
 
 help:
 	@echo "make demo     survey the standard library's source with a fan-out; needs no key"
@@ -20,6 +22,7 @@ help:
 	@echo "make bench    measure tellask beside its peers, and draw the chart; ARGS=--help lists the options"
 	@echo "make lint     check the style, the types and the direction of imports"
 	@echo "make format   fix the style"
+	@echo "make lint-js, format-js   the same for the page's scripts alone; they need npm"
 	@echo "make install  only install the tellask command into $(BIN)"
 
 demo: install
@@ -52,7 +55,7 @@ bench: | $(filter .tools/%,$(UV))
 	$(UV) sync --quiet --frozen --inexact --no-dev --extra server
 	UV=$(UV) $(BIN)/python benchmarks/peers/run.py $(ARGS)
 
-lint: install-all
+lint: install-all lint-js
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -60,9 +63,16 @@ lint: install-all
 	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright
 	$(BIN)/lint-imports --no-logo
 
+lint-js: install-js
+	$(BIOME)
+	$(JS_BIN)/tsc --project tests/js
+
 format: install-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+format-js: install-js
+	$(BIOME) --write
 
 install: | $(filter .tools/%,$(UV))
 	$(UV) sync --quiet --frozen --inexact --no-dev

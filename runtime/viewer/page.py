@@ -13,11 +13,10 @@ from ...actors.errors import Refused
 from ...actors.log.events import Event, encode_event
 from ...actors.log.projection import Projection, Update
 from ...topology.specs import KINDS, traits_of
+from .bundle import bundle
 
 MAX_SAVED_EVENTS, MAX_SAVED_BYTES = 1_000_000, 256 << 20
 """A browser holds the whole log, first as one string and then as objects."""
-
-_TIMELINE = ("dom", "layout", "critical", "scale", "rows", "paint", "lanes", "details", "timeline")
 
 
 def with_update(event: Event, event_json: bytes, update: Update) -> bytes:
@@ -52,7 +51,7 @@ def saved_page(session: str, events: Iterable[Event]) -> bytes:
     lines = b"\n".join([msgspec.json.encode(session), *entries])
     # In JSON a `<` can only be inside a string. Without one, no text can end the element or open a comment.
     log = lines.replace(b"<", rb"\u003c").decode()
-    return _page(_script("saved"), "'none'", log)[0]
+    return _page("saved", ("page", "session"), "'none'", log)[0]
 
 
 def require_room(session: str, events: int, size: int = 0) -> None:
@@ -68,22 +67,19 @@ def require_room(session: str, events: int, size: int = 0) -> None:
 @cache
 def served_page() -> tuple[bytes, str]:
     """The page that gets its data from the API, and its content security policy."""
-    return _page(_script("api", "controls", "sessions", "live"), "'self'", "")
+    return _page("served", ("page", "session", "views"), "'self'", "")
 
 
-def _page(script: str, connect: str, log: str) -> tuple[bytes, str]:
-    style = _read("page.css")
+def _page(entry: str, styles: Iterable[str], connect: str, log: str) -> tuple[bytes, str]:
+    script = bundle(entry, lambda name: _read(f"scripts/{name}.js"))
+    style = "\n".join(_read(f"{name}.css") for name in styles)
+    traits = msgspec.json.encode({kind: traits_of(kind) for kind in KINDS}).decode()
     policy = (
         f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; img-src data:; "
         f"connect-src {connect}; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
     )
-    return Template(_read("page.html")).substitute(policy=policy, style=style, script=script, log=log).encode(), policy
-
-
-def _script(*own: str) -> str:
-    """The files share one scope, so each may use what those before it declare."""
-    traits = msgspec.json.encode({kind: traits_of(kind) for kind in KINDS}).decode()
-    return f"const TRAITS = {traits};\n" + "\n".join(_read(f"scripts/{name}.js") for name in (*_TIMELINE, *own))
+    parts = {"policy": policy, "style": style, "script": script, "traits": traits, "log": log}
+    return Template(_read("page.html")).substitute(parts).encode(), policy
 
 
 def _read(name: str) -> str:

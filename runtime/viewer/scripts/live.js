@@ -1,67 +1,119 @@
-// The page as served: the address's fragment names a session to follow, and otherwise the sessions are listed.
+// Follows one session on the server, across lost connections, restarts, and its deletion.
 
-const REFRESH_MS = 200;
+/** @import { LogEvent } from "./types.js" */
+import { parameter, query } from "./address.js";
+import {
+  getTopologies,
+  pause,
+  Refusal,
+  readStream,
+  reportConnection,
+  request,
+  serverTime,
+  sessionPath,
+} from "./api.js";
+import { Commands } from "./commands.js";
+import { Composer } from "./composer.js";
+import { addControls } from "./decide.js";
+import { setHostsName } from "./person.js";
+import { SessionView } from "./session.js";
 
-async function follow(session, signal) {
-  timeline.open(session);
-  const controls = new Controls(session);
-  let connected = false;
-  let drawn = -1;
-  const refresh = () => {
-    const { layout } = timeline;
-    controls.update(layout);
-    if (layout.seq === drawn && (!connected || ENDED.has(layout.lastRun?.status))) return;
-    if (connected) timeline.now = serverTime();
-    drawn = layout.seq;
-    timeline.refresh();
-  };
-  const timer = setInterval(refresh, REFRESH_MS);
-  signal.addEventListener("abort", () => clearInterval(timer));
-  refresh();
+const TRANSCRIPT_MS = 60;
+const TIMELINE_MS = 200;
+const RETRY_MS = 1000;
 
-  while (!signal.aborted) {
-    // A browser has six connections to a server. If hidden tabs kept theirs, a click on Approve could hang.
-    if (document.hidden) {
-      await pause(RETRY_MS);
-      continue;
+export class LiveSession {
+  /** The seq at which the log ended when the stream began. The transcript waits for it, and so shows no stale wait. */
+  head = Infinity;
+  isConnected = false;
+  hasNews = false;
+  drawnSeq = 0;
+  /** That of the last event, by which the server tells this log from a later one of the same id. */
+  time = 0;
+
+  /** @param {string} session @param {AbortSignal} signal */
+  constructor(session, signal) {
+    this.session = session;
+    this.signal = signal;
+    this.view = this.newView();
+    const layout = () => this.view.layout;
+    this.commands = new Commands(session, layout);
+    this.composer = new Composer(session, parameter("topology"), layout, () => {
+      this.view.transcript.follows = true;
+    });
+    const timers = [
+      setInterval(() => this.drawTranscript(), TRANSCRIPT_MS),
+      setInterval(() => this.drawTheRest(), TIMELINE_MS),
+    ];
+    signal.addEventListener("abort", () => timers.forEach(clearInterval));
+  }
+
+  /** @returns {SessionView} */
+  newView() {
+    this.drawnSeq = 0;
+    return new SessionView(this.session, { decide: addControls, retry: (run) => this.commands.retry(run) });
+  }
+
+  drawTranscript() {
+    if (!this.hasNews || this.view.layout.seq < this.head) return;
+    this.hasNews = false;
+    this.view.transcript.update();
+  }
+
+  drawTheRest() {
+    const { view, commands } = this;
+    const { seq, lastRun } = view.layout;
+    commands.update();
+    if (seq >= this.head) this.composer.update();
+    if (seq === this.drawnSeq && !(this.isConnected && lastRun?.isOpen)) return;
+    this.drawnSeq = seq;
+    view.refresh(this.isConnected ? serverTime() : 0, commands.isPausing);
+  }
+
+  async follow() {
+    while (!this.signal.aborted) {
+      // A browser has six connections to a server. If hidden tabs kept theirs, a click on Approve could hang.
+      if (document.hidden || !(await this.connect())) await pause(RETRY_MS);
     }
+  }
+
+  /** Reads one stream to its end. Returns whether that was because the log has been replaced. */
+  async connect() {
     const hidden = new AbortController();
-    document.addEventListener("visibilitychange", () => hidden.abort(), { signal: hidden.signal });
+    const signal = AbortSignal.any([this.signal, hidden.signal]);
+    document.addEventListener("visibilitychange", () => hidden.abort(), { signal });
+    const { seq: after } = this.view.layout;
+    const asked = query({ after, time: after && this.time, tokens: "true", new: parameter("topology") && "true" });
     try {
-      const path = `${sessionPath(session, "timeline/stream")}?after=${timeline.layout.seq}`;
-      const response = await request(path, { signal: AbortSignal.any([signal, hidden.signal]) });
-      connected = true;
-      setNotice("connection", "");
-      await readStream(response, (event) => {
-        if (signal.aborted) return;
-        // What lay between has been trimmed, and with it perhaps the end of a run that is shown.
-        if (timeline.layout.seq && event.seq > timeline.layout.seq + 1) timeline.open(session);
-        timeline.layout.add(event);
-      });
+      const response = await request(`${sessionPath(this.session, "timeline/stream")}?${asked}`, { signal });
+      this.composer.topologies = await getTopologies(signal);
+      this.head = Number(response.headers.get("Tellask-Events"));
+      this.view.transcript.streams.restart(this.head);
+      this.isConnected = this.hasNews = true;
+      setHostsName(decodeURIComponent(response.headers.get("Tellask-User") ?? ""));
+      reportConnection();
+      await readStream(response, (event) => signal.aborted || this.receive(event));
     } catch (error) {
-      if (signal.aborted) return;
-      // It was deleted. If its id is used again, the log starts over.
-      if (error.status === 404 && timeline.layout.seq) timeline.open(session);
-      if (!hidden.signal.aborted) setNotice("connection", `${explain(error)}. Trying again.`);
+      if (signal.aborted) return false;
+      if (error instanceof Refusal && error.status === 404 && after) this.view = this.newView();
+      reportConnection(error);
     } finally {
       hidden.abort();
-      connected = false;
+      this.isConnected = false;
     }
-    await pause(RETRY_MS);
+    return this.view.layout.seq < after;
+  }
+
+  /** @param {LogEvent} event */
+  receive(event) {
+    const { layout, transcript } = this.view;
+    this.hasNews = true;
+    if (event.kind === "token" || event.kind === "reasoning_token")
+      return transcript.streams.add(layout.lastRun, event);
+    // After a gap, what lay between has been trimmed, and with it perhaps the end of a run that is shown.
+    if (event.kind === "replaced" || (layout.seq && event.seq > layout.seq + 1)) this.view = this.newView();
+    if (event.kind === "replaced") return;
+    this.view.layout.add(event);
+    this.time = event.time ?? 0;
   }
 }
-
-let visit = new AbortController();
-
-function route() {
-  visit.abort();
-  visit = new AbortController();
-  for (const id of ["sessions", "timeline", "status", "connection", "refusal"]) byId(id).hidden = true;
-  for (const id of ["totals", "actions"]) byId(id).replaceChildren();
-  const session = new URLSearchParams(location.hash.slice(1)).get("session");
-  session ? follow(session, visit.signal) : listSessions(visit.signal);
-}
-
-byId("home").href = "#";
-addEventListener("hashchange", route);
-route();

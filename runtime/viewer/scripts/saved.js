@@ -1,7 +1,13 @@
 // The page as a file: its log is inside it.
 
-const [savedSession, ...savedEvents] = byId("log").textContent.split("\n");
+import { byId } from "./dom.js";
+import { parseJson } from "./format.js";
+import { SessionView } from "./session.js";
+
+const [session, ...lines] = byId("log").textContent.split("\n");
 byId("log").remove();
-timeline.open(JSON.parse(savedSession));
-for (const line of savedEvents) timeline.layout.add(parseJson(line));
-timeline.refresh();
+byId("bar").remove();
+const view = new SessionView(JSON.parse(session));
+for (const line of lines) view.layout.add(parseJson(line));
+view.refresh();
+view.transcript.update();

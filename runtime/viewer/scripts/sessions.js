@@ -1,56 +1,58 @@
 // The list of sessions, kept fresh.
 
+import { href, parameter, query, remember } from "./address.js";
+import { get, poll } from "./api.js";
+import { badge, button, el, options, render, table, tableRow } from "./dom.js";
+import { number, timeText } from "./format.js";
+
 const SESSIONS_AT_ONCE = 50;
-const POLL_MS = 2000;
+const COLUMNS = ["Session", "Status", "Topology", "Events", "Updated"];
+const STATUSES = ["running", "waiting", "paused", "interrupted", "completed", "failed", "cancelled"];
 
-async function listSessions(signal) {
-  let offset = 0;
-  let asked = 0;
-  let shown = null;
+/**
+ * A browser resolves `.` and `..` in a path, however they are escaped.
+ * @param {string} session
+ */
+export const sessionLink = (session, text = session) =>
+  [".", ".."].includes(session) ? text : el("a", { href: href({ session }) }, text);
 
-  async function load() {
-    const turn = ++asked;
-    const query = new URLSearchParams({ offset, limit: SESSIONS_AT_ONCE, prefix: byId("prefix").value });
-    if (byId("only").value) query.set("status", byId("only").value);
-    try {
-      const text = await (await request(`sessions?${query}`, { signal })).text();
-      if (turn !== asked) return;
-      setNotice("connection", "");
-      const page = JSON.parse(text);
-      if (text !== shown) byId("listed").replaceChildren(...page.sessions.map(sessionRow));
-      shown = text;
-      byId("no-sessions").hidden = page.sessions.length > 0;
-      byId("newer").disabled = offset === 0;
-      byId("older").disabled = page.next == null;
-      byId("sessions").hidden = false;
-    } catch (error) {
-      if (!signal.aborted) setNotice("connection", `${explain(error)}. Trying again.`);
-    }
-  }
-
-  const goTo = (place) => {
-    offset = Math.max(place, 0);
-    load();
-  };
-  byId("prefix").oninput = byId("only").onchange = () => goTo(0);
-  byId("newer").onclick = () => goTo(offset - SESSIONS_AT_ONCE);
-  byId("older").onclick = () => goTo(offset + SESSIONS_AT_ONCE);
-  setTitle("Sessions");
-  while (!signal.aborted) {
-    await load();
-    await pause(POLL_MS);
-  }
-}
-
-function sessionRow({ session, status, asleep, topology, events, updated }) {
-  if (asleep) status = "asleep";
-  const cells = [
-    // A browser resolves these two in a path, however they are escaped.
-    [".", ".."].includes(session) ? session : el("a", { href: `#${new URLSearchParams({ session })}` }, session),
-    el("span", { className: `badge ${status}` }, status),
+/** @param {Record<string, any>} info */
+const row = ({ session, status, asleep, topology, events, updated }) =>
+  tableRow(COLUMNS, [
+    sessionLink(session),
+    badge(asleep ? "asleep" : status),
     topology,
-    events.toLocaleString("en"),
-    new Date(updated * 1000).toLocaleString(),
-  ];
-  return el("tr", {}, ...cells.map((cell) => el("td", {}, cell)));
+    number(events),
+    timeText(updated),
+  ]);
+
+/** @param {AbortSignal} signal */
+export function sessionsView(signal) {
+  const prefix = el("input", { type: "search", placeholder: "Id starts with", ariaLabel: "Id starts with" });
+  const choices = STATUSES.map((each) => /** @type {[string, string]} */ ([each, each]));
+  const status = el("select", { ariaLabel: "Status" }, ...options([["", "Any status"], ...choices]));
+  [prefix.value, status.value] = [parameter("prefix"), parameter("status")];
+  let offset = Number(parameter("offset")) || 0;
+  const newer = button("Newer", () => goTo(offset - SESSIONS_AT_ONCE));
+  const older = button("Older", () => goTo(offset + SESSIONS_AT_ONCE));
+  const rows = el("tbody", { id: "listed" });
+  const empty = el("p", { className: "empty", hidden: true }, "No sessions.");
+  const filters = () => ({ prefix: prefix.value, status: status.value, offset });
+
+  const reload = poll(signal, async (signal) => {
+    const page = await get(`sessions?${query({ ...filters(), limit: SESSIONS_AT_ONCE })}`, signal);
+    render(rows, JSON.stringify(page), () => page.sessions.map(row));
+    empty.hidden = page.sessions.length > 0;
+    [newer.disabled, older.disabled] = [offset === 0, page.next == null];
+  });
+
+  /** @param {number} place */
+  function goTo(place) {
+    offset = Math.max(place, 0);
+    remember(filters());
+    reload();
+  }
+  prefix.oninput = status.onchange = () => goTo(0);
+  const start = el("a", { className: "button primary end", href: href({ view: "topologies" }) }, "New run");
+  return [el("div", "toolbar", prefix, status, el("span", "group", newer, older), start), table(COLUMNS, rows), empty];
 }

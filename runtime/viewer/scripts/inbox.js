@@ -1,0 +1,143 @@
+// All that waits for a person. A card keeps its place until the view is left, and new ones come at the end.
+
+/** @import { LogEvent, Request } from "./types.js" */
+import { query } from "./address.js";
+import { get, poll, post, Refusal, sessionPath } from "./api.js";
+import { Card, context } from "./card.js";
+import { addControls } from "./decide.js";
+import { badge, button, el, fill, setNotice, setText } from "./dom.js";
+import { Draft } from "./draft.js";
+import { count } from "./format.js";
+import { setHostsName } from "./person.js";
+import { sessionLink } from "./sessions.js";
+
+const CARDS_AT_ONCE = 25;
+
+/**
+ * An agent has one box for all its messages, so that a draft outlasts the wait for which it was begun.
+ * @param {Request} request
+ */
+const keyOf = ({ session, run, kind, agent, seq }) => JSON.stringify([session, run, kind === "message" ? agent : seq]);
+
+/**
+ * Reads pages until it has `size` requests, or all.
+ * @param {number} size
+ * @param {string} session
+ * @param {AbortSignal} signal
+ */
+async function read(size, session, signal) {
+  /** @type {Map<string, Request>} */
+  const found = new Map();
+  let after = "";
+  do {
+    const page = await get(`inbox?${query({ session, after, limit: Math.min(size - found.size, 100) })}`, signal);
+    for (const request of page.waiting) found.set(keyOf(request), request);
+    if (page.user) setHostsName(page.user);
+    after = page.next;
+  } while (after && found.size < size);
+  return { found, isAll: !after };
+}
+
+/**
+ * The decision on a call, if it is among the next events.
+ * @param {Request} request
+ * @param {number} after
+ */
+async function decisionOf({ session, run, id }, after) {
+  const page = await get(`${sessionPath(session, "events")}?after=${after}&limit=200`).catch(() => null);
+  return /** @type {LogEvent[] | undefined} */ (page?.events)?.find(
+    (e) => e.kind === "approval_decided" && e.run === run && e.id === id,
+  );
+}
+
+/** @param {unknown} error */
+function noneIfGone(error) {
+  if (error instanceof Refusal && error.status === 404) return { found: new Map() };
+  throw error;
+}
+
+class InboxCard extends Card {
+  state = el("p", "muted");
+
+  /** @param {Request} request @param {() => void} reload */
+  constructor(request, reload) {
+    const { session, run, topology, status, agent } = request;
+    const stopped =
+      (status === "paused" || status === "interrupted") && badge(status, `${status}: it goes on only when resumed`);
+    super(request, el("p", "origin", sessionLink(session), el("span", "muted", topology), stopped));
+    if (request.kind !== "message") {
+      addControls(this, async (seq) => {
+        this.settle(await decisionOf(request, seq - 1));
+        reload();
+      });
+      return;
+    }
+    /** @param {unknown} data @param {string} key */
+    const send = async (data, key) => {
+      await post(sessionPath(session, "send"), { data, to: agent, run }, key);
+      setText(this.state, "Sent.");
+      reload();
+    };
+    fill(this.footer, new Draft("Message", [el("button", "primary", "Send")], send, this.state).element);
+  }
+
+  /** @param {Request | undefined} request As it is listed now, if it is. */
+  async update(request) {
+    if (this.request.kind !== "message") {
+      if (!request) this.settle(await decisionOf(this.request, this.request.seq));
+      return;
+    }
+    this.isOpen = Boolean(request);
+    this.element.classList.toggle("closed", !request);
+    if (!request) return setText(this.state, this.state.textContent === "Sent." ? "Sent." : "It no longer waits.");
+    if (request.seq === this.request.seq) return;
+    this.request = request;
+    this.body.style.height ||= `${this.body.getBoundingClientRect().height}px`;
+    fill(this.body, ...context(request)).scrollTop = this.body.scrollHeight;
+    setText(this.state, "It has asked again.");
+  }
+}
+
+/** @param {AbortSignal} signal */
+export function inboxView(signal) {
+  /** @type {Map<string, InboxCard>} */
+  const cards = new Map();
+  let size = CARDS_AT_ONCE;
+  const [list, summary] = [el("div", "cards"), el("p", { className: "muted", role: "status" }, "Looking…")];
+  const more = button("", () => {
+    size += CARDS_AT_ONCE;
+    reload();
+  });
+  more.hidden = true;
+
+  const reload = poll(signal, async (signal) => {
+    const { found, isAll } = await read(size, "", signal);
+    // One that is not listed may only have moved to a later page.
+    const missing = [...cards].filter(([key, card]) => card.isOpen && !found.has(key));
+    /** @type {Map<string, Request>} */
+    const elsewhere = new Map();
+    for (const session of new Set(missing.map(([, card]) => card.request.session))) {
+      for (const [key, request] of (await read(Infinity, session, signal).catch(noneIfGone)).found)
+        elsewhere.set(key, request);
+    }
+    await Promise.all(missing.map(([key, card]) => card.update(elsewhere.get(key))));
+    const open = () => [...cards.values()].filter((card) => card.isOpen).length;
+    let hasMore = !isAll;
+    for (const [key, request] of found) {
+      if (cards.has(key)) cards.get(key)?.update(request);
+      else if (open() >= size) hasMore = true;
+      else {
+        const card = new InboxCard(request, () => reload());
+        cards.set(key, card);
+        list.append(card.element);
+      }
+    }
+    const waiting = `${count(open(), "request waits", "requests wait")}${hasMore ? ", and there are more" : ""}.`;
+    setText(summary, open() ? waiting : "Nothing waits for a person.");
+    setNotice(more, hasMore ? "Show more" : "");
+    // If the list got shorter, the browser would scroll it back.
+    column.style.minHeight = `${column.getBoundingClientRect().height}px`;
+  });
+  const column = el("div", "column", el("div", "title", el("h1", {}, "Inbox"), summary), list, more);
+  return [column];
+}
