@@ -3,8 +3,7 @@
 PYTHON ?= python3
 UV ?= $(or $(shell command -v uv 2>/dev/null),.tools/bin/uv)
 BIN := .venv/bin
-JS_BIN := tests/js/node_modules/.bin
-BIOME := $(JS_BIN)/biome check --config-path tests/js --error-on-warnings runtime/viewer
+BIOME := cd tests/js && node_modules/.bin/biome check --error-on-warnings ../../runtime/viewer/scripts ../../runtime/viewer/*.css
 
 export UV_PYTHON_DOWNLOADS := never
 export UV_PROJECT_ENVIRONMENT := .venv
@@ -65,7 +64,7 @@ lint: install-all lint-js
 
 lint-js: install-js
 	$(BIOME)
-	$(JS_BIN)/tsc --project tests/js
+	tests/js/node_modules/.bin/tsc --project tests/js
 
 format: install-dev
 	$(BIN)/ruff check --fix-only .

@@ -9,6 +9,8 @@ Ann asks and watches the answer stream, and Max approves, with the id from the `
     curl -N 'localhost:8000/agents/sessions/chat/stream?tokens=true' -H 'X-API-Key: ann-key'
     curl localhost:8000/agents/sessions/chat/approve -H 'X-API-Key: max-key' --json '{"id": "ID"}'
 
+Or open http://localhost:8000/agents/ and give either key.
+
 Restart the server at any point. The run goes on, and so does the stream, given -H 'Last-Event-ID: N'.
 """
 
@@ -38,7 +40,8 @@ ORDERS = {"acme": {"A-1": "paid", "A-2": "paid"}, "zenith": {"Z-1": "paid"}}
 def user_of(request: Request) -> User:
     if user := USERS.get(request.headers.get("x-api-key", "")):
         return user
-    raise HTTPException(401, "this needs a valid X-API-Key")
+    # The challenge tells the page in which header to send the key.
+    raise HTTPException(401, "this needs a valid X-API-Key", {"WWW-Authenticate": 'APIKey header="X-API-Key"'})
 
 
 def authorize(request: Request, action: str, session: str) -> str | None:

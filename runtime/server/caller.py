@@ -2,15 +2,15 @@
 
 import hashlib
 import uuid
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing, suppress
 from typing import Any, Literal, Self, TypeAlias
 
 from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from ...actors.errors import SessionBusy, UnknownSession
+from ...actors.errors import SessionBusy, SystemClosed, UnknownSession
 from ...actors.kernel.future import Future
 from ...actors.log.addresses import Address, tenant_prefix
 from ...actors.log.events import Event
@@ -46,7 +46,8 @@ class Caller:
         self._request = request
         self._tenant = tenant
         self.prefix = tenant_prefix(tenant)
-        self._user_name: str | None = None
+        self.user_name: str | None = None
+        """What `authorize` called the caller when it last allowed something."""
 
     @classmethod
     async def of(cls, service: Service, request: Request) -> Self:
@@ -117,18 +118,33 @@ class Caller:
 
     async def sessions(self, status: Status | None, prefix: str, offset: int, limit: int) -> list[SessionInfo]:
         """A page of those that this caller may read."""
-        found, served = list[SessionInfo](), list(self.service.topologies)
-        after, size = None, min(offset + limit, _LARGEST_READ)
+        found = list[SessionInfo]()
+        async with aclosing(self.listed(status, prefix, None, offset + limit)) as listed:
+            async for info in listed:
+                found.append(info)
+                if len(found) == offset + limit:
+                    break
+        return found[offset:]
+
+    async def listed(
+        self, status: Status | None, prefix: str, after: SessionInfo | None, expected: int
+    ) -> AsyncGenerator[SessionInfo, None]:
+        """All that this caller may read, under the caller's names. `after` has the stored name."""
+        served, size = list(self.service.topologies), min(expected, _LARGEST_READ)
         while True:
             page = await self._system.sessions(status, self.prefix + prefix, topologies=served, after=after, limit=size)
             for info in page:
                 if self.is_served(info) and await self.may_list(name := self.name_of(info.session)):
-                    found.append(replace(info, session=name))
-                    if len(found) == offset + limit:
-                        return found[offset:]
+                    yield replace(info, session=name)
             if len(page) < size:
-                return found[offset:]
+                return
             after, size = page[-1], min(2 * size, _LARGEST_READ)
+
+    async def topologies(self) -> list[Topology]:
+        """Those that this caller may read. A topology is no session, so `authorize` gets a name in place of one."""
+        if self._system.closed:
+            raise SystemClosed
+        return [each for each in self.service.topologies.values() if await self.may_list(f"@topology:{each.name}")]
 
     async def status(self, session: str, run: str | None = None, *, wait: bool = False) -> Result:
         info = await self.info(session)
@@ -148,6 +164,13 @@ class Caller:
         info = await self.info(session)
         return info, self._system.subscribe(info.session, after, tokens=tokens, reasoning=reasoning)
 
+    async def subscribe_ahead(self, session: str, *, tokens: bool) -> tuple[SessionInfo | None, Subscription]:
+        """From the start of a session that need not exist yet. If not, ask for its `info` once it has events."""
+        info = await self._system.info(stored := await self._allow("read", session))
+        if info and not self.is_served(info):
+            raise Problem(404, f"there is no session {session!r}")
+        return info, self._system.subscribe(stored, tokens=tokens, reasoning=tokens)
+
     async def send(
         self, session: str, data: object, to: str | None, run: str | None = None, key: str | None = None
     ) -> Ack:
@@ -162,23 +185,23 @@ class Caller:
         if args is not None:
             await self._allow("edit", session)
         return await self._wake(
-            session, "approve", run, lambda handle: handle.approve(id, self._user_name or by, args=args)
+            session, "approve", run, lambda handle: handle.approve(id, self.user_name or by, args=args)
         )
 
     async def answer(self, session: str, id: str, result: object, run: str | None = None) -> Ack:
         """Give the result of a call to a client's tool."""
         _check_id(id, "a call's id")
-        return await self._wake(session, "send", run, lambda handle: handle.answer(id, result, self._user_name))
+        return await self._wake(session, "send", run, lambda handle: handle.answer(id, result, self.user_name))
 
     async def conversation(self, session: str, agent: str | None) -> list[Message]:
         return await self._system.conversation((await self.info(session)).session, agent)
 
     async def deny(self, session: str, id: str, reason: str | None, by: str | None, run: str | None = None) -> Ack:
         _check_id(id, "an approval's id")
-        return await self._wake(session, "deny", run, lambda handle: handle.deny(id, reason, self._user_name or by))
+        return await self._wake(session, "deny", run, lambda handle: handle.deny(id, reason, self.user_name or by))
 
-    async def pause(self, session: str) -> Run:
-        handle = self._attach(await self.info(session, "pause"))
+    async def pause(self, session: str, run: str | None = None) -> Run:
+        handle = self._attach(await self.info(session, "pause"), run)
         await handle.pause()
         return handle
 
@@ -188,8 +211,11 @@ class Caller:
         await handle.cancel()
         return await handle.result()
 
-    async def resume(self, session: str, *, retry_failed: bool) -> Run:
+    async def resume(self, session: str, only: str | None = None, *, retry_failed: bool) -> Run:
+        """`only` is the id of the run that is meant."""
         info, deps, is_new = await self._admit(session, "resume")
+        if only is not None and only != (await self._system.status(info.session)).run:
+            raise Problem(409, f"the run {only!r} is not the session's last, so it cannot be resumed")
         run = self._system.resume(self.topology(info.topology), info.session, deps=deps, retry_failed=retry_failed)
         if is_new:
             self.service.track(info.session, run._halt())
@@ -263,23 +289,21 @@ class Caller:
         if not (Address.of(stored := self.prefix + session) and session.isprintable()):  # An entity's may be longer.
             _check_id(session, "a session id")
             _check_id(stored, "a session id")
-        if not (verdict := await self._verdict(action, session)):
+        if not await self._is_allowed(action, session):
             raise Problem(403, f"you may not {action} here")
-        self._user_name = verdict if isinstance(verdict, str) else None
         return stored
 
-    async def _verdict(self, action: Action, session: str) -> bool | str:
-        """Whether the host allows the action, or its name for the caller if it does."""
+    async def _is_allowed(self, action: Action, session: str) -> bool:
         if (authorize := self.service.authorize) is None:
             return True
         answer = await call_host(authorize, self._request, action, session)
-        return admits("authorize", answer, self.service.guard_mistakes) and (
-            answer if isinstance(answer, str) else True
-        )
+        if is_allowed := admits("authorize", answer, self.service.guard_mistakes):
+            self.user_name = answer if isinstance(answer, str) else None
+        return is_allowed
 
     async def may_list(self, session: str) -> bool:
         try:
-            return bool(await self._verdict("read", session))
+            return await self._is_allowed("read", session)
         except HTTPException as refusal:
             if refusal.status_code not in (403, 404):
                 raise

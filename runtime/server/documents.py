@@ -46,7 +46,13 @@ class SendMessage(StrictInput, frozen=True, kw_only=True):
     run: Id | None = None
 
 
-class _Decision(StrictInput, frozen=True, kw_only=True):
+class ForRun(StrictInput, frozen=True, kw_only=True):
+    """With `run`, the command cannot reach a later run. Without it, it is for the session's last."""
+
+    run: Id | None = None
+
+
+class _Decision(ForRun, frozen=True, kw_only=True):
     id: Id
     by: str | None = None
 
@@ -61,12 +67,12 @@ class Deny(_Decision, frozen=True, kw_only=True):
     reason: str | None = None
 
 
-class AnswerCall(StrictInput, frozen=True, kw_only=True):
+class AnswerCall(ForRun, frozen=True, kw_only=True):
     id: Id
     result: Any
 
 
-class ResumeRun(StrictInput, frozen=True, kw_only=True):
+class ResumeRun(ForRun, frozen=True, kw_only=True):
     retry_failed: bool = False
 
 
@@ -128,6 +134,14 @@ class SessionsQuery(StrictInput, frozen=True, kw_only=True):
 
 class AfterQuery(StrictInput, frozen=True, kw_only=True):
     after: Seq = 0
+
+
+class TimelineQuery(AfterQuery, frozen=True, kw_only=True):
+    """`time` is that of the event `after`. With `new`, the session need not exist yet."""
+
+    time: float | None = None
+    tokens: bool = False
+    new: bool = False
 
 
 class EventsQuery(AfterQuery, frozen=True, kw_only=True):

@@ -13,7 +13,9 @@ from ..run import Run
 from . import documents, stream
 from .caller import Caller
 from .documents import Committed, EventPage, RunStatus, SessionPage
+from .inbox import InboxPage, InboxQuery, read_inbox
 from .operation import Operation, convert, route
+from .topologies import ServedTopology, TopologiesQuery, TopologyPage
 
 OPERATIONS: list[Operation] = []
 TIMELINE = Operation("GET", "/sessions/{session}/timeline/stream", 200, stream.updates, get_type_hints(stream.updates))
@@ -40,6 +42,19 @@ async def start(
     if query.stream or query.tokens or query.reasoning:
         return await stream.run_events(caller, run, tokens=query.tokens, reasoning=query.reasoning)
     return await _status(caller, run, wait=query.wait)
+
+
+@_route("GET", "/topologies")
+async def topologies(caller: Caller, query: TopologiesQuery) -> TopologyPage:
+    """List the served topologies, each with its drawing and its input's schema."""
+    found, end = await caller.topologies(), query.offset + query.limit
+    return TopologyPage([ServedTopology.of(each) for each in found[query.offset : end]], end if found[end:] else None)
+
+
+@_route("GET", "/inbox")
+async def inbox(caller: Caller, query: InboxQuery) -> InboxPage:
+    """List the approvals, messages and results of clients' tools that runs wait for, in all sessions."""
+    return await read_inbox(caller, query)
 
 
 @_route("GET", "/sessions")
@@ -81,37 +96,38 @@ async def send(caller: Caller, request: Request, session: str, body: documents.S
 @_route("POST", "/sessions/{session}/approve")
 async def approve(caller: Caller, session: str, body: documents.Approve) -> Committed:
     """Let a tool call run. Saying it twice does nothing."""
-    return Committed((await caller.approve(session, body.id, body.by, args=body.args)).seq)
+    return Committed((await caller.approve(session, body.id, body.by, body.run, body.args)).seq)
 
 
 @_route("POST", "/sessions/{session}/answer")
 async def answer(caller: Caller, session: str, body: documents.AnswerCall) -> Committed:
     """Give the result of a call to a tool that a chat client has declared."""
-    return Committed((await caller.answer(session, body.id, body.result)).seq)
+    return Committed((await caller.answer(session, body.id, body.result, body.run)).seq)
 
 
 @_route("POST", "/sessions/{session}/deny")
 async def deny(caller: Caller, session: str, body: documents.Deny) -> Committed:
     """Refuse a tool call. The model is told the reason."""
-    return Committed((await caller.deny(session, body.id, body.reason, body.by)).seq)
+    return Committed((await caller.deny(session, body.id, body.reason, body.by, body.run)).seq)
 
 
 @_route("POST", "/sessions/{session}/pause")
-async def pause(caller: Caller, session: str, query: documents.WaitQuery) -> RunStatus:
+async def pause(caller: Caller, session: str, query: documents.WaitQuery, body: documents.ForRun) -> RunStatus:
     """Begin nothing new, and stop once the calls in flight have finished."""
-    return await _status(caller, await caller.pause(session), wait=query.wait)
+    return await _status(caller, await caller.pause(session, body.run), wait=query.wait)
 
 
 @_route("POST", "/sessions/{session}/resume")
 async def resume(caller: Caller, session: str, query: documents.WaitQuery, body: documents.ResumeRun) -> RunStatus:
     """Go on with a run that is paused, interrupted or failed."""
-    return await _status(caller, await caller.resume(session, retry_failed=body.retry_failed), wait=query.wait)
+    run = await caller.resume(session, body.run, retry_failed=body.retry_failed)
+    return await _status(caller, run, wait=query.wait)
 
 
 @_route("POST", "/sessions/{session}/cancel")
-async def cancel(caller: Caller, session: str) -> RunStatus:
-    """Stop the last run for good. The answer has its final status, which is another if it had finished first."""
-    return RunStatus.of(session, await caller.cancel(session))
+async def cancel(caller: Caller, session: str, body: documents.ForRun) -> RunStatus:
+    """Stop a run for good. The answer has its final status, which is another if it had finished first."""
+    return RunStatus.of(session, await caller.cancel(session, body.run))
 
 
 @_route("DELETE", "/sessions/{session}", 204)

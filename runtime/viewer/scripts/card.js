@@ -3,7 +3,7 @@
 
 /** @import { Child } from "./dom.js" */
 /** @import { LogEvent, Request } from "./types.js" */
-import { argumentList, field, titled, valueBlock } from "./blocks.js";
+import { argumentList, contentField, field, titled, valueBlock } from "./blocks.js";
 import { decisionText } from "./descriptions.js";
 import { badge, el, fill, note } from "./dom.js";
 import { timeText, withDots } from "./format.js";
@@ -27,7 +27,8 @@ export function context(request) {
         until && `until ${timeText(until)}`,
       ),
     ),
-    input != null && titled("The run's input", valueBlock(input, 600)),
+    input != null &&
+      titled(request.input_is_cut ? "The start of the run's input" : "The run's input", valueBlock(input, 600)),
     said != null && titled(`${agent} said`, valueBlock(said, 4000)),
     tool && titled(kind === "message" ? `In its call of ${tool}` : "Arguments", argumentList(args, bound)),
   ];
@@ -68,6 +69,10 @@ export class Card {
   settle(event) {
     if (event?.kind !== "approval_decided") return this.close(el("p", "muted", "It no longer waits."));
     const verdict = badge(event.approved ? "completed" : "denied", decisionText(event));
-    this.close(el("p", {}, verdict, " ", event.reason), field("Ran with", event.args), field("Result", event.result));
+    this.close(
+      el("p", {}, verdict, " ", event.reason),
+      field("Ran with", event.args),
+      event.result && contentField("Result", event.result),
+    );
   }
 }

@@ -30,8 +30,8 @@ export function addControls(card, onDecided) {
 
   /** @param {string} action @param {object} fields */
   async function send(action, fields) {
-    const by = await personsName();
-    if (!by) throw new Refusal("the log needs your name");
+    const by = action === "answer" ? undefined : await personsName();
+    if (by === "") throw new Refusal("the log needs your name");
     const { seq } = await post(sessionPath(session, action), { id, run, by, ...fields });
     await onDecided?.(seq);
   }

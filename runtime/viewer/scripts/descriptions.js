@@ -184,7 +184,7 @@ const DESCRIPTIONS = {
     "approval",
     decisionText(e),
     field("Arguments", e.args),
-    field("Result", e.result),
+    e.result && contentField("Result", e.result),
     field("Reason", e.reason),
   ],
   message_sent: (e) => ["message", `Sent to ${e.to}`, textBlock(e.data)],

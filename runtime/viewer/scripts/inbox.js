@@ -28,14 +28,17 @@ const keyOf = ({ session, run, kind, agent, seq }) => JSON.stringify([session, r
 async function read(size, session, signal) {
   /** @type {Map<string, Request>} */
   const found = new Map();
+  /** @type {string[]} */
+  const damaged = [];
   let after = "";
   do {
     const page = await get(`inbox?${query({ session, after, limit: Math.min(size - found.size, 100) })}`, signal);
     for (const request of page.waiting) found.set(keyOf(request), request);
     if (page.user) setHostsName(page.user);
+    damaged.push(...page.damaged);
     after = page.next;
   } while (after && found.size < size);
-  return { found, isAll: !after };
+  return { found, damaged, isAll: !after };
 }
 
 /**
@@ -108,10 +111,11 @@ export function inboxView(signal) {
     size += CARDS_AT_ONCE;
     reload();
   });
-  more.hidden = true;
+  const problem = el("p", "problem");
+  more.hidden = problem.hidden = true;
 
   const reload = poll(signal, async (signal) => {
-    const { found, isAll } = await read(size, "", signal);
+    const { found, damaged, isAll } = await read(size, "", signal);
     // One that is not listed may only have moved to a later page.
     const missing = [...cards].filter(([key, card]) => card.isOpen && !found.has(key));
     /** @type {Map<string, Request>} */
@@ -134,10 +138,11 @@ export function inboxView(signal) {
     }
     const waiting = `${count(open(), "request waits", "requests wait")}${hasMore ? ", and there are more" : ""}.`;
     setText(summary, open() ? waiting : "Nothing waits for a person.");
+    setNotice(problem, damaged.length ? `The logs of these sessions cannot be read: ${damaged.join(", ")}` : "");
     setNotice(more, hasMore ? "Show more" : "");
     // If the list got shorter, the browser would scroll it back.
     column.style.minHeight = `${column.getBoundingClientRect().height}px`;
   });
-  const column = el("div", "column", el("div", "title", el("h1", {}, "Inbox"), summary), list, more);
+  const column = el("div", "column", el("div", "title", el("h1", {}, "Inbox"), summary), list, more, problem);
   return [column];
 }

@@ -38,6 +38,7 @@
  * @property {any} bound
  * @property {unknown} said
  * @property {unknown} [input]
+ * @property {boolean} [input_is_cut]
  * @property {string} [topology]
  * @property {string} [status]
  * @property {number | null} [until]

@@ -4,19 +4,14 @@ import asyncio
 import base64
 import re
 import signal
-import socket
-import threading
-from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
-import uvicorn
-from fastapi import FastAPI
+from browsing import approve, button, details, give_name, row
 from msgspec.structs import replace
 from support import WAIT, Gate, completed, events, finish, forever, topology, wait_for_event
-from support.chromium import browser as browser
-from support.chromium import page as page
+from support.chromium import expect
 from support.entities import Handler, collect, entities
 from support.servers import Server
 from viewed import ACCOUNT, CLERK, MARKUP, SHOP, app
@@ -24,73 +19,12 @@ from viewed import ACCOUNT, CLERK, MARKUP, SHOP, app
 import tellask
 from tellask.actors.log.events import Discarded, RunResumed, RunSuspended
 from tellask.actors.log.failure import Failure
-from tellask.runtime.viewer.page import saved_page
 from tellask.testing import ScriptedModel, VirtualClock, call
 
 pytestmark = pytest.mark.browser
 
 LISTEN = Path(__file__).with_name("listen.yaml")
 PIXEL = base64.b64decode("R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7")
-
-
-def expect(locator):
-    from playwright.sync_api import expect  # Only `make test-browser` installs it.
-
-    expect.set_options(timeout=WAIT * 1000)
-    return expect(locator)
-
-
-@pytest.fixture
-def show(page, system, tmp_path):
-    """Opens a session's file, or one with the given log."""
-
-    def show(session="s", log=None):
-        path = tmp_path / "page.html"
-        path.write_bytes(saved_page(session, log or events(system, session)))
-        page.goto(path.as_uri())
-
-    return show
-
-
-@pytest.fixture
-def serve():
-    """Mounts an app under a prefix, and gives its address with no slash at the end."""
-    with ExitStack() as stack:
-
-        def serve(agents):
-            host = FastAPI(lifespan=agents.lifespan)
-            host.mount("/agents", agents)
-            started = threading.Event()
-
-            class Announcing(uvicorn.Server):
-                async def startup(self, sockets=None):
-                    await super().startup(sockets)
-                    started.set()
-
-            listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-            server = Announcing(uvicorn.Config(host, log_config=None, ws="none"))
-            thread = threading.Thread(target=server.run, args=([listener],))
-            thread.start()
-            stack.callback(thread.join, WAIT)
-            stack.callback(setattr, server, "should_exit", True)
-            assert started.wait(WAIT)
-            stack.callback(agents.drain)
-            return f"http://127.0.0.1:{listener.getsockname()[1]}/agents"
-
-        yield serve
-
-
-def row(page, branch):
-    return page.get_by_role("treeitem").filter(has=page.get_by_title(branch, exact=True))
-
-
-def details(page, branch):
-    row(page, branch).locator(".name").click()
-    return page.locator("#details")
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def painted(page, color):
@@ -115,11 +49,10 @@ def test_an_approval_is_clicked_through_from_the_list(page, serve):
     finish(agents.system, SHOP, "Pay them.", session="s")
     page.goto(url)
     page.get_by_role("link", name="s", exact=True).click()
-    expect(page.locator("#waits")).to_contain_text(f'"account": {ACCOUNT}')
+    expect(page.locator(".card .arguments")).to_have_text(f"account{ACCOUNT}")
     expect(row(page, "clerk/pay#1")).to_contain_text("waiting")
-    button(page, "Approve").click()
+    approve(page)
     expect(page.locator("#status")).to_have_text("completed")
-    expect(page.locator("#waits")).to_be_hidden()
     expect(details(page, "clerk/pay#1")).to_contain_text(
         re.compile(f"Approved.*State written: paid.*paid {ACCOUNT}", re.S)
     )
@@ -133,7 +66,7 @@ def test_any_session_but_a_dot_has_a_link_and_controls_are_shown_as_escapes(page
     page.goto(url)
     expect(page.locator("#listed tr")).to_have_count(2)
     page.locator("#listed a").click()
-    button(page, "Approve").click()
+    approve(page)
     expect(page.locator("#status")).to_have_text("completed")
     expect(details(page, "clerk")).to_contain_text(r"Pay \u202eevil\x1b")
 
@@ -144,6 +77,7 @@ def test_a_denial_tells_the_model_its_reason(page, serve):
     page.goto(f"{url}/#session=s")
     page.get_by_label("Reason to deny").fill("too much")
     button(page, "Deny").click()
+    give_name(page)
     expect(page.locator("#status")).to_have_text("completed")
     assert agents.system.status("s").get(WAIT).output == "The call was denied: too much"
     expect(row(page, "clerk/pay#1")).to_contain_text("denied")
@@ -153,10 +87,10 @@ def test_the_hosts_rules_apply_to_the_buttons(page, serve):
     url = serve(agents := app(authorize=lambda request, action, session: action in ("read", "cancel")))
     finish(agents.system, SHOP, session="s")
     page.goto(f"{url}#session=s")
-    button(page, "Approve").click()
+    approve(page)
     expect(page.get_by_role("alert")).to_contain_text("you may not approve here")
-    page.on("dialog", lambda dialog: dialog.accept())
     button(page, "Cancel run").click()
+    button(page, "Cancel it").click()
     expect(page.locator("#status")).to_have_text("cancelled")
     expect(button(page, "Approve")).to_have_count(0)
     assert not events(agents.system, "s", "approval_decided")
@@ -168,11 +102,11 @@ def test_the_token_is_asked_for_once_and_stays_out_of_addresses(page, serve):
     page.goto(f"{url}/#session=s")
     for token, hint in (("wrong", "this tab only"), ("sesame", "was refused")):
         expect(page.locator("#login")).to_contain_text(hint)
-        page.get_by_label("Token").fill(token)
+        page.get_by_label("Token", exact=True).fill(token)
         page.keyboard.press("Enter")
     expect(page.locator("#status")).to_have_text("waiting")
     page.reload()
-    button(page, "Approve").click()
+    approve(page)
     expect(page.locator("#status")).to_have_text("completed")
     assert not [each for each in (*page.urls, page.url) if "sesame" in each]
 
@@ -201,6 +135,7 @@ def test_the_page_goes_on_after_the_server_restarts(page, tmp_path):
     with Server(*arguments, cwd=tmp_path) as server:
         server.http.post("/runs?wait=true", json={"session": "s", "input": 2})
         page.goto(f"{server.url}/#session=s")
+        expect(page.get_by_label("To", exact=True)).to_contain_text("To main")
         page.get_by_label("Message").fill("one")
         button(page, "Send").click()
         expect(details(page, "main")).to_contain_text("Received from outside")
@@ -345,7 +280,7 @@ def test_ten_thousand_branches_take_a_screenful_of_rows(page, system, show):
     assert page.evaluate("document.querySelectorAll('*').length") < 600
     page.get_by_label("Show").select_option("failures")
     expect(details(page, "main/item[7777]")).to_contain_text("ZeroDivisionError")
-    page.get_by_label("Show").select_option("all")
+    page.get_by_label("Show").select_option("")
     page.get_by_label("Find a branch").fill("[4321]")
     expect(page.locator(".row .name")).to_have_text(["run 1", "main", "item[4321]"])
 
@@ -409,7 +344,7 @@ def test_an_approver_sees_the_defaults(page, serve):
     finish(agents.system, shop, "Pay them.", session="s")
     page.goto(url)
     page.get_by_role("link", name="s", exact=True).click()
-    expect(page.locator("#waits")).to_contain_text(re.compile('With defaults.*"currency": "EUR"', re.S))
+    expect(page.locator(".card .arguments")).to_contain_text('currency"EUR"default')
 
 
 def test_an_entitys_trimmed_log_shows_its_asks_and_its_sleep_and_is_approved_live(page, serve):
@@ -451,7 +386,7 @@ def test_an_entitys_trimmed_log_shows_its_asks_and_its_sleep_and_is_approved_liv
     clerk = system.entity(shop, "clerk", "../雪:%")
     answer = clerk.ask("Pay.")
     page.goto(f"{url}/#{urlencode({'session': clerk.session})}")
-    page.get_by_role("button", name="Approve").click()
+    approve(page)
     assert answer.get(WAIT) == "Paid."
 
 

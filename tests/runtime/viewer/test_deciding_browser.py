@@ -1,0 +1,260 @@
+"""Approvals, messages and commands in real Chromium: in a session, and in the inbox."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+from browsing import approve, button, details, expect_status, give_name, message_box
+from studio import MEMO, ORDERS, SUPPORT, SURVEY, studio
+from support import WAIT, Gate, events, finish, forever, topology
+from support.chromium import at_both_sizes, check_layout, expect
+
+import tellask
+from tellask.testing import ScriptedModel, call
+
+pytestmark = pytest.mark.browser
+
+VIEWS = pytest.mark.parametrize("view", ["session=s", "view=inbox"])
+
+
+def decisions(agents, session="s"):
+    return [(event.approved, event.by) for event in events(agents.system, session, "approval_decided")]
+
+
+def card(page, text):
+    return page.locator(".card").filter(has_text=text)
+
+
+@at_both_sizes
+def test_the_inbox_has_all_that_waits_with_its_context(page, serve):
+    url = serve(agents := studio())
+    answer = agents.system.entity(ORDERS, "desk", "north").ask("Refund N-9")
+    agents.system.idle().get(WAIT)
+    finish(agents.system, SURVEY, "A shirt", session="fitting")
+    finish(agents.system, SUPPORT, "Refund A-1", session="s")
+    page.goto(f"{url}/#view=inbox")
+    expect(page.get_by_text("3 requests wait.")).to_be_visible()
+    for text in ("support", "Called by clerk", "Refund A-1", "so I will refund it", "amount40", 'currency"EUR"default'):
+        expect(card(page, "A-1")).to_contain_text(text)
+    check_layout(page, "inbox")
+    approve(card(page, "N-9"))
+    assert answer.get(WAIT) == "Refunded 40 EUR for N-9."
+    expect(card(page, "N-9")).to_contain_text("Approved by Ann")
+    for question, text in (("Which size?", "M"), ("Which colour?", "red")):
+        expect(card(page, "fitting")).to_contain_text(question)
+        message_box(page).fill(text)
+        page.keyboard.press("Enter")
+    expect(page.get_by_text("1 request waits.")).to_be_visible()
+    assert agents.system.attach(SURVEY, "fitting").result().get(WAIT).output == ["M", "red"]
+
+
+@VIEWS
+@at_both_sizes
+def test_a_card_that_someone_else_decides_stays_under_the_pointer(page, serve, view):
+    url = serve(agents := studio())
+    first, _ = finish(agents.system, SUPPORT, "Refund A-1 A-2", session="s").waiting
+    page.add_init_script(f"localStorage.setItem('tellask name {url}/', 'Ann')")
+    page.goto(f"{url}/#{view}")
+    button(page.locator(".card").first, "Approve").hover()
+    spot, second = button(page, "Approve").first.bounding_box(), page.locator(".card").last.bounding_box()
+    agents.system.attach(SUPPORT, "s").deny(first.id, "It was paid already. " * 20, by="Max").get(WAIT)
+    expect(page.locator(".card").first).to_contain_text("Denied by Max")
+    assert page.locator(".card").last.bounding_box() == second
+    page.mouse.click(spot["x"] + 20, spot["y"] + 10)
+    check_layout(page, f"decided-{view.partition('=')[0]}")
+    assert not [each for each in page.urls if each.endswith("/approve")]
+
+
+def test_a_later_call_does_not_take_the_place_of_a_decided_one(page, serve):
+    model = ScriptedModel({"clerk": [call("refund", order=order, amount=1, memo=MEMO) for order in ("A-1", "A-2")]})
+    url = serve(agents := studio(model=model))
+    (first,) = finish(agents.system, SUPPORT, session="s").waiting
+    page.goto(f"{url}/#session=s")
+    button(page, "Approve").hover()
+    place = card(page, "A-1").bounding_box()
+    agents.system.attach(SUPPORT, "s").approve(first.id).get(WAIT)
+    expect(card(page, "A-2")).to_be_attached()
+    assert card(page, "A-1").bounding_box() == place
+    button(page, "1 call waits below").click()
+    expect(card(page, "A-2")).to_be_focused()
+
+
+@at_both_sizes
+def test_long_arguments_can_all_be_read_and_the_short_ones_are_by_the_button(page, serve):
+    url = serve(agents := studio())
+    finish(agents.system, SUPPORT, "Explain A-1", session="s")
+    page.goto(f"{url}/#session=s")
+    expect(page.locator(".card")).to_contain_text(MEMO)
+    button(page, "Approve").scroll_into_view_if_needed()
+    for name in ("order", "amount", "currency"):
+        expect(page.get_by_role("term").filter(has_text=name)).to_be_in_viewport(ratio=1)
+    assert not page.evaluate("[...document.querySelectorAll('.card pre')].some((e) => e.scrollHeight > e.clientHeight)")
+    check_layout(page, "long-arguments")
+
+
+@VIEWS
+def test_an_edit_that_does_not_fit_is_refused_and_one_that_does_is_run(page, serve, view):
+    url = serve(agents := studio())
+    finish(agents.system, SUPPORT, "Refund A-1", session="s")
+    page.goto(f"{url}/#{view}")
+    button(page, "Edit").click()
+    editor = page.get_by_label("Edited arguments")
+    assert '"amount": 40' in editor.input_value()
+    for text, cause in (("{", "not JSON"), ('{"order": "A-1", "amount": "lots"}', "do not fit refund")):
+        editor.fill(text)
+        expect(page.get_by_role("alert")).to_have_count(0)
+        button(page, "Approve edited").click()
+        if cause != "not JSON":
+            give_name(page)
+        expect(page.get_by_role("alert")).to_contain_text(cause)
+    check_layout(page, f"edit-{view.partition('=')[0]}")
+    editor.fill(f'{{"order": "A-1", "amount": {2**63 - 1}}}')
+    button(page, "Approve edited").click()
+    expect(page.locator(".card")).to_contain_text("Edited and approved by Ann")
+    assert f"Refunded {2**63 - 1} EUR" in agents.system.attach(SUPPORT, "s").result().get(WAIT).output
+    page.goto(f"{url}/#session=s")
+    expect(details(page, "clerk/refund#1")).to_contain_text("as a person edited them")
+
+
+def test_who_decided_is_asked_once_logged_and_shown_and_an_empty_reason_denies_nothing(page, serve):
+    url = serve(agents := studio())
+    finish(agents.system, SUPPORT, "Refund A-1 A-2", session="s")
+    page.goto(f"{url}/#session=s")
+    button(card(page, "A-1"), "Approve").click()
+    page.keyboard.press("Escape")
+    expect(page.get_by_role("alert")).to_contain_text("needs your name")
+    approve(card(page, "A-1"))
+    expect(card(page, "A-1")).to_contain_text("Approved by Ann")
+    page.reload()
+    reason = page.get_by_label("Reason to deny")
+    reason.press("Enter")
+    reason.fill("too late")
+    reason.press("Enter")
+    expect(card(page, "A-2")).to_contain_text("Denied by Ann too late")
+    assert decisions(agents) == [(True, "Ann"), (False, "Ann")]
+    expect(page.locator("#person")).to_have_text("Ann")
+
+
+@VIEWS
+def test_a_front_ends_tool_cannot_be_approved_but_can_be_answered(page, serve, view):
+    url = serve(agents := studio(model=ScriptedModel({"clerk": [call("locate"), lambda r: r.messages[-1].text]})))
+    tool = {"name": "locate", "description": "Where the user is.", "parameters": {"type": "object"}}
+    finish(agents.system, SUPPORT, "Where am I?", session="s", tools=[tool])
+    page.goto(f"{url}/#{view}")
+    expect(page.locator(".card")).to_contain_text("locate waits for the front end to run it")
+    expect(button(page, "Approve")).to_have_count(0)
+    page.get_by_label("Result").fill("Oslo")
+    button(page, "Answer for it").click()
+    expect(page.locator(".card")).to_contain_text("Answered")
+    assert agents.system.attach(SUPPORT, "s").result().get(WAIT).output == "Oslo"
+
+
+@VIEWS
+def test_a_draft_and_its_focus_outlast_the_wait_for_which_it_was_begun(page, serve, view):
+    url = serve(agents := studio())
+    finish(agents.system, SURVEY, session="s")
+    page.goto(f"{url}/#{view}")
+    expect(page.get_by_text("Which size?")).to_be_visible()
+    message_box(page).fill("dark ")
+    agents.system.attach(SURVEY, "s").send("M").get(WAIT)
+    expect(page.get_by_text("Which colour?")).to_be_visible()
+    page.keyboard.type("green\n")
+    expect(message_box(page)).to_be_empty()
+    expect(page.get_by_text("completed" if view == "session=s" else "Nothing waits").first).to_be_visible()
+    assert agents.system.attach(SURVEY, "s").result().get(WAIT).output == ["M", "dark green"]
+
+
+def test_a_draft_for_a_run_that_has_ended_does_not_start_another(page, serve):
+    url = serve(agents := studio())
+    finish(agents.system, SURVEY, session="s")
+    page.goto(f"{url}/#session=s")
+    expect(page.get_by_label("To", exact=True)).to_contain_text("To interview")
+    message_box(page).fill("M")
+    agents.system.cancel("s").get(WAIT)
+    expect(page.get_by_text("That run has ended")).to_be_visible()
+    page.keyboard.press("Enter")
+    expect(message_box(page)).to_have_value("M")
+    page.get_by_label("To", exact=True).select_option(label="New run")
+    button(page, "Send").click()
+    expect_status(page, "waiting")
+    assert [event.input for event in events(agents.system, "s", "run_started")] == [None, "M"]
+
+
+@at_both_sizes
+def test_cancel_is_for_the_run_that_was_shown(page, serve):
+    gate = Gate()
+    first, second = topology(main=gate.wait), topology(main=forever)
+    url = serve(agents := studio(first))
+    run = agents.system.start(first, session="s")
+    run.accepted().get(WAIT)
+    page.goto(f"{url}/#session=s")
+    button(page, "Cancel run").click()
+    gate.open()
+    run.result().get(WAIT)
+    agents.system.start(second, session="s")
+    expect(page.locator(".turn")).to_have_count(2)
+    check_layout(page, "cancel")
+    button(page, "Cancel it").click()
+    expect(page.get_by_role("alert")).to_contain_text("Nothing was cancelled: run 1 had already completed")
+    assert agents.system.status("s").get(WAIT).status == "running"
+
+
+def test_a_pause_shows_at_once_and_a_limit_gives_its_reason_each_time(page, serve):
+    gate = Gate()
+
+    async def slow(request):
+        await gate.wait()
+        return "One two three."
+
+    steps = {"main": tellask.Sequence(steps=["a", "b"]), "a": tellask.LLM(), "b": tellask.LLM()}
+    limited = topology(**steps, limits=tellask.Limits(max_tokens=2))
+    url = serve(agents := studio(limited, model=ScriptedModel(slow)))
+    agents.system.start(limited, "Count.", session="s")
+    gate.reached()
+    page.goto(f"{url}/#session=s")
+    button(page, "Pause").click()
+    expect_status(page, "pausing")
+    gate.open()
+    expect_status(page, "paused")
+    button(page, "Resume").click()
+    expect(page.get_by_role("alert")).to_contain_text("It paused again. LimitReached")
+    expect(page.locator(".cause")).to_contain_text("its limit of max_tokens: 2")
+    check_layout(page, "limit")
+
+
+def test_a_notice_goes_with_its_button_with_the_view_or_by_itself(page, serve):
+    url = serve(agents := studio(authorize=lambda request, action, session: action == "read"))
+    finish(agents.system, SURVEY, session="s")
+    page.clock.install()
+    page.goto(f"{url}/#session=s")
+    expect_status(page, "waiting")
+    page.clock.pause_at(page.evaluate("Date.now() / 1000") + 5)
+    for end in (
+        button(page, "Dismiss").click,
+        lambda: page.clock.fast_forward(11_000),
+        page.get_by_text("Inbox").click,
+    ):
+        button(page, "Cancel run").click()
+        button(page, "Cancel it").click()
+        expect(page.get_by_role("alert")).to_contain_text("you may not cancel here")
+        end()
+        expect(page.get_by_role("alert")).to_have_count(0)
+
+
+@at_both_sizes
+def test_the_fastapi_example_takes_its_key_in_its_own_header(page, serve, monkeypatch):
+    model = ScriptedModel({"support": [call("cancel_order", order="A-1"), "It is cancelled."]})
+    system = tellask.System("memory", {"default": model})
+    monkeypatch.setitem(tellask.App.__init__.__kwdefaults__, "system", system)
+    example = runpy.run_path(str(Path(__file__).parents[3] / "examples/fastapi_service/app.py"))
+    page.goto(f"{serve(example['agents'], example['app'])}/#view=topologies")
+    expect(page.get_by_label("Header")).to_have_value("X-API-Key")
+    check_layout(page, "login")
+    page.get_by_label("Token", exact=True).fill("max-key")
+    page.keyboard.press("Enter")
+    page.get_by_label("Session").fill("s")
+    page.get_by_label("Input").fill("Cancel A-1.")
+    button(page, "Start run").click()
+    button(page, "Approve").click()
+    expect(page.locator(".card")).to_contain_text("Approved by max")
+    expect(page.locator(".outcome")).to_contain_text("It is cancelled.")
