@@ -7,15 +7,20 @@ import { asText, count, jsonText } from "./format.js";
 
 const CHARACTERS_AT_ONCE = 20000;
 const INLINE_IMAGE = /^data:image\/(png|jpeg|gif|webp);base64,/i;
+const CHARACTERS_PER_LINE = 40;
 const LONG_VALUE = 120;
 
 /** @param {unknown} value */
 export function textBlock(value, className = "", limit = CHARACTERS_AT_ONCE) {
   const text = asText(value);
-  if (text.length <= limit) return el("pre", className, text);
+  const start = text
+    .slice(0, limit)
+    .split("\n", Math.ceil(limit / CHARACTERS_PER_LINE))
+    .join("\n");
+  if (start === text) return el("pre", className, text);
   const more = button(`Show all ${count(text.length, "character")}`, () => fill(block, text));
   /** @type {HTMLElement} */
-  const block = el("pre", className, text.slice(0, limit), "…\n", more);
+  const block = el("pre", className, start, "…\n", more);
   return block;
 }
 

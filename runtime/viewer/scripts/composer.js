@@ -1,5 +1,6 @@
 // The box under a session's transcript. Its value starts the next run, or goes to an agent of the run under way.
 
+/** @import { Span } from "./lane.js" */
 /** @import { Layout } from "./layout.js" */
 /** @import { Topology } from "./types.js" */
 import { query } from "./address.js";
@@ -71,6 +72,9 @@ export class Composer {
     const { topology: name = this.topology, message } = this.layout().started;
     const topology = this.topologies.find((each) => each.name === name);
     const waits = [...open.values()].filter((span) => span.kind === "message");
+    // An agent that is busy with one message is likely to be meant for the next.
+    const latest = run?.isOpen && !waits.length && run.dialogue.findLast((entry) => entry.kind === "message");
+    if (latest) waits.push(/** @type {Span} */ (latest));
     const waiting = [...new Set(waits.map(({ lane }) => lane.agent || lane.parent?.agent))];
     const readers = (topology?.nodes ?? []).filter(({ kind }) => traitsOf(kind).leaf && !traitsOf(kind).entity);
     const agents = run?.isOpen ? new Set([...waiting, ...readers.map((node) => node.name)]) : [];

@@ -65,7 +65,7 @@ export function entityView(signal) {
     const [now, pending, failures] = await Promise.all(
       ["", "pending", "failed"].map((each) => get(path(each), signal)),
     );
-    const served = (await getTopologies(signal)).find((each) => each.name === topology);
+    const served = (await getTopologies(signal).catch(() => [])).find((each) => each.name === topology);
     const shape = served?.entities.find((each) => each.name === entity)?.input_schema;
     draft.expect(needsJson(shape));
     render(schema, jsonText(shape), () => [field("The message's schema", shape)]);

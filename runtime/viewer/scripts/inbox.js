@@ -87,7 +87,9 @@ class InboxCard extends Card {
   /** @param {Request | undefined} request As it is listed now, if it is. */
   async update(request) {
     if (this.request.kind !== "message") {
-      if (!request) this.settle(await decisionOf(this.request, this.request.seq));
+      if (request) return;
+      const decision = await decisionOf(this.request, this.request.seq);
+      if (this.isOpen) this.settle(decision);
       return;
     }
     this.isOpen = Boolean(request);

@@ -58,6 +58,7 @@ export class LiveSession {
     if (!this.hasNews || this.view.layout.seq < this.head) return;
     this.hasNews = false;
     this.view.transcript.update();
+    this.composer.update();
   }
 
   drawTheRest() {
@@ -86,7 +87,7 @@ export class LiveSession {
     const asked = query({ after, time: after && this.time, tokens: "true", new: parameter("topology") && "true" });
     try {
       const response = await request(`${sessionPath(this.session, "timeline/stream")}?${asked}`, { signal });
-      this.composer.topologies = await getTopologies(signal);
+      this.composer.topologies = await getTopologies(signal).catch(() => []); // They only add to the choices.
       this.head = Number(response.headers.get("Tellask-Events"));
       this.view.transcript.streams.restart(this.head);
       this.isConnected = this.hasNews = true;

@@ -33,6 +33,7 @@ export class SessionView {
     setTitle(session);
     setText(byId("title"), session);
     byId("session").hidden = false;
+    for (const id of ["no-runs", "earlier", "below"]) byId(id).hidden = true;
     byId("tab-runs").onclick = () => this.showTab("");
     byId("tab-timeline").onclick = () => this.showTab("timeline");
     this.showTab(parameter("tab"));
@@ -45,7 +46,7 @@ export class SessionView {
     byId("session").classList.toggle("on-timeline", tab === "timeline");
     byId("tab-runs").ariaPressed = `${tab !== "timeline"}`;
     byId("tab-timeline").ariaPressed = `${tab === "timeline"}`;
-    this.transcript.update();
+    if (this.transcript.turns.size) this.transcript.update();
   }
 
   /** @param {number} time The server's, up to which an unfinished run is drawn. @param {boolean} isPausing */

@@ -69,6 +69,7 @@ export class Transcript {
       next = turn.element;
     }
     this.streams.draw();
+    byId("no-runs").hidden = runs.length > 0;
     if (!(isReading && this.openCards.length)) {
       list.style.minHeight = "";
       this.dropAllBut(shown);

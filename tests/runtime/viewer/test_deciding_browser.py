@@ -61,7 +61,7 @@ def test_a_card_that_someone_else_decides_stays_under_the_pointer(page, serve, v
     expect(page.locator(".card").first).to_contain_text("Denied by Max")
     assert page.locator(".card").last.bounding_box() == second
     page.mouse.click(spot["x"] + 20, spot["y"] + 10)
-    check_layout(page, f"decided-{view.partition('=')[0]}")
+    check_layout(page, f"decided-{view.removeprefix('view=').removesuffix('=s')}")
     assert not [each for each in page.urls if each.endswith("/approve")]
 
 
@@ -107,7 +107,7 @@ def test_an_edit_that_does_not_fit_is_refused_and_one_that_does_is_run(page, ser
         if cause != "not JSON":
             give_name(page)
         expect(page.get_by_role("alert")).to_contain_text(cause)
-    check_layout(page, f"edit-{view.partition('=')[0]}")
+    check_layout(page, f"edit-{view.removeprefix('view=').removesuffix('=s')}")
     editor.fill(f'{{"order": "A-1", "amount": {2**63 - 1}}}')
     button(page, "Approve edited").click()
     expect(page.locator(".card")).to_contain_text("Edited and approved by Ann")
