@@ -157,13 +157,12 @@ async def _requests(caller: Caller, session: str, after: int) -> AsyncGenerator[
     input = bytes(public_json(record.started.input_json))
     is_cut = len(input) > MAX_INPUT_BYTES
     for wait in _for_people(record):
-        started, branch = record.waits.started[wait.id], record.branches[wait.branch]
+        started = record.waits.started[wait.id]
         if started.seq <= after:
             continue
-        call = started if isinstance(started, events.ApprovalRequested) else branch.intent
-        said: Json | str | int | None = _last_said(branch)
-        if said is None and branch.is_tool:
-            said = _last_said(record.branches[wait.branch.rpartition("/")[0]])
+        call = started if isinstance(started, events.ApprovalRequested) else None
+        speaker = wait.branch.rpartition("/")[0] if call else wait.branch
+        said: Json | str | int | None = _last_said(record.branches[speaker])
         if isinstance(said, int):
             emitted = await read_page(system, result.session, said - 1, 1)
             said = next((public_json(e.data_json) for e in emitted if isinstance(e, events.Emitted)), None)

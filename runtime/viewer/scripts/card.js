@@ -30,7 +30,7 @@ export function context(request) {
     input != null &&
       titled(request.input_is_cut ? "The start of the run's input" : "The run's input", valueBlock(input, 600)),
     said != null && titled(`${agent} said`, valueBlock(said, 4000)),
-    tool && titled(kind === "message" ? `In its call of ${tool}` : "Arguments", argumentList(args, bound)),
+    tool && titled("Arguments", argumentList(args, bound)),
   ];
 }
 

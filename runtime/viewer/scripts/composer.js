@@ -75,7 +75,7 @@ export class Composer {
     // An agent that is busy with one message is likely to be meant for the next.
     const latest = run?.isOpen && !waits.length && run.dialogue.findLast((entry) => entry.kind === "message");
     if (latest) waits.push(/** @type {Span} */ (latest));
-    const waiting = [...new Set(waits.map(({ lane }) => lane.agent || lane.parent?.agent))];
+    const waiting = [...new Set(waits.map(({ lane }) => lane.agent))];
     const readers = (topology?.nodes ?? []).filter(({ kind }) => traitsOf(kind).leaf && !traitsOf(kind).entity);
     const agents = run?.isOpen ? new Set([...waiting, ...readers.map((node) => node.name)]) : [];
     const current = [...agents].map((agent) => JSON.stringify([run?.id, run?.name, agent]));

@@ -101,7 +101,7 @@ export class Lanes {
     if (!this.tree.offsetWidth) return;
     byId("rows").style.height = `${this.rows.length * rowHeight}px`;
     const { clientWidth: width, clientHeight: height, scrollTop } = this.tree;
-    const labels = rowHeight === NARROW_ROW ? 0 : Math.round(clamp(width * 0.36, 240, 380));
+    const labels = rowHeight === NARROW_ROW ? 0 : Math.round(clamp(width * 0.36, 260, 380));
     this.tree.classList.toggle("narrow", !labels);
     this.tree.style.setProperty("--labels", labels ? `${labels}px` : "100%");
     this.tree.style.setProperty("--row", `${rowHeight}px`);

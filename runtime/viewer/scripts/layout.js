@@ -156,7 +156,7 @@ export class Layout {
     /** @type {Span} */
     const span = { lane, kind, label, opening, start: this.time, startSeq: this.seq, end: Infinity, endSeq: Infinity };
     if (kind === "approval" || kind === "message") {
-      span.said = lane.said ?? (lane.type === "tool" ? lane.parent?.said : null);
+      span.said = (kind === "approval" ? lane.parent : lane)?.said;
       lane.run.dialogue.push(span);
     }
     lane.spans.push(span);
@@ -179,7 +179,7 @@ export class Layout {
   /** @param {Span} span @param {number} change */
   countSpan({ lane, kind }, change) {
     if (WORK.has(kind)) this.working += change;
-    // A tool that waits, as for a message, is inside its span of work and still does none.
+    // A tool that waits, as for an entity's answer, is inside its span of work and still does none.
     if (kind !== "tool") lane.open[WORK.has(kind) ? "work" : "waits"] += change;
     lane.checkWork(this.time);
   }

@@ -3,7 +3,7 @@
 /** @import { Run, Span } from "./lane.js" */
 /** @import { Links } from "./outcome.js" */
 /** @import { LogEvent, Request } from "./types.js" */
-import { argumentList, valueBlock } from "./blocks.js";
+import { valueBlock } from "./blocks.js";
 import { Card } from "./card.js";
 import { el, render, setNotice, setText } from "./dom.js";
 import { count, number, timeText, withDots } from "./format.js";
@@ -20,7 +20,7 @@ const MAX_PAST = 50;
 /** @param {string} session @param {Span} span @returns {Request} */
 function requestOf(session, { lane, opening, said }) {
   const { id, tool, args, bound, seq, time: since, client } = opening;
-  const agent = (lane.type === "tool" ? lane.parent : lane)?.agent ?? "";
+  const agent = lane.parent?.agent ?? "";
   const kind = client ? "tool" : "approval";
   return { session, run: lane.run.id, id, kind, branch: lane.path, agent, seq, since, tool, args, bound, said };
 }
@@ -37,9 +37,8 @@ const fromPerson = (caption, value) =>
 
 /** @param {Span} span */
 function question({ lane, said }) {
-  const call = lane.events.find((event) => event.kind === "tool_called");
-  const caption = el("h4", {}, `${lane.agent || lane.parent?.agent} asked for a message`);
-  return el("div", "reply", caption, said != null && valueBlock(said), call && argumentList(call.args));
+  const caption = el("h4", {}, `${lane.agent} asked for a message`);
+  return el("div", "reply", caption, said != null && valueBlock(said));
 }
 
 export class Turn {

@@ -105,17 +105,12 @@ def test_the_inbox_is_paged_within_a_session_and_across_statuses(client, shared,
     assert [page for page in pages(http) if page] == [[each] for each in everything]
 
 
-def test_a_tool_that_waits_for_a_message_is_listed_with_its_call_and_a_long_input_is_cut(client):
-    async def ask(ctx, question: str):
-        """Ask the user."""
-        return (await ctx.receive()).data
-
-    model = ScriptedModel(lambda request: ["I need more.", call("ask", question="Where to?")])
-    http = client(app(topology(main=tellask.LLM(tools=[ask])), model=model))
+def test_a_request_has_what_the_model_said_and_a_long_input_is_cut(client):
+    http = client(app(SHOP, model=ScriptedModel(lambda request: ["It is due.", call("pay", amount=5)])))
     run(http, None, "s", "é" * 9000)
     (found,) = http.get("/inbox").json()["waiting"]
     context = [found[key] for key in ("kind", "agent", "tool", "args", "said", "input_is_cut")]
-    assert context == ["message", "main", "ask", {"question": "Where to?"}, "I need more.", True]
+    assert context == ["approval", "clerk", "pay", {"amount": 5}, "It is due.", True]
     assert found["input"] == '"' + "é" * 4095
 
 
