@@ -1,7 +1,8 @@
 """The routes that the page has brought: topologies, the inbox, commands that name a run, and its own stream."""
 
 import asyncio
-from contextlib import ExitStack
+import sqlite3
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import islice
 
@@ -112,6 +113,17 @@ def test_a_request_has_what_the_model_said_and_a_long_input_is_cut(client):
     context = [found[key] for key in ("kind", "agent", "tool", "args", "said", "input_is_cut")]
     assert context == ["approval", "clerk", "pay", {"amount": 5}, "It is due.", True]
     assert found["input"] == '"' + "é" * 4095
+
+
+@pytest.mark.logs_errors
+def test_a_damaged_session_is_named_and_hides_no_other(client, tmp_path):
+    with tellask.System(store := tmp_path / "runs.db") as system:
+        for session in ("damaged", "sound"):
+            finish(system, SHOP, session=session, model=CLERK)
+    with closing(sqlite3.connect(store)) as database, database:
+        database.execute("UPDATE events SET checksum = checksum + 1 WHERE session = (SELECT min(session) FROM events)")
+    page = client(app(store=store)).get("/inbox").json()
+    assert ([each["session"] for each in page["waiting"]], page["damaged"]) == (["sound"], ["damaged"])
 
 
 def test_a_command_for_an_earlier_run_leaves_the_last_one_alone(client):
