@@ -267,13 +267,12 @@ def test_a_reload_keeps_a_lists_filter(page, serve):
     expect(page.get_by_label("Status")).to_have_value("waiting")
 
 
-def test_an_event_in_which_a_secret_was_masked_says_so(page, system, show, tmp_path):
-    finish(system, topology(main=lambda ctx, input: None), session="s")
-    show()
-    saved = tmp_path / "page.html"
-    saved.write_text(saved.read_text().replace('"kind":"agent_finished"', '"kind":"agent_finished","masked":true'))
-    page.reload()
+def test_an_event_in_which_a_secret_was_masked_says_so(page, show):
+    with tellask.System("memory", secrets=["hunter2-hunter2"]) as system:
+        finish(system, topology(main=lambda ctx, input: "It is hunter2-hunter2."), session="s")
+        show(log=events(system, "s"))
     expect(details(page, "main").locator("section").last).to_contain_text("A secret was masked")
+    assert "hunter2" not in page.content()
 
 
 def test_the_page_takes_up_a_topology_that_the_server_has_reloaded(page, tmp_path):
