@@ -57,8 +57,8 @@ export class LiveSession {
   drawTranscript() {
     if (!this.hasNews || this.view.layout.seq < this.head) return;
     this.hasNews = false;
+    this.composer.update(); // First, since it takes room from the transcript.
     this.view.transcript.update();
-    this.composer.update();
   }
 
   drawTheRest() {

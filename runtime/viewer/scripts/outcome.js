@@ -36,8 +36,8 @@ export function outcome(run, links) {
       : valueBlock(stop.output, typeof stop.output === "string" ? 8000 : 1500);
   return [
     stop?.error && el("div", `cause ${run.status}`, valueBlock(causeText(stop.error)), where),
-    items.length > 0 && itemList(items, links),
     links.retry?.(run),
+    items.length > 0 && itemList(items, links),
     run.status === "completed" && el("div", "reply", output),
     el(
       "div",

@@ -53,7 +53,8 @@ def test_the_file_holds_the_whole_log_as_data_and_names_nothing_outside(cli):
     assert [line["update"].get("run_status") for line in lines] == ["running", None, None, "completed"]
     assert "<!--" not in text
     assert text.lower().count("</script") == 3
-    assert [value for _, given in page.tags for name, value in given.items() if name in ("src", "href")] == ["data:,"]
+    addresses = [value for _, given in page.tags for name, value in given.items() if name in ("src", "href")]
+    assert [each for each in addresses if not each.startswith("#")] == ["data:,"]
     (policy,) = (given["content"] for _, given in page.tags if "http-equiv" in given)
     assert "default-src 'none'" in policy
     assert "connect-src 'none'" in policy

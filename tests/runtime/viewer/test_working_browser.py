@@ -63,6 +63,8 @@ def test_a_chat_has_a_run_for_each_message_with_its_approvals_and_survives_a_rel
     page.keyboard.type("Refund A-1\n")
     expect(button(page, "Approve")).to_be_in_viewport()
     expect_status(page, "waiting")
+    page.reload()
+    expect(button(page, "Approve")).to_be_in_viewport(ratio=1)
     check_layout(page, "chat")
     approve(page)
     expect(page.locator(".outcome").last.get_by_text("Refunded 40 EUR")).to_be_in_viewport()
