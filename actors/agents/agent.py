@@ -269,6 +269,7 @@ class AgentActor(BranchActor, Generic[S]):
             effects=failed.effects,
             departed=failed.departed,
             ambiguous=failed.ambiguous,
+            input_json=self.me.input if self.path.endswith("]") else NULL,
         )
         retrying = self._may_retry(failed.failure, self.history.failures + 1)
         history: BranchHistory = await self.ask_session(FinishBranch(event, retrying=retrying))

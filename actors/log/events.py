@@ -192,6 +192,9 @@ class AgentFinished(_WithOutput, frozen=True, kw_only=True, tag="agent_finished"
     """The ordinal from which a new attempt may discard the log. The error has said what would then run again."""
     ambiguous: bool = False
     """The error has said that release 0.1.0 did not log what the function saw. A new attempt takes the log's order."""
+    input_json: Json = field(name="input", default=NULL)
+    """That of a map's item or a loop's round that has failed, which no other event need hold."""
+    input = decoded("input_json")
 
 
 class FannedOut(Effect, frozen=True, kw_only=True, tag="fanned_out"):

@@ -182,6 +182,14 @@ def test_failed_items_show_at_once_with_their_inputs_and_are_retried(page, serve
     expect_status(page, "completed")
 
 
+def test_an_item_has_its_input_also_if_its_maps_output_is_not_logged(page, system, show):
+    steps = {"each": tellask.Map(agent="divide", join="settled"), "size": lambda ctx, results: len(results)}
+    agents = topology(main=tellask.Sequence(steps=list(steps)), **steps, divide=lambda ctx, number: 1 / number)
+    finish(system, agents, [2, 0], session="s")
+    show()
+    expect(page.locator(".failed-items h4 + pre")).to_have_text(["0"])
+
+
 def test_a_failed_run_shows_its_cause_and_goes_on_when_retried(page, serve):
     failures = [OSError("the printer is on fire")]
 
