@@ -127,12 +127,12 @@ class BranchActor(LoopActor):
 
     def on_start(self) -> None:
         self.task = self.start_task(self.work())
-        self.task.add_done_callback(self._task_ended, context=self.kernel.context)
+        self.task.add_done_callback(self, context=self.kernel.context)
 
     def on_receive(self, message: Frozen) -> Any:
         match message:
-            case Terminated(child):
-                reports, position = self._children.pop(child)
+            case _ if type(message) is Terminated:
+                reports, position = self._children.pop(message.child)
                 reports.add(message, position, None)
                 if self._childless and not self._children:
                     self._childless.resolve()
@@ -287,7 +287,8 @@ class BranchActor(LoopActor):
         if self._slot:
             await self._slot
 
-    def _task_ended(self, task: "asyncio.Task[Outcome]") -> None:
+    def __call__(self, task: "asyncio.Task[Outcome]") -> None:
+        """Its task has ended. The actor is the callback itself, which saves each live agent a bound method."""
         self.task = None
         # `work` raises only if the session refuses to log the end, which it does when the run is being stopped.
         if not task.cancelled() and task.exception() is None:

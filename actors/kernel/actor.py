@@ -54,7 +54,7 @@ class _Start(Frozen, frozen=True):
     """Runs `on_start` on the loop, for an actor that was made on another thread."""
 
 
-class _Envelope(Struct, frozen=True, gc=False):
+class Envelope(Struct, frozen=True, gc=False):
     """Has the fields of Pykka's `Envelope`, and is quicker to create."""
 
     message: Any
@@ -63,13 +63,13 @@ class _Envelope(Struct, frozen=True, gc=False):
 
 def tell(ref: Ref, message: Frozen, reply: Future[Any] | None = None) -> None:
     """Send a message, and have any answer go to `reply`. Unlike `ref.tell`, it never raises for a dead actor."""
-    ref.actor_inbox.put(_Envelope(message, reply))  # type: ignore[arg-type]
+    ref.actor_inbox.put(Envelope(message, reply))  # type: ignore[arg-type]
 
 
 def ask(ref: Ref, message: Frozen) -> Future[Any]:
     """Send a message without blocking. The future is always answered, with an error if the actor ends first."""
     reply: Future[Any] = Future()
-    ref.actor_inbox.put(_Envelope(message, reply))  # type: ignore[arg-type]
+    ref.actor_inbox.put(Envelope(message, reply))  # type: ignore[arg-type]
     return reply
 
 
@@ -91,20 +91,20 @@ class _Inbox:
     actor: "LoopActor | None"
     kernel: Kernel
 
-    def put(self, envelope: _Envelope) -> None:
+    def put(self, envelope: Envelope) -> None:
         kernel = self.kernel
         kernel.run_queue.append((self, envelope))
         if not kernel.due or kernel.closed:
             kernel.wake()
 
-    def deliver(self, envelope: _Envelope) -> None:
+    def deliver(self, envelope: Envelope) -> None:
         actor, message = self.actor, envelope.message
         if actor is None:
             self.refuse(envelope)
             return
         actor._reply = envelope.reply_to
         try:
-            answer = actor._handle_receive(message) if type(envelope) is not _Envelope else actor.on_receive(message)
+            answer = actor._handle_receive(message) if type(envelope) is not Envelope else actor.on_receive(message)
         except (Exception, asyncio.CancelledError) as error:
             if envelope.reply_to is not None:
                 envelope.reply_to.fail(error)
@@ -119,7 +119,7 @@ class _Inbox:
                 actor._reply.resolve(answer)
         actor._reply = None
 
-    def refuse(self, envelope: _Envelope) -> None:
+    def refuse(self, envelope: Envelope) -> None:
         if isinstance(envelope.message, pykka.messages._ActorStop) and envelope.reply_to is not None:
             envelope.reply_to.resolve()
         else:
@@ -207,6 +207,10 @@ class LoopActor(pykka.Actor):
         reply: Future[Any] | None = self._reply
         self._reply = None
         return Future() if reply is None else reply
+
+    def take_following(self, kind: type[Frozen]) -> list[Envelope]:
+        """Take over the messages of this kind that would be delivered right after this one, and answering them."""
+        return self.kernel.take_following(self.actor_inbox, kind)  # type: ignore[arg-type]
 
     def tell_self(self, message: Frozen) -> None:
         tell(self._actor_ref, message)
@@ -308,7 +312,7 @@ class BlockingActor(pykka.ThreadingActor):
 def start_without_thread(actor: pykka.Actor, defer: Callable[[Callable[[], None]], None]) -> Ref:
     """For simulations: run a threading actor's handlers wherever `defer` calls them, one at a time and in order."""
 
-    def handle(envelope: _Envelope) -> None:
+    def handle(envelope: Envelope) -> None:
         reply = envelope.reply_to or Future()
         try:
             if actor.actor_stopped.is_set():

@@ -26,6 +26,8 @@ DELIVERIES_PER_TURN = 4096
 SHORT_TURN = 16
 """A turn with fewer deliveries than this also runs the tasks that it woke, and delivers what they send. On a busy
 loop, that takes an agent from one acknowledgment to its next append in one turn in place of three."""
+MAX_FOLLOWING = 255
+"""How many more messages an actor may take with one. It holds all that it makes of them at once."""
 LOOP_ENDED = "the system's event loop has ended"
 _FORKED = "the system belongs to the process from which this one was forked"
 
@@ -41,6 +43,11 @@ class Mailbox(Protocol):
 Delivery: TypeAlias = tuple[Mailbox, Any]
 
 
+class DeliveryQueue(RunQueue[Delivery], Protocol):
+    def appendleft(self, item: Delivery, /) -> None:
+        """Put back what was just taken."""
+
+
 class Scheduler:
     """Every source of nondeterminism but the loop's clock, so that a simulation can replace them.
 
@@ -53,7 +60,7 @@ class Scheduler:
     """If there is a set, it gets the branch and ordinal of each result whose place in the order a function can see."""
 
     def __init__(self) -> None:
-        self.run_queue: RunQueue[Delivery] = deque[Delivery]()
+        self.run_queue: DeliveryQueue = deque[Delivery]()
         self.woken: RunQueue[Sleeper] = deque[Sleeper]()
         self.random = random.Random()
 
@@ -123,6 +130,17 @@ class Kernel:
                     self.loop.call_soon_threadsafe(self._turn, context=self.context)
             except RuntimeError:  # The host closed its loop without closing the system.
                 self.close(LOOP_ENDED)
+
+    def take_following(self, mailbox: Mailbox, kind: type) -> list[Any]:
+        """The envelopes that are next in the run queue, as far as they are for this mailbox and of this kind."""
+        run_queue, taken = self.run_queue, []
+        for _ in range(min(len(run_queue), MAX_FOLLOWING)):
+            to, envelope = run_queue.popleft()
+            if to is not mailbox or type(envelope.message) is not kind:
+                run_queue.appendleft((to, envelope))
+                break
+            taken.append(envelope)
+        return taken
 
     def fail_on_close(self, reply: Future[Any]) -> None:
         """Call this before the request is sent: a `close` that misses the reply has then begun to refuse requests."""

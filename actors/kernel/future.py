@@ -87,7 +87,12 @@ class Future(pykka.Future[T]):
                     callback = callbacks.pop(0)
                 except IndexError:
                     return
-                callback()
+                if type(callback) is Sleeper:  # Its `__call__`, inlined too.
+                    (waker := callback._waker).ready.append(callback)
+                    if not waker.due:
+                        waker.schedule()
+                else:
+                    callback()
 
     def fail(self, error: BaseException) -> None:
         """Answer with an error, unless there is an answer already."""

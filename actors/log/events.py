@@ -674,7 +674,7 @@ Logged: TypeAlias = (
 AnyEvent: TypeAlias = Logged | Token | ReasoningToken
 
 _encoder = msgspec.json.Encoder()
-encode_event, encode_event_into = _encoder.encode, _encoder.encode_into
+encode_event, encode_event_into, encode_events = _encoder.encode, _encoder.encode_into, _encoder.encode_lines
 _decoder = msgspec.json.Decoder(Logged)
 
 

@@ -7,7 +7,7 @@ A run with a streaming map gets checkpoints while it goes on, which hold its rec
 Snapshots of the state, taken now and then at the start of a run and all kept, are for the results of earlier runs.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Self
@@ -21,7 +21,7 @@ from ..ports.model import Usage
 from ..ports.store import Status
 from . import saved_run
 from .conversation import Exchange, carried, with_history
-from .events import Event, MessageSent, RunFinished, RunStarted
+from .events import Emitted, Event, MessageSent, RunFinished, RunStarted
 from .result import Result
 from .run import RunRecord
 from .state import Change, changed
@@ -166,6 +166,12 @@ class History:
             run.apply(event)
             self.summary = None if run.finished is None else _summarise(run, run.finished)
         self._due -= size
+
+    def apply_emits(self, events: Sequence[Emitted], size: int) -> None:
+        """As `apply` for each of the last run's next events, which have this size together."""
+        assert self.record is not None
+        self.record.apply_emits(events)
+        self.seq, self.unsaved_bytes, self._due = events[-1].seq, self.unsaved_bytes + size, self._due - size
 
     def rewind(self) -> None:
         """Go back to just before the last run, so that its events can be applied again."""

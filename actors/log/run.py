@@ -2,7 +2,7 @@
 
 from bisect import insort
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 
 from ...topology.specs import Agent
@@ -115,6 +115,16 @@ class RunRecord:
         while branches.orphans:
             self.waits.end_all(branches.orphans.pop())
         self._latest = event.time
+
+    def apply_emits(self, events: Sequence[Emitted]) -> None:
+        """As `apply` for each. A new effect in an ordered run is only noted by its seq."""
+        branches, is_ordered = self.branches, self._ordered
+        for event in events:
+            if not is_ordered or (ordinal := event.ordinal) in (effects := branches[event.branch].effects):
+                self.apply(event)
+            else:
+                effects[ordinal or 0] = event.seq
+        self._latest = events[-1].time
 
     def _apply_other(self, event: Event) -> None:
         branches = self.branches

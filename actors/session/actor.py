@@ -21,10 +21,10 @@ from msgspec.structs import replace
 
 from ..agents.activation import AcquireSlot, Idle
 from ..errors import Cancelled
-from ..kernel.actor import LoopActor, Ref, Stop, Terminated, Wake, tell
+from ..kernel.actor import Envelope, LoopActor, Ref, Stop, Terminated, Wake, tell
 from ..kernel.dispatcher import Kernel
 from ..kernel.future import Future, answered
-from ..log.events import ReasoningToken, Token
+from ..log.events import Emitted, ReasoningToken, Token
 from ..log.failure import Failure
 from ..message import Frozen
 from ..services.poller import LogChanged
@@ -113,7 +113,12 @@ class SessionActor(LoopActor):
                 live.stall(message, self.defer())
             # The most frequent messages are matched by type, since a class pattern costs as much as a call.
             case _ if type(message) is Append and live is not None:
-                live.append(message.event, self.defer())
+                if type(message.event) is Emitted and (following := self.take_following(Append)):
+                    live.append_all([Envelope(message, self.defer()), *following])
+                else:
+                    live.append(message.event, self.defer())
+            case _ if type(message) in _FROM_AGENTS and live is not None:
+                live.receive(message, self.defer())
             case _ if type(message) is Token or type(message) is ReasoningToken:
                 if self._subscribers:
                     token = replace(message, seq=self._journal.committed_seq, time=self.kernel.now())
@@ -122,8 +127,6 @@ class SessionActor(LoopActor):
                 self._flush()
             case _ if type(message) is Committed:
                 self._committed(message.error)
-            case _ if type(message) in _FROM_AGENTS and live is not None:
-                live.receive(message, self.defer())
             case _ if session.cached and type(message) in _FROM_RUN:
                 self._receive_cached(session.cached, message, self.defer())
             case ReadResults(seqs):

@@ -1,13 +1,23 @@
 """The write side of a session: events that are not committed yet, and the answers that wait for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ..kernel.future import Future, answered
-from ..log.events import Event, RunFinished, RunResumed, RunStarted, RunSuspended, decode_event, encode_event_into
+from ..log.events import (
+    Emitted,
+    Event,
+    RunFinished,
+    RunResumed,
+    RunStarted,
+    RunSuspended,
+    decode_event,
+    encode_event_into,
+    encode_events,
+)
 from ..log.history import CHECKPOINT, History, run_mark
 from ..log.result import Ack
 from ..log.run_index import entry_of
@@ -145,6 +155,20 @@ class Journal:
         if not event.branch:
             self._index(event, pending)
         return event
+
+    def append_emits(self, emits: Sequence[Emitted], acks: Sequence[Future[Ack]]) -> None:
+        """As `append` for each of a live run's emits, with what they have in common done once."""
+        pending, time = self.filling or self._open(), self.now()
+        events = [replace(event, seq=seq, time=time) for seq, event in enumerate(emits, self.seq + 1)]
+        if self._secrets is not None:
+            events = list(map(self._secrets.for_log, events))
+        lines = (data := encode_events(events)).split(b"\n")[:-1]
+        self.replayed.apply_emits(events, len(data) - len(lines))
+        self.seq, self.last_line = events[-1].seq, lines[-1]
+        if self.has_subscribers:
+            pending.events += events
+        pending.lines += lines
+        pending.acks += acks
 
     def answer(self, future: Future[Any], answer: object) -> None:
         """Answer once all that has been appended so far is committed."""

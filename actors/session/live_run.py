@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ..agents.activation import Idle, RunConfig
 from ..errors import Cancelled, Refused, ReplayError
-from ..kernel.actor import LoopActor, Ref, Stop, tell
+from ..kernel.actor import Envelope, LoopActor, Ref, Stop, tell
 from ..kernel.future import Future
 from ..log.branch import CallHistory
 from ..log.events import (
@@ -140,6 +140,19 @@ class LiveRun:
                 self._listeners.pop(wait_id(event), Future()).fail(_stopped())
             self._deliver_queued()
 
+    def append_all(self, appends: list[Envelope]) -> None:
+        """Emits need no decision while the run is at work, so a series of them is logged in one step."""
+        events, replies = [each.message.event for each in appends], [each.reply_to for each in appends]
+        try:
+            if set(map(type, events)) == {Emitted} and not (self.idle or self.halt):
+                self._journal.append_emits(events, replies)
+            else:
+                for event, reply in zip(events, replies, strict=True):
+                    self.append(event, reply)
+        except Exception as error:
+            for reply in replies:
+                reply.fail(error)
+
     def receive(self, message: Frozen, reply: Future[Any]) -> None:
         if self.lost is not None:
             reply.fail(_stopped())
@@ -147,9 +160,9 @@ class LiveRun:
         if self.idle:
             self.work()
         match message:
-            case StartBranch():
+            case _ if type(message) is StartBranch:
                 self._start_branch(message, reply)
-            case FinishBranch():
+            case _ if type(message) is FinishBranch:
                 self._finish_branch(message, reply)
             case TakeMessages():
                 self._take_messages(message, reply)

@@ -188,6 +188,10 @@ class _ShuffledRunQueue:
         self._ready.append(delivery[0])
         self._boxes.setdefault(delivery[0], deque()).append(delivery)
 
+    def appendleft(self, delivery: Delivery) -> None:
+        self._ready.append(delivery[0])
+        self._boxes.setdefault(delivery[0], deque()).appendleft(delivery)
+
     def popleft(self) -> Delivery:
         mailbox = self._ready.popleft()
         delivery = self._boxes[mailbox].popleft()

@@ -143,6 +143,9 @@ class ShuffledRunQueue:
     def append(self, delivery):
         self._arrived.append(delivery)
 
+    def appendleft(self, delivery):
+        self._boxes.setdefault(delivery[0], deque()).appendleft(delivery)
+
     def popleft(self):
         while self._arrived:
             delivery = self._arrived.popleft()

@@ -53,7 +53,7 @@ class Shape:
         """As `decode`, for JSON that a model of this type may have written while nobody knew who would read it."""
         decoded = self.decode(value)
         data = decode(value) if self._has_aliases else None
-        while move_keys(decoded, data, unset_only=True):
+        while data is not None and move_keys(decoded, data, unset_only=True):
             decoded = self.decode(encode(data))
         return decoded
 

@@ -112,7 +112,7 @@ class Execution(Channel):
             raise Cancelled(f"{self.actor.path} has ended or was cancelled, so its context takes no more calls")
         task = self.task
         if threading.get_ident() != self.thread or (
-            task is not None and asyncio.current_task(task.get_loop()) is not task
+            task is not None and asyncio.current_task(self.actor.kernel.loop) is not task
         ):
             raise ContextError(
                 "only the task or thread that runs the agent or tool may start an effect, so that the order is the "
