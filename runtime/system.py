@@ -11,6 +11,7 @@ from ..actors.agents.activation import RunConfig
 from ..actors.agents.hooks import checked_hooks
 from ..actors.errors import Refused, SystemClosed
 from ..actors.kernel.actor import ask_from_outside, tell
+from ..actors.kernel.collector import raise_threshold
 from ..actors.kernel.dispatcher import Kernel, Scheduler
 from ..actors.kernel.future import Future, answered, copy_of, mapped
 from ..actors.log.addresses import Address, entity_prefix
@@ -84,6 +85,8 @@ class System:
         cache_seconds: How long a waiting run stays in memory, so that waking it here replays nothing.
         secrets: Strings and compiled patterns that are masked in all that is stored, traced or streamed. The code of
             a run gets the masked values too, so credentials belong in `deps`.
+        gc_threshold: Raises the first threshold of Python's cyclic collector to this, for the whole process, until the
+            system closes. 100,000 makes very wide runs much faster.
         clock: A `tellask.testing.VirtualClock`, in place of the real time.
     """
 
@@ -98,10 +101,12 @@ class System:
         cluster: Cluster | str | None = None,
         cache_seconds: float = 300,
         secrets: GivenSecrets = (),
+        gc_threshold: int | None = None,
         clock: VirtualClock | None = None,
         _scheduler: Scheduler | None = None,
     ) -> None:
         self._hooks = checked_hooks(hooks)
+        threshold = None if gc_threshold is None else min(count(gc_threshold, "gc_threshold", 1), 2**31 - 1)
         self._cache_seconds = seconds(cache_seconds, "cache_seconds")
         self._secrets, self._given_secrets = checked_secrets(secrets), tuple(secrets)
         self._tracer = HostTracer(trace_content, self._secrets)
@@ -121,6 +126,8 @@ class System:
         self._hosting = Hosting(self._ask, self._bind, self._placer, isinstance(opened, MailboxStore))
         if self._secrets:
             self._kernel.ended.on_done(mask_python_log(self._secrets))
+        if threshold:
+            self._kernel.ended.on_done(raise_threshold(threshold))
         if clock:
             clock._systems.append(self.idle)
 
