@@ -25,7 +25,7 @@ from .runtime.console.entities import DEFAULT_LIMIT, change_entity, list_entitie
 from .runtime.console.foreground import resume_run, start_evaluation, start_run
 from .runtime.console.log import Selection, print_log
 from .runtime.console.migrate import migrate_store
-from .runtime.console.options import RunOptions
+from .runtime.console.options import GC_THRESHOLD, RunOptions
 from .runtime.console.replay import replay_runs
 from .runtime.console.report import FAILED, WRONG_CALL
 from .runtime.console.sending import ask_entity, tell_entity
@@ -67,7 +67,7 @@ def main() -> None:
     """
     # A wide run makes many objects and few cycles, so the default thresholds waste time on collections.
     gc.freeze()
-    gc.set_threshold(100_000, 20, 100)
+    gc.set_threshold(GC_THRESHOLD, 20, 100)
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             # Files and pipes get UTF-8 under any locale, since JSON with Python's escapes in it would not parse.
@@ -298,6 +298,7 @@ def replay(session: str | None, unfinished: bool, log: str | None, **options: An
 @flags.with_default("--max-live-runs", type=click.IntRange(1), default=1000, help="Or else 429.")
 @flags.with_default("--max-resuming", type=click.IntRange(0), default=100, help="Interrupted runs, at a time.")
 @flags.with_default("--grace", type=click.FloatRange(0, 86400), default=20, help="Seconds to drain on SIGTERM.")
+@flags.with_default("--workers", type=click.IntRange(1, 1024), default=1, help="Processes behind the one port.")
 @click.option("--reload", is_flag=True, help="Restart after an edit to a topology or a module, for development.")
 @flags.run_options
 @flags.cluster
@@ -307,6 +308,8 @@ def serve(files: tuple[str, ...], **options: Any) -> None:
         inherited = click.get_current_context().get_parameter_source("token") is ParameterSource.ENVIRONMENT
         token, remedy = ("$TELLASK_TOKEN", "unset it") if inherited else ("--token", "drop it")
         raise click.UsageError(f"--public lets anyone call, and {token} only some; {remedy}, or drop --public")
+    if options["reload"] and options["workers"] > 1:
+        raise click.UsageError("give --reload or --workers, not both")
     shared = {key: options.pop(key) for key in ("store", "model", "base_url", "deps", "cluster", "secret")}
     serve_topologies(RunOptions(file=files[0], **shared), files, **options)
 

@@ -29,6 +29,9 @@ from ..virtual_clock import VirtualClock
 _VARIABLE = re.compile(r"[A-Z]+(_[A-Z0-9]+)*")
 
 
+GC_THRESHOLD = 100_000
+
+
 class RunOptions(Struct, frozen=True, kw_only=True):
     file: str
     store: str | None

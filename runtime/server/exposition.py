@@ -51,7 +51,8 @@ METRICS: dict[Metric, _About] = {
 
 
 class _Snapshot(Collector):
-    def __init__(self, figures: Figures) -> None:
+    def __init__(self, figures: Figures, more_labels: tuple[str, ...]) -> None:
+        self._more_labels = more_labels
         self._samples: defaultdict[Metric, list[Sample]] = defaultdict(list)
         for sample in figures:
             self._samples[sample.metric].append(sample)
@@ -59,7 +60,7 @@ class _Snapshot(Collector):
     def collect(self) -> Iterator[Family]:
         for metric, about in METRICS.items():
             if samples := sorted(self._samples[metric], key=lambda sample: sample.labels):
-                yield _family(f"tellask_{metric}", about, samples)
+                yield _family(f"tellask_{metric}", about._replace(labels=about.labels + self._more_labels), samples)
 
 
 def _family(name: str, about: _About, samples: list[Sample]) -> Family:
@@ -76,7 +77,7 @@ def _family(name: str, about: _About, samples: list[Sample]) -> Family:
     return histogram if histogram.samples else plain
 
 
-def as_text(figures: Figures) -> str:
+def as_text(figures: Figures, *more_labels: str) -> str:
     registry = CollectorRegistry()
-    registry.register(_Snapshot(figures))
+    registry.register(_Snapshot(figures, more_labels))
     return generate_latest(registry).decode()

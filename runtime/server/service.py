@@ -15,7 +15,7 @@ from ...actors.kernel.actor import Ref, ask_from_outside
 from ...actors.kernel.future import Future
 from ...actors.log.addresses import tenant_prefix
 from ...actors.log.result import Result
-from ...actors.services.metrics.figures import ModelUse, Sample, Scope
+from ...actors.services.metrics.figures import Figures, ModelUse, Sample, Scope
 from ...actors.services.metrics.meter import Scrape, StartMeter
 from ...topology.errors import TellaskError
 from ...topology.specs import NoPrice
@@ -49,6 +49,8 @@ class Service:
     """The kinds of wrong answer from `tenant` and `authorize` that have been logged."""
     throttled: int = 0
     """How many requests have been answered with 429."""
+    figures_of_workers: Callable[[], Awaitable[Figures]] | None = None
+    """Those of all the processes behind its port, each with its worker as one more label."""
     _meter: Future[Ref] = field(default_factory=Future)
     _trackers: dict[object, set[asyncio.Task[None]]] = field(default_factory=dict)
     """For each live run, a task for each request. Requests that repeat an idempotency key share a run."""
@@ -156,13 +158,18 @@ class Service:
 
         if self.system.closed:
             raise SystemClosed
+        if self.figures_of_workers:
+            return as_text(await self.figures_of_workers(), "worker")
+        return as_text(await self.figures())
+
+    async def figures(self) -> Figures:
         figures = await ask_from_outside(await self._meter, Scrape())
         own = (
             Sample("live_runs", (), len(self._trackers)),
             Sample("max_live_runs", (), self.max_live_runs),
             Sample("http_throttled_total", (), self.throttled),
         )
-        return as_text((*figures, *own))
+        return (*figures, *own)
 
     async def _admit(self, session: str, stop: Future[object]) -> None:
         """Count a run that wakes or is resumed. It waits only briefly for room, since its session waits with it."""

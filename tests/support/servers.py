@@ -38,10 +38,13 @@ class Server:
             raise AssertionError(f"the server did not start:\n{self.log}")
         self.port = int(found[1])
         self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, timeout=WAIT, trust_env=False, verify=False)
+        self.http = self.new_client()
         self._unseen = queue.SimpleQueue()
         self._reader = threading.Thread(target=self._read)
         self._reader.start()
+
+    def new_client(self):
+        return httpx.Client(base_url=self.url, timeout=WAIT, trust_env=False, verify=False)
 
     def _read(self):
         for line in self.process.stderr:

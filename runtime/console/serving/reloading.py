@@ -4,12 +4,8 @@ The parent keeps the port, so a request that comes in between waits. A new proce
 afresh, and runs go on in it as they do after any restart.
 """
 
-import multiprocessing
-import signal
 import socket
 import sys
-import threading
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,9 +14,10 @@ import uvicorn
 import watchfiles
 from starlette.responses import JSONResponse
 
-from ...actors.errors import Refused
-from ...topology.errors import TellaskError
-from .text import inert
+from ....actors.errors import Refused
+from ....topology.errors import TellaskError
+from ..text import inert
+from .server import LINGER_SECONDS, Settings, config_of, end_with_parent, serve_here
 
 _NOT_LOADED = {
     "type": "ServiceUnavailable",
@@ -28,9 +25,8 @@ _NOT_LOADED = {
 }
 
 
-def serve_reloading(
-    serve: Callable[[socket.socket], None], listener: socket.socket, files: Sequence[str], stop_seconds: float
-) -> None:
+def serve_reloading(settings: Settings, listener: socket.socket) -> None:
+    files = settings.files
     if missing := [file for file in files if not Path(file).is_file()]:
         raise Refused(f"{missing[0]}: there is no such file")
     topologies, is_module = {Path(file).resolve() for file in files}, watchfiles.PythonFilter()
@@ -41,27 +37,21 @@ def serve_reloading(
     watchfiles.run_process(
         *folders,
         target=_serve_until_replaced,
-        args=(serve, listener),
+        args=(settings, listener),
         watch_filter=lambda change, path: Path(path) in topologies or is_module(change, path),
-        sigint_timeout=int(stop_seconds) + 1,
+        sigint_timeout=int(settings.app_options["grace"]) + LINGER_SECONDS + 1,
         ignore_permission_denied=True,
     )
 
 
-def _serve_until_replaced(serve: Callable[[socket.socket], None], listener: socket.socket) -> None:
+def _serve_until_replaced(settings: Settings, listener: socket.socket) -> None:
     # Python takes a compiled module for current if its source has the same size and the same second of change.
     sys.dont_write_bytecode = True
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    end_with_parent()
     with suppress(KeyboardInterrupt):
         try:
-            serve(listener)
+            serve_here(settings, listener)
         except TellaskError as error:
             click.echo(inert(f"error: {error}\nwaiting for another edit"), err=True)
             refusal = JSONResponse({"error": _NOT_LOADED}, 503, {"Retry-After": "1"})
-            uvicorn.Server(uvicorn.Config(refusal, lifespan="off", ws="none", log_level="warning")).run([listener])
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        signal.raise_signal(signal.SIGTERM)
+            uvicorn.Server(config_of(refusal, lifespan="off")).run([listener])
