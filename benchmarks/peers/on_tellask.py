@@ -1,4 +1,4 @@
-"""tellask, through its public API.
+"""tellask, and its first release, through the public API.
 
 It does more than is counted: it also logs the start and end of each run and agent, each prompt, and the intent of
 each model and tool call. Its store commits all waiting appends together, and each agent waits for that commit.
@@ -11,16 +11,27 @@ no socket, where each of Restate's crosses two.
 """
 
 import asyncio
+import json
 from pathlib import Path
 
 from asking import ask_all
 from trial import Record, Trial, entry, steps_in
 from work import ANSWER, INSTRUCTION, MODEL, PROMPT, look_up
 
-from tellask import LLM, Context, Function, Map, ModelSpec, Request, System, Topology, load
-from tellask.testing import ScriptedModel, call
+from tellask import LLM, Context, Function, Map, ModelSpec, Reply, Request, System, Text, ToolCall, Topology, load
 
 COUNTER = Path(__file__).with_name("counter_tellask.yaml")
+
+
+class Scripted:
+    """As lean as the peers' models. `testing.ScriptedModel` also counts words, streams them and keeps each request."""
+
+    def __init__(self, pages: int) -> None:
+        self._pages = pages
+
+    async def respond(self, request: Request, report: object) -> Reply:
+        page = len(request.messages) // 2
+        return Reply((ToolCall("look_up", json.dumps({"page": page})) if page < self._pages else Text(ANSWER),))
 
 
 async def fan_out(trial: Trial) -> Record:
@@ -36,15 +47,10 @@ async def sessions(trial: Trial) -> Record:
 
 async def turns(trial: Trial) -> Record:
     work = trial.work
-
-    def reply(request: Request) -> object:
-        page = len(request.messages) // 2
-        return call("look_up", page=page) if page < work.steps - 1 else ANSWER
-
     spec = ModelSpec(provider="openai", name=MODEL, base_url=trial.url, max_concurrency=work.agents)
     agents = {"main": _each(trial), "worker": LLM(instruction=INSTRUCTION, tools=[look_up])}
     topology = Topology(name="bench", agents=agents, models={"default": spec})
-    models = None if work.http else {"default": ScriptedModel(reply)}
+    models = None if work.http else {"default": Scripted(work.steps - 1)}
     record: Record = []
     for event in await _run(trial, topology, [[PROMPT] * work.agents], models):
         if event.kind in ("model_replied", "tool_returned"):
@@ -81,7 +87,9 @@ def _worker(trial: Trial) -> Function:
 
 
 async def _run(trial: Trial, topology: Topology, inputs, models: dict | None = None) -> list:
-    async with System(trial.path if trial.work.durable else "memory", models=models) as system:
+    work = trial.work
+    options = {"gc_threshold": work.gc_threshold} if work.gc_threshold and trial.system == "tellask" else {}
+    async with System(trial.path if work.durable else "memory", models=models, **options) as system:
         # As for the peers, the database is open before the clock starts.
         await system.sessions()
         with trial.clock():
