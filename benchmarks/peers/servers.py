@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 START_SECONDS = 60
+RAMP_SECONDS = 1
 _LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 
 
@@ -30,16 +31,32 @@ class Client:
             connection.transport.close()
 
     async def connect(self, count: int, path: str) -> None:
-        """Opens connections one at a time. A worker that wakes to find many waiting would accept them all."""
-        for _ in range(count):
-            await self._send(await self._open(), path, None)
+        """Opens connections one by one, while those that are open keep getting the path.
+
+        The worker with the least to do then accepts the next. Of idle workers on one socket, one gets nearly all.
+        """
+        all_open = asyncio.Event()
+
+        async def keep_busy(connection: _Connection) -> None:
+            while not all_open.is_set():
+                await self._send(connection, path, None)
+            self._idle.append(connection)
+
+        async with asyncio.TaskGroup() as callers:
+            for _ in range(count):
+                callers.create_task(keep_busy(await self._open()))
+                await asyncio.sleep(RAMP_SECONDS / count)
+            all_open.set()
 
     async def call(self, path: str, body: object = None) -> Any:
         """Posts the body as JSON, or gets the path if there is none."""
-        while self._idle:
-            if not (connection := self._idle.pop()).transport.is_closing():
-                return await self._send(connection, path, body)
-        return await self._send(await self._open(), path, body)
+        while self._idle and self._idle[-1].transport.is_closing():
+            self._idle.pop()
+        connection = self._idle.pop() if self._idle else await self._open()
+        try:
+            return await self._send(connection, path, body)
+        finally:
+            self._idle.append(connection)
 
     async def call_when_up(self, path: str, body: object = None) -> Any:
         deadline = time.monotonic() + START_SECONDS
@@ -62,7 +79,6 @@ class Client:
             text = json.dumps(body)
             request = f"POST {request}Content-Type: application/json\r\nContent-Length: {len(text)}\r\n\r\n{text}"
         head, content = await connection.send(request.encode())
-        self._idle.append(connection)
         if not head.startswith(b"HTTP/1.1 2"):
             raise ConnectionError(f"{path} gave {head.splitlines()[0].decode()}: {content.decode()}")
         return json.loads(content)

@@ -9,6 +9,7 @@ from results import (
     Results,
     agent_kb,
     base_mb,
+    busiest_percent,
     client_percent,
     commits,
     cores,
@@ -107,11 +108,13 @@ def _workers(results: Results, names: list[str]) -> str:
             both(name, commits, "{:,.0f}"),
             both(name, cores, "{:.2f}"),
             both(name, client_percent, "{:.0f}%"),
+            both(name, busiest_percent, "{:.0f}%"),
         ]
         for name in names
         if (lead := results.lead(name, "one_worker", ours="two_workers"))
     ]
-    return _table(["Work", *map(NAMES.get, WORKERS), "Lead", "Commits", "Cores used", "Load generator's share"], rows)
+    shares = ["Load generator's share", "Busiest worker's share"]
+    return _table(["Work", *map(NAMES.get, WORKERS), "Lead", "Commits", "Cores used", *shares], rows)
 
 
 def _targets(results: Results) -> str:
