@@ -21,6 +21,8 @@ from .summary import BranchRow, Field, SessionSummary
 _RANKS = {
     "input": -4,
     "arguments": -4,
+    "history": -4,
+    "tools": -4,
     "model": -3,
     "instruction": -2,
     "prompt": -1,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from ...actors.log import events
-from ...actors.ports.model import Content, Text
+from ...actors.ports.model import Content, Message, Text, ToolCall, ToolResult
 from ...topology.values import Json, decode
 from ..batches.wrapping import BatchInput
 
@@ -33,7 +33,12 @@ def fields_of(event: events.Event) -> dict[str, object]:
         case events.RunStarted() if BatchInput.of(event):  # Its items have their inputs, wherever the file was.
             return {"status": "unfinished"}
         case events.RunStarted():
-            return {"input": event.input_json, "status": "unfinished"}
+            fields: dict[str, object] = {"input": event.input_json, "status": "unfinished"}
+            if event.history_for:
+                fields["history"] = "\n".join(_lines_of(event.history))
+            if event.tools:
+                fields["tools"] = Json(msgspec.json.encode(event.tools))
+            return fields
         case events.RunSuspended():
             return {"status": event.status}
         case events.StateSet():
@@ -61,6 +66,17 @@ def plain(value: object) -> object:
 def digest_of(value: object) -> bytes:
     """The order of an object's keys does not count."""
     return hashlib.sha256(msgspec.json.encode(plain(value), order="sorted")).digest()[:16]
+
+
+def _lines_of(history: Iterable[Message]) -> Iterator[str]:
+    for message in history:
+        for part in message.content:
+            if isinstance(part, ToolCall):
+                yield f"{message.role}: {part.name}({part.arguments})"
+            elif isinstance(part, ToolResult):
+                yield f"{'error' if part.is_error else 'result'}: {_text_of(part.content)}"
+            elif isinstance(part, Content):
+                yield f"{message.role}: {_text_of([part])}"
 
 
 def _text_of(content: Iterable[Content]) -> str:

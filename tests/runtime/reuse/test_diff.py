@@ -256,3 +256,12 @@ def test_a_batch_of_records_is_reused_and_compared(project, diff):  # noqa: F811
     assert (1, "batch/[3]", "status", ..., "failed") in differences
     batch("c", ['"q"', '"q"', '"r"'], "--reuse", "a")
     assert diff("a", "c").status == 0
+
+
+def test_a_history_and_a_clients_tools_are_compared(system, diff):
+    for session, name, tools in [("a", "Ann", []), ("b", "Bob", [{"name": "locate"}])]:
+        history = [{"role": "user", "content": f"I am {name}."}, {"role": "assistant", "content": "Hello."}]
+        run(system, topology(main=LLM()), "hi", model=echo(), session=session, history=history, tools=tools)
+    history, tools = found(diff)
+    assert history == (1, "", "history", "user: I am Ann.\nassistant: Hello.", "user: I am Bob.\nassistant: Hello.")
+    assert (tools[2:4], tools[4][0]["name"]) == (("tools", ...), "locate")
