@@ -1,7 +1,7 @@
 """Checks the `history`, `instruction` and `tools` of `System.start`, and puts them in a form that providers take."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any, TypeAlias
 
 import msgspec
@@ -25,7 +25,6 @@ GivenTool: TypeAlias = ToolDefinition | Mapping[str, Any]
 MAX_CLIENT_TOOLS = 128
 
 _PARTS = {"user": Content, "assistant": Text | Opaque | ToolCall, "tool": ToolResult}
-_OWN_CALL_ID = re.compile(r"[A-Za-z0-9]{9}")
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _WHO = "an llm agent that is in no parallel, map or call, or that sets `memory`"
 
@@ -71,8 +70,11 @@ def _message(given: object) -> Message:
 
 
 def _whole_turns(messages: Sequence[Message]) -> Iterator[Message]:
-    """Begins with the user, and has each call's result right after it, under an id that every provider takes."""
-    ids: set[str] = set()
+    """Begins with the user, and has each call's result right after it, under an id that every provider takes.
+
+    Our own ids are replaced too: they are unique only in their session, and a run in another could make one again.
+    """
+    numbers = count()
     calls: dict[str, ToolCall] = {}
     results: dict[str, ToolResult] = {}
     if messages and messages[0].role != "user":
@@ -94,9 +96,7 @@ def _whole_turns(messages: Sequence[Message]) -> Iterator[Message]:
             if isinstance(part, ToolCall):
                 if part.id in calls:
                     raise Refused(f"item {number} of `history` has two calls with the id {part.id!r:.80}")
-                is_usable = _OWN_CALL_ID.fullmatch(part.id) and part.id not in ids
-                id = part.id if is_usable else call_id(0, "history", len(ids), part)
-                ids.add(id)
+                id = call_id(0, "history", next(numbers), part)
                 calls[part.id] = replace(sendable(part), id=id, name=safe_name(part.name))
                 part = calls[part.id]
             if not isinstance(part, Text) or part.text.strip():

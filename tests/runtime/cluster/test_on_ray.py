@@ -16,6 +16,7 @@ import msgspec
 import pytest
 from local_ray import local_ray
 from support import WAIT, Gate, check_log, completed, events, finish, topology, wait_for_event
+from support.chat import see_chat_through
 from support.entities import check_logs
 from support.leaky import KINDS, Leaker, leaky, see_through, shows
 from support.metrics import serving
@@ -665,3 +666,7 @@ def test_agents_on_workers_see_and_stream_the_same_masked_values_as_here(address
             assert not shows([streamed, result])
             outcomes.append((result.output, result.state))
     assert outcomes[0] == outcomes[1]
+
+
+def test_a_history_a_clients_tool_and_an_edited_approval_reach_a_worker(address, tmp_path):
+    see_chat_through(lambda: tellask.System(tmp_path / "db", cluster=address), **RAY)

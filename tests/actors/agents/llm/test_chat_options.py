@@ -2,6 +2,7 @@
 
 import pytest
 from support import WAIT, Gate, check_conversation, check_log, completed, events, finish, survivor, topology
+from support.chat import see_chat_through
 
 import tellask
 from tellask import LLM, Message, Text, ToolCall, ToolResult
@@ -37,11 +38,14 @@ def test_a_conversation_that_was_read_can_be_given_to_another_session(system):
         """Look."""
         return "seen"
 
-    looker, model = topology(main=LLM(tools=[look])), ScriptedModel({"main": [call("look"), "Done."]})
+    looker = topology(main=LLM(tools=[look]))
+    model = ScriptedModel(lambda request: "Done." if request.messages[-1].role == "tool" else call("look"))
     finish(system, looker, "Go", session="a", model=model)
     conversation = system.conversation("a", agent="main").get(WAIT)
     finish(system, looker, "Again", session="b", model=model, history=conversation)
-    assert list(model.requests[-1].messages[:-1]) == conversation
+    messages = model.requests[-1].messages
+    assert texts(messages) == [*texts(conversation), "Again", "", "seen"]
+    assert len({each.id for message in messages for each in message.calls}) == 2
     with pytest.raises(tellask.UnknownSession):
         system.conversation("c").get(WAIT)
 
@@ -218,3 +222,7 @@ def test_they_outlast_a_crash_at_any_event_and_hold_in_replay_and_simulation(sys
         replay(CHAT, log[:count])
     replay(CHAT, log)
     simulate(CHAT, recorded=(system, "s"), seeds=10)
+
+
+def test_each_step_of_a_conversation_may_be_taken_by_another_system(shared):
+    see_chat_through(lambda: tellask.System(shared))
