@@ -1,15 +1,14 @@
 """The messages of a request, and which turn of its thread they ask for.
 
 A client sends the whole conversation each time, and its `runId` is new also when it only answers an interrupt or comes
-back after a drop. So a run's request id holds two digests of the messages that started it:
+back after a drop. So a run's request id holds two digests of the messages that started it, and one of its `runId`:
 
-    ag-ui:TURN:WHOLE:RUN_ID
+    ag-ui:TURN:WHOLE:RUN
 
 TURN covers only the user's messages, and tells whether a later request is for the same turn. WHOLE covers all that was
 said up to the last of them, and tells whether the client has edited any of it since.
 """
 
-import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -17,6 +16,7 @@ import msgspec
 
 from ...actors.log.conversation import NEVER_RAN
 from ...actors.ports.model import Message, Text, ToolCall, ToolResult
+from ..server.ids import id_of
 from .documents import RunAgentInput, ThreadMessage
 from .parts import content_of, text_of
 
@@ -41,15 +41,22 @@ class Conversation:
         return self.question is not None and any(each.role in SPEAKERS for each in self.rest)
 
     def request_id(self, run_id: str) -> str:
-        return f"ag-ui:{self._turn}:{_digest(main_thread(self.opening))}:{run_id}"
+        return self._prefix() + id_of(run_id.encode())
+
+    def _prefix(self) -> str:
+        return f"ag-ui:{self._turn}:{_digest(main_thread(self.opening))}:"
 
     def is_turn_of(self, request_id: str | None) -> bool:
         return (request_id or "").startswith(f"ag-ui:{self._turn}:")
 
+    def as_of(self, request_id: str | None) -> "Conversation":
+        """Without the question, if that has come since the run that had this request id."""
+        return self if self.question is None or self.is_turn_of(request_id) else Conversation(self.opening[:-1])
+
     def follows(self, request_id: str | None, replies: Iterable[ThreadMessage]) -> bool:
         """Whether the question comes right after the run that had this request id and gave these replies."""
         before = Conversation(self.earlier)
-        if not (request_id or "").startswith(before.request_id("")):
+        if not (request_id or "").startswith(before._prefix()):
             return False
         return say_the_same(before.rest, main_thread(replies))
 
@@ -113,7 +120,7 @@ def say_the_same(some: Iterable[ThreadMessage], others: Iterable[ThreadMessage])
 
 
 def _digest(messages: Iterable[ThreadMessage]) -> str:
-    return hashlib.blake2b(b"".join(_statements(messages)), digest_size=12).hexdigest()
+    return id_of(b"".join(_statements(messages)))
 
 
 def _statements(messages: Iterable[ThreadMessage]) -> Iterator[bytes]:

@@ -16,6 +16,7 @@ from ...topology.topology import Topology
 from ...topology.values import NULL, Json, as_text, decode, encode, same
 from ..server.caller import Caller
 from ..server.documents import public_failure
+from ..server.ids import id_of
 from ..server.problems import Problem
 from .documents import Approval, ResumeEntry, ThreadMessage
 from .output import Output, present
@@ -42,7 +43,6 @@ class Interrupts:
         self._emitted: dict[str, Json] = {}
         self._questions: dict[str, _Question] = {}
         """By the id of an open wait for a message, what its branch had last emitted."""
-        self._timed: set[str] = set()
         self._bound: dict[str, Json] = {}
         self._decided: dict[str, events.ApprovalDecided] = {}
         self._sent: set[str | None] = set()
@@ -57,11 +57,8 @@ class Interrupts:
             case events.MessageAwaited():
                 question = _Question(f"{event.run}:{event.seq}", self._emitted.pop(event.branch, NULL))
                 self._questions[wait_id(event)] = question
-                if event.timeout is not None:
-                    self._timed.add(wait_id(event))
             case events.MessageReceived():
                 self._questions.pop(wait_id(event), None)
-                self._timed.discard(wait_id(event))
             case events.MessageSent():
                 self._sent.add(event.request_id)
             case events.ApprovalRequested() if event.bound_json != NULL:
@@ -75,10 +72,6 @@ class Interrupts:
 
     def waits(self, *kinds: str) -> list[Wait]:
         return [wait for wait in self._projection.waits.values() if wait.kind in kinds]
-
-    @property
-    def awaits_message_with_deadline(self) -> bool:
-        return any(id in self._projection.waits for id in self._timed)
 
     def pending_calls(self) -> list[str]:
         """The calls to the front end's tools, in the order in which they were made."""
@@ -140,7 +133,7 @@ class Interrupts:
             else:
                 commands.append(partial(caller.deny, thread, id, answer.reason, None, run))
         for wait, entry in _in_order_of_delivery(messages):
-            commands.append(partial(caller.send, thread, entry.payload, wait.agent, run, entry.interrupt_id))
+            commands.append(partial(caller.send, thread, entry.payload, wait.agent, run, _request_id(entry)))
         for wait in self.waits("tool"):
             if (call := self._calls.get(wait.id)) and (result := results.get(call.id)):
                 content = content_of(result, self._output.warn)
@@ -160,8 +153,12 @@ class Interrupts:
             if answer.approved != decided.approved or not same(encode(answer.edited_args), decided.args_json):
                 verdict = "approved" if decided.approved else "denied"
                 self._output.warn(f"the answer to {id} was not used, since that call was already {verdict} otherwise")
-        elif id not in self._sent and entry.status == "resolved":
+        elif _request_id(entry) not in self._sent and entry.status == "resolved":
             self._output.warn(f"the answer to {id!r:.80} was not used, since no such interrupt is open")
+
+
+def _request_id(entry: ResumeEntry) -> str:
+    return f"ag-ui:{id_of(entry.interrupt_id.encode())}"
 
 
 def _in_order_of_delivery(messages: Sequence[tuple[Wait, ResumeEntry | None]]) -> Iterator[tuple[Wait, ResumeEntry]]:

@@ -4,6 +4,8 @@ from typing import Any
 
 import msgspec
 
+from ...actors.secrets.secrets import Secrets
+
 MAX_WARNINGS = 20
 
 
@@ -13,9 +15,10 @@ def present(**fields: object) -> dict[str, Any]:
 
 
 class Output:
-    def __init__(self) -> None:
+    def __init__(self, secrets: Secrets) -> None:
         self.is_muted = True
         """It is set until the stream opens, while the events that the client has had or missed are read again."""
+        self._secrets = secrets
         self._frames: list[bytes] = []
         self._warnings: dict[str, None] = {}
 
@@ -26,7 +29,7 @@ class Output:
     def warn(self, text: str) -> None:
         """Say that a part of the request is not used. The protocol has such a request go on."""
         if len(self._warnings) < MAX_WARNINGS:
-            self._warnings[text] = None
+            self._warnings[self._secrets.mask(text)] = None
 
     def open(self, thread: str, run: str) -> None:
         self.is_muted = False

@@ -1,14 +1,16 @@
 """The content of AG-UI's messages as ours, and ours as AG-UI's."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
 from ...actors.ports.model import PDF, Content, Image, Text, ToolCall
 from ...actors.secrets.secrets import Secrets
+from ...topology.values import decode, encode
 from ..server.conversations import document_of, image_of
 from ..server.problems import Problem
-from .documents import MessagePart, PartSource, ThreadMessage
+from .documents import MessageCall, MessagePart, PartSource, ThreadMessage
 
 
 def content_of(message: ThreadMessage, warn: Callable[[str], None]) -> tuple[Content, ...]:
@@ -42,16 +44,29 @@ def _content(part: MessagePart) -> Content:
 
 
 def masked(message: ThreadMessage, secrets: Secrets) -> ThreadMessage:
-    """A snapshot gives a client its own messages back, so they are masked as they come in."""
-    content, mask = message.content, secrets.mask
-    if isinstance(content, list):
-        content = [replace(part, text=mask(part.text)) for part in content]
-    calls = message.tool_calls and [
-        replace(call, function=replace(call.function, arguments=mask(ToolCall("", call.function.arguments)).arguments))
-        for call in message.tool_calls
-    ]
-    content = mask(content) if isinstance(content, str) else content
-    return replace(message, content=content, error=mask(message.error), tool_calls=calls)
+    """A snapshot gives a client its own messages back, so they are masked as they come in. Their ids stay."""
+
+    def mask(value: Any) -> Any:
+        return value and decode(secrets.mask(encode(value)))
+
+    def mask_part(part: MessagePart) -> MessagePart:
+        if (source := part.source) and source.type != "data":
+            source = replace(source, value=mask(source.value))
+        return replace(part, text=mask(part.text), source=source, metadata=mask(part.metadata))
+
+    def mask_call(call: MessageCall) -> MessageCall:
+        function = replace(call.function, arguments=secrets.mask(ToolCall("", call.function.arguments)).arguments)
+        return replace(call, function=function, metadata=mask(call.metadata))
+
+    content = message.content
+    return replace(
+        message,
+        content=list(map(mask_part, content)) if isinstance(content, list) else mask(content),
+        name=mask(message.name),
+        error=mask(message.error),
+        tool_calls=message.tool_calls and list(map(mask_call, message.tool_calls)),
+        metadata=mask(message.metadata),
+    )
 
 
 def wire_content(content: Sequence[Content]) -> str | list[MessagePart]:

@@ -57,7 +57,7 @@ class _Exchange:
         self._body = body
         self._thread = body.thread_id
         self._conversation = Conversation(body.messages)
-        self._output = Output()
+        self._output = Output(secrets)
 
     async def respond(self) -> Response:
         body = self._body
@@ -118,7 +118,7 @@ class _Exchange:
     async def _answer(self, last: Translation) -> bool:
         """Give the run the request's answers, and say whether it had any that are new."""
         run, resume = str(last.result.run), self._body.resume or ()
-        commands = last.interrupts.commands(self._caller, self._thread, run, resume, last.results)
+        commands = last.interrupts.commands(self._caller, self._thread, run, resume, last.transcript.given)
         for command in commands:
             await command()
         return bool(commands)
@@ -126,7 +126,7 @@ class _Exchange:
     async def _finish(self, last: Translation) -> Translation | None:
         """Let the last run end, since a new message has come. One that only waits for the front end's tools is over."""
         caller, run = self._caller, last.result.run
-        if await self._answer(last) or not last.needs_client:
+        if await self._answer(last) or not (last.input.is_needed or last.input.may_be_needed):
             result = await while_connected(self._request, caller.status(self._thread, run, wait=True))
         else:
             result = last.result

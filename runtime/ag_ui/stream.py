@@ -8,13 +8,10 @@ from starlette.responses import Response, StreamingResponse
 
 from ...actors.errors import StoreError, SystemClosed, UnknownSession
 from ..run import FINAL
-from ..server import stream
+from ..server import pending_input, stream
 from ..subscription import Subscription
 from ..system import System
 from .translation import Translation
-
-QUIET_SECONDS = 1.0
-"""How long a run that may need its client has to be silent before the client is asked."""
 
 
 def respond(system: System, run: Translation, subscription: Subscription | None, *, at_least: int = 0) -> Response:
@@ -33,11 +30,11 @@ async def _frames(
     with subscription, suppress(SystemClosed, StoreError, UnknownSession):
         yield run.open()
         while run.projection.status not in FINAL:
-            if run.seq >= at_least and (asks_client or run.needs_client) and await _is_current(system, run):
+            if run.seq >= at_least and (asks_client or run.input.is_needed) and await _is_current(system, run):
                 break
-            may_ask = run.may_need_client
+            may_ask = run.input.may_be_needed
             try:
-                async with asyncio.timeout(QUIET_SECONDS if may_ask else stream.KEEP_ALIVE_SECONDS):
+                async with asyncio.timeout(pending_input.QUIET_SECONDS if may_ask else stream.KEEP_ALIVE_SECONDS):
                     page = await subscription.page()
             except TimeoutError:
                 asks_client = may_ask
@@ -50,7 +47,7 @@ async def _frames(
                 run.apply(event)
             if frames := run.take():
                 yield frames
-    has_stopped = run.seq >= at_least and (asks_client or run.needs_client)
+    has_stopped = run.seq >= at_least and (asks_client or run.input.is_needed)
     yield run.close(is_cut_off=not (has_stopped or run.projection.status in FINAL))
 
 

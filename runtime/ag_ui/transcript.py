@@ -5,7 +5,6 @@ the draft, the rest is sent. Otherwise the transcript is `stale` until a snapsho
 has no other way to take text back. An id comes from the log, so every server gives a message the same one.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from ...actors.log.conversation import NEVER_RAN
 from ...actors.masking import masked
 from ...actors.ports.model import Content, Text, ToolCall
 from ...topology.values import NULL, Json, as_text, decode, encode, same
+from .conversation import Conversation
 from .documents import CalledFunction, MessageCall, ThreadMessage
 from .output import Output
 from .parts import text_of, wire_content
@@ -32,7 +32,7 @@ class Speaker(NamedTuple):
 
 class Call(NamedTuple):
     id: str
-    """The log's, unless a second attempt has made the same call."""
+    """The log's, unless a second attempt, or the thread that this one was copied from, has made the same call."""
     message: str
     subagent: str | None
 
@@ -48,19 +48,27 @@ class _Draft:
 
 
 class Transcript:
-    def __init__(self, output: Output, given: Mapping[str, ThreadMessage]) -> None:
-        """`given` has the request's tool messages, by the id of their call."""
+    def __init__(self, output: Output) -> None:
         self.calls: dict[str, Call] = {}
         """By the id that the log has."""
         self.stale: set[str | None] = set()
         """The sub-agents, and None for the main one, of whose messages the client has a wrong copy."""
+        self.given: dict[str, ThreadMessage] = {}
+        """The request's results for this run, by the id of their call."""
         self._output = output
-        self._given = given
+        self._taken: set[str] = set()
         self._messages: dict[str, ThreadMessage] = {}
         self._drafts: dict[str, _Draft] = {}
         self._unanswered: dict[str, Call] = {}
         self._answered_by_client: set[str] = set()
         self._last_said: str | None = None
+
+    def start(self, conversation: Conversation) -> None:
+        """It is the client's, and its question is this run's."""
+        self.given = {
+            each.tool_call_id: each for each in conversation.rest if each.role == "tool" and each.tool_call_id
+        }
+        self._taken = {call.id for each in conversation.opening for call in each.tool_calls or ()}
 
     def messages(self) -> list[ThreadMessage]:
         drafts = (
@@ -108,7 +116,7 @@ class Transcript:
             if each.id == call.id and not _is_json_of(each.function.arguments, event.args_json):
                 calls[index] = replace(each, function=replace(function, arguments=bytes(event.args_json).decode()))
                 self.stale.add(call.subagent)
-        if event.client and (result := self._given.get(call.id)):
+        if event.client and (result := self.given.get(call.id)):
             self._messages[_result_id(call)] = result
             self._answered_by_client.add(call.id)
 
@@ -167,7 +175,8 @@ class Transcript:
             self._output.add("TEXT_MESSAGE_END", messageId=draft.id, **_by(draft.speaker.subagent))
 
     def _call(self, part: ToolCall, draft: _Draft, seq: int) -> MessageCall:
-        call = Call(f"{part.id}-{seq}" if part.id in self.calls else part.id, draft.id, draft.speaker.subagent)
+        is_taken = part.id in self.calls or part.id in self._taken
+        call = Call(f"{part.id}-{seq}" if is_taken else part.id, draft.id, draft.speaker.subagent)
         self.calls[part.id] = self._unanswered[call.id] = call
         fields = {"toolCallId": call.id, **_by(call.subagent)}
         self._output.add("TOOL_CALL_START", toolCallName=part.name, parentMessageId=draft.id, **fields)

@@ -1,6 +1,5 @@
 """One run's events as AG-UI's. It does no I/O, and keeps nothing that the log cannot give again."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from ...actors.log import events
@@ -11,15 +10,15 @@ from ...topology.topology import Topology
 from ...topology.values import NULL
 from ..run import FINAL
 from ..server.documents import public_failure, public_json
+from ..server.pending_input import PendingInput
 from .conversation import INSTRUCTORS, Conversation, say_the_same
-from .documents import RunAgentInput, ThreadMessage
+from .documents import RunAgentInput
 from .interrupts import Interrupts
 from .output import Output, present
 from .state import SharedState
 from .subagents import Subagents
 from .transcript import Speaker, Transcript
 
-_WORK = ("model", "tool", "step", "queue")
 _GOES_ON = "the stream has ended before the run, which is not lost; send the request again for the rest"
 
 
@@ -34,10 +33,8 @@ class Translation:
         self.started: events.RunStarted | None = None
         self.seq = 0
         self.projection = Projection()
-        self.results: Mapping[str, ThreadMessage] = {
-            each.tool_call_id: each for each in body.messages if each.role == "tool" and each.tool_call_id
-        }
-        self.transcript = Transcript(output, self.results)
+        self.input = PendingInput(self.projection)
+        self.transcript = Transcript(output)
         self.interrupts = Interrupts(output, topology, self.projection, self.transcript.calls)
         self.state = SharedState(output, topology, result)
         self._subagents = Subagents(output, topology, self.transcript.calls)
@@ -46,20 +43,6 @@ class Translation:
         self._output = output
         self._finished: events.RunFinished | None = None
         self._usage: dict[str, Usage] = {}
-        self._at_work = 0
-
-    @property
-    def needs_client(self) -> bool:
-        """Whether the run has stopped, or sleeps while it also waits for something that the client can give."""
-        if self.projection.asleep:
-            return bool(self.interrupts.waits("approval", "message", "tool"))
-        return self.projection.status in ("waiting", "paused")
-
-    @property
-    def may_need_client(self) -> bool:
-        """A run that only waits in `ctx.receive(timeout=)` may stay live, and then logs nothing that says so."""
-        is_idle = self.projection.status == "running" and not self._at_work
-        return is_idle and self.interrupts.awaits_message_with_deadline
 
     def open(self) -> bytes:
         self._output.open(self._body.thread_id, self._body.run_id)
@@ -88,6 +71,7 @@ class Translation:
         match event:
             case events.RunStarted():
                 self.started = event
+                self.transcript.start(self._conversation.as_of(event.request_id))
             case events.ModelReplied():
                 self.transcript.reply(event, speaker)
             case events.ApprovalRequested():
@@ -112,8 +96,7 @@ class Translation:
             self._subagents.apply(event, change)
 
     def _follow_work(self, event: events.Event, update: Update, speaker: Speaker) -> None:
-        self._at_work += sum(each.kind in _WORK for each in update.began)
-        self._at_work -= sum(each.kind in _WORK for each in update.ended)
+        self.input.apply(update)
         model: str = getattr(event, "model", "")
         for activity in update.ended:
             if activity.kind == "model":

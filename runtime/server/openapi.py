@@ -11,6 +11,7 @@ from starlette.responses import Response
 from ..ag_ui import routes as ag_ui_routes
 from . import entity_routes, metrics, routes
 from .chat_api import routes as chat_routes
+from .chat_api.documents import ChatFailure
 from .documents import Health, Refusal
 from .operation import Operation
 from .service import Service
@@ -24,12 +25,15 @@ API = (
 )
 
 _HEADERS = {"follow": "Last-Event-ID"} | dict.fromkeys(("start", "send", "tell", "ask", "chat"), "Idempotency-Key")
+_CHAT_HEADERS = {"Tellask-Session": "The session of the run.", "Tellask-Ignored": "The fields that had no effect."}
 _PROBES = {"/health": "Whether the process answers.", "/ready": "Whether it takes new runs, and its store answers."}
 
 
 def describe(service: Service, base: str) -> dict[str, Any]:
     used = [kind for each in API for kind in (each.types.get("query"), each.types.get("body"), *each.returns)]
-    kinds = [kind for kind in dict.fromkeys([Refusal, Health, *used]) if kind not in (None, NoneType, Response)]
+    kinds = [
+        kind for kind in dict.fromkeys([Refusal, ChatFailure, Health, *used]) if kind not in (None, NoneType, Response)
+    ]
     schemas: dict[str, Any]
     refs, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     content = {kind: {"application/json": {"schema": ref}} for kind, ref in zip(kinds, refs, strict=True)}
@@ -41,14 +45,20 @@ def describe(service: Service, base: str) -> dict[str, Any]:
         returns, body = operation.returns, operation.types.get("body")
         content[Response] = {operation.media_type: {"schema": {"type": "string"}}}
         forms = {media: form for kind in returns for media, form in content.get(kind, {}).items()}
-        done = {"description": "Done."} | ({"content": forms} if forms else {})
+        done: dict[str, Any] = {"description": "Done."} | ({"content": forms} if forms else {})
         ended = {"204": {"description": "Nothing is left to come."}} if operation.handler is routes.follow else {}
-        described = paths.setdefault(operation.path.replace(":path}", "}"), {})[operation.method.lower()] = {
+        failure = ChatFailure if operation.path.startswith(chat_routes.PREFIX) else Refusal
+        if operation.handler is chat_routes.chat:
+            done["headers"] = {
+                name: {"description": text, "schema": {"type": "string"}} for name, text in _CHAT_HEADERS.items()
+            }
+        described: dict[str, Any] = {
             "operationId": operation.handler.__name__,
             "description": operation.handler.__doc__,
             "parameters": _parameters(operation, schemas),
-            "responses": {str(operation.status): done, **ended, "default": refusal},
+            "responses": {str(operation.status): done, **ended, "default": refusal | {"content": content[failure]}},
         }
+        paths.setdefault(operation.path.replace(":path}", "}"), {})[operation.method.lower()] = described
         if body:
             described["requestBody"] = {"content": content[body], "required": bool(schemas[body.__name__]["required"])}
     for path, description in _PROBES.items():

@@ -1,10 +1,12 @@
 """The JSON of the chat API, as far as it is read or written here. Clients send many more fields."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from msgspec import Meta, Struct
 
 from ....actors.ports.model import Usage
+
+Finish: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 
 class ChatText(Struct, frozen=True, tag="text"):
@@ -106,7 +108,7 @@ class ChatReply(Struct, frozen=True, omit_defaults=True):
 
 class ChatChoice(Struct, frozen=True):
     message: ChatReply
-    finish_reason: Literal["stop", "length", "tool_calls"]
+    finish_reason: Finish
     index: int = 0
     logprobs: None = None
 
@@ -118,6 +120,19 @@ class ChatCompletion(Struct, frozen=True):
     choices: list[ChatChoice]
     usage: ChatUsage
     object: Literal["chat.completion"] = "chat.completion"
+
+
+class ChatError(Struct, frozen=True):
+    """`code` is what the other routes call `type`."""
+
+    message: str
+    type: Literal["invalid_request_error", "rate_limit_error", "server_error"]
+    param: None
+    code: str
+
+
+class ChatFailure(Struct, frozen=True):
+    error: ChatError
 
 
 class ChatModel(Struct, frozen=True):

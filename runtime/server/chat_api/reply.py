@@ -5,19 +5,17 @@ any other output comes whole at the end.
 """
 
 from functools import partial
-from typing import Literal
 
 from ....actors.agents.llm.answers import without_thinking
 from ....actors.log import events
-from ....actors.log.projection import Projection
-from ....actors.log.result import Wait
 from ....actors.ports.model import Text, Usage
 from ....topology.topology import Topology
 from ....topology.values import NULL, as_text
 from ..documents import public_failure, public_json
 from ..output_branches import gives_the_output
+from ..pending_input import PendingInput
 from ..problems import Problem
-from .documents import ChatFunctionCall, ChatToolCall
+from .documents import ChatFunctionCall, ChatToolCall, Finish
 from .waiting import Reference, asked, notice
 
 STARTS_OVER = "[The reply starts over.]"
@@ -26,26 +24,53 @@ NO_RETRY = {"X-Should-Retry": "false"}
 
 
 class Reply:
-    def __init__(self, topology: Topology, session: str, projection: Projection) -> None:
-        """The projection has had the run's events before those of this reply."""
+    def __init__(self, topology: Topology, session: str, input: PendingInput, note: str = "") -> None:
+        """The reply begins with the `note`. The `input` has had the run's events before those of this reply."""
         self.session = session
         self.usage = Usage()
         self.content = ""
         """The reply of a request that does not stream."""
         self.calls: list[ChatToolCall] = []
-        self.finish: Literal["stop", "length", "tool_calls"] | None = None
+        self.finish: Finish | None = None
         self.stops_after = 0
         """The seq of the last answer that was given. An earlier stop does not end the reply."""
         self._answers = partial(gives_the_output, topology)
-        self._projection = projection
+        self._input, self._projection = input, input.projection
+        self._note = note
+        self._seq = 0
         self._tokens: list[str] = []
         self._last_text = ""
         self._cut_off = self._has_text = self._starts_over = False
         self._questions: dict[str, str] = {}
 
+    def open(self) -> str:
+        """The text to stream first."""
+        return self._paragraph(self._note)
+
+    @property
+    def may_ask(self) -> bool:
+        """Whether to `ask`, if the run now stays silent."""
+        return self._seq >= max(self.stops_after, 1) and self._input.may_be_needed
+
+    def ask(self) -> str:
+        """End the reply with what the run waits for."""
+        reference, waits = Reference(self.session, self._seq), asked(list(self._projection.waits.values()))
+        if waits[0].kind == "tool":
+            functions = [ChatFunctionCall(wait.tool or "", as_text(wait.args_json)) for wait in waits]
+            self.calls = list(map(ChatToolCall, map(reference.call_id, waits), functions))
+            self._end("tool_calls", self._last_text)
+            return ""
+        question = self._questions.get(waits[0].branch, "") if waits[0].kind == "message" else ""
+        text = "\n\n".join(filter(None, (question, notice(reference, waits))))
+        self._end("stop", self._last_text, text)
+        return self._paragraph(text)
+
     def add(self, event: events.Event) -> str:
         """The text to stream. Raises `Problem` if the run has stopped with no reply."""
-        self.usage += self._projection.apply(event).usage or Usage()
+        if event.run is not None and not isinstance(event, events.Streamed):
+            self._seq, update = event.seq, self._projection.apply(event)
+            self._input.apply(update)
+            self.usage += update.usage or Usage()
         match event:
             case events.Token() if self._answers(event.branch):
                 self._tokens.append(event.text)
@@ -60,6 +85,8 @@ class Reply:
                 self._questions[event.branch] = event.data
             case events.RunFinished() | events.RunSuspended() if event.seq > self.stops_after:
                 return self._stop(event)
+            case events.RunSlept() if event.seq > self.stops_after and self._input.is_needed:
+                return self.ask()
         return ""
 
     def _complete(self, event: events.ModelReplied) -> str:
@@ -75,11 +102,11 @@ class Reply:
         where = f"the run in session {self.session}"
         match event.status:
             case "completed" if isinstance(event, events.RunFinished):
-                self.content = "" if event.output_json == NULL else as_text(public_json(event.output_json))
-                self.finish = "length" if self._cut_off else "stop"
-                return "" if self.content == self._last_text else self._paragraph(self.content)
-            case "waiting" if waits := asked(list(self._projection.waits.values())):
-                return self._wait(Reference(self.session, event.seq), waits)
+                output = "" if event.output_json == NULL else as_text(public_json(event.output_json))
+                self._end("length" if self._cut_off else "stop", output)
+                return "" if output == self._last_text else self._paragraph(output)
+            case "waiting" if asked(list(self._projection.waits.values())):
+                return self.ask()
             case "waiting" | "interrupted":
                 return ""
             case "failed" if event.error:
@@ -88,16 +115,8 @@ class Reply:
         cause = f": {public_failure(event.error).message}" if event.error else ""
         raise Problem(409, f"{where} is {event.status}{cause}", NO_RETRY, type=event.status.title())
 
-    def _wait(self, reference: Reference, waits: list[Wait]) -> str:
-        if waits[0].kind == "tool":
-            functions = [ChatFunctionCall(wait.tool or "", as_text(wait.args_json)) for wait in waits]
-            self.calls = list(map(ChatToolCall, map(reference.call_id, waits), functions))
-            self.content, self.finish = self._last_text, "tool_calls"
-            return ""
-        question = self._questions.get(waits[0].branch, "") if waits[0].kind == "message" else ""
-        text = "\n\n".join(filter(None, (question, notice(reference, waits))))
-        self.content, self.finish = "\n\n".join(filter(None, (self._last_text, text))), "stop"
-        return self._paragraph(text)
+    def _end(self, finish: Finish, *paragraphs: str) -> None:
+        self.finish, self.content = finish, "\n\n".join(filter(None, (self._note, *paragraphs)))
 
     def _paragraph(self, text: str) -> str:
         if not text:

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ....actors.log.events import RunStarted
 from ....actors.ports.model import Content, Message, Text, ToolCall, ToolResult
+from ....actors.secrets.secrets import Secrets
 from ....topology.chat_agents import chat_agents
 from ....topology.topology import Topology
 from ..conversations import document_of, image_of, input_of
@@ -47,21 +49,32 @@ def turns_of(request: ChatRequest) -> list[ChatMessage]:
     return turns
 
 
-def start_of(request: ChatRequest, topology: Topology) -> Start:
+def new_run(request: ChatRequest, topology: Topology) -> Start:
     *earlier, last = turns_of(request)
-    agents, functions = chat_agents(topology), [tool.function for tool in request.tools or ()]
-    options = {
-        "history": list(_history(earlier)),
-        "instruction": "\n\n".join(text_of(message) for message in request.messages if message.role in _SYSTEM),
-        "tools": [
-            {"name": each.name, "description": each.description or "", "parameters": each.parameters}
-            for each in (() if request.tool_choice == "none" else functions)
-        ],
-    }
+    agents = chat_agents(topology)
+    options = {"history": list(_history(earlier)), "instruction": _instruction(request), "tools": _tools(request)}
     takers = {"history": agents.with_memory, "instruction": agents.all, "tools": agents.all}
     given = {name: value for name, value in options.items() if value}
     taken = {name: value for name, value in given.items() if takers[name]}
     return Start(input_of(parts_of(last)), taken, [name for name in given if name not in taken])
+
+
+def changed_since(started: RunStarted, request: ChatRequest, secrets: Secrets) -> list[str]:
+    """A run keeps the instruction and the tools that it started with, so a request that goes on with it has no say."""
+    is_same = {
+        "instruction": secrets.mask(_instruction(request)) == started.instruction,
+        "tools": {tool["name"] for tool in _tools(request)} == {tool.name for tool in started.tools},
+    }
+    return [name for name in is_same if not is_same[name]]
+
+
+def _instruction(request: ChatRequest) -> str:
+    return "\n\n".join(text_of(message) for message in request.messages if message.role in _SYSTEM)
+
+
+def _tools(request: ChatRequest) -> list[dict[str, Any]]:
+    functions = [] if request.tool_choice == "none" else [tool.function for tool in request.tools or ()]
+    return [{"name": f.name, "description": f.description or "", "parameters": f.parameters} for f in functions]
 
 
 def parts_of(message: ChatMessage) -> tuple[Content, ...]:

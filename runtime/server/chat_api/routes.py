@@ -9,16 +9,28 @@ from typing import Any
 from urllib.parse import quote
 
 import msgspec
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from ....actors.errors import StoreError, SystemClosed
 from ....topology.topology import Topology
+from .. import pending_input
 from ..caller import Caller
 from ..operation import Operation, json_response, route, while_connected
 from ..problems import Problem
 from ..stream import HEADERS, KEEP_ALIVE_SECONDS
-from .documents import ChatChoice, ChatCompletion, ChatModel, ChatModelList, ChatReply, ChatRequest, ChatUsage
+from .documents import (
+    ChatChoice,
+    ChatCompletion,
+    ChatError,
+    ChatFailure,
+    ChatModel,
+    ChatModelList,
+    ChatReply,
+    ChatRequest,
+    ChatUsage,
+)
 from .reply import NO_RETRY
 from .requests import ignored_fields
 from .turns import Turn, begin
@@ -29,11 +41,11 @@ _route = partial(route, OPERATIONS)
 _MAX_IGNORED_SHOWN = 30
 
 
-def error_document(problem: Problem) -> dict[str, Any]:
-    """In OpenAI's shape. Its `code` is what the other routes call `type`."""
-    is_ours = problem.status >= 500 or problem.status == 422
-    kind = "rate_limit_error" if problem.status == 429 else "server_error" if is_ours else "invalid_request_error"
-    return {"error": {"message": problem.message, "type": kind, "param": None, "code": problem.type}}
+def error_document(problem: Problem) -> ChatFailure:
+    error = ChatError(problem.message, "invalid_request_error", None, problem.type)
+    if problem.status == 429:
+        return ChatFailure(replace(error, type="rate_limit_error"))
+    return ChatFailure(replace(error, type="server_error") if problem.status >= 500 or problem.status == 422 else error)
 
 
 @_route("GET", "/v1/models")
@@ -42,7 +54,7 @@ async def models(caller: Caller) -> ChatModelList:
     return ChatModelList([ChatModel(name) for name in caller.service.startable])
 
 
-@_route("GET", "/v1/models/{model}")
+@_route("GET", "/v1/models/{model:path}")
 async def model(caller: Caller, request: Request) -> ChatModel:
     """Read one of those."""
     return ChatModel(_topology(caller, request.path_params["model"]).name)
@@ -89,13 +101,19 @@ async def _texts(turn: Turn) -> AsyncGenerator[str, None]:
         return
     with turn.events, suppress(SystemClosed, StoreError):
         due = clock() + KEEP_ALIVE_SECONDS
+        if text := reply.open():
+            yield text
         while True:
-            text = ""
-            with suppress(TimeoutError):
-                async with asyncio.timeout_at(due):
-                    if not (page := await turn.events.page()):
-                        break
-                    text = "".join(reply.add(event) for event in page if not reply.finish)
+            may_ask = reply.may_ask
+            try:
+                async with asyncio.timeout_at(clock() + pending_input.QUIET_SECONDS if may_ask else due):
+                    page = await turn.events.page()
+            except TimeoutError:
+                text = reply.ask() if may_ask else ""
+            else:
+                if not page:
+                    break
+                text = "".join(reply.add(event) for event in page if not reply.finish)
             if text or clock() >= due:
                 yield text
                 due = clock() + KEEP_ALIVE_SECONDS

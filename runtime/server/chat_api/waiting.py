@@ -12,12 +12,13 @@ import msgspec
 
 from ....actors.log.result import Wait
 from ...console.text import json_line
+from ..ids import ID_PATTERN
 
 MAX_WAITS_SHOWN = 20
 
-_REFERENCE = re.compile(r"\(Session ([0-9a-f]{32}), event ([1-9]\d{0,17})\)\Z")
+_REFERENCE = re.compile(rf"\(Session ({ID_PATTERN}), event ([1-9]\d{{0,17}})\)\Z")
 _LONGEST_REFERENCE = 80
-_CALL_ID = re.compile(r"([A-Za-z0-9]{9})_([0-9a-f]{32})_([1-9]\d{0,17})")
+_CALL_ID = re.compile(rf"([A-Za-z0-9]{{9}})_({ID_PATTERN})([1-9]\d{{0,17}})")
 _DECISION = re.compile(r"(approve|deny)\b[\s.!:,]*(.*)", re.IGNORECASE | re.DOTALL)
 
 
@@ -37,7 +38,8 @@ class Reference(NamedTuple):
         return (cls(found[2], int(found[3])), found[1]) if found else None
 
     def call_id(self, wait: Wait) -> str:
-        return f"{wait.id}_{self.session}_{self.seq}"
+        """OpenAI takes 40 characters, and so some clients cut an id there. This leaves seven for the seq."""
+        return f"{wait.id}_{self.session}{self.seq}"
 
     def __str__(self) -> str:
         return f"(Session {self.session}, event {self.seq})"

@@ -8,7 +8,7 @@ from support import WAIT, Gate, events, forever, topology
 
 import tellask
 from tellask import LLM, Function, Map, Parallel
-from tellask.runtime.ag_ui import stream
+from tellask.runtime.server import pending_input
 from tellask.testing import ScriptedModel, call
 
 pytestmark = pytest.mark.browser
@@ -109,7 +109,7 @@ def test_a_wait_with_a_deadline_is_an_interrupt_that_expires(serve, max_seconds,
     async def ask(ctx, _):
         return (await ctx.receive(timeout=300)).data
 
-    monkeypatch.setattr(stream, "QUIET_SECONDS", 0.01 if max_seconds else WAIT)
+    monkeypatch.setattr(pending_input, "QUIET_SECONDS", 0.01 if max_seconds else WAIT)
     ui = serve(topology(main=ask, limits=tellask.Limits(max_seconds=max_seconds)))
     ui.say("hi")
     assert "expiresAt" in ui.interrupts[0]

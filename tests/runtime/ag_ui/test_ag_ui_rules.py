@@ -1,5 +1,7 @@
 """The AG-UI routes under the server's guards and limits, and with requests that the official client never makes."""
 
+import re
+
 import pytest
 from starlette.testclient import TestClient
 from support import WAIT, events, forever, topology
@@ -7,6 +9,7 @@ from support.servers import sse
 
 import tellask
 from tellask import LLM, Map, StateKey
+from tellask.runtime.server import pending_input
 from tellask.testing import ScriptedModel, call
 
 
@@ -27,8 +30,8 @@ CLERK = ScriptedModel(
 )
 
 
-def app(*topologies, store="memory", **options):
-    system = tellask.System(store, {"default": CLERK})
+def app(*topologies, store="memory", secrets=(), **options):
+    system = tellask.System(store, {"default": CLERK}, secrets=secrets)
     return tellask.App(*topologies or [SHOP], system=system, a2a=False, grace=0, **options)
 
 
@@ -154,3 +157,42 @@ def test_what_a_later_version_adds_is_no_error():
     messages = [{"id": "0", "role": "narrator"}, {"id": "1", "role": "user", "content": [{"type": "smell"}], "new": 1}]
     with TestClient(app()) as http:
         assert answers(post(http, messages=messages, protocolVersion="1.7", new=1), None)
+
+
+def test_an_approval_under_a_timeout_is_an_interrupt_though_its_run_stays_live(monkeypatch):
+    monkeypatch.setattr(pending_input, "QUIET_SECONDS", 0.01)
+    timed = topology(main=LLM(tools=[pay], timeout=3600), limits=tellask.Limits(max_seconds=7200))
+    with TestClient(app(timed)) as http:
+        resume = answers(post(http), {"approved": True})
+        more = [{"id": "1", "role": "user", "content": "Pay."}, {"id": "2", "role": "user", "content": "Well?"}]
+        assert refusal(post(http, messages=more)).startswith("409 the thread has open interrupts")
+        assert last(post(http, resume=resume))["result"] == "paid 5"
+
+
+def test_a_result_that_was_copied_from_another_thread_does_not_answer_the_same_call_in_this_one():
+    tools, said = [{"name": "pay"}], [{"id": "1", "role": "user", "content": "Pay."}]
+    with TestClient(app(topology(main=LLM()))) as http:
+        for thread in ("first", "copy"):
+            (id,) = last(post(http, threadId=thread, messages=said, tools=tools))["outcome"]["pendingToolCallIds"]
+            assert last(post(http, threadId=thread, messages=said))["outcome"]["pendingToolCallIds"] == [id]
+            assert id not in str(said)
+            made = {"id": id, "type": "function", "function": {"name": "pay", "arguments": '{"amount":5}'}}
+            said.append({"id": f"{thread} 1", "role": "assistant", "toolCalls": [made]})
+            said.append({"id": f"{thread} 2", "role": "tool", "toolCallId": id, "content": thread})
+            assert last(post(http, threadId=thread, messages=said))["result"] == thread
+            said.append({"id": f"{thread} 3", "role": "user", "content": "Again."})
+
+
+def test_a_secret_does_not_come_back_in_a_snapshot_or_a_warning():
+    secret = "correct-horse-battery"
+    image = {"type": "image", "source": {"type": "url", "value": f"https://a.invalid/?{secret}"}, "metadata": [secret]}
+    said = [{"id": "1", "role": "user", "name": secret, "metadata": {secret: secret}, "content": [image]}]
+    with TestClient(app(secrets=[secret])) as http:
+        first, again = (post(http, messages=said, state={secret: 1}).text for _ in range(2))
+    assert ("tellask.warning" in first, "MESSAGES_SNAPSHOT" in again, secret in first + again) == (True, True, False)
+
+
+def test_no_pattern_for_a_key_or_a_number_matches_a_request_id():
+    with TestClient(app(FORM, secrets=[re.compile(r"[0-9a-f]{12}|\w{16}|\d{4}|sk-")])) as http:
+        resume = answers(post(http, runId="59860483-1209-4baa-a5a5-1e69222afecf"), "PIN 1234")
+        assert last(post(http, resume=resume))["result"] == ["PIN [masked]"] * 2

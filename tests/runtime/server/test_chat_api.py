@@ -1,10 +1,12 @@
 """The OpenAI chat API, through OpenAI's own SDK."""
 
 import base64
+import re
 import signal
 from contextlib import ExitStack
 
 import httpx
+import jsonschema
 import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
@@ -17,6 +19,7 @@ from support.servers import Server, sse
 
 import tellask
 from tellask import LLM, Reply, Text, Usage
+from tellask.runtime.server import pending_input
 from tellask.testing import ScriptedModel, call
 
 PNG, PDF = b"\x89PNG\r\n\x1a\n....", b"%PDF-1.4 ...."
@@ -32,8 +35,8 @@ def assistant(content):
     return {"role": "assistant", "content": content}
 
 
-def app(model=None, *, options=None, **agents):
-    system = tellask.System("memory", {"default": model or ScriptedModel({})})
+def app(model=None, *, options=None, secrets=(), **agents):
+    system = tellask.System("memory", {"default": model or ScriptedModel({})}, secrets=secrets)
     return tellask.App(topology(**agents or {"main": LLM()}), system=system, a2a=False, grace=0, **options or {})
 
 
@@ -157,10 +160,10 @@ def test_a_stream_says_so_when_its_text_has_to_start_over(sdk, fails):
     assert text(sdk(app(Flaky())), user("Hi"), stream=True) == "Hal\n\n[The reply starts over.]\n\nWhole"
 
 
-def clerk(*amounts):
+def clerk(*amounts, **more):
     calls = [call("pay", amount=amount) for amount in amounts]
     model = ScriptedModel(lambda request: last.text if (last := request.messages[-1]).role == "tool" else calls)
-    return app(model, main=LLM(tools=[pay]))
+    return app(model, **{"main": LLM(tools=[pay])} | more)
 
 
 @BOTH
@@ -221,12 +224,109 @@ def test_the_client_runs_its_own_tools(sdk, stream):
     (choice,) = say(client, *chat, tools=LOCATE, stream=stream).choices
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", "Wait.")
     calls = [each.model_dump(include={"id", "type", "function"}) for each in choice.message.tool_calls]
+    assert all(len(each["id"]) <= 40 for each in calls)
     chat += [assistant("Wait.") | {"tool_calls": calls}]
     chat += [{"role": "tool", "tool_call_id": each["id"], "content": each["function"]["arguments"]} for each in calls]
     with pytest.raises(openai.BadRequestError, match="one result for each"):
         say(client, *chat[:-1], tools=LOCATE)
     assert sorted((found := text(client, *chat, tools=LOCATE, stream=stream)).split()) == ['{"n":1}', '{"n":2}']
     assert text(client, *chat, assistant("Here."), user("Thanks")) == f"Where? | Wait. | {found} | Here. | Thanks"
+
+
+async def echo(ctx, _):
+    return (await ctx.receive()).data
+
+
+async def nap(ctx, _):
+    await ctx.sleep(3600)
+
+
+async def ask_in_time(ctx, _):
+    return (await ctx.receive(timeout=3600)).data
+
+
+@pytest.mark.parametrize(
+    ("agents", "reply"),
+    [
+        ({"main": ask_in_time}, "approve"),
+        ({"main": LLM(tools=[pay], timeout=3600)}, "paid 5"),
+        ({"main": tellask.Parallel(branches=["a", "b"], join="first"), "a": LLM(tools=[pay]), "b": nap}, "paid 5"),
+    ],
+)
+@pytest.mark.parametrize("sleeps", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_run_that_also_waits_for_a_time_still_asks(sdk, monkeypatch, agents, reply, sleeps):
+    monkeypatch.setattr(pending_input, "QUIET_SECONDS", WAIT if sleeps else 0.01)
+    client = sdk(clerk(5, **agents, limits=tellask.Limits(max_seconds=None if sleeps else 7200)))
+    asked = text(client, user("Hi"), stream=True)
+    assert reply in text(client, user("Hi"), assistant(asked), user("approve"))
+
+
+@BOTH
+@pytest.mark.parametrize("agent", [LLM(tools=[pay]), echo], ids=["approval", "message"])
+def test_the_next_message_gets_the_rest_of_a_run_that_someone_else_has_answered(sdk, stream, agent):
+    client = sdk(agents := clerk(5, main=agent))
+    asked = text(client, user("Pay"))
+    session = f"/sessions/{agents.system.sessions().get(WAIT)[0].session}"
+    if isinstance(agent, LLM):
+        client._client.post(f"{session}/approve", json={"id": asked.split("`")[1], "args": {"amount": 2}})
+    else:
+        client._client.post(f"{session}/send", json={"data": "paid 2"})
+    note, rest = text(client, user("Pay"), assistant(asked), user("And now?"), stream=stream).split("\n\n", 1)
+    assert (note, "paid 2" in rest) == ("The run had gone on meanwhile, so your message was not used.", True)
+
+
+def test_a_result_may_be_given_over_plain_http_and_an_edit_is_checked_there(sdk):
+    script = [[call("locate"), call("pay", amount=5)], lambda request: request.messages[-1].text]
+    client = sdk(app(ScriptedModel({"main": script}), main=LLM(tools=[pay])))
+    raw = client.chat.completions.with_raw_response.create(model="topology", messages=[user("Hi")], tools=LOCATE)
+    http, session = client._client, f"/sessions/{raw.headers['tellask-session']}"
+    ids = {wait["kind"]: wait["id"] for wait in http.get(session).json()["waiting"]}
+    for verb, kind, body, status in [
+        ("answer", "tool", {}, 400),
+        ("answer", "approval", {"result": 1}, 409),
+        ("approve", "tool", {}, 409),
+        ("approve", "approval", {"args": [2]}, 400),
+        ("approve", "approval", {"args": {"amount": "many"}}, 409),
+        *[("answer", "tool", {"result": {"city": "Oslo"}}, 200), ("approve", "approval", {"args": {"amount": 2}}, 200)]
+        * 2,
+        ("answer", "tool", {"result": "Rome"}, 409),
+        ("approve", "approval", {}, 409),
+    ]:
+        assert http.post(f"{session}/{verb}", json={"id": ids[kind], **body}).status_code == status, (verb, kind, body)
+    output = http.get(session, params={"wait": True}).json()["output"]
+    assert ('{"city":"Oslo"}' in output, "paid 2" in output) == (True, True)
+
+
+def test_a_run_goes_on_only_as_its_own_model_and_with_the_tools_that_it_had(sdk):
+    system = tellask.System("memory", {"default": ScriptedModel({"main": [call("locate"), "Done."]})})
+    both = topology(main=LLM()), topology(main=LLM()).replace(name="team/other")
+    client = sdk(tellask.App(*both, system=system, a2a=False, grace=0))
+    assert client.models.retrieve("team/other").id == "team/other"
+    reply = say(client, user("Hi"), tools=LOCATE).choices[0].message
+    chat = [user("Hi"), reply, {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "Oslo"}]
+    with pytest.raises(openai.BadRequestError, match="is from the model 'topology'"):
+        say(client, *chat, model="team/other")
+    create = client.chat.completions.with_raw_response.create
+    assert "tellask-ignored" not in create(model="topology", messages=chat, tools=LOCATE).headers
+    changed = create(model="topology", messages=[{"role": "system", "content": "Rhyme."}, *chat])
+    assert changed.headers["tellask-ignored"] == "instruction, tools"
+
+
+def test_no_pattern_for_a_key_or_a_number_matches_an_id_that_the_server_makes(sdk):
+    client = sdk(app(main=echo, secrets=[re.compile(r"[0-9a-f]{12}|\w{16}|\d{4}|sk-")]))
+    assert text(client, user("Hi"), assistant(text(client, user("Hi"))), user("PIN 1234")) == "PIN [masked]"
+
+
+def test_replies_and_errors_are_as_they_are_described(sdk):
+    http = sdk(app(ScriptedModel({"main": "Hi"})))._client
+    description = http.get("/openapi.json").json()
+    described = description["paths"]["/v1/chat/completions"]["post"]["responses"]
+    for model, answer in [("topology", described["200"]), ("other", described["default"])]:
+        response = http.post("/v1/chat/completions", json={"model": model, "messages": [user("Hi")], "seed": 1})
+        schema = description["components"]["schemas"][answer["content"]["application/json"]["schema"]["$ref"][21:]]
+        jsonschema.validate(response.json(), schema | {"components": description["components"]})
+        assert all(name in response.headers for name in answer.get("headers", ()))
+    assert schema["title"] == "ChatFailure"
 
 
 def test_what_the_topology_decides_itself_is_listed_as_ignored(sdk):
@@ -254,7 +354,7 @@ def test_bad_requests_are_refused_in_openais_shape(sdk):
         (400, "not a PDF", {"messages": [user([{"type": "file", "file": {"file_data": "aGk="}}])]}),
         (400, "an image cannot", {"messages": [user([{"type": "image_url", "image_url": {"url": "file:///a"}}])]}),
         (400, "made no call", {"messages": [user("a"), {"role": "tool", "tool_call_id": "c", "content": ""}]}),
-        (404, "no session", {"messages": [assistant(f"(Session {'0' * 32}, event 4)"), user("approve")]}),
+        (404, "no session", {"messages": [assistant("(Session bbbbb-ccccc-ddddd-fffff, event 4)"), user("approve")]}),
     ]:
         with pytest.raises(openai.APIStatusError) as raised:
             client.chat.completions.create(**{"model": "topology", "messages": [user("Hi")]} | more)
