@@ -16,7 +16,7 @@ from ..topology.chat_agents import chat_agents
 from ..topology.functions.tool_names import ASK_PREFIX, HANDOFF_PREFIX, NAME, NAME_RULE, TELL_PREFIX, safe_name
 from ..topology.specs import LLM
 from ..topology.topology import Topology
-from ..topology.values import decode, encode
+from ..topology.values import Json, decode, encode
 from .arguments import text
 
 GivenMessage: TypeAlias = Message | Mapping[str, Any]
@@ -55,6 +55,11 @@ def _list(given: object, what: str, convert: Any) -> list[Any]:
     return converted
 
 
+def _json_of(given: object) -> Json:
+    """Some of our structs hold encoded JSON, which `encode` refuses in a user's value."""
+    return encode(msgspec.json.decode(msgspec.json.encode(given)), "it")
+
+
 def _message(given: object) -> Message:
     """A struct's constructor checks no types, so it is passed through JSON as a dict is."""
     if isinstance(given, Mapping) and given.get("role") in ("system", "developer"):
@@ -63,7 +68,7 @@ def _message(given: object) -> Message:
         raise ValueError(f"a message has only `role` and `content`, and not {min(map(str, unknown))!r:.80}")
     if isinstance(given, Mapping) and isinstance(words := given.get("content"), str):
         given = {**given, "content": [Text(words)]}
-    message = msgspec.json.decode(encode(given, "it"), type=Message)
+    message = msgspec.json.decode(_json_of(given), type=Message)
     if wrong := [part for part in message.content if not isinstance(part, _PARTS[message.role])]:
         raise ValueError(f"a message of the {message.role} cannot hold a {type(wrong[0]).__name__}")
     return message
@@ -117,7 +122,7 @@ def _tool(given: object) -> ToolDefinition:
                 f"a tool has `name`, `description` and `parameters`, and not {min(map(str, unknown))!r:.80}"
             )
         given = {"description": "", **given, "parameters": given.get("parameters") or _NO_PARAMETERS}
-    tool = msgspec.json.decode(encode(given, "it"), type=ToolDefinition)
+    tool = msgspec.json.decode(_json_of(given), type=ToolDefinition)
     if not NAME.fullmatch(tool.name):
         raise ValueError(f"a tool's name must be {NAME_RULE}, not {tool.name!r:.80}")
     if not isinstance(schema := decode(tool.parameters_json), dict) or schema.get("type", "object") != "object":

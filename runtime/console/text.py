@@ -149,7 +149,8 @@ def event_detail(event: events.Event) -> str:
             tenant = f" for {event.tenant}" if event.tenant else ""
             to = f", {message.entity}/{message.key}{_timing(message)}:" if (message := event.message) else ""
             reusing = f" reusing {event.reuse}:" if event.reuse else ""
-            return f"{event.topology}{tenant}{to}{reusing} {_json(event.input_json)}"
+            history = f" with a history of {len(event.history):,}:" if event.history_for else ""
+            return f"{event.topology}{tenant}{to}{reusing}{history} {_json(event.input_json)}"
         case events.RunResumed() if event.reuse is not None:
             return f"reusing {event.reuse or 'no session'}"
         case events.RunSlept():

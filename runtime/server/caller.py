@@ -26,6 +26,7 @@ from ..hosting import call_host
 from ..reading import read_page
 from ..run import Run
 from ..subscription import Subscription
+from .ids import id_of
 from .problems import Problem, bad_request
 from .service import Service
 from .verdicts import admits
@@ -93,6 +94,8 @@ class Caller:
         if session is None:
             same = f"{topology.name}\0{key}".encode()
             session = uuid.uuid4().hex if key is None else hashlib.blake2b(same, digest_size=16).hexdigest()
+            if self._system._secrets.are_in(self.prefix + session):  # A pattern may match hex digits.
+                session = id_of(session.encode())
         if Address.of(self.prefix + session):
             raise Problem(409, f"the session {session!r:.80} is an entity's, which takes only messages; tell or ask it")
         if "/" in session or session in (".", ".."):

@@ -42,6 +42,8 @@ class Toolbox:
         names = [definition.name for definition in self.definitions]
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
+            if twice in self.client_tools:
+                raise AgentError(f"it has a tool named {twice!r}, and so has the run's client")
             raise AgentError(f"it has two tools named {twice!r}; name only the tools that it needs from each server")
         self.reader = reader(names)
         """Offered besides `definitions`, once a result has been cut."""

@@ -315,6 +315,7 @@ def test_a_run_goes_on_only_as_its_own_model_and_with_the_tools_that_it_had(sdk)
 def test_no_pattern_for_a_key_or_a_number_matches_an_id_that_the_server_makes(sdk):
     client = sdk(app(main=echo, secrets=[re.compile(r"[0-9a-f]{12}|\w{16}|\d{4}|sk-")]))
     assert text(client, user("Hi"), assistant(text(client, user("Hi"))), user("PIN 1234")) == "PIN [masked]"
+    assert client._client.post("/runs", json={"input": "Hi"}).is_success
 
 
 def test_replies_and_errors_are_as_they_are_described(sdk):
