@@ -15,7 +15,7 @@ import textwrap
 import tomllib
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import get_args
 from urllib.request import ProxyHandler, build_opener
 
 import click
@@ -23,6 +23,7 @@ import msgspec
 import pytest
 import yaml
 from cli_support import project  # noqa: F401
+from docs_pages import FENCE, PAGES, README, ROOT, TUTORIAL, blocks, read
 from docs_prelude import USES, prelude
 from support.provider import Provider
 
@@ -33,10 +34,8 @@ from tellask.cli import main
 from tellask.runtime.server.routes import OPERATIONS
 from tellask.topology.specs import TopologySpec
 
-ROOT = Path(__file__).parents[2]
-README = ROOT / "README.md"
-PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
-FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+SAMPLE_PAGES = [page for page in PAGES if page != TUTORIAL]
+"""The tutorial's samples need each other and a shell, so test_tutorial.py runs them."""
 
 ONLY_COMPILED = {
     "cluster=": "it needs a Ray cluster, which `make test-ray` has",
@@ -49,33 +48,6 @@ ONLY_COMPILED = {
 """By text that the sample holds."""
 OWN_PROCESS = "trace.set_tracer_provider("
 """A process can do this only once."""
-
-
-class Block(NamedTuple):
-    page: Path
-    line: int
-    text: str
-
-    def __str__(self):
-        return f"{self.page.name}:{self.line}"
-
-    @property
-    def file(self):
-        """The name that its first line gives it, as in `# steps.py`."""
-        return named[1] if (named := re.match(r"# (\w+\.(?:py|yaml))\n", self.text)) else None
-
-
-def read(page):
-    return page.read_text(encoding="utf-8")
-
-
-def blocks(language, pages=PAGES):
-    return [
-        Block(page, found.string.count("\n", 0, found.start(3)) + 1, textwrap.dedent(found[3]))
-        for page in pages
-        for found in FENCE.finditer(read(page))
-        if found[2] == language
-    ]
 
 
 def each_page(pages):
@@ -110,10 +82,10 @@ def test_every_fence_is_found_and_names_a_known_language():
     for page in PAGES:
         languages = [found[2] for found in FENCE.finditer(read(page))]
         assert read(page).count("```") == 2 * len(languages), page.name
-        assert set(languages) <= {"python", "yaml", "sh", "sql", "json", "js", "mermaid", ""}, page.name
+        assert set(languages) <= {"python", "yaml", "sh", "console", "sql", "json", "js", "mermaid", ""}, page.name
 
 
-@each_page(block.page for block in blocks("python"))
+@each_page(block.page for block in blocks("python", SAMPLE_PAGES))
 def test_a_pages_python_runs_from_top_to_bottom(page, provider, system):
     write_files(page)
     names = {"__name__": "sample", **prelude(system)}
@@ -153,7 +125,7 @@ def whole(text):
     return text if "agents" in keys else text + "agents: {main: {kind: llm}}\n"
 
 
-@pytest.mark.parametrize("block", blocks("yaml"), ids=str)
+@pytest.mark.parametrize("block", blocks("yaml", SAMPLE_PAGES), ids=str)
 def test_yaml_loads(block):
     write_files(block.page)
     Path("sample.yaml").write_text(whole(block.text), encoding="utf-8")
