@@ -117,6 +117,17 @@ def _app(system, app):
     assert answer.get("status") == "completed", answer
 
 
+def _own_route(system, app):
+    import httpx
+
+    async def ask():
+        client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://in-process:8000")
+        async with app.router.lifespan_context(app), client:
+            return (await client.get("/answer", params={"question": "Hello"})).json()
+
+    assert asyncio.run(ask()) == {"status": "completed", "answer": "It is fine."}
+
+
 def _counter(system, topology):
     assert system.start(topology, ["a b", "c"]).result().get(30).output == 3
 
@@ -127,6 +138,7 @@ USES = {
     "control.md": {"checkout": _checkout, "confirm": _confirm},
     "hooks.md": {"Guard": _guard},
     "llm-agents.md": {"stock": _stock, "Wrapped": _wrapped},
+    "recipes.md": {"app": _own_route, "test_the_clerk_looks_at_the_stock": lambda system, test: test()},
     "serving.md": {"app": _app},
     "values.md": {"book": _book, "get_order": _get_order},
     "testing.md": {"test_no_schedule_changes_the_result": lambda system, test: test()},

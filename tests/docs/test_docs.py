@@ -9,11 +9,12 @@ import re
 import shlex
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import textwrap
 import tomllib
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import get_args
 from urllib.request import ProxyHandler, build_opener
@@ -165,9 +166,34 @@ def test_the_readmes_commands_work_in_turn(project, provider):  # noqa: F811
             ended = server.end()
         else:
             fewer = ["--seeds", "5"] if arguments[0] == "simulate" else []
-            ended = project.call(*arguments, *fewer, typed="Hello\n")
+            ended = project.call(*arguments, *fewer)
         assert ended.status == 0, (arguments, ended)
-    assert len(provider.requests) == 2, "one for the file under review, and one for the chat"
+    assert len(provider.requests) == 1, "the file under review is asked about only once"
+
+
+def test_the_recipe_for_a_batch_asks_once_for_each_row(project, provider):  # noqa: F811
+    recipes = ROOT / "docs/recipes.md"
+    write_files(recipes)
+    Path("tickets.csv").write_text("id,text\n1,Charged twice\n2,No parcel\n")
+    assert [project.call(*arguments).status for arguments in commands([recipes]) if "label.yaml" in arguments] == [0, 0]
+    assert [json.loads(line)["output"] for line in read(Path("labels.jsonl")).splitlines()] == ["It is fine."] * 2
+    assert len(provider.requests) == 2
+
+
+def test_the_steps_of_an_upgrade_migrate_an_old_store_only_when_they_say_so(project):  # noqa: F811
+    def store_format():
+        with closing(sqlite3.connect("runs.db")) as connection:
+            return connection.execute("PRAGMA user_version").fetchone()[0]
+
+    shutil.copy(ROOT / "tests/contract/golden/format1.db", "runs.db")
+    Path("shop.yaml").write_text("agents: {main: {kind: llm}}")
+    steps = commands([ROOT / "docs/upgrading.md"])
+    assert [(arguments[0], project.call(*arguments).status, store_format()) for arguments in steps] == [
+        ("check", 0, 1),
+        ("replay", 0, 1),
+        ("migrate", 0, 2),
+        ("log", 0, 2),
+    ]
 
 
 def test_each_make_target_and_extra_exists():

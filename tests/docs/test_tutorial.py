@@ -48,6 +48,8 @@ class Reader:
         self._port = free_port()
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         self._env = os.environ | {"PATH": path, "no_proxy": "localhost"}
+        # Where bytecode is not written, each process would spend most of its time compiling tellask.
+        self._env |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(Path("bytecode").resolve())}
         self._job = None
         self._job_is_starting = False
         self.job_statuses = []
