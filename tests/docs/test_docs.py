@@ -171,6 +171,15 @@ def test_the_readmes_commands_work_in_turn(project, provider):  # noqa: F811
     assert len(provider.requests) == 1, "the file under review is asked about only once"
 
 
+@each_page(ROOT / f"docs/{name}.md" for name in ("calls", "llm-agents", "topology-files"))
+def test_the_commands_that_open_a_page_reach_the_model(page, project, provider):  # noqa: F811
+    write_files(page)
+    for arguments in commands([page]):
+        ended = project.call(*arguments, typed="Hello\n")
+        assert ended.status == 0, (arguments, ended)
+    assert "It is fine." in ended.out
+
+
 def test_the_recipe_for_a_batch_asks_once_for_each_row(project, provider):  # noqa: F811
     recipes = ROOT / "docs/recipes.md"
     write_files(recipes)
@@ -186,7 +195,7 @@ def test_the_steps_of_an_upgrade_migrate_an_old_store_only_when_they_say_so(proj
             return connection.execute("PRAGMA user_version").fetchone()[0]
 
     shutil.copy(ROOT / "tests/contract/golden/format1.db", "runs.db")
-    Path("shop.yaml").write_text("agents: {main: {kind: llm}}")
+    Path("shop.yaml").write_text("{name: other, agents: {main: {kind: llm}}}")  # tests/contract replays the real one.
     steps = commands([ROOT / "docs/upgrading.md"])
     assert [(arguments[0], project.call(*arguments).status, store_format()) for arguments in steps] == [
         ("check", 0, 1),
