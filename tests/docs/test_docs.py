@@ -9,13 +9,14 @@ import re
 import shlex
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import textwrap
 import tomllib
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import get_args
 from urllib.request import ProxyHandler, build_opener
 
 import click
@@ -23,6 +24,7 @@ import msgspec
 import pytest
 import yaml
 from cli_support import project  # noqa: F401
+from docs_pages import FENCE, PAGES, README, ROOT, TUTORIAL, blocks, read
 from docs_prelude import USES, prelude
 from support.provider import Provider
 
@@ -33,10 +35,8 @@ from tellask.cli import main
 from tellask.runtime.server.routes import OPERATIONS
 from tellask.topology.specs import TopologySpec
 
-ROOT = Path(__file__).parents[2]
-README = ROOT / "README.md"
-PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
-FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+SAMPLE_PAGES = [page for page in PAGES if page != TUTORIAL]
+"""The tutorial's samples need each other and a shell, so test_tutorial.py runs them."""
 
 ONLY_COMPILED = {
     "cluster=": "it needs a Ray cluster, which `make test-ray` has",
@@ -49,33 +49,6 @@ ONLY_COMPILED = {
 """By text that the sample holds."""
 OWN_PROCESS = "trace.set_tracer_provider("
 """A process can do this only once."""
-
-
-class Block(NamedTuple):
-    page: Path
-    line: int
-    text: str
-
-    def __str__(self):
-        return f"{self.page.name}:{self.line}"
-
-    @property
-    def file(self):
-        """The name that its first line gives it, as in `# steps.py`."""
-        return named[1] if (named := re.match(r"# (\w+\.(?:py|yaml))\n", self.text)) else None
-
-
-def read(page):
-    return page.read_text(encoding="utf-8")
-
-
-def blocks(language, pages=PAGES):
-    return [
-        Block(page, found.string.count("\n", 0, found.start(3)) + 1, textwrap.dedent(found[3]))
-        for page in pages
-        for found in FENCE.finditer(read(page))
-        if found[2] == language
-    ]
 
 
 def each_page(pages):
@@ -110,10 +83,10 @@ def test_every_fence_is_found_and_names_a_known_language():
     for page in PAGES:
         languages = [found[2] for found in FENCE.finditer(read(page))]
         assert read(page).count("```") == 2 * len(languages), page.name
-        assert set(languages) <= {"python", "yaml", "sh", "sql", "json", "js", "mermaid", ""}, page.name
+        assert set(languages) <= {"python", "yaml", "sh", "console", "sql", "json", "js", "mermaid", ""}, page.name
 
 
-@each_page(block.page for block in blocks("python"))
+@each_page(block.page for block in blocks("python", SAMPLE_PAGES))
 def test_a_pages_python_runs_from_top_to_bottom(page, provider, system):
     write_files(page)
     names = {"__name__": "sample", **prelude(system)}
@@ -153,7 +126,7 @@ def whole(text):
     return text if "agents" in keys else text + "agents: {main: {kind: llm}}\n"
 
 
-@pytest.mark.parametrize("block", blocks("yaml"), ids=str)
+@pytest.mark.parametrize("block", blocks("yaml", SAMPLE_PAGES), ids=str)
 def test_yaml_loads(block):
     write_files(block.page)
     Path("sample.yaml").write_text(whole(block.text), encoding="utf-8")
@@ -193,9 +166,43 @@ def test_the_readmes_commands_work_in_turn(project, provider):  # noqa: F811
             ended = server.end()
         else:
             fewer = ["--seeds", "5"] if arguments[0] == "simulate" else []
-            ended = project.call(*arguments, *fewer, typed="Hello\n")
+            ended = project.call(*arguments, *fewer)
         assert ended.status == 0, (arguments, ended)
-    assert len(provider.requests) == 2, "one for the file under review, and one for the chat"
+    assert len(provider.requests) == 1, "the file under review is asked about only once"
+
+
+@each_page(ROOT / f"docs/{name}.md" for name in ("calls", "llm-agents", "topology-files"))
+def test_the_commands_that_open_a_page_reach_the_model(page, project, provider):  # noqa: F811
+    write_files(page)
+    for arguments in commands([page]):
+        ended = project.call(*arguments, typed="Hello\n")
+        assert ended.status == 0, (arguments, ended)
+    assert "It is fine." in ended.out
+
+
+def test_the_recipe_for_a_batch_asks_once_for_each_row(project, provider):  # noqa: F811
+    recipes = ROOT / "docs/recipes.md"
+    write_files(recipes)
+    Path("tickets.csv").write_text("id,text\n1,Charged twice\n2,No parcel\n")
+    assert [project.call(*arguments).status for arguments in commands([recipes]) if "label.yaml" in arguments] == [0, 0]
+    assert [json.loads(line)["output"] for line in read(Path("labels.jsonl")).splitlines()] == ["It is fine."] * 2
+    assert len(provider.requests) == 2
+
+
+def test_the_steps_of_an_upgrade_migrate_an_old_store_only_when_they_say_so(project):  # noqa: F811
+    def store_format():
+        with closing(sqlite3.connect("runs.db")) as connection:
+            return connection.execute("PRAGMA user_version").fetchone()[0]
+
+    shutil.copy(ROOT / "tests/contract/golden/format1.db", "runs.db")
+    Path("shop.yaml").write_text("{name: other, agents: {main: {kind: llm}}}")  # tests/contract replays the real one.
+    steps = commands([ROOT / "docs/upgrading.md"])
+    assert [(arguments[0], project.call(*arguments).status, store_format()) for arguments in steps] == [
+        ("check", 0, 1),
+        ("replay", 0, 1),
+        ("migrate", 0, 2),
+        ("log", 0, 2),
+    ]
 
 
 def test_each_make_target_and_extra_exists():
