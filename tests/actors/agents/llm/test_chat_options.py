@@ -8,6 +8,7 @@ import tellask
 from tellask import LLM, Message, Text, ToolCall, ToolResult
 from tellask.actors.log.events import encode_event
 from tellask.testing import ScriptedModel, call, replay, simulate
+from tellask.topology.values import encode
 
 CHAT = topology(main=LLM(instruction="Be brief."))
 EARLIER = [{"role": "user", "content": "I am Ann."}, {"role": "assistant", "content": "Hello."}]
@@ -39,13 +40,17 @@ def test_a_conversation_that_was_read_can_be_given_to_another_session(system):
         return "seen"
 
     looker = topology(main=LLM(tools=[look]))
-    model = ScriptedModel(lambda request: "Done." if request.messages[-1].role == "tool" else call("look"))
+    turn = [tellask.Opaque("anthropic", encode({"signature": "c2ln"})), call("look")]
+    model = ScriptedModel(lambda request: "Done." if request.messages[-1].role == "tool" else turn)
     finish(system, looker, "Go", session="a", model=model)
     conversation = system.conversation("a", agent="main").get(WAIT)
     finish(system, looker, "Again", session="b", model=model, history=conversation)
     messages = model.requests[-1].messages
     assert texts(messages) == [*texts(conversation), "Again", "", "seen"]
     assert len({each.id for message in messages for each in message.calls}) == 2
+    assert messages[1].content[0] == conversation[1].content[0]
+    (wait,) = finish(system, CHAT, model=model, tools=model.requests[0].tools).waiting
+    assert (wait.kind, wait.tool) == ("tool", "look")
     with pytest.raises(tellask.UnknownSession):
         system.conversation("c").get(WAIT)
 
