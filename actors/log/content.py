@@ -89,6 +89,8 @@ def parts_of(value: Json) -> tuple[Content, ...]:
 def parts_of_result(value: object) -> tuple[Content, ...]:
     """A tool may give its parts itself."""
     data = encode(value, "what the tool returned")
+    if type(value) is str:
+        return (Text(with_files_named(value)),)
     if isinstance(value, list | tuple) and value and all(isinstance(part, Content) for part in value):
         return msgspec.json.decode(data, type=tuple[Content, ...])
     return parts_of(data)

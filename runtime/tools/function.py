@@ -20,6 +20,7 @@ class Call(NamedTuple):
 class FunctionTool:
     def __init__(self, signature: ToolSignature) -> None:
         self._signature = signature
+        self._is_async = is_async(signature.fn)
         self.definition = ToolDefinition(signature.name, signature.description, signature.parameters)
         self.idempotent = signature.idempotent
         self.timeout = signature.timeout
@@ -31,7 +32,7 @@ class FunctionTool:
         fn = partial(signature.fn, **kwargs)
         run = fn if signature.takes_ctx else lambda ctx: fn()
         return Call(
-            is_async(signature.fn),
+            self._is_async,
             partial(signature.needs_approval, kwargs),
             run,
             partial(signature.with_defaults, kwargs),

@@ -100,9 +100,13 @@ def struct_of(name: str, fields: Sequence[Field], **config: Any) -> Any:
 
 def given(fields: Sequence[Field], struct: Any) -> dict[str, Any]:
     """The keyword arguments that an instance of `struct_of(..., fields)` stands for."""
-    pairs = zip(fields, msgspec.structs.astuple(struct), strict=True)
-    values = {f.name: f.make_default() if value is UNSET and f.make_default else value for f, value in pairs}
-    return {name: value for name, value in values.items() if value is not UNSET}
+    values = {}
+    for field, value in zip(fields, msgspec.structs.astuple(struct), strict=True):
+        if value is UNSET and field.make_default:
+            value = field.make_default()
+        if value is not UNSET:
+            values[field.name] = value
+    return values
 
 
 def show_defaults(schema: dict[str, Any], fields: Sequence[Field]) -> None:

@@ -47,6 +47,7 @@ class Parameters:
             self._adopt(schema, errors, takes_rest=len(named) < len(declared))
         if errors:
             return
+        self._needed, self._known = frozenset(self._required), frozenset(self._keys)
         struct = struct_of("Arguments", self._fields, forbid_unknown_fields=schema is None)
         self._shape = Shape(struct, lenient=True)
         if schema is None:
@@ -55,15 +56,19 @@ class Parameters:
     def bind(self, arguments: str) -> dict[str, Any]:
         """Raises a `ShapeError` that tells the model what to correct."""
         data: dict[str, Any] = _ANY_OBJECT.decode(arguments)
+        if not self._needed <= data.keys() <= self._known:
+            self._check_keys(data)
+        for field in self._fields:
+            data.pop(field.key, None)
+        return data | given(self._fields, self._shape.decode(arguments))
+
+    def _check_keys(self, data: Mapping[str, Any]) -> None:
         unused = [key for key in self._keys if key not in data]
         unknown = [key for key in data if key not in self._keys and (not self._is_open or key in self._reserved)]
         errors = [f"unknown argument {key!r}{suggest(key, unused)}" for key in unknown]
         errors += [f"missing argument {key!r}" for key in self._required if key not in data]
         if errors:
             raise ShapeError(f"{'; '.join(errors)} (it takes {listing(self._keys) or 'no arguments'})")
-        for field in self._fields:
-            data.pop(field.key, None)
-        return data | given(self._fields, self._shape.decode(arguments))
 
     def values(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Each parameter that the model is offered, by its key in JSON, with its default if it was left out."""

@@ -4,10 +4,10 @@ import asyncio
 import re
 import sys
 from contextlib import nullcontext
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from msgspec import DecodeError, Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from ....topology.errors import ShapeError
 from ....topology.functions.repair import repaired
@@ -19,7 +19,7 @@ from ...kernel.dispatcher import Kernel
 from ...kernel.exits import catching_exits
 from ...kernel.future import Future
 from ...kernel.pool import Slot
-from ...log.branch import BranchHistory, CallHistory, Notes, Outcome
+from ...log.branch import FRESH, BranchHistory, CallHistory, Notes, Outcome
 from ...log.content import parts_of, parts_of_result
 from ...log.conversation import Truncation, with_edit_noted
 from ...log.events import ApprovalDecided, ApprovalRequested, ToolCalled, ToolReturned, ToolStatus
@@ -42,6 +42,7 @@ from .entity_tools import EntityTool
 _UNKNOWN = "Its outcome is unknown: it may or may not have taken effect."
 _QUOTED_CHARACTERS = 500
 _NO_PAST = CallHistory()
+_NOT_IN_A_PATH = re.compile(r"[^A-Za-z0-9_-]")
 
 
 class CallResult(Frozen, frozen=True):
@@ -92,7 +93,7 @@ class CallSpec(Struct, frozen=True):
 
 def branch_of(parent: str, call: ToolCall, index: int) -> str:
     # The name is the model's, so it can be anything.
-    return f"{parent}/{re.sub(r'[^A-Za-z0-9_-]', '_', call.name[:64])}#{index}"
+    return f"{parent}/{_NOT_IN_A_PATH.sub('_', call.name[:64])}#{index}"
 
 
 class ToolCallActor(BranchActor):
@@ -120,8 +121,17 @@ class ToolCallActor(BranchActor):
             result = self._read_result(target)
         else:
             result = await self._call_tool(target, history)
-        result = replace(result, content=with_edit_noted(self._called or history.intent, result.content))
-        event = ToolReturned(**self._identity(), **asdict(result))
+        event = ToolReturned(
+            run=self.run.id,
+            branch=self.path,
+            id=spec.call.id,
+            tool=spec.call.name,
+            index=spec.index,
+            status=result.status,
+            content=with_edit_noted(self._called or history.intent, result.content),
+            error=result.error,
+            effects=result.effects,
+        )
         self.span.record(event)
         history = await self.ask_session(FinishBranch(event))
         return replace(outcome_of(history), no_messages=history.no_messages)
@@ -161,22 +171,32 @@ class ToolCallActor(BranchActor):
         return await self._after_tool(hooks, args, CallResult("ok", decision.result))
 
     async def _call_tool(self, tool: Tool, history: CallHistory) -> CallResult:
-        hooks = Hooks(self, self._spec.agent)
+        hooks = Hooks(self, self._spec.agent) if self.run.config.hooks else None
         if isinstance(prepared := await self._prepare(tool, history.intent, hooks), CallResult):
             return prepared
-        arguments, bound, edited = prepared
-        # Get a thread before logging `tool_called`. While the call only queues for one, its timeout does not run,
-        # a pause does not wait for it, and a crash does not leave its outcome unknown.
-        async with nullcontext() if bound.is_async else self.kernel.pool.slot() as slot:
-            called = self._called = ToolCalled(**self._identity(), **arguments._asdict(), edited=edited)
-            held = isinstance(await self.ask_session(Append(called)), Held)
-            if self.run.trace is not None and not held:
-                self.span = self.run.trace.tool(self._spec.agent, tool.definition, called)
-            with self.span:
-                result = None if held else await self._run(tool, bound, history, slot)
+        (args, bound_json, digests), bound, edited = prepared
+        spec = self._spec
+        called = ToolCalled(
+            run=self.run.id,
+            branch=self.path,
+            id=spec.call.id,
+            tool=spec.call.name,
+            index=spec.index,
+            args_json=args,
+            bound_json=bound_json,
+            digests=digests,
+            edited=edited,
+        )
+        if bound.is_async:
+            result = await self._run(tool, bound, called, history, None)
+        else:
+            # Get a thread before logging `tool_called`. While the call only queues for one, its timeout does not run,
+            # a pause does not wait for it, and a crash does not leave its outcome unknown.
+            async with self.kernel.pool.slot() as slot:
+                result = await self._run(tool, bound, called, history, slot)
         if result is None:
             return await Future[CallResult]()  # The run is halting, and will stop this call.
-        return await self._after_tool(hooks, arguments.args_json, result) if hooks.has("after_tool") else result
+        return await self._after_tool(hooks, args, result) if hooks and hooks.has("after_tool") else result
 
     async def _after_tool(self, hooks: Hooks, args: Json, result: CallResult) -> CallResult:
         shown = ToolResult(self._spec.call.id, self._spec.call.name, result.content, result.status != "ok")
@@ -189,14 +209,15 @@ class ToolCallActor(BranchActor):
             return self._refusal("The tool ran, but its result was withheld", error)
 
     async def _prepare(
-        self, tool: Tool, intent: ToolCalled | ApprovalRequested | None, hooks: Hooks
+        self, tool: Tool, intent: ToolCalled | ApprovalRequested | None, hooks: Hooks | None
     ) -> tuple[Arguments, BoundCall, bool] | CallResult:
         """Bind the call, wait for any approval, and say whether that edited it. Gives a result if it may not run."""
         if intent:
             arguments = Arguments(intent.args_json, intent.bound_json, intent.digests)
         else:
             try:
-                args = await hooks.before_tool(self._spec.call.name, self._arguments())
+                args = self._arguments()
+                args = await hooks.before_tool(self._spec.call.name, args) if hooks else self.secrets.mask(args)
                 with catching_exits():
                     bound = tool.bind(bytes(args).decode())
                     if not bound.needs_approval():
@@ -208,7 +229,7 @@ class ToolCallActor(BranchActor):
             if not (decision := await self._decision(arguments)).approved:
                 return _denied(decision)
             if decision.args_json != NULL and not same(decision.args_json, arguments.args_json):
-                return await self._prepare_edited(tool, arguments, decision.args_json, hooks)
+                return await self._prepare_edited(tool, arguments, decision.args_json)
         try:
             if not self.secrets.are_in((arguments.args_json, arguments.bound_json)):
                 with catching_exits():
@@ -223,12 +244,12 @@ class ToolCallActor(BranchActor):
         return CallResult.of("invalid", f"The call did not run, because {cause}. A new call needs a new approval.")
 
     async def _prepare_edited(
-        self, tool: Tool, requested: Arguments, edited: Json, hooks: Hooks
+        self, tool: Tool, requested: Arguments, edited: Json
     ) -> tuple[Arguments, BoundCall, bool] | CallResult:
         """The hooks may refuse an edit. They may not change it, since nobody would have approved what then ran."""
         try:
             args = repaired(edited, self._spec.parameters_json)
-            if not same(await hooks.before_tool(self._spec.call.name, args), args):
+            if not same(await Hooks(self, self._spec.agent).before_tool(self._spec.call.name, args), args):
                 raise ShapeError("a hook would change them, and then they would not be those that were approved")
             with catching_exits():
                 args = with_approved_defaults(tool, requested, args)
@@ -271,38 +292,53 @@ class ToolCallActor(BranchActor):
             raise ShapeError(f"its arguments {cause}: {text[:_QUOTED_CHARACTERS]}") from None
 
     async def _decision(self, arguments: Arguments, *, client: bool = False) -> ApprovalDecided:
-        request = ApprovalRequested(**self._identity(), **arguments._asdict(), client=client)
+        call = self._spec.call
+        request = ApprovalRequested(
+            run=self.run.id,
+            branch=self.path,
+            id=call.id,
+            tool=call.name,
+            index=self._spec.index,
+            client=client,
+            **arguments._asdict(),
+        )
         answer = self.ask_session(AwaitInput(request))
-        self.report_idle((self._spec.call.id,))
+        self.report_idle((call.id,))
         decision: ApprovalDecided = await answer
         await self.acquire_slot()
         return decision
 
-    async def _run(self, tool: Tool, bound: BoundCall, history: CallHistory, slot: Slot | None) -> CallResult:
-        clock = asyncio.timeout(tool.timeout)
-        state = Workspace(self._spec.state, self.run.config.topology.state)
-        past = BranchHistory(
-            effects=history.effects, inherited=sys.maxsize, notes=Notes(key_scope=self._spec.key_scope)
-        )
-        execution = Execution(self, state, past)
+    async def _run(
+        self, tool: Tool, bound: BoundCall, called: ToolCalled, history: CallHistory, slot: Slot | None
+    ) -> CallResult | None:
+        """Log the call and then run it. Gives None if the session holds it back."""
+        spec, self._called = self._spec, called
+        if type(await self.ask_session(Append(called))) is Held:
+            return None
+        past = FRESH
+        if history.effects or spec.key_scope:
+            past = BranchHistory(effects=history.effects, inherited=sys.maxsize, notes=Notes(key_scope=spec.key_scope))
+        execution = Execution(self, Workspace(spec.state, self.run.config.topology.state), past)
+        ctx = Context(execution, spec.agent, None, spec.input)
+        clock = None if tool.timeout is None else asyncio.timeout(tool.timeout)
         try:
-            async with clock:
-                ctx = Context(execution, self._spec.agent, None, self._spec.input)
+            if clock is None and self.run.trace is None:
                 return await execution.execute(bound.run, (ctx,), slot, _returned)
+            if self.run.trace is not None:
+                self.span = self.run.trace.tool(spec.agent, tool.definition, called)
+            with self.span:
+                async with clock or nullcontext():
+                    return await execution.execute(bound.run, (ctx,), slot, _returned)
         except BaseException as error:
             if self.stopping or is_teardown(error):
                 raise
-            if clock.expired():
+            if clock and clock.expired():
                 failure = Failure("TimeoutError", f"it took longer than its timeout of {tool.timeout:g} s", self.path)
                 return CallResult.of("unknown", f"The call timed out. {_UNKNOWN}", failure)
             failure = error.failure if isinstance(error, Failed) else Failure.of(error, self.path)
         if failure.type == OutcomeUnknown.__name__:
             return CallResult.of("unknown", f"{failure.message.rstrip('.')}. {_UNKNOWN}", failure)
         return CallResult.of("error", failure.message if failure.type == ToolError.__name__ else failure.cause, failure)
-
-    def _identity(self) -> dict[str, Any]:
-        call = self._spec.call
-        return {"run": self.run.id, "branch": self.path, "id": call.id, "tool": call.name, "index": self._spec.index}
 
 
 def _denied(decision: ApprovalDecided) -> CallResult:
