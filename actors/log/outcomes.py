@@ -16,6 +16,8 @@ _NOTHING = Outcome()
 
 def merge(state: Workspace, outcomes: Sequence[Outcome]) -> Outcome:
     """Merge concurrent branches into their parent's state, and give what they add to the parent's outcome."""
+    if not (outcomes := [outcome for outcome in outcomes if outcome.writes or outcome.exchanges]):
+        return _NOTHING
     state.merge([outcome.writes for outcome in outcomes])
     return Outcome.combine(outcomes)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import replace
@@ -44,6 +45,8 @@ from .transcript import BETWEEN_TURNS, Transcript
 NO_INPUT = "(no input)"
 """Providers refuse a conversation that does not open with some text from the user."""
 
+_saw_no_messages = attrgetter("no_messages")
+
 
 class LlmActor(AgentActor[specs.LLM]):
     async def attempt(self) -> Outcome:
@@ -51,7 +54,7 @@ class LlmActor(AgentActor[specs.LLM]):
         self._shape = topology.outputs.get(self.me.agent)
         self._exchanges = self.me.exchanges
         self._calls = 0
-        self._keys = RequestKeys(binding.models)
+        self._models, self._keys = binding.models, RequestKeys(binding.models)
         self._no_messages = False
         chat = self.run.chat if self.run.chat and self.me.agent in self.run.chat.agents else None
         instruction, holder = await self._open(chat.instruction if chat else "")
@@ -70,16 +73,25 @@ class LlmActor(AgentActor[specs.LLM]):
             params_json=binding.models[0].params_json,
             output_schema_json=NULL if self._shape is None else self._shape.schema,
         )
-        streaks, received = stuck.Streaks(), 0
+        transcript, streaks, received = self._transcript, stuck.Streaks(), 0
+        has_limits = self._handoff.summarize_after_tokens or self._toolbox.limits_output
         while True:
             if not self._no_messages:
-                await self._transcript.take_messages()
+                await transcript.take_messages()
             self._no_messages = False
-            await self._compact(request)
-            if received < self._transcript.received:
-                streaks, received = stuck.Streaks(), self._transcript.received
-            reply = await self._ask(request, with_tools=streaks.turns < self.spec.max_turns)
-            if reply and (outcome := await self._take_turn(reply, streaks)):
+            try:
+                if has_limits or transcript.overflows or transcript.upcoming:
+                    await self._compact(request)
+                if received < transcript.received:
+                    streaks, received = stuck.Streaks(), transcript.received
+                if not isinstance(reply := transcript.upcoming, ModelReplied):
+                    call = self._next_call(request, with_tools=streaks.turns < self.spec.max_turns)
+                    reply = self._event_of(await call.run(), call)
+            except Overflow as overflow:  # The next round shortens the conversation.
+                transcript.add_live(overflow.event)
+                continue
+            await transcript.record(reply)
+            if outcome := await self._take_turn(reply, streaks):
                 return outcome
 
     async def _open(self, added_instruction: str) -> tuple[str, str | None]:
@@ -137,8 +149,9 @@ class LlmActor(AgentActor[specs.LLM]):
     async def _take_turn(self, reply: ModelReplied, streaks: stuck.Streaks) -> Outcome | None:
         """Act on one reply. Gives the agent's outcome if this was its last turn."""
         cut_off, paused = reply.finish == "length", reply.finish == "pause"
-        text = without_thinking(self._transcript.messages[-1].text, cut_off=cut_off)
-        calls = [part for part in reply.content if isinstance(part, ToolCall)]
+        calls = [part for part in reply.content if type(part) is ToolCall]
+        needs_text = not calls or reply.finish == "refusal"
+        text = without_thinking(self._transcript.messages[-1].text, cut_off=cut_off) if needs_text else ""
         empty = not (calls or paused or text.strip())
         # If the log shows that this answer was rejected or overtaken by a message, replay does not judge it again.
         if (
@@ -151,8 +164,9 @@ class LlmActor(AgentActor[specs.LLM]):
                 streaks.rejections += 1
                 await self._transcript.record(recorded)
             return None
-        transfer = next((call for call in calls if call.name in self._toolbox.handoffs), None)
-        target = transfer and self._toolbox.handoffs[transfer.name]
+        handoffs = self._toolbox.handoffs
+        transfer = next((call for call in calls if call.name in handoffs), None) if handoffs else None
+        target = transfer and handoffs[transfer.name]
         if target and self._handoff.holders.count(target) >= stuck.HOLDS_PER_AGENT:
             transfer = None
         if reply.finish == "refusal":
@@ -200,30 +214,36 @@ class LlmActor(AgentActor[specs.LLM]):
                 break
         return None
 
-    async def _ask(self, request: Request, *, with_tools: bool) -> ModelReplied | None:
-        """The next reply, or None if the conversation has to be shortened first."""
+    def _next_call(self, request: Request, *, with_tools: bool) -> ModelCall:
         transcript = self._transcript
-        event = transcript.upcoming
-        if not isinstance(event, ModelReplied):
-            tools = (*request.tools, self._toolbox.reader) if transcript.truncations else request.tools
-            request = replace(
-                request, messages=self._shown(), tools=tools if with_tools else (), remembered=transcript.remembered
-            )
-            # Under `last_turns` the oldest turn drops out with each run, so caching the conversation is useless.
-            chats = len(request.messages) > 1 and self._handoff.remembers and not self._memory.last_turns
-            if (answer := await self._call_model(request, continues=bool(request.tools) or chats)) is None:
-                return None
-            reply, origin = answer
-            content, index = list(reply.content), self._calls
-            for position, part in enumerate(content):
-                if isinstance(part, ToolCall):
-                    index += 1
-                    content[position] = replace(part, id=call_id(self.run.number, self.path, index, part))
-            event = ModelReplied(
-                **self._next_position(), content=tuple(content), finish=reply.finish, usage=reply.usage, **origin
-            )
-        await transcript.record(event)
-        return event
+        tools = (*request.tools, self._toolbox.reader) if transcript.truncations else request.tools
+        request = replace(
+            request, messages=self._shown(), tools=tools if with_tools else (), remembered=transcript.remembered
+        )
+        # Under `last_turns` the oldest turn drops out with each run, so caching the conversation is useless.
+        chats = len(request.messages) > 1 and self._handoff.remembers and not self._memory.last_turns
+        continues = bool(request.tools) or chats
+        return ModelCall(self, self._models, self._keys, request, transcript.ordinal, continues=continues)
+
+    def _event_of(self, reply: Reply, call: ModelCall) -> ModelReplied:
+        """The event for a new reply, in which each of its tool calls has an id."""
+        content, index = list(reply.content), self._calls
+        for position, part in enumerate(content):
+            if type(part) is ToolCall:
+                index += 1
+                content[position] = replace(part, id=call_id(self.run.number, self.path, index, part))
+        return ModelReplied(
+            run=self.run.id,
+            branch=self.path,
+            ordinal=self._transcript.ordinal,
+            content=tuple(content),
+            finish=reply.finish,
+            usage=reply.usage,
+            model=call.answered_by,
+            request=call.request,
+            reused=call.reused,
+            masked=call.masked,
+        )
 
     def _shown(self) -> tuple[Message, ...]:
         return truncation.shown(self._transcript.messages, self._transcript.truncations, self._toolbox.reader.name)
@@ -244,8 +264,6 @@ class LlmActor(AgentActor[specs.LLM]):
 
     def _next_compaction(self) -> compaction.Summary | compaction.Limits | None:
         transcript, toolbox, threshold = self._transcript, self._toolbox, self._handoff.summarize_after_tokens
-        if not (transcript.overflows or threshold or toolbox.limits_output):
-            return None
         messages, cut, summarised = self._shown(), transcript.truncations, transcript.just_summarised
         if limits := compaction.planned_limits(messages, cut, toolbox.max_output, threshold, toolbox.reader.name):
             return limits
@@ -261,34 +279,18 @@ class LlmActor(AgentActor[specs.LLM]):
         )
 
     async def _summarize(self, request: Request, summary: compaction.Summary) -> None:
-        answer = await self._call_model(compaction.request_for(request, self._shown(), summary), continues=False)
-        if answer is None:
-            return
-        (reply, origin), messages = answer, self._transcript.messages
+        request = compaction.request_for(request, self._shown(), summary)
+        call = ModelCall(self, self._models, self._keys, request, self._transcript.ordinal, continues=False)
+        reply, messages = await call.run(), self._transcript.messages
         text = without_thinking(reply.text, cut_off=reply.finish == "length")
         if reply.finish == "refusal" or not text.strip():
             failure = Failure("NoSummary", "the model gave no summary of the conversation", self.path)
-            event = ModelFailed(**self._next_position(), error=failure, usage=reply.usage, reused=origin["reused"])
+            event = ModelFailed(**self._next_position(), error=failure, usage=reply.usage, reused=call.reused)
             await self.ask_session(Append(event))
             raise Failed(failure)
         kept, digest = len(messages) - summary.count, digest_of(messages)
+        origin = {"model": call.answered_by, "request": call.request, "reused": call.reused, "masked": call.masked}
         await self._record(Summarized, text=text, kept=kept, usage=reply.usage, digest=digest, **origin)
-
-    async def _call_model(self, request: Request, *, continues: bool) -> tuple[Reply, dict[str, Any]] | None:
-        """The reply and the fields that say where it came from, or None if the request was refused as too long."""
-        models = self.run.config.bindings[self.me.agent].models
-        call = ModelCall(self, models, self._keys, request, self._transcript.ordinal, continues=continues)
-        try:
-            reply = await call.run()
-            return reply, {
-                "model": call.answered_by,
-                "request": call.request,
-                "reused": call.reused,
-                "masked": call.masked,
-            }
-        except Overflow as overflow:
-            self._transcript.add_live(overflow.event)
-            return None
 
     async def _run_calls(
         self, calls: list[ToolCall], target_of: Callable[[ToolCall, str, int], Target], *, cut_off: bool = False
@@ -321,9 +323,10 @@ class LlmActor(AgentActor[specs.LLM]):
 
         outcomes = [Outcome()] * len(calls)
         await self.supervise(start(), self.spec.max_concurrency, outcomes.__setitem__)
-        self._exchanges = self._exchanges.then(merge(self.state, outcomes).exchanges)
+        if exchanges := merge(self.state, outcomes).exchanges:
+            self._exchanges = self._exchanges.then(exchanges)
         self._transcript.add_results(calls, returned_by_id(outcomes))
-        self._no_messages = all(outcome.no_messages for outcome in outcomes) and not self.history.effects
+        self._no_messages = is_new and all(map(_saw_no_messages, outcomes))
 
     def _target_of(self, transfer: ToolCall | None, call: ToolCall, path: str, index: int) -> Target:
         toolbox = self._toolbox

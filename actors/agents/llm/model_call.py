@@ -87,26 +87,30 @@ class ModelCall:
         self._usage_so_far = _NO_USAGE
         self._tries = 0
         self._streams = True
-        self._tokens = Tokens(actor, request.agent)
+        self._tokens: Tokens | None = None
         self._caching = False
         """Whether the limiter waits to hear that the reply has begun."""
         self._span = NO_SPAN
 
     async def run(self) -> Reply:
         """The reply, after any changes by hooks."""
+        config = self._actor.run.config
         try:
-            reply = self._mask(await (self._between_hooks() if self._actor.run.config.hooks else self._send()))
-            self._tokens.end()
-            self._usage_so_far = reply.usage
-            self._span.record(reply)
+            reply = await (self._between_hooks() if config.hooks else self._send())
+            if config.secrets:
+                reply = self._mask(reply)
+            if self._tokens:
+                self._tokens.end()
+            if self._span is not NO_SPAN:
+                self._usage_so_far = reply.usage
+                self._span.record(reply)
             return reply
         finally:
             self._end_span()
 
     def _mask(self, reply: Reply) -> Reply:
         """A tool's name is the model's own text, unless it is one that was offered."""
-        if not (secrets := self._actor.secrets):
-            return reply
+        secrets = self._actor.secrets
         offered = {tool.name for tool in self._request.tools}
         content = tuple(
             replace(part, name=secrets.mask(part.name)) if type(part) is ToolCall and part.name not in offered else part
@@ -133,7 +137,8 @@ class ModelCall:
             reply = await self._send()
         if self._streams:
             return reply
-        reply = self._mask(reply)
+        if self._actor.secrets:
+            reply = self._mask(reply)
         self._usage_so_far, self._streams = reply.usage, True
         try:
             changed = replace(checked_copy(await hooks.after_model(self._request, reply), Reply), usage=reply.usage)
@@ -164,7 +169,7 @@ class ModelCall:
             self._model, self._position, self._tries = model, position, 0
             if reply := await self._send_to(model):
                 self.answered_by, self.request = model.label, self._key_of(reply)
-                return per_model.signed(reply, model.label)
+                return reply
         raise AssertionError("the last model has no fallback, so it answers or raises")
 
     async def _reuse(self, recorded: ModelAnswer) -> Reply:
@@ -193,12 +198,12 @@ class ModelCall:
 
     async def _send_to(self, model: BoundModel) -> Reply | None:
         """None if the next model is to take over."""
-        actor, limiter = self._actor, self._actor.run.limiter
+        limiter, holder = self._actor.run.limiter, self._actor.actor_ref
         request = per_model.request_for(self._request, model, self._models[0])
         if model.cache and self._continues:
             request = replace(request, cache="conversation")
         permit = AcquirePermit(
-            actor.actor_ref,
+            holder,
             model.quota,
             per_model.estimate(request) if model.quota.tpm else 0,
             has_fallback=model is not self._models[-1],
@@ -209,18 +214,15 @@ class ModelCall:
         try:
             # The permit comes first, so that a pause or a spent budget also stops the calls that queue for one.
             while (grant := await ask(limiter, permit)) != "down":
-                if not isinstance(outcome := await self._use_permit(request, grant), float):
+                if type(outcome := await self._use_permit(request, grant)) is not float:
                     break
                 await asyncio.sleep(outcome)
         finally:
             self._caching = False
-            tell(
-                limiter,
-                ReleasePermit(actor.actor_ref, outcome.usage.total_tokens if isinstance(outcome, Reply) else None),
-            )
+            tell(limiter, ReleasePermit(holder, outcome.usage.total_tokens if type(outcome) is Reply else None))
         if type(outcome) is Held:
             await Future[None]()  # The run is halting, and will stop this agent.
-        return outcome if isinstance(outcome, Reply) else None
+        return outcome if type(outcome) is Reply else None
 
     async def _use_permit(self, request: Request, grant: Grant) -> Reply | Held | float | None:
         """The reply, or the seconds to wait before another permit, or None if the next model is to take over."""
@@ -228,17 +230,20 @@ class ModelCall:
         if grant == "go and cache" and request.cache == "none":
             request = replace(request, cache="instruction")
         called = ModelCalled(run=actor.run.id, branch=actor.path, ordinal=self._ordinal, model=self._model.label)
-        while not isinstance(answer := await actor.ask_session(Append(called)), Held):
+        while type(answer := await actor.ask_session(Append(called))) is not Held:
             self._usage_so_far, self._caching = _NO_USAGE, grant == "go and cache"
             self._tries += 1
-            if actor.run.trace is not None:
-                self._span = actor.request_span = actor.run.trace.request(self._model.label, request, self._tries)
             try:
-                with self._span:
-                    reply = checked_copy(await self._model.model.respond(request, self._report), Reply)
+                if (trace := actor.run.trace) is None:
+                    given = await self._model.model.respond(request, self._report)
+                else:
+                    self._span = actor.request_span = trace.request(self._model.label, request, self._tries)
+                    with self._span:
+                        given = await self._model.model.respond(request, self._report)
+                reply = checked_copy(given, Reply)
             except (Exception, asyncio.CancelledError, SystemExit) as error:
                 self._caching = False
-                self._tokens.discard()
+                self._tokens = None  # What it held back may be the start of a secret. The next try starts over.
                 if isinstance(error, asyncio.CancelledError) and is_teardown(error):
                     self._note_cancelled()
                     raise
@@ -252,7 +257,7 @@ class ModelCall:
                 await actor.ask_session(Append(self._failed(failure, retrying=True)))
             else:
                 usage = self._usage_so_far if reply.usage == _NO_USAGE else reply.usage
-                return replace(reply, usage=per_model.priced(usage, self._model.price))
+                return per_model.signed(reply, self._model, usage)
         return answer
 
     async def _after_failure(self, failure: Failure, error: ModelError) -> float | None:
@@ -294,6 +299,8 @@ class ModelCall:
 
     def _stream(self, kind: type[Streamed], text: str) -> None:
         if text and self._streams and self._request.purpose == "turn":
+            if self._tokens is None:
+                self._tokens = Tokens(self._actor, self._request.agent)
             self._tokens.add(kind, text)
 
     def _failed(self, failure: Failure, *, retrying: bool = False, overflow: bool = False) -> ModelFailed:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ....topology.specs import Price
 from ....topology.values import decode, encode
 from ...log.conversation import BYTES_PER_TOKEN, estimate_tokens
-from ...ports.model import Message, Opaque, Part, Reply, Request, ToolCall, Usage
+from ...ports.model import Message, Opaque, Part, Reply, Request, Text, ToolCall, Usage
 from ..activation import BoundModel
 
 SMALLEST_CACHED_TOKENS = 512
@@ -25,7 +25,7 @@ def request_for(request: Request, model: BoundModel, first: BoundModel) -> Reque
         request = replace(request, params_json=encode(params))
     for message in request.messages:
         for part in message.content if message.role == "assistant" else ():
-            if _is_foreign(part, model.label):
+            if (type(part) is Opaque or getattr(part, "opaque", None)) and _is_foreign(part, model.label):
                 return replace(
                     request, messages=tuple(_without_foreign(each, model.label) for each in request.messages)
                 )
@@ -47,15 +47,17 @@ def _without_foreign(message: Message, label: str) -> Message:
     return Message(message.role, tuple(kept))
 
 
-def signed(reply: Reply, label: str) -> Reply:
-    """The reply, with its model named in each opaque part."""
-    content = list(reply.content)
-    for position, part in enumerate(content):
+def signed(reply: Reply, model: BoundModel, usage: Usage) -> Reply:
+    """The reply, with its model named in each opaque part, and with this usage at that model's price."""
+    content: list[Text | Opaque | ToolCall] = []
+    for part in reply.content:
         if type(part) is Opaque:
-            content[position] = replace(part, model=label)
+            content.append(replace(part, model=model.label))
         elif type(part) is ToolCall and part.opaque:
-            content[position] = replace(part, opaque=replace(part.opaque, model=label))
-    return replace(reply, content=tuple(content))
+            content.append(replace(part, opaque=replace(part.opaque, model=model.label)))
+        else:
+            content.append(part)
+    return Reply(tuple(content), reply.finish, priced(usage, model.price))
 
 
 def cacheable_prefixes(request: Request) -> tuple[bytes, ...]:

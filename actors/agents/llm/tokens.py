@@ -34,11 +34,6 @@ class Tokens:
                     HELD_FOR_PATTERNS,
                 )
 
-    def discard(self) -> None:
-        """The request has failed, perhaps in the middle of a secret. The next one starts over."""
-        if self._streams:
-            self._streams.clear()
-
     def _send(self, kind: type[Streamed], text: str) -> None:
         actor = self._actor
         if text and not actor.stopping:

@@ -36,12 +36,8 @@ class Transcript(Conversation):
         """How many messages the agent has taken from its queue."""
         self._actor = actor
         self._recorded = history.effects
-
-    @property
-    def upcoming(self) -> Event | None:
+        self.upcoming = self._recorded_here()
         """The recorded effect at the next ordinal. A request that got no reply does not count."""
-        event = self._recorded[self.ordinal] if self.ordinal < len(self._recorded) else None
-        return None if type(event) is events.ModelCalled else event
 
     async def record(self, event: Event) -> None:
         """Log the next effect, unless the log has it."""
@@ -68,8 +64,13 @@ class Transcript(Conversation):
                 self.add_live(received)
         return self.ordinal > before
 
+    def _recorded_here(self) -> Event | None:
+        event = self._recorded[self.ordinal] if self.ordinal < len(self._recorded) else None
+        return None if type(event) is events.ModelCalled else event
+
     def _advance(self, event: Event) -> None:
         self.ordinal += 1
+        self.upcoming = self._recorded_here() if self._recorded else None
         self.received += type(event) is MessageReceived
         self.overflows = (*self.overflows, event) if type(event) is ModelFailed else ()
         if type(event) is Summarized:
