@@ -210,9 +210,9 @@ def call_id(run_number: int, branch: str, index: int, call: ToolCall) -> str:
 
 def message_of(event: Event) -> Message | None:
     """What an llm agent's event adds to its conversation."""
+    if type(event) is ModelReplied:
+        return Message("assistant", tuple([sendable(p) if type(p) is ToolCall else p for p in event.content]))
     match event:
-        case ModelReplied():
-            return Message("assistant", tuple([sendable(p) if type(p) is ToolCall else p for p in event.content]))
         case Prompted() if event.content:
             return Message("user", event.content)
         case AnswerRejected():
@@ -265,10 +265,10 @@ class Conversation:
         self.added.append(message)
 
 
-def exchange_of(agent: str, events: Sequence[Event], returned: Mapping[str, ToolReturned]) -> Exchange | None:
-    """What an llm agent's effects add to its memory, if it has one."""
-    if not events or not isinstance(prompt := events[0], Prompted) or not prompt.memory:
-        return None
+def exchange_of(
+    agent: str, prompt: Prompted, events: Iterable[Event], returned: Mapping[str, ToolReturned]
+) -> Exchange:
+    """What an llm agent's effects, of which the prompt is the first, add to its memory."""
     folded = Conversation()
     for event in events:
         folded.apply(event)

@@ -8,7 +8,7 @@ from ...topology.values import as_text
 from ..ports.model import Message, Text, ToolCall
 from .branch import Branch, BranchStatus, Outcome, returned_by_id
 from .conversation import Exchange, exchange_of
-from .events import AgentCalled, AgentFinished, Event, ModelReplied, StateSet, ToolReturned
+from .events import AgentCalled, AgentFinished, Event, ModelReplied, Prompted, StateSet, ToolReturned
 from .state import Workspace, Write
 
 _NOTHING = Outcome()
@@ -33,14 +33,14 @@ def completed(branch: Branch, event: AgentFinished) -> Outcome:
         return Outcome(writes=writes) if writes else _NOTHING
     if not branch.traits.converses and not event.merged and StateSet not in map(type, branch.effects.values()):
         return Outcome(event.output_json, saved)
-    effects = branch.in_order(event.effects)
-    parts = (_of_conversation if branch.traits.converses else _of_function)(branch, effects, event)
+    if not (parts := (_of_conversation if branch.traits.converses else _of_function)(branch, event)):
+        return Outcome(event.output_json, saved)
     return replace(Outcome.combine([*parts, Outcome(writes=saved)]), output=event.output_json)
 
 
 def cancelled(branch: Branch) -> Outcome:
     """A cancelled llm agent keeps what was said until then."""
-    exchange = _exchange(branch, branch.in_order(), None) if branch.traits.converses else None
+    exchange = _exchange(branch, None) if branch.traits.converses else None
     return Outcome(exchanges=(exchange,)) if exchange else _NOTHING
 
 
@@ -48,7 +48,8 @@ def call_result(branch: Branch, event: ToolReturned) -> Outcome:
     if event.status != "ok":
         return Outcome(returned=event)
     if branch.is_tool:
-        return Outcome(writes=tuple(_own_writes(branch.in_order(event.effects))), returned=event)
+        writes = tuple(_own_writes(branch.in_order(event.effects))) if branch.effects else ()
+        return Outcome(writes=writes, returned=event)
     return replace(_contribution(branch), returned=event)
 
 
@@ -81,8 +82,9 @@ def _own_writes(effects: list[Event]) -> list[Write]:
     return [Write(effect.key, effect.value_json, effect.branch) for effect in effects if type(effect) is StateSet]
 
 
-def _of_function(branch: Branch, effects: list[Event], event: AgentFinished) -> list[Outcome]:
+def _of_function(branch: Branch, event: AgentFinished) -> list[Outcome]:
     """The function's own writes and those of its calls, in the order in which it merged them."""
+    effects = branch.in_order(event.effects)
     placed = [((e.ordinal, 1), Outcome(writes=tuple(_own_writes([e])))) for e in effects if isinstance(e, StateSet)]
     for ordinal, merged_at in event.merged:
         if isinstance(call := branch.effects.get(ordinal), AgentCalled):
@@ -90,23 +92,28 @@ def _of_function(branch: Branch, effects: list[Event], event: AgentFinished) -> 
     return [outcome for _, outcome in sorted(placed, key=lambda pair: pair[0])]
 
 
-def _of_conversation(branch: Branch, effects: list[Event], event: AgentFinished) -> list[Outcome]:
-    answers = {child.call_id: child.call_result for child in branch.children.values()}
-    parts = [answers.get(call.id) or _NOTHING for call in calls_in(effects)]
-    target = _contribution(branch.handoff_target)
-    parts.append(replace(target, exchanges=tuple(exchange for exchange in target.exchanges if not exchange.handed)))
-    if exchange := _exchange(branch, effects, event):
+def _of_conversation(branch: Branch, event: AgentFinished) -> list[Outcome]:
+    answers = {
+        child.call_id: answer
+        for child in branch.children.values()
+        if (answer := child.call_result) and (answer.writes or answer.exchanges)
+    }
+    calls = calls_in(branch.in_order(event.effects)) if answers else ()
+    parts = [answers[call.id] for call in calls if call.id in answers]
+    if (target := _contribution(branch.handoff_target)) is not _NOTHING:
+        parts.append(replace(target, exchanges=tuple(each for each in target.exchanges if not each.handed)))
+    if exchange := _exchange(branch, event):
         parts.append(Outcome(exchanges=(exchange,)))
     return parts
 
 
-def _exchange(branch: Branch, effects: list[Event], event: AgentFinished | None) -> Exchange | None:
-    """An llm agent's own turns, and then those of the agent that it handed off to."""
-    exchange = exchange_of(
-        branch.name, effects, returned_by_id(child.call_result for child in branch.children.values())
-    )
-    target = branch.handoff_target
-    if exchange is None or target is None:
+def _exchange(branch: Branch, event: AgentFinished | None) -> Exchange | None:
+    """An llm agent's own turns, and then those of the agent that it handed off to. None if it has no memory."""
+    if not isinstance(prompt := branch.effects.get(0), Prompted) or not prompt.memory:
+        return None
+    returned = returned_by_id(child.call_result for child in branch.children.values())
+    exchange = exchange_of(branch.name, prompt, branch.in_order(event.effects if event else None), returned)
+    if (target := branch.handoff_target) is None:
         return exchange
     if not target.traits.converses:
         answer = (Message("assistant", (Text(as_text(event.output_json)),)),) if event else ()

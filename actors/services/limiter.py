@@ -202,22 +202,23 @@ class Limiter(Service):
 
     def on_receive(self, message: Frozen) -> Any:
         match message:
-            case AcquirePermit():
+            # The most frequent messages are matched by type, since a class pattern costs as much as a call.
+            case _ if type(message) is AcquirePermit:
                 self._enqueue(message)
-            case ReleasePermit():
+            case _ if type(message) is ReleasePermit:
                 self._release(message)
             case RequestFailed():
                 return self._retry_after(message)
             case ReplyStarted(holder):
-                turn = self._turns[holder]
-                self._buckets[turn.request.quota.bucket].settle(turn, self.kernel.loop.time(), answered=True)
-                self._admit(turn.request.quota.bucket)
+                turn, now = self._turns[holder], self.kernel.loop.time()
+                self._buckets[turn.request.quota.bucket].settle(turn, now, answered=True)
+                self._admit(turn.request.quota.bucket, now)
             case _HoldExpired(key, prefix, deadline) if bucket := self._buckets.get(key):
                 bucket.holds.pop((prefix, deadline), None)
                 bucket.requeue(bucket.prefixes.expire(prefix, deadline))
-                self._admit(key)
+                self._admit(key, self.kernel.loop.time())
             case _Tick(key) if key in self._buckets:
-                self._admit(key)
+                self._admit(key, self.kernel.loop.time())
             case AddMeter(meter):
                 self._meters.append(meter)
             case GetLoad():
@@ -247,8 +248,9 @@ class Limiter(Service):
         if request.prefixes and not again:
             bucket.requeue(bucket.prefixes.arrive(request.prefixes, now, gather=not request.caches))
         bucket.queue[turn] = None
-        bucket.queue.move_to_end(turn, last=not again)
-        self._admit(key)
+        if again:
+            bucket.queue.move_to_end(turn, last=False)
+        self._admit(key, now)
 
     def _retry_after(self, failure: RequestFailed) -> float | None:
         """Decide whether a failed request is retried: the seconds to wait first, or None."""
@@ -278,7 +280,7 @@ class Limiter(Service):
         if outage or not can_wait or (spent and not others_succeed) or bucket.down_until is not None:
             bucket.go_down(now)
             spent |= turn.request.has_fallback
-        self._admit(quota.bucket)
+        self._admit(quota.bucket, now)
         return None if spent else seconds
 
     def _release(self, release: ReleasePermit) -> None:
@@ -294,18 +296,17 @@ class Limiter(Service):
             bucket.succeed()
             if quota.tpm and release.tokens:
                 bucket.next_tokens += (release.tokens - turn.request.tokens) * 60 / quota.tpm
-        self._admit(quota.bucket)
+        self._admit(quota.bucket, bucket.used_at)
 
-    def _admit(self, key: int) -> None:
+    def _admit(self, key: int, now: float) -> None:
         bucket = self._buckets[key]
-        now = self.kernel.loop.time()
         if bucket.timer:
             bucket.timer.cancel()
             bucket.timer = None
         while bucket.queue:
             turn = next(iter(bucket.queue))
             quota = turn.request.quota
-            if bucket.running >= min(quota.max_concurrency, bucket.window or quota.max_concurrency):
+            if bucket.running >= quota.max_concurrency or (bucket.window and bucket.running >= bucket.window):
                 return
             if now < bucket.opens_at:
                 bucket.timer = self.tell_later(bucket.opens_at - now, _Tick(key))

@@ -24,7 +24,9 @@ def request_for(request: Request, model: BoundModel, first: BoundModel) -> Reque
         params |= {key: value for key, value in given.items() if key not in before or before[key] != value}
         request = replace(request, params_json=encode(params))
     for message in request.messages:
-        for part in message.content if message.role == "assistant" else ():
+        if message.role != "assistant":
+            continue
+        for part in message.content:
             if (type(part) is Opaque or getattr(part, "opaque", None)) and _is_foreign(part, model.label):
                 return replace(
                     request, messages=tuple(_without_foreign(each, model.label) for each in request.messages)
