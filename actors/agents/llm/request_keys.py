@@ -17,8 +17,8 @@ from ..activation import BoundModel
 KEY_CHARACTERS = 16
 
 _encode = msgspec.json.Encoder().encode
-_RUNTIME_ID = re.compile(r"(?=([A-Za-z0-9]{9}))")
-"""Each stretch of a text that has the form of `call_id`."""
+_RUNTIME_ID = re.compile(r"[A-Za-z0-9]{9}")
+"""The form of `call_id`. Any other id is a hook's, and does not depend on the path."""
 
 
 class RequestKeys:
@@ -85,7 +85,8 @@ class RequestKeys:
 
     def _quotes_an_id(self, reply: Reply) -> bool:
         texts = (p.text if type(p) is Text else p.arguments if type(p) is ToolCall else "" for p in reply.content)
-        return not self._ids.keys().isdisjoint(_RUNTIME_ID.findall(" ".join(texts)))
+        text = " ".join(texts)
+        return any(id in text and _RUNTIME_ID.fullmatch(id) for id in map(str, self._ids))
 
     def _restart(self) -> None:
         self._messages, self._ids, self._conversation = (), {}, hashlib.sha256()
