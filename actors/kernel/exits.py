@@ -7,8 +7,7 @@ code starts, as `gather` does, only a task factory can arrange that.
 
 import asyncio
 import threading
-from collections.abc import Coroutine, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Coroutine, Generator
 from typing import Any
 
 TASK_NAME = "tellask"
@@ -31,15 +30,17 @@ def _is_exit(error: BaseException) -> bool:
     return not (isinstance(error, Exception | asyncio.CancelledError) or is_from_outside(error))
 
 
-@contextmanager
-def catching_exits() -> Iterator[None]:
+class catching_exits:  # noqa: N801 - It is named as `contextlib.suppress` is.
     """Around users' code whose failures are caught as `Exception`."""
-    try:
-        yield
-    except BaseException as error:
-        if _is_exit(error) and not isinstance(error, GeneratorExit):
+
+    __slots__ = ()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and _is_exit(error) and not isinstance(error, GeneratorExit):
             raise as_exception(error) from error
-        raise
 
 
 class UsersCoroutine(Coroutine[Any, Any, Any]):

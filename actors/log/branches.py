@@ -184,8 +184,8 @@ class Branches(dict[str, Branch]):
     def put(self, path: str, ordinal: int, event: Event) -> None:
         """Record an effect. If it replaces a different one, the later effects go too, since they depended on that."""
         branch = self[path]
-        old = branch.effect(ordinal) if ordinal in branch.effects else None
-        if old is not None and not (type(old) is ModelCalled and type(event) is ModelReplied):
+        answers = type(event) is ModelReplied and type(branch.effects.get(ordinal)) is ModelCalled
+        if not answers and ordinal in branch.effects and (old := branch.effect(ordinal)) is not None:
             if effect_name(old) != effect_name(event) and not branch.traits.positional:
                 self._truncate(branch, ordinal)
             elif isinstance(old, AgentCalled) and old.child in self:
