@@ -60,6 +60,14 @@ class Postgres:
             cursor = connection.execute(statement, values or None)
             return cursor.fetchall() if cursor.rownumber is not None else None
 
+    def dump(self, url):
+        """A store as plain SQL, in which its schema is named `golden`."""
+        base, _, schema = url.partition("?schema=")
+        command = [self._programs / "pg_dump", "--inserts", "--no-owner", "--schema", schema, base]
+        lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines(keepends=True)
+        statements = [line for line in lines if line.strip() and not line.startswith(("--", "\\"))]
+        return "".join(statements).replace(schema, "golden")
+
     def terminate(self, application="tellask %"):
         """End these connections, and give their number once they have gone."""
         ended = "SELECT pg_terminate_backend(pid, 30000) FROM pg_stat_activity WHERE application_name LIKE %s"
@@ -131,4 +139,16 @@ def copy_format_1(source, where):
                 new.execute("INSERT INTO events VALUES (%s, %s, %s, %s)", (new_id, *chunk))
             for mark in old.execute("SELECT CAST(key AS BLOB), value FROM marks WHERE session = ?", (id,)):
                 new.execute("INSERT INTO marks VALUES (%s, %s, %s)", (new_id, *mark))
+    return where
+
+
+def copy_format_2(source, where):
+    """Copy the golden store of this name: its SQLite file to a path, or its dump into a new schema."""
+    if not where.startswith("postgresql://"):
+        return shutil.copyfile(source.with_suffix(".db"), where)
+    import psycopg
+
+    base, _, schema = where.partition("?schema=")
+    with psycopg.connect(base) as new:
+        new.execute(source.with_suffix(".sql").read_text().replace("golden", schema))
     return where

@@ -1,4 +1,4 @@
-from contextlib import ExitStack, closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import get_args
 
@@ -6,34 +6,40 @@ import pytest
 from shop import MODELS, SHOP
 from statuses import JOB
 from support import WAIT, check_log, completed, events, finish
-from support.postgres import copy_format_1
+from support.postgres import copy_format_1, copy_format_2
 
 import tellask
 from tellask.actors.ports.store import Status
 
 
+@contextmanager
+def opened(where, *, migrated):
+    with closing(tellask.open_store(where)) as store:
+        if migrated:
+            store.require_mailboxes()
+        with tellask.System(store, MODELS) as system:
+            yield system
+
+
 @pytest.fixture(params=["as it is", "migrated"])
-def system_on(request, shared):
-    with ExitStack() as stack:
-
-        def open_copy(name):
-            store = stack.enter_context(
-                closing(tellask.open_store(copy_format_1(Path(__file__).with_name(name), shared)))
-            )
-            if request.param == "migrated":
-                store.require_mailboxes()
-            return stack.enter_context(tellask.System(store, MODELS))
-
-        yield open_copy
+def statuses(request, shared):
+    where = copy_format_1(Path(__file__).with_name("statuses1.db"), shared)
+    with opened(where, migrated=request.param == "migrated") as system:
+        yield system
 
 
-@pytest.fixture
-def system(system_on):
-    return system_on("format1.db")
+@pytest.fixture(params=["format 1", "format 1, migrated", "format 2"])
+def system(request, shared):
+    if request.param == "format 2":
+        where = copy_format_2(Path(__file__).with_name("format2"), shared)
+    else:
+        where = copy_format_1(Path(__file__).with_name("format1.db"), shared)
+    with opened(where, migrated="migrated" in request.param) as system:
+        yield system
 
 
-def test_a_session_in_each_status_opens_whole_and_goes_on(system_on):
-    system = system_on("statuses1.db")
+def test_a_session_in_each_status_opens_whole_and_goes_on(statuses):
+    system = statuses
     assert {info.session: info.status for info in system.sessions().get(WAIT)} == {
         s: s for s in get_args(Status) if s != "running"
     }
@@ -51,7 +57,7 @@ def test_a_session_in_each_status_opens_whole_and_goes_on(system_on):
 
 
 def test_every_session_opens_whole(system):
-    sessions = system.sessions().get(WAIT)
+    sessions = [info for info in system.sessions(topologies=["shop"]).get(WAIT) if info.session != "edited"]
     assert {info.session: info.status for info in sessions} == {
         "finished": "completed",
         "waiting": "waiting",
