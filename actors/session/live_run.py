@@ -143,14 +143,17 @@ class LiveRun:
     def append_all(self, appends: list[Envelope]) -> None:
         """Emits need no decision while the run is at work, so a series of them is logged in one step."""
         events, replies = [each.message.event for each in appends], [each.reply_to for each in appends]
-        try:
-            if set(map(type, events)) == {Emitted} and not (self.idle or self.halt):
+        if set(map(type, events)) == {Emitted} and not (self.idle or self.halt):
+            try:
                 self._journal.append_emits(events, replies)
-            else:
-                for event, reply in zip(events, replies, strict=True):
-                    self.append(event, reply)
-        except Exception as error:
-            for reply in replies:
+            except Exception as error:
+                for reply in replies:
+                    reply.fail(error)
+            return
+        for event, reply in zip(events, replies, strict=True):
+            try:
+                self.append(event, reply)
+            except Exception as error:  # The others may be other agents', and those before it are in the log.
                 reply.fail(error)
 
     def receive(self, message: Frozen, reply: Future[Any]) -> None:
