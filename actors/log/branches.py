@@ -12,6 +12,7 @@ from ...topology.specs import traits_of
 from ...topology.values import NULL
 from . import outcomes
 from .branch import TOOL, Announcement, Branch, Outcome
+from .effect_names import effect_name
 from .events import (
     AgentCalled,
     AgentFinished,
@@ -36,7 +37,6 @@ from .events import (
     TimerStopped,
     ToolCalled,
     ToolReturned,
-    effect_name,
 )
 from .failure import TOO_MANY_FAILURES
 

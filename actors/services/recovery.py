@@ -9,6 +9,7 @@ from ..errors import Refused, StoreCorrupt
 from ..kernel.actor import Ref, ask, logger
 from ..kernel.future import Future
 from ..log import events
+from ..log.progress import is_progress
 from ..ports.store import SessionInfo
 from ..session.messages import Pause
 from ..session.phases.runs import CUT_OFF
@@ -82,7 +83,7 @@ class Recovery:
             if not clock.expired():
                 return
             page = await read_page(self._store, info.session, seq, PAGE)
-            if any(events.is_progress(event) or isinstance(event, events.RunSlept) for event in page):
+            if any(is_progress(event) or isinstance(event, events.RunSlept) for event in page):
                 return
             seq += len(page)
 
@@ -96,6 +97,6 @@ class Recovery:
                     if event.error != CUT_OFF:
                         return count - (event.seq == info.events)
                     count += event.seq != info.events
-                elif events.is_progress(event) or isinstance(event, events.RunStarted):
+                elif is_progress(event) or isinstance(event, events.RunStarted):
                     return count
         return count

@@ -15,6 +15,7 @@ from ..errors import Cancelled, Refused, ReplayError
 from ..kernel.actor import Envelope, LoopActor, Ref, Stop, tell
 from ..kernel.future import Future
 from ..log.branch import CallHistory
+from ..log.effect_names import effect_name
 from ..log.events import (
     AgentFinished,
     ApprovalRequested,
@@ -35,7 +36,6 @@ from ..log.events import (
     TimerStopped,
     ToEntity,
     ToolCalled,
-    effect_name,
 )
 from ..log.failure import Failure
 from ..log.result import Ack, Result

@@ -1,7 +1,8 @@
 """Says how an event of a replay differs from the one that the log holds in its place."""
 
 from ...actors.log import events
-from ...actors.log.events import AgentFinished, Event, ToolReturned, effect_name
+from ...actors.log.effect_names import effect_name
+from ...actors.log.events import AgentFinished, Event, ToolReturned
 from ...topology.values import Json, array, encode, record, same
 from ..simulation.comparison import contrast, value_in
 

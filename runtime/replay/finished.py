@@ -19,7 +19,8 @@ from ...actors.kernel.dispatcher import Kernel
 from ...actors.kernel.future import Future
 from ...actors.log import events
 from ...actors.log.branch import BranchHistory, CallHistory, Outcome
-from ...actors.log.events import AgentFinished, Event, ToolReturned, effect_name
+from ...actors.log.effect_names import effect_name
+from ...actors.log.events import AgentFinished, Event, ToolReturned
 from ...actors.log.failure import Failure
 from ...actors.log.result import Ack
 from ...actors.log.run import changed_results

@@ -17,7 +17,8 @@ from ...actors.kernel.dispatcher import Kernel
 from ...actors.kernel.future import Future
 from ...actors.log.branch import BranchHistory
 from ...actors.log.conversation import Exchanges
-from ...actors.log.events import AgentCalled, AgentFinished, Event, StepStarted, effect_name
+from ...actors.log.effect_names import effect_name
+from ...actors.log.events import AgentCalled, AgentFinished, Event, StepStarted
 from ...actors.log.failure import Failure
 from ...actors.log.state import Snapshot
 from ...actors.message import Frozen

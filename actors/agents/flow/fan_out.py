@@ -10,7 +10,8 @@ from ....topology import specs
 from ....topology.values import NULL, Json, array, record
 from ...errors import AgentError, ReplayError
 from ...log.branch import Outcome
-from ...log.events import Discarded, Event, FannedOut, Joined, effect_name
+from ...log.effect_names import effect_name
+from ...log.events import Discarded, Event, FannedOut, Joined
 from ...log.failure import Failed, Failure
 from ...session.messages import Append
 from ..activation import Activation

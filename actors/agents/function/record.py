@@ -9,15 +9,8 @@ from collections.abc import Callable, Iterable
 
 from ...errors import ReplayError
 from ...log.branch import BranchHistory, has_taken_effect
-from ...log.events import (
-    AgentCalled,
-    Event,
-    MessageAwaited,
-    MessageReceived,
-    StepFinished,
-    StepStarted,
-    effect_name,
-)
+from ...log.effect_names import effect_name
+from ...log.events import AgentCalled, Event, MessageAwaited, MessageReceived, StepFinished, StepStarted
 
 _SHOWN = 10
 

@@ -18,8 +18,9 @@ from ....actors.errors import ModelError
 from ....actors.kernel.actor import LoopActor, Ref, Stop, Wake, ask, tell
 from ....actors.kernel.dispatcher import Kernel
 from ....actors.kernel.future import Future, answered
-from ....actors.log.events import AgentFinished, Event, is_progress
+from ....actors.log.events import AgentFinished, Event
 from ....actors.log.failure import Failure
+from ....actors.log.progress import is_progress
 from ....actors.log.raised import Raised
 from ....actors.message import Frozen
 from ....actors.ports.model import Reasoning, Reply, Usage

@@ -7,7 +7,8 @@ from support import WAIT, Gate, completed, events, finish, forever, survivor, to
 from support.entities import Handler, collect, entities
 
 import tellask
-from tellask.actors.log.events import encode_event, is_progress
+from tellask.actors.log.events import encode_event
+from tellask.actors.log.progress import is_progress
 from tellask.actors.log.projection import OPEN, Projection
 from tellask.testing import ScriptedModel, VirtualClock, call
 
