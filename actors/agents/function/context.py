@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import partial
 from types import MappingProxyType
-from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
+from typing import Any, ParamSpec, TypeVar, overload
 
 from msgspec import UNSET, UnsetType
 
 from ....topology import specs, timing
 from ....topology.functions.signatures import skipped_safeguards
-from ....topology.values import NULL, decode, encode
+from ....topology.values import NULL, encode
 from ....topology.views import SharedJson
 from ...errors import ContextError
 from ...kernel.future import Future
@@ -35,6 +35,7 @@ from ...log.result import Ack
 from ...log.state import StateView, Workspace
 from ...message import Deps
 from ..agent import AgentActor
+from ..base_context import BaseContext
 from ..entity_keys import key_for
 from .execution import Execution
 from .futures import EffectFuture
@@ -49,13 +50,13 @@ _NO_INPUT = SharedJson(NULL)
 _running_step: contextvars.ContextVar[tuple[str, int] | None] = contextvars.ContextVar("tellask_step", default=None)
 
 
-class Context(Generic[Deps]):
+class Context(BaseContext[Deps]):
     """Each effect returns a future: `await` it in an async function, or `.get()` it in a plain one.
 
     `Context[Deps]` gives `deps` a type.
     """
 
-    __slots__ = ("__weakref__", "_agent", "_caller", "_execution", "_input", "_path", "_run")
+    __slots__ = ("__weakref__", "_agent", "_caller", "_execution", "_input")
 
     def __init__(
         self,
@@ -81,11 +82,6 @@ class Context(Generic[Deps]):
         return MappingProxyType(self._workspace())
 
     @property
-    def task(self) -> Any:
-        """The run's input. Each read gives a copy."""
-        return decode(self._run.task.json)
-
-    @property
     def state_view(self) -> Mapping[str, Any]:
         """`state`, with read-only values in place of copies. A read costs the same, however large the value is."""
         return StateView(self._workspace())
@@ -96,26 +92,9 @@ class Context(Generic[Deps]):
         return self._run.task.view()
 
     @property
-    def session(self) -> str:
-        return self._run.session_id
-
-    @property
-    def run(self) -> str:
-        return self._run.id
-
-    @property
-    def branch(self) -> str:
-        return self._path
-
-    @property
     def key(self) -> str | None:
         """The key of the entity in which this runs, if it runs in one."""
         return self._run.message.key if self._run.message else None
-
-    @property
-    def deps(self) -> Deps:
-        """The object that the caller gave to `start` or `resume`. It is never stored."""
-        return cast(Deps, self._run.config.deps)
 
     @property
     def idempotency_key(self) -> str:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, Generic, cast
+from typing import Any
 
 from msgspec import Struct
 
@@ -11,6 +11,7 @@ from .....topology.values import Json, decode
 from ....log.state import Workspace
 from ....message import Deps
 from ...activation import RunContext
+from ...base_context import BaseContext
 
 
 class Item(Struct, frozen=True):
@@ -29,34 +30,13 @@ class Item(Struct, frozen=True):
     error: str | None = None
 
 
-class _StreamContext(Generic[Deps]):
+class _StreamContext(BaseContext[Deps]):
     """It has no effects, since neither a source nor a sink is replayed."""
 
-    __slots__ = ("_path", "_run", "_state")
+    __slots__ = ("_state",)
 
     def __init__(self, run: RunContext, path: str, state: Workspace) -> None:
         self._run, self._path, self._state = run, path, state
-
-    @property
-    def deps(self) -> Deps:
-        return cast(Deps, self._run.config.deps)
-
-    @property
-    def session(self) -> str:
-        return self._run.session_id
-
-    @property
-    def run(self) -> str:
-        return self._run.id
-
-    @property
-    def branch(self) -> str:
-        """The map's."""
-        return self._path
-
-    @property
-    def task(self) -> Any:
-        return decode(self._run.task.json)
 
     @property
     def state(self) -> Mapping[str, Any]:
