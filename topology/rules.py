@@ -3,7 +3,8 @@
 import enum
 from dataclasses import dataclass
 
-VARIABLES = ("input", "task", "state", "output", "round")
+ALWAYS_AVAILABLE = ("input", "task", "state")
+VARIABLES = (*ALWAYS_AVAILABLE, "output", "round")
 """Every name that a template or an expression can be given."""
 
 

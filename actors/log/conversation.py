@@ -31,6 +31,7 @@ BYTES_PER_TOKEN = 4
 TOKENS_PER_IMAGE = 1000
 BASE64_PER_DOCUMENT_TOKEN = 32
 
+OUTCOME_UNKNOWN = "Its outcome is unknown: it may or may not have taken effect."
 NEVER_RAN = (Text("The call was cancelled before it ran."),)
 
 _ID_LETTERS = ((string.ascii_letters + string.digits) * 5).encode()[:256]

@@ -13,7 +13,7 @@ from ..ports.store import Status
 from .batch import is_batch, runs_batches
 from .branch import Branch, OpenNotes
 from .branches import Branches
-from .conversation import NEVER_RAN, Exchange, with_edit_noted
+from .conversation import NEVER_RAN, OUTCOME_UNKNOWN, Exchange, with_edit_noted
 from .events import (
     AgentFinished,
     AgentStarted,
@@ -61,9 +61,7 @@ from .waits import SentMessages, Waits, wait_id
 _NOT_PLAIN = {MessageAwaited, TimerStarted, TimerFired, TimerStopped}
 _PLAIN_EFFECTS = {*Effect.__subclasses__(), StepFinished} - _NOT_PLAIN
 """The events that change nothing but their own branch's record."""
-_CUT_SHORT = (
-    Text("The call was cancelled while it ran. Its outcome is unknown: it may or may not have taken effect."),
-)
+_CUT_SHORT = (Text(f"The call was cancelled while it ran. {OUTCOME_UNKNOWN}"),)
 
 
 class RunRecord:

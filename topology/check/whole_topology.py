@@ -7,14 +7,13 @@ from ..errors import TemplateError
 from ..functions.tool_names import ASK_PREFIX, HANDOFF_PREFIX, MAX_NAME_LENGTH, NAME, NAME_RULE, TELL_PREFIX, safe_name
 from ..load.nodes import Node, Report
 from ..load.reader import Reader, Use
-from ..rules import RUNS_AN_AGENT, Role
+from ..rules import ALWAYS_AVAILABLE, RUNS_AN_AGENT, Role
 from ..specs import KINDS, Graph, Loop, Parallel, traits_of
 from ..wording import excerpt, explain_cycle, listing, suggest
 from . import digraphs
 from .entities import EntityChecks
 from .key_expressions import mistake_in_key
 
-_ALWAYS_AVAILABLE = ("input", "task", "state")
 _TOOL_PREFIXES = {Role.CALLEE: "", Role.HANDOFF: HANDOFF_PREFIX, Role.ASKED: ASK_PREFIX, Role.TOLD: TELL_PREFIX}
 _MAX_HINTS = 50
 """After this many problems, "did you mean" hints stop: each searches all names, and there may be thousands."""
@@ -138,7 +137,7 @@ class Checks:
             except TemplateError as error:
                 self._report.add(use.node, use.path, str(error), use.node.line_of(error.line))
                 continue
-            available = [*_ALWAYS_AVAILABLE]
+            available = [*ALWAYS_AVAILABLE]
             if key in ("until", "result") or (key == "when" and self._kinds[use.agent] is Graph):
                 available.append("output")
             if key == "until" or use.agent in looped:

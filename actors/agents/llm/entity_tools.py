@@ -3,11 +3,11 @@
 from collections.abc import Awaitable, Callable
 from datetime import datetime
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import UNSET, UnsetType
 
-from ....topology import specs, timing
+from ....topology import timing
 from ....topology.entity_keys import entity_key
 from ....topology.errors import ShapeError
 from ....topology.functions.tool_names import ASK_PREFIX, TELL_PREFIX
@@ -16,6 +16,7 @@ from ....topology.values import Json, decode, encode
 from ...errors import CallError, Deadlock, MailboxFull, ToolError
 from ...ports.model import ToolDefinition
 from ..function.context import Context
+from .input_schema import input_schema
 
 _KEY = {"type": "string", "description": "Which one is meant."}
 _TIMING = {
@@ -44,10 +45,7 @@ class EntityTool:
         """The model may name a key only under `any_key`. It has to, unless it runs in an entity of that name."""
         entity = topology.entities[name]
         self._name, self._asks, self._shape = name, asks, topology.inputs.get(entity.agent)
-        message: dict[str, Any] = decode(self._shape.schema) if self._shape else {"description": "The message."}
-        if isinstance(handler := topology.agents[entity.agent], specs.LLM) and handler.prompt is None:
-            message["type"] = "string"
-        definitions = {"$defs": message.pop("$defs")} if "$defs" in message else {}
+        message, definitions = input_schema(topology, entity.agent, "The message.")
         self._properties = {
             "message": message,
             **({"key": _KEY} if entity.any_key else {}),
@@ -56,7 +54,7 @@ class EntityTool:
         self._required = ["message", *(["key"] if entity.any_key and own_entity != name else [])]
         schema = {"type": "object", "properties": self._properties, "required": self._required, **definitions}
         about = f"Ask {name}, and wait for its answer." if asks else f"Send {name} a message, now or later."
-        described = f"{about} {entity.description or handler.description or ''}".strip()
+        described = f"{about} {entity.description or topology.agents[entity.agent].description or ''}".strip()
         self.definition = ToolDefinition((ASK_PREFIX if asks else TELL_PREFIX) + name, described, encode(schema))
 
     def bind(self, arguments: str) -> _Call:

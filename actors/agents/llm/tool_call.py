@@ -21,7 +21,7 @@ from ...kernel.future import Future
 from ...kernel.pool import Slot
 from ...log.branch import FRESH, BranchHistory, CallHistory, Notes, Outcome
 from ...log.content import parts_of, parts_of_result
-from ...log.conversation import Truncation, with_edit_noted
+from ...log.conversation import OUTCOME_UNKNOWN, Truncation, with_edit_noted
 from ...log.events import ApprovalDecided, ApprovalRequested, ToolCalled, ToolReturned, ToolStatus
 from ...log.failure import Failed, Failure
 from ...log.state import Snapshot, Workspace
@@ -39,7 +39,6 @@ from . import truncation
 from .approval import Arguments, bind_approved, to_approve, with_approved_defaults
 from .entity_tools import EntityTool
 
-_UNKNOWN = "Its outcome is unknown: it may or may not have taken effect."
 _QUOTED_CHARACTERS = 500
 _NO_PAST = CallHistory()
 _NOT_IN_A_PATH = re.compile(r"[^A-Za-z0-9_-]")
@@ -110,7 +109,7 @@ class ToolCallActor(BranchActor):
         if returned and not (returned.status == "cancelled" and may_run):
             return outcome_of(history)
         if not may_run:
-            result = CallResult.of("unknown", f"The run was interrupted during this call. {_UNKNOWN}")
+            result = CallResult.of("unknown", f"The run was interrupted during this call. {OUTCOME_UNKNOWN}")
         elif isinstance(target, ClientTool) or getattr(history.intent, "client", False):
             result = await self._call_client(history.intent)  # Even if the agent now has a tool of that name.
         elif isinstance(target, CallResult):
@@ -240,7 +239,9 @@ class ToolCallActor(BranchActor):
                 return self._not_run(error)
             cause = f"the tool has changed since approval was asked for: {error}"
         if isinstance(intent, ToolCalled):
-            return CallResult.of("unknown", f"The call was interrupted, and cannot run again: {cause}. {_UNKNOWN}")
+            return CallResult.of(
+                "unknown", f"The call was interrupted, and cannot run again: {cause}. {OUTCOME_UNKNOWN}"
+            )
         return CallResult.of("invalid", f"The call did not run, because {cause}. A new call needs a new approval.")
 
     async def _prepare_edited(
@@ -334,10 +335,10 @@ class ToolCallActor(BranchActor):
                 raise
             if clock and clock.expired():
                 failure = Failure("TimeoutError", f"it took longer than its timeout of {tool.timeout:g} s", self.path)
-                return CallResult.of("unknown", f"The call timed out. {_UNKNOWN}", failure)
+                return CallResult.of("unknown", f"The call timed out. {OUTCOME_UNKNOWN}", failure)
             failure = error.failure if isinstance(error, Failed) else Failure.of(error, self.path)
         if failure.type == OutcomeUnknown.__name__:
-            return CallResult.of("unknown", f"{failure.message.rstrip('.')}. {_UNKNOWN}", failure)
+            return CallResult.of("unknown", f"{failure.message.rstrip('.')}. {OUTCOME_UNKNOWN}", failure)
         return CallResult.of("error", failure.message if failure.type == ToolError.__name__ else failure.cause, failure)
 
 

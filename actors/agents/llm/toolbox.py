@@ -1,21 +1,21 @@
 """All that one activation of an llm agent offers its model: tools, agents to call, and agents to hand off to."""
 
-from typing import Any, Self
+from typing import Self
 
 from ....topology import specs
+from ....topology.functions.tool_names import HANDOFF_PREFIX
 from ....topology.topology import Topology
-from ....topology.values import decode, encode
+from ....topology.values import encode
 from ...errors import AgentError
 from ...ports.model import ToolDefinition
 from ...ports.tool import Tool
 from ..activation import Binding
 from .entity_tools import EntityTool
+from .input_schema import input_schema
 from .truncation import reader
 
-TRANSFER = "transfer_to_"
-
 _NO_PARAMETERS = encode({"type": "object", "properties": {}})
-_ANY_INPUT = {"description": "The task for the agent, with all that it needs to know. It sees nothing else."}
+_ANY_INPUT = "The task for the agent, with all that it needs to know. It sees nothing else."
 
 
 class Toolbox:
@@ -32,7 +32,7 @@ class Toolbox:
         self.tools = {tool.definition.name: tool for tool in tools}
         self.client_tools = {tool.name for tool in client_tools}
         self.calls = spec.calls
-        self.handoffs = {TRANSFER + name: name for name in spec.hands_off_to}
+        self.handoffs = {HANDOFF_PREFIX + name: name for name in spec.hands_off_to}
         self.definitions = (
             *(tool.definition for tool in tools),
             *map(self._call_definition, spec.calls),
@@ -75,17 +75,13 @@ class Toolbox:
 
     def refusal(self, name: str) -> str:
         offered = ", ".join(definition.name for definition in self.definitions) or "none"
-        if name in self._topology.agents or name.removeprefix(TRANSFER) in self._topology.agents:
+        if name in self._topology.agents or name.removeprefix(HANDOFF_PREFIX) in self._topology.agents:
             return f"{self._agent} may not call {name!r}. It may call: {offered}."
         return f"There is no tool named {name!r}. The tools are: {offered}."
 
     def _call_definition(self, name: str) -> ToolDefinition:
-        spec, shape = self._topology.agents[name], self._topology.inputs.get(name)
-        schema: dict[str, Any] = decode(shape.schema) if shape else dict(_ANY_INPUT)
-        if shape is None and isinstance(spec, specs.LLM) and spec.prompt is None:
-            schema["type"] = "string"
-        # A recursive type refers to definitions at the root of the whole schema.
-        definitions = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
+        spec = self._topology.agents[name]
+        schema, definitions = input_schema(self._topology, name, _ANY_INPUT)
         parameters = {"type": "object", "properties": {"input": schema}, "required": ["input"], **definitions}
         return ToolDefinition(
             name, spec.description or f"Ask the agent {name}, and get its answer.", encode(parameters)
@@ -93,4 +89,6 @@ class Toolbox:
 
     def _handoff_definition(self, name: str) -> ToolDefinition:
         about = self._topology.agents[name].description or ""
-        return ToolDefinition(TRANSFER + name, f"Hand the conversation over to {name}. {about}".strip(), _NO_PARAMETERS)
+        return ToolDefinition(
+            HANDOFF_PREFIX + name, f"Hand the conversation over to {name}. {about}".strip(), _NO_PARAMETERS
+        )
