@@ -33,7 +33,7 @@ _SEQUENCES = (list, tuple, ListLike)
 _COLLECTIONS = (dict, *_SEQUENCES, Mapping)
 
 
-class Unfit(Exception):
+class NoJsonForm(Exception):
     """A part of a value has no JSON form. Each container that the error leaves adds its key to `path`."""
 
     def __init__(self, what: str, why: str = "") -> None:
@@ -59,11 +59,11 @@ class Converter:
         """Sets and bytes are taken only where they are `typed`: in a record, or under an annotation."""
         if type(value) in SCALARS:
             if type(value) is int and not SMALLEST <= value <= LARGEST:
-                raise Unfit("an integer", f" has more than {MAX_DIGITS:,} digits")
+                raise NoJsonForm("an integer", f" has more than {MAX_DIGITS:,} digits")
             return value
         if isinstance(value, float):
             if not math.isfinite(value):
-                raise Unfit(f"JSON has no {value}")
+                raise NoJsonForm(f"JSON has no {value}")
             return float(value)
         if done := self._done.get((id(value), typed)):
             return done[1]
@@ -71,10 +71,10 @@ class Converter:
         key: object = None
         if isinstance(value, _SETS):
             if not typed:
-                raise Unfit("a set", " has no order; use sorted(...)")
+                raise NoJsonForm("a set", " has no order; use sorted(...)")
             form = _in_order([self.convert(item, typed) for item in value])
         elif isinstance(value, SETS_AND_BYTES) and not typed:
-            raise Unfit("bytes", " are not text; decode them, or use base64")
+            raise NoJsonForm("bytes", " are not text; decode them, or use base64")
         elif not isinstance(value, _COLLECTIONS):
             form = self.convert(self._unpack(value), typed or is_record(type(value)))
         else:
@@ -83,13 +83,13 @@ class Converter:
                     form = {}
                     for key, item in value.items():
                         if (text := key if type(key) is str else _key_text(key)) in form:
-                            raise Unfit("the key", f" is the same as another once both are text, {text!r:.80}")
+                            raise NoJsonForm("the key", f" is the same as another once both are text, {text!r:.80}")
                         form[text] = self.convert(item, typed)
                 else:
                     form = []
                     for key, item in enumerate(value):  # noqa: B007
                         form.append(self.convert(item, typed))
-            except Unfit as error:
+            except NoJsonForm as error:
                 error.path = f"[{key!r:.80}]{error.path}"
                 raise
         self._done[id(value), typed] = value, form  # Holding the value keeps its id from being used again.
@@ -157,7 +157,7 @@ def _corrected(form: Any, original: Any, cls: type) -> Any:
             return {key: _corrected(item, other, cls) for (key, item), other in pairs}
         for key in original:
             if not isinstance(key, str) and str(key) in original:
-                raise Unfit(f"the keys {key!r:.80} and {str(key)!r:.80} are the same as text")
+                raise NoJsonForm(f"the keys {key!r:.80} and {str(key)!r:.80} are the same as text")
     return form
 
 
@@ -189,8 +189,8 @@ def _key_text(key: object) -> str:
         if key is None or isinstance(key, bool | tuple):
             raise TypeError
         [text] = msgspec.json.decode(msgspec.json.encode({key: None}, enc_hook=_foreign_form))
-    except (TypeError, Unfit):
-        raise Unfit(f"a key of type {type(key).__name__}", " has no form as text") from None
+    except (TypeError, NoJsonForm):
+        raise NoJsonForm(f"a key of type {type(key).__name__}", " has no form as text") from None
     return str(text)
 
 
@@ -212,15 +212,15 @@ def _foreign_form(value: Any) -> object:
         adapter = sys.modules["pydantic"].TypeAdapter(cls)
         if adapter.validate_json(text := adapter.dump_json(value)) == value:
             return msgspec.json.decode(text)
-    raise Unfit(f"it holds an object of type {cls.__name__}")
+    raise NoJsonForm(f"it holds an object of type {cls.__name__}")
 
 
 def _time_form(value: date | timedelta) -> object:
     if value != value:
-        raise Unfit(f"JSON has no {value}")
+        raise NoJsonForm(f"JSON has no {value}")
     if isinstance(value, timedelta):
         if (span := timedelta(value.days, value.seconds, value.microseconds)) != value:
-            raise Unfit(f"the duration {value}", " is finer than a microsecond; round it")
+            raise NoJsonForm(f"the duration {value}", " is finer than a microsecond; round it")
         return span
     if isinstance(value, datetime) and not getattr(value, "nanosecond", 0):
         return datetime.combine(value.date(), value.timetz())
@@ -232,6 +232,6 @@ def _numpy_form(value: Any) -> object:
     if (kind := value.dtype.kind) in "Mm" and value.dtype.name != "datetime64[D]":
         exact, value = value, value.astype(f"{kind}8[us]")
         if not (value == exact).all():
-            raise Unfit(f"a {exact.dtype.name}", " is NaT, or finer than a microsecond")
+            raise NoJsonForm(f"a {exact.dtype.name}", " is NaT, or finer than a microsecond")
     form = value.tolist()
     return UNSET if type(form) is type(value) else form

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import msgspec
 
 from .errors import NotJSON
-from .plain import LARGEST, SMALLEST, Converter, Unfit
+from .plain import LARGEST, SMALLEST, Converter, NoJsonForm
 from .records import attributes, is_record, pydantic_fields
 
 Json: TypeAlias = msgspec.Raw
@@ -49,7 +49,7 @@ def encode(value: object, what: str = "the value", *, typed: bool = False, for_v
         raise NotJSON(
             f"{what} is too large as JSON, and the limit is {MAX_BYTES >> 20} MiB; pass a reference"
         ) from None
-    except (Unfit, TypeError, ValueError, msgspec.MsgspecError) as error:
+    except (NoJsonForm, TypeError, ValueError, msgspec.MsgspecError) as error:
         raise NotJSON(f"{what} is not JSON: {error}") from None
     if len(data) > MAX_BYTES:
         require_size(len(data), what)

@@ -82,7 +82,7 @@ class Branches(dict[str, Branch]):
             self.told.append((branch.path, branch.name, self.announced[branch.name]))
         if branch.name in self.may_guess:
             branch.open_notes().may_guess = True
-        _forget_what_led_nowhere(branch)
+        _drop_unused_wakes(branch)
 
     def forget_announcements(self) -> None:
         """An error allows a takeover only by the resumption that follows it. That one may have had the old code."""
@@ -166,7 +166,7 @@ class Branches(dict[str, Branch]):
             messages += (
                 each for child, own in zip(children, taken, strict=True) if child.path not in self for each in own
             )
-            _forget_what_led_nowhere(branch)
+            _drop_unused_wakes(branch)
         return messages
 
     def use_tool(self, event: ToolCalled | ToolReturned | ApprovalRequested) -> None:
@@ -294,7 +294,7 @@ class Branches(dict[str, Branch]):
                 self._remove(branch, child)
 
 
-def _forget_what_led_nowhere(branch: Branch) -> None:
+def _drop_unused_wakes(branch: Branch) -> None:
     """Drop the wakes on which no kept effect or cancel depends, so that a retry does not repeat a fatal timeout."""
     if notes := branch.notes:
         end, last_cancel = max(branch.effects, default=-1) + 1, max(notes.cancelled.values(), default=0)

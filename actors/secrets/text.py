@@ -10,7 +10,7 @@ ANY_MASK = re.compile(r"\[masked(?: [0-9]{1,7})?\]")
 _ROUNDS = 4
 _ESCAPED_SPACE = re.compile(r"\\[nrt]")
 
-Span: TypeAlias = tuple[int, int]
+TextRange: TypeAlias = tuple[int, int]
 
 
 class Matcher:
@@ -32,9 +32,9 @@ class Matcher:
             text = changed
         return text[:start] + MASK
 
-    def spans(self, text: str, start: int = 0) -> list[Span]:
+    def spans(self, text: str, start: int = 0) -> list[TextRange]:
         """Where the secrets are, in order. Those that overlap each other, or a mask, count as one."""
-        found: list[Span] = []
+        found: list[TextRange] = []
         for form in self.forms:
             end = start
             while (at := text.find(form, end)) >= 0:
@@ -53,7 +53,7 @@ def numbered_mask(number: int) -> str:
     return f"[masked {number}]"
 
 
-def with_masks(text: str, spans: Iterable[Span]) -> str:
+def with_masks(text: str, spans: Iterable[TextRange]) -> str:
     pieces, done = [], 0
     for start, end in spans:
         if not ANY_MASK.fullmatch(text, start, end):
@@ -62,8 +62,8 @@ def with_masks(text: str, spans: Iterable[Span]) -> str:
     return "".join([*pieces, text[done:]])
 
 
-def _merged(spans: list[Span]) -> list[Span]:
-    merged: list[Span] = []
+def _merged(spans: list[TextRange]) -> list[TextRange]:
+    merged: list[TextRange] = []
     for start, end in sorted(spans):
         if merged and start < merged[-1][1]:
             merged[-1] = merged[-1][0], max(end, merged[-1][1])

@@ -13,7 +13,7 @@ from .futures import EffectFuture
 _TIMEOUTS = (TimeoutError, pykka.Timeout)
 
 
-class Setbacks:
+class EffectFailures:
     """The futures that have not given the function a value."""
 
     def __init__(self) -> None:

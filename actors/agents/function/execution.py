@@ -32,7 +32,7 @@ from ...session.messages import Append, AwaitInput, SendToEntity
 from ..agent import AgentActor, Restart
 from ..branch import BranchActor, FromFunction, is_teardown
 from . import effects as requests
-from .blame import Setbacks
+from .blame import EffectFailures
 from .calls import Calls
 from .channel import Channel
 from .futures import EffectFuture
@@ -331,14 +331,14 @@ class Execution(Channel):
                 self.actor.unread = tuple(sorted(self.effects.receives))
             await self._wait_for_steps()
             if self.tracker and self.tracker.sent:
-                await self._require_sent(self.effects, self.tracker.setbacks)
+                await self._require_sent(self.effects, self.tracker.failures)
 
-    async def _require_sent(self, effects: requests.Effects, setbacks: Setbacks) -> None:
+    async def _require_sent(self, effects: requests.Effects, failures: EffectFailures) -> None:
         """A message that was refused fails the function, unless its code has seen that."""
         if effects.sends:
             await next(reversed(effects.sends.values()))
             await ask(self.actor.actor_ref, FromFunction(self.attempt, None))  # By then each has its result.
-        for future in setbacks.failed:
+        for future in failures.failed:
             if future.error and future.seen_at is None and not future.can_cancel:
                 raise future.error
         for undelivered in effects.order.results.failed().values():
@@ -353,8 +353,8 @@ class Execution(Channel):
 
     def _explain(self, error: Exception) -> Failed:
         if self._record is None or (self._record.departed is None and not self._record.is_ambiguous):
-            setbacks = self.tracker.setbacks if self.tracker else Setbacks()
-            return setbacks.explain(error, self.actor.path, self.ordinal, self.effects)
+            failures = self.tracker.failures if self.tracker else EffectFailures()
+            return failures.explain(error, self.actor.path, self.ordinal, self.effects)
         failed = Failed(Failure.of(error, self.actor.path))  # Nothing is voided, since the old code may be put back.
         failed.effects, failed.departed, failed.ambiguous = (
             self.ordinal,

@@ -14,7 +14,7 @@ from ...log.branch import Outcome
 from ...log.events import EntityAnswered
 from . import effects as requests
 from .asyncio_internals import gather_of, only_awaits
-from .blame import Setbacks
+from .blame import EffectFailures
 from .calls import Calls
 from .channel import Channel
 from .futures import EffectFuture, Waiter
@@ -28,7 +28,7 @@ class Tracker:
     """It is made with the function's first step, call or wait, and is the `Watcher` of their futures."""
 
     def __init__(self, channel: Channel) -> None:
-        self.setbacks = Setbacks()
+        self.failures = EffectFailures()
         self.calls: Calls | None = None
         self.has_tasks = False
         """Whether two tasks have awaited futures at once, other than for a gather of the function's own."""
@@ -40,7 +40,7 @@ class Tracker:
     def close(self) -> None:
         """The futures refer to this object, and a cycle would wait for the garbage collector."""
         self.calls = None
-        self.setbacks.failed.clear()
+        self.failures.failed.clear()
 
     def future(self, ordinal: int, answer: Future[Any], result: Callable[[Any], T]) -> EffectFuture[T]:
         """The future for user code. Its result is made from `answer` in the same way, live and on replay."""
@@ -59,7 +59,7 @@ class Tracker:
             try:
                 value = result(end)
             except Exception as error:
-                self.setbacks.failed.append(future)
+                self.failures.failed.append(future)
                 if future.outcome and future.failure and future.failure.type == ReplayError.__name__:
                     future.seen_at, channel.fault = channel.ordinal, channel.fault or error  # No handler may hide that.
                 future.fail(error)
@@ -79,7 +79,7 @@ class Tracker:
             for future in done:
                 self.seen(future, None)
             if timer is not None and len(done) < count and fired.done and not fired.error:
-                self.setbacks.given_up.append((timer, self._channel.ordinal))
+                self.failures.given_up.append((timer, self._channel.ordinal))
             return done, [future for future in futures if not future.position]
 
         self._waits += 1
@@ -148,7 +148,7 @@ class Tracker:
         if not channel.is_on_its_thread():
             raise ContextError("only the thread that runs the agent or tool may cancel one of its effects")
         channel.before_cancel(future.ordinal)
-        self.setbacks.given_up.append((future.ordinal, channel.ordinal))
+        self.failures.given_up.append((future.ordinal, channel.ordinal))
         future.position = self._answered = self._answered + 1
         future.was_cancelled, future.seen_at = True, channel.ordinal
         future.fail(requests.cancelled())

@@ -40,7 +40,7 @@ from .approval import Arguments, bind_approved, to_approve, with_approved_defaul
 from .entity_tools import EntityTool
 
 _QUOTED_CHARACTERS = 500
-_NO_PAST = CallHistory()
+_NO_HISTORY = CallHistory()
 _NOT_IN_A_PATH = re.compile(r"[^A-Za-z0-9_-]")
 
 
@@ -103,7 +103,7 @@ class ToolCallActor(BranchActor):
 
     async def work(self) -> Outcome:
         spec, target = self._spec, self._spec.target
-        history: CallHistory = _NO_PAST if spec.is_new else await self.ask_session(GetCallHistory(self.path))
+        history: CallHistory = _NO_HISTORY if spec.is_new else await self.ask_session(GetCallHistory(self.path))
         may_run = not isinstance(history.intent, ToolCalled) or getattr(target, "idempotent", False)
         returned = history.outcome and history.outcome.returned
         if returned and not (returned.status == "cancelled" and may_run):
@@ -316,10 +316,12 @@ class ToolCallActor(BranchActor):
         spec, self._called = self._spec, called
         if type(await self.ask_session(Append(called))) is Held:
             return None
-        past = FRESH
+        recorded = FRESH
         if history.effects or spec.key_scope:
-            past = BranchHistory(effects=history.effects, inherited=sys.maxsize, notes=Notes(key_scope=spec.key_scope))
-        execution = Execution(self, Workspace(spec.state, self.run.config.topology.state), past)
+            recorded = BranchHistory(
+                effects=history.effects, inherited=sys.maxsize, notes=Notes(key_scope=spec.key_scope)
+            )
+        execution = Execution(self, Workspace(spec.state, self.run.config.topology.state), recorded)
         ctx = Context(execution, spec.agent, None, spec.input)
         clock = None if tool.timeout is None else asyncio.timeout(tool.timeout)
         try:

@@ -31,7 +31,7 @@ MAX_READ_BYTES = 4 << 20
 _SKIPS_A_TURN = 1000
 
 
-class Batch(NamedTuple):
+class SourceBatch(NamedTuple):
     items: tuple[SourceItem, ...]
     position: SourcePosition
     total: int | None
@@ -74,7 +74,7 @@ class Source:
         done.on_done(lambda: producer.end(done.error))
         actor.start_background(work, done, None)
 
-    async def read(self) -> Batch:
+    async def read(self) -> SourceBatch:
         """The items that have come, or the next one to come."""
         try:
             await self._next
@@ -85,7 +85,7 @@ class Source:
             items.append(link.item)
             size += len(link.item.input_json)
         is_last = self._next.done and self._next.error is None and self._next.get() is None
-        return Batch(tuple(items), self._position, self._total, is_last)
+        return SourceBatch(tuple(items), self._position, self._total, is_last)
 
     def close(self) -> None:
         """A thread ends when its generator next yields."""
