@@ -36,6 +36,11 @@ def innermost(fn: Any) -> Any:
     return last
 
 
+def bound_keywords(fn: Any) -> set[str]:
+    """The names of the keyword arguments that partials have bound."""
+    return {key for each in layers(fn) if isinstance(each, functools.partial) for key in each.keywords}
+
+
 def signature(fn: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature | None:
     """The signature, with no annotation evaluated, or None for a builtin that does not give one."""
     try:

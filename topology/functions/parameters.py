@@ -1,6 +1,5 @@
 """A tool's parameters: the schema that a model is shown, and its arguments as the function's keyword arguments."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
 from typing import Annotated, Any, get_origin
@@ -10,7 +9,7 @@ from msgspec import NODEFAULT, UNSET
 from ..errors import NotJSON, ShapeError
 from ..values import EMPTY_OBJECT, Json, decode, encode
 from ..wording import listing, suggest
-from .callables import layers, resolve_annotation
+from .callables import bound_keywords, layers, resolve_annotation
 from .fields import Field, given, show_defaults, struct_of, with_field_info
 from .shapes import Shape
 
@@ -33,7 +32,7 @@ class Parameters:
         errors: list[str],
     ) -> None:
         # Keyword arguments that a partial has bound are hidden from the model.
-        fixed = {key for each in layers(fn) if isinstance(each, functools.partial) for key in each.keywords}
+        fixed = bound_keywords(fn)
         named = [each for each in declared if schema is None or each.kind is not each.VAR_KEYWORD]
         self._fields = [_field_of(each, fn, errors) for each in named if each.name not in fixed]
         self._keys = [field.key for field in self._fields]

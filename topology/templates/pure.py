@@ -10,7 +10,7 @@ from typing import Any, Literal
 import msgspec
 
 from ..errors import ShapeError, TemplateError
-from ..functions.callables import layers, resolve_annotation, signature
+from ..functions.callables import bound_keywords, layers, resolve_annotation, signature
 from ..functions.shapes import Shape, shape_of
 from ..functions.signatures import is_async, skipped_safeguards
 from ..rules import VARIABLES
@@ -33,7 +33,7 @@ class PureFunction:
             raise TemplateError(reason)
         if is_async(function) or inspect.isasyncgenfunction(function) or (found := signature(function)) is None:
             raise TemplateError(f"{self._name} must be a plain Python function, and not async: it may run again")
-        fixed = {key for each in layers(function) if isinstance(each, functools.partial) for key in each.keywords}
+        fixed = bound_keywords(function)
         self._shapes: dict[str, Shape | None] = {}
         for name, parameter in found.parameters.items():
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
