@@ -21,7 +21,7 @@ from ...kernel.future import Future
 from ...kernel.pool import Slot
 from ...log.branch import FRESH, BranchHistory, CallHistory, Notes, Outcome
 from ...log.content import parts_of, parts_of_result
-from ...log.conversation import Truncation, with_edit_noted
+from ...log.conversation import OUTCOME_UNKNOWN, Truncation, with_edit_noted
 from ...log.events import ApprovalDecided, ApprovalRequested, ToolCalled, ToolReturned, ToolStatus
 from ...log.failure import Failed, Failure
 from ...log.state import Snapshot, Workspace
@@ -39,9 +39,8 @@ from . import truncation
 from .approval import Arguments, bind_approved, to_approve, with_approved_defaults
 from .entity_tools import EntityTool
 
-_UNKNOWN = "Its outcome is unknown: it may or may not have taken effect."
 _QUOTED_CHARACTERS = 500
-_NO_PAST = CallHistory()
+_NO_HISTORY = CallHistory()
 _NOT_IN_A_PATH = re.compile(r"[^A-Za-z0-9_-]")
 
 
@@ -104,13 +103,13 @@ class ToolCallActor(BranchActor):
 
     async def work(self) -> Outcome:
         spec, target = self._spec, self._spec.target
-        history: CallHistory = _NO_PAST if spec.is_new else await self.ask_session(GetCallHistory(self.path))
+        history: CallHistory = _NO_HISTORY if spec.is_new else await self.ask_session(GetCallHistory(self.path))
         may_run = not isinstance(history.intent, ToolCalled) or getattr(target, "idempotent", False)
         returned = history.outcome and history.outcome.returned
         if returned and not (returned.status == "cancelled" and may_run):
             return outcome_of(history)
         if not may_run:
-            result = CallResult.of("unknown", f"The run was interrupted during this call. {_UNKNOWN}")
+            result = CallResult.of("unknown", f"The run was interrupted during this call. {OUTCOME_UNKNOWN}")
         elif isinstance(target, ClientTool) or getattr(history.intent, "client", False):
             result = await self._call_client(history.intent)  # Even if the agent now has a tool of that name.
         elif isinstance(target, CallResult):
@@ -240,7 +239,9 @@ class ToolCallActor(BranchActor):
                 return self._not_run(error)
             cause = f"the tool has changed since approval was asked for: {error}"
         if isinstance(intent, ToolCalled):
-            return CallResult.of("unknown", f"The call was interrupted, and cannot run again: {cause}. {_UNKNOWN}")
+            return CallResult.of(
+                "unknown", f"The call was interrupted, and cannot run again: {cause}. {OUTCOME_UNKNOWN}"
+            )
         return CallResult.of("invalid", f"The call did not run, because {cause}. A new call needs a new approval.")
 
     async def _prepare_edited(
@@ -315,10 +316,12 @@ class ToolCallActor(BranchActor):
         spec, self._called = self._spec, called
         if type(await self.ask_session(Append(called))) is Held:
             return None
-        past = FRESH
+        recorded = FRESH
         if history.effects or spec.key_scope:
-            past = BranchHistory(effects=history.effects, inherited=sys.maxsize, notes=Notes(key_scope=spec.key_scope))
-        execution = Execution(self, Workspace(spec.state, self.run.config.topology.state), past)
+            recorded = BranchHistory(
+                effects=history.effects, inherited=sys.maxsize, notes=Notes(key_scope=spec.key_scope)
+            )
+        execution = Execution(self, Workspace(spec.state, self.run.config.topology.state), recorded)
         ctx = Context(execution, spec.agent, None, spec.input)
         clock = None if tool.timeout is None else asyncio.timeout(tool.timeout)
         try:
@@ -334,10 +337,10 @@ class ToolCallActor(BranchActor):
                 raise
             if clock and clock.expired():
                 failure = Failure("TimeoutError", f"it took longer than its timeout of {tool.timeout:g} s", self.path)
-                return CallResult.of("unknown", f"The call timed out. {_UNKNOWN}", failure)
+                return CallResult.of("unknown", f"The call timed out. {OUTCOME_UNKNOWN}", failure)
             failure = error.failure if isinstance(error, Failed) else Failure.of(error, self.path)
         if failure.type == OutcomeUnknown.__name__:
-            return CallResult.of("unknown", f"{failure.message.rstrip('.')}. {_UNKNOWN}", failure)
+            return CallResult.of("unknown", f"{failure.message.rstrip('.')}. {OUTCOME_UNKNOWN}", failure)
         return CallResult.of("error", failure.message if failure.type == ToolError.__name__ else failure.cause, failure)
 
 
