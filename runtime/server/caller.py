@@ -18,7 +18,6 @@ from ...actors.log.result import Ack, Result
 from ...actors.ports.model import Message
 from ...actors.ports.store import SessionInfo, Status
 from ...topology.topology import Topology
-from ...topology.wording import suggest
 from ..arguments import identifier, run_id
 from ..chat_arguments import checked_chat
 from ..entity import EntityInfo, EntityRef
@@ -45,7 +44,7 @@ class Caller:
         self.service = service
         self._system = service.system
         self._request = request
-        self._tenant = tenant
+        self.tenant = tenant
         self.prefix = tenant_prefix(tenant)
         self.user_name: str | None = None
         """What `authorize` called the caller when it last allowed something."""
@@ -65,7 +64,7 @@ class Caller:
 
     @property
     def has_host_rules(self) -> bool:
-        return self._tenant is not None or self.service.authorize is not None
+        return self.tenant is not None or self.service.authorize is not None
 
     def explain(self, error: Exception) -> Problem:
         """The error as the client should see it, without the tenant's prefix on the names of sessions."""
@@ -100,7 +99,7 @@ class Caller:
             raise Problem(409, f"the session {session!r:.80} is an entity's, which takes only messages; tell or ask it")
         if "/" in session or session in (".", ".."):
             raise Problem(400, f"a served session's id is part of a URL, so it cannot be {session!r:.80}")
-        stored = await self._allow("start", session)
+        stored = await self.allow("start", session)
         if (info := await self._system.info(stored)) and not self.is_served(info):
             raise Problem(409, f"the session {session!r} belongs to a topology that is not served here")
         if service.is_full and info and key is not None:
@@ -108,13 +107,13 @@ class Caller:
                 await (first := self._system.attach(topology, stored, run=run_id(key))).accepted()
                 return first
         service.require_room()
-        deps = await service.deps(self._tenant, session)
+        deps = await service.deps(self.tenant, session)
         service.require_room()
         return await service.start(topology, input, stored, deps, key, **given)
 
     async def info(self, session: str, action: Action = "read") -> SessionInfo:
         """Raises unless the action is allowed, and the session exists and is served."""
-        info = await self._system.info(await self._allow(action, session))
+        info = await self._system.info(await self.allow(action, session))
         if info is None or not self.is_served(info):
             raise Problem(404, f"there is no session {session!r}")
         return info
@@ -169,7 +168,7 @@ class Caller:
 
     async def subscribe_ahead(self, session: str, *, tokens: bool) -> tuple[SessionInfo | None, Subscription]:
         """From the start of a session that need not exist yet. If not, ask for its `info` once it has events."""
-        info = await self._system.info(stored := await self._allow("read", session))
+        info = await self._system.info(stored := await self.allow("read", session))
         if info and not self.is_served(info):
             raise Problem(404, f"there is no session {session!r}")
         return info, self._system.subscribe(stored, tokens=tokens, reasoning=tokens)
@@ -186,15 +185,15 @@ class Caller:
         """An edit can make the call do anything that its tool can, so it needs the action `edit` as well."""
         _check_id(id, "an approval's id")
         if args is not None:
-            await self._allow("edit", session)
+            await self.allow("edit", session)
         return await self._wake(
             session, "approve", run, lambda handle: handle.approve(id, self.user_name or by, args=args)
         )
 
-    async def answer(self, session: str, id: str, result: object, run: str | None = None) -> Ack:
+    async def answer(self, session: str, id: str, result: object, run: str | None = None, by: str | None = None) -> Ack:
         """Give the result of a call to a client's tool."""
         _check_id(id, "a call's id")
-        return await self._wake(session, "send", run, lambda handle: handle.answer(id, result, self.user_name))
+        return await self._wake(session, "send", run, lambda handle: handle.answer(id, result, self.user_name or by))
 
     async def conversation(self, session: str, agent: str | None) -> list[Message]:
         return await self._system.conversation((await self.info(session)).session, agent)
@@ -231,41 +230,6 @@ class Caller:
     async def delete(self, session: str) -> None:
         await self._system.delete((await self.info(session, "delete")).session)
 
-    async def entity(self, action: EntityAction, topology: str | None, name: str, key: str) -> EntityRef:
-        """Raises unless the action is allowed. The entity is always one of the caller's own tenant."""
-        with bad_request():
-            ref = self._system.entity(self._topology_with(name, topology), name, key, tenant=self._tenant)
-        await self._allow(action, self.name_of(ref))
-        return ref
-
-    async def entities(self, topology: str | None, name: str | None, after: str, limit: int) -> list[EntityInfo]:
-        """A page of those that this caller may read, after the one whose session has that name."""
-        within = None
-        if name is not None:
-            within = self._topology_with(name, topology)
-        elif topology is not None or len(self.service.topologies) == 1:
-            within = self.topology(topology)
-        found, after = list[EntityInfo](), self.prefix + after
-        while True:
-            with bad_request():
-                listing = self._system.entities(within, name, tenant=self._tenant, after=after, limit=limit)
-            for info in (page := await listing):
-                if info.topology in self.service.topologies and await self.may_list(self.name_of(info)):
-                    found.append(info)
-            if len(found) >= limit or len(page) < limit:
-                return found[:limit]
-            after = page[-1].session
-
-    def _topology_with(self, entity: str, name: str | None) -> Topology:
-        served = self.service.topologies.values() if name is None else [self.topology(name)]
-        if not (found := [each for each in served if entity in each.entities]):
-            hint = suggest(entity, {name: None for each in served for name in each.entities}, "entities")
-            raise Problem(404, f"no entity {entity!r:.80} is served{hint}")
-        if len(found) > 1:
-            names = ", ".join(each.name for each in found)
-            raise Problem(400, f"several topologies have an entity {entity!r}; give ?topology= one of {names}")
-        return found[0]
-
     def _attach(self, info: SessionInfo, run: str | None = None, deps: object = None) -> Run:
         return self._system.attach(self.topology(info.topology), info.session, run=run, deps=deps)
 
@@ -282,12 +246,12 @@ class Caller:
         info = await self.info(session, action)
         if Address.of(info.session):  # It gets its deps from its host, and does not count as a live run.
             return info, None, False
-        deps = await self.service.deps(self._tenant, session)
+        deps = await self.service.deps(self.tenant, session)
         if is_new := not (info.status == "running" and info.session in self.service.live):
             self.service.require_room()
         return info, deps, is_new
 
-    async def _allow(self, action: Action, session: str) -> str:
+    async def allow(self, action: Action, session: str) -> str:
         """Raises unless the host allows the action. Returns the session's name in the store."""
         if not (Address.of(stored := self.prefix + session) and session.isprintable()):  # An entity's may be longer.
             _check_id(session, "a session id")
@@ -314,7 +278,7 @@ class Caller:
 
     def is_served(self, info: SessionInfo) -> bool:
         if address := Address.of(info.session):  # Without tenants there is no prefix to keep a caller from theirs.
-            return address.tenant == self._tenant and address.topology in self.service.topologies
+            return address.tenant == self.tenant and address.topology in self.service.topologies
         return info.topology is None or info.topology in self.service.topologies
 
 

@@ -67,8 +67,7 @@ class Deny(_Decision, frozen=True, kw_only=True):
     reason: str | None = None
 
 
-class AnswerCall(ForRun, frozen=True, kw_only=True):
-    id: Id
+class AnswerCall(_Decision, frozen=True, kw_only=True):
     result: Any
 
 

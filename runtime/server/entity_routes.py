@@ -7,7 +7,9 @@ from msgspec.structs import asdict, replace
 from starlette.requests import Request
 
 from ...actors.log.mail import EntityMessage
+from ...topology.topology import Topology
 from ...topology.values import encode
+from ...topology.wording import suggest
 from ..entity import EntityInfo, EntityRef
 from . import documents
 from .caller import Caller, EntityAction
@@ -21,12 +23,47 @@ _ONE = "/entities/{entity}/{key}"
 
 
 async def _find(caller: Caller, request: Request, query: EntityQuery, action: EntityAction) -> EntityRef:
+    """Raises unless the action is allowed. The entity is always one of the caller's own tenant."""
     try:
         unquote_to_bytes((request.scope.get("raw_path") or b"").partition(b"?")[0]).decode()
     except UnicodeDecodeError:  # The server has replaced those bytes, so two keys would reach one entity.
         raise Problem(400, "an entity's key must be percent-encoded UTF-8") from None
     name, key = (unquote_to_bytes(request.path_params[each]).decode() for each in ("entity", "key"))
-    return await caller.entity(action, query.topology, name, key)
+    with bad_request():
+        topology = _topology_with(caller, name, query.topology)
+        ref = caller.service.system.entity(topology, name, key, tenant=caller.tenant)
+    await caller.allow(action, caller.name_of(ref))
+    return ref
+
+
+async def _readable(caller: Caller, query: documents.EntitiesQuery, limit: int) -> list[EntityInfo]:
+    """A page of those that the caller may read."""
+    system, served, within = caller.service.system, caller.service.topologies, None
+    if query.entity is not None:
+        within = _topology_with(caller, query.entity, query.topology)
+    elif query.topology is not None or len(served) == 1:
+        within = caller.topology(query.topology)
+    found, after = list[EntityInfo](), caller.prefix + query.after
+    while True:
+        with bad_request():
+            listing = system.entities(within, query.entity, tenant=caller.tenant, after=after, limit=limit)
+        for info in (page := await listing):
+            if info.topology in served and await caller.may_list(caller.name_of(info)):
+                found.append(info)
+        if len(found) >= limit or len(page) < limit:
+            return found[:limit]
+        after = page[-1].session
+
+
+def _topology_with(caller: Caller, entity: str, name: str | None) -> Topology:
+    served = caller.service.topologies.values() if name is None else [caller.topology(name)]
+    if not (found := [each for each in served if entity in each.entities]):
+        hint = suggest(entity, {name: None for each in served for name in each.entities}, "entities")
+        raise Problem(404, f"no entity {entity!r:.80} is served{hint}")
+    if len(found) > 1:
+        names = ", ".join(each.name for each in found)
+        raise Problem(400, f"several topologies have an entity {entity!r}; give ?topology= one of {names}")
+    return found[0]
 
 
 def _message_list(caller: Caller, found: list[EntityMessage], limit: int) -> MessageList:
@@ -43,7 +80,7 @@ def _summary(caller: Caller, info: EntityInfo) -> documents.EntitySummary:
 @_route("GET", "/entities")
 async def entities(caller: Caller, query: documents.EntitiesQuery) -> documents.EntityPage:
     """List entities."""
-    found = await caller.entities(query.topology, query.entity, query.after, query.limit + 1)
+    found = await _readable(caller, query, query.limit + 1)
     page = [_summary(caller, info) for info in found[: query.limit]]
     return documents.EntityPage(page, page[-1].session if len(found) > query.limit else None)
 

@@ -4,6 +4,7 @@ import base64
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Annotated, Any, Literal, get_args
+from weakref import WeakKeyDictionary
 
 import msgspec
 from msgspec import Meta, Struct
@@ -21,6 +22,7 @@ from ..reading import read_page, record_of, saved_history
 from .caller import Caller
 from .documents import PageSize, StrictInput, public_json
 from .problems import Problem
+from .service import Service
 
 MAX_SESSIONS = 200
 """How many sessions one page looks into. A run that is at work may have a wait too, so each has to be asked."""
@@ -31,6 +33,13 @@ MAX_INPUT_BYTES = 8 << 10
 _Unfinished = Literal["waiting", "paused", "interrupted", "running"]
 _STATUSES: tuple[_Unfinished, ...] = get_args(_Unfinished)
 _FOR_PEOPLE = ("approval", "message", "tool")
+
+_MAX_WAITLESS = 100_000
+_waitless = WeakKeyDictionary[Service, dict[str, tuple[float, int]]]()
+"""By stored name, the `created` and `events` of the sessions that had no wait for a person at that point.
+
+Without it, each poll of the page would read the log of every sleeping run. Only a server's loop touches its entry.
+"""
 
 
 class InboxQuery(StrictInput, frozen=True, kw_only=True):
@@ -104,9 +113,9 @@ async def read_inbox(caller: Caller, query: InboxQuery) -> InboxPage:
         return InboxPage(waiting=found, next=next.encode() if next else None, damaged=damaged, user=caller.user_name)
 
     async with aclosing(_sessions(caller, query)) as positions:
-        async for at in positions:
+        async for at, info in positions:
             try:
-                async with aclosing(_requests(caller, at.session, at.seq)) as requests:
+                async with aclosing(_requests(caller, at.session, at.seq, info)) as requests:
                     async for request in requests:
                         found.append(request)
                         size += len(msgspec.json.encode(request))
@@ -121,15 +130,14 @@ async def read_inbox(caller: Caller, query: InboxQuery) -> InboxPage:
     return page(None)
 
 
-async def _sessions(caller: Caller, query: InboxQuery) -> AsyncGenerator[_Position, None]:
-    """Each session that may have a wait, as the position from which to read it."""
+async def _sessions(caller: Caller, query: InboxQuery) -> AsyncGenerator[tuple[_Position, SessionInfo], None]:
+    """Each session that may have a wait, with the position from which to read it."""
     start = _Position.decode(query.after) if query.after else None
     if query.session is not None:
-        await caller.info(query.session)
-        yield _Position("waiting", 0, query.session, start.seq if start else 0)
+        yield _Position("waiting", 0, query.session, start.seq if start else 0), await caller.info(query.session)
         return
-    if start and start.seq and await _is_readable(caller, start.session):
-        yield start
+    if start and start.seq and (begun := await _info_if_readable(caller, start.session)):
+        yield start, begun
     for status in _STATUSES[_STATUSES.index(start.status) if start else 0 :]:
         after = None
         if start and start.status == status:
@@ -137,21 +145,27 @@ async def _sessions(caller: Caller, query: InboxQuery) -> AsyncGenerator[_Positi
             after = SessionInfo(session=stored, status=status, topology=None, events=0, created=time, updated=time)
         async with aclosing(caller.listed(status, "", after, min(query.limit, MAX_SESSIONS) + 1)) as listed:
             async for info in listed:
-                yield _Position(status, info.updated, info.session)
+                yield _Position(status, info.updated, info.session), info
 
 
-async def _is_readable(caller: Caller, session: str) -> bool:
+async def _info_if_readable(caller: Caller, session: str) -> SessionInfo | None:
     """A position comes from the client, so its session is checked as any other."""
     try:
-        return await caller.may_list(session) and bool(await caller.info(session))
+        return await caller.info(session) if await caller.may_list(session) else None
     except Problem:
-        return False
+        return None
 
 
-async def _requests(caller: Caller, session: str, after: int) -> AsyncGenerator[OpenRequest, None]:
-    system = caller.service.system
-    result = await system.status(caller.prefix + session)
+async def _requests(caller: Caller, session: str, after: int, info: SessionInfo) -> AsyncGenerator[OpenRequest, None]:
+    system, stored = caller.service.system, caller.prefix + session
+    waitless, version = _waitless.setdefault(caller.service, {}), (info.created, info.events)
+    if waitless.get(stored) == version:
+        return
+    result = await system.status(stored)
     if not any(wait.kind in _FOR_PEOPLE for wait in result.waits):
+        if len(waitless) >= _MAX_WAITLESS:
+            waitless.clear()
+        waitless[stored] = version
         return
     record, _ = await record_of(system, result, await saved_history(system, result))
     input = bytes(public_json(record.started.input_json))

@@ -48,7 +48,8 @@ async def start(
 async def topologies(caller: Caller, query: TopologiesQuery) -> TopologyPage:
     """List the served topologies, each with its drawing and its input's schema."""
     found, end = await caller.topologies(), query.offset + query.limit
-    return TopologyPage([ServedTopology.of(each) for each in found[query.offset : end]], end if found[end:] else None)
+    shown = [ServedTopology.of(each).masked(caller.service.system._secrets) for each in found[query.offset : end]]
+    return TopologyPage(shown, end if found[end:] else None)
 
 
 @_route("GET", "/inbox")
@@ -102,7 +103,7 @@ async def approve(caller: Caller, session: str, body: documents.Approve) -> Comm
 @_route("POST", "/sessions/{session}/answer")
 async def answer(caller: Caller, session: str, body: documents.AnswerCall) -> Committed:
     """Give the result of a call to a tool that a chat client has declared."""
-    return Committed((await caller.answer(session, body.id, body.result, body.run)).seq)
+    return Committed((await caller.answer(session, body.id, body.result, body.run, body.by)).seq)
 
 
 @_route("POST", "/sessions/{session}/deny")

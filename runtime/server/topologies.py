@@ -5,9 +5,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from ...actors.secrets.secrets import Secrets
 from ...topology.export.drawing import DrawnEdge, DrawnNode, edges, nodes
 from ...topology.specs import Entity, Loop, Map, Parallel, Sequence
 from ...topology.topology import Topology
+from ...topology.values import Json
 from .documents import PageSize, Seq, StrictInput
 
 
@@ -41,6 +43,10 @@ class ServedTopology(Struct, frozen=True, kw_only=True):
             nodes=list(nodes(topology)),
             edges=list(edges(topology)),
         )
+
+    def masked(self, secrets: Secrets) -> "ServedTopology":
+        """A description, a condition or a default in a schema may have been made from the environment."""
+        return msgspec.json.decode(secrets.mask(Json(msgspec.json.encode(self))), type=ServedTopology)
 
 
 class TopologyPage(Struct, frozen=True):

@@ -9,7 +9,7 @@ from itertools import islice
 import pytest
 from served import CLERK, SHOP, WORK
 from starlette.testclient import TestClient
-from support import WAIT, finish, topology, wait_for_event
+from support import WAIT, Gate, finish, topology, wait_for_event
 from support.servers import sse
 
 import tellask
@@ -63,6 +63,39 @@ def test_a_topology_has_its_drawing_and_the_schema_of_what_its_root_passes_on(cl
         [("shop", None)],
         None,
     )
+
+
+def test_a_secret_is_masked_in_a_drawing_and_in_a_schema(client):
+    @dataclass
+    class Login:
+        key: str = "hunter2-hunter2"
+
+    def enter(ctx, login: Login):
+        return None
+
+    door = topology(main=tellask.Function(run=enter, description="Uses hunter2-hunter2."))
+    http = client(tellask.App(door, system=tellask.System("memory", secrets=["hunter2-hunter2"]), a2a=False))
+    text = http.get("/topologies").text
+    assert (text.count("[masked]"), "hunter2" in text) == (2, False)
+
+
+def test_the_inbox_asks_a_session_with_no_wait_again_only_when_its_log_has_grown(client, monkeypatch):
+    gate, asked = Gate(), []
+
+    async def slow(ctx, input):
+        await ctx.step(gate.wait)
+        await ctx.receive()
+
+    http = client(agents := app(job := topology(main=slow)))
+    started = agents.system.start(job, session="s")
+    gate.reached()
+    wait_for_event(agents.system, "s", "step_started")
+    status = agents.system.status
+    monkeypatch.setattr(agents.system, "status", lambda session: asked.append(session) or status(session))
+    assert (pages(http), pages(http), asked) == ([[]], [[]], ["s"])
+    gate.open()
+    started.result().get(WAIT)
+    assert pages(http) == [[("s", "main")]]
 
 
 def test_the_hosts_rules_and_a_drain_apply_to_topologies_and_the_inbox(client):
