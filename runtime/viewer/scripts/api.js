@@ -2,13 +2,14 @@
 
 /** @import { LogEvent, Topology } from "./types.js" */
 import { byId, setNotice } from "./dom.js";
-import { parseJson } from "./format.js";
+import { parseJson } from "./json.js";
 import { askForToken, credentials } from "./login.js";
 import { BASE } from "./storage.js";
 
 // The server sends a comment every 15 seconds, so a longer silence is a connection that died unnoticed.
 const SILENCE_MS = 45000;
-const POLL_MS = 1500;
+/** Tests set a shorter one. */
+export const POLL_MS = /** @type {{ tellaskPollMs?: number }} */ (globalThis).tellaskPollMs ?? 1500;
 
 export class Refusal extends Error {
   /** @param {string} message @param {number} status */
@@ -21,15 +22,23 @@ export class Refusal extends Error {
 /** @param {number} ms */
 export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
+/**
+ * A browser resolves these two in a path, however they are escaped, and the request would go to another route.
+ * @param {string} name
+ */
+export const isDots = (name) => name === "." || name === "..";
+
+/** @param {string} name */
+function segment(name) {
+  if (isDots(name)) throw new Refusal(`a browser cannot reach what is named "${name}"`);
+  return encodeURIComponent(name);
+}
+
 /** @param {string} session @param {string} action */
-export const sessionPath = (session, action) => `sessions/${encodeURIComponent(session)}/${action}`;
+export const sessionPath = (session, action) => `sessions/${segment(session)}/${action}`;
 
 /** @param {{ entity: string, key: string }} address */
-export function entityPath({ entity, key }) {
-  // A browser resolves these two in a path, however they are escaped.
-  if (key === "." || key === "..") throw new Refusal(`a browser cannot reach the key ${key}`);
-  return `entities/${encodeURIComponent(entity)}/${encodeURIComponent(key)}`;
-}
+export const entityPath = ({ entity, key }) => `entities/${segment(entity)}/${segment(key)}`;
 
 /** @param {unknown} error */
 export const explain = (error) => (error instanceof Refusal ? error.message : "The server cannot be reached");

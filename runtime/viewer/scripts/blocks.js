@@ -3,7 +3,7 @@
 /** @import { Child } from "./dom.js" */
 /** @import { Failure } from "./types.js" */
 import { button, el, fill, note } from "./dom.js";
-import { asText, count, jsonText } from "./format.js";
+import { asText, count, jsonText, visible } from "./format.js";
 
 const CHARACTERS_AT_ONCE = 20000;
 const INLINE_IMAGE = /^data:image\/(png|jpeg|gif|webp);base64,/i;
@@ -73,9 +73,9 @@ export function argumentList(args, bound) {
     const text = jsonText(value);
     const isLong = text.length > LONG_VALUE;
     const original = Object.hasOwn(given, name) ? jsonText(given[name]) : null;
-    const remark = original === null ? "default" : original !== text && `The model wrote ${original}`;
-    const shown = el("pre", {}, isLong ? asText(value) : text);
-    return el("div", isLong ? "long" : "", el("dt", {}, name), el("dd", {}, shown, note(remark)));
+    const remark = original === null ? "default" : original !== text && `The model wrote ${visible(original)}`;
+    const shown = el("pre", {}, visible(isLong ? asText(value) : text));
+    return el("div", isLong ? "long" : "", el("dt", {}, visible(name)), el("dd", {}, shown, note(remark)));
   });
   rows.sort((a, b) => b.className.length - a.className.length);
   return rows.length ? el("dl", "arguments", ...rows) : note("It has no arguments.");

@@ -6,7 +6,7 @@
 import { argumentList, contentField, field, titled, valueBlock } from "./blocks.js";
 import { decisionText } from "./descriptions.js";
 import { badge, el, fill, note } from "./dom.js";
-import { timeText, withDots } from "./format.js";
+import { jsonText, timeText, visible, withDots } from "./format.js";
 
 /** @param {Request} request @returns {Child[]} */
 function headline({ kind, tool, agent }) {
@@ -71,7 +71,7 @@ export class Card {
     const verdict = badge(event.approved ? "completed" : "denied", decisionText(event));
     this.close(
       el("p", {}, verdict, " ", event.reason),
-      field("Ran with", event.args),
+      event.args && field("Ran with", visible(jsonText(event.args))),
       event.result && contentField("Result", event.result),
     );
   }

@@ -5,8 +5,10 @@ import { explain, post, Refusal, sessionPath } from "./api.js";
 import { notify } from "./dialogs.js";
 import { button, el, fill, setNotice } from "./dom.js";
 import { Draft } from "./draft.js";
-import { jsonText, parseTyped } from "./format.js";
+import { jsonText, visible } from "./format.js";
+import { keepsDigits, parseTyped } from "./json.js";
 import { personsName } from "./person.js";
+import { watchAim } from "./pointer.js";
 
 /** @param {string} text */
 function editedArguments(text) {
@@ -28,9 +30,16 @@ export function addControls(card, onDecided) {
   const editor = el("textarea", { ariaLabel: "Edited arguments", className: "code", hidden: true, spellcheck: false });
   let isBusy = false;
 
+  /** @param {string} text */
+  function refuse(text) {
+    if (!card.isOpen) return notify(text);
+    setNotice(problem, text);
+    problem.scrollIntoView({ block: "nearest" });
+  }
+
   /** @param {string} action @param {object} fields */
   async function send(action, fields) {
-    const by = action === "answer" ? undefined : await personsName();
+    const by = await personsName();
     if (by === "") throw new Refusal("the log needs your name");
     const { seq } = await post(sessionPath(session, action), { id, run, by, ...fields });
     await onDecided?.(seq);
@@ -44,8 +53,7 @@ export function addControls(card, onDecided) {
     try {
       await send(action, fields());
     } catch (error) {
-      if (card.isOpen) setNotice(problem, `Could not ${action}: ${explain(error)}`);
-      else notify(`Could not ${action}: ${explain(error)}`);
+      refuse(`Could not ${action}: ${explain(error)}`);
     } finally {
       isBusy = false;
     }
@@ -65,13 +73,19 @@ export function addControls(card, onDecided) {
     return;
   }
   const changes = () => (editor.hidden ? {} : { args: editedArguments(editor.value) });
-  const approve = button("Approve", () => decide("approve", changes), "primary");
+  /** @param {MouseEvent} click */
+  function onApprove(click) {
+    if (isAimed(click)) decide("approve", changes);
+    else refuse("Not approved: this call has just come under the pointer. Read it, and press again.");
+  }
+  const approve = button("Approve", onApprove, "primary");
+  const isAimed = watchAim(approve);
   const edit = button("Edit", () => {
     editor.hidden = !editor.hidden;
-    editor.value = jsonText(args);
+    editor.value = visible(jsonText(args));
     [approve.textContent, edit.textContent] = editor.hidden ? ["Approve", "Edit"] : ["Approve edited", "Undo"];
     setNotice(problem, "");
     editor.focus();
   });
-  fill(card.footer, editor, el("div", "buttons", approve, edit, denial), problem);
+  fill(card.footer, editor, el("div", "buttons", approve, keepsDigits && edit, denial), problem);
 }

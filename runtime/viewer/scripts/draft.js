@@ -4,7 +4,7 @@
 import { explain, randomId } from "./api.js";
 import { notify } from "./dialogs.js";
 import { el, setNotice } from "./dom.js";
-import { parseTyped } from "./format.js";
+import { parseTyped } from "./json.js";
 
 /**
  * `action` is the value of the button.

@@ -3,7 +3,7 @@
 /** @import { Message } from "./messages.js" */
 import { parameter, query } from "./address.js";
 import { entityPath, get, getTopologies, poll, post, Refusal, serverTime } from "./api.js";
-import { field, textBlock, titled, valueBlock } from "./blocks.js";
+import { textBlock, titled, valueBlock } from "./blocks.js";
 import { act, ask, notify } from "./dialogs.js";
 import { button, el, fill, labelled, note, render, setTitle } from "./dom.js";
 import { Draft, needsJson } from "./draft.js";
@@ -68,7 +68,9 @@ export function entityView(signal) {
     const served = (await getTopologies(signal).catch(() => [])).find((each) => each.name === topology);
     const shape = served?.entities.find((each) => each.name === entity)?.input_schema;
     draft.expect(needsJson(shape));
-    render(schema, jsonText(shape), () => [field("The message's schema", shape)]);
+    render(schema, jsonText(shape), () => [
+      shape && el("details", {}, el("summary", {}, "The message's schema"), textBlock(shape)),
+    ]);
     render(state, jsonText(now.state), () => [textBlock(now.state)]);
     render(link, now.session, () => [sessionLink(now.session, "Its runs and timeline")]);
     const isTimer = (/** @type {Message} */ each) => each.cron || each.due > serverTime();

@@ -1,4 +1,4 @@
-// Numbers, times and values as text, and JSON whose numbers keep their digits.
+// Numbers, times and values as text.
 
 /** @import { Usage } from "./types.js" */
 
@@ -50,27 +50,13 @@ export const asText = (value) => (typeof value === "string" ? value : jsonText(v
 /** @param {string} text @param {number} length */
 export const shortened = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
 
-const { rawJSON } = /** @type {{ rawJSON?: (source: string) => unknown }} */ (/** @type {unknown} */ (JSON));
-
-/** @param {string} text @param {(value: number) => boolean} keepsSource @returns {any} */
-function parse(text, keepsSource) {
-  /** @type {(key: string, value: unknown, context?: { source: string }) => unknown} */
-  const revive = (_key, value, context) =>
-    rawJSON && context && typeof value === "number" && keepsSource(value) ? rawJSON(context.source) : value;
-  return JSON.parse(text, revive);
-}
+const INVISIBLE = /[\x7f-\x9f\p{Cf}\p{Zl}\p{Zp}\p{Default_Ignorable_Code_Point}]/gu;
 
 /**
- * An integer beyond 2**53 keeps its digits: whoever approves a call must see the id that the tool will get.
+ * Characters that take no room become escapes, so that two arguments which differ look different. JSON keeps its value.
  * @param {string} text
  */
-export const parseJson = (text) =>
-  /(^|[:,[])\s*-?\d{16}/.test(text)
-    ? parse(text, (value) => Math.abs(value) > Number.MAX_SAFE_INTEGER)
-    : JSON.parse(text);
-
-/**
- * For JSON that a person has typed, and that is only sent on. Each number goes as it was written.
- * @param {string} text
- */
-export const parseTyped = (text) => parse(text, () => true);
+export const visible = (text) =>
+  text.replace(INVISIBLE, (found) =>
+    found.replace(/./gs, (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`),
+  );

@@ -2,7 +2,7 @@
 
 /** @import { LogEvent, Request } from "./types.js" */
 import { query } from "./address.js";
-import { get, poll, post, Refusal, sessionPath } from "./api.js";
+import { get, isDots, poll, post, Refusal, sessionPath } from "./api.js";
 import { Card, context } from "./card.js";
 import { addControls } from "./decide.js";
 import { badge, button, el, fill, setNotice, setText } from "./dom.js";
@@ -17,7 +17,8 @@ const CARDS_AT_ONCE = 25;
  * An agent has one box for all its messages, so that a draft outlasts the wait for which it was begun.
  * @param {Request} request
  */
-const keyOf = ({ session, run, kind, agent, seq }) => JSON.stringify([session, run, kind === "message" ? agent : seq]);
+const keyOf = ({ session, run, kind, agent, since, id }) =>
+  JSON.stringify([session, run, kind === "message" ? agent : [id, since]]);
 
 /**
  * Reads pages until it has `size` requests, or all.
@@ -47,15 +48,19 @@ async function read(size, session, signal) {
  * @param {number} after
  */
 async function decisionOf({ session, run, id }, after) {
+  if (isDots(session)) return undefined;
   const page = await get(`${sessionPath(session, "events")}?after=${after}&limit=200`).catch(() => null);
   return /** @type {LogEvent[] | undefined} */ (page?.events)?.find(
     (e) => e.kind === "approval_decided" && e.run === run && e.id === id,
   );
 }
 
-/** @param {unknown} error */
+/**
+ * The session may have been deleted, or closed to this reader.
+ * @param {unknown} error
+ */
 function noneIfGone(error) {
-  if (error instanceof Refusal && error.status === 404) return { found: new Map() };
+  if (error instanceof Refusal && [403, 404].includes(error.status)) return { found: new Map() };
   throw error;
 }
 
@@ -64,10 +69,11 @@ class InboxCard extends Card {
 
   /** @param {Request} request @param {() => void} reload */
   constructor(request, reload) {
-    const { session, run, topology, status, agent } = request;
-    const stopped =
-      (status === "paused" || status === "interrupted") && badge(status, `${status}: it goes on only when resumed`);
+    const { session, run, topology, agent } = request;
+    const stopped = badge("paused");
     super(request, el("p", "origin", sessionLink(session), el("span", "muted", topology), stopped));
+    this.stopped = stopped;
+    this.showStatus(request);
     if (request.kind !== "message") {
       addControls(this, async (seq) => {
         this.settle(await decisionOf(request, seq - 1));
@@ -84,8 +90,15 @@ class InboxCard extends Card {
     fill(this.footer, new Draft("Message", [el("button", "primary", "Send")], send, this.state).element);
   }
 
+  /** @param {Request} request */
+  showStatus({ status }) {
+    const isStopped = status === "paused" || status === "interrupted";
+    setNotice(this.stopped, isStopped ? `${status}: it goes on only when resumed` : "");
+  }
+
   /** @param {Request | undefined} request As it is listed now, if it is. */
   async update(request) {
+    if (request) this.showStatus(request);
     if (this.request.kind !== "message") {
       if (request) return;
       const decision = await decisionOf(this.request, this.request.seq);

@@ -4,6 +4,7 @@
 import { parameter, query } from "./address.js";
 import {
   getTopologies,
+  POLL_MS,
   pause,
   Refusal,
   readStream,
@@ -20,7 +21,9 @@ import { SessionView } from "./session.js";
 
 const TRANSCRIPT_MS = 60;
 const TIMELINE_MS = 200;
-const RETRY_MS = 1000;
+/** While a run is stopped, only its clock moves. */
+const STOPPED_MS = 1000;
+const RETRY_MS = Math.min(POLL_MS, 1000);
 
 export class LiveSession {
   /** The seq at which the log ended when the stream began. The transcript waits for it, and so shows no stale wait. */
@@ -28,6 +31,7 @@ export class LiveSession {
   isConnected = false;
   hasNews = false;
   drawnSeq = 0;
+  drawnAt = 0;
   /** That of the last event, by which the server tells this log from a later one of the same id. */
   time = 0;
 
@@ -66,8 +70,9 @@ export class LiveSession {
     const { seq, lastRun } = view.layout;
     commands.update();
     if (seq >= this.head) this.composer.update();
-    if (seq === this.drawnSeq && !(this.isConnected && lastRun?.isOpen)) return;
-    this.drawnSeq = seq;
+    const isDue = lastRun?.statusLabel === "running" || performance.now() - this.drawnAt >= STOPPED_MS;
+    if (seq === this.drawnSeq && !(this.isConnected && lastRun?.isOpen && isDue)) return;
+    [this.drawnSeq, this.drawnAt] = [seq, performance.now()];
     view.refresh(this.isConnected ? serverTime() : 0, commands.isPausing);
   }
 

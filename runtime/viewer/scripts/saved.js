@@ -1,7 +1,7 @@
 // The page as a file: its log is inside it.
 
 import { byId } from "./dom.js";
-import { parseJson } from "./format.js";
+import { parseJson } from "./json.js";
 import { SessionView } from "./session.js";
 
 const [session, ...lines] = byId("log").textContent.split("\n");

@@ -1,7 +1,7 @@
 // The list of sessions, kept fresh.
 
 import { href, parameter, query, remember } from "./address.js";
-import { get, poll } from "./api.js";
+import { get, isDots, poll } from "./api.js";
 import { badge, button, el, options, render, table, tableRow } from "./dom.js";
 import { number, timeText } from "./format.js";
 
@@ -9,12 +9,9 @@ const SESSIONS_AT_ONCE = 50;
 const COLUMNS = ["Session", "Status", "Topology", "Events", "Updated"];
 const STATUSES = ["running", "waiting", "paused", "interrupted", "completed", "failed", "cancelled"];
 
-/**
- * A browser resolves `.` and `..` in a path, however they are escaped.
- * @param {string} session
- */
+/** @param {string} session */
 export const sessionLink = (session, text = session) =>
-  [".", ".."].includes(session) ? text : el("a", { href: href({ session }) }, text);
+  isDots(session) ? text : el("a", { href: href({ session }) }, text);
 
 /** @param {Record<string, any>} info */
 const row = ({ session, status, asleep, topology, events, updated }) =>

@@ -12,6 +12,7 @@ import { drawing } from "./drawing.js";
 export function topologiesView(signal) {
   /** @type {Topology[]} */
   let topologies = [];
+  let shown = "";
   const picker = el("select", { ariaLabel: "Topology" });
   const picture = el("div", { className: "picture", tabIndex: 0, role: "region", ariaLabel: "Drawing" });
   const [schema, entities] = [el("div"), el("div", "stack")];
@@ -40,14 +41,16 @@ export function topologiesView(signal) {
   function show() {
     const names = topologies.map(({ name }) => name);
     render(picker, JSON.stringify(names), () => options(names.map((name) => [name, name])));
-    const topology = topologies.find(({ name }) => name === parameter("topology")) ?? topologies.at(0);
-    const version = JSON.stringify(topology);
+    // What has been typed for one topology must not start another, if a restart of the server has taken the first away.
+    const wanted = parameter("topology") || (draft.isEmpty ? "" : shown);
+    const topology = wanted ? topologies.find(({ name }) => name === wanted) : topologies.at(0);
+    shown = topology?.name ?? wanted;
+    const version = JSON.stringify(topology ?? wanted);
+    const lack = wanted ? `No topology "${wanted}" is served.` : "There is no topology that you may read.";
     picker.value = topology?.name ?? "";
     starter.hidden = !topology?.root;
     draft.expect(needsJson(topology?.input_schema));
-    render(picture, version, () => [
-      topology ? drawing(topology) : el("p", "empty", "There is no topology that you may read."),
-    ]);
+    render(picture, version, () => [topology ? drawing(topology) : el("p", "empty", lack)]);
     render(schema, version, () => [field("The input's schema", topology?.input_schema)]);
     render(entities, version, () => {
       const links = (topology?.entities ?? []).map(({ name: entity }) =>

@@ -22,6 +22,10 @@ def give_name(page, name="Ann"):
     page.keyboard.press("Enter")
 
 
+def remember_name(page, url):
+    page.evaluate("(url) => localStorage.setItem(`tellask name ${url}/`, 'Ann')", url)
+
+
 def approve(within):
     button(within, "Approve").click()
     give_name(getattr(within, "page", within))
@@ -30,6 +34,11 @@ def approve(within):
 def open_timeline(page):
     if page.size == "phone":
         button(page, "Timeline").click()
+
+
+def open_runs(page):
+    if page.size == "phone":
+        button(page, "Runs").click()
 
 
 def expect_status(page, status):

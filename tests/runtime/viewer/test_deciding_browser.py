@@ -1,13 +1,14 @@
 """Approvals, messages and commands in real Chromium: in a session, and in the inbox."""
 
+import json
 import runpy
 from pathlib import Path
 
 import pytest
-from browsing import approve, button, details, expect_status, give_name, message_box
+from browsing import approve, button, details, expect_status, give_name, message_box, open_timeline, remember_name
 from studio import MEMO, ORDERS, SUPPORT, SURVEY, studio
 from support import WAIT, Gate, events, finish, forever, topology
-from support.chromium import at_both_sizes, check_layout, expect
+from support.chromium import SIZES, at_both_sizes, check_layout, expect
 
 import tellask
 from tellask.testing import ScriptedModel, call
@@ -53,8 +54,9 @@ def test_the_inbox_has_all_that_waits_with_its_context(page, serve):
 def test_a_card_that_someone_else_decides_stays_under_the_pointer(page, serve, view):
     url = serve(agents := studio())
     first, _ = finish(agents.system, SUPPORT, "Refund A-1 A-2", session="s").waiting
-    page.add_init_script(f"localStorage.setItem('tellask name {url}/', 'Ann')")
     page.goto(f"{url}/#{view}")
+    remember_name(page, url)
+    expect(page.locator(".card")).to_have_count(2)
     button(page.locator(".card").first, "Approve").hover()
     spot, second = button(page, "Approve").first.bounding_box(), page.locator(".card").last.bounding_box()
     agents.system.attach(SUPPORT, "s").deny(first.id, "It was paid already. " * 20, by="Max").get(WAIT)
@@ -93,6 +95,7 @@ def test_long_arguments_can_all_be_read_and_the_short_ones_are_by_the_button(pag
 
 
 @VIEWS
+@at_both_sizes
 def test_an_edit_that_does_not_fit_is_refused_and_one_that_does_is_run(page, serve, view):
     url = serve(agents := studio())
     finish(agents.system, SUPPORT, "Refund A-1", session="s")
@@ -100,22 +103,134 @@ def test_an_edit_that_does_not_fit_is_refused_and_one_that_does_is_run(page, ser
     button(page, "Edit").click()
     editor = page.get_by_label("Edited arguments")
     assert '"amount": 40' in editor.input_value()
-    for text, cause in (("{", "not JSON"), ('{"order": "A-1", "amount": "lots"}', "do not fit refund")):
+    remember_name(page, url)
+    for text, cause in (
+        ("{", "not JSON"),
+        ('{"amount": 4, "order": "A-1", "amount": 40}', "the same key twice"),
+        ('{"order": "A-1", "amount": "lots"}', "do not fit refund"),
+    ):
         editor.fill(text)
         expect(page.get_by_role("alert")).to_have_count(0)
         button(page, "Approve edited").click()
-        if cause != "not JSON":
-            give_name(page)
         expect(page.get_by_role("alert")).to_contain_text(cause)
+    expect(page.get_by_role("alert")).to_be_in_viewport(ratio=0.95)
     check_layout(page, f"edit-{view.removeprefix('view=').removesuffix('=s')}")
     editor.fill(f'{{"order": "A-1", "amount": {2**63 - 1}}}')
     button(page, "Approve edited").click()
     expect(page.locator(".card")).to_contain_text("Edited and approved by Ann")
     assert f"Refunded {2**63 - 1} EUR" in agents.system.attach(SUPPORT, "s").result().get(WAIT).output
+    if view == "session=s":
+        open_timeline(page)
+        expect(details(page, "clerk/refund#1")).to_contain_text("as a person edited them")
+
+
+def pays(arguments):
+    """An app whose model calls a tool that gives back, as Python has it, what it was called with."""
+
+    @tellask.tool(needs_approval=True)
+    def pay(to: str, terms: dict) -> str:
+        """Pay."""
+        return ascii((to, terms))
+
+    model = ScriptedModel({"main": [call("pay", **arguments), lambda request: request.messages[-1].text]})
+    return studio(shop := topology(main=tellask.LLM(tools=[pay])), model=model), shop
+
+
+@VIEWS
+def test_arguments_are_shown_exactly_and_an_edit_changes_only_what_was_edited(page, serve, view):
+    to, terms = "bob\u200b\u202e\U000e0041", {"rate": 5.0, "floor": -0.0, "id": 2**53 + 1}
+    agents, shop = pays({"to": to, "terms": terms})
+    url = serve(agents)
+    finish(agents.system, shop, session="s")
+    page.goto(f"{url}/#{view}")
+    escaped = r'"bob\u200b\u202e\udb40\udc41"'
+    expect(page.locator(".arguments pre")).to_have_text([escaped, json.dumps(terms, indent=2)])
+    button(page, "Edit").click()
+    editor = page.get_by_label("Edited arguments")
+    assert escaped in editor.input_value()
+    editor.fill(editor.input_value().replace("bob", "ann"))
+    button(page, "Approve edited").click()
+    give_name(page)
+    expect(page.locator(".decision pre")).to_contain_text(escaped.replace("bob", "ann"))
+    output = agents.system.attach(shop, "s").result().get(WAIT).output
+    assert output.endswith(ascii((to.replace("bob", "ann"), terms)))
+
+
+def test_a_browser_that_would_round_a_number_says_so_and_offers_no_edit(browser, serve):
+    agents, shop = pays({"to": "bob", "terms": {"id": 2**53 + 1}})
+    url = serve(agents)
+    finish(agents.system, shop, session="s")
+    with browser.tab("desktop", own=True) as page:
+        page.add_init_script("delete JSON.rawJSON")
+        page.goto(f"{url}/#session=s")
+        expect(page.locator(".arguments")).to_contain_text("cannot read all its digits")
+        expect(button(page, "Edit")).to_have_count(0)
+        page.get_by_label("To", exact=True).select_option(label="To main")
+        page.get_by_label("JSON").check()
+        message_box(page).fill(str(2**53 + 1))
+        button(page, "Send").click()
+        expect(page.get_by_role("alert")).to_contain_text("would round")
+
+
+def test_a_call_that_comes_under_a_resting_pointer_takes_a_second_press(page, serve):
+    url = serve(agents := studio())
+    finish(agents.system, SUPPORT, "Refund A-1", session="s")
     page.goto(f"{url}/#session=s")
-    expect(details(page, "clerk/refund#1")).to_contain_text("as a person edited them")
+    remember_name(page, url)
+    button(page, "Approve").hover()
+    agents.system.delete("s").get(WAIT)
+    finish(agents.system, SUPPORT, "Refund Z-9", session="s")
+    expect(card(page, "Z-9")).to_be_visible()
+    page.mouse.down()
+    page.mouse.up()
+    expect(page.get_by_role("alert")).to_contain_text("just come under the pointer")
+    assert not [each for each in page.urls if each.endswith("/approve")]
+    button(page, "Approve").click()
+    expect(card(page, "Z-9")).to_contain_text("Approved by Ann")
 
 
+def test_the_inbox_follows_a_replaced_session_and_a_right_that_is_taken_away(page, serve):
+    closed = set()
+    url = serve(agents := studio(authorize=lambda request, action, session: session not in closed))
+    finish(agents.system, SUPPORT, "Refund A-1", session="s", request_id="same")
+    finish(agents.system, SUPPORT, "Refund B-2", session="private")
+    page.goto(f"{url}/#view=inbox")
+    expect(page.locator(".card")).to_have_count(2)
+    closed.add("private")
+    expect(card(page, "B-2")).to_contain_text("It no longer waits")
+    page.evaluate("Object.defineProperty(document, 'hidden', { value: true, configurable: true }).title")
+    agents.system.delete("s").get(WAIT)
+    finish(agents.system, SUPPORT, "Refund Z-9", session="s", request_id="same")
+    page.evaluate("delete document.hidden")
+    expect(card(page, "A-1")).to_contain_text("It no longer waits")
+    expect(button(card(page, "Z-9"), "Approve")).to_be_visible()
+
+
+def test_a_card_in_the_inbox_says_that_its_run_is_paused_only_while_it_is(page, serve):
+    gate = Gate()
+
+    async def slow(ctx, input):
+        await ctx.step(gate.wait)
+
+    job = topology(
+        main=tellask.Parallel(branches=["clerk", "work"]),
+        clerk=SUPPORT.agents["clerk"],
+        work=tellask.Sequence(steps=["slow", "slow"]),
+        slow=slow,
+    )
+    url = serve(agents := studio(job))
+    run = agents.system.start(job, "Refund A-1", session="s")
+    gate.reached()
+    page.goto(f"{url}/#view=inbox")
+    expect(button(page, "Approve")).to_be_visible()
+    run.pause().get(WAIT)
+    gate.open()
+    expect(page.get_by_text("paused: it goes on only when resumed")).to_be_visible()
+    agents.system.resume(job, "s")
+    expect(page.get_by_text("paused")).to_have_count(0)
+
+
+@at_both_sizes
 def test_who_decided_is_asked_once_logged_and_shown_and_an_empty_reason_denies_nothing(page, serve):
     url = serve(agents := studio())
     finish(agents.system, SUPPORT, "Refund A-1 A-2", session="s")
@@ -145,16 +260,20 @@ def test_a_front_ends_tool_cannot_be_approved_but_can_be_answered(page, serve, v
     expect(button(page, "Approve")).to_have_count(0)
     page.get_by_label("Result").fill("Oslo")
     button(page, "Answer for it").click()
-    expect(page.locator(".card")).to_contain_text("Answered")
+    give_name(page)
+    expect(page.locator(".card")).to_contain_text("Answered by Ann")
     assert agents.system.attach(SUPPORT, "s").result().get(WAIT).output == "Oslo"
 
 
 @VIEWS
+@at_both_sizes
 def test_a_draft_and_its_focus_outlast_the_wait_for_which_it_was_begun(page, serve, view):
     url = serve(agents := studio())
     finish(agents.system, SURVEY, session="s")
     page.goto(f"{url}/#{view}")
     expect(page.get_by_text("Which size?")).to_be_visible()
+    if view == "session=s":
+        expect(page.get_by_label("To", exact=True)).to_contain_text("To interview")
     message_box(page).fill("dark ")
     agents.system.attach(SURVEY, "s").send("M").get(WAIT)
     expect(page.get_by_text("Which colour?")).to_be_visible()
@@ -164,6 +283,7 @@ def test_a_draft_and_its_focus_outlast_the_wait_for_which_it_was_begun(page, ser
     assert agents.system.attach(SURVEY, "s").result().get(WAIT).output == ["M", "dark green"]
 
 
+@at_both_sizes
 def test_a_draft_for_a_run_that_has_ended_does_not_start_another(page, serve):
     url = serve(agents := studio())
     finish(agents.system, SURVEY, session="s")
@@ -199,6 +319,7 @@ def test_cancel_is_for_the_run_that_was_shown(page, serve):
     assert agents.system.status("s").get(WAIT).status == "running"
 
 
+@at_both_sizes
 def test_a_pause_shows_at_once_and_a_limit_gives_its_reason_each_time(page, serve):
     gate = Gate()
 
@@ -214,31 +335,37 @@ def test_a_pause_shows_at_once_and_a_limit_gives_its_reason_each_time(page, serv
     page.goto(f"{url}/#session=s")
     button(page, "Pause").click()
     expect_status(page, "pausing")
+    check_layout(page, "pausing")
     gate.open()
     expect_status(page, "paused")
     button(page, "Resume").click()
     expect(page.get_by_role("alert")).to_contain_text("It paused again. LimitReached")
     expect(page.locator(".cause")).to_contain_text("its limit of max_tokens: 2")
     check_layout(page, "limit")
+    resume = button(page, "Resume").bounding_box()
+    assert page.evaluate("document.getElementById('notices').offsetTop") >= resume["y"] + resume["height"]
 
 
-def test_a_notice_goes_with_its_button_with_the_view_or_by_itself(page, serve):
+@pytest.mark.parametrize("size", SIZES)
+def test_a_notice_goes_with_its_button_with_the_view_or_by_itself(browser, size, serve):
     url = serve(agents := studio(authorize=lambda request, action, session: action == "read"))
     finish(agents.system, SURVEY, session="s")
-    page.clock.install()
-    page.goto(f"{url}/#session=s")
-    expect_status(page, "waiting")
-    page.clock.pause_at(page.evaluate("Date.now() / 1000") + 5)
-    for end in (
-        button(page, "Dismiss").click,
-        lambda: page.clock.fast_forward(11_000),
-        page.get_by_text("Inbox").click,
-    ):
-        button(page, "Cancel run").click()
-        button(page, "Cancel it").click()
-        expect(page.get_by_role("alert")).to_contain_text("you may not cancel here")
-        end()
-        expect(page.get_by_role("alert")).to_have_count(0)
+    with browser.tab(size, own=True) as page:
+        page.clock.install()
+        page.goto(f"{url}/#session=s")
+        expect_status(page, "waiting")
+        page.clock.pause_at(page.evaluate("Date.now() / 1000") + 3600)  # Far enough not to pass before this arrives.
+        for end in (
+            button(page, "Dismiss").click,
+            lambda: page.clock.fast_forward(11_000),
+            page.get_by_text("Inbox").click,
+        ):
+            button(page, "Cancel run").click()
+            button(page, "Cancel it").click()
+            expect(page.get_by_role("alert")).to_contain_text("you may not cancel here")
+            check_layout(page, "notice")
+            end()
+            expect(page.get_by_role("alert")).to_have_count(0)
 
 
 @at_both_sizes

@@ -69,6 +69,9 @@ def test_any_session_but_a_dot_has_a_link_and_controls_are_shown_as_escapes(page
     approve(page)
     expect(page.locator("#status")).to_have_text("completed")
     expect(details(page, "clerk")).to_contain_text(r"Pay \u202eevil\x1b")
+    finish(agents.system, SHOP, session="timeline")  # Its stream's path is what a browser makes of that of ".".
+    page.goto(f"{url}/#session=.")
+    expect(page.locator("#connection")).to_contain_text('cannot reach what is named "."')
 
 
 def test_a_denial_tells_the_model_its_reason(page, serve):

@@ -4,14 +4,15 @@ import itertools
 import re
 import shutil
 import signal
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from browsing import approve, button, details, expect_status, message_box, open_timeline, row
+from browsing import approve, button, details, expect_status, message_box, open_runs, open_timeline, row
 from msgspec.structs import replace
 from studio import ORDERS, SUPPORT, SURVEY, studio
 from support import WAIT, Gate, completed, events, finish, topology
-from support.chromium import at_both_sizes, check_layout, expect
+from support.chromium import SIZES, at_both_sizes, check_layout, expect
 from support.servers import Server
 from viewed import MARKUP
 
@@ -75,6 +76,7 @@ def test_a_chat_has_a_run_for_each_message_with_its_approvals_and_survives_a_rel
     assert page.evaluate("[window.ran, document.querySelector('#bold')]") == [None, None]
 
 
+@at_both_sizes
 def test_a_reply_is_streamed_from_its_first_word_and_a_late_reader_is_shown_the_gap(page, serve):
     gates = [Gate(), Gate()]
 
@@ -89,8 +91,10 @@ def test_a_reply_is_streamed_from_its_first_word_and_a_late_reader_is_shown_the_
     message_box(page).fill("A story")
     page.keyboard.press("Enter")
     expect(page.locator(".streaming pre").last).to_have_text("Once upon ")
-    expect(row(page, "clerk")).to_contain_text("running")
     check_layout(page, "streaming")
+    open_timeline(page)
+    expect(row(page, "clerk")).to_contain_text("running")
+    open_runs(page)
     page.reload()
     expect(page.locator(".sent")).to_be_visible()
     gates[0].open()
@@ -112,6 +116,7 @@ def test_an_entity_is_told_asked_and_mended(page, serve):
     page.get_by_role("link", name="cup/blue").click()
     state, failed, timers = (page.get_by_role("region", name=name) for name in ("State", "Failed", "Timers"))
     expect(page.get_by_label("JSON")).to_be_checked()
+    expect(page.get_by_text('"type": "integer"')).to_be_hidden()  # A long schema would push the state out of sight.
     message_box(page).fill("-1")
     button(page, "Ask").click()
     expect(page.get_by_role("alert")).to_contain_text("not enough in stock")
@@ -176,8 +181,7 @@ def test_failed_items_show_at_once_with_their_inputs_and_are_retried(page, serve
     assert page.locator("#details").bounding_box()["height"] > 250
     check_layout(page, "details")
     broken.clear()
-    if page.size == "phone":
-        button(page, "Runs").click()
+    open_runs(page)
     button(page, "Retry the 3 that failed").click()
     expect_status(page, "completed")
 
@@ -190,6 +194,7 @@ def test_an_item_has_its_input_also_if_its_maps_output_is_not_logged(page, syste
     expect(page.locator(".failed-items h4 + pre")).to_have_text(["0"])
 
 
+@at_both_sizes
 def test_a_failed_run_shows_its_cause_and_goes_on_when_retried(page, serve):
     failures = [OSError("the printer is on fire")]
 
@@ -208,8 +213,10 @@ def test_a_failed_run_shows_its_cause_and_goes_on_when_retried(page, serve):
     expect(page.locator(".reply")).to_have_text("Sent.")
 
 
-@at_both_sizes
-def test_a_saved_page_shows_the_outcome_and_ranks_734_items_without_their_idle_time(page, system, show):
+@pytest.fixture(scope="module")
+def log_of_734_items():
+    """Item 512 is slow, and item 3 has waited for hours."""
+
     async def item(ctx, number):
         return (await ctx.receive()).data if number == 3 else await ctx.call("summarize_the_document", str(number))
 
@@ -224,22 +231,24 @@ def test_a_saved_page_shows_the_outcome_and_ranks_734_items_without_their_idle_t
         item=tellask.Function(run=item, calls=["summarize_the_document"]),
         summarize_the_document=tellask.LLM(),
     )
-    run = system.start(agents, list(range(734)), session="s", models={"default": ScriptedModel(answer)})
-    assert run.result().get(WAIT).status == "waiting"
-    run.send("Go on.")
-    completed(run.result().get(WAIT))
-    (slow,) = (event.seq for event in events(system, "s", "model_replied") if "[512]" in event.branch)
-    woken = events(system, "s", "message_sent")[0].seq
-    show(
-        log=[
-            replace(e, time=e.seq / 1000 + 30 * (e.seq >= slow) + 9000 * (e.seq >= woken)) for e in events(system, "s")
-        ]
-    )
+    with tellask.System("memory", {"default": ScriptedModel(answer)}) as system:
+        run = system.start(agents, list(range(734)), session="s")
+        assert run.result().get(WAIT).status == "waiting"
+        run.send("Go on.")
+        completed(run.result().get(WAIT))
+        log = events(system, "s")
+    (slow,) = (event.seq for event in log if event.kind == "model_replied" and "[512]" in event.branch)
+    (woken,) = (event.seq for event in log if event.kind == "message_sent")
+    return [replace(e, time=e.seq / 1000 + 30 * (e.seq >= slow) + 9000 * (e.seq >= woken)) for e in log]
+
+
+@at_both_sizes
+def test_a_saved_page_shows_the_outcome_and_ranks_734_items_without_their_idle_time(page, show, log_of_734_items):
+    show(log=log_of_734_items)
     expect(page.locator(".outcome .reply")).to_have_text("All done.")
     check_layout(page, "saved")
     for link, first, figure in (("Costliest", 9, "1"), ("Most tokens", 80, "10 tokens"), ("Slowest", 512, "30 s")):
-        if page.size == "phone":
-            button(page, "Runs").click()
+        open_runs(page)
         button(page, link).click()
         expect(page.locator(".row .name").nth(2)).to_have_text(f"item[{first}]")
         expect(page.locator(".row .took").nth(3)).to_have_text(figure)
@@ -249,16 +258,17 @@ def test_a_saved_page_shows_the_outcome_and_ranks_734_items_without_their_idle_t
     expect(page.locator(".row .name").nth(2)).to_have_text("item[512]")
 
 
-@pytest.mark.parametrize("second", ["Hi", "Refund A-1 A-2 A-3 A-4"], ids=["shorter", "longer"])
-def test_a_session_that_is_deleted_and_made_again_shows_only_the_new_log(page, serve, second):
+@at_both_sizes
+def test_a_session_that_is_deleted_and_made_again_shows_only_the_new_log(page, serve):
     url = serve(agents := studio())
     finish(agents.system, SUPPORT, "Refund Z-9", session="s")
     page.goto(f"{url}/#session=s")
     expect(page.locator(".card")).to_contain_text("Z-9")
-    agents.system.delete("s").get(WAIT)
-    result = finish(agents.system, SUPPORT, second, session="s")
-    expect(page.locator(".sent pre")).to_have_text([second])
-    expect(page.locator("#totals")).to_contain_text(re.compile(f"^1 run.* {result.seq} events"))
+    for shorter_then_longer in ("Hi", "Refund A-1 A-2 A-3 A-4"):
+        agents.system.delete("s").get(WAIT)
+        result = finish(agents.system, SUPPORT, shorter_then_longer, session="s")
+        expect(page.locator(".sent pre")).to_have_text([shorter_then_longer])
+        expect(page.locator("#totals")).to_contain_text(re.compile(f"^1 run.* {result.seq} events"))
 
 
 @at_both_sizes
@@ -285,18 +295,33 @@ def test_an_event_in_which_a_secret_was_masked_says_so(page, show):
     assert "hunter2" not in page.content()
 
 
-def test_the_page_takes_up_a_topology_that_the_server_has_reloaded(page, tmp_path):
+def test_the_page_takes_up_a_topology_that_the_server_has_reloaded_at_both_sizes(browser, tmp_path):
     file = tmp_path / "steps.yaml"
     shutil.copy(Path(__file__).with_name("viewed.py"), tmp_path)
-    file.write_text('agents:\n  before: {kind: function, run: "viewed:listen"}\n')
-    with Server(file, "--store", "runs.db", "--no-a2a", "--reload", cwd=tmp_path) as server:
-        try:
+    file.write_text('name: old\nagents:\n  before: {kind: function, run: "viewed:listen"}\n')
+    with ExitStack() as stack:
+        server = stack.enter_context(Server(file, "--store", "runs.db", "--no-a2a", "--reload", cwd=tmp_path))
+        stack.callback(server.stop, signal.SIGTERM)
+        pages = [stack.enter_context(browser.tab(size)) for size in SIZES]
+        for page in pages:
             page.goto(f"{server.url}/#view=topologies")
             expect(page.locator(".node .caption")).to_have_text(["before"])
             page.get_by_label("Input").fill("a draft")
-            file.write_text(file.read_text().replace("before", "after"))
+        file.write_text(file.read_text().replace("before", "after"))
+        for page in pages:
             expect(page.locator(".node .caption")).to_have_text(["after"])
             expect(page.get_by_label("Input")).to_have_value("a draft")
             expect(page.locator("#connection")).to_be_hidden()
-        finally:
-            server.stop(signal.SIGTERM)
+            check_layout(page, "reloaded")
+
+
+def test_a_draft_does_not_pass_to_another_topology_when_its_own_has_gone(page, serve):
+    gone = set()
+    page.goto(f"{serve(studio(authorize=lambda request, action, session: session not in gone))}/#view=topologies")
+    page.get_by_label("Input").fill("a draft")
+    gone.add("@topology:support")
+    expect(page.get_by_text('No topology "support" is served')).to_be_visible()
+    expect(button(page, "Start run")).to_be_hidden()
+    page.get_by_label("Topology").select_option("survey")
+    expect(page.get_by_label("Input")).to_have_value("a draft")
+    expect(button(page, "Start run")).to_be_visible()
