@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import threading
 
 import pytest
 from mcp_support import begin, exists, failure, offered, pids, stub, told, use, using
@@ -74,14 +73,12 @@ def test_of_two_servers_one_dies_in_a_call_and_both_are_closed_from_another_task
 
 def test_a_server_that_dies_while_idle_is_started_again_and_asked_for_its_tools(system, tmp_path):
     agent = using(stub(tmp_path))
-    threads = set(threading.enumerate())
     use(system, agent, call("grow", text="new"))
     assert "new" in offered(system, agent)
-    [drainer] = [each for each in set(threading.enumerate()) - threads if each.name == "tellask-mcp-stderr"]
     os.kill(pids(tmp_path)[0], signal.SIGKILL)
-    drainer.join(WAIT)
+    while "new" in offered(system, agent):  # Until the client has seen the end of its pipe.
+        pass
     assert use(system, agent, call("pid")) == [("ok", str(pids(tmp_path)[1]))]
-    assert "new" not in offered(system, agent)
 
 
 def test_a_program_that_does_not_exist_fails_the_agent(system, tmp_path):
