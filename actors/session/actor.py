@@ -62,7 +62,7 @@ from .messages import (
     StartDelivery,
     TakeMessages,
 )
-from .phases.phase import Flush, Services, Session
+from .phases.phase import DelayEnded, Flush, Services, Session
 from .phases.ready import Ready
 from .phases.runs import roll_back
 from .queue import PendingCommand
@@ -127,6 +127,9 @@ class SessionActor(LoopActor):
                 self._flush()
             case _ if type(message) is Committed:
                 self._committed(message.error)
+            case DelayEnded():
+                session.delays -= 1
+                self._flush()
             case _ if session.cached and type(message) in _FROM_RUN:
                 self._receive_cached(session.cached, message, self.defer())
             case ReadResults(seqs):
@@ -226,7 +229,7 @@ class SessionActor(LoopActor):
     def _flush(self) -> None:
         """Commit the pending batch. With nothing left to do, release the lease, and then ask to be stopped."""
         session, journal = self._session, self._journal
-        if journal.committing is not None:
+        if journal.committing is not None or session.delays:
             return
         idle = session.live is None and not session.queue
         if idle and journal.lease and not self._keeps_lease():

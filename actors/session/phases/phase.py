@@ -36,6 +36,10 @@ class Flush(Frozen, frozen=True):
     """Queued behind the messages that are already waiting, so that their appends share a commit."""
 
 
+class DelayEnded(Frozen, frozen=True):
+    """The turn of the loop that `Session.delay_commit` asked for has passed."""
+
+
 class Services(NamedTuple):
     """What a system's sessions share. There is no `poller` without mail. Its own callers' answers go to `address`."""
 
@@ -78,6 +82,8 @@ class Session:
         self.journal = Journal(id, actor.kernel.now, flush_soon, services.secrets)
         self.queue = CommandQueue(partial(tell, actor.actor_ref, Wake()))
         self.tasks = TaskSet(SystemClosed, flush_soon)
+        self.delays = 0
+        """No commit begins until a `DelayEnded` has come for each."""
         self.live: LiveRun | None = None
         self.cached: CachedRun | None = None
         """It is independent of the phase, but there is none while a run is live."""
@@ -100,6 +106,12 @@ class Session:
 
         self.tasks.start(self.actor, after_commit(), reply)
         return reply
+
+    def delay_commit(self) -> None:
+        """Keep the pending batch open for one turn of the loop, so that what a new task appends can share it."""
+        kernel = self.actor.kernel
+        self.delays += 1
+        kernel.loop.call_soon(tell, self.actor.actor_ref, DelayEnded(), context=kernel.context)
 
     def look_up(
         self, call: PendingCommand, read: Callable[[], Coroutine[Any, Any, T]], key: object = None

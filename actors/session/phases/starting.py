@@ -109,6 +109,7 @@ def _start_root(session: Session, config: RunConfig) -> None:
     if run.reuse and config.start_reusing:
         spawn = partial(config.start_reusing, ReuseSource(run.reuse, services.store, run.started.seq))
     root = context.run(spawn, actor.kernel, me, shared, activation)
+    session.delay_commit()  # For the root's `agent_started`.
     live = LiveRun(actor, journal, run, config, root, services.mailboxes)
     Running(session, live)
     if trace is not None:
