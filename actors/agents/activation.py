@@ -108,6 +108,8 @@ class RunContext(Struct, frozen=True):
     chat: ChatOptions | None = None
     answers: Ref | None = None
     """In a run that reuses, the actor that takes the messages of `ports.reuse`."""
+    takes_unlogged: bool = False
+    """Whether `session` takes an `Unlogged` outcome from its own child."""
 
 
 class Handoff(Frozen, frozen=True):

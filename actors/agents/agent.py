@@ -138,6 +138,12 @@ class AgentActor(BranchActor, Generic[S]):
         self, output: Json, effects: int, *, unless_messages: bool = False, merged: tuple[tuple[int, int], ...] = ()
     ) -> Awaitable[BranchHistory | None]:
         """Log that the attempt has completed with this `final` output. See `FinishBranch` for `unless_messages`."""
+        end = self.completion(output, effects, unless_messages, merged)
+        return self.ask_session(end) if self.clock is None else self._finish_in_time(end, self.clock)
+
+    def completion(
+        self, output: Json, effects: int, unless_messages: bool = False, merged: tuple[tuple[int, int], ...] = ()
+    ) -> FinishBranch:
         spec = self.spec
         if spec.save_as is not None:
             require_size(len(output), "its output")
@@ -155,8 +161,7 @@ class AgentActor(BranchActor, Generic[S]):
             merged=merged,
             unseen=self.unread,
         )
-        end = FinishBranch(event, unless_messages, tuple(self.ran) if self.ran else None)
-        return self.ask_session(end) if self.clock is None else self._finish_in_time(end, self.clock)
+        return FinishBranch(event, unless_messages, tuple(self.ran) if self.ran else None)
 
     async def _finish_in_time(self, end: FinishBranch, clock: asyncio.Timeout) -> BranchHistory | None:
         if clock.expired():  # The user's code swallowed the cancellation.

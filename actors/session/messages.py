@@ -6,6 +6,7 @@ from ...topology.errors import TellaskError
 from ...topology.values import NULL, Json, same
 from ..agents.activation import RunConfig
 from ..kernel.actor import Ref
+from ..log.branch import Outcome
 from ..log.events import AgentFinished, AgentStarted, ApprovalDecided, Event, ToEntity, ToolReturned
 from ..log.failure import Failure
 from ..log.waits import WaitStart
@@ -51,6 +52,12 @@ class FinishBranch(Frozen, frozen=True, gc=False):
     """The branches that this attempt ran, if an earlier one may have run others."""
     retrying: bool = False
     """Whether the agent will make another attempt."""
+
+
+class Unlogged(Outcome, frozen=True, kw_only=True):
+    """The outcome in a root's `Terminated`, if it leaves its end for the session to log together with the run's."""
+
+    end: FinishBranch
 
 
 class AwaitCommit(Frozen, frozen=True):

@@ -9,6 +9,7 @@ from ....topology.functions.signatures import is_async
 from ....topology.values import NULL, decode
 from ...kernel.pool import Slot
 from ...log.branch import Outcome
+from ...session.messages import Unlogged
 from ..agent import AgentActor
 from ..branch import outcome_of
 from .context import Context
@@ -39,4 +40,10 @@ class FunctionActor(AgentActor[specs.Function]):
             await self.stop_children()
         readers = self.run.config.topology.readers
         output = NULL if value is None else readers.encode_output(self.me.agent, value, "what the function returned")
+        if self.parent is self.run.session and self.run.takes_unlogged and not merged and self._ends_at_once():
+            return Unlogged(end=self.completion(self.final(output), effects))
         return outcome_of(await self.finish(self.final(output), effects, merged=merged))
+
+    def _ends_at_once(self) -> bool:
+        """Whether nothing is left to wait for, to time, or to record in a span, between its end and `Terminated`."""
+        return not (self.stopping or self._tasks or self.clock or self.run.trace)

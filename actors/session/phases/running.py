@@ -9,6 +9,7 @@ from ...agents.activation import AcquireSlot, Deadline, Idle
 from ...errors import Refused
 from ...kernel.actor import Terminated, logger, tell
 from ...kernel.exits import catching_exits
+from ...kernel.future import Future
 from ...log.branch import Outcome
 from ...log.events import Emitted
 from ...log.failure import Failure
@@ -37,6 +38,7 @@ from ..messages import (
     Send,
     Slept,
     Start,
+    Unlogged,
 )
 from ..queue import PendingCommand
 from ..reading import read_prefix
@@ -120,6 +122,8 @@ class Running(Phase):
     def receive(self, message: Frozen) -> None:
         match message:
             case Terminated(outcome=outcome):
+                if isinstance(outcome, Unlogged):
+                    outcome = self._log_root_end(outcome)
                 self.live.clean_up()
                 self._leave(outcome if isinstance(outcome, Outcome) else None)
             case Idle():
@@ -132,6 +136,12 @@ class Running(Phase):
                 self.live.on_timeout(message)
             case Mail(address, data) if address == self.session.id:
                 receive_order(self.session, data)
+
+    def _log_root_end(self, outcome: Unlogged) -> Outcome | None:
+        """The outcome as the fold has it. A run that was told to halt first does so, and ends when it is resumed."""
+        live = self.live
+        live.receive(outcome.end, Future())
+        return None if live.halt else live.run.branches[outcome.end.event.branch].outcome
 
     def _deliver(self, call: PendingCommand, command: Deliver) -> None:
         """Only answers can be delivered now. The `Deliver` that waits for this run's end then looks for the rest."""

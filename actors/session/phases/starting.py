@@ -102,8 +102,9 @@ def _start_root(session: Session, config: RunConfig) -> None:
     me, spawn, message = actor.actor_ref, services.spawn, run.started.message
     trace = context.run(config.tracer.start, config.topology.name, session.id, run.id) if config.tracer else None
     chat = ChatOptions.of(run.started, config.topology)
+    number, limiter = history.runs, services.limiter
     shared = RunContext(
-        config, session.id, run.id, history.runs, task, me, services.limiter, spawn, trace, message, chat
+        config, session.id, run.id, number, task, me, limiter, spawn, trace, message, chat, takes_unlogged=True
     )
     activation = Activation(name, name, 0, task.json, Snapshot.of(history.last_state()), Exchanges(history.exchanges))
     if run.reuse and config.start_reusing:
