@@ -170,6 +170,8 @@ class SessionActor(LoopActor):
             self._active_at = self.kernel.loop.time()
             if not session.delivering:
                 self._flush()  # The run's end need not share a commit, and its fate, with the next run's start.
+            elif session.delivering.has_messages:
+                session.delay_commit()  # An entity's next run is about to start.
         self._serve()
 
     def _receive_stalled(self, live: LiveRun) -> None:

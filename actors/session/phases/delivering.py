@@ -41,6 +41,10 @@ class Delivering(StashingPhase):
         self._messages: deque[tuple[Row, EntityMessage]] = deque()
         self.has_more = False
 
+    @property
+    def has_messages(self) -> bool:
+        return bool(self._messages)
+
     def begin(self) -> None:
         session, services = self.session, self.session.services
         if not self.journal.has_mailboxes:

@@ -59,6 +59,9 @@ class PausedDelivery(Protocol):
     call: PendingCommand
     has_more: bool
 
+    @property
+    def has_messages(self) -> bool: ...
+
     def go_on(self) -> None: ...
 
     def forget_messages(self) -> None: ...
