@@ -1,5 +1,6 @@
 """An entity's side of its mailbox: reading it, starting the run for a message, and settling that when the run ends."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -36,19 +37,27 @@ class Mail(NamedTuple):
 
 
 async def read_mailbox(services: Services, session: str, seq: int, limit: int, now: float) -> Mail:
-    """What is due for a session whose log, as far as its writer knows, ends at `seq`.
+    """What is due for a session whose log, as far as its writer knows, ends at `seq`."""
+    found = mail_in(await ask(services.mailboxes, Peek(session, limit)), limit)
+    return await check_signals(services, session, seq, found, now)
 
-    A `Search` is carried out here, so that no crash can come between the taking of its row and its result.
-    """
-    store, rows = services.store, await ask(services.mailboxes, Peek(session, limit))
+
+def mail_in(rows: Sequence[Row], limit: int) -> Mail:
+    """What a `Peek` with this limit has given. If that has signals, it is not to be used before `check_signals`."""
     signals = [(row, mail.signal_of(row)) for row in rows if row.kind == "signal"]
+    messages = mail.in_order(rows)
+    return Mail(signals, messages, len(rows) > len(signals) + len(messages) or len(rows) >= max(limit, 1))
+
+
+async def check_signals(services: Services, session: str, seq: int, found: Mail, now: float) -> Mail:
+    """A `Search` is carried out here, so that no crash can come between the taking of its row and its result."""
+    store, signals = services.store, found.signals
     # An answer to an ask that we have not logged is for a deleted session, unless another writer has replaced us.
     if any(isinstance(signal, Answer) and signal.token > seq for _, signal in signals):
         await require_end(store, session, seq)
     if any(signal == mail.Search() for _, signal in signals) and (row := await end_deadlock(store, session, now)):
         tell(services.delivery, RowsAdded((row,), None))
-    messages = mail.in_order(rows)
-    return Mail(signals, messages, len(rows) > len(signals) + len(messages) or len(rows) >= max(limit, 1))
+    return found
 
 
 async def require_end(store: Ref, session: str, seq: int) -> None:

@@ -18,6 +18,7 @@ from ...log.mail import Answer, EntityMessage, Trim
 from ...log.run import RunRecord
 from ...ports.mailbox import Row
 from ...services.mailbox_calls import TrimLog
+from ...services.mailboxes import Peek
 from .. import inbox, sleeping
 from ..messages import Deliver, GetConfig
 from ..queue import PendingCommand
@@ -46,13 +47,14 @@ class Delivering(StashingPhase):
         return bool(self._messages)
 
     def begin(self) -> None:
-        session, services = self.session, self.session.services
-        if not self.journal.has_mailboxes:
+        session, journal = self.session, self.journal
+        if not journal.has_mailboxes:
             self._read(answered(inbox.Mail([], [], has_more=False)))
-            return
-        limit = 0 if self._unfinished or self._me is None else inbox.PAGE
-        read = inbox.read_mailbox(services, session.id, self.journal.seq, limit, self.journal.now())
-        self.wait(session.start_task(read), self._read)
+        elif journal.filling or journal.committing:  # The store may still have rows that have been taken.
+            self.wait(journal.settled(), lambda _: self.begin())
+        else:
+            limit = 0 if self._unfinished or self._me is None else inbox.PAGE
+            self.wait(ask(session.services.mailboxes, Peek(session.id, limit)), partial(self._peeked, limit))
 
     def go_on(self) -> None:
         """The run that this began, or waited for, has stopped."""
@@ -79,6 +81,14 @@ class Delivering(StashingPhase):
     @property
     def _unfinished(self) -> RunRecord | None:
         return self._history.record if self._history.status in runs.UNFINISHED else None
+
+    def _peeked(self, limit: int, rows: Future[tuple[Row, ...]]) -> None:
+        session, journal, found = self.session, self.journal, inbox.mail_in(rows.get(), limit)
+        if found.signals:
+            checked = inbox.check_signals(session.services, session.id, journal.seq, found, journal.now())
+            self.wait(session.start_task(checked), self._read)
+        else:
+            self._read(answered(found))
 
     def _read(self, read: Future[inbox.Mail]) -> None:
         found, run = read.get(), self._unfinished
