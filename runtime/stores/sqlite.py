@@ -21,9 +21,9 @@ from ...actors.errors import SessionBusy
 from ...actors.ports.mailbox import Request
 from ...actors.ports.store import Batch, Lease, SessionInfo, Status
 from .blobs.deflating import INFLATED
-from .blobs.packing import EVENTS, Rows, SizedChunk, rereading, rows_of, unpacked_chunks, unpacked_mark
-from .blobs.splitting import Splitter
-from .checksums import intact_mail, sealed_mail
+from .blobs.packing import EVENTS, SizedChunk, rereading, rows_of, unpacked_chunks, unpacked_mark
+from .blobs.splitting import MIN_BYTES, Splitter
+from .checksums import intact_mail, of_chunk, sealed_mail
 from .chunks import MAX_SEQ, events_of, rest_of
 from .database import Database, error_code, transaction
 from .formats import in_format, session_info, status_conditions, stored_status
@@ -142,7 +142,7 @@ class SqliteStore(SqliteMailboxes, SqliteListing, SqliteCounting):
             return []
         check_form(batches)
         with self._database.writing() as connection:
-            rows = [_values(batch, rows_of(batch, self._splitter)) for batch in batches]
+            rows = [_values(batch, self._splitter) for batch in batches]
             try:
                 _insert(connection, batches, rows)
                 return [None] * len(batches)
@@ -321,10 +321,15 @@ def _commit_some(
     return answers
 
 
-def _values(batch: Batch, rows: Rows) -> list[Values]:
+def _values(batch: Batch, splitter: Splitter) -> list[Values]:
     """What to insert into the `incoming` view for a batch."""
     name, time = batch.session, batch.time
     status, topology = stored_status(batch) or 0, 0 if batch.topology is None else batch.topology
+    if len(batch.events) == 1 and not batch.marks and len(line := batch.events[0]) < MIN_BYTES:
+        seq = batch.first_seq  # The usual batch of a run with one agent, which has nothing to join or to pack.
+        checksum = of_chunk(name, seq, seq, line)
+        return [(name, batch.epoch, seq, seq, time, status, topology, 0, checksum, 0, bytearray(line))]
+    rows = rows_of(batch, splitter)
     values: list[Values] = []
     # Only a chunk's trigger rejects a stale writer, so chunks come first. A mark frees the uses that were not renewed.
     for first, last, data, checksum, size in rows.chunks:

@@ -4,6 +4,7 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import chain
+from operator import itemgetter
 from typing import TypeAlias
 
 from .database import transaction
@@ -18,7 +19,7 @@ _STATEMENT_BYTES = 2 << 20
 def insert(connection: sqlite3.Connection, view: str, rows: Sequence[Values]) -> None:
     """Insert all of the rows, or none. Each ends in its data, and the view must ignore a row of zeros."""
     template = f"INSERT INTO {view} VALUES {{}}"
-    size = sum(len(row[-1]) for row in rows)  # type: ignore[arg-type, misc]
+    size = sum(map(len, map(itemgetter(-1), rows)))
     if not rows:
         return
     if size <= _STATEMENT_BYTES and len(rows) <= _max_rows(connection, len(rows[0])):
