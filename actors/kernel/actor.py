@@ -208,6 +208,10 @@ class LoopActor(pykka.Actor):
         self._reply = None
         return Future() if reply is None else reply
 
+    def has_following(self) -> bool:
+        """Whether the message that would be delivered right after this one is for this actor too."""
+        return self.kernel.is_next(self.actor_inbox)  # type: ignore[arg-type]
+
     def take_following(self, kind: type[Frozen]) -> list[Envelope]:
         """Take over the messages of this kind that would be delivered right after this one, and answering them."""
         return self.kernel.take_following(self.actor_inbox, kind)  # type: ignore[arg-type]

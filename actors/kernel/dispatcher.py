@@ -131,6 +131,13 @@ class Kernel:
             except RuntimeError:  # The host closed its loop without closing the system.
                 self.close(LOOP_ENDED)
 
+    def is_next(self, mailbox: Mailbox) -> bool:
+        """Whether the next message in the run queue is for this mailbox."""
+        if not self.run_queue:
+            return False
+        self.run_queue.appendleft(delivery := self.run_queue.popleft())
+        return delivery[0] is mailbox
+
     def take_following(self, mailbox: Mailbox, kind: type) -> list[Any]:
         """The envelopes that are next in the run queue, as far as they are for this mailbox and of this kind."""
         run_queue, taken = self.run_queue, []

@@ -32,6 +32,7 @@ from ..services.store import Commit, Committed
 from .cached_run import CachedRun
 from .crash import abandon
 from .items import read_results, read_retries
+from .journal import PendingBatch
 from .live_run import LiveRun
 from .messages import (
     Append,
@@ -113,7 +114,9 @@ class SessionActor(LoopActor):
                 live.stall(message, self.defer())
             # The most frequent messages are matched by type, since a class pattern costs as much as a call.
             case _ if type(message) is Append and live is not None:
-                if type(message.event) is Emitted and (following := self.take_following(Append)):
+                if len(live.run.branches) == 1 and not (self._journal.filling or self.has_following()):
+                    self._append_alone(live, message)
+                elif type(message.event) is Emitted and (following := self.take_following(Append)):
                     live.append_all([Envelope(message, self.defer()), *following])
                 else:
                     live.append(message.event, self.defer())
@@ -162,6 +165,14 @@ class SessionActor(LoopActor):
             case _:
                 self._receive_other(message)
         return None
+
+    def _append_alone(self, live: LiveRun, message: Append) -> None:
+        """A run's only agent has sent nothing after this, so there is nothing for a `Flush` to queue behind."""
+        self._journal.filling = PendingBatch()
+        try:
+            live.append(message.event, self.defer())
+        finally:
+            self._flush()
 
     def _receive_other(self, message: Frozen) -> None:
         session = self._session
