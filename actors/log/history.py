@@ -209,7 +209,9 @@ class History:
 
     def checkpoint_in_run(self) -> bytes | None:
         """A new checkpoint, if the run streams and one is due."""
-        is_due = self.unsaved_bytes >= max(STREAM_CHECKPOINT_BYTES, STREAM_CHECKPOINT_GROWTH * self._saved_bytes)
+        if self.unsaved_bytes < STREAM_CHECKPOINT_BYTES:
+            return None
+        is_due = self.unsaved_bytes >= STREAM_CHECKPOINT_GROWTH * self._saved_bytes
         return self._checkpoint() if is_due and self._streaming_run() else None
 
     def _streaming_run(self) -> RunRecord | None:

@@ -28,11 +28,11 @@ from ..log.events import Emitted, ReasoningToken, Token
 from ..log.failure import Failure
 from ..message import Frozen
 from ..services.poller import LogChanged
-from ..services.store import Commit, Committed
+from ..services.store import Acquired, Commit, Committed
 from .cached_run import CachedRun
 from .crash import abandon
 from .items import read_results, read_retries
-from .journal import PendingBatch
+from .journal import PendingBatch, PendingEdit
 from .live_run import LiveRun
 from .messages import (
     Append,
@@ -85,6 +85,7 @@ _FROM_AGENTS = frozenset(
     }
 )
 _FROM_RUN = _FROM_AGENTS | {Append, Idle, AcquireSlot, Terminated}
+_FOR_PHASE = frozenset({Wake, Acquired, Terminated})
 
 ACTIVE_SECONDS = 1.0
 """How long an entity keeps its lease and its fold after its last message."""
@@ -107,10 +108,10 @@ class SessionActor(LoopActor):
         self._was_stopped = False
 
     def on_receive(self, message: Frozen) -> Any:
-        session = self._session
+        session, kind = self._session, type(message)
         live = session.live
         match message:
-            case _ if live is not None and live.stalled and type(message) in _FROM_RUN:
+            case _ if live is not None and live.stalled and kind in _FROM_RUN:
                 live.stall(message, self.defer())
             # The most frequent messages are matched by type, since a class pattern costs as much as a call.
             case _ if type(message) is Append and live is not None:
@@ -120,48 +121,50 @@ class SessionActor(LoopActor):
                     live.append_all([Envelope(message, self.defer()), *following])
                 else:
                     live.append(message.event, self.defer())
-            case _ if type(message) in _FROM_AGENTS and live is not None:
+            case _ if kind in _FROM_AGENTS and live is not None:
                 live.receive(message, self.defer())
+            case _ if type(message) is Committed:
+                self._committed() if message.error is None else self._commit_failed(message.error)
+            case _ if kind is Flush:
+                self._flush()
             case _ if type(message) is Token or type(message) is ReasoningToken:
                 if self._subscribers:
                     token = replace(message, seq=self._journal.committed_seq, time=self.kernel.now())
                     self._publish(Published((token,), (len(token.text),)))
-            case _ if type(message) is Flush:
-                self._flush()
-            case _ if type(message) is Committed:
-                self._committed(message.error)
+            case _ if session.cached and kind in _FROM_RUN:
+                self._receive_cached(session.cached, message, self.defer())
+            case _ if kind is Wake and live is not None and live.stalled:
+                self._receive_stalled(live)
+                self._serve()
+            case _ if kind in _FOR_PHASE:
+                self._receive_other(message)
+            case AwaitQuiet():
+                self._commands += 1
+                session.awaiting_quiet.append(self.defer())
+                session.phase.receive(message)
+                self._serve()
+            case Command():
+                self._submit(message, self.defer())
+                self._serve()
             case DelayEnded():
                 session.delays -= 1
                 self._flush()
-            case _ if session.cached and type(message) in _FROM_RUN:
-                self._receive_cached(session.cached, message, self.defer())
+            case ForgetHandle(id=id):
+                self._handles.pop(id, None)
+                self._serve()
+            case Stop():
+                self._was_stopped = True
+                self.terminate()
             case ReadResults(seqs):
                 session.start_task(read_results(session.store, session.id, seqs), self.defer())
             case ReadRetries(seqs):
                 session.start_task(read_retries(session.store, session.id, seqs), self.defer())
             case Evict():
                 session.evict()
-            case AwaitQuiet():
-                self._commands += 1
-                session.awaiting_quiet.append(self.defer())
-                session.phase.receive(message)
-                self._serve()
             case LogChanged():
                 session.serve_awaiting_wake()
-            case Wake() if live is not None and live.stalled:
-                self._receive_stalled(live)
-                self._serve()
-            case Command():
-                self._submit(message, self.defer())
-                self._serve()
-            case ForgetHandle(id=id):
-                self._handles.pop(id, None)
-                self._serve()
             case SetSubscribers(refs):
                 self._subscribers, self._journal.has_subscribers = refs, bool(refs)
-            case Stop():
-                self._was_stopped = True
-                self.terminate()
             case _:
                 self._receive_other(message)
         return None
@@ -253,7 +256,7 @@ class SessionActor(LoopActor):
                 topology, copied, timers = pending.first_topology, pending.copied, tuple(pending.timers)
                 tell(session.store, Commit(self.actor_ref, session.id, batch, release, edit, topology, copied, timers))
             else:
-                self._committed(None)
+                self._committed()
             return
         if session.awaiting_quiet and self._is_quiet():
             while session.awaiting_quiet:
@@ -278,22 +281,29 @@ class SessionActor(LoopActor):
             return not session.queue
         return live.idle is not None and not (live.halt or live.stalled or session.queue.has_work)
 
-    def _committed(self, error: Failure | None) -> None:
-        session, journal, live = self._session, self._journal, self._session.live
-        for pending in (journal.committing, journal.filling) if error else (journal.committing,):
-            if pending and pending.edit and pending.edit.put:
-                tell(session.services.delivery, RowsAdded(tuple(pending.edit.put.values()), error))
-        if error is None:
-            batch = journal.end_commit()
-            if self._subscribers and batch.lines:
-                self._publish(Published(batch.decoded(), tuple(map(len, batch.lines))))
-            batch.acknowledge(journal.committed_seq)
-            if live is not None and journal.filling is None and not session.awaiting_quiet:
-                return
-        else:
-            roll_back(journal, live, error)
-            session.evict()
+    def _committed(self) -> None:
+        session, journal = self._session, self._journal
+        batch = journal.end_commit()
+        if batch.edit:
+            self._report_rows(batch.edit, None)
+        if self._subscribers and batch.lines:
+            self._publish(Published(batch.decoded(), tuple(map(len, batch.lines))))
+        batch.acknowledge(journal.committed_seq)
+        if session.live is None or journal.filling is not None or session.awaiting_quiet:
+            self._flush()
+
+    def _commit_failed(self, error: Failure) -> None:
+        session, journal = self._session, self._journal
+        for pending in (journal.committing, journal.filling):
+            if pending and pending.edit:
+                self._report_rows(pending.edit, error)
+        roll_back(journal, session.live, error)
+        session.evict()
         self._flush()
+
+    def _report_rows(self, edit: PendingEdit, error: Failure | None) -> None:
+        if edit.put:
+            tell(self._session.services.delivery, RowsAdded(tuple(edit.put.values()), error))
 
     def _publish(self, message: Published) -> None:
         for subscriber in self._subscribers:

@@ -74,6 +74,9 @@ class PendingBatch(Struct):
 
         The answers go out in the order of the log, which is the order in which a function gets its results.
         """
+        if not self.answers and len(self.acks) == 1 and (only := self.acks[0]) is not None:
+            only.resolve(Ack(last_seq))
+            return
         first_seq, done = last_seq - len(self.acks) + 1, 0
         for lines, future, answer in (*self.answers, (len(self.acks), None, None)):
             if lines > done:
@@ -228,7 +231,7 @@ class Journal:
             time=self.now(),
             status=pending.status,
             topology=pending.topology,
-            marks=tuple(pending.marks.items()),
+            marks=tuple(pending.marks.items()) if pending.marks else (),
             mailbox=edit,
             asleep=pending.asleep,
         )
