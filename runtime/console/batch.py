@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, TextIO
 
 import click
@@ -25,7 +24,7 @@ from .text import inert
 def batch_topology(
     options: RunOptions, system: System, topology: Topology, batch: BatchInput, out: TextIO, *, is_new: bool
 ) -> tuple[Topology, OutputFile]:
-    if options.output and is_same_file(Path(os.path.realpath(options.output)), batch.file.path):
+    if options.output and is_same_file(options.output, batch.file.path):
         raise Refused(f"cannot write {options.output}: it is the file of --each")
     if options.as_json and not options.output:
         raise Refused("a batch's results go to standard output, so with --json give --output too")

@@ -9,12 +9,13 @@ from typing import Any, TypeVar, get_args
 import click
 import msgspec
 
+from ...actors.errors import Refused
 from ...actors.secrets.secrets import NO_SECRETS, Secrets
 from ...topology.durations import seconds_of
 from ..batches.input_file import InputFile
 from ..batches.wrapping import DEFAULT_CONCURRENCY, BatchInput
 from ..files.inputs import Form, read_input
-from ..files.outputs import STANDARD_OUTPUT, require_writable
+from ..files.outputs import STANDARD_OUTPUT, is_same_file, require_writable
 from ..files.tables import Layout
 from ..secrets import checked_secrets
 from . import text
@@ -62,6 +63,8 @@ def with_checked_output(output: str | None, **given: Any) -> RunOptions:
     options = RunOptions(output=None if output in STANDARD_OUTPUT else output, **given)
     if options.output is not None:
         require_writable(options.output, options.where)
+        if is_same_file(options.output, options.file):
+            raise Refused(f"cannot write {options.output}: it is the topology's file")
     return options
 
 

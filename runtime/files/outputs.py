@@ -32,7 +32,7 @@ def require_writable(path: str, store: str) -> None:
     target = Path(os.path.realpath(path))
     if path.lower().removesuffix(".gz").endswith(WORKBOOKS):
         raise Refused(f"cannot write {path}: tellask writes no workbooks; use .csv, which a spreadsheet opens")
-    if any(is_same_file(target, os.path.realpath(store) + end) for end in ("", "-wal", "-shm", "-journal")):
+    if any(is_same_file(path, os.path.realpath(store) + end) for end in ("", "-wal", "-shm", "-journal")):
         raise Refused(f"cannot write {path}: it is the store's file")
     if target.is_dir() or path.endswith(("/", os.sep)):
         raise Refused(f"cannot write {path}: it is a folder")
@@ -43,11 +43,12 @@ def require_writable(path: str, store: str) -> None:
         raise Refused(f"cannot write {path}: it or its folder is read-only")
 
 
-def is_same_file(target: Path, other: str) -> bool:
+def is_same_file(path: str, other: str) -> bool:
+    """Also through a link, and if neither exists yet."""
     try:
-        return target.samefile(other)
+        return os.path.samefile(path, other)
     except OSError:
-        return target == Path(other)
+        return os.path.realpath(path) == os.path.realpath(other)
 
 
 def is_special(path: str) -> bool:

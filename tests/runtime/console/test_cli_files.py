@@ -280,6 +280,17 @@ def test_the_store_and_workbooks_are_refused_as_outputs(echo, project):
     assert project.statuses() == {"s": "completed"}
 
 
+def test_the_topology_is_refused_as_an_output(echo, project):
+    before = Path("t.yaml").read_bytes()
+    project.call("run", "t.yaml", "--session", "s")
+    os.symlink("t.yaml", "link")
+    for command in (["run", "t.yaml"], ["resume", "t.yaml", "--session", "s"]):
+        for path in ("./t.yaml", "link"):
+            ended = project.call(*command, "--output", path)
+            assert (ended.status, "it is the topology's file" in ended.err) == (2, True)
+    assert (Path("t.yaml").read_bytes(), project.statuses()) == (before, {"s": "completed"})
+
+
 @pytest.mark.parametrize("path", ["/dev/stdout", "/dev/fd/1"])
 def test_the_names_of_standard_output_mean_a_dash(echo, project, path):
     assert project.call("run", "t.yaml", "hello", "--output", path).out == "hello\n"
