@@ -113,7 +113,12 @@ def _problems(cases: Sequence[Case], mean: float | None, plan: Plan, comparison:
     if comparison and mean is not None and not comparison.paired:
         yield "no case has a score both here and in the baseline"
     if mean is not None and plan.min_score is not None and _is_below(mean, plan.min_score):
-        yield f"the mean of {mean:.12g} is below the least score of {plan.min_score:.12g}"
+        yield f"the mean of {_rounded_below(mean, plan.min_score)} is below the least score of {plan.min_score:.15g}"
+
+
+def _rounded_below(value: float, limit: float) -> str:
+    """Four digits, or as many more as it takes to show that the value is below the limit."""
+    return next(text for digits in range(4, 18) if float(text := f"{value:.{digits}g}") < limit)
 
 
 def _warnings(cases: Sequence[Case], plan: Plan, baseline: Recorded | None) -> Iterator[str]:

@@ -45,6 +45,14 @@ def write_cases(count):
     Path("cases.jsonl").write_text("".join(json.dumps({"input": n, "expected": 2 * n}) + "\n" for n in range(count)))
 
 
+@pytest.mark.parametrize(("least", "mean"), [(0.7, "0.6667"), (0.6667, "0.66667")])
+def test_a_mean_that_is_too_low_has_only_the_digits_that_show_it(cli, least, mean):
+    write_cases(3)
+    Path("wrong-1").touch()
+    done = cli.call(*EVAL, "--min-score", least)
+    assert f"error: the mean of {mean} is below the least score of {least}" in done.out.splitlines()
+
+
 def test_it_prints_the_mean_and_what_got_worse_and_exits_with_1_below_the_least_score(cli):
     options = [*EVAL, "--score", "eval_steps:near", "--deps", "eval_steps:deps", "--min-score", 0.4]
     first = cli.call(*options, "--session", "a")
