@@ -14,7 +14,7 @@ import click
 from click.core import ParameterSource
 
 from .actors.ports.store import Status
-from .runtime.batches.wrapping import BatchInput
+from .runtime.batches.wrapping import DEFAULT_CONCURRENCY
 from .runtime.bench import measure
 from .runtime.console import flags, text
 from .runtime.console.answers import Answers, edited_arguments
@@ -158,14 +158,12 @@ def resume(
 @click.option("--output", metavar="PATH", help="Where to write the HTML report. [default: eval-SESSION.html]")
 @click.option("--quiet", "-q", is_flag=True, help="Show no progress.")
 @flags.as_json
-def evaluate(session: str | None, **options: Any) -> None:
+def evaluate(each: str, concurrency: int | None, session: str | None, **options: Any) -> None:
     """Run the topology in FILE on the `input` of each of CASES, and score its output against `expected`."""
     if options["output"] in STANDARD_OUTPUT:
         raise click.UsageError("the summary goes to standard output, so --output must name a file")
-    batch = flags.take_input(options)
-    assert isinstance(batch, BatchInput)
     asked = {name: options.pop(name) for name in Plan.__struct_fields__ if name in options}
-    plan = Plan(cases=batch.file, concurrency=batch.concurrency, **asked)
+    plan = Plan(cases=flags.take_records(options, each), concurrency=concurrency or DEFAULT_CONCURRENCY, **asked)
     sys.exit(start_evaluation(flags.with_checked_output(**options), plan, session))
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_args
 
 import click
 import msgspec
+from msgspec.structs import asdict
 
 from ...actors.errors import Refused
 from ...actors.secrets.secrets import NO_SECRETS, Secrets
@@ -141,7 +142,7 @@ def note(line: str) -> None:
 
 def take_input(options: dict[str, Any], argument: str = "INPUT") -> object:
     """Remove the input's options, and give the value that they name."""
-    words, value, file, form = (options.pop(f"input{end}", None) for end in ("", "_json", "_file", "_format"))
+    words, value, file = (options.pop(name) for name in ("input", "input_json", "input_file"))
     if [words, value, file].count(None) < 2:
         raise click.UsageError(f"give only one of {argument}, --input-json and --input-file")
     each, concurrency = options.pop("each", None), options.pop("concurrency", None)
@@ -149,22 +150,30 @@ def take_input(options: dict[str, Any], argument: str = "INPUT") -> object:
         raise click.UsageError(f"--each takes the place of {argument}, --input-json and --input-file")
     if concurrency and each is None:
         raise click.UsageError("--concurrency goes with --each")
-    encoding, layout = options.pop("encoding"), {name: options.pop(name) for name in Layout.__struct_fields__}
-    if layout["no_header"] and layout["header_line"]:
-        raise click.UsageError("give --header-line or --no-header, not both")
     if each is not None:
-        records = InputFile.examine(each, form, encoding, Layout(**layout), note)
-        return BatchInput(records, concurrency or DEFAULT_CONCURRENCY)
+        return BatchInput(take_records(options, each), concurrency or DEFAULT_CONCURRENCY)
+    form, encoding, layout = _take_file_flags(options)
     if file is not None:
-        quiet = options.get("quiet", False)
-        return read_input(file, form, note, encoding=encoding, layout=Layout(**layout), quiet=quiet)
-    for name, given in {"input_format": form, "encoding": encoding, **layout}.items():
+        return read_input(file, form, note, encoding=encoding, layout=layout, quiet=options.get("quiet", False))
+    for name, given in {"input_format": form, "encoding": encoding, **asdict(layout)}.items():
         if given:
             raise click.UsageError(f"--{name.replace('_', '-')} goes with --input-file")
     try:
         return words if value is None else msgspec.json.decode(value)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise click.BadParameter(str(error), param_hint="--input-json") from None
+
+
+def take_records(options: dict[str, Any], path: str) -> InputFile:
+    """Remove the options of `file_flags`, and examine a batch's file by them."""
+    return InputFile.examine(path, *_take_file_flags(options), note)
+
+
+def _take_file_flags(options: dict[str, Any]) -> tuple[Form | None, str | None, Layout]:
+    layout = Layout(**{name: options.pop(name) for name in Layout.__struct_fields__})
+    if layout.no_header and layout.header_line:
+        raise click.UsageError("give --header-line or --no-header, not both")
+    return options.pop("input_format"), options.pop("encoding"), layout
 
 
 def take_message(options: dict[str, Any]) -> Outgoing:
