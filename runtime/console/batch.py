@@ -18,6 +18,7 @@ from ..batches.wrapping import BatchInput, for_each
 from ..files.outputs import is_same_file, is_special
 from ..system import System
 from .options import RunOptions
+from .report import note
 from .text import inert
 
 
@@ -63,7 +64,3 @@ def _require_same_records(file: InputFile, *, is_given: bool) -> None:
     if file.checksum is not None and (file.path == "-" or is_special(file.path)):
         raise Refused("the batch was read from a file, so --each must name that file or a copy of it")
     file.require_unchanged()
-
-
-def note(text: str) -> None:
-    sys.stderr.write(f"{inert(text)}\n")

@@ -1,7 +1,7 @@
 """`tellask log --check`: verifies one session, or a whole store."""
 
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple
 
@@ -12,9 +12,8 @@ from ...actors.log.events import Event, RunFinished, RunResumed, RunStarted, Run
 from ...actors.log.history import run_mark
 from ...actors.services.store import ReadMark
 from ..simulation.checker import Violation, check_log
-from ..stores import open_store
-from ..system import System, default_store
-from .sessions import read_pages
+from ..system import System
+from .sessions import existing_store, read_pages
 from .text import inert, json_line
 
 
@@ -34,7 +33,7 @@ class Finding(NamedTuple):
 def check_store(where: str | None, session: str | None, *, as_json: bool) -> bool:
     """Print what is wrong, and say whether all is well."""
     found: list[Finding] = []
-    with closing(open_store(default_store() if where is None else where, create=False)) as store:
+    with existing_store(where) as store:
         if session is None and (find_damage := getattr(store, "find_damage", None)):
             try:
                 found += (Finding(None, None, "", line) for line in find_damage())

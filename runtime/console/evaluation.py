@@ -24,9 +24,9 @@ from ..evaluation.summary import summary_of
 from ..evaluation.summing import summed_up
 from ..files.outputs import write_atomically
 from ..system import System
-from .batch import note, resumed
+from .batch import resumed
 from .options import RunOptions
-from .report import COMPLETED, FAILED
+from .report import COMPLETED, FAILED, note
 from .sessions import page_name
 from .text import inert, json_line
 

@@ -19,8 +19,8 @@ from ..files.inputs import Form, read_input
 from ..files.outputs import STANDARD_OUTPUT, is_same_file, require_writable
 from ..files.tables import Layout
 from ..secrets import checked_secrets
-from . import text
 from .options import RunOptions, secret_in
+from .report import note
 from .sending import Outgoing
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -134,10 +134,6 @@ result_options = _options(
     click.option("--quiet", "-q", is_flag=True, help="Show no progress."),
     as_json,
 )
-
-
-def note(line: str) -> None:
-    click.echo(text.inert(line), err=True)
 
 
 def take_input(options: dict[str, Any], argument: str = "INPUT") -> object:

@@ -56,6 +56,11 @@ def report(options: RunOptions, result: Result, seconds: float, out: TextIO, err
             click.echo(inert("\n".join(_summary(options, result, seconds))), err)
 
 
+def note(line: str) -> None:
+    """Writes to `sys.stderr` as it is now, since the live tree replaces it."""
+    sys.stderr.write(f"{inert(line)}\n")
+
+
 def print_output(output: Json, out: TextIO) -> None:
     if output != NULL:
         shown = output_text(output)

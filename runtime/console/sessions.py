@@ -5,12 +5,12 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 
 from ...actors.errors import Refused, SessionBusy, UnknownSession
 from ...actors.log.addresses import Address
 from ...actors.log.events import Event
-from ...actors.ports.store import Status
+from ...actors.ports.store import Status, Store
 from ..files.outputs import STANDARD_OUTPUT, require_writable, write_atomically
 from ..reading import read_page
 from ..stores import open_store
@@ -22,13 +22,14 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _NAME_CHARACTERS = 60
 
 
+def existing_store(where: str | None) -> AbstractContextManager[Store]:
+    """A command that only reads must not create a store."""
+    return closing(open_store(default_store() if where is None else where, create=False))
+
+
 @contextmanager
 def open_existing(where: str | None) -> Iterator[System]:
-    """A system on a store that exists already. A command that only reads must not create one."""
-    with (
-        closing(open_store(default_store() if where is None else where, create=False)) as store,
-        System(store) as system,
-    ):
+    with existing_store(where) as store, System(store) as system:
         yield system
 
 

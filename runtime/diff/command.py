@@ -15,6 +15,7 @@ from ..console.sessions import open_existing
 from ..console.terminal import has_colour
 from ..console.text import json_line, one_line, reused_line, usage_line
 from .comparison import BranchDifferences, Comparison, Difference, compared
+from .summary import BRANCH_INDEX
 from .texts import diff_lines
 
 BRANCHES_SHOWN = 3
@@ -22,7 +23,6 @@ MAX_KINDS = 50
 """How many kinds of branch are shown. A kind is a path without its indexes."""
 MAX_FIELDS = 10
 
-_INDEX = re.compile(r"(?<=[\[#])\d+")
 _COLOURS = {"-": "red", "+": "green", "~": "yellow"}
 
 
@@ -75,7 +75,7 @@ class _Display:
             yield self._paint(f"{sign} {one_line(session, None)}", _COLOURS[sign[0]])
         for each in found:
             count += bool(each.branch)
-            kind = _INDEX.sub("*", each.branch) or ("the state" if each.run is None else "the run")
+            kind = BRANCH_INDEX.sub("*", each.branch) or ("the state" if each.run is None else "the run")
             if each.run is None or (shown[kind] < self._limit and (kind in shown or len(shown) < MAX_KINDS)):
                 shown[kind] += 1
                 yield from self._branch(each)

@@ -18,7 +18,7 @@ from ...topology.specs import traits_of
 from ...topology.values import Json
 from .fields import digest_of, fields_of, replaced_by
 
-_NUMBER = re.compile(r"(?<=[\[#])\d+")
+BRANCH_INDEX = re.compile(r"(?<=[\[#])\d+")
 _ENDS = (events.AgentFinished, events.ToolReturned, events.ItemFinished)
 
 
@@ -57,7 +57,7 @@ _encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Bra
 
 def sort_key(path: str) -> str:
     """It puts item 9 before item 10, and a branch right before those inside it."""
-    return _NUMBER.sub(lambda number: number[0].zfill(12), path).replace("/", "\x01")
+    return BRANCH_INDEX.sub(lambda number: number[0].zfill(12), path).replace("/", "\x01")
 
 
 class SessionSummary:

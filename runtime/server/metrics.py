@@ -5,13 +5,11 @@ from starlette.responses import Response
 
 from ..hosting import call_host
 from .caller import Caller
-from .operation import Operation, route
+from .operation import RESPONSE_HEADERS, Operation, route
 from .problems import Problem
 from .verdicts import admits
 
 OPERATIONS: list[Operation] = []
-
-_HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
 
 
 @route(OPERATIONS, "GET", "/metrics", media_type="text/plain")
@@ -26,4 +24,6 @@ async def metrics(caller: Caller, request: Request) -> Response:
         raise Problem(
             403, "the metrics are those of the whole server; the app's `authorize_metrics` says who gets them"
         )
-    return Response(await service.metrics(), headers=_HEADERS, media_type="text/plain; version=0.0.4; charset=utf-8")
+    return Response(
+        await service.metrics(), headers=RESPONSE_HEADERS, media_type="text/plain; version=0.0.4; charset=utf-8"
+    )

@@ -16,6 +16,8 @@ from .problems import Problem
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 
+RESPONSE_HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
+
 
 class Operation(NamedTuple):
     method: str
@@ -50,8 +52,7 @@ class Operation(NamedTuple):
 
 
 def json_response(document: object, status: int = 200) -> Response:
-    headers = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
-    return Response(msgspec.json.encode(document), status, headers, "application/json")
+    return Response(msgspec.json.encode(document), status, RESPONSE_HEADERS, "application/json")
 
 
 def route(operations: list[Operation], method: str, path: str, status: int = 200, **more: str) -> Callable[[F], F]:
