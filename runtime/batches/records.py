@@ -103,7 +103,7 @@ def _open_table(dialect: Dialect, lines: Iterator[str], layout: Layout, note: No
     _require_text("" if layout.no_header else "".join(first[start].cells), first[start].line)
     table = Table(iter(first), start, layout, dialect.delimiter, note)
     table.learn_columns()
-    if names := table.made_up_names():
+    if names := table.generated_names_note():
         note(names)
     note(f"it has {table.column_list()}")
     return table, first[start]

@@ -43,7 +43,7 @@ class EvaluationOutput:
         require_report_path(self._path, options.where)
 
     async def read_baseline(self, *, is_new: bool) -> None:
-        """Before any work, so that a wrong name costs nothing. Its loss does not strand what has begun."""
+        """Called before any work, so a wrong name costs nothing. On a resume, a missing baseline is only a warning."""
         try:
             if self._plan.baseline is not None:
                 self._baseline = await asyncio.to_thread(read_evaluation, self._system, self._plan.baseline)

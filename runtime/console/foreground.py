@@ -40,29 +40,29 @@ from .signals import GRACE_SECONDS, STOP_SECONDS, STOPPING, in_a_thread, interru
 from .text import inert
 
 DRAW_SECONDS = 0.1
-LOOK_SECONDS = 0.3
+INFO_TIMEOUT_SECONDS = 0.3
 
 
-class Begun(NamedTuple):
+class StartedRun(NamedTuple):
     run: Run
     topology: Topology
     output: OutputFile | EvaluationOutput | None
-    """That of a batch, or of an evaluation."""
+    """Where a batch or an evaluation writes its results. None for a plain run."""
     answers: Answers = Answers()
     after: int = 0
-    """The last seq that was logged before."""
+    """The last seq that was logged before this command."""
     record: RunRecord | None = None
-    """The fold up to there, if the log is too long for the display to read."""
+    """The run's record up to that seq, if it has a checkpoint. The display starts from it, and skips the log."""
 
 
-Begin = Callable[[System, Topology, object, TextIO], Awaitable[Begun]]
+Begin = Callable[[System, Topology, object, TextIO], Awaitable[StartedRun]]
 """Starts or resumes the run with these deps, and with this stream for its output."""
 
 
 def start_run(options: RunOptions, input: object, session: str | None, request_id: str | None) -> int:
     """Run until it stops, report, and give the exit status. A `BatchInput` runs the root for each of its records."""
 
-    async def begin(system: System, topology: Topology, deps: object, out: TextIO) -> Begun:
+    async def begin(system: System, topology: Topology, deps: object, out: TextIO) -> StartedRun:
         output = None
         if isinstance(input, BatchInput):
             topology, output = batch_topology(options, system, topology, input, out, is_new=True)
@@ -71,20 +71,20 @@ def start_run(options: RunOptions, input: object, session: str | None, request_i
         if request_id is not None and await _is_asleep(system, where := session or run_id(request_id)):
             last = await system.status(where)
             if last.run == run_id(request_id):  # Only a system that has resumed it will wake it.
-                return Begun(system.resume(topology, where, deps=deps), topology, output, after=last.seq)
+                return StartedRun(system.resume(topology, where, deps=deps), topology, output, after=last.seq)
         run = system.start(topology, input, session=session, deps=deps, request_id=request_id, reuse=options.reuse)
-        return Begun(run, topology, output)
+        return StartedRun(run, topology, output)
 
     return _run_in_foreground(options, options.load_with_root, begin, create=options.reuse is None)
 
 
 def start_evaluation(options: RunOptions, plan: Plan, session: str | None) -> int:
-    async def begin(system: System, topology: Topology, deps: object, out: TextIO) -> Begun:
+    async def begin(system: System, topology: Topology, deps: object, out: TextIO) -> StartedRun:
         name = await asyncio.to_thread(new_session, system, session)
         topology, output = await prepare_evaluation(options, system, topology, name, plan, is_new=True)
         system.check(topology, deps=deps)
         system._hosting.deliver(topology, deps)
-        return Begun(system.start(topology, plan, session=name, deps=deps, reuse=options.reuse), topology, output)
+        return StartedRun(system.start(topology, plan, session=name, deps=deps, reuse=options.reuse), topology, output)
 
     is_first = options.reuse is None and plan.baseline is None
     return _run_in_foreground(options, options.load_with_root, begin, create=is_first)
@@ -105,7 +105,7 @@ def resume_run(
     A run that is live in another process gets the answers there, and is followed from here.
     """
 
-    async def begin(system: System, topology: Topology, deps: object, out: TextIO) -> Begun:
+    async def begin(system: System, topology: Topology, deps: object, out: TextIO) -> StartedRun:
         output: OutputFile | EvaluationOutput | None
         last, output, checked = await system.status(session), None, answers
         started = await start_of(system, last) if last.run else None
@@ -132,7 +132,7 @@ def resume_run(
             run = system.attach(topology, session, run=last.run, deps=deps)
         else:
             run = system.resume(topology, session, deps=deps, retry_failed=retry_failed, reuse=reuse)
-        return Begun(run, topology, output, checked, after or last.seq, record if saved else None)
+        return StartedRun(run, topology, output, checked, after or last.seq, record if saved else None)
 
     return _run_in_foreground(options, partial(load, options.file), begin, create=False)
 
@@ -149,12 +149,12 @@ def _run_in_foreground(options: RunOptions, read_file: Callable[[], Topology], b
         async def main() -> int:
             deps = await options.make_deps()
             async with options.system(topology, create=create) as system:
-                begun = await begin(system, topology, deps, out)
-                foreground = _Foreground(options, system, begun, out)
+                started = await begin(system, topology, deps, out)
+                foreground = _Foreground(options, system, started, out)
                 handlers.enter_context(on_signals(foreground.on_signal))
-                result = await foreground.follow_until_stopped(begun.answers, begun.after)
+                result = await foreground.follow_until_stopped(started.answers, started.after)
                 await foreground.finish_output(result)
-                await foreground.wait_for_entities(result, begun.after)
+                await foreground.wait_for_entities(result, started.after)
                 await foreground.finish_closing()
             return foreground.report_once(result)
 
@@ -162,17 +162,17 @@ def _run_in_foreground(options: RunOptions, read_file: Callable[[], Topology], b
 
 
 class _Foreground:
-    def __init__(self, options: RunOptions, system: System, begun: Begun, out: TextIO) -> None:
-        self._options = replace(options, is_batch=begun.output is not None)
-        self._topology, self._output = begun.topology, begun.output
+    def __init__(self, options: RunOptions, system: System, started: StartedRun, out: TextIO) -> None:
+        self._options = replace(options, is_batch=started.output is not None)
+        self._topology, self._output = started.topology, started.output
         self._system = system
-        self._run = begun.run
+        self._run = started.run
         self._out, self._err = out, sys.stderr
         self._began = time.monotonic()
         self._progress = ProgressDisplay(quiet=options.quiet)
-        self._shown_from = begun.after if begun.record else 0
-        if begun.record:
-            self._progress.counts.start_from(begun.record)
+        self._shown_from = started.after if started.record else 0
+        if started.record:
+            self._progress.counts.start_from(started.record)
         self._signals = 0
         self._stopped: Result | None = None
         """The run's result, while only its messages are waited for."""
@@ -283,7 +283,7 @@ class _Foreground:
     def _sleeps(self) -> bool:
         """The user's code may block the loop, in which case the run is not asleep."""
         with suppress(TellaskError, pykka.Timeout):
-            return (info := self._system.info(self._run.session).get(LOOK_SECONDS)) is not None and info.asleep
+            return (info := self._system.info(self._run.session).get(INFO_TIMEOUT_SECONDS)) is not None and info.asleep
         return False
 
     def _force_exit(self) -> None:

@@ -39,8 +39,8 @@ from .report import (
 from .signals import GRACE_SECONDS, STOP_SECONDS, STOPPING, in_a_thread, interruptibly, on_signals
 from .text import inert, json_line, wait_json
 
-LOOK_SECONDS = 0.2
-"""How often an ask looks for a run that holds its entity up."""
+POLL_SECONDS = 0.2
+"""How often an ask checks whether an unfinished run blocks its entity."""
 
 
 class Outgoing(Struct, frozen=True, kw_only=True):
@@ -101,7 +101,7 @@ async def _wait_for_answer(system: System, ref: EntityRef, answer: Future[Any]) 
     answer.on_done(partial(loop.call_soon_threadsafe, answered.set))
     while not answer.done:
         with suppress(TimeoutError):
-            await asyncio.wait_for(answered.wait(), LOOK_SECONDS)
+            await asyncio.wait_for(answered.wait(), POLL_SECONDS)
         info = None if answer.done or system.closed else await system.info(ref.session)
         if info and info.events != seen and (info.asleep or info.status in ("waiting", "paused")):
             seen, run = info.events, await _unfinished_run(system, ref)

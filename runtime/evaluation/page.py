@@ -10,7 +10,7 @@ import jinja2
 from ...topology.values import Json
 from ..console.text import inert, output_text
 from .results import Case, Evaluation, Trial, rise
-from .summary import figures, score_text, shortened, telling_trials, unscored
+from .summary import figures, score_text, shortened, unscored, worst_first
 
 MAX_CASES = 100
 """In each section."""
@@ -59,7 +59,7 @@ def _has_other_output(case: Case) -> bool:
 
 def _distinct(case: Case) -> list[tuple[Trial, int]]:
     """Each distinct result with its count. The lowest and the highest come first, so that a cut keeps both."""
-    trials = telling_trials(case)
+    trials = worst_first(case)
     keys = [(trial.status, bytes(trial.output_json), trial.score, trial.error) for trial in trials]
     counts = Counter(keys)
     distinct = [(trial, counts[key]) for key, trial in dict(zip(keys, trials, strict=True)).items()]

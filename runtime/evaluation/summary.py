@@ -44,7 +44,7 @@ def score_text(score: float | None) -> str:
     return "no score" if score is None else f"{score:.4g}"
 
 
-def telling_trials(case: Case) -> list[Trial]:
+def worst_first(case: Case) -> list[Trial]:
     """Those with no score first, and then from the lowest."""
     return sorted(case.trials, key=lambda trial: (trial.score is not None, trial.score or 0))
 
@@ -79,12 +79,12 @@ def _listed(title: str, cases: Sequence[Case]) -> Iterator[str]:
     if cases:
         yield from ("", f"{title}:")
     for case in cases[:CASES_SHOWN]:
-        trial, before = telling_trials(case)[0], case.baseline
+        trial, before = worst_first(case)[0], case.baseline
         scores = f" ({score_text(before.score)} -> {score_text(case.score)})" if before else ""
         yield f"  case {case.number:,}{scores}: {_value(case.input_json)}"
         if case.expected_json != NULL:
             yield f"    expected  {_value(case.expected_json)}"
-        if before and (best := telling_trials(before)[-1]).status != "failed":
+        if before and (best := worst_first(before)[-1]).status != "failed":
             yield f"    was       {_value(best.output_json)}"
         if trial.status in ("scored", "scorer_failed"):
             yield f"    output    {_value(trial.output_json)}"

@@ -54,7 +54,7 @@ def read_input(
         records = found.records()
     except UnreadableFile as error:
         raise UnreadableFile(f"{name_of(path)}: {error}") from None
-    if names := found.made_up_names():
+    if names := found.generated_names_note():
         named_note(names)
     if not quiet:
         named_note(found.summary(len(records)))

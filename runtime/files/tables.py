@@ -56,12 +56,12 @@ class Table:
         self._names = {} if layout.no_header else {n: cell.strip() for n, cell in enumerate(top.cells) if cell.strip()}
         self._taken = dict.fromkeys(self._names.values(), 1)
         """Each name in use, and the last number that was added to it."""
-        self._made_up: list[int] = []
+        self._generated: list[int] = []
         self.columns: dict[int, str] = {}
         """The names by position. A column with no name is added when its first value is read."""
         seen = set[str]()
         for position, name in self._names.items():
-            self.columns[position] = self._make_up(position, name) if name in seen else name
+            self.columns[position] = self._generate_name(position, name) if name in seen else name
             seen.add(name)
         if layout.no_header:
             self.columns = {position: f"column_{position + 1}" for position in range(len(top.cells))}
@@ -74,7 +74,7 @@ class Table:
                 self._require_fit(row)
             for position in range(self._first_unnamed, row.width):
                 if position not in self.columns and row.cells[position].strip():
-                    self.columns[position] = self._make_up(position, f"column_{position + 1}")
+                    self.columns[position] = self._generate_name(position, f"column_{position + 1}")
             yield row
 
     def record(self, row: Row) -> dict[str, str]:
@@ -118,13 +118,13 @@ class Table:
         self.columns = dict(sorted(self.columns.items()))
         return [self.record(row) for row in rows]
 
-    def made_up_names(self) -> str | None:
+    def generated_names_note(self) -> str | None:
         def why(n: int) -> str:
             return f"repeats {excerpt(self._names[n])}" if n in self._names else "has no name"
 
-        named = (f"column {n + 1} {why(n)}, and is read as {excerpt(self.columns[n])}" for n in sorted(self._made_up))
+        named = (f"column {n + 1} {why(n)}, and is read as {excerpt(self.columns[n])}" for n in sorted(self._generated))
         shown = list(islice(named, 5))
-        return "; ".join(shown + [f"and {len(self._made_up) - 5:,} more"] * (len(self._made_up) > 5)) or None
+        return "; ".join(shown + [f"and {len(self._generated) - 5:,} more"] * (len(self._generated) > 5)) or None
 
     def summary(self, rows: int) -> str:
         return f"read {rows:,} row{'s' * (rows != 1)} of {self.column_list()}"
@@ -134,13 +134,13 @@ class Table:
         header = f", named on line {self._top.line}" if self._names else ""
         return f"{count:,} column{'s' * (count != 1)}{header}: {names}"
 
-    def _make_up(self, position: int, stem: str) -> str:
+    def _generate_name(self, position: int, stem: str) -> str:
         name = stem
         while name in self._taken:
             self._taken[stem] += 1
             name = f"{stem}_{self._taken[stem]}"
         self._taken[name] = 1
-        self._made_up.append(position)
+        self._generated.append(position)
         return name
 
     def _require_fit(self, row: Row) -> None:

@@ -1,4 +1,4 @@
-"""Deals with users' objects that are bound to another event loop, since each schedule runs on a new loop."""
+"""Handles users' objects that are bound to another event loop, since each schedule runs on a new loop."""
 
 import asyncio
 import contextlib

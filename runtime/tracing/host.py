@@ -63,7 +63,7 @@ def continuing(headers: Mapping[str, str]) -> Iterator[None]:
         context.detach(token)
 
 
-def name_the_trace(headers: MutableMapping[str, str]) -> None:
+def inject_trace_context(headers: MutableMapping[str, str]) -> None:
     if _provider() is not None:
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 

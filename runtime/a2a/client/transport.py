@@ -10,7 +10,7 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 import httpx
 
-from ...tracing.host import name_the_trace
+from ...tracing.host import inject_trace_context
 from .address import Address
 
 CONNECT_SECONDS = 30.0
@@ -30,7 +30,7 @@ class Transport(httpx.AsyncBaseTransport):
         url, headers = request.url, request.headers.copy()
         if origin_of(url) == origin_of(httpx.URL(self._address.url)):
             headers.update(dict(self._address.headers))
-        name_the_trace(headers)
+        inject_trace_context(headers)
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar(), auto_decompress=False
         )

@@ -90,7 +90,7 @@ class Reply:
         return ""
 
     def _complete(self, event: events.ModelReplied) -> str:
-        """Tokens may be dropped, and none come from another process, so the logged reply has the last word."""
+        """Tokens may be dropped, and none come from another process, so the logged reply corrects them."""
         text, shown = "".join(part.text for part in event.content if isinstance(part, Text)), "".join(self._tokens)
         self._tokens, self._cut_off = [], event.finish == "length"
         self._last_text = without_thinking(text, cut_off=self._cut_off)

@@ -1,4 +1,4 @@
-"""Words what a stopped run waits for, and reads the answer in the next message. Pure.
+"""Describes what a stopped run waits for, and reads the answer in the next message. Pure.
 
 The API has no sessions, and a client sends back only the conversation. So a reply that waits ends with a reference to
 the event at which its run stopped, and the id of a call to a client's tool holds the same.
