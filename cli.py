@@ -20,9 +20,9 @@ from .runtime.console import flags, text
 from .runtime.console.answers import Answers, edited_arguments
 from .runtime.console.chat.command import run_chat
 from .runtime.console.check_store import check_store
+from .runtime.console.command import resume_run, start_evaluation, start_run
 from .runtime.console.copy import copy_and_report
 from .runtime.console.entities import DEFAULT_LIMIT, change_entity, list_entities, show_entity
-from .runtime.console.foreground import resume_run, start_evaluation, start_run
 from .runtime.console.log import Selection, print_log
 from .runtime.console.migrate import migrate_store
 from .runtime.console.options import GC_THRESHOLD, RunOptions
