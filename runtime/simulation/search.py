@@ -14,7 +14,7 @@ from ...actors.secrets.secrets import Secrets
 from ...topology.topology import Topology
 from ..arguments import count
 from ..batches.wrapping import as_recorded
-from ..console.text import event_line
+from ..console.event_text import event_line
 from ..resources import ModelChoice
 from ..secrets import GivenSecrets, checked_secrets
 from ..system import System

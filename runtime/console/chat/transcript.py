@@ -16,8 +16,9 @@ from ....actors.log import events
 from ....actors.log.projection import Projection
 from ....actors.ports.model import Text
 from ....topology.values import as_text
+from ..event_text import event_detail
 from ..report import MAX_WAITS_SHOWN
-from ..text import event_detail, one_line, wait_line
+from ..text import one_line, wait_line
 
 
 class Fragment(NamedTuple):

@@ -15,7 +15,7 @@ from ....actors.log.run import RunRecord
 from ....actors.log.stream import Stream
 from ....actors.ports.model import Usage
 from ....topology.specs import Traits, traits_of
-from ..text import event_detail
+from ..event_text import event_detail
 
 PACE_MARKS = 30
 MARK_SECONDS = 1.0
