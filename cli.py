@@ -19,20 +19,20 @@ from .runtime.bench import measure
 from .runtime.console import flags, text
 from .runtime.console.answers import Answers, edited_arguments
 from .runtime.console.chat.command import run_chat
-from .runtime.console.check_store import check_store
-from .runtime.console.command import resume_run, start_evaluation, start_run
-from .runtime.console.copy import copy_and_report
 from .runtime.console.entities import DEFAULT_LIMIT, change_entity, list_entities, show_entity
-from .runtime.console.log import Selection, print_log
-from .runtime.console.migrate import migrate_store
 from .runtime.console.options import GC_THRESHOLD, RunOptions
 from .runtime.console.replay import replay_runs
 from .runtime.console.report import FAILED, WRONG_CALL
+from .runtime.console.run.command import resume_run, start_evaluation, start_run
 from .runtime.console.sending import ask_entity, tell_entity
-from .runtime.console.serve import serve_topologies
-from .runtime.console.sessions import open_existing, prune_sessions, save_timeline
+from .runtime.console.serving.command import serve_topologies
 from .runtime.console.simulate import simulate_topology
-from .runtime.diff.command import BRANCHES_SHOWN, print_diff
+from .runtime.console.store.check import check_store
+from .runtime.console.store.copy import copy_and_report
+from .runtime.console.store.diff import BRANCHES_SHOWN, print_diff
+from .runtime.console.store.log import Selection, print_log
+from .runtime.console.store.migrate import migrate_store
+from .runtime.console.store.sessions import open_existing, prune_sessions, save_timeline
 from .runtime.evaluation.plan import KEYS, Plan
 from .runtime.files.outputs import STANDARD_OUTPUT
 from .runtime.simulation.search import DEFAULT_SEEDS, seeds_of

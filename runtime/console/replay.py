@@ -10,8 +10,8 @@ from ..replay.findings import Finding
 from ..replay.replayer import Replayer
 from .options import RunOptions
 from .report import COMPLETED, FAILED, stdout_for_the_result
-from .sessions import open_existing
 from .simulate import kept_running
+from .store.sessions import open_existing
 from .text import inert, json_line
 
 

@@ -1,1 +1,1 @@
-"""`tellask diff`: where two sessions differ."""
+"""Finds where two sessions differ, for `tellask diff`."""

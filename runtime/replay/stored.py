@@ -7,7 +7,7 @@ from ...actors.errors import StoreError
 from ...actors.log.events import Event, RunStarted
 from ...actors.log.history import CHECKPOINT, History, snapshot_mark
 from ...actors.services.store import ReadMark
-from ..console.sessions import read_pages
+from ..console.store.sessions import read_pages
 from ..system import System
 from .recorded import RecordedRun, Trimmed, runs_in
 

@@ -1,1 +1,1 @@
-"""The ways in which `tellask serve` runs uvicorn. They need the extra `server`."""
+"""`tellask serve`. Every module but `command` needs the extra `server`."""

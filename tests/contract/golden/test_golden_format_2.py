@@ -10,7 +10,7 @@ from support import WAIT, completed, events, finish
 from support.postgres import copy_format_2
 
 import tellask
-from tellask.runtime.console.check_store import check_store
+from tellask.runtime.console.store.check import check_store
 from tellask.testing import VirtualClock, replay
 
 

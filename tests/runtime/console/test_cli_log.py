@@ -11,7 +11,7 @@ from support.provider import Answer, Provider
 
 from tellask.actors.log import events
 from tellask.actors.log.events import StepFinished, StepStarted
-from tellask.runtime.console.log import LogFormatter, Selection
+from tellask.runtime.console.store.log import LogFormatter, Selection
 from tellask.topology.values import encode
 
 BRANCHES = ["", "m", "m/w1", "m/w1/a#2", "m/w10", "m/r[3]", "m/r[3]/a", "m/r[31]", "m/r3"]

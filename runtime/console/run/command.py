@@ -4,22 +4,22 @@ import asyncio
 from functools import partial
 from typing import Literal, TextIO
 
-from ...actors.errors import Refused
-from ...actors.log.run import RunRecord
-from ...topology.load.files import load
-from ...topology.topology import Topology
-from ..arguments import run_id
-from ..batches.output_file import OutputFile
-from ..batches.wrapping import BatchInput
-from ..evaluation.plan import Plan
-from ..evaluation.running import new_session
-from ..reading import record_of, saved_history, start_of
-from ..system import System
-from .answers import Answers
+from ....actors.errors import Refused
+from ....actors.log.run import RunRecord
+from ....topology.load.files import load
+from ....topology.topology import Topology
+from ...arguments import run_id
+from ...batches.output_file import OutputFile
+from ...batches.wrapping import BatchInput
+from ...evaluation.plan import Plan
+from ...evaluation.running import new_session
+from ...reading import record_of, saved_history, start_of
+from ...system import System
+from ..answers import Answers
+from ..options import RunOptions
 from .batch import batch_topology, resumed
 from .evaluation import EvaluationOutput, prepare_evaluation, resumed_plan
 from .foreground import StartedRun, run_in_foreground
-from .options import RunOptions
 
 
 def start_run(options: RunOptions, input: object, session: str | None, request_id: str | None) -> int:

@@ -9,14 +9,14 @@ from typing import get_args
 
 import click
 
-from ...actors.errors import Refused
-from ...actors.log import events
-from ...actors.log.projection import Projection, Update
-from ...topology.wording import closest, excerpt
-from .event_text import event_detail
+from ....actors.errors import Refused
+from ....actors.log import events
+from ....actors.log.projection import Projection, Update
+from ....topology.wording import closest, excerpt
+from ..event_text import event_detail
+from ..terminal import has_colour, size_of
+from ..text import DETAIL_CHARACTERS, duration, json_line, local_time, one_line, usage_line
 from .sessions import named_or_latest, open_existing, read_pages
-from .terminal import has_colour, size_of
-from .text import DETAIL_CHARACTERS, duration, json_line, local_time, one_line, usage_line
 
 MAX_BRANCH_COLUMN = 40
 MIN_DETAIL_COLUMN = 24

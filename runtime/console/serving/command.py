@@ -4,19 +4,19 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-from ...actors.errors import Refused
-from ..extras import extra
-from .options import RunOptions
+from ....actors.errors import Refused
+from ...extras import extra
+from ..options import RunOptions
 
 
 def serve_topologies(
     options: RunOptions, files: Sequence[str], host: str, port: int, reload: bool, workers: int, **app_options: Any
 ) -> None:
     with extra("server", "tellask serve"):
-        from ..server.guard import is_loopback
-        from .serving.reloading import serve_reloading
-        from .serving.server import Settings, serve_here
-        from .serving.workers import serve_on_workers
+        from ...server.guard import is_loopback
+        from .reloading import serve_reloading
+        from .server import Settings, serve_here
+        from .workers import serve_on_workers
 
     if not (is_loopback(host) or app_options["token"] or app_options["public"]):
         raise Refused(

@@ -13,23 +13,23 @@ from typing import NamedTuple, TextIO
 import pykka
 from msgspec.structs import replace
 
-from ...actors.errors import SystemClosed
-from ...actors.kernel.future import Future
-from ...actors.log.result import Result
-from ...actors.log.run import RunRecord
-from ...topology.errors import TellaskError
-from ...topology.topology import Topology
-from ..batches.output_file import OutputFile
-from ..run import Run
-from ..system import System
-from .answers import Answers, ask_for_approvals
-from .entities import failed_tells
+from ....actors.errors import SystemClosed
+from ....actors.kernel.future import Future
+from ....actors.log.result import Result
+from ....actors.log.run import RunRecord
+from ....topology.errors import TellaskError
+from ....topology.topology import Topology
+from ...batches.output_file import OutputFile
+from ...run import Run
+from ...system import System
+from ..answers import Answers, ask_for_approvals
+from ..entities import failed_tells
+from ..options import RunOptions
+from ..progress.display import MAX_NOTICES, ProgressDisplay
+from ..report import FAILED, RESUMABLE, exit_status, failed_records, report, stdout_for_the_result
+from ..signals import GRACE_SECONDS, STOP_SECONDS, STOPPING, in_a_thread, interruptibly, on_signals
+from ..text import inert
 from .evaluation import EvaluationOutput
-from .options import RunOptions
-from .progress.display import MAX_NOTICES, ProgressDisplay
-from .report import FAILED, RESUMABLE, exit_status, failed_records, report, stdout_for_the_result
-from .signals import GRACE_SECONDS, STOP_SECONDS, STOPPING, in_a_thread, interruptibly, on_signals
-from .text import inert
 
 DRAW_SECONDS = 0.1
 INFO_TIMEOUT_SECONDS = 0.3

@@ -2,10 +2,10 @@
 
 from contextlib import closing
 
-from ...actors.ports.store import MailboxStore
-from ..stores import open_store, without_secrets
-from ..stores.formats import FORMAT
-from ..system import default_store
+from ....actors.ports.store import MailboxStore
+from ...stores import open_store, without_secrets
+from ...stores.formats import FORMAT
+from ...system import default_store
 
 
 def migrate_store(where: str | None) -> str:

@@ -1,4 +1,4 @@
-"""The commands that work on a store without a topology: reading a log, saving its timeline, and pruning."""
+"""Opens a store that exists, reads a session's log, saves its timeline, and prunes sessions."""
 
 import hashlib
 import re
@@ -7,16 +7,16 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 
-from ...actors.errors import Refused, SessionBusy, UnknownSession
-from ...actors.log.addresses import Address
-from ...actors.log.events import Event
-from ...actors.ports.store import Status, Store
-from ..files.outputs import STANDARD_OUTPUT, require_writable, write_atomically
-from ..reading import read_page
-from ..stores import open_store
-from ..system import System, default_store
-from ..viewer.page import require_room, saved_page
-from .text import inert
+from ....actors.errors import Refused, SessionBusy, UnknownSession
+from ....actors.log.addresses import Address
+from ....actors.log.events import Event
+from ....actors.ports.store import Status, Store
+from ...files.outputs import STANDARD_OUTPUT, require_writable, write_atomically
+from ...reading import read_page
+from ...stores import open_store
+from ...system import System, default_store
+from ...viewer.page import require_room, saved_page
+from ..text import inert
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _NAME_CHARACTERS = 60

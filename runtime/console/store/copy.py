@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import click
 
-from ..stores import without_secrets
-from ..stores.copying.copy import copy_store
-from .text import inert, json_line, table
+from ...stores import without_secrets
+from ...stores.copying.copy import copy_store
+from ..text import inert, json_line, table
 
 
 def copy_and_report(source: str, target: str, *, as_json: bool) -> None:

@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator
 import click
 from msgspec import UNSET
 
-from ...actors.errors import Refused
-from ...actors.ports.model import Usage
-from ..console.log import Selection
-from ..console.sessions import open_existing
-from ..console.terminal import has_colour
-from ..console.text import json_line, one_line, reused_line, usage_line
-from .comparison import BranchDifferences, Comparison, Difference, compared
-from .summary import BRANCH_INDEX
-from .texts import diff_lines
+from ....actors.errors import Refused
+from ....actors.ports.model import Usage
+from ...diff.comparison import BranchDifferences, Comparison, Difference, compared
+from ...diff.summary import BRANCH_INDEX
+from ...diff.texts import diff_lines
+from ..terminal import has_colour
+from ..text import json_line, one_line, reused_line, usage_line
+from .log import Selection
+from .sessions import open_existing
 
 BRANCHES_SHOWN = 3
 MAX_KINDS = 50

@@ -8,27 +8,27 @@ from typing import TextIO
 import click
 from msgspec.structs import asdict, replace
 
-from ...actors.errors import Refused, UnknownSession
-from ...actors.log.result import Result
-from ...topology.load.imports import resolve
-from ...topology.topology import Topology
-from ..batches.input_file import InputFile
-from ..batches.wrapping import BatchInput
-from ..evaluation.page import page_of
-from ..evaluation.plan import Plan
-from ..evaluation.reading import Recorded, read_evaluation
-from ..evaluation.results import Evaluation
-from ..evaluation.running import evaluation_topology, require_report_path
-from ..evaluation.scorers import Scorer
-from ..evaluation.summary import summary_of
-from ..evaluation.summing import summed_up
-from ..files.outputs import write_atomically
-from ..system import System
+from ....actors.errors import Refused, UnknownSession
+from ....actors.log.result import Result
+from ....topology.load.imports import resolve
+from ....topology.topology import Topology
+from ...batches.input_file import InputFile
+from ...batches.wrapping import BatchInput
+from ...evaluation.page import page_of
+from ...evaluation.plan import Plan
+from ...evaluation.reading import Recorded, read_evaluation
+from ...evaluation.results import Evaluation
+from ...evaluation.running import evaluation_topology, require_report_path
+from ...evaluation.scorers import Scorer
+from ...evaluation.summary import summary_of
+from ...evaluation.summing import summed_up
+from ...files.outputs import write_atomically
+from ...system import System
+from ..options import RunOptions
+from ..report import COMPLETED, FAILED, note
+from ..store.sessions import page_name
+from ..text import inert, json_line
 from .batch import resumed
-from .options import RunOptions
-from .report import COMPLETED, FAILED, note
-from .sessions import page_name
-from .text import inert, json_line
 
 
 class EvaluationOutput:

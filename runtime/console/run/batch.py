@@ -8,18 +8,18 @@ from typing import Any, TextIO
 import click
 from msgspec.structs import replace
 
-from ...actors.agents.flow.streaming.contexts import Item, SourceContext
-from ...actors.errors import Refused
-from ...topology.errors import UnreadableFile
-from ...topology.topology import Topology
-from ..batches.input_file import InputFile
-from ..batches.output_file import OutputFile
-from ..batches.wrapping import BatchInput, for_each
-from ..files.outputs import is_same_file, is_special
-from ..system import System
-from .options import RunOptions
-from .report import note
-from .text import inert
+from ....actors.agents.flow.streaming.contexts import Item, SourceContext
+from ....actors.errors import Refused
+from ....topology.errors import UnreadableFile
+from ....topology.topology import Topology
+from ...batches.input_file import InputFile
+from ...batches.output_file import OutputFile
+from ...batches.wrapping import BatchInput, for_each
+from ...files.outputs import is_same_file, is_special
+from ...system import System
+from ..options import RunOptions
+from ..report import note
+from ..text import inert
 
 
 def batch_topology(

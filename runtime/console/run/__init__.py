@@ -1,0 +1,1 @@
+"""`tellask run`, `eval` and `resume`."""
