@@ -5,8 +5,8 @@ from .runtime.evaluation.results import Case, Comparison, Evaluation, Trial
 from .runtime.models.scripted import ScriptedModel, call
 from .runtime.replay.findings import Departure, Replayed
 from .runtime.replay.replayer import replay
-from .runtime.simulation.checker import Violation, check_log
-from .runtime.simulation.message_checker import check_messages
+from .runtime.simulation.invariants.log import Violation, check_log
+from .runtime.simulation.invariants.messages import check_messages
 from .runtime.simulation.search import Divergence, Report, simulate
 from .runtime.virtual_clock import VirtualClock
 

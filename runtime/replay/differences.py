@@ -4,7 +4,7 @@ from ...actors.log import events
 from ...actors.log.effect_names import effect_name
 from ...actors.log.events import AgentFinished, Event, ToolReturned
 from ...topology.values import Json, array, encode, record, same
-from ..simulation.comparison import contrast, value_in
+from ..simulation.comparing.runs import contrast, value_in
 
 
 def difference(recorded: Event, event: Event) -> str | None:

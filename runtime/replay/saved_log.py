@@ -8,7 +8,7 @@ from ...actors.errors import Refused
 from ...actors.log.events import Event, Logged, RunFinished, RunSlept, RunStarted, RunSuspended
 from ...topology.errors import UnreadableFile
 from ...topology.load.text import name_of, read_text
-from ..simulation.checker import trimmed_through
+from ..simulation.invariants.log import trimmed_through
 
 _HOW = "save it with `tellask log SESSION --json`"
 _decode = msgspec.json.Decoder(Logged).decode

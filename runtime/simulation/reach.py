@@ -11,7 +11,7 @@ from ...actors.log.mail import EntityMessage, derived_id, message_of
 from ...actors.log.result import Result
 from ...actors.services.mailbox_calls import ListRows
 from ..system import System
-from .message_checker import receiver_of
+from .invariants.messages import receiver_of
 
 SETTLED = ("completed", "failed", "waiting")
 """The statuses of a recorded run that was not stopped early, so that a schedule should end the same way."""

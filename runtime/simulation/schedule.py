@@ -18,7 +18,7 @@ from ...topology.topology import Topology
 from ..run import Run
 from ..system import System
 from .bindings import stub_bindings
-from .outcome import Outcome, outcome_of
+from .comparing.outcome import Outcome, outcome_of
 from .recording import Recording, Scenario
 from .scheduling import EPOCH, SeededScheduler, VirtualLoop
 from .store import FAULTS, SimulatedStore

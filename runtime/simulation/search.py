@@ -19,15 +19,15 @@ from ..resources import ModelChoice
 from ..secrets import GivenSecrets, checked_secrets
 from ..system import System
 from ..virtual_clock import VirtualClock
-from .comparison import Difference
-from .faults import broken_rule, find_fault
+from .comparing.faults import broken_rule, find_fault
+from .comparing.outcome import Outcome, outcome_of
+from .comparing.runs import Difference
+from .comparing.schedules import differs_in_timing, has_true_answers, judge, reordered
 from .foreign import portable_locks, refuse_foreign_objects, refuse_running_loop
-from .outcome import Outcome, outcome_of
 from .reach import SETTLED, Reach, read_reach
 from .real_run import for_simulation, run_to_horizon, start_real_run
 from .recording import Scenario
 from .schedule import run_schedule
-from .verdict import differs_in_timing, has_true_answers, judge, reordered
 
 DEFAULT_SEEDS = 100
 REFERENCE_SEED = 0

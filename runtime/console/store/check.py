@@ -11,7 +11,7 @@ from ....actors.errors import StoreCorrupt, UnknownSession
 from ....actors.log.events import Event, RunFinished, RunResumed, RunStarted, RunSuspended
 from ....actors.log.history import run_mark
 from ....actors.services.store import ReadMark
-from ...simulation.checker import Violation, check_log
+from ...simulation.invariants.log import Violation, check_log
 from ...system import System
 from ..text import inert, json_line
 from .sessions import existing_store, read_pages

@@ -3,8 +3,8 @@
 from collections import OrderedDict
 from typing import NamedTuple
 
-from ...actors.log.events import Event, ItemFinished, ItemRetried, ItemsDelivered, ItemsRead
-from ...topology.values import Json, same
+from ....actors.log.events import Event, ItemFinished, ItemRetried, ItemsDelivered, ItemsRead
+from ....topology.values import Json, same
 
 ITEM_EVENTS = (ItemsRead, ItemFinished, ItemRetried, ItemsDelivered)
 

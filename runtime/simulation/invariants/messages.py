@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
-from ...actors.log.addresses import Address
-from ...actors.log.events import EntityAnswered, EntityAsked, EntityTold, Event, RunFinished, RunStarted, ToEntity
-from ...actors.log.mail import EntityMessage
-from ...actors.services.senders import RECEIPT_SECONDS
-from ...topology.values import same
-from .checker import Violation
+from ....actors.log.addresses import Address
+from ....actors.log.events import EntityAnswered, EntityAsked, EntityTold, Event, RunFinished, RunStarted, ToEntity
+from ....actors.log.mail import EntityMessage
+from ....actors.services.senders import RECEIPT_SECONDS
+from ....topology.values import same
+from .log import Violation
 
 OUT_OF_ORDER = "it is handled after a message that the same session sent later"
 

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 
-from ...actors.log.addresses import Address
-from ...actors.log.events import AgentFinished, Event
-from ...topology.specs import traits_of
-from .checker import check_log
-from .comparison import Difference
-from .message_checker import OUT_OF_ORDER, check_messages
+from ....actors.log.addresses import Address
+from ....actors.log.events import AgentFinished, Event
+from ....topology.specs import traits_of
+from ..invariants.log import check_log
+from ..invariants.messages import OUT_OF_ORDER, check_messages
+from ..reach import SETTLED, Reach
 from .outcome import Outcome, RunOutcome
-from .reach import SETTLED, Reach
-from .verdict import differs_in_timing, reordered
+from .runs import Difference
+from .schedules import differs_in_timing, reordered
 
 
 def broken_rule(

@@ -12,12 +12,12 @@ Messages from concurrent senders may reach an entity in any order, and its answe
 from collections import Counter
 from collections.abc import Iterator
 
-from ...actors.log.addresses import Address
-from ...actors.log.events import EntityAsked, EntityTold, RunStarted, StepFinished
-from ...topology.values import NULL, record, same
-from .comparison import Difference, compare, compare_in_part, contrast, differences_in_results, input_difference
+from ....actors.log.addresses import Address
+from ....actors.log.events import EntityAsked, EntityTold, RunStarted, StepFinished
+from ....topology.values import NULL, record, same
+from ..reach import Reach
 from .outcome import Outcome, RunOutcome
-from .reach import Reach
+from .runs import Difference, compare, compare_in_part, contrast, differences_in_results, input_difference
 
 
 def judge(reach: Reach, expected: Outcome, got: Outcome) -> tuple[bool, Difference | None]:

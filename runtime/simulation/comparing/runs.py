@@ -7,14 +7,14 @@ the events that no differing decision can have affected.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...actors.agents.flow.items import settled
-from ...actors.log import events
-from ...actors.log.events import Event
-from ...actors.log.result import Result
-from ...actors.ports.model import Request, Text
-from ...topology.values import NULL, Json, as_text, encode, same
+from ....actors.agents.flow.items import settled
+from ....actors.log import events
+from ....actors.log.events import Event
+from ....actors.log.result import Result
+from ....actors.ports.model import Request, Text
+from ....topology.values import NULL, Json, as_text, encode, same
+from ..stubs import StubInput
 from .outcome import RunOutcome
-from .stubs import StubInput
 
 _SHOWN_CHARACTERS = 300
 _SENDS = (events.MessageSent, events.EntityTold, events.EntityAsked)

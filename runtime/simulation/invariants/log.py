@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from ...actors.errors import StoreCorrupt
-from ...actors.log import events
-from ...actors.log.events import Event
-from ...actors.ports.model import ToolCall, Usage
-from ...topology.specs import traits_of
-from ..secrets import GivenSecrets, checked_secrets
-from .stream_checker import ITEM_EVENTS, StreamChecker
+from ....actors.errors import StoreCorrupt
+from ....actors.log import events
+from ....actors.log.events import Event
+from ....actors.ports.model import ToolCall, Usage
+from ....topology.specs import traits_of
+from ...secrets import GivenSecrets, checked_secrets
+from .streams import ITEM_EVENTS, StreamChecker
 
 _ONCE_IN_AN_ATTEMPT = (
     events.Emitted,

@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from ...actors.log import events
-from ...actors.log.events import Event
-from ...actors.log.failure import TOO_MANY_FAILURES, Failure
-from ...topology.specs import traits_of
+from ....actors.log import events
+from ....actors.log.events import Event
+from ....actors.log.failure import TOO_MANY_FAILURES, Failure
+from ....topology.specs import traits_of
 
 
 class TimingSource(NamedTuple):

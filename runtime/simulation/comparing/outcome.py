@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ...actors.log.events import Event, RunFinished, RunStarted
-from ...actors.log.history import History
-from ...actors.log.result import Result
-from ...actors.log.state import first_state
-from ...topology.values import Json
-from .recording import Scenario
-from .stubs import StubCalls, Stubs
+from ....actors.log.events import Event, RunFinished, RunStarted
+from ....actors.log.history import History
+from ....actors.log.result import Result
+from ....actors.log.state import first_state
+from ....topology.values import Json
+from ..recording import Scenario
+from ..stubs import StubCalls, Stubs
 from .timing import Timing
 
 

@@ -1,0 +1,1 @@
+"""Decides whether a schedule has failed, or differs from another."""

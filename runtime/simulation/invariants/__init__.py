@@ -1,0 +1,1 @@
+"""Checks logs against their invariants: each by itself, and the messages between them."""
