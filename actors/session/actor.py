@@ -253,7 +253,7 @@ class SessionActor(LoopActor):
         if (pending := journal.filling) is not None:
             batch, release, edit = journal.begin_commit(session.services.address)
             if batch or release or edit:
-                topology, copied, timers = pending.first_topology, pending.copied, tuple(pending.timers)
+                topology, copied, timers = pending.first_topology, pending.copied, tuple(pending.timers or ())
                 tell(session.store, Commit(self.actor_ref, session.id, batch, release, edit, topology, copied, timers))
             else:
                 self._committed()

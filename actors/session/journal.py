@@ -43,15 +43,19 @@ class PendingEdit(Struct):
         return edit if edit.take or edit.remove or put or edit.block else None
 
 
-class PendingBatch(Struct):
-    """Events that are committed together, and the answers that wait for them. An exception fails its future."""
+class PendingBatch(Struct, gc=False):
+    """Events that are committed together, and the answers that wait for them. An exception fails its future.
 
-    events: list[Event] = []
+    Most batches of most sessions have one append and nothing else. So they make no more containers than they need,
+    each of which would bring the next collection nearer.
+    """
+
+    events: list[Event] | None = None
     """Kept only for subscribers, since a large batch would otherwise hold each value twice."""
     lines: list[bytes] = []
     acks: list[Future[Ack] | None] = []
     """For each line, the reply that gets its `Ack`."""
-    answers: list[tuple[int, Future[Any], object]] = []
+    answers: list[tuple[int, Future[Any], object]] | None = None
     """Each with the number of lines that came before it."""
     status: Status | None = None
     topology: str | None = None
@@ -63,11 +67,13 @@ class PendingBatch(Struct):
     """The runs that start in it."""
     first_topology: str | None = None
     copied: int = 0
-    timers: list[tuple[TimerKind, float]] = []
+    timers: list[tuple[TimerKind, float]] | None = None
     """These three are for the fields of `Commit`."""
 
     def decoded(self) -> tuple[Event, ...]:
-        return tuple(self.events if len(self.events) == len(self.lines) else map(decode_event, self.lines))
+        return tuple(
+            self.events if self.events and len(self.events) == len(self.lines) else map(decode_event, self.lines)
+        )
 
     def acknowledge(self, last_seq: int) -> None:
         """Answer every append and command that waited for this batch. Only now may their senders go on.
@@ -78,7 +84,7 @@ class PendingBatch(Struct):
             only.resolve(Ack(last_seq))
             return
         first_seq, done = last_seq - len(self.acks) + 1, 0
-        for lines, future, answer in (*self.answers, (len(self.acks), None, None)):
+        for lines, future, answer in (*(self.answers or ()), (len(self.acks), None, None)):
             if lines > done:
                 for seq, ack in enumerate(self.acks[done:lines], first_seq + done):
                     if ack is not None:
@@ -152,6 +158,7 @@ class Journal:
         self.seq = seq
         pending = self.filling or self._open()
         if self.has_subscribers:
+            pending.events = pending.events or []
             pending.events.append(event)
         pending.lines.append(line)
         pending.acks.append(ack)
@@ -169,6 +176,7 @@ class Journal:
         self.replayed.apply_emits(events, len(data) - len(lines))
         self.seq, self.last_line = events[-1].seq, lines[-1]
         if self.has_subscribers:
+            pending.events = pending.events or []
             pending.events += events
         pending.lines += lines
         pending.acks += acks
@@ -176,6 +184,7 @@ class Journal:
     def answer(self, future: Future[Any], answer: object) -> None:
         """Answer once all that has been appended so far is committed."""
         pending = self.filling or self._open()
+        pending.answers = pending.answers or []
         pending.answers.append((len(pending.lines), future, answer))
 
     def mark(self, key: str, value: bytes) -> None:
@@ -195,7 +204,9 @@ class Journal:
 
     def fire(self, kind: TimerKind, due: float) -> None:
         """Note that the next event is that of a timer."""
-        (self.filling or self._open()).timers.append((kind, due))
+        pending = self.filling or self._open()
+        pending.timers = pending.timers or []
+        pending.timers.append((kind, due))
 
     def put(self, row: Row) -> None:
         put, key = self._edit().put, object() if row.name is None else (row.address, row.name)
@@ -248,7 +259,7 @@ class Journal:
         for pending in filter(None, (self.committing, self.filling)):
             answers += [
                 *((ack, None) for ack in pending.acks if ack is not None),
-                *(each[1:] for each in pending.answers),
+                *(each[1:] for each in pending.answers or ()),
             ]
         self.committing = self.filling = self.lease = self.history = None
         return answers
