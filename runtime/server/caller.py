@@ -15,7 +15,6 @@ from ...actors.kernel.future import Future
 from ...actors.log.addresses import Address, tenant_prefix
 from ...actors.log.events import Event
 from ...actors.log.result import Ack, Result
-from ...actors.ports.model import Message
 from ...actors.ports.store import SessionInfo, Status
 from ...topology.topology import Topology
 from ..arguments import identifier, run_id
@@ -194,9 +193,6 @@ class Caller:
         """Give the result of a call to a client's tool."""
         _check_id(id, "a call's id")
         return await self._wake(session, "send", run, lambda handle: handle.answer(id, result, self.user_name or by))
-
-    async def conversation(self, session: str, agent: str | None) -> list[Message]:
-        return await self._system.conversation((await self.info(session)).session, agent)
 
     async def deny(self, session: str, id: str, reason: str | None, by: str | None, run: str | None = None) -> Ack:
         _check_id(id, "an approval's id")
