@@ -42,11 +42,18 @@ def serve_on_workers(settings: Settings, listener: socket.socket, count: int) ->
         config = config_of(
             worker, lifespan="on", interface="asgi3", workers=count, timeout_worker_healthcheck=HUNG_SECONDS
         )
-        supervisor = Multiprocess(config, [listener])
+        supervisor = _Supervisor(config, [listener])
         settings.announce(topologies)
         supervisor.run()
     if any(process.exitcode == STARTUP_FAILURE for process in supervisor.processes):
         sys.exit(WRONG_CALL)
+
+
+class _Supervisor(Multiprocess):
+    def keep_subprocess_alive(self) -> None:
+        for process in self.processes:
+            process.child_conn.close()  # Or a worker that dies before it answers a ping is waited for as if it hung.
+        super().keep_subprocess_alive()
 
 
 class _Worker:
