@@ -1,11 +1,12 @@
 """Folds a session's log into what is needed to replay each of its runs."""
 
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 
 from msgspec import Struct
 
 from ...actors.errors import StoreError
-from ...actors.log.branch import BranchHistory, CallHistory
+from ...actors.log.branch import Branch, BranchHistory, CallHistory
 from ...actors.log.events import (
     AgentFinished,
     AgentStarted,
@@ -15,12 +16,14 @@ from ...actors.log.events import (
     ItemFinished,
     ItemRetried,
     RunStarted,
+    RunSuspended,
     ToolCalled,
     ToolReturned,
 )
 from ...actors.log.history import History
 from ...actors.log.run import RunRecord
 from ...actors.log.state import changed
+from ...actors.log.waits import WaitEnd
 
 
 class Attempt(Struct, frozen=True):
@@ -69,6 +72,8 @@ class RecordedRun:
         """One event for each tool that was used. An MCP server's tools are known only from these."""
         self._results: dict[str, dict[int, ItemFinished]] = {}
         self._keeps_attempts = keeps_attempts
+        self._suspended = 0
+        """The seq of its last `run_suspended`, unless that lies before the checkpoint."""
         for branch in self.record.branches.values():  # It has some if it comes from a checkpoint.
             if branch.intent:
                 self.tool_uses[type(branch.intent), branch.intent.tool] = branch.intent
@@ -79,8 +84,23 @@ class RecordedRun:
         is_over = self.record.finished and (self.record.status != "failed" or self.record.started.message)
         return self.is_last and not is_over
 
+    def waiting_branches(self) -> set[str]:
+        """The open branches of a run that waits or sleeps, but for those whose wait has ended since it began to."""
+        run = self.record
+        if not (run.slept or run.status == "waiting"):
+            return set()
+        since = run.slept.seq if run.slept else self._suspended
+
+        def has_its_answer(branch: Branch) -> bool:
+            last = max(branch.in_order(), key=attrgetter("seq"), default=None)
+            return isinstance(last, WaitEnd) and last.seq > since
+
+        return {path for path, branch in run.branches.items() if branch.status == "open" and not has_its_answer(branch)}
+
     def apply(self, event: Event) -> None:
         branches = self.record.branches
+        if isinstance(event, RunSuspended):
+            self._suspended = event.seq
         if isinstance(event, ToolCalled | ApprovalRequested):
             self.tool_uses[type(event), event.tool] = event
         elif isinstance(event, EntityAsked) and self._keeps_attempts:

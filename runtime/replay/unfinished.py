@@ -52,7 +52,7 @@ class UnfinishedPlayback(Playback):
     def __init__(self, kernel: Kernel, loop: VirtualLoop, session: str, recorded: RecordedRun, config: RunConfig):
         super().__init__(kernel, loop, session, recorded, config)
         self._run = run = recorded.record
-        self._was_waiting = run.status == "waiting" or run.slept is not None
+        self._waiting = recorded.waiting_branches()
         self._positions = {path: position for position, path in enumerate(run.branches)}
         self._errors = {path: branch.error.cause for path, branch in run.branches.items() if branch.error}
         self._open = dict.fromkeys(path for path, branch in run.branches.items() if branch.status == "open")
@@ -182,7 +182,7 @@ class UnfinishedPlayback(Playback):
             return "the log has it as completed"
         if branch.traits.leaf and (effect := self.left_out(event, branch.history())):
             return effect
-        if self._was_waiting and branch.path in self._open:
+        if branch.path in self._waiting:
             return "the log has it waiting"
         if branch.kind == Function.kind:
             return None

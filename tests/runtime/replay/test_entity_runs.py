@@ -119,3 +119,28 @@ def test_a_sleep_that_an_earlier_attempt_cancelled_is_no_departure(system):
     agents = entities("main", main=Function(run=main, retry=tellask.Retry(attempts=2, backoff=0)))
     completed(system.start(agents, session="s").result().get(WAIT))
     assert replay(agents, events(system, "s")).runs == 1
+
+
+@pytest.mark.parametrize("wait", ["sleep", "timeout", "answer", "message"])
+def test_an_agent_may_fail_once_its_wait_has_ended_though_a_crash_came_before_the_run_went_on(system, clock, wait):
+    async def slow(ctx, message):
+        await ctx.sleep(100)
+
+    async def main(ctx, input):
+        if wait == "answer":
+            await ctx.ask("box", "hi", key="k")
+        elif wait == "sleep":
+            await ctx.sleep(100)
+        else:
+            await ctx.wait([ctx.receive()], timeout=100 if wait == "timeout" else None)
+        raise ValueError("planned")
+
+    agents = entities("main", main=Function(run=main, asks=["box"]), box=Handler(slow))
+    run = system.start(agents, session="s")
+    system.idle().get(WAIT)
+    (run.send("go", "main") if wait == "message" else clock.advance(200)).get(WAIT)
+    assert run.result().get(WAIT).error.message == "planned"
+    log = events(system, "s")
+    assert {"run_slept", "run_suspended"} & {event.kind for event in log}
+    for end in range(1, len(log) + 1):
+        assert replay(agents, log[:end], session="s").runs == 1
