@@ -170,7 +170,8 @@ def test_each_missing_row_gives_an_error_or_the_right_answers(new_place, table, 
 
 def test_a_value_of_another_type_is_damage_that_no_subscriber_waits_out(tmp_path):
     logs = fill(where := str(tmp_path / "s.db"))
-    sql(where, "UPDATE events SET checksum = x'00' WHERE 13 BETWEEN first_seq AND last_seq")
+    # Not x'00', which SQLite reads as JSON's null since 3.45, and so as a row of format 1.
+    sql(where, "UPDATE events SET checksum = x'ff' WHERE 13 BETWEEN first_seq AND last_seq")
     with tellask.System(where) as system, pytest.raises(tellask.StoreCorrupt):
         system.events("done").get(WAIT)
     assert count_errors(where, logs)
