@@ -51,3 +51,18 @@ def check_streams(description, seeds):
 @pytest.mark.slow
 def test_a_generated_stream_is_the_same_under_every_schedule_in_replay_and_from_a_checkpoint(description):
     check_streams(description, seeds=3)
+
+
+def test_a_retry_that_a_conflict_cuts_short_under_one_schedule_is_no_divergence():
+    def function(name, *ops):
+        return {"kind": "function", "name": name, "plain": False, "ops": list(ops)}
+
+    writes = {"op": "set", "key": "flag", "wait": True}
+    callee = function("function0", writes, {"op": "emit", "wait": True}, {"op": "broken", "every": 3})
+    calls = {"op": "call", "agents": [callee], "catch": False, "meanwhile": None}
+    root = {"kind": "stream", "name": "stream2", "agent": function("function1", calls, {"op": "sleep", "seconds": 0})}
+    root |= {"items": 3, "join": "settled", "max_failures": None, "max_concurrency": 1, "collect": True}
+    root |= {"isolate": False, "source": None, "cursor_every": 1, "unreadable": None, "sink": "async"}
+    report = check_streams({"root": root, "input": 0, "attended": True, "keeps_results": False}, seeds=3)
+    assert report.result.error.type == "StateConflict"
+    assert report.compared

@@ -4,6 +4,7 @@ Runs that made the same timing decisions (see timing.py) are compared in full. O
 the events that no differing decision can have affected.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -63,7 +64,14 @@ def _contradictions(expected: RunOutcome, got: RunOutcome) -> Iterator[tuple[str
     A message that only one run sent is paired with its sender's `agent_finished` in the other run.
     """
     known, found = ({_key(event): event for event in each.log if value_in(event)} for each in (expected, got))
+    # If one run ended before an item's last retry did, its last result for that item is of an earlier retry.
+    retries = [
+        Counter(_key(event) for event in each.log if isinstance(event, events.ItemFinished) and event.retried)
+        for each in (expected, got)
+    ]
     for key, event in found.items():
+        if retries[0][key] != retries[1][key]:
+            continue
         if (other := known.get(key)) and (a := value_in(other)) and (b := value_in(event)):
             end = (event.branch, "agent_finished", None)
             once = max(expected.timing.starts[event.branch], got.timing.starts[event.branch]) <= 1
