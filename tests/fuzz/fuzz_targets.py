@@ -10,6 +10,7 @@ import gzip
 import io
 import json
 import math
+import re
 import tempfile
 import zlib
 from contextlib import suppress
@@ -18,20 +19,28 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Literal
 from unittest import mock
+from urllib.parse import quote, unquote
 
 import msgspec
 import tomli
 from support.provider import PROTOCOLS, Answer, Call, chat_chunk, event
 from support.workbooks import workbook_of
 
-from tellask import TopologyError, load
+from tellask import LLM, Topology, TopologyError, load
 from tellask.actors.agents.llm.answers import output_of, without_thinking
 from tellask.actors.errors import ModelError, Refused, StoreError
 from tellask.actors.log.addresses import Address
 from tellask.actors.log.content import parts_of
 from tellask.actors.log.events import decode_event, encode_event
+from tellask.actors.log.result import Wait
+from tellask.actors.masking import masked_json
+from tellask.actors.ports.model import Text, ToolCall
 from tellask.actors.ports.store import Batch
+from tellask.runtime.ag_ui.conversation import Conversation, instruction_of
+from tellask.runtime.ag_ui.documents import RunAgentInput
+from tellask.runtime.ag_ui.parts import masked
 from tellask.runtime.batches.input_file import InputFile
+from tellask.runtime.chat_arguments import checked_chat
 from tellask.runtime.files import workbooks  # noqa: F401 (only what is imported at the start is instrumented)
 from tellask.runtime.files.inputs import read_input
 from tellask.runtime.files.tables import Layout
@@ -42,6 +51,15 @@ from tellask.runtime.models.protocols.responses import ResponsesDecoder
 from tellask.runtime.models.protocols.sse import EventReader
 from tellask.runtime.models.providers import parse_model
 from tellask.runtime.replay.saved_log import read_log
+from tellask.runtime.secrets import checked_secrets
+from tellask.runtime.server.body import _outside_strings
+from tellask.runtime.server.chat_api import waiting
+from tellask.runtime.server.chat_api.documents import ChatRequest
+from tellask.runtime.server.chat_api.requests import new_run
+from tellask.runtime.server.documents import public_json
+from tellask.runtime.server.ids import id_of
+from tellask.runtime.server.problems import Problem
+from tellask.runtime.server.web import _with_ids_escaped
 from tellask.runtime.stores.blobs.packing import references, rows_of, unpacked_mark
 from tellask.runtime.stores.blobs.splitting import Splitter
 from tellask.runtime.stores.checksums import of_chunk
@@ -62,7 +80,7 @@ from tellask.topology.load.nodes import Report
 from tellask.topology.load.text import logger
 from tellask.topology.load.toml_json_syntax import parse_json, parse_toml
 from tellask.topology.load.yaml_syntax import parse_yaml
-from tellask.topology.values import Json, decode, encode, same
+from tellask.topology.values import Json, decode, encode, nested_deeper, same
 
 TARGETS = {}
 """Each target and its seeds, by name."""
@@ -90,9 +108,10 @@ def saved(name, data):
     return str(path)
 
 
-def pieces_of(data):
-    size = zlib.crc32(data) % 97 + len(data) // 16 + 1
-    return [data[start : start + size] for start in range(0, len(data), size)]
+def pieces_of(data, whole=None):
+    """`data` decides where it, or else `whole`, is cut."""
+    size, whole = zlib.crc32(data) % 97 + len(data) // 16 + 1, whole or data
+    return [whole[start : start + size] for start in range(0, len(whole), size)]
 
 
 def reply_of(kind, pieces):
@@ -446,3 +465,155 @@ def streamed_records(data):
 def workbook(data):
     """The rows of a sheet, as XML. Changing the bytes of a whole workbook would only break its checksums."""
     return input_of("a.xlsx", workbook_of(data, ["Title", "a"])) is not None
+
+
+WAITS = [Wait(id, "approval", "main/pay", "main", "pay", encode({"sum": 5})) for id in ("aB3dE6gH9", "Zz0000001")]
+STOP = waiting.Reference(id_of(b""), 12)
+
+
+@target(
+    "approve",
+    '`Approve aB3dE6gH9 {"sum": 4, "to": ["a"]}`',
+    "deny: `Zz0000001` it is too much.\n",
+    f"Done. {STOP}\n",
+    STOP.call_id(WAITS[0]),
+)
+def chat_answer(data):
+    """A reply, the id of a call or a decision, from a chat client. No text but the word itself approves anything."""
+    text = data.decode(errors="replace")
+    if reference := waiting.Reference.in_reply(text):
+        assert text.rstrip().endswith(str(reference))
+    assert text.startswith(waiting.without_reference(text))
+    if call := waiting.Reference.in_call_id(text):
+        assert call[0].call_id(msgspec.structs.replace(WAITS[0], id=call[1])) == text
+    waits = [msgspec.structs.replace(WAITS[0], args_json=encode(text))]
+    reply = f"{text}\n{waiting.notice(STOP, waits)}"
+    assert waiting.Reference.in_reply(reply) == STOP
+    assert waiting.ends_with_notice(reply, STOP, waits)
+    assert not waiting.ends_with_notice(reply, STOP, WAITS[:1])
+    one, of_two = waiting.decision_in(text, WAITS[:1]), waiting.decision_in(text, WAITS)
+    assert of_two is None or of_two.id in text
+    head, brace, rest = text.partition("{")
+    for decision in filter(None, (one, of_two)):
+        assert decision.approved == (re.findall(r"\w+", head.replace(decision.id, "").lower()) == ["approve"])
+        if decision.approved:
+            assert decision.args == (json.loads(brace + rest.strip().rstrip("`")) if brace else None)
+    return bool(reference or call or one)
+
+
+SECRET = 'pä"s/wörd'
+SECRETS = [
+    checked_secrets(given)
+    for given in ([SECRET, "abababab"], [SECRET, re.compile(r"\bsk-\w{4,}"), re.compile(r"(?<=key=)\w+")])
+]
+
+
+def leaves(value):
+    return [leaf for each in value for leaf in leaves(each)] if isinstance(value, list | tuple) else [value]
+
+
+def leaves_of(text):
+    """The keys and scalars of JSON text, also those under a key that comes again."""
+    return leaves(json.loads(text, object_pairs_hook=list))
+
+
+@target(
+    json.dumps({SECRET: [1, "x abababab", None], "a": {"sk-1234": "key=v", "[masked]": json.dumps(SECRET)}}),
+    f'{{"a": "{quote(SECRET)}", "a": "\\u0073k-12345\\nsk-abcde", "b": "[masked 2]"',
+    json.dumps([{"type": "image", "media_type": "image/png", "data": PNG}, f"data:image/png;base64,{PNG}"]),
+    '[{"key": 1, "status": "failed","error":"at postgresql://me:word@host/db"}]',
+    f"{'word ' * 60}{SECRET} ababababab key=sk-1234 [masked] {'a' * 300}",
+)
+def secret(data):
+    """As text, as a stream, as a call's arguments and as a value, it loses its secrets and nothing else."""
+    text, secrets = data.decode(errors="replace"), SECRETS[len(data) % 2]
+    whole, stream = secrets.mask(text), secrets.stream()
+    assert SECRET not in whole
+    assert not secrets.are_in(whole)
+    pieces = pieces_of(data, text)
+    assert "".join([*map(stream.add, pieces), stream.end()]) == whole
+    assert "".join(each.text for each in secrets.mask(tuple(map(Text, pieces)))) == whole
+    call = secrets.mask(ToolCall("f", text))
+    assert not secrets.are_in(call)
+    try:
+        before = leaves_of(bytes(value := encode(decode(Json(text)))))
+    except (msgspec.DecodeError, NotJSON, RecursionError):
+        return whole != text
+    assert not any(SECRET in each for each in leaves_of(call.arguments) if isinstance(each, str))
+    result = secrets.mask(value)
+    assert not secrets.are_in(result)
+    for old, new in zip(before, leaves_of(bytes(result)), strict=True):
+        assert new == old or secrets.are_in(old)
+        assert not (isinstance(new, str) and SECRET in new)
+    assert len(leaves_of(bytes(masked_json(value)))) == len(leaves_of(bytes(public_json(value)))) == len(before)
+    return result is not value
+
+
+CHAT = Topology(agents={"main": LLM()})
+CALL = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+PDF = base64.b64encode(b"%PDF-1").decode()
+
+
+def chat_options(data):
+    _, options, _ = new_run(msgspec.json.decode(data, type=ChatRequest), CHAT)
+    return options.get("history"), options.get("instruction"), options.get("tools", ())
+
+
+def ag_ui_options(data):
+    body, warn = msgspec.json.decode(data, type=RunAgentInput), len
+    conversation = Conversation([masked(each, SECRETS[1]) for each in body.messages])
+    assert conversation.is_turn_of(conversation.request_id(body.run_id))
+    return conversation.history(warn), instruction_of(body, warn), ()
+
+
+def depth_of(value):
+    return 1 + max(map(depth_of, value), default=0) if isinstance(value, list) else 0
+
+
+def chat_body(*messages, **more):
+    return json.dumps({"model": "m", "messages": messages, **more})
+
+
+def ag_ui_body(*messages):
+    return json.dumps({"threadId": "t", "runId": "r", "messages": [{"id": "1", **each} for each in messages]})
+
+
+@target(
+    chat_body(
+        {"role": "system", "content": "Be brief."},
+        {"role": "assistant", "content": f"Hi. {STOP}", "tool_calls": [CALL]},
+        {"role": "tool", "content": [{"type": "text", "text": '\\"['}], "tool_call_id": "c1"},
+        {"role": "user", "content": [{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PNG}"}}]},
+        {"role": "user", "content": [{"type": "file", "file": {"file_data": PDF, "filename": "a"}}]},
+        tools=[{"function": {"name": "f", "parameters": {"type": "object"}}}],
+    ),
+    ag_ui_body(
+        {"role": "user", "content": [{"type": "image", "source": {"type": "url", "value": "https://a.example/a"}}]},
+        {"role": "assistant", "content": "sk-12345", "toolCalls": [CALL], "metadata": {"a": 1}},
+        {"role": "tool", "content": "1", "toolCallId": "c1", "error": "no"},
+        {"role": "developer", "content": [{"type": "document", "source": {"type": "data", "value": PDF}}]},
+        {"role": "assistant", "subagentRunId": "s", "toolCalls": [CALL]},
+        {"role": "user", "content": "Go on."},
+    ),
+    "/sessions/a%2Fb%25/runs/%C3%A9",
+)
+def http_request(data):
+    """A path, or a body: its measure against the limits, and the conversation that a chat client sends."""
+    raw, accepted = data.partition(b"?")[0], False
+    if raw.startswith((b"/sessions/", b"/entities/")) and raw.isascii():
+        escaped = _with_ids_escaped({"path": unquote(raw.decode()), "raw_path": raw})
+        assert list(map(unquote, escaped.split("/"))) == list(map(unquote, raw.decode().split("/")))
+    structure = b"".join(_outside_strings(data))
+    try:
+        value = json.loads(data.decode(), object_pairs_hook=lambda pairs: [each for _, each in pairs])
+    except (ValueError, RecursionError):
+        return False
+    if nested_deeper(structure, 100):
+        return False
+    assert not nested_deeper(structure, depth := depth_of(value))
+    assert not depth or nested_deeper(structure, depth - 1)
+    for options in (chat_options, ag_ui_options):
+        with suppress(msgspec.DecodeError, Problem, Refused, NotJSON):
+            chat = checked_chat(CHAT, *options(data))
+            accepted = bool(msgspec.json.encode(chat))
+    return accepted
