@@ -20,7 +20,7 @@ from ..actors.secrets.secrets import Secrets
 from ..actors.services.mailbox_calls import ListRows
 from ..actors.services.senders import RemoveMessage, Resend, SendMessage
 from ..actors.services.system import ReadStatus
-from ..actors.session.outbox import scheduled
+from ..actors.session.mailbox.outbox import scheduled
 from ..topology import timing
 from ..topology.errors import ShapeError
 from ..topology.topology import Topology

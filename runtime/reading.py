@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator
 from ..actors.errors import Refused
 from ..actors.kernel.future import Future
 from ..actors.log.events import Event, RunStarted
-from ..actors.log.history import CHECKPOINT, History
+from ..actors.log.folds.history import CHECKPOINT, History
+from ..actors.log.folds.run import RunRecord
 from ..actors.log.result import Result
-from ..actors.log.run import RunRecord
 from ..actors.services.store import ReadMark
 from ..actors.services.system import GetPage
 from ..actors.session.reading import PAGE

@@ -15,9 +15,9 @@ from ...topology.views import SharedJson, ordinary
 from ..errors import ReplayError
 from ..kernel.actor import Ref, tell
 from ..kernel.dispatcher import Kernel
-from ..log.branch import BranchHistory, Outcome
 from ..log.events import AgentFinished, AgentStarted
 from ..log.failure import Failed, Failure
+from ..log.folds.branch import BranchHistory, Outcome
 from ..log.state import Workspace, Write
 from ..ports.reuse import Reserve, ReserveItems
 from ..ports.tracing import Trace

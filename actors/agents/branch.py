@@ -16,7 +16,7 @@ from ..kernel.dispatcher import Kernel
 from ..kernel.exits import is_from_outside
 from ..kernel.future import Future
 from ..kernel.tasks import TaskSet
-from ..log.branch import BranchHistory, CallHistory, Outcome
+from ..log.folds.branch import BranchHistory, CallHistory, Outcome
 from ..message import Frozen
 from ..ports.tracing import NO_SPAN
 from ..secrets.secrets import Secrets

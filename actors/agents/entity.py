@@ -4,7 +4,7 @@ from typing import Any
 
 from ...topology import specs
 from ...topology.values import decode, encode
-from ..log.branch import Outcome
+from ..log.folds.branch import Outcome
 from .agent import AgentActor
 from .branch import outcome_of
 from .function.context import Context

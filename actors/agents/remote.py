@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from ...topology import specs
 from ...topology.values import Json, encode
-from ..log.branch import Outcome
 from ..log.events import StepFinished
+from ..log.folds.branch import Outcome
 from ..ports.remote import RemoteError, RemoteStatus
 from .agent import AgentActor
 from .branch import outcome_of

@@ -16,7 +16,7 @@ from ..log import mail
 from ..log.addresses import Address
 from ..log.failure import Failure
 from ..ports.mailbox import Applied, Edit, Request, Row
-from ..session.outbox import deadlock
+from ..session.mailbox.outbox import deadlock
 from ..session.sleeping import ASKS, OpenAsk
 from .mailbox_calls import EditAll, FindRow
 from .store import ReadMark

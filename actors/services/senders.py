@@ -21,8 +21,8 @@ from ..log.mail import Answer, EntityMessage, ReplyTo
 from ..log.result import Ack
 from ..message import Frozen
 from ..ports.mailbox import Applied, Edit, Request, Row
-from ..session.inbox import failure_of
-from ..session.outbox import mailbox_full, scheduled
+from ..session.mailbox.inbox import failure_of
+from ..session.mailbox.outbox import mailbox_full, scheduled
 from ..session.reading import find_start, read_run
 from .mailbox_calls import FindRow
 from .mailboxes import EditMailbox, Peek

@@ -4,7 +4,7 @@ from ...topology.specs import NoPrice
 from ..agents.activation import RunConfig
 from ..log.events import ModelReplied, Summarized
 from ..log.failure import Failure
-from ..log.run import RunRecord
+from ..log.folds.run import RunRecord
 
 
 def limit_reached(name: str, limit: float | None) -> Failure:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ..agents.activation import HAS_OWN_TIMER, HOLDS_THREAD, BoundModel, Idle, RunConfig
 from ..kernel.actor import Terminated
 from ..kernel.future import Future
-from ..log.history import History
+from ..log.folds.history import History
 from ..message import Frozen
 from .live_run import LiveRun
 from .messages import Cancel, Command, Decide, Delete, Pause, Resume, Send

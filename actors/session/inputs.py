@@ -11,8 +11,8 @@ from ..errors import Refused
 from ..kernel.exits import catching_exits
 from ..log.events import ApprovalDecided, Event, MessageReceived, MessageSent
 from ..log.failure import Failure
+from ..log.folds.run import RunRecord
 from ..log.result import Ack, Wait
-from ..log.run import RunRecord
 from ..secrets.secrets import Secrets
 from .journal import Journal
 from .messages import Decide, Send

@@ -18,7 +18,7 @@ from ..log.events import (
     encode_event_into,
     encode_events,
 )
-from ..log.history import CHECKPOINT, History, run_mark
+from ..log.folds.history import CHECKPOINT, History, run_mark
 from ..log.result import Ack
 from ..log.run_index import entry_of
 from ..ports.mailbox import Edit, Row

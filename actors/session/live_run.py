@@ -14,7 +14,6 @@ from ..agents.activation import Idle, RunConfig
 from ..errors import Cancelled, Refused, ReplayError
 from ..kernel.actor import Envelope, LoopActor, Ref, Stop, tell
 from ..kernel.future import Future
-from ..log.branch import CallHistory
 from ..log.effect_names import effect_name
 from ..log.events import (
     AgentFinished,
@@ -38,13 +37,15 @@ from ..log.events import (
     ToolCalled,
 )
 from ..log.failure import Failure
+from ..log.folds.branch import CallHistory
+from ..log.folds.run import RunRecord
+from ..log.folds.waits import WaitEnd, WaitStart, wait_id
 from ..log.result import Ack, Result
-from ..log.run import RunRecord
-from ..log.waits import WaitEnd, WaitStart, wait_id
 from ..message import Frozen
 from . import inputs, sleeping
 from .budget import limit_reached, overspent, unpriced
 from .journal import Journal
+from .mailbox.outbox import Outbox
 from .messages import (
     AwaitCommit,
     AwaitEnd,
@@ -60,7 +61,6 @@ from .messages import (
     StartDelivery,
     TakeMessages,
 )
-from .outbox import Outbox
 from .remotes import cancel_abandoned_task
 from .timers import RunTimers, Timeout
 

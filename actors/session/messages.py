@@ -6,10 +6,10 @@ from ...topology.errors import TellaskError
 from ...topology.values import NULL, Json, same
 from ..agents.activation import RunConfig
 from ..kernel.actor import Ref
-from ..log.branch import Outcome
 from ..log.events import AgentFinished, AgentStarted, ApprovalDecided, Event, ToEntity, ToolReturned
 from ..log.failure import Failure
-from ..log.waits import WaitStart
+from ..log.folds.branch import Outcome
+from ..log.folds.waits import WaitStart
 from ..message import Frozen, Name, RequestId, Tenant
 from ..ports.mailbox import Row
 from ..ports.model import Content, Message, ToolDefinition

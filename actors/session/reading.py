@@ -13,7 +13,7 @@ from ..kernel.future import Future
 from ..log.addresses import Address
 from ..log.conversation import messages_of
 from ..log.events import ApprovalDecided, Event, MessageSent, RunStarted, decode_event
-from ..log.history import CHECKPOINT, History, RunPosition, position_mark, run_mark, snapshot_mark
+from ..log.folds.history import CHECKPOINT, History, RunPosition, position_mark, run_mark, snapshot_mark
 from ..log.result import Ack, Result
 from ..ports.model import Message
 from ..ports.store import SessionInfo

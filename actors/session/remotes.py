@@ -6,7 +6,7 @@ The session does it, since only the log tells a cancellation from a pause, and a
 from ..agents.activation import RunConfig
 from ..kernel.actor import tell
 from ..log.events import AgentFinished, Event
-from ..log.run import RunRecord
+from ..log.folds.run import RunRecord
 from ..ports.remote import CancelTask
 from .journal import Journal
 

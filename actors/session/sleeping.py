@@ -13,11 +13,11 @@ from ..log import mail
 from ..log.addresses import Address
 from ..log.events import EntityAsked, Event, MessageReceived, RunSlept, TimerFired, TimerStarted
 from ..log.failure import Failure
+from ..log.folds.run import RunRecord
 from ..log.mail import Answer
-from ..log.run import RunRecord
 from ..message import Frozen
 from .journal import Journal
-from .outbox import answer_to
+from .mailbox.outbox import answer_to
 
 ASKS = "asks"
 """The key of the mark that lists the `OpenAsk`s of an entity while it sleeps. Deadlocks are found from these."""

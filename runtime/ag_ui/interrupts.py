@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ...actors.log import events
-from ...actors.log.projection import Projection
+from ...actors.log.folds.projection import Projection
+from ...actors.log.folds.waits import wait_id
 from ...actors.log.result import Wait
-from ...actors.log.waits import wait_id
 from ...actors.ports.model import Text
 from ...topology.topology import Topology
 from ...topology.values import NULL, Json, as_text, decode, encode, same

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ...actors.ports.model import PDF, Content, Image, Text, ToolCall
 from ...actors.secrets.secrets import Secrets
 from ...topology.values import decode, encode
-from ..server.conversations import document_of, image_of
+from ..server.adapters.content import document_of, image_of
 from ..server.problems import Problem
 from .documents import MessageCall, MessagePart, PartSource, ThreadMessage
 

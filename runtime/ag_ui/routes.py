@@ -16,8 +16,8 @@ from ...topology.values import encode
 from ..arguments import identifier
 from ..reading import events_between
 from ..run import FINAL
+from ..server.adapters.content import input_of
 from ..server.caller import Caller
-from ..server.conversations import input_of
 from ..server.operation import Operation, route, while_connected
 from ..server.problems import Problem, bad_request
 from .conversation import Conversation, instruction_of

@@ -8,7 +8,8 @@ from starlette.responses import Response, StreamingResponse
 
 from ...actors.errors import StoreError, SystemClosed, UnknownSession
 from ..run import FINAL
-from ..server import pending_input, stream
+from ..server import stream
+from ..server.adapters import pending_input
 from ..subscription import Subscription
 from ..system import System
 from .translation import Translation

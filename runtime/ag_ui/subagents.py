@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ...actors.log import events
-from ...actors.log.projection import OPEN, Transition
+from ...actors.log.folds.projection import OPEN, Transition
 from ...topology.topology import Topology
 from ...topology.values import NULL
+from ..server.adapters.output_branches import gives_the_output
 from ..server.documents import public_failure, public_json
-from ..server.output_branches import gives_the_output
 from .output import Output, present
 from .transcript import Call, Speaker
 

@@ -3,14 +3,14 @@
 from typing import Any
 
 from ...actors.log import events
-from ...actors.log.projection import Projection, Update
+from ...actors.log.folds.projection import Projection, Update
 from ...actors.log.result import Result
 from ...actors.ports.model import Usage
 from ...topology.topology import Topology
 from ...topology.values import NULL
 from ..run import FINAL
+from ..server.adapters.pending_input import PendingInput
 from ..server.documents import public_failure, public_json
-from ..server.pending_input import PendingInput
 from .conversation import INSTRUCTORS, Conversation, say_the_same
 from .documents import RunAgentInput
 from .interrupts import Interrupts

@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 from ...actors.agents.activation import Activation
 from ...actors.agents.chat_options import ChatOptions
-from ...actors.log.branch import Outcome
 from ...actors.log.conversation import Exchange
 from ...actors.log.failure import Failure
+from ...actors.log.folds.branch import Outcome
 from ...actors.log.mail import EntityMessage
 from ...actors.log.raised import Raised
 from ...actors.message import Frozen

@@ -12,8 +12,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...actors.errors import Refused
+from ...actors.log.folds.run import RunRecord
 from ...actors.log.result import Result, Wait
-from ...actors.log.run import RunRecord
 from ...actors.session import inputs
 from ...actors.session.messages import Decide
 from ...topology.topology import Topology

@@ -10,8 +10,8 @@ from ...actors.agents.function.execution import Execution
 from ...actors.agents.llm.actor import LlmActor
 from ...actors.kernel.actor import tell
 from ...actors.kernel.pool import Slot
-from ...actors.log.branch import Outcome
 from ...actors.log.events import Event
+from ...actors.log.folds.branch import Outcome
 from ...actors.message import Frozen
 from ...topology.specs import LLM, Function
 

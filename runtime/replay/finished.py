@@ -18,14 +18,14 @@ from ...actors.kernel.actor import LoopActor, Ref, Terminated, tell
 from ...actors.kernel.dispatcher import Kernel
 from ...actors.kernel.future import Future
 from ...actors.log import events
-from ...actors.log.branch import BranchHistory, CallHistory, Outcome
 from ...actors.log.effect_names import effect_name
 from ...actors.log.events import AgentFinished, Event, ToolReturned
 from ...actors.log.failure import Failure
+from ...actors.log.folds.branch import BranchHistory, CallHistory, Outcome
+from ...actors.log.folds.run import changed_results
+from ...actors.log.folds.stream import QueuedItem, StreamHistory
 from ...actors.log.result import Ack
-from ...actors.log.run import changed_results
 from ...actors.log.state import Snapshot, Workspace, changed
-from ...actors.log.stream import QueuedItem, StreamHistory
 from ...actors.message import Frozen
 from ...actors.ports.tool import Tool
 from ...actors.session.messages import Append, AwaitEnd, FinishBranch, GetCallHistory, StartBranch

@@ -15,11 +15,11 @@ from ...actors.errors import Refused, ReplayError
 from ...actors.kernel.actor import LoopActor, Ref, Stop, Terminated, tell
 from ...actors.kernel.dispatcher import Kernel
 from ...actors.kernel.future import Future
-from ...actors.log.branch import BranchHistory
 from ...actors.log.conversation import Exchanges
 from ...actors.log.effect_names import effect_name
 from ...actors.log.events import AgentCalled, AgentFinished, Event, StepStarted
 from ...actors.log.failure import Failure
+from ...actors.log.folds.branch import BranchHistory
 from ...actors.log.state import Snapshot
 from ...actors.message import Frozen
 from ...actors.secrets.text import ANY_MASK

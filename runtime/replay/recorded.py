@@ -6,7 +6,6 @@ from operator import attrgetter
 from msgspec import Struct
 
 from ...actors.errors import StoreError
-from ...actors.log.branch import Branch, BranchHistory, CallHistory
 from ...actors.log.events import (
     AgentFinished,
     AgentStarted,
@@ -20,10 +19,11 @@ from ...actors.log.events import (
     ToolCalled,
     ToolReturned,
 )
-from ...actors.log.history import History
-from ...actors.log.run import RunRecord
+from ...actors.log.folds.branch import Branch, BranchHistory, CallHistory
+from ...actors.log.folds.history import History
+from ...actors.log.folds.run import RunRecord
+from ...actors.log.folds.waits import WaitEnd
 from ...actors.log.state import changed
-from ...actors.log.waits import WaitEnd
 
 
 class Attempt(Struct, frozen=True):

@@ -5,7 +5,7 @@ from itertools import chain
 
 from ...actors.errors import StoreError
 from ...actors.log.events import Event, RunStarted
-from ...actors.log.history import CHECKPOINT, History, snapshot_mark
+from ...actors.log.folds.history import CHECKPOINT, History, snapshot_mark
 from ...actors.services.store import ReadMark
 from ..console.store.sessions import read_pages
 from ..system import System

@@ -16,9 +16,9 @@ from ...actors.kernel.actor import Ref
 from ...actors.kernel.dispatcher import Kernel
 from ...actors.kernel.future import Future
 from ...actors.log import events
-from ...actors.log.branch import Branch, BranchHistory
 from ...actors.log.events import AgentFinished, ApprovalRequested, Event, ToolReturned
 from ...actors.log.failure import Failure
+from ...actors.log.folds.branch import Branch, BranchHistory
 from ...actors.message import Frozen
 from ...actors.ports.model import Text
 from ...actors.session.journal import Journal

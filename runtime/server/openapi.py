@@ -1,4 +1,4 @@
-"""The OpenAPI 3.1 description of the routes."""
+"""The OpenAPI 3.1 description of the sessions."""
 
 import re
 from importlib.metadata import version
@@ -9,16 +9,17 @@ import msgspec
 from starlette.responses import Response
 
 from ..ag_ui import routes as ag_ui_routes
-from . import entity_routes, metrics, routes
 from .chat_api import routes as chat_routes
 from .chat_api.documents import ChatFailure
 from .documents import Health, Refusal
+from .metrics import route as metrics
 from .operation import Operation
+from .routes import entities, sessions
 from .service import Service
 
 API = (
-    *routes.OPERATIONS,
-    *entity_routes.OPERATIONS,
+    *sessions.OPERATIONS,
+    *entities.OPERATIONS,
     *chat_routes.OPERATIONS,
     *ag_ui_routes.OPERATIONS,
     *metrics.OPERATIONS,
@@ -46,7 +47,7 @@ def describe(service: Service, base: str) -> dict[str, Any]:
         content[Response] = {operation.media_type: {"schema": {"type": "string"}}}
         forms = {media: form for kind in returns for media, form in content.get(kind, {}).items()}
         done: dict[str, Any] = {"description": "Done."} | ({"content": forms} if forms else {})
-        ended = {"204": {"description": "Nothing is left to come."}} if operation.handler is routes.follow else {}
+        ended = {"204": {"description": "Nothing is left to come."}} if operation.handler is sessions.follow else {}
         failure = ChatFailure if operation.path.startswith(chat_routes.PREFIX) else Refusal
         if operation.handler is chat_routes.chat:
             done["headers"] = {

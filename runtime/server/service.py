@@ -154,7 +154,7 @@ class Service:
 
     async def metrics(self) -> str:
         with extra("server", "giving metrics"):
-            from .exposition import as_text
+            from .metrics.exposition import as_text
 
         if self.system.closed:
             raise SystemClosed

@@ -10,7 +10,7 @@ from starlette.responses import Response, StreamingResponse
 
 from ...actors.errors import StoreError, SystemClosed
 from ...actors.log.events import Event, RunFinished, RunSuspended, Streamed
-from ...actors.log.projection import Projection
+from ...actors.log.folds.projection import Projection
 from ..run import FINAL, Run
 from ..subscription import Subscription
 from ..viewer.page import with_update

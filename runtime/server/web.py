@@ -12,16 +12,16 @@ from starlette.types import Receive, Scope, Send
 from ...topology.errors import TellaskError
 from ..tracing.host import continuing
 from ..viewer.page import served_page
-from . import metrics
 from .body import BodyLimits, Exchange
 from .caller import Caller
 from .chat_api import routes as chat_routes
 from .documents import Error, Health, Refusal
 from .guard import Guard, asks_for_page
+from .metrics import route as metrics
 from .openapi import API, describe
 from .operation import Operation, json_response
 from .problems import Problem
-from .routes import TIMELINE
+from .routes.sessions import TIMELINE
 from .service import Service
 
 

@@ -14,7 +14,7 @@ from ...actors.log.events import EntityAsked, Event, RunStarted, TimerFired, dec
 from ...actors.log.mail import derived_id, message_of
 from ...actors.ports.mailbox import Applied, Due, Request, Row
 from ...actors.ports.store import Batch, Lease
-from ..stores.memory import MemoryStore
+from ..stores.memory.store import MemoryStore
 from .recording import Recording, Scenario
 from .scheduling import VirtualLoop
 

@@ -9,12 +9,12 @@ from ...actors.errors import StoreError
 from ...actors.ports.store import Store
 from ..extras import extra
 from .copying.marker import is_unfinished
-from .memory import MemoryStore
+from .memory.store import MemoryStore
 from .postgres.address import SCHEMES, Address
 
 if TYPE_CHECKING:
     from .postgres.store import PostgresStore
-    from .sqlite import SqliteStore
+    from .sqlite.store import SqliteStore
 
 __all__ = ["MemoryStore", "open_store", "without_secrets"]
 
@@ -54,7 +54,7 @@ def open_database(path: str, *, create: bool) -> "SqliteStore | PostgresStore":
     if not path:
         raise StoreError(f"the name of the store is empty; use {_CHOICES}")
 
-    from .sqlite import SqliteStore
+    from .sqlite.store import SqliteStore
 
     return SqliteStore(path, create=create)
 

@@ -11,7 +11,7 @@ import msgspec
 
 from ...actors.errors import Refused
 from ...actors.log.events import Event, encode_event
-from ...actors.log.projection import Projection, Update
+from ...actors.log.folds.projection import Projection, Update
 from ...topology.specs import KINDS, traits_of
 from .bundle import bundle
 

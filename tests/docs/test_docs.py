@@ -32,7 +32,7 @@ import tellask
 import tellask.testing
 from tellask.actors.log import events
 from tellask.cli import main
-from tellask.runtime.server.routes import OPERATIONS
+from tellask.runtime.server.routes.sessions import OPERATIONS
 from tellask.topology.specs import TopologySpec
 
 SAMPLE_PAGES = [page for page in PAGES if page != TUTORIAL]

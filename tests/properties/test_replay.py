@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 from replays import replay_everywhere
 
-from tellask.actors.agents.function.results import Results
+from tellask.actors.agents.function.ordering.results import Results
 
 STEP, RECEIVE, CALL = ("step", False), ("receive", None), ("worker", [])
 SEEDS = st.integers(0, 1000)

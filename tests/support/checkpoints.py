@@ -8,10 +8,10 @@ import msgspec
 
 from tellask.actors.agents.flow.streaming import map as streaming_map
 from tellask.actors.agents.flow.streaming import sink
-from tellask.actors.log import history as history_module
-from tellask.actors.log import saved_run
 from tellask.actors.log.events import decode_event
-from tellask.actors.log.history import History
+from tellask.actors.log.folds import history as history_module
+from tellask.actors.log.folds import saved_run
+from tellask.actors.log.folds.history import History
 
 
 @contextmanager

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ....topology.specs import StateKey
-from ...log.branch import Outcome
 from ...log.conversation import Exchanges
+from ...log.folds.branch import Outcome
 from ...log.state import Snapshot, Workspace, Write, require_agreement
 
 

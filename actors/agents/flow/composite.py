@@ -8,10 +8,10 @@ from ....topology import specs
 from ....topology.values import Json
 from ....topology.views import SharedJson
 from ...errors import AgentError
-from ...log.branch import Outcome
 from ...log.conversation import Exchange
 from ...log.failure import Failed
-from ...log.outcomes import merge
+from ...log.folds.branch import Outcome
+from ...log.folds.outcomes import merge
 from ...log.state import Write
 from ..agent import AgentActor
 

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from ....topology import specs
 from ....topology.values import NULL, Json, array, record
 from ...errors import AgentError, ReplayError
-from ...log.branch import Outcome
 from ...log.effect_names import effect_name
 from ...log.events import Discarded, Event, FannedOut, Joined
 from ...log.failure import Failed, Failure
+from ...log.folds.branch import Outcome
 from ...session.messages import Append
 from ..activation import Activation
 from .composite import Composite

@@ -7,9 +7,9 @@ from ....topology import specs
 from ....topology.values import NULL, Json, record
 from ....topology.views import SharedJson
 from ...kernel.actor import Ref
-from ...log.branch import Outcome
 from ...log.events import Skipped
 from ...log.failure import Failed
+from ...log.folds.branch import Outcome
 from ...log.state import Workspace
 from ...session.messages import Append
 from .ancestry import Ancestry, Fold

@@ -8,7 +8,7 @@ from ....topology.errors import ShapeError
 from ....topology.functions.signatures import is_async
 from ....topology.values import NULL, decode
 from ...kernel.pool import Slot
-from ...log.branch import Outcome
+from ...log.folds.branch import Outcome
 from ...session.messages import Unlogged
 from ..agent import AgentActor
 from ..branch import outcome_of

@@ -5,8 +5,8 @@ from typing import Any
 
 import pykka
 
-from ...log.branch import Outcome
 from ...log.failure import Failed, Failure
+from ...log.folds.branch import Outcome
 from .effects import Effects
 from .futures import EffectFuture
 

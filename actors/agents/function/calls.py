@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from ...log.conversation import Exchanges
-from ...log.outcomes import merge
+from ...log.folds.outcomes import merge
 from ...log.state import Workspace, Write, require_agreement
 from .asyncio_internals import children_of, gather_of
 from .futures import EffectFuture

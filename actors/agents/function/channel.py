@@ -9,7 +9,7 @@ import pykka
 from ...errors import SystemClosed
 from ...kernel.actor import tell
 from ...kernel.future import Future
-from ...log.branch import BranchHistory
+from ...log.folds.branch import BranchHistory
 from ...log.state import Workspace
 from ...message import Frozen
 from ...session.messages import Append

@@ -13,7 +13,6 @@ from typing import Any
 from ...errors import Cancelled
 from ...kernel.actor import Ref, Stop, tell
 from ...kernel.future import Future, answered, value_of
-from ...log.branch import BranchHistory, Outcome
 from ...log.events import (
     AgentCalled,
     EffectCancelled,
@@ -28,15 +27,16 @@ from ...log.events import (
     TimerStopped,
     Unscheduled,
 )
+from ...log.folds.branch import BranchHistory, Outcome
+from ...log.folds.waits import wait_id
 from ...log.result import Ack
-from ...log.waits import wait_id
 from ...message import Frozen
 from ...session.messages import Append, AwaitCommit, AwaitEnd, AwaitInput, CancelBranch, SendToEntity
 from ..activation import HAS_OWN_TIMER, Activation, IdleWaits
 from ..branch import BranchActor, ChildLost, FromFunction, ended
 from .asyncio_internals import blocked_on, has_timeout
 from .idleness import Idleness
-from .order import Order
+from .ordering.order import Order
 from .steps import StepCode, perform
 
 

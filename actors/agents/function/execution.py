@@ -21,12 +21,12 @@ from ...kernel.actor import ask
 from ...kernel.future import Future, answered
 from ...kernel.pool import Slot
 from ...log import events
-from ...log.branch import FRESH, BranchHistory
 from ...log.events import AgentCalled, Event, StateSet, StepFinished
 from ...log.failure import Failed, Failure
+from ...log.folds.branch import FRESH, BranchHistory
+from ...log.folds.waits import WaitEnd
 from ...log.result import Ack
 from ...log.state import Workspace, Write
-from ...log.waits import WaitEnd
 from ...message import Frozen
 from ...session.messages import Append, AwaitInput, SendToEntity
 from ..agent import AgentActor, Restart

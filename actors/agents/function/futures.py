@@ -11,8 +11,8 @@ from typing import Any, Protocol, Self, TypeAlias, TypeVar
 import pykka
 
 from ...kernel.future import Future, fail_inherited, refuse_to_block_the_loop, this_thread
-from ...log.branch import Outcome
 from ...log.failure import Failure
+from ...log.folds.branch import Outcome
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from ....topology.values import decode
 from ...errors import CallError, Deadlock, MailboxFull
-from ...log.branch import Outcome
 from ...log.events import EntityAnswered, EntityTold, MessageReceived, Unscheduled
+from ...log.folds.branch import Outcome
 from ...log.result import Ack
 
 _REFUSALS = {"timeout": TimeoutError, "deadlock": Deadlock, "full": MailboxFull}

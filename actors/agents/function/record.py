@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from ...errors import ReplayError
-from ...log.branch import BranchHistory, has_taken_effect
 from ...log.effect_names import effect_name
 from ...log.events import AgentCalled, Event, MessageAwaited, MessageReceived, StepFinished, StepStarted
+from ...log.folds.branch import BranchHistory, has_taken_effect
 
 _SHOWN = 10
 

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias, TypeVar
 from ....topology.errors import TellaskError
 from ...errors import ContextError, ReplayError
 from ...kernel.future import Future
-from ...log.branch import Outcome
 from ...log.events import EntityAnswered
+from ...log.folds.branch import Outcome
 from . import effects as requests
 from .asyncio_internals import gather_of, only_awaits
 from .blame import EffectFailures

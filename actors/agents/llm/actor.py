@@ -13,7 +13,6 @@ from ....topology.errors import ShapeError
 from ....topology.values import EMPTY_OBJECT, NULL, Json, as_text
 from ....topology.views import SharedJson
 from ...kernel.actor import Ref
-from ...log.branch import Outcome, returned_by_id
 from ...log.content import with_files_named, without_media
 from ...log.conversation import call_id, digest_of, holder_of, limits_of, messages_of, truncations_in
 from ...log.events import (
@@ -28,7 +27,8 @@ from ...log.events import (
     Truncated,
 )
 from ...log.failure import Failed, Failure
-from ...log.outcomes import merge
+from ...log.folds.branch import Outcome, returned_by_id
+from ...log.folds.outcomes import merge
 from ...ports.model import Content, Message, Reply, Request, Text, ToolCall
 from ...session.messages import Append
 from ..activation import Handoff

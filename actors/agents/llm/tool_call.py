@@ -19,11 +19,11 @@ from ...kernel.dispatcher import Kernel
 from ...kernel.exits import catching_exits
 from ...kernel.future import Future
 from ...kernel.pool import Slot
-from ...log.branch import FRESH, BranchHistory, CallHistory, Notes, Outcome
 from ...log.content import parts_of, parts_of_result
 from ...log.conversation import OUTCOME_UNKNOWN, Truncation, with_edit_noted
 from ...log.events import ApprovalDecided, ApprovalRequested, ToolCalled, ToolReturned, ToolStatus
 from ...log.failure import Failed, Failure
+from ...log.folds.branch import FRESH, BranchHistory, CallHistory, Notes, Outcome
 from ...log.state import Snapshot, Workspace
 from ...masking import masked
 from ...message import Frozen

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from ...log import events
-from ...log.branch import BranchHistory
 from ...log.conversation import Conversation, Truncation
 from ...log.events import Event, MessageReceived, ModelFailed, ModelReplied, Summarized
+from ...log.folds.branch import BranchHistory
 from ...ports.model import Message
 from ...session.messages import Append, TakeMessages
 from ..branch import BranchActor

@@ -15,7 +15,7 @@ from ...log.mail import EntityMessage
 from ...ports.mailbox import Row
 from ...services.mailbox_calls import GetMailboxes, ListRows
 from ...services.store import DeleteSession, GetInfo
-from .. import inbox
+from ..mailbox import inbox
 from ..messages import Woke
 from ..reading import read_history
 from .phase import StashingPhase

@@ -13,16 +13,17 @@ from ...kernel.actor import ask, logger
 from ...kernel.future import Future, answered
 from ...log import mail
 from ...log.events import Event, Trimmed
-from ...log.history import CHECKPOINT, snapshot_mark
+from ...log.folds.history import CHECKPOINT, snapshot_mark
+from ...log.folds.run import RunRecord
 from ...log.mail import Answer, EntityMessage, Trim
-from ...log.run import RunRecord
 from ...ports.mailbox import Row
 from ...services.mailbox_calls import TrimLog
 from ...services.mailboxes import Peek
-from .. import inbox, sleeping
+from .. import sleeping
+from ..mailbox import inbox
+from ..mailbox.trimming import Cut, find_cut
 from ..messages import Deliver, GetConfig
 from ..queue import PendingCommand
-from ..trimming import Cut, find_cut
 from . import runs
 from .phase import Session, StashingPhase
 from .starting import resume_run, start_run, wake_run
@@ -49,7 +50,7 @@ class Delivering(StashingPhase):
     def begin(self) -> None:
         session, journal = self.session, self.journal
         if not journal.has_mailboxes:
-            self._read(answered(inbox.Mail([], [], has_more=False)))
+            self._read(answered(inbox.MailboxPage([], [], has_more=False)))
         elif journal.filling or journal.committing:  # The store may still have rows that have been taken.
             self.wait(journal.settled(), lambda _: self.begin())
         else:
@@ -83,14 +84,14 @@ class Delivering(StashingPhase):
         return self._history.record if self._history.status in runs.UNFINISHED else None
 
     def _peeked(self, limit: int, rows: Future[tuple[Row, ...]]) -> None:
-        session, journal, found = self.session, self.journal, inbox.mail_in(rows.get(), limit)
+        session, journal, found = self.session, self.journal, inbox.page_of(rows.get(), limit)
         if found.signals:
             checked = inbox.check_signals(session.services, session.id, journal.seq, found, journal.now())
             self.wait(session.start_task(checked), self._read)
         else:
             self._read(answered(found))
 
-    def _read(self, read: Future[inbox.Mail]) -> None:
+    def _read(self, read: Future[inbox.MailboxPage]) -> None:
         found, run = read.get(), self._unfinished
         self._signals, self._messages, self.has_more = found.signals, deque(found.messages), found.has_more
         if run is not None and self._should_go_on(run):

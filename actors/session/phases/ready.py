@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from ...errors import Refused, SessionBusy, SystemClosed
 from ...kernel.actor import ask
 from ...log.events import ApprovalDecided, ApprovalRequested, Emitted, Event
-from ...log.history import History
+from ...log.folds.history import History
+from ...log.folds.run import RunRecord
 from ...log.result import Ack
-from ...log.run import RunRecord
 from .. import inputs, sleeping
 from ..messages import (
     Attach,

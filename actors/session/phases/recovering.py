@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from ...errors import SessionBusy
 from ...kernel.future import Future
-from ...log.history import History
+from ...log.folds.history import History
 from ...ports.store import Lease
 from ..messages import Control
 from ..queue import PendingCommand

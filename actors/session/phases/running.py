@@ -10,17 +10,18 @@ from ...errors import Refused
 from ...kernel.actor import Terminated, logger, tell
 from ...kernel.exits import catching_exits
 from ...kernel.future import Future
-from ...log.branch import Outcome
 from ...log.events import Emitted
 from ...log.failure import Failure
+from ...log.folds.branch import Outcome
 from ...log.mail import Trim
 from ...log.result import Ack
 from ...log.state import Snapshot, Workspace, changes_between
 from ...message import Frozen
 from ...services.poller import Listen, Mail, Unlisten
-from .. import inbox, inputs, sleeping
+from .. import inputs, sleeping
 from ..cached_run import CachedRun, is_worth_caching
 from ..live_run import Halt, LiveRun
+from ..mailbox import inbox
 from ..messages import (
     Attach,
     AwaitQuiet,

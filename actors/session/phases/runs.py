@@ -13,14 +13,15 @@ from ...kernel.actor import Ref, tell
 from ...kernel.future import Future, value_of
 from ...log.events import Event, RunFinished, RunSuspended
 from ...log.failure import Failure
+from ...log.folds.run import RunRecord
 from ...log.mail import Answer, Signal, Trim
 from ...log.result import Result
-from ...log.run import RunRecord
 from ...log.state import Change
 from ...ports.mailbox import Row
-from .. import inbox, sleeping
+from .. import sleeping
 from ..journal import Journal
 from ..live_run import LiveRun
+from ..mailbox import inbox
 from ..messages import Cancel, Decide, Opened, Send, Slept, Start
 from ..queue import PendingCommand
 from ..reading import find_ack, find_start, read_stop

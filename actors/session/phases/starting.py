@@ -13,9 +13,9 @@ from ...agents.chat_options import ChatOptions
 from ...kernel.future import Future
 from ...log.conversation import Exchanges
 from ...log.events import Event, RunResumed, RunStarted
+from ...log.folds.run import RunRecord
 from ...log.mail import EntityMessage
 from ...log.result import Result
-from ...log.run import RunRecord
 from ...log.state import Snapshot, changes_between, first_state
 from .. import sleeping
 from ..cached_run import CachedRun

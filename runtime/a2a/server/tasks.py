@@ -9,7 +9,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from ....actors.errors import UnknownSession
 from ....actors.log import events
 from ....actors.log.addresses import Address
-from ....actors.log.projection import Projection
+from ....actors.log.folds.projection import Projection
 from ....actors.log.result import Result, Wait
 from ....actors.ports.store import Status
 from ....topology.values import decode

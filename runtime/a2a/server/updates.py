@@ -6,10 +6,10 @@ from functools import partial
 from a2a.types import Artifact, TaskArtifactUpdateEvent, TaskStatus, TaskStatusUpdateEvent
 
 from ....actors.log import events
-from ....actors.log.projection import Projection
+from ....actors.log.folds.projection import Projection
 from ....topology.topology import Topology
+from ...server.adapters.output_branches import gives_the_output
 from ...server.caller import Caller
-from ...server.output_branches import gives_the_output
 from ...subscription import Subscription
 from .parts import text_part
 from .tasks import OUTPUT, STATES, TaskView, message_of, timestamp

@@ -13,8 +13,8 @@ from ....actors.errors import Cancelled
 from ....actors.kernel.actor import LoopActor, Ref, Stop, Terminated, tell
 from ....actors.kernel.dispatcher import Kernel
 from ....actors.kernel.future import Future
-from ....actors.log.branch import Outcome
 from ....actors.log.events import Streamed
+from ....actors.log.folds.branch import Outcome
 from ....actors.message import Frozen
 from ....actors.ports.reuse import Reserve, ReserveItems
 from ....actors.services.limiter import AcquirePermit, Holder, ReleasePermit, ReplyStarted, RequestFailed

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from ....actors.log import events
-from ....actors.log.projection import Projection
+from ....actors.log.folds.projection import Projection
 from ....actors.ports.model import Text
 from ....topology.values import as_text
 from ..event_text import event_detail

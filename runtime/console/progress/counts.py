@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ....actors.log import events
-from ....actors.log.branch import Branch
-from ....actors.log.projection import OPEN, Projection, Transition
-from ....actors.log.run import RunRecord
-from ....actors.log.stream import Stream
+from ....actors.log.folds.branch import Branch
+from ....actors.log.folds.projection import OPEN, Projection, Transition
+from ....actors.log.folds.run import RunRecord
+from ....actors.log.folds.stream import Stream
 from ....actors.ports.model import Usage
 from ....topology.specs import Traits, traits_of
 from ..event_text import event_detail

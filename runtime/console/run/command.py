@@ -5,7 +5,7 @@ from functools import partial
 from typing import Literal, TextIO
 
 from ....actors.errors import Refused
-from ....actors.log.run import RunRecord
+from ....actors.log.folds.run import RunRecord
 from ....topology.load.files import load
 from ....topology.topology import Topology
 from ...arguments import run_id

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from ....actors.errors import SystemClosed
 from ....actors.kernel.future import Future
+from ....actors.log.folds.run import RunRecord
 from ....actors.log.result import Result
-from ....actors.log.run import RunRecord
 from ....topology.errors import TellaskError
 from ....topology.topology import Topology
 from ...batches.output_file import OutputFile

@@ -19,7 +19,7 @@ from uvicorn.supervisors import Multiprocess
 
 from ....actors.errors import Refused
 from ...server.app import App
-from ...server.worker_metrics import sharing_metrics
+from ...server.metrics.workers import sharing_metrics
 from ..report import WRONG_CALL
 from .server import Settings, config_of, end_with_parent
 

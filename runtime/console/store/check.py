@@ -9,7 +9,7 @@ import click
 
 from ....actors.errors import StoreCorrupt, UnknownSession
 from ....actors.log.events import Event, RunFinished, RunResumed, RunStarted, RunSuspended
-from ....actors.log.history import run_mark
+from ....actors.log.folds.history import run_mark
 from ....actors.services.store import ReadMark
 from ...simulation.invariants.log import Violation, check_log
 from ...system import System

@@ -11,7 +11,7 @@ import click
 
 from ....actors.errors import Refused
 from ....actors.log import events
-from ....actors.log.projection import Projection, Update
+from ....actors.log.folds.projection import Projection, Update
 from ....topology.wording import closest, excerpt
 from ..event_text import event_detail
 from ..terminal import has_colour, size_of

@@ -11,6 +11,7 @@ from ....actors.errors import Refused, SessionBusy, UnknownSession
 from ....actors.log.addresses import Address
 from ....actors.log.events import Event
 from ....actors.ports.store import Status, Store
+from ....topology.durations import seconds_of
 from ...files.outputs import STANDARD_OUTPUT, require_writable, write_atomically
 from ...reading import read_page
 from ...stores import open_store
@@ -18,7 +19,6 @@ from ...system import System, default_store
 from ...viewer.page import require_room, saved_page
 from ..text import inert
 
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _NAME_CHARACTERS = 60
 
 
@@ -58,10 +58,10 @@ def read_pages(system: System, session: str, *, after: int = 0, follow: bool = F
 
 def prune_sessions(system: System, age: str, status: Status | None, prefix: str) -> list[str]:
     """Delete the sessions that have no unfinished run and have been idle for an age such as `30d`, but no entity's."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([smhdw])", age.strip().lower())
-    if match is None:
-        raise Refused(f"--prune needs an age with a unit (s, m, h, d or w), such as 30d, not {age!r}")
-    before = time.time() - float(match[1]) * _SECONDS[match[2]]
+    try:
+        before = time.time() - seconds_of(age.strip().lower())
+    except ValueError:
+        raise Refused(f"--prune needs an age with a unit (s, m, h, d or w), such as 30d, not {age!r}") from None
     deleted = []
     for info in system.sessions(status, prefix).get():
         with suppress(SessionBusy):

@@ -11,9 +11,9 @@ from ....actors.log import events
 from ....actors.ports.model import Text, Usage
 from ....topology.topology import Topology
 from ....topology.values import NULL, as_text
+from ..adapters.output_branches import gives_the_output
+from ..adapters.pending_input import PendingInput
 from ..documents import public_failure, public_json
-from ..output_branches import gives_the_output
-from ..pending_input import PendingInput
 from ..problems import Problem
 from .documents import ChatFunctionCall, ChatToolCall, Finish
 from .waiting import Reference, asked, notice

@@ -8,7 +8,7 @@ from ....actors.ports.model import Content, Message, Text, ToolCall, ToolResult
 from ....actors.secrets.secrets import Secrets
 from ....topology.chat_agents import chat_agents
 from ....topology.topology import Topology
-from ..conversations import document_of, image_of, input_of
+from ..adapters.content import document_of, image_of, input_of
 from ..problems import Problem
 from .documents import ChatFile, ChatImage, ChatMessage, ChatRefusal, ChatRequest, ChatText
 from .waiting import without_reference

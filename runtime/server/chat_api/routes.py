@@ -15,7 +15,7 @@ from starlette.responses import Response, StreamingResponse
 
 from ....actors.errors import StoreError, SystemClosed
 from ....topology.topology import Topology
-from .. import pending_input
+from ..adapters import pending_input
 from ..caller import Caller
 from ..operation import Operation, json_response, route, while_connected
 from ..problems import Problem

@@ -6,15 +6,15 @@ from functools import partial
 from typing import NamedTuple
 
 from ....actors.log.events import ApprovalDecided, Event, MessageReceived, MessageSent, RunResumed
-from ....actors.log.projection import Projection
+from ....actors.log.folds.projection import Projection
 from ....actors.log.result import Ack, Result, Wait
 from ....topology.topology import Topology
 from ...reading import events_between, start_of
 from ...subscription import Subscription
+from ..adapters.content import input_of
+from ..adapters.pending_input import PendingInput
 from ..caller import Caller
-from ..conversations import input_of
 from ..ids import id_of
-from ..pending_input import PendingInput
 from ..problems import Problem
 from .documents import ChatMessage, ChatRequest
 from .reply import NO_RETRY, Reply

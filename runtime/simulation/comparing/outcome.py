@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ....actors.log.events import Event, RunFinished, RunStarted
-from ....actors.log.history import History
+from ....actors.log.folds.history import History
 from ....actors.log.result import Result
 from ....actors.log.state import first_state
 from ....topology.values import Json

@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 from ....actors.errors import Refused, SessionBusy, StoreCorrupt, StoreError
 from ....actors.ports.store import Batch, Lease
 from .. import open_database, unfinished_copy, without_secrets
-from ..sqlite import SqliteStore
+from ..sqlite.store import SqliteStore
 from . import logs
 from .marker import MARKER, is_unfinished
 from .records import MAILBOX_TABLES, Totals, Version

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from ..listing.sql import POSTGRES
+from ..listing import POSTGRES
 from ..postgres.database import Row
 from ..postgres.store import PostgresStore
 from . import tables

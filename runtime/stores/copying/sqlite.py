@@ -4,10 +4,10 @@ import sqlite3
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from ..database import transaction
-from ..listing.sql import SQLITE
-from ..sqlite import SqliteStore
-from ..sqlite_mailboxes import bits_of, time_of
+from ..listing import SQLITE
+from ..sqlite.database import transaction
+from ..sqlite.mailboxes import bits_of, time_of
+from ..sqlite.store import SqliteStore
 from . import tables
 from .records import Column
 

@@ -8,7 +8,7 @@ from ....actors.errors import StoreCorrupt
 from ....actors.ports.store import MailboxStore, SharedStore, SizedStore
 from ..checksums import of_mark
 from ..formats import ASLEEP, FORMAT, in_format
-from ..listing.sql import Dialect
+from ..listing import Dialect
 from .marker import MARKER
 from .records import IN_FORMAT_1, MAILBOX_TABLES, SESSIONS, Column, SessionRecord, Table, Totals, Version
 

@@ -2,7 +2,7 @@
 
 from ..blobs.sql import POSTGRES_TABLES
 from ..formats import SLEEPING, UNSETTLED
-from ..listing.sql import POSTGRES_MIGRATION
+from ..listing import POSTGRES_MIGRATION
 from ..refusals import Unusable
 from .database import Database
 from .edits import FUNCTIONS

@@ -14,7 +14,6 @@ from ..checksums import intact_mail, sealed_mail
 from ..chunks import MAX_SEQ, events_of, rest_of
 from ..formats import FORMAT, session_info, status_conditions
 from ..integrity import damage
-from ..listing.postgres import PostgresListing
 from ..operations import of_edit
 from ..refusals import check_form, check_trim, locked, refusal, replaced, row_gone
 from . import edits
@@ -22,6 +21,7 @@ from .address import Address
 from .commit import statement, values_of
 from .counting import PostgresCounting
 from .database import Database, Row, byte_strings, numbers, texts
+from .listing import PostgresListing
 from .locks import OWNER_GONE
 from .mailboxes import PostgresMailboxes
 

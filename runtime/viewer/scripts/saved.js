@@ -1,8 +1,8 @@
 // The page as a file: its log is inside it.
 
-import { byId } from "./dom.js";
-import { parseJson } from "./json.js";
-import { SessionView } from "./session.js";
+import { byId } from "./common/dom.js";
+import { parseJson } from "./common/json.js";
+import { SessionView } from "./session/session.js";
 
 const [session, ...lines] = byId("log").textContent.split("\n");
 byId("log").remove();

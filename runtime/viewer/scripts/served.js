@@ -1,17 +1,17 @@
 // The page as served. The address's fragment names a session to follow, or a view.
 
-/** @import { Child } from "./dom.js" */
-import { parameter } from "./address.js";
-import { reportConnection } from "./api.js";
-import { notify } from "./dialogs.js";
-import { byId, fill, setTitle } from "./dom.js";
-import { entitiesView } from "./entities.js";
-import { entityView } from "./entity.js";
-import { inboxView } from "./inbox.js";
-import { LiveSession } from "./live.js";
-import { askForName, setHostsName } from "./person.js";
-import { sessionsView } from "./sessions.js";
-import { topologiesView } from "./topologies.js";
+/** @import { Child } from "./common/dom.js" */
+import { parameter } from "./common/address.js";
+import { reportConnection } from "./common/api.js";
+import { notify } from "./common/dialogs.js";
+import { byId, fill, setTitle } from "./common/dom.js";
+import { askForName, setHostsName } from "./common/person.js";
+import { LiveSession } from "./session/live.js";
+import { entitiesView } from "./views/entities.js";
+import { entityView } from "./views/entity.js";
+import { inboxView } from "./views/inbox.js";
+import { sessionsView } from "./views/sessions.js";
+import { topologiesView } from "./views/topologies.js";
 
 /**
  * Each view's link in the bar, and what makes it.

@@ -8,8 +8,8 @@ from support.entities import Handler, collect, entities
 
 import tellask
 from tellask.actors.log.events import encode_event
+from tellask.actors.log.folds.projection import OPEN, Projection
 from tellask.actors.log.progress import is_progress
-from tellask.actors.log.projection import OPEN, Projection
 from tellask.testing import ScriptedModel, VirtualClock, call
 
 

@@ -8,7 +8,7 @@ from support import WAIT, Gate, HookedStore, completed, events, finish, holds, t
 
 import tellask
 from tellask import Entity, Function, Topology
-from tellask.runtime.stores.memory import MemoryStore
+from tellask.runtime.stores.memory.store import MemoryStore
 
 START, END = ["run_started", "agent_started"], ["agent_finished", "run_finished"]
 

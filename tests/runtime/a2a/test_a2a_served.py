@@ -17,7 +17,7 @@ from support.provider import Provider
 from support.servers import Server
 
 import tellask
-from tellask.runtime.server.output_branches import gives_the_output
+from tellask.runtime.server.adapters.output_branches import gives_the_output
 from tellask.topology.specs import Agent
 
 PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n0000").decode()

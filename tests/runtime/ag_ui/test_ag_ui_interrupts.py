@@ -8,7 +8,7 @@ from support import WAIT, Gate, events, forever, topology
 
 import tellask
 from tellask import LLM, Function, Map, Parallel
-from tellask.runtime.server import pending_input
+from tellask.runtime.server.adapters import pending_input
 from tellask.testing import ScriptedModel, call
 
 pytestmark = pytest.mark.browser

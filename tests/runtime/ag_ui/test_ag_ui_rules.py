@@ -9,7 +9,7 @@ from support.servers import sse
 
 import tellask
 from tellask import LLM, Map, StateKey
-from tellask.runtime.server import pending_input
+from tellask.runtime.server.adapters import pending_input
 from tellask.testing import ScriptedModel, call
 
 

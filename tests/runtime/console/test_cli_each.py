@@ -11,7 +11,7 @@ import pytest
 from cli_support import STORE, project  # noqa: F401
 
 import tellask
-from tellask.actors.log import history
+from tellask.actors.log.folds import history
 
 STEPS = """
 import os, sys

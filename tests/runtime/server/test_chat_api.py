@@ -19,7 +19,7 @@ from support.servers import Server, sse
 
 import tellask
 from tellask import LLM, Reply, Text, Usage
-from tellask.runtime.server import pending_input
+from tellask.runtime.server.adapters import pending_input
 from tellask.testing import ScriptedModel, call
 
 PNG, PDF = b"\x89PNG\r\n\x1a\n....", b"%PDF-1.4 ...."

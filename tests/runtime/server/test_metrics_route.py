@@ -15,7 +15,7 @@ from support.metrics import Scraped, serving
 
 import tellask
 from tellask.actors.services.metrics.figures import Metric
-from tellask.runtime.server.exposition import METRICS
+from tellask.runtime.server.metrics.exposition import METRICS
 
 
 async def echo(ctx, input):

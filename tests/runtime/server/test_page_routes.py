@@ -13,7 +13,7 @@ from support import WAIT, Gate, finish, topology, wait_for_event
 from support.servers import sse
 
 import tellask
-from tellask.runtime.server import inbox
+from tellask.runtime.server.routes import inbox
 from tellask.testing import ScriptedModel, call
 
 

@@ -9,7 +9,7 @@ from tellask.actors.agents.branch import BranchActor
 from tellask.actors.agents.flow import composite, fan_out
 from tellask.actors.agents.function import context
 from tellask.actors.agents.function.execution import Execution
-from tellask.actors.log.branch import CallHistory, Outcome
+from tellask.actors.log.folds.branch import CallHistory, Outcome
 from tellask.actors.session.journal import Journal
 from tellask.actors.session.live_run import LiveRun
 from tellask.actors.session.messages import GetCallHistory

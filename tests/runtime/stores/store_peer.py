@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from tellask.actors.errors import TellaskError
 from tellask.actors.ports.store import Batch, Lease
-from tellask.runtime.stores.sqlite import SqliteStore
+from tellask.runtime.stores.sqlite.store import SqliteStore
 
 NOBODY = 65534
 

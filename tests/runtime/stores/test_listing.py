@@ -11,7 +11,9 @@ from test_mailbox_cost import counting
 
 import tellask
 from tellask.actors.ports.store import Status
-from tellask.runtime.stores.listing import memory, postgres, sqlite
+from tellask.runtime.stores.memory import listing as memory
+from tellask.runtime.stores.postgres import listing as postgres
+from tellask.runtime.stores.sqlite import listing as sqlite
 
 STATUSES = get_args(Status)
 TENANTS = ("", "a:", "ab:", "é:")

@@ -8,7 +8,7 @@ from store_support import Writer, change, put, putting, row
 
 from tellask.actors.ports.mailbox import Edit
 from tellask.runtime.stores import MemoryStore, open_store
-from tellask.runtime.stores.sqlite import SqliteStore
+from tellask.runtime.stores.sqlite.store import SqliteStore
 
 MANY = 3000
 FAR = 1e9

@@ -18,7 +18,7 @@ from support.postgres import PASSWORD, copy_format_1
 from tellask import Refused, StoreError
 from tellask.actors.ports.mailbox import Edit
 from tellask.runtime.stores.postgres import format as postgres_format
-from tellask.runtime.stores.schema import MIGRATION
+from tellask.runtime.stores.sqlite.schema import MIGRATION
 
 TESTS = Path(__file__).parents[2]
 GOLDEN = TESTS / "contract" / "golden" / "format1.db"

@@ -16,7 +16,7 @@ from store_support import data_of, put, row
 from tellask.actors.errors import StoreError
 from tellask.actors.ports.store import Batch
 from tellask.runtime.stores import MemoryStore, open_store
-from tellask.runtime.stores.locks import _offset
+from tellask.runtime.stores.sqlite.locks import _offset
 
 LARGE = b'"%s"' % random.Random(0).randbytes(100_000).hex().encode()
 

@@ -9,7 +9,7 @@ import pytest
 from store_peer import Client, running_peer
 
 from tellask.actors.errors import SessionBusy, StoreError
-from tellask.runtime.stores import database, locks
+from tellask.runtime.stores.sqlite import database, locks
 
 BUSY = "SessionBusy: session 's' is in use by another writer"
 

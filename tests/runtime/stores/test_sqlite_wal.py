@@ -11,7 +11,7 @@ from support import WAIT, Gate, completed, finish, topology
 
 import tellask
 from tellask import StoreError
-from tellask.runtime.stores import database, wal
+from tellask.runtime.stores.sqlite import database, wal
 
 SECRET = "the-card-is-4111"
 

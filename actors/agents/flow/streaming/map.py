@@ -19,11 +19,11 @@ from .....topology.values import Json, encode
 from .....topology.views import SharedJson
 from ....kernel.actor import Ref
 from ....kernel.future import Future
-from ....log.branch import Outcome
 from ....log.events import ItemFinished, ItemRetried, ItemsRead
 from ....log.failure import Failed
+from ....log.folds.branch import Outcome
+from ....log.folds.stream import QueuedItem, StreamHistory
 from ....log.result import Ack
-from ....log.stream import QueuedItem, StreamHistory
 from ....session.messages import Append, ReadRetries
 from ...activation import Activation
 from ..composite import Composite

@@ -13,9 +13,9 @@ from ....kernel.exits import catching_exits
 from ....kernel.future import Future, value_of
 from ....log.events import SINK_ORDINAL, ItemFinished, ItemsDelivered
 from ....log.failure import Failed, Failure
+from ....log.folds.stream import StreamHistory
 from ....log.result import Ack
 from ....log.state import Workspace, Write, add_up
-from ....log.stream import StreamHistory
 from ....session.messages import Append, DeliveryFailed, ReadResults, StartDelivery
 from ...agent import AgentActor
 from ..items import settled

@@ -10,8 +10,8 @@ from support.checkpoints import assert_saved_whole
 
 import tellask
 from tellask import LLM, Function, Sequence, StateKey
-from tellask.actors.log import history as history_module
-from tellask.actors.log import saved_run
+from tellask.actors.log.folds import history as history_module
+from tellask.actors.log.folds import saved_run
 from tellask.testing import ScriptedModel
 
 ITEMS = 4

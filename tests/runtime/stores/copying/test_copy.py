@@ -15,7 +15,7 @@ from support.postgres import PASSWORD, copy_format_1
 import tellask
 from tellask.runtime.stores.copying import tables
 from tellask.runtime.stores.copying.copy import copy_store
-from tellask.runtime.stores.database import Database
+from tellask.runtime.stores.sqlite.database import Database
 from tellask.testing import VirtualClock
 
 DAY = 86400

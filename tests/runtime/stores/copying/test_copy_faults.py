@@ -17,8 +17,8 @@ from tellask import Refused, StoreCorrupt, StoreError, open_store
 from tellask.actors.ports.mailbox import Edit
 from tellask.runtime.stores.copying import tables
 from tellask.runtime.stores.copying.copy import copy_store
-from tellask.runtime.stores.database import Database
-from tellask.runtime.stores.sqlite import SqliteStore
+from tellask.runtime.stores.sqlite.database import Database
+from tellask.runtime.stores.sqlite.store import SqliteStore
 
 KILLED = """
 import contextlib, os, sys

@@ -1,0 +1,1 @@
+"""What the adapters for other protocols share: A2A, AG-UI and the chat API."""

@@ -1,0 +1,1 @@
+"""`GET /metrics`, for one worker or for several."""

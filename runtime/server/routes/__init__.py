@@ -1,0 +1,1 @@
+"""The routes of tellask's own HTTP API."""
