@@ -7,6 +7,7 @@ import logging
 import multiprocessing
 import os
 import shlex
+import signal
 import sys
 import time
 import traceback
@@ -30,6 +31,8 @@ SEEDS = 25
 BATCH = 40
 """Topologies from one run of Hypothesis, which begins each run with its simplest."""
 SCHEDULES_PER_SESSION = 100
+HUNG_SECONDS = 300
+"""The slowest topologies take about a twentieth of this."""
 COMMAND = "python tests/properties/soak.py"
 
 
@@ -47,6 +50,14 @@ class NoLoggedErrors(logging.Handler):
     def __exit__(self, kind, error, trace):
         logging.root.removeHandler(self)
         assert error or not self.errors, "\n".join(self.errors)
+
+
+class Hung(BaseException):
+    """Not an `Exception`, so that no handler in the runtime takes it."""
+
+
+def hung(*_):
+    raise Hung(f"the topology has taken more than {HUNG_SECONDS} s")
 
 
 def check_any(description):
@@ -74,17 +85,20 @@ def generate(seed, count):
 
 def soak_topologies(seed, count):
     counts, faults, failures = Counter(), Counter(), []
+    signal.signal(signal.SIGALRM, hung)
     for description in generate(seed, count):
         counts["topologies"] += 1
+        signal.setitimer(signal.ITIMER_REAL, HUNG_SECONDS, 1)
         try:
             with NoLoggedErrors():
                 report = check_any(description)
-        except Exception:
+        except (Exception, Hung):
             replay = shlex.quote(json.dumps(description, separators=(",", ":")))
             failures.append(f"{traceback.format_exc(limit=-3)}To reproduce: {COMMAND} --topology {replay}")
         else:
             counts.update(schedules=report.schedules, compared=report.compared, entities=report.entities)
             faults.update(report.faults)
+        signal.setitimer(signal.ITIMER_REAL, 0)
     return counts, faults, failures
 
 
