@@ -83,7 +83,7 @@ class Cells(Mapping[str, Json]):
 
 def cells_of(state: Mapping[str, Json]) -> dict[str, Cell]:
     """A dict of the caller's own."""
-    return dict(state.cells) if isinstance(state, Cells) else {key: SharedJson(value) for key, value in state.items()}
+    return dict(state.cells) if type(state) is Cells else {key: SharedJson(value) for key, value in state.items()}
 
 
 def base_of(cell: Cell) -> Json:

@@ -45,18 +45,20 @@ class RunEntry(NamedTuple):
     def marks(self) -> list[tuple[str, bytes]]:
         """An entity's runs are not listed."""
         session, _, run = self.position.name.rpartition(":")
-        tenants = () if Address.of(session) else dict.fromkeys(("", tenant_prefix_in(session)))
-        return [
-            (f"{SORTED}{n}:{run}", _scope(self.topology, tenant, self.status) + self.position.encoded())
-            for n, tenant in enumerate(tenants)
-        ]
+        if Address.of(session):
+            return []
+        place = self.position.encoded()
+        marks = [(f"{SORTED}0:{run}", _scope(self.topology, "", self.status) + place)]
+        if tenant := tenant_prefix_in(session):
+            marks.append((f"{SORTED}1:{run}", _scope(self.topology, tenant, self.status) + place))
+        return marks
 
 
 def entry_of(session: str, topology: str, event: Event) -> RunEntry | None:
     """A run's entry after this event, or None if that does not set its status."""
-    if not isinstance(event, RunStarted | RunResumed | RunSuspended | RunFinished):
+    if not isinstance(event, (RunStarted, RunResumed, RunSuspended, RunFinished)):
         return None
-    status: Status = event.status if isinstance(event, RunSuspended | RunFinished) else "running"
+    status: Status = event.status if isinstance(event, (RunSuspended, RunFinished)) else "running"
     return RunEntry(Position(int(event.time * 1000), f"{session}:{event.run}"), topology, status)
 
 
