@@ -81,6 +81,7 @@ class FinishedPlayback(Playback):
             if attempt is None and not self._may_go_further(me.branch.rpartition("/")[0]):
                 self.depart(me.branch, "the code now runs it, but the log does not have it")
             return _RecordedChild.start(kernel, parent, None)
+        self.reached.add(me.branch)  # Also if its record holds nothing to compare it with.
         if attempt.end.status == "completed" and not traits_of(attempt.kind).leaf:
             child = _RecordedChild.start(kernel, parent, None)
             self._awaited[self.adopt(super().spawn(kernel, self.actor_ref, run, me))] = child

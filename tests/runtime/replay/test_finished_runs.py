@@ -257,3 +257,25 @@ def test_a_wrong_call_is_refused(system):
 
     with pytest.raises(tellask.Refused, match=r"to_thread\(replay"):
         asyncio.run(on_a_loop())
+
+
+def torn(ctx, input):
+    yield tellask.Item(None, error="torn")
+    yield 1
+
+
+@pytest.mark.parametrize(
+    "fails",
+    [
+        LLM(prompt="{{ input.missing.key }}"),
+        Map(agent="inner", over="input"),
+        Map(agent="inner", source=torn, collect=False),
+    ],
+    ids=["template", "no list", "unreadable item"],
+)
+def test_a_tolerated_child_that_failed_before_it_logged_anything_is_no_departure(fails):
+    others = {"inner": echo} if isinstance(fails, Map) else {}
+    flow = topology(main=Map(agent="fails", join="settled"), fails=fails, **others)
+    log = record(flow, [0], status="completed", model=ScriptedModel(lambda request: "unused"))
+    assert [event.branch for event in log if getattr(event, "error", None)] == ["main/fails[0]"]
+    assert replay(flow, log).unused_branches == 0
