@@ -5,12 +5,14 @@ class, for which msgspec calls our hook:
 
     Annotated[int, Field(le=14)], HttpUrl, Person | Firm     Pydantic validates it, and gives its schema.
     Cat | Dog, two dataclasses                               Each member is tried.
+    Counter[int], and the other kinds of dict                A dict is decoded, and the class is called with it.
     A dataclass, a Struct or a TypedDict with such a field   Its fields are decoded, and the class is called with them.
 """
 
 import dataclasses
 import sys
 import types
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -39,6 +41,11 @@ from .hints import (
 from .schemas import StandIn, schema_of
 
 _dump = msgspec.json.encode
+_DICTS: dict[type, Callable[[Any], Any]] = {
+    Counter: Counter,
+    OrderedDict: OrderedDict,
+    defaultdict: partial(defaultdict, None),  # Its factory is code, which JSON cannot hold.
+}
 
 
 class Decoder(NamedTuple):
@@ -64,7 +71,7 @@ class Decoders:
         parts = list(reachable(hint))
         uses_pydantic = any(map(_needs_pydantic, parts))
         keeps_keys = self.keep_keys and any(is_typed_dict(class_of(part)) for part in parts)
-        if not (uses_pydantic or keeps_keys or any(map(_is_ambiguous, parts))):
+        if not (uses_pydantic or keeps_keys or any(map(_is_ambiguous, parts)) or any(map(_is_kind_of_dict, parts))):
             return hint
         named, hint = hint, meaning(hint)  # Only a type alias knows the names that its value refers to.
         inside = field_hints(hint).values() if has_fields(hint) else arguments(hint)
@@ -82,6 +89,8 @@ class Decoders:
             return self._by_pydantic(hint)
         if has_fields(hint):
             return hint if is_model(hint) else self._by_fields(hint)
+        if _is_kind_of_dict(hint):
+            return self._by_dict(hint)
         if is_union(hint):
             union = with_arguments(hint, self._adapted)
             return self._by_members(hint) if _is_ambiguous(union) else union
@@ -129,6 +138,11 @@ class Decoders:
             decode, {"anyOf": options["prefixItems"]} | {k: options[k] for k in options.keys() & {"$defs"}}
         )
 
+    def _by_dict(self, hint: Any) -> StandIn:
+        cls, (key, item, *_) = class_of(hint), (*arguments(hint), Any, Any)
+        decoder = self.of(dict[key, int | float if cls is Counter else item])  # type: ignore[valid-type,misc]
+        return StandIn.of(lambda data: _DICTS[cls](_converted(decoder, data)), decoder.schema)
+
     def _by_fields(self, hint: Any) -> StandIn:
         cls = class_of(hint)
         fields = [with_field_info(field)._replace(key=field.key) for field in fields_of(hint)]
@@ -153,6 +167,10 @@ class Decoders:
             return record
 
         return StandIn.of(decode, decoder.schema)
+
+
+def _is_kind_of_dict(hint: Any) -> bool:
+    return any(class_of(hint) is cls for cls in _DICTS)
 
 
 def _is_for_pydantic(hint: Any) -> bool:

@@ -3,6 +3,7 @@
 import json
 import math
 import threading
+from collections import Counter, OrderedDict, defaultdict
 from dataclasses import InitVar, dataclass, field
 from datetime import UTC, date, datetime
 from pathlib import Path
@@ -84,6 +85,11 @@ class Fox:
 
 
 @dataclass
+class Tally:
+    counts: Counter[int]
+
+
+@dataclass
 class Seeded:
     seed: InitVar[int]
 
@@ -147,6 +153,11 @@ def step_result(system, hint, value):
         (Cat | Person, Cat("Tom")),
         (Annotated[Question | Answer, pydantic.Discriminator("kind")], Question("question", {"on": date(2020, 1, 1)})),
         (set[int], {1, 2}),
+        (Counter[int], Counter([7, 7, 8])),
+        (Counter | None, Counter(a=0.5)),
+        (OrderedDict[str, Cat], OrderedDict(b=Cat("Tom"), a=Cat("Kit"))),
+        (defaultdict[date, list[int]], defaultdict(list, {date(2020, 1, 1): [1]})),
+        (Tally, Tally(Counter([7]))),
         (bytes, b"\xff"),
         (Path, Path("a/b")),
         (int, 10**100),
@@ -157,6 +168,10 @@ def step_result(system, hint, value):
 def test_a_steps_result_comes_back_equal(system, hint, value):
     back = step_result(system, hint, value)
     assert (type(back), back) == (type(value), value)
+
+
+def test_a_partial_update_that_is_passed_as_a_dict_has_only_its_own_fields_set(system):
+    assert step_result(system, Firm, Firm(name="Acme").model_dump(exclude_unset=True)).model_fields_set == {"name"}
 
 
 @pytest.mark.parametrize(
