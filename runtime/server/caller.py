@@ -1,5 +1,6 @@
 """What one request may do. The HTTP routes and A2A both go through this, so they share the host's rules."""
 
+import asyncio
 import hashlib
 import uuid
 from collections.abc import AsyncGenerator, Callable, Mapping
@@ -10,12 +11,14 @@ from msgspec.structs import replace
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from ...actors.errors import SessionBusy, SystemClosed, UnknownSession
+from ...actors.errors import SessionBusy, StoreError, SystemClosed, UnknownSession
 from ...actors.kernel.future import Future
 from ...actors.log.addresses import Address, tenant_prefix
 from ...actors.log.events import Event
 from ...actors.log.result import Ack, Result
 from ...actors.ports.store import SessionInfo, Status
+from ...actors.session.phases.runs import CUT_OFF
+from ...actors.session.reading import POLL_SECONDS
 from ...topology.topology import Topology
 from ..arguments import identifier, run_id
 from ..chat_arguments import checked_chat
@@ -32,6 +35,8 @@ from .verdicts import admits
 EntityAction: TypeAlias = Literal["tell", "ask", "resend", "discard", "unschedule", "read", "delete"]
 Action: TypeAlias = Literal["start", "send", "approve", "edit", "deny", "pause", "resume", "cancel"] | EntityAction
 
+RESUME_SECONDS = 10.0
+"""How long a request that waits for a run gives the servers to resume it, once its process has ended."""
 _LARGEST_READ = 10_000
 """Reads double up to this many sessions, since each costs a store that has no index all of its sessions."""
 
@@ -150,8 +155,19 @@ class Caller:
     async def status(self, session: str, run: str | None = None, *, wait: bool = False) -> Result:
         info = await self.info(session)
         result = await self._system.status(info.session, run)
-        if wait and result.status == "running":
-            return await self._attach(info, result.run).result()
+        if wait and result.status in ("running", "interrupted"):
+            return await self.stop_of(self._attach(info, result.run))
+        return result
+
+    async def stop_of(self, run: Run) -> Result:
+        """A run that another process has left interrupted has not stopped, if it is resumed soon."""
+        result = await run.result()
+        with suppress(StoreError, SystemClosed, TimeoutError):
+            while result.status == "interrupted" and result.error in (None, CUT_OFF) and self.service.resumes:
+                async with asyncio.timeout(RESUME_SECONDS):
+                    while (info := await self._system.info(run.session)) and info.events == result.seq:
+                        await asyncio.sleep(POLL_SECONDS)
+                result = await run.result()
         return result
 
     async def events(self, session: str, after: int, limit: int) -> list[Event]:

@@ -47,6 +47,8 @@ class Service:
     """For each session, by its name in the store, how many runs are live or queued."""
     guard_mistakes: set[tuple[str, type]] = field(default_factory=set)
     """The kinds of wrong answer from `tenant` and `authorize` that have been logged."""
+    resumes: bool = False
+    """Whether it resumes interrupted runs."""
     throttled: int = 0
     """How many requests have been answered with 429."""
     figures_of_workers: Callable[[], Awaitable[Figures]] | None = None
@@ -136,7 +138,7 @@ class Service:
                 return await work(*arguments)
             return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work(*arguments), loop))
 
-        self.system._hosting.tenant_of = self.tenant_in
+        self.resumes, self.system._hosting.tenant_of = max_resuming > 0, self.tenant_in
         options = {"max_resuming": max_resuming, "serves": self.owner_of, "admit": partial(on_our_loop, self._admit)}
         for topology in self.topologies.values():
             self.system._hosting.host(topology, None, None, partial(on_our_loop, self.deps), **options)

@@ -57,6 +57,7 @@ CONSTANTS = {
     "Time for each": "runtime.server.body:PIECE_SECONDS",
     "All bodies": "runtime.server.body:MAX_ARRIVING_BYTES",
     "Items in a page": "runtime.server.documents:MAX_PAGE",
+    "Time that `?wait": "runtime.server.caller:RESUME_SECONDS",
     "Sessions that a page": "runtime.server.routes.inbox:MAX_SESSIONS",
     "Bytes of a page of the inbox": "runtime.server.routes.inbox:MAX_PAGE_BYTES",
     "A run's input in the inbox": "runtime.server.routes.inbox:MAX_INPUT_BYTES",

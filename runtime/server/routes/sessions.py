@@ -27,7 +27,7 @@ async def _status(caller: Caller, run: Run, *, wait: bool) -> RunStatus:
     """The request has taken effect, so it gets an answer even if the server has begun to shut down."""
     try:
         id = opened.run if (opened := await run.accepted()) else None
-        result = await (run.result() if wait else caller.service.system.status(run.session, id))
+        result = await (caller.stop_of(run) if wait else caller.service.system.status(run.session, id))
     except SystemClosed:
         result = await run.result()
     return RunStatus.of(caller.name_of(run), result)

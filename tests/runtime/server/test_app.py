@@ -316,6 +316,24 @@ def test_interrupted_runs_are_resumed_a_few_at_a_time_with_their_deps_and_no_oth
     assert (outputs, max(most), left) == ([["t", str(n)] for n in range(5)], 2, ["paused", "interrupted"])
 
 
+@pytest.mark.parametrize("max_resuming", [1, 0])
+def test_a_request_waits_for_a_run_that_another_process_has_left_if_this_one_resumes_it(store, max_resuming):
+    async def main(ctx, input):
+        if ctx.deps == "other":
+            await Gate().wait()
+        return "done"
+
+    agents = topology(main=main)
+    with TestClient(app(agents, store=store, max_resuming=max_resuming)) as http:
+        with tellask.System(store) as other:
+            for session in "ab":
+                other.start(agents, session=session, deps="other", request_id="key")
+                wait_for_event(other, session, "agent_started")
+        repeated = http.post("/runs?wait=true", json={"session": "a"}, headers={"Idempotency-Key": "key"})
+        statuses = [each.json()["status"] for each in (repeated, http.get("/sessions/b?wait=true"))]
+    assert statuses == ["completed" if max_resuming else "interrupted"] * 2
+
+
 def test_a_client_is_not_told_where_a_damaged_store_is():
     def before(batches):
         if holds(batches, "emitted"):
