@@ -6,9 +6,10 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -90,12 +91,17 @@ class RunOptions(Struct, frozen=True, kw_only=True):
         models = self.models(topology)
         return topology.replace(models={**topology.models, **models}) if models else topology
 
-    async def make_deps(self) -> object:
+    def deps_factory(self) -> Callable[[], Any] | None:
         if self.deps is None:
             return None
         factory = resolve(self.deps, Path(self.file).resolve().parent)
         if not callable(factory):
             raise Refused(f"--deps needs a function that takes no arguments, and {self.deps} is not one")
+        return factory
+
+    async def make_deps(self) -> object:
+        if (factory := self.deps_factory()) is None:
+            return None
         try:
             deps = factory()
             deps = await deps if inspect.isawaitable(deps) else deps

@@ -31,7 +31,9 @@ def serve_on_workers(settings: Settings, listener: socket.socket, count: int) ->
     if settings.options.is_in_memory:
         raise Refused("workers share their store, so --workers needs a SQLite file or PostgreSQL")
     topologies = settings.load()
-    App(*topologies, **settings.app_options)  # What is wrong is then said once, and not by each worker.
+    # What is wrong is said once here, and not by each worker.
+    settings.options.deps_factory()
+    App(*topologies, **settings.app_options)
     with settings.system() as system:
         for topology in topologies:
             system.check(topology)

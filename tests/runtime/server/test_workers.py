@@ -86,9 +86,11 @@ def test_workers_share_a_port_and_a_store_and_one_that_dies_is_replaced(folder):
         (["--store", "memory"], "needs a SQLite file"),
         (["--reload"], "not both"),
         (["--deps", "steps:broken"], "no database"),
+        (["--deps", "steps:missing"], "missing"),
     ],
 )
 def test_a_server_that_cannot_start_says_why(folder, options, cause):
     command = [PROGRAM, "serve", "t.yaml", "--workers", "2", "--no-a2a", "--port", "0", *options]
     ended = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=2 * WAIT)
     assert (ended.returncode, cause in ended.stderr) == (2, True), ended.stderr
+    assert ("Traceback" in ended.stderr) == ("steps:broken" in options)
