@@ -219,6 +219,7 @@ class Delivering(StashingPhase):
         self._wait_for_run()
 
     def _wait_for_run(self) -> None:
+        assert self.session.delivering is None
         self.session.delivering = self
         self.session.queue.add_run(self.call)
 

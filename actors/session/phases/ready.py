@@ -48,6 +48,9 @@ class Ready(Phase):
             case Deliver() if call.has_turn and (delivering := session.delivering):
                 session.delivering = None
                 delivering.go_on()
+            case Deliver() if session.delivering:
+                # The run stopped while this one read the mailbox. The one that waited for the run goes first.
+                session.queue.retry(replace(call, lookup=None))
             case Deliver():
                 session.serve_awaiting_wake()  # Another system may have woken the run.
                 if recover(session, call, "state"):

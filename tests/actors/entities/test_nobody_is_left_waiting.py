@@ -194,3 +194,29 @@ def test_new_messages_do_not_get_runs_resumed_together_that_one_more_crash_would
             with closing(sqlite3.connect(tmp_path / f"{life}.db")) as connection:  # What a crash would leave.
                 connection.execute(f"VACUUM INTO '{tmp_path / f'{life + 1}.db'}'")
     assert ends[0] != ends[1]
+
+
+def test_a_run_still_wakes_after_it_fell_asleep_while_its_answers_were_being_read(monkeypatch):
+    monkeypatch.setattr("tellask.actors.session.phases.running.IDLE_SECONDS", 0.05)
+    store, asleep = tellask.open_store("memory"), [Gate() for _ in range(3)]
+    peek, gates, held = store.peek, iter(asleep), set()
+
+    def peek_until_asleep(wanted, now):
+        found = peek(wanted, now)
+        if answers := {row.position for rows in found for row in rows if b'"answered"' in row.data} - held:
+            held.update(answers)
+            next(gates).block()
+        return found
+
+    async def main(ctx, input):
+        for gate in asleep:
+            try:
+                await ctx.ask("box", key="k")
+            finally:
+                gate.open()  # Falling asleep stops this code.
+        await ctx.sleep(0.2)
+
+    store.peek = peek_until_asleep
+    agents = entities("main", main=Function(run=main, asks=["box"]), box=Handler(collect))
+    with tellask.System(store) as system:
+        assert system.start(agents).result().get(WAIT).status == "completed"
