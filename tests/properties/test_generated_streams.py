@@ -4,7 +4,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from support import WAIT, events
 from support.checkpoints import assert_saved_whole, at_small_scale
-from test_generated import assert_as_interpreted, simulate
+from test_generated import assert_as_interpreted, check, simulate
 from topologies import World, attended_descriptions, build
 
 import tellask
@@ -66,3 +66,15 @@ def test_a_retry_that_a_conflict_cuts_short_under_one_schedule_is_no_divergence(
     report = check_streams({"root": root, "input": 0, "attended": True, "keeps_results": False}, seeds=3)
     assert report.result.error.type == "StateConflict"
     assert report.compared
+
+
+@pytest.mark.parametrize(
+    "first", [{"op": "tell", "seconds": 3600}, {"op": "steps", "count": 1, "plain": False}], ids=["tell", "step"]
+)
+def test_items_that_only_some_schedules_begin_before_a_conflict_are_no_divergence(first):
+    ops = [first, {"op": "set", "key": "plain", "wait": True}]
+    root = {"kind": "stream", "name": "stream1", "agent": {"kind": "function", "name": "function0", "plain": False}}
+    root |= {"items": 9, "join": "all", "max_failures": None, "max_concurrency": 1, "collect": True}
+    root |= {"isolate": False, "source": None, "cursor_every": 0, "unreadable": None, "sink": "async"}
+    root["agent"]["ops"] = ops
+    assert check({"root": root, "input": 0}, seeds=10).result.error.type == "StateConflict"

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from ....actors.errors import StateConflict
 from ....actors.log import events
 from ....actors.log.events import Event
 from ....actors.log.failure import TOO_MANY_FAILURES, Failure
@@ -48,6 +49,7 @@ class Timing:
         self._wakes: Counter[tuple[str, int]] = Counter()
         self._read: Counter[str] = Counter()
         self._retries: Counter[str] = Counter()
+        self._children_begun: Counter[str] = Counter()
         self.starts: Counter[str] = Counter()
         self.answers: list[TimingSource] = []
         """Where an entity has answered, which brings in whatever that entity had met."""
@@ -142,6 +144,7 @@ class Timing:
                 self.starts[branch] += 1
                 if self.starts[branch] == 1:
                     self._cut_short.discard(branch)
+                    self._children_begun[branch.rpartition("/")[0]] += 1
             case events.AgentFinished():
                 self._end(event)
                 if (call := self._calls.get(branch)) and event.status != "cancelled":
@@ -218,9 +221,12 @@ class Timing:
                 self._choices[branch, "failures"] = _Decision(message, here)
             case Failure(branch=origin) if origin != branch:
                 self._choices[branch, "first failure"] = _Decision(origin, here)
-        if event.uncaught == (events.SINK_ORDINAL,) and traits_of(self._started[branch].type).per_item:
-            # Timing decides how many items had begun, so a schedule may wait for one that was never recorded.
-            self._incidents[branch, attempt, "sink"] = _Decision(True, here)
+        if event.error and traits_of(self._started[branch].type).per_item:
+            self._choices[branch, attempt, "items begun"] = _Decision(self._children_begun[branch], here)
+            is_conflict = branch in self._read and event.error.type == StateConflict.__name__
+            if is_conflict or event.uncaught == (events.SINK_ORDINAL,):
+                # After a failed delivery the items at work finish, so a schedule may wait for one that has no record.
+                self._incidents[branch, attempt, "delivery"] = _Decision(True, here)
         self._uninterrupted[branch] = self._uninterrupted.get(branch, True) and not stopped
         if event.status != "completed":
             self._cut_short.add(branch)
