@@ -78,3 +78,13 @@ def test_items_that_only_some_schedules_begin_before_a_conflict_are_no_divergenc
     root |= {"isolate": False, "source": None, "cursor_every": 0, "unreadable": None, "sink": "async"}
     root["agent"]["ops"] = ops
     assert check({"root": root, "input": 0}, seeds=10).result.error.type == "StateConflict"
+
+
+def test_an_item_that_keeps_the_slot_from_one_that_failed_in_the_recording_is_no_divergence():
+    ops = [{"op": "fail", "every": 4, "in_step": True}, {"op": "set", "key": "flag", "wait": True}]
+    ops += [{"op": "sleep", "seconds": 0}, {"op": "steps", "count": 1, "plain": False}]
+    agent = {"kind": "function", "name": "function0", "plain": False, "ops": ops}
+    root = {"kind": "stream", "name": "m1", "agent": agent, "items": 9, "join": "all", "max_failures": None}
+    root |= {"max_concurrency": 1, "collect": True, "isolate": False, "source": "async", "cursor_every": 0}
+    root |= {"unreadable": None, "sink": "plain"}
+    assert check({"root": root, "input": 21}, seeds=3).result.error.type == "PlannedError"

@@ -77,7 +77,8 @@ def _waits_for_slot(outcome: RunOutcome, real: RunOutcome | None) -> bool:
     ended = {event.branch for event in log if isinstance(event, AgentFinished) and event.status != "cancelled"}
     maps = {path: parent for path in kinds if traits_of(kinds.get(parent := path.rpartition("/")[0], "tool")).per_item}
     stuck = {item for item in maps if any(f"{branch}/".startswith(f"{item}/") for branch, _ in outcome.unanswered)}
-    return not {maps[item] for item in stuck - ended}.isdisjoint(maps[item] for item in maps.keys() - stuck)
+    waiting = (maps.keys() - stuck) | (ended - outcome.timing.starts.keys())
+    return not {maps[item] for item in stuck - ended}.isdisjoint(item.rpartition("/")[0] for item in waiting)
 
 
 def _open_branches(outcome: RunOutcome) -> dict[str, str]:

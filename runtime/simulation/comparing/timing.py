@@ -49,7 +49,8 @@ class Timing:
         self._wakes: Counter[tuple[str, int]] = Counter()
         self._read: Counter[str] = Counter()
         self._retries: Counter[str] = Counter()
-        self._children_begun: Counter[str] = Counter()
+        self._to_entities: dict[str, TimingSource] = {}
+        """By id, where each message to an entity was first sent."""
         self.starts: Counter[str] = Counter()
         self.answers: list[TimingSource] = []
         """Where an entity has answered, which brings in whatever that entity had met."""
@@ -89,6 +90,9 @@ class Timing:
             key = (taken.branch, taken.ordinal)
             if (key in other._awaited or key not in self._awaited) and other._missed(message):
                 found.append(TimingSource(taken.branch, taken.seq))
+        for id, sent in self._to_entities.items():
+            if id not in other._to_entities and other._was_cut_short(sent.branch):
+                found.append(sent)
         # If both runs failed, timing decides how far siblings got. A failure in only one run is a real difference.
         own_origins, other_origins = ({origin for _, _, origin in each._endings} for each in (self, other))
         if own_origins - {None} and other_origins - {None} and None in own_origins | other_origins:
@@ -133,18 +137,23 @@ class Timing:
             return False
         if not message.branch or self._repeats[message.branch, message.ordinal] > message.repeat:
             return True
-        return not self._uninterrupted.get(message.branch) and not self._cut_short.isdisjoint(_lineage(message.branch))
+        return self._was_cut_short(message.branch)
+
+    def _was_cut_short(self, branch: str) -> bool:
+        """Whether something else stopped the branch, or kept it from beginning."""
+        return not self._uninterrupted.get(branch) and not self._cut_short.isdisjoint(_lineage(branch))
 
     def _add(self, event: Event) -> None:
         branch = event.branch
         here = TimingSource(branch, event.seq)
+        if isinstance(event, events.EntityTold | events.EntityAsked):
+            self._to_entities.setdefault(event.id, here)
         match event:
             case events.AgentStarted():
                 self._started[branch] = event
                 self.starts[branch] += 1
                 if self.starts[branch] == 1:
                     self._cut_short.discard(branch)
-                    self._children_begun[branch.rpartition("/")[0]] += 1
             case events.AgentFinished():
                 self._end(event)
                 if (call := self._calls.get(branch)) and event.status != "cancelled":
@@ -221,12 +230,10 @@ class Timing:
                 self._choices[branch, "failures"] = _Decision(message, here)
             case Failure(branch=origin) if origin != branch:
                 self._choices[branch, "first failure"] = _Decision(origin, here)
-        if event.error and traits_of(self._started[branch].type).per_item:
-            self._choices[branch, attempt, "items begun"] = _Decision(self._children_begun[branch], here)
-            is_conflict = branch in self._read and event.error.type == StateConflict.__name__
-            if is_conflict or event.uncaught == (events.SINK_ORDINAL,):
-                # After a failed delivery the items at work finish, so a schedule may wait for one that has no record.
-                self._incidents[branch, attempt, "delivery"] = _Decision(True, here)
+        is_conflict = branch in self._read and event.error is not None and event.error.type == StateConflict.__name__
+        if is_conflict or (event.uncaught == (events.SINK_ORDINAL,) and traits_of(self._started[branch].type).per_item):
+            # A delivery has failed. Timing decides how many items had begun, and one of those may have no record.
+            self._incidents[branch, attempt, "delivery"] = _Decision(True, here)
         self._uninterrupted[branch] = self._uninterrupted.get(branch, True) and not stopped
         if event.status != "completed":
             self._cut_short.add(branch)

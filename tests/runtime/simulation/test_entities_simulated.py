@@ -231,3 +231,25 @@ def test_the_command_finds_the_race_and_leaves_the_store_alone(tmp_path):
     assert done.exit_code == 1, done.output
     assert json.loads(done.stdout)["divergence"]["entity"].endswith(":account:1")
     assert not store.exists()
+
+
+def test_a_tell_that_a_cancelled_item_sends_only_under_some_schedules_is_no_divergence():
+    async def noted(message):
+        return message
+
+    async def note(ctx, message):
+        return await ctx.step(noted, message)
+
+    async def first_fails(ctx, n):
+        if not n:
+            await ctx.step(noted, n)
+            raise ValueError("no")
+        for _ in range(5 * n):
+            await ctx.emit(n)
+        await ctx.tell("notes", n, key=n)
+        await ctx.receive()
+
+    agents = entities(
+        "main", main=Map(agent="each"), each=Function(run=first_fails, tells=["notes"]), notes=Handler(note)
+    )
+    assert simulate(agents, [0, 1, 2], seeds=20, allow_failure=True).schedules == 20
