@@ -58,6 +58,7 @@ class Running(Phase):
         """Enter this phase."""
         super().__init__(session)
         self._timeouts: tuple[Deadline, ...] = ()
+        self._has_skipped_signals = False
         session.cache(None)
         session.phase, session.live, self.live = self, live, live
         session.serve_awaiting_wake()
@@ -147,7 +148,10 @@ class Running(Phase):
     def _deliver(self, call: PendingCommand, command: Deliver) -> None:
         """Only answers can be delivered now. The `Deliver` that waits for this run's end then looks for the rest."""
         session, journal, live, services = self.session, self.journal, self.live, self.session.services
-        if command.has_signals and journal.has_mailboxes and (live.run.waits.asks or live.idle):
+        # A run that awaits no answer seldom has a signal. But a late answer is found by each scan until it is taken.
+        should_read = live.run.waits.asks or live.idle or self._has_skipped_signals
+        self._has_skipped_signals |= command.has_signals and not should_read
+        if command.has_signals and journal.has_mailboxes and should_read:
             read = partial(inbox.read_mailbox, services, session.id, journal.seq, 0, journal.now())
             if (found := session.look_up(call, read, live.run)) is None:
                 return

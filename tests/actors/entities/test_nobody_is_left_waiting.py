@@ -220,3 +220,25 @@ def test_a_run_still_wakes_after_it_fell_asleep_while_its_answers_were_being_rea
     agents = entities("main", main=Function(run=main, asks=["box"]), box=Handler(collect))
     with tellask.System(store) as system:
         assert system.start(agents).result().get(WAIT).status == "completed"
+
+
+def test_a_late_answer_is_taken_from_the_mailbox_while_its_asker_works_on():
+    store, late, taken = tellask.open_store("memory"), Gate(), Gate()
+    edit = store.edit
+
+    def edit_and_tell(requests):
+        applied = edit(requests)
+        if any(request.edit.take for request in requests):
+            taken.open()
+        return applied
+
+    async def main(ctx, input):
+        with pytest.raises(TimeoutError):
+            await ctx.ask("slow", key="k", timeout=0)
+        late.open()
+        await taken.wait()
+
+    store.edit = edit_and_tell
+    agents = entities("main", main=Function(run=main, asks=["slow"]), slow=Handler(late.wait))
+    with tellask.System(store) as system:
+        completed(system.start(agents).result().get(WAIT))
