@@ -290,8 +290,10 @@ class Delivery(LoopActor):
         self._sweep()
         has_more = self._has_mailboxes and await self._scanner.scan()
         await self._searches.join(None)
+        await self._scans.join(None)
         self._go_on()
-        return has_more or bool(self._queue or self._failed)
+        # The clock may have moved on during the scan, to a time at which more is due.
+        return has_more or self._scanner.is_due or bool(self._scans or self._queue or self._failed)
 
 
 async def _configured(host: Host, tenant: str | None, session: str, stop: Future[object] | None) -> RunConfig:

@@ -39,6 +39,11 @@ class Scanner:
         self._next: tuple[float, Timer] | None = None
         self._late, self._late_since, self._expired_at = 0, -math.inf, -math.inf
 
+    @property
+    def is_due(self) -> bool:
+        """Whether a mailbox's time has come, and the `Scan` for it has yet to arrive."""
+        return self._next is not None and self._next[0] <= self._actor.kernel.now()
+
     def scan_in(self, seconds: float) -> None:
         if self._soon and self._soon.when() > self._actor.kernel.loop.time() + seconds:
             self._soon.cancel()

@@ -287,3 +287,23 @@ def test_keep_trims_old_runs_and_leaves_the_state_whole(store, clock):
         assert [event.input for event in events(system, ref.session, "run_started")] == [50]
     with tellask.System(store, clock=clock) as system:
         assert system.entity(agents, "box", "a").ask("next").get(WAIT) == 7
+
+
+def test_a_system_is_not_idle_if_the_clock_passed_a_messages_time_while_it_looked(clock):
+    store, moves = tellask.open_store("memory"), []
+    due = store.due
+
+    def due_and_move(*arguments):
+        page = due(*arguments)
+        if moves:
+            clock._clock.step(moves.pop())
+        return page
+
+    store.due = due_and_move
+    with tellask.System(store, clock=clock) as system:
+        box = system.entity(entities(box=Handler(collect)), "box", "k")
+        box.tell("first", after=1).get(WAIT)
+        box.tell("second", after=2).get(WAIT)
+        clock.advance(1).get(WAIT)
+        moves.append(clock.now() + 1)
+        assert seen(system, box) == ["first", "second"]
