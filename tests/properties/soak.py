@@ -52,8 +52,8 @@ class NoLoggedErrors(logging.Handler):
         assert error or not self.errors, "\n".join(self.errors)
 
 
-class Hung(BaseException):
-    """Not an `Exception`, so that no handler in the runtime takes it."""
+class Hung(KeyboardInterrupt):
+    """Of this kind, so that neither the runtime nor the event loop takes it."""
 
 
 def hung(*_):
