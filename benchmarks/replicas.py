@@ -75,7 +75,8 @@ def takeover(number: int, where: str) -> float:
     with ThreadPoolExecutor(2) as pool:
         starting = [pool.submit(Server, FILE, "--store", where, cwd=FILE.parent) for _ in range(2)]
     with starting[0].result() as owner, starting[1].result(), tellask.System(where) as system:
-        owner.http.post("/runs", json={"session": "s", "input": {"messages": 1}}).raise_for_status()
+        at_work = {"steps": 1, "hold_at": 0}  # A run that only waited would sleep, and need no takeover.
+        owner.http.post("/runs", json={"session": "s", "input": at_work}).raise_for_status()
         time.sleep(random.uniform(0, 2))  # Likewise for the survivor's sweep.
         began = time.time()
         owner.process.send_signal(number)
