@@ -1,4 +1,4 @@
-"""The OpenAPI 3.1 description of the sessions."""
+"""The OpenAPI 3.1 description of the routes."""
 
 import re
 from importlib.metadata import version

@@ -32,7 +32,7 @@ BATCH = 40
 """Topologies from one run of Hypothesis, which begins each run with its simplest."""
 SCHEDULES_PER_SESSION = 100
 HUNG_SECONDS = 300
-"""The slowest topologies take about a twentieth of this."""
+"""Most topologies take about a second, and a slow one on a busy machine a minute."""
 COMMAND = "python tests/properties/soak.py"
 
 
